@@ -1,0 +1,148 @@
+//! An open bucket: its format marker, its JSON documents and the caches that readers share.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::store::{Condition, Store, Version};
+use super::{Entry, Loads, Partition, PartitionId, SegmentIndex};
+use crate::error::{Error, ErrorKind, IfPresent, Result};
+use crate::format::document;
+use crate::runtime::{Ambient, Budget};
+
+pub(super) const MARKER: &str = "frostline.json";
+/// Far above any manifest, page or index that Frostline writes.
+pub(super) const MAX_METADATA_LEN: u64 = 64 << 20;
+
+const METADATA_CACHE_BYTES: u64 = 32 << 20;
+const DOWNLOAD_BYTES: u64 = 64 << 20;
+
+#[derive(Clone)]
+pub struct Archive {
+    pub store: Store,
+    pub ambient: Ambient,
+    pub(super) caches: Arc<Caches>,
+    /// Entries in a full page.
+    pub(super) page_len: usize,
+}
+
+pub(super) struct Caches {
+    pub pages: Loads<String, Arc<Vec<Entry>>>,
+    pub indexes: Loads<String, Arc<SegmentIndex>>,
+    pub chunks: Loads<(String, usize), Bytes>,
+    pub downloads: Budget,
+}
+
+impl Archive {
+    pub fn new(store: Store, ambient: Ambient, cache_bytes: u64) -> Self {
+        let caches = Caches {
+            pages: Loads::new(METADATA_CACHE_BYTES, |page| page.len() * 2 * size_of::<Entry>()),
+            indexes: Loads::new(METADATA_CACHE_BYTES, |index| index.memory()),
+            chunks: Loads::new(cache_bytes, Bytes::len),
+            downloads: Budget::new(DOWNLOAD_BYTES),
+        };
+        Self { store, ambient, caches: Arc::new(caches), page_len: 256 }
+    }
+
+    #[cfg(test)]
+    pub fn with_page_len(self, page_len: usize) -> Self {
+        Self { page_len, ..self }
+    }
+
+    pub fn partition(&self, id: PartitionId) -> Partition {
+        Partition::new(self.clone(), id)
+    }
+
+    /// Whether a writer has been here. Fails if it used a newer format.
+    pub async fn exists(&self) -> Result<bool> {
+        Ok(self.read::<serde::de::IgnoredAny>(MARKER).await?.is_some())
+    }
+
+    /// Fails unless there is an archive, so that a mistyped prefix does not look like an empty one.
+    pub async fn require(&self) -> Result<()> {
+        if self.exists().await? {
+            return Ok(());
+        }
+        let error = Error::new(ErrorKind::Missing, "there is no Frostline archive here");
+        Err(error
+            .at(self.store.url_of(""))
+            .remedy("check the URL, or run `frostline offload` first"))
+    }
+
+    /// Proves that the store honours conditional writes, and marks the bucket as ours.
+    pub async fn prepare_for_writing(&self) -> Result<()> {
+        let exists = self.exists().await?;
+        let key = format!("=probe-{}", self.ambient.token());
+        let verdict = self.probe(&key).await;
+        if verdict.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Unsupported) {
+            // An uploader's policy may well forbid deletes, and then a few bytes stay behind.
+            let _ = self.store.delete(&key).await;
+        }
+        verdict?;
+        if !exists {
+            let marker = serde_json::json!({ "format": "frostline" });
+            match self.write(MARKER, &marker, Condition::Absent).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => self.require().await?,
+                other => drop(other?),
+            }
+        }
+        Ok(())
+    }
+
+    async fn probe(&self, key: &str) -> Result<()> {
+        let first = self.write(key, &1, Condition::Absent).await?;
+        self.write(key, &2, Condition::Unchanged(first.clone())).await?;
+        for broken in [Condition::Absent, Condition::Unchanged(first)] {
+            match self.write(key, &3, broken).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                Err(error) => return Err(error),
+                Ok(_) => {
+                    let message = "the store ignores conditional writes, so two writers could \
+                                   lose each other's data; use one that honours If-Match and \
+                                   If-None-Match";
+                    return Err(
+                        Error::new(ErrorKind::Unsupported, message).at(self.store.url_of(""))
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn read<T: DeserializeOwned>(
+        &self,
+        key: &str,
+    ) -> Result<Option<(T, Version)>> {
+        let Some((bytes, version)) = self.store.get(key, MAX_METADATA_LEN).await.if_present()?
+        else {
+            return Ok(None);
+        };
+        Ok(Some((document::decode(&bytes).map_err(|error| self.blame(key, error))?, version)))
+    }
+
+    pub(super) async fn write(
+        &self,
+        key: &str,
+        body: &impl Serialize,
+        condition: Condition,
+    ) -> Result<Version> {
+        let bytes = document::encode(body)?;
+        if bytes.len() as u64 > MAX_METADATA_LEN {
+            let error = Error::refused("it would grow too large to read back; trim the partition");
+            return Err(error.at(self.store.url_of(key)));
+        }
+        self.store.put(key, vec![bytes], condition).await
+    }
+
+    /// Names the object behind an error, and what to do if it is damaged.
+    pub(super) fn blame(&self, key: &str, error: Error) -> Error {
+        match error.at(self.store.url_of(key)) {
+            error if error.kind() == ErrorKind::Damaged => {
+                error.remedy("put the object back from a backup or an earlier version")
+            }
+            error => error,
+        }
+    }
+}

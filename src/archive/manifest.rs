@@ -1,0 +1,274 @@
+//! What a partition's manifest says. Segments and gaps together cover each offset from
+//! `start_offset` to `next_offset` exactly once.
+
+use std::fmt;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::format::{EpochHistory, EpochRuns, LeaderEpoch, Offset, OpenTransactions, Timestamp};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// Rises with each write, so the contents never repeat and neither does their tag.
+    pub revision: u64,
+    /// Lets a writer that lost the reply recognise its own write.
+    pub commit_id: String,
+    /// The sidecar that carries on while the others stand by.
+    pub writer: String,
+    /// Nothing below this may enter the archive again.
+    pub trimmed_to: Offset,
+    pub start_offset: Offset,
+    pub next_offset: Offset,
+    /// Never falls, and is at least the epoch of every batch that was ever archived.
+    pub leader_epoch: LeaderEpoch,
+    /// The epochs of the archived batches.
+    pub epochs: EpochRuns,
+    /// The history of the replica with the newest leader. The archive always agrees with it.
+    pub lineage: EpochHistory,
+    /// Transactions without a marker at `next_offset`.
+    pub open_transactions: OpenTransactions,
+    pub gaps: Vec<Gap>,
+    pub divergences: Vec<Divergence>,
+    pub entries: Vec<Entry>,
+}
+
+/// Offsets that were gone from a replica before they were archived. Another may still have them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gap {
+    pub offsets: Range<Offset>,
+    /// Transactions open at its start. Their markers may lie inside.
+    pub undecided: OpenTransactions,
+    pub listed_at: Timestamp,
+    /// When a replica last filled part of it.
+    pub filled_at: Option<Timestamp>,
+}
+
+impl Gap {
+    pub fn new(offsets: Range<Offset>, listed_at: Timestamp) -> Self {
+        Self { offsets, undecided: OpenTransactions::default(), listed_at, filled_at: None }
+    }
+}
+
+/// An unclean election reused archived offsets. `entries` holds what was there before.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Divergence {
+    pub offsets: Range<Offset>,
+    pub leader_epoch: LeaderEpoch,
+    pub found_at: Timestamp,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Entry {
+    Segment(Segment),
+    Page(Page),
+}
+
+/// A run of whole batches: one `.log` object and its `.indexes`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Segment {
+    pub name: ObjectName,
+    /// Includes offsets that compaction had already removed.
+    pub offsets: Range<Offset>,
+    pub bytes: u64,
+    pub max_timestamp: Timestamp,
+    pub uploaded_at: Timestamp,
+    /// The broker's cleaner got here first, so tombstones and markers may be missing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cleaned: bool,
+    /// The first offset of the oldest transaction that was open at its start.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub open_since: Option<Offset>,
+    /// Transactions that began earlier and abort here. Its other aborts are in `.indexes`.
+    #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
+    pub aborted: OpenTransactions,
+    /// Transactions that began earlier, and whose markers the cleaner may have removed here.
+    #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
+    pub undecided: OpenTransactions,
+}
+
+/// An immutable list of older entries, one level down.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Page {
+    pub name: ObjectName,
+    pub level: u8,
+    pub extent: Extent,
+}
+
+/// What a search needs to know about an entry without opening it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extent {
+    pub offsets: Range<Offset>,
+    pub segments: u64,
+    pub bytes: u64,
+    pub max_timestamp: Timestamp,
+    /// The earliest offset that an `aborted` or `undecided` list inside reaches back to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hides_from: Option<Offset>,
+}
+
+/// An object's name without its extension. It cannot lead out of the partition's directory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ObjectName(String);
+
+impl ObjectName {
+    /// The revision tells a collector which commits could still list the object.
+    pub fn new(base: Option<Offset>, revision: u64, token: &str) -> Self {
+        let base = base.map_or(String::new(), |base| format!("{base:020}-"));
+        Self(format!("{base}{revision}x{token}"))
+    }
+}
+
+impl TryFrom<String> for ObjectName {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+        (plain && name.len() < 128).then_some(Self(name)).ok_or("an object's name is not plain")
+    }
+}
+
+impl fmt::Display for ObjectName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+pub fn earliest(left: Option<Offset>, right: Option<Offset>) -> Option<Offset> {
+    left.into_iter().chain(right).min()
+}
+
+impl Extent {
+    pub fn overlaps(&self, offsets: &Range<Offset>) -> bool {
+        self.offsets.start < offsets.end && offsets.start < self.offsets.end
+    }
+
+    pub fn of(entries: &[Entry]) -> Option<Self> {
+        entries.iter().map(Entry::extent).reduce(|sum, next| Self {
+            offsets: sum.offsets.start..next.offsets.end,
+            segments: sum.segments.saturating_add(next.segments),
+            bytes: sum.bytes.saturating_add(next.bytes),
+            max_timestamp: sum.max_timestamp.max(next.max_timestamp),
+            hides_from: earliest(sum.hides_from, next.hides_from),
+        })
+    }
+}
+
+impl Entry {
+    pub fn extent(&self) -> Extent {
+        match self {
+            Self::Page(page) => page.extent.clone(),
+            Self::Segment(segment) => Extent {
+                offsets: segment.offsets.clone(),
+                segments: 1,
+                bytes: segment.bytes,
+                max_timestamp: segment.max_timestamp,
+                hides_from: earliest(segment.aborted.earliest(), segment.undecided.earliest()),
+            },
+        }
+    }
+
+    pub fn level(&self) -> u8 {
+        match self {
+            Self::Segment(_) => 0,
+            Self::Page(page) => page.level,
+        }
+    }
+}
+
+impl Manifest {
+    pub fn offsets(&self) -> Range<Offset> {
+        self.start_offset..self.next_offset
+    }
+
+    /// The number of segments, and of bytes in them.
+    pub fn size(&self) -> (u64, u64) {
+        Extent::of(&self.entries).map_or((0, 0), |extent| (extent.segments, extent.bytes))
+    }
+
+    /// Where `read_committed` stops.
+    pub fn last_stable_offset(&self) -> Offset {
+        self.open_transactions.earliest().unwrap_or(self.next_offset).max(self.start_offset)
+    }
+
+    pub fn gap_at(&self, offset: Offset) -> Option<&Gap> {
+        self.gaps.iter().find(|gap| gap.offsets.contains(&offset))
+    }
+
+    /// Moves the end to `end`, leaving a gap.
+    pub fn skip_to(&mut self, end: Offset, now: Timestamp) {
+        let start = std::mem::replace(&mut self.next_offset, end);
+        let undecided = std::mem::take(&mut self.open_transactions);
+        match self.gaps.last_mut() {
+            Some(last) if last.offsets.end == start => last.offsets.end = end,
+            _ => self.gaps.push(Gap { undecided, ..Gap::new(start..end, now) }),
+        }
+    }
+
+    /// The offsets that the archive would accept, in order: before its start, in gaps, and on.
+    pub fn wanted(&self) -> Vec<Range<Offset>> {
+        let gaps = self.gaps.iter().map(|gap| gap.offsets.clone());
+        let all = std::iter::once(self.trimmed_to..self.start_offset).chain(gaps);
+        all.chain([self.next_offset..Offset::MAX]).filter(|range| !range.is_empty()).collect()
+    }
+
+    /// The transactions that a segment starting at the wanted `offset` would inherit.
+    pub fn open_before(&self, offset: Offset) -> OpenTransactions {
+        match self.gap_at(offset) {
+            Some(gap) if gap.offsets.start == offset => gap.undecided.clone(),
+            _ if offset == self.next_offset => self.open_transactions.clone(),
+            _ => OpenTransactions::default(),
+        }
+    }
+
+    /// The lineage after learning a replica's history, if that tells anything new: a newer
+    /// leader, or what came before the oldest epoch that the lineage knows.
+    pub fn lineage_with(&self, history: &EpochHistory) -> Option<EpochHistory> {
+        let mut lineage = match history.latest() > self.lineage.latest() {
+            true => history.continuing(&self.lineage),
+            false => self.lineage.continuing(history),
+        };
+        lineage.forget_before(self.trimmed_to);
+        (lineage != self.lineage).then_some(lineage)
+    }
+
+    /// Whether the archive follows a newer leader than the one a replica knows.
+    pub fn outranks(&self, replica: Option<LeaderEpoch>) -> bool {
+        self.lineage.latest() > replica
+    }
+
+    /// Whether batches of `epoch` at `offsets` may come from that replica.
+    pub fn admits(
+        &self,
+        replica: Option<LeaderEpoch>,
+        epoch: LeaderEpoch,
+        offsets: &Range<Offset>,
+    ) -> bool {
+        let in_lineage = |offset| self.lineage.admits(epoch, offset);
+        // The lineage may have an epoch's start too late, but never too early.
+        self.lineage.epoch_at(offsets.end + -1).is_none_or(|known| known <= epoch)
+            && self.epochs.fits(epoch, offsets)
+            && (!self.outranks(replica)
+                || (in_lineage(offsets.start) && in_lineage(offsets.end + -1)))
+    }
+
+    /// The order that searches rely on. Checked on every read and before every write.
+    pub fn check(&self) -> Result<()> {
+        let rising = |ranges: Vec<Range<Offset>>| {
+            ranges.iter().all(|range| range.start < range.end && range.end <= self.next_offset)
+                && ranges.is_sorted_by(|left, right| left.end <= right.start)
+        };
+        let ordered = [Offset::ZERO, self.trimmed_to, self.start_offset, self.next_offset]
+            .is_sorted()
+            && self.revision < u64::MAX
+            && self.open_transactions.earliest().is_none_or(|first| first < self.next_offset)
+            && rising(self.entries.iter().map(|entry| entry.extent().offsets).collect())
+            && self.gaps.first().is_none_or(|gap| gap.offsets.start >= self.start_offset)
+            && rising(self.gaps.iter().map(|gap| gap.offsets.clone()).collect());
+        ordered.then_some(()).ok_or_else(|| Error::damaged("its offsets are out of order"))
+    }
+}

@@ -1,0 +1,147 @@
+//! The `.indexes` object, big-endian:
+//!
+//! ```text
+//! "FLIX", u32 version
+//! u32 count, then each chunk:        u32 length, i64 next offset, i64 max timestamp, u32 CRC-32C
+//! u32 count, then each first marker: i64 producer, i64 offset, u8 1 if it commits
+//! u32 count, then each abort:        i64 producer, i64 first offset, i64 marker offset
+//! u32 count, then each open one:     i64 producer, i64 first offset
+//! u32 CRC-32C of all the above
+//! ```
+
+use std::ops::Range;
+
+use bytes::{Buf, BufMut, Bytes};
+
+use crate::error::{Error, Result};
+use crate::format::{
+    Aborted, MAX_BATCH_LEN, Malformed, Offset, OpenTransactions, Outcome, Position, ProducerId,
+    Timestamp, TransactionSummary, crc32c, document,
+};
+
+const MAGIC: &[u8] = b"FLIX";
+
+/// A chunk holds as many whole batches as fit in this, or one larger batch.
+pub const CHUNK_LEN: u64 = 1 << 20;
+
+/// The unit of download and checksum, and one entry of the sparse offset and time indexes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Chunk {
+    pub position: Position,
+    pub len: u64,
+    pub next_offset: Offset,
+    pub max_timestamp: Timestamp,
+    /// Covers what the batch CRC leaves out: offsets, lengths and epochs.
+    pub crc: u32,
+}
+
+impl Chunk {
+    pub fn range(&self) -> Range<u64> {
+        self.position.0..(self.position + self.len).0
+    }
+
+    pub fn is_one_large_batch(&self) -> bool {
+        self.len > CHUNK_LEN
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SegmentIndex {
+    pub chunks: Vec<Chunk>,
+    pub transactions: TransactionSummary,
+}
+
+impl SegmentIndex {
+    pub fn log_len(&self) -> u64 {
+        self.chunks.last().map_or(0, |chunk| chunk.range().end)
+    }
+
+    pub fn memory(&self) -> usize {
+        (self.chunks.len() + self.transactions.entries()) * size_of::<Chunk>()
+    }
+
+    /// The first chunk with a batch that ends after `offset`, or the number of chunks.
+    pub fn chunk_at(&self, offset: Offset) -> usize {
+        self.chunks.partition_point(|chunk| chunk.next_offset <= offset)
+    }
+
+    pub fn encode(&self) -> Bytes {
+        let mut out = MAGIC.to_vec();
+        out.put_u32(document::VERSION);
+        out.put_u32(self.chunks.len() as u32);
+        for chunk in &self.chunks {
+            out.put_u32(chunk.len as u32);
+            out.put_i64(chunk.next_offset.0);
+            out.put_i64(chunk.max_timestamp.0);
+            out.put_u32(chunk.crc);
+        }
+        let TransactionSummary { first_markers, aborted, open } = &self.transactions;
+        out.put_u32(first_markers.len() as u32);
+        for (producer, (offset, outcome)) in first_markers {
+            out.put_i64(producer.0);
+            out.put_i64(offset.0);
+            out.put_u8((*outcome == Outcome::Commit).into());
+        }
+        out.put_u32(aborted.len() as u32);
+        for Aborted { producer, first, marker } in aborted {
+            [producer.0, first.0, marker.0].into_iter().for_each(|field| out.put_i64(field));
+        }
+        out.put_u32(open.0.len() as u32);
+        for (producer, first) in &open.0 {
+            out.put_i64(producer.0);
+            out.put_i64(first.0);
+        }
+        out.put_u32(crc32c(&out));
+        out.into()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let foreign = || Error::damaged("it is not a Frostline index");
+        let (covered, crc) = bytes.split_last_chunk().ok_or_else(foreign)?;
+        let mut fields = covered.strip_prefix(MAGIC).ok_or_else(foreign)?;
+        if crc32c(covered) != u32::from_be_bytes(*crc) {
+            return Err(Error::damaged(Malformed::Checksum));
+        }
+        document::check_version(fields.try_get_u32().map_err(|_| foreign())?)?;
+        Self::parse(&mut fields).map_err(Error::damaged)
+    }
+
+    fn parse(fields: &mut &[u8]) -> Result<Self, Malformed> {
+        let mut end = Position(0);
+        let chunks: Vec<Chunk> = list(fields, |fields| {
+            let (position, len) = (end, u64::from(fields.try_get_u32()?));
+            end = end + len;
+            let next_offset = Offset(fields.try_get_i64()?);
+            let max_timestamp = Timestamp(fields.try_get_i64()?);
+            Ok(Chunk { position, len, next_offset, max_timestamp, crc: fields.try_get_u32()? })
+        })?;
+        let pair = |fields: &mut &[u8]| -> Result<_, Malformed> {
+            Ok((ProducerId(fields.try_get_i64()?), Offset(fields.try_get_i64()?)))
+        };
+        let first_markers = list(fields, |fields| {
+            let (producer, offset) = pair(fields)?;
+            let outcome = if fields.try_get_u8()? == 1 { Outcome::Commit } else { Outcome::Abort };
+            Ok((producer, (offset, outcome)))
+        })?;
+        let aborted = list(fields, |fields| {
+            let (producer, first) = pair(fields)?;
+            Ok(Aborted { producer, first, marker: Offset(fields.try_get_i64()?) })
+        })?;
+        let open = OpenTransactions(list(fields, pair)?);
+        let sound = fields.is_empty()
+            && chunks.iter().all(|chunk| (1..=MAX_BATCH_LEN as u64).contains(&chunk.len))
+            && chunks.is_sorted_by(|left, right| left.next_offset < right.next_offset);
+        if !sound {
+            return Err(Malformed::invalid("its entries are impossible"));
+        }
+        Ok(Self { chunks, transactions: TransactionSummary { first_markers, aborted, open } })
+    }
+}
+
+/// Grows with the entries that are really there, whatever the count claims.
+fn list<T, C: FromIterator<T>>(
+    fields: &mut &[u8],
+    mut entry: impl FnMut(&mut &[u8]) -> Result<T, Malformed>,
+) -> Result<C, Malformed> {
+    (0..fields.try_get_u32()?).map(|_| entry(fields)).collect()
+}

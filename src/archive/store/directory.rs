@@ -1,0 +1,199 @@
+//! A directory as a store. A write is synced and then renamed into place, and a conditional one
+//! holds a file lock from its check to its rename, so it is safe across processes.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+
+use super::{Backend, Condition, Listing, Object, Part, Upload, Version, too_long};
+use crate::error::{Error, ErrorKind, IfPresent, IoContext, Result};
+use crate::format::Position;
+use crate::log::{ReadAt, sync_dir};
+
+/// Starts the names of the store's own files. No topic name can hold it.
+const PRIVATE: char = '~';
+
+#[derive(Clone)]
+pub struct Directory {
+    root: PathBuf,
+}
+
+impl Directory {
+    pub fn new(root: PathBuf) -> Self {
+        Self { root }
+    }
+
+    /// Runs `work` on a thread of its own, so that a hung mount cannot outlast the deadline.
+    async fn with<T: Send + 'static>(
+        &self,
+        key: &str,
+        work: impl FnOnce(&Path) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let path = self.root.join(key);
+        tokio::task::spawn_blocking(move || work(&path)).await.map_err(Error::unavailable)?
+    }
+}
+
+#[async_trait]
+impl Backend for Directory {
+    async fn get(&self, key: &str, limit: u64) -> Result<(Bytes, Version)> {
+        self.with(key, move |path| {
+            let file = File::open(path).doing("open", path)?;
+            if file.stat().doing("read", path)?.len > limit {
+                return Err(too_long(limit));
+            }
+            let bytes = ReadAt::read_at(&file, Position(0), limit as usize).doing("read", path)?;
+            let version = version_of(std::slice::from_ref(&bytes));
+            Ok((bytes, version))
+        })
+        .await
+    }
+
+    async fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        self.with(key, move |path| {
+            let (file, len) = (File::open(path).doing("open", path)?, range.end - range.start);
+            ReadAt::read_at(&file, Position(range.start), len as usize).doing("read", path)
+        })
+        .await
+    }
+
+    async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {
+        self.with(key, move |path| {
+            let staging = staging_path(path, &begin(path)?);
+            write_at(&staging, Position(0), &data)
+                .and_then(|()| publish(&staging, path, &condition))
+                .inspect_err(|_| drop(fs::remove_file(&staging)))?;
+            Ok(version_of(&data))
+        })
+        .await
+    }
+
+    async fn list(&self, prefix: &str) -> Result<Listing> {
+        self.with(prefix, |path| {
+            Ok(list(path).doing("list", path).if_present()?.unwrap_or_default())
+        })
+        .await
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.with(key, remove).await
+    }
+
+    async fn begin_upload(&self, key: &str) -> Result<String> {
+        self.with(key, begin).await
+    }
+
+    async fn put_part(&self, upload: &Upload, part: Part) -> Result<String> {
+        let id = upload.id.clone();
+        let write =
+            move |path: &Path| write_at(&staging_path(path, &id), part.position, &part.data);
+        self.with(&upload.key, write).await.map(|()| String::new())
+    }
+
+    async fn complete_upload(&self, upload: &Upload, _receipts: Vec<String>) -> Result<()> {
+        let id = upload.id.clone();
+        let finish = move |path: &Path| publish(&staging_path(path, &id), path, &Condition::Always);
+        self.with(&upload.key, finish).await
+    }
+
+    async fn abort_upload(&self, upload: &Upload) -> Result<()> {
+        let id = upload.id.clone();
+        self.with(&upload.key, move |path| remove(&staging_path(path, &id))).await
+    }
+}
+
+/// Like an S3 tag it follows from the contents, which is why each manifest holds a revision.
+fn version_of(data: &[Bytes]) -> Version {
+    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc64Nvme);
+    data.iter().for_each(|piece| digest.update(piece));
+    Version { e_tag: Some(format!("{:016x}", digest.finalize())), generation: None }
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn staging_path(path: &Path, id: &str) -> PathBuf {
+    parent(path).join(format!("{PRIVATE}{id}"))
+}
+
+fn create_dirs(dir: &Path) -> io::Result<()> {
+    if dir.is_dir() {
+        return Ok(());
+    }
+    create_dirs(parent(dir))?;
+    match fs::create_dir(dir) {
+        Err(cause) if !dir.is_dir() => Err(cause),
+        _ => sync_dir(parent(dir)),
+    }
+}
+
+fn begin(path: &Path) -> Result<String> {
+    create_dirs(parent(path)).doing("create", parent(path))?;
+    let id = uuid::Uuid::new_v4().simple().to_string();
+    File::create_new(staging_path(path, &id)).doing("write in", parent(path))?;
+    Ok(id)
+}
+
+fn write_at(staging: &Path, mut position: Position, data: &[Bytes]) -> Result<()> {
+    let file = OpenOptions::new().write(true).open(staging).doing("open", staging)?;
+    for piece in data {
+        file.write_all_at(piece, position.0).doing("write", staging)?;
+        position = position + piece.len() as u64;
+    }
+    // Synced through the descriptor that wrote, which is the one sure to hear of an error.
+    file.sync_all().doing("sync", staging)
+}
+
+fn publish(staging: &Path, path: &Path, condition: &Condition) -> Result<()> {
+    let _held = match condition {
+        Condition::Always => None,
+        _ => Some(lock_and_check(path, condition)?),
+    };
+    fs::rename(staging, path).and_then(|()| sync_dir(parent(path))).doing("write", path)
+}
+
+fn lock_and_check(path: &Path, condition: &Condition) -> Result<File> {
+    let lock_path = staging_path(path, "lock");
+    let lock = File::create(&lock_path).doing("create", &lock_path)?;
+    lock.lock().doing("lock", &lock_path)?;
+    let current = match fs::read(path).doing("read", path).if_present()? {
+        Some(contents) => Condition::Unchanged(version_of(&[contents.into()])),
+        None => Condition::Absent,
+    };
+    if current != *condition {
+        return Err(Error::new(ErrorKind::Conflict, "another writer changed it first"));
+    }
+    Ok(lock)
+}
+
+fn remove(path: &Path) -> Result<()> {
+    let removed = fs::remove_file(path).and_then(|()| sync_dir(parent(path)));
+    removed.doing("remove", path).if_present().map(drop)
+}
+
+fn list(dir: &Path) -> io::Result<Listing> {
+    let mut listing = Listing::default();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        match fs::metadata(entry.path()) {
+            _ if name.starts_with(PRIVATE) => {}
+            Ok(found) if found.is_dir() => listing.directories.push(name),
+            Ok(found) => {
+                let modified = found.modified()?.into();
+                listing.objects.push(Object { name, len: found.len(), modified });
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+            Err(cause) => return Err(cause),
+        }
+    }
+    listing.directories.sort();
+    listing.objects.sort_by(|left, right| left.name.cmp(&right.name));
+    Ok(listing)
+}

@@ -1,0 +1,274 @@
+//! Object storage behind one small interface, with a deadline on every call.
+
+mod cloud;
+mod directory;
+mod s3;
+
+use std::fmt;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use metrics::{counter, histogram};
+use serde::Deserialize;
+use tokio::time::{Instant, timeout};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::{Position, Timestamp};
+
+/// Where a bucket is: `s3://bucket/prefix` or `file:///directory`.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum StoreUrl {
+    S3 { bucket: String, prefix: String },
+    File(PathBuf),
+}
+
+impl FromStr for StoreUrl {
+    type Err = Error;
+
+    fn from_str(url: &str) -> Result<Self> {
+        match url.split_once("://") {
+            Some(("file", path)) if !path.is_empty() => Ok(Self::File(path.into())),
+            Some(("s3", rest)) => {
+                let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+                let legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+                if bucket.is_empty() || !bucket.chars().all(legal) {
+                    // The URL is not repeated, in case it holds credentials.
+                    return Err(Error::usage(
+                        "write the store as s3://BUCKET/PREFIX; the endpoint and credentials \
+                         belong in AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+                    ));
+                }
+                Ok(Self::S3 { bucket: bucket.into(), prefix: prefix.trim_matches('/').into() })
+            }
+            _ => Err(Error::usage("a store is s3://BUCKET/PREFIX or file:///DIRECTORY")),
+        }
+    }
+}
+
+impl TryFrom<String> for StoreUrl {
+    type Error = Error;
+    fn try_from(url: String) -> Result<Self> {
+        url.parse()
+    }
+}
+
+impl fmt::Display for StoreUrl {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::S3 { bucket, prefix } if prefix.is_empty() => write!(out, "s3://{bucket}"),
+            Self::S3 { bucket, prefix } => write!(out, "s3://{bucket}/{prefix}"),
+            Self::File(path) => write!(out, "file://{}", path.display()),
+        }
+    }
+}
+
+/// Names one state of an object. S3 compares the tag, and GCS the generation.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Version {
+    pub e_tag: Option<String>,
+    pub generation: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Condition {
+    /// For objects with a unique name.
+    Always,
+    Absent,
+    Unchanged(Version),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Object {
+    pub name: String,
+    pub len: u64,
+    pub modified: Timestamp,
+}
+
+/// What lies directly under a prefix.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Listing {
+    pub directories: Vec<String>,
+    pub objects: Vec<Object>,
+}
+
+/// A multipart upload that has begun.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, Deserialize)]
+pub struct Upload {
+    pub key: String,
+    pub id: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub index: usize,
+    pub position: Position,
+    pub data: Vec<Bytes>,
+}
+
+/// An error from a write does not mean that the write failed, or that it will not land later.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// A whole object. One longer than `limit` is `Damaged`.
+    async fn get(&self, key: &str, limit: u64) -> Result<(Bytes, Version)>;
+    /// May return less than asked, where the object ends early.
+    async fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes>;
+    /// Fails with `Conflict` if the condition does not hold.
+    async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version>;
+    async fn list(&self, prefix: &str) -> Result<Listing>;
+    async fn delete(&self, key: &str) -> Result<()>;
+    async fn begin_upload(&self, key: &str) -> Result<String>;
+    /// Returns a receipt for `complete_upload`.
+    async fn put_part(&self, upload: &Upload, part: Part) -> Result<String>;
+    async fn complete_upload(&self, upload: &Upload, receipts: Vec<String>) -> Result<()>;
+    async fn abort_upload(&self, upload: &Upload) -> Result<()>;
+}
+
+/// A call may take `base`, plus the time its bytes need at `min_bytes_per_second`.
+#[derive(Clone, Copy, Debug)]
+pub struct Deadlines {
+    pub base: Duration,
+    pub min_bytes_per_second: u64,
+}
+
+impl Default for Deadlines {
+    fn default() -> Self {
+        Self { base: Duration::from_secs(10), min_bytes_per_second: 256 << 10 }
+    }
+}
+
+/// Listing a large partition and assembling a large object are slow without moving many bytes,
+/// so they get the time of this many.
+const SLOW_CALL_BYTES: u64 = 32 << 20;
+
+#[derive(Clone)]
+pub struct Store {
+    backend: Arc<dyn Backend>,
+    url: Arc<str>,
+    deadlines: Deadlines,
+}
+
+pub fn len_of(data: &[Bytes]) -> u64 {
+    data.iter().map(|piece| piece.len() as u64).sum()
+}
+
+impl Store {
+    /// `variables` holds the credentials, under each cloud's usual names.
+    pub fn open(
+        url: &StoreUrl,
+        variables: &[(String, String)],
+        deadlines: Deadlines,
+    ) -> Result<Self> {
+        let backend: Arc<dyn Backend> = match url {
+            StoreUrl::File(root) => Arc::new(directory::Directory::new(root.clone())),
+            StoreUrl::S3 { bucket, prefix } => {
+                Arc::new(s3::open(bucket, prefix, variables).map_err(|error| error.at(url))?)
+            }
+        };
+        Ok(Self::new(backend, url.to_string().trim_end_matches('/'), deadlines))
+    }
+
+    pub fn new(backend: Arc<dyn Backend>, url: &str, deadlines: Deadlines) -> Self {
+        Self { backend, url: url.into(), deadlines }
+    }
+
+    pub fn url_of(&self, key: &str) -> String {
+        format!("{}/{key}", self.url)
+    }
+
+    pub async fn get(&self, key: &str, limit: u64) -> Result<(Bytes, Version)> {
+        let found = self.call("get", key, 1 << 20, self.backend.get(key, limit)).await?;
+        counter!("frostline_store_read_bytes_total").increment(found.0.len() as u64);
+        Ok(found)
+    }
+
+    pub async fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        let len = range.end - range.start;
+        let bytes = self.call("get", key, len, self.backend.get_range(key, range)).await?;
+        counter!("frostline_store_read_bytes_total").increment(bytes.len() as u64);
+        Ok(bytes)
+    }
+
+    pub async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {
+        self.write("put", key, len_of(&data), self.backend.put(key, data, condition)).await
+    }
+
+    pub async fn list(&self, prefix: &str) -> Result<Listing> {
+        self.call("list", prefix, SLOW_CALL_BYTES, self.backend.list(prefix)).await
+    }
+
+    pub async fn delete(&self, key: &str) -> Result<()> {
+        self.call("delete", key, 0, self.backend.delete(key)).await
+    }
+
+    pub async fn begin_upload(&self, key: &str) -> Result<Upload> {
+        let id = self.call("begin_upload", key, 0, self.backend.begin_upload(key)).await?;
+        Ok(Upload { key: key.to_owned(), id })
+    }
+
+    pub async fn put_part(&self, upload: &Upload, part: Part) -> Result<String> {
+        let len = len_of(&part.data);
+        self.write("put_part", &upload.key, len, self.backend.put_part(upload, part)).await
+    }
+
+    pub async fn complete_upload(&self, upload: &Upload, receipts: Vec<String>) -> Result<()> {
+        let work = self.backend.complete_upload(upload, receipts);
+        self.call("complete_upload", &upload.key, SLOW_CALL_BYTES, work).await
+    }
+
+    pub async fn abort_upload(&self, upload: &Upload) -> Result<()> {
+        self.call("abort_upload", &upload.key, 0, self.backend.abort_upload(upload)).await
+    }
+
+    async fn write<T>(
+        &self,
+        operation: &'static str,
+        key: &str,
+        len: u64,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let written = self.call(operation, key, len, work).await?;
+        counter!("frostline_store_written_bytes_total").increment(len);
+        Ok(written)
+    }
+
+    async fn call<T>(
+        &self,
+        operation: &'static str,
+        key: &str,
+        len: u64,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let transfer = len as f64 / self.deadlines.min_bytes_per_second.max(1) as f64;
+        let deadline = self.deadlines.base.saturating_add(Duration::from_secs_f64(transfer));
+        let started = Instant::now();
+        let result = timeout(deadline, work).await.unwrap_or_else(|_| {
+            Err(Error::unavailable(format_args!(
+                "the store did not answer within {deadline:.1?}; check the endpoint and the network"
+            )))
+        });
+        let outcome = match result.as_ref().map_err(Error::kind) {
+            Ok(_) => "ok",
+            Err(ErrorKind::Missing) => "missing",
+            Err(ErrorKind::Conflict) => "conflict",
+            Err(_) => "error",
+        };
+        counter!("frostline_store_requests_total", "operation" => operation, "outcome" => outcome)
+            .increment(1);
+        histogram!("frostline_store_request_seconds", "operation" => operation)
+            .record(started.elapsed());
+        result.map_err(|error| error.at(format_args!("{operation} {}", self.url_of(key))))
+    }
+}
+
+fn too_long(limit: u64) -> Error {
+    Error::damaged(format_args!("it is longer than the {limit} bytes that it may be"))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,169 @@
+//! `topic.json`: which topic a name stands for now, and which it stood for before.
+
+use futures::{StreamExt, TryStreamExt};
+use serde::{Deserialize, Serialize};
+
+use super::bucket::MARKER;
+use super::store::Condition;
+use super::{Archive, PartitionId};
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::{PartitionIndex, Timestamp, TopicId, TopicName};
+
+/// More than a Kafka cluster holds. Keeps a stray directory name from costing memory.
+const MAX_PARTITIONS: i32 = 1_000_000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct TopicFile {
+    cluster_id: Option<String>,
+    current: Incarnation,
+    previous: Vec<Incarnation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Incarnation {
+    topic_id: TopicId,
+    /// When the first replica that a sidecar saw of it was created.
+    created_at: Timestamp,
+    partitions: i32,
+}
+
+/// What a sidecar knows of a topic from one partition's directory.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub partition: PartitionId,
+    pub cluster_id: Option<String>,
+    pub created_at: Timestamp,
+    /// False if only pins remain.
+    pub live: bool,
+}
+
+/// One topic's archive.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topic {
+    pub name: TopicName,
+    pub id: TopicId,
+    pub partitions: i32,
+    /// False once a later topic has taken the name.
+    pub current: bool,
+    pub cluster_id: Option<String>,
+}
+
+impl Topic {
+    /// The name that clients and commands know it by.
+    pub fn public_name(&self) -> String {
+        if self.current { self.name.to_string() } else { format!("{}.{}", self.name, self.id) }
+    }
+
+    pub fn partition(&self, index: PartitionIndex) -> Option<PartitionId> {
+        let id = PartitionId { topic: self.name.clone(), topic_id: self.id, index };
+        (0..self.partitions).contains(&index.0).then_some(id)
+    }
+
+    pub fn partition_ids(&self) -> impl Iterator<Item = PartitionId> {
+        (0..self.partitions).filter_map(|index| self.partition(PartitionIndex(index)))
+    }
+}
+
+/// The file as it should be after `sighting`.
+fn record(file: Option<TopicFile>, sighting: &Sighting) -> Result<TopicFile> {
+    let PartitionId { topic_id, index, .. } = sighting.partition;
+    if index.0 >= MAX_PARTITIONS {
+        return Err(Error::refused(format_args!("partition {index} is beyond the limit")));
+    }
+    let seen = Incarnation { topic_id, created_at: sighting.created_at, partitions: index.0 + 1 };
+    let Some(mut file) = file else {
+        let cluster_id = sighting.cluster_id.clone();
+        return Ok(TopicFile { cluster_id, current: seen, previous: Vec::new() });
+    };
+    if let (Some(theirs), Some(ours)) = (&file.cluster_id, &sighting.cluster_id)
+        && theirs != ours
+    {
+        return Err(Error::refused(format_args!(
+            "it belongs to cluster {theirs}, and this log dir to cluster {ours}; \
+             give each cluster its own prefix"
+        )));
+    }
+    file.cluster_id = file.cluster_id.or_else(|| sighting.cluster_id.clone());
+    if file.current.topic_id == topic_id {
+        file.current.partitions = file.current.partitions.max(seen.partitions);
+        return Ok(file);
+    }
+    let at = file.previous.iter().position(|known| known.topic_id == topic_id);
+    let at = at.unwrap_or_else(|| {
+        file.previous.push(seen.clone());
+        file.previous.len() - 1
+    });
+    let known = &mut file.previous[at];
+    known.partitions = known.partitions.max(seen.partitions);
+    // The times keep a broker that slept through the re-creation from turning the name back.
+    if sighting.live && known.created_at > file.current.created_at {
+        std::mem::swap(known, &mut file.current);
+    }
+    Ok(file)
+}
+
+/// A topic's directory. One legal name would collide with the bucket's marker.
+pub(super) fn directory(topic: &TopicName) -> String {
+    if topic.as_str() == MARKER { format!("{topic}=") } else { topic.to_string() }
+}
+
+fn key(topic: &TopicName) -> String {
+    format!("{}/topic.json", directory(topic))
+}
+
+impl Archive {
+    pub async fn register(&self, sighting: &Sighting) -> Result<()> {
+        let key = key(&sighting.partition.topic);
+        let mut losses = 0;
+        loop {
+            let (before, version) = self.read::<TopicFile>(&key).await?.unzip();
+            let after = record(before.clone(), sighting).map_err(|e| self.blame(&key, e))?;
+            if before.as_ref() == Some(&after) {
+                return Ok(());
+            }
+            let condition = version.map_or(Condition::Absent, Condition::Unchanged);
+            match self.write(&key, &after, condition).await {
+                Err(error) if error.kind() == ErrorKind::Conflict && losses < 16 => losses += 1,
+                other => return other.map(drop),
+            }
+        }
+    }
+
+    /// Every topic that has had this name, the current one first.
+    pub async fn topics_named(&self, name: &TopicName) -> Result<Vec<Topic>> {
+        let Some((file, _)) = self.read::<TopicFile>(&key(name)).await? else {
+            return Ok(Vec::new());
+        };
+        let topics = std::iter::once(&file.current).chain(&file.previous).map(|known| Topic {
+            name: name.clone(),
+            id: known.topic_id,
+            partitions: known.partitions.min(MAX_PARTITIONS),
+            current: known.topic_id == file.current.topic_id,
+            cluster_id: file.cluster_id.clone(),
+        });
+        Ok(topics.collect())
+    }
+
+    /// Looks up `<topic>`, or `<topic>.<topic id>` for any topic that has had the name.
+    pub async fn topic(&self, public_name: &str) -> Result<Option<Topic>> {
+        if let Ok(name) = public_name.parse()
+            && let Some(current) = self.topics_named(&name).await?.into_iter().next()
+        {
+            return Ok(Some(current));
+        }
+        let Some((name, id)) = public_name.rsplit_once('.') else { return Ok(None) };
+        let (Ok(name), Ok(id)) = (name.parse(), id.parse::<TopicId>()) else { return Ok(None) };
+        Ok(self.topics_named(&name).await?.into_iter().find(|topic| topic.id == id))
+    }
+
+    pub async fn topic_names(&self) -> Result<Vec<TopicName>> {
+        let directories = self.store.list("").await?.directories;
+        Ok(directories.iter().filter_map(|name| name.trim_end_matches('=').parse().ok()).collect())
+    }
+
+    pub async fn topics(&self) -> Result<Vec<Topic>> {
+        let each = futures::stream::iter(self.topic_names().await?)
+            .map(|name| async move { self.topics_named(&name).await });
+        each.buffered(16).try_concat().await
+    }
+}

@@ -1,0 +1,196 @@
+//! Streams batches into a remote segment, indexing them in the same pass.
+
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use crc_fast::{CrcAlgorithm, Digest};
+use tokio::task::JoinSet;
+
+use super::manifest::ObjectName;
+use super::segment_index::{CHUNK_LEN, Chunk};
+use super::store::Part;
+use super::uploads::OpenUpload;
+use super::{Manifest, Partition, Segment, SegmentIndex, Uploads};
+use crate::error::{Error, Result};
+use crate::format::{
+    Batch, EpochRuns, Malformed, Offset, OpenTransactions, Position, Timestamp, TransactionSummary,
+};
+
+/// Keeps an index to a few megabytes, even for a log of nothing but aborts.
+const MAX_TRANSACTION_ENTRIES: usize = 100_000;
+
+/// A segment whose objects are in the bucket, but in no manifest yet.
+#[derive(Clone, Debug)]
+pub struct Staged {
+    pub segment: Segment,
+    pub transactions: TransactionSummary,
+    pub epochs: EpochRuns,
+}
+
+pub struct SegmentWriter {
+    partition: Partition,
+    uploads: Arc<Uploads>,
+    name: ObjectName,
+    base: Offset,
+    next_offset: Offset,
+    records: i64,
+    index: SegmentIndex,
+    chunk_digest: Digest,
+    epochs: EpochRuns,
+    /// Appended but not yet sent.
+    unsent: BytesMut,
+    sent: Position,
+    // Declared before `upload`, so that a drop stops the parts before it abandons the upload.
+    parts: JoinSet<Result<(usize, String)>>,
+    receipts: Vec<String>,
+    upload: Option<OpenUpload>,
+}
+
+impl SegmentWriter {
+    pub fn new(partition: &Partition, uploads: &Arc<Uploads>, on: &Manifest, base: Offset) -> Self {
+        Self {
+            name: ObjectName::new(Some(base), on.revision, &partition.archive.ambient.token()),
+            partition: partition.clone(),
+            uploads: uploads.clone(),
+            base,
+            next_offset: base,
+            records: 0,
+            index: SegmentIndex::default(),
+            chunk_digest: Digest::new(CrcAlgorithm::Crc32Iscsi),
+            epochs: EpochRuns::default(),
+            unsent: BytesMut::new(),
+            sent: Position(0),
+            parts: JoinSet::new(),
+            receipts: Vec::new(),
+            upload: None,
+        }
+    }
+
+    pub fn next_offset(&self) -> Offset {
+        self.next_offset
+    }
+
+    pub fn epochs(&self) -> &EpochRuns {
+        &self.epochs
+    }
+
+    pub fn has_holes(&self) -> bool {
+        self.records < self.next_offset - self.base
+    }
+
+    /// Whether the segment should end here.
+    pub fn is_full(&self) -> bool {
+        self.index.transactions.entries() >= MAX_TRANSACTION_ENTRIES
+    }
+
+    /// Whether to call `flush` before appending more.
+    pub fn has_part(&self) -> bool {
+        self.unsent.len() as u64 >= self.uploads.part_size
+    }
+
+    /// Takes a checked batch that follows the last one. An error leaves the segment as it was.
+    pub fn append(&mut self, batch: &Batch) -> Result<(), Malformed> {
+        self.index.transactions.append(batch)?;
+        let (header, len) = (&batch.header, batch.bytes.len() as u64);
+        self.next_offset = header.next_offset();
+        self.records += i64::from(header.count);
+        self.epochs.add(header.leader_epoch, header.base_offset.max(self.base)..self.next_offset);
+
+        let mut chunk = self.index.chunks.pop_if(|last| last.len + len <= CHUNK_LEN);
+        let chunk = chunk.get_or_insert_with(|| {
+            self.chunk_digest.reset();
+            let (position, max_timestamp) = (Position(self.index.log_len()), Timestamp::NONE);
+            Chunk { position, len: 0, next_offset: self.base, max_timestamp, crc: 0 }
+        });
+        self.chunk_digest.update(&batch.bytes);
+        self.index.chunks.push(Chunk {
+            position: chunk.position,
+            len: chunk.len + len,
+            next_offset: self.next_offset,
+            max_timestamp: chunk.max_timestamp.max(header.max_timestamp),
+            crc: self.chunk_digest.finalize() as u32,
+        });
+        self.unsent.extend_from_slice(&batch.bytes);
+        Ok(())
+    }
+
+    /// Sends the full parts. Waits while the memory budget is spent.
+    pub async fn flush(&mut self) -> Result<()> {
+        if !self.has_part() {
+            return Ok(());
+        }
+        // Some stores insist that all parts but the last are the same size.
+        let part_size = self.uploads.part_size as usize;
+        let mut full = std::mem::take(&mut self.unsent).freeze();
+        let rest = full.split_off(full.len() / part_size * part_size);
+        while !full.is_empty() {
+            self.send_part(full.split_to(part_size)).await?;
+        }
+        self.unsent = BytesMut::with_capacity(part_size + part_size / 8);
+        self.unsent.extend_from_slice(&rest);
+        Ok(())
+    }
+
+    async fn send_part(&mut self, data: Bytes) -> Result<()> {
+        let upload = match self.upload.take() {
+            Some(upload) => upload,
+            None => self.uploads.begin(&self.partition.key(&self.name, "log")).await?,
+        };
+        let upload = self.upload.insert(upload).upload.clone();
+        let (len, index) = (data.len() as u64, self.receipts.len());
+        let lease = self.uploads.memory.lease(len).await;
+        while let Some(done) = self.parts.try_join_next() {
+            self.file_receipt(done)?;
+        }
+        let (uploads, part) =
+            (self.uploads.clone(), Part { index, position: self.sent, data: vec![data] });
+        self.sent = self.sent + len;
+        self.receipts.push(String::new());
+        self.parts.spawn(async move {
+            let _lease = lease;
+            Ok((index, uploads.put_part(&upload, part).await?))
+        });
+        Ok(())
+    }
+
+    fn file_receipt(
+        &mut self,
+        done: Result<Result<(usize, String)>, tokio::task::JoinError>,
+    ) -> Result<()> {
+        let (index, receipt) = done.map_err(Error::unavailable)??;
+        self.receipts[index] = receipt;
+        Ok(())
+    }
+
+    /// Stores the rest and the indexes. The segment stands for all offsets up to `end`.
+    pub async fn finish(mut self, end: Offset) -> Result<Staged> {
+        self.flush().await?;
+        let rest = std::mem::take(&mut self.unsent).freeze();
+        if self.upload.is_none() {
+            self.uploads.put(&self.partition.key(&self.name, "log"), vec![rest]).await?;
+        } else if !rest.is_empty() {
+            self.send_part(rest).await?;
+        }
+        while let Some(done) = self.parts.join_next().await {
+            self.file_receipt(done)?;
+        }
+        if let Some(upload) = self.upload.take() {
+            upload.complete(self.receipts).await?;
+        }
+        let key = self.partition.key(&self.name, "indexes");
+        self.uploads.put(&key, vec![self.index.encode()]).await?;
+        let times = self.index.chunks.iter().map(|chunk| chunk.max_timestamp);
+        let segment = Segment {
+            name: self.name,
+            offsets: self.base..end,
+            bytes: self.index.log_len(),
+            max_timestamp: times.max().unwrap_or(Timestamp::NONE),
+            uploaded_at: self.partition.archive.ambient.now(),
+            cleaned: self.records < end - self.base,
+            open_since: None,
+            aborted: OpenTransactions::default(),
+            undecided: OpenTransactions::default(),
+        };
+        Ok(Staged { segment, transactions: self.index.transactions, epochs: self.epochs })
+    }
+}

@@ -1,0 +1,231 @@
+//! `frostline dump`, in the words of Kafka's `kafka-dump-log.sh`.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use base64::Engine;
+use bytes::Bytes;
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+
+use super::{count, open_store, say};
+use crate::archive::store::{Store, StoreUrl};
+use crate::config::Config;
+use crate::error::{Error, IoContext, Result};
+use crate::format::{Batch, BatchHeader, Malformed, Offset, Outcome, Position, Record};
+use crate::log::{BatchReader, ReadAt, Stat, Step};
+use crate::runtime::blocking;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A .log file, or the URL of a .log object
+    #[arg(value_name = "FILE|URL")]
+    segment: String,
+    /// Print each record too
+    #[arg(long)]
+    records: bool,
+    /// Print one JSON object for each batch, one on each line
+    #[arg(long)]
+    json: bool,
+}
+
+/// An object, read by ranges from a thread that may block.
+struct Remote(Store, String, Handle);
+
+impl ReadAt for Remote {
+    fn read_at(&self, position: Position, len: usize) -> io::Result<Bytes> {
+        let read = self.0.get_range(&self.1, position.0..(position + len as u64).0);
+        self.2.block_on(read).map_err(io::Error::other)
+    }
+
+    fn stat(&self) -> io::Result<Stat> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+impl Arguments {
+    pub async fn run(self, config: &Config) -> Result<()> {
+        let path = Path::new(&self.segment);
+        if path.extension().is_some_and(|end| {
+            ["index", "timeindex", "txnindex", "indexes", "json", "page", "snapshot"]
+                .iter()
+                .any(|other| end == *other)
+        }) {
+            return Err(Error::usage("dump reads .log files and objects").at(&self.segment));
+        }
+        let file: Arc<dyn ReadAt> =
+            match self.segment.rsplit_once('/').filter(|_| self.segment.contains("://")) {
+                Some((parent, name)) => Arc::new(Remote(
+                    open_store(&parent.parse::<StoreUrl>()?, config)?,
+                    name.to_owned(),
+                    Handle::current(),
+                )),
+                None => Arc::new(File::open(path).doing("open", path)?),
+            };
+        blocking(|| self.dump(BatchReader::new(file, Position(0), Offset::ZERO)))
+    }
+
+    fn dump(&self, mut reader: BatchReader) -> Result<()> {
+        let mut faults = Vec::new();
+        loop {
+            let position = reader.place().0;
+            let fault = match reader.step().doing("read", Path::new(&self.segment))? {
+                Step::End => break,
+                Step::Bad(bad) => bad.to_string(),
+                Step::Good(batch) => match self.render(&batch, position) {
+                    Ok(text) => {
+                        say(text)?;
+                        continue;
+                    }
+                    Err(cause) => format!("the batch at byte {position} is unreadable: {cause}"),
+                },
+            };
+            faults.extend((faults.len() < 100).then_some(fault));
+        }
+        match faults.len() as u64 {
+            0 => Ok(()),
+            found => Err(Error::damaged(format_args!(
+                "{}:\n{}",
+                count(found, "fault"),
+                faults.join("\n")
+            ))
+            .at(&self.segment)),
+        }
+    }
+
+    fn render(&self, batch: &Batch, position: Position) -> Result<String, Malformed> {
+        let fields = batch_fields(&batch.header, position)?;
+        let mut records = Vec::new();
+        if self.records {
+            let marker = batch.marker()?;
+            for record in batch.records()? {
+                records.push(record_fields(&batch.header, &record?, marker, self.json));
+            }
+        }
+        if self.json {
+            let records =
+                self.records.then(|| ("records", records.into_iter().map(object).collect()));
+            return Ok(object(fields.into_iter().chain(records).collect()).to_string());
+        }
+        let lines = std::iter::once(line(fields))
+            .chain(records.into_iter().map(|r| format!("| {}", line(r))));
+        Ok(lines.collect::<Vec<_>>().join("\n"))
+    }
+}
+
+type Fields = Vec<(&'static str, Value)>;
+
+fn object(fields: Fields) -> Value {
+    Value::Object(fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
+}
+
+fn line(fields: Fields) -> String {
+    let each =
+        fields.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| match value {
+            Value::String(text) => format!("{name}: {text}"),
+            other => format!("{name}: {other}"),
+        });
+    each.collect::<Vec<_>>().join(" ")
+}
+
+fn time_field(header: &BatchHeader) -> &'static str {
+    if header.has(BatchHeader::LOG_APPEND_TIME) { "LogAppendTime" } else { "CreateTime" }
+}
+
+/// Sequence numbers wrap to zero.
+fn sequence(header: &BatchHeader, offset: Offset) -> i64 {
+    match header.base_sequence {
+        ..0 => -1,
+        base => (i64::from(base) + (offset - header.base_offset)) % (1 << 31),
+    }
+}
+
+fn batch_fields(header: &BatchHeader, position: Position) -> Result<Fields, Malformed> {
+    Ok(vec![
+        ("baseOffset", json!(header.base_offset)),
+        ("lastOffset", json!(header.last_offset())),
+        ("count", json!(header.count)),
+        ("baseSequence", json!(header.base_sequence)),
+        ("lastSequence", json!(sequence(header, header.last_offset()))),
+        ("producerId", json!(header.producer_id)),
+        ("producerEpoch", json!(header.producer_epoch)),
+        ("partitionLeaderEpoch", json!(header.leader_epoch)),
+        ("isTransactional", json!(header.has(BatchHeader::TRANSACTIONAL))),
+        ("isControl", json!(header.has(BatchHeader::CONTROL))),
+        (
+            "deleteHorizonMs",
+            json!(header.has(BatchHeader::DELETE_HORIZON).then_some(header.base_timestamp)),
+        ),
+        ("position", json!(position)),
+        (time_field(header), json!(header.max_timestamp)),
+        ("size", json!(header.len)),
+        ("magic", json!(2)),
+        ("compresscodec", json!(header.codec()?.name())),
+        ("crc", json!(header.crc)),
+        ("isvalid", json!(true)),
+    ])
+}
+
+fn record_fields(
+    header: &BatchHeader,
+    record: &Record,
+    marker: Option<Outcome>,
+    as_json: bool,
+) -> Fields {
+    let size = |bytes: &Option<Bytes>| json!(bytes.as_ref().map_or(-1, |bytes| bytes.len() as i64));
+    let show = |bytes: &[u8]| match str::from_utf8(bytes) {
+        Ok(text) if as_json => json!(text),
+        Err(_) if as_json => {
+            json!({ "base64": base64::engine::general_purpose::STANDARD.encode(bytes) })
+        }
+        _ => json!(printable(bytes)),
+    };
+    let content = |bytes: &Option<Bytes>| bytes.as_deref().map_or(Value::Null, show);
+    let names: Vec<_> = record.headers.iter().map(|(name, _)| printable(name)).collect();
+    let mut fields = vec![
+        ("offset", json!(record.offset)),
+        (time_field(header), json!(record.timestamp)),
+        ("keySize", size(&record.key)),
+        ("valueSize", size(&record.value)),
+        ("sequence", json!(sequence(header, record.offset))),
+        match as_json {
+            true => (
+                "headers",
+                record
+                    .headers
+                    .iter()
+                    .map(|(name, value)| json!([show(name), content(value)]))
+                    .collect(),
+            ),
+            false => ("headerKeys", json!(format!("[{}]", names.join(",")))),
+        },
+    ];
+    fields.extend(match marker {
+        Some(outcome) => {
+            // The value is a 16-bit version and the epoch.
+            let epoch = record.value.as_ref().and_then(|value| value.get(2..6)?.try_into().ok());
+            let kind = if outcome == Outcome::Abort { "ABORT" } else { "COMMIT" };
+            [
+                ("endTxnMarker", json!(kind)),
+                ("coordinatorEpoch", json!(epoch.map(i32::from_be_bytes))),
+            ]
+        }
+        None => [("key", content(&record.key)), ("payload", content(&record.value))],
+    });
+    fields
+}
+
+/// Control characters are escaped, so that a record cannot drive the terminal.
+fn printable(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for character in String::from_utf8_lossy(bytes).chars() {
+        if character.is_control() {
+            text.extend(character.escape_default())
+        } else {
+            text.push(character)
+        }
+    }
+    text
+}

@@ -1,0 +1,207 @@
+//! The command line. Exit 0: done. 1: failed, or found a problem. 2: bad usage or config.
+
+mod dump;
+mod ls;
+mod offload;
+mod restore;
+mod serve;
+mod trim;
+mod verify;
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+use indicatif::{ProgressBar, ProgressStyle};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing_subscriber::EnvFilter;
+
+use crate::archive::store::{Store, StoreUrl};
+use crate::archive::{Archive, Topic};
+use crate::config::{Config, LogFormat};
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::Ambient;
+use crate::wire::{Address, bind};
+
+/// Enough for commands that read each chunk once.
+const SMALL_CACHE: u64 = 16 << 20;
+
+/// Years of Kafka history in object storage, with no broker plugin
+#[derive(Parser)]
+#[command(name = "frostline", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options for every command")]
+struct Shared {
+    /// A TOML file; flags override it
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// s3://BUCKET/PREFIX or file:///DIRECTORY
+    #[arg(long, global = true, value_name = "URL")]
+    store: Option<StoreUrl>,
+    /// Where pins and other local state go [default: frostline-data]
+    #[arg(long, global = true, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Serve /metrics and /healthz here while `offload` or `serve` runs
+    #[arg(long, global = true, value_name = "ADDR")]
+    admin: Option<Address>,
+    /// How to write logs, which go to standard error
+    #[arg(long, global = true, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Upload a broker's committed segments to the store
+    Offload(offload::Arguments),
+    /// Serve the archive to Kafka clients, alone or in front of a cluster
+    Serve(serve::Arguments),
+    /// List the archived partitions
+    Ls(ls::Arguments),
+    /// Check manifests against objects; exits 1 on damage or gaps
+    Verify(verify::Arguments),
+    /// Write partitions back as Kafka log directories
+    Restore(restore::Arguments),
+    /// Move a partition's start forward in the archive
+    Trim(trim::Arguments),
+    /// Print a local or remote segment
+    Dump(dump::Arguments),
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let result = tokio::runtime::Runtime::new().map_err(Error::unavailable).and_then(|runtime| {
+        // Spawned, because disk work may block a worker thread but not this one.
+        let result = runtime.block_on(runtime.spawn(cli.run()));
+        runtime.shutdown_background();
+        result.map_err(Error::unavailable)?
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(std::io::stderr(), "error: {error}");
+            ExitCode::from(if error.kind() == ErrorKind::Usage { 2 } else { 1 })
+        }
+    }
+}
+
+impl Cli {
+    async fn run(self) -> Result<()> {
+        let Shared { config, store, data_dir, admin, log_format } = self.shared;
+        let mut config = config.map_or(Ok(Config::default()), |path| Config::load(&path))?;
+        config.store = store.or(config.store);
+        config.data_dir = data_dir.or(config.data_dir);
+        config.admin.listen = admin.or(config.admin.listen);
+        start_logging(
+            log_format.unwrap_or(config.logging.format),
+            config.logging.level.as_deref(),
+        )?;
+        match self.command {
+            Command::Offload(arguments) => arguments.run(config).await,
+            Command::Serve(arguments) => arguments.run(config).await,
+            Command::Ls(arguments) => arguments.run(&config).await,
+            Command::Verify(arguments) => arguments.run(&config).await,
+            Command::Restore(arguments) => arguments.run(&config).await,
+            Command::Trim(arguments) => arguments.run(&config).await,
+            Command::Dump(arguments) => arguments.run(&config).await,
+        }
+    }
+}
+
+fn start_logging(format: LogFormat, level: Option<&str>) -> Result<()> {
+    let level: tracing::Level = level
+        .unwrap_or("info")
+        .parse()
+        .map_err(|_| Error::usage("logging.level must be error, warn, info, debug or trace"))?;
+    // Libraries stay at warnings, since their debug output can hold request signatures.
+    let filter = EnvFilter::new(format!("{},frostline={level}", level.min(tracing::Level::WARN)));
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    match format {
+        LogFormat::Text => {
+            logger.with_target(false).with_ansi(std::io::stderr().is_terminal()).try_init()
+        }
+        LogFormat::Json => logger.json().flatten_event(true).try_init(),
+    }
+    .map_err(Error::usage)
+}
+
+fn open_store(url: &StoreUrl, config: &Config) -> Result<Store> {
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    Store::open(url, &variables.collect::<Vec<_>>(), config.deadlines()?)
+}
+
+fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {
+    Ok(Archive::new(open_store(config.store()?, config)?, Ambient::system(), cache_bytes))
+}
+
+/// The topic of that name, or all of them.
+async fn choose_topics(config: &Config, name: Option<&str>) -> Result<(Archive, Vec<Topic>)> {
+    let archive = open_archive(config, SMALL_CACHE)?;
+    archive.require().await?;
+    let topics = match name {
+        None => archive.topics().await?,
+        Some(name) => vec![archive.topic(name).await?.ok_or_else(|| {
+            Error::refused(format_args!(
+                "the archive has no topic {name}; `frostline ls` lists them"
+            ))
+        })?],
+    };
+    Ok((archive, topics))
+}
+
+/// Prepares a long-running command, and returns the token that SIGTERM or SIGINT cancels.
+async fn become_service(config: &Config) -> Result<CancellationToken> {
+    // Connections and pins each take a descriptor, and the usual soft limit is only 1,024.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let mut terminate = signal(SignalKind::terminate()).map_err(Error::unavailable)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::unavailable)?;
+    if let Some(address) = &config.admin.listen {
+        let listener = bind(address.resolve().await?)?;
+        let address = listener.local_addr().map_err(Error::unavailable)?;
+        crate::admin::start(listener)?;
+        tracing::info!(%address, "serving metrics");
+    }
+    let stop = CancellationToken::new();
+    let guard = stop.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        tracing::info!("stopping");
+        drop(guard);
+    });
+    Ok(stop)
+}
+
+/// Writes a line of the command's output. A reader that has seen enough ends the process quietly.
+fn say(line: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout().lock(), "{line}") {
+        Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),
+        written => written.map_err(|cause| Error::unavailable(cause).at("cannot write the output")),
+    }
+}
+
+fn say_json(value: &impl serde::Serialize) -> Result<()> {
+    say(serde_json::to_string_pretty(value).map_err(Error::unavailable)?)
+}
+
+/// Drawn only on a terminal.
+fn progress_bar(template: &str) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
+}
+
+fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

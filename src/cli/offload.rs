@@ -1,0 +1,84 @@
+//! `frostline offload`
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{SMALL_CACHE, become_service, count, open_archive, progress_bar, say};
+use crate::config::{Config, Size, Span};
+use crate::error::{Error, Result};
+use crate::log::{OsDisk, lock_dir};
+use crate::offload::{Offloader, Settings};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// One of the broker's log.dirs; repeat it for each
+    #[arg(long = "log-dir", value_name = "DIR")]
+    log_dirs: Vec<PathBuf>,
+    /// Only topics that match this glob; may be repeated
+    #[arg(long = "topic", value_name = "GLOB")]
+    topics: Vec<String>,
+    /// Catch up without standing by for other sidecars, then exit
+    #[arg(long)]
+    once: bool,
+    /// Include the committed part of each active segment now
+    #[arg(long)]
+    tail: bool,
+    /// Take every record as committed; for copied directories that have no checkpoint
+    #[arg(long)]
+    assume_committed: bool,
+    /// How long a committed record may wait for its segment to roll [default: 10m]
+    #[arg(long, value_name = "DURATION")]
+    max_lag: Option<Span>,
+}
+
+impl Arguments {
+    pub async fn run(self, mut config: Config) -> Result<()> {
+        let Self { log_dirs, topics, once, tail, assume_committed, max_lag } = self;
+        if !log_dirs.is_empty() {
+            config.offload.log_dirs = log_dirs;
+        }
+        if !topics.is_empty() {
+            config.offload.topics = Some(topics.try_into()?);
+        }
+        config.offload.max_lag = max_lag.or(config.offload.max_lag);
+        let settings = Settings { once, tail, assume_committed, ..config.offload()? };
+        let archive = open_archive(&config, SMALL_CACHE)?;
+        let _lock = lock_dir(&settings.data_dir)?;
+        let (stop, started) = (become_service(&config).await?, Instant::now());
+        let offloader = Offloader::new(archive, Arc::new(OsDisk), settings)?;
+        if !once {
+            tracing::info!(store = %config.store()?, "offloading");
+            return offloader.run(stop).await;
+        }
+        tokio::select! {
+            result = offloader.run(stop.clone()) => result?,
+            () = draw_progress(&offloader) => {}
+        }
+        let done = offloader.progress();
+        say(format_args!(
+            "Uploaded {} ({}) from {} in {:.1} s.",
+            count(done.segments, "segment"),
+            Size(done.bytes),
+            count(done.partitions, "partition"),
+            started.elapsed().as_secs_f64(),
+        ))?;
+        match done.problems.iter().map(Error::to_string).collect::<Vec<_>>() {
+            _ if stop.is_cancelled() => {
+                Err(Error::unavailable("stopped early; run it again to carry on"))
+            }
+            problems if problems.is_empty() => Ok(()),
+            problems => Err(Error::refused(problems.join("\nerror: "))),
+        }
+    }
+}
+
+async fn draw_progress(offloader: &Offloader) {
+    let bar = progress_bar("{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left");
+    loop {
+        let now = offloader.progress();
+        bar.set_length(now.read_bytes.max(now.bytes + now.backlog.iter().sum::<u64>()));
+        bar.set_position(now.read_bytes);
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}

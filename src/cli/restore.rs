@@ -1,0 +1,119 @@
+//! `frostline restore`
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::{choose_topics, count, progress_bar, say};
+use crate::config::{Config, Size, parse_time};
+use crate::error::{Error, Result};
+use crate::format::{Offset, Timestamp, TopicId};
+use crate::log::{LogDir, OsDisk, lock_dir};
+use crate::maintain::{Restore, Restored};
+use crate::replay::History;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Where the partition directories go
+    #[arg(long, value_name = "DIR")]
+    into: PathBuf,
+    /// Only this topic; by default, every current one
+    #[arg(long, value_name = "NAME")]
+    topic: Option<String>,
+    /// Only this partition; may be repeated
+    #[arg(long = "partition", value_name = "N", requires = "topic")]
+    partitions: Vec<i32>,
+    /// The id that the new cluster gave the topic
+    #[arg(long, value_name = "ID", requires = "topic", allow_hyphen_values = true)]
+    topic_id: Option<TopicId>,
+    /// Start at the batch that holds this offset
+    #[arg(long, value_name = "OFFSET")]
+    from_offset: Option<i64>,
+    /// Stop before this offset
+    #[arg(long, value_name = "OFFSET")]
+    to_offset: Option<i64>,
+    /// Start at the first record at or after this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    from_time: Option<Timestamp>,
+    /// Stop before the first record at or after this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    to_time: Option<Timestamp>,
+    /// Keep leader epochs, for a cluster whose controller survived
+    #[arg(long)]
+    keep_epochs: bool,
+    /// The size of each segment file, and of the steps that a restore resumes at
+    #[arg(long, value_name = "SIZE", default_value = "256MiB")]
+    segment_bytes: Size,
+}
+
+impl Arguments {
+    pub async fn run(self, config: &Config) -> Result<()> {
+        let backwards =
+            |from: Option<i64>, to: Option<i64>| from.zip(to).is_some_and(|(from, to)| from > to);
+        if backwards(self.from_offset, self.to_offset)
+            || backwards(self.from_time.map(|t| t.0), self.to_time.map(|t| t.0))
+        {
+            return Err(Error::usage("the range to restore ends before it starts"));
+        }
+        let restore = Restore {
+            from_offset: self.from_offset.map(Offset),
+            to_offset: self.to_offset.map(Offset),
+            from_time: self.from_time,
+            to_time: self.to_time,
+            topic_id: self.topic_id,
+            keep_epochs: self.keep_epochs,
+            segment_bytes: self.segment_bytes.0,
+        };
+        let (archive, mut topics) = choose_topics(config, self.topic.as_deref()).await?;
+        topics.retain(|topic| topic.current || self.topic.is_some());
+        let mut ids: Vec<_> = topics.iter().flat_map(|topic| topic.partition_ids()).collect();
+        if let Some(absent) =
+            self.partitions.iter().find(|&&n| !ids.iter().any(|id| id.index.0 == n))
+        {
+            return Err(Error::refused(format_args!(
+                "the archive has no partition {absent} of that topic"
+            )));
+        }
+        ids.retain(|id| self.partitions.is_empty() || self.partitions.contains(&id.index.0));
+        if LogDir::new(Arc::new(OsDisk), self.into.clone()).broker_is_running()? {
+            return Err(Error::refused("a broker is running here; stop it, or restore elsewhere")
+                .at(self.into.display()));
+        }
+        let (_lock, mut gaps) = (lock_dir(&self.into)?, 0);
+        for id in ids {
+            let history = History::load(archive.partition(id.clone())).await?;
+            let bar = progress_bar("{msg} {wide_bar} {percent}%, {eta} left")
+                .with_message(id.to_string());
+            let advance = move |done, total| {
+                bar.update(|state| (state.set_len(total), state.set_pos(done)).1)
+            };
+            let restored = restore.run(&history, &self.into, advance).await?;
+            gaps += restored.gaps.len() as u64;
+            say(format_args!("{id}: {}", describe(&restored)))?;
+        }
+        match gaps {
+            0 => Ok(()),
+            _ => Err(Error::damaged(format_args!(
+                "all that the archive holds is restored, around {}",
+                count(gaps, "gap")
+            ))),
+        }
+    }
+}
+
+fn describe(restored: &Restored) -> String {
+    let Restored { offsets, bytes, withheld, closed_transactions, gaps } = restored;
+    let mut parts = vec![match offsets.is_empty() {
+        true => format!("empty at offset {}", offsets.start),
+        false => format!("offsets {} to {}, {}", offsets.start, offsets.end + -1, Size(*bytes)),
+    }];
+    parts.extend(gaps.iter().map(|gap| format!("gap at {} to {}", gap.start, gap.end + -1)));
+    parts.extend(
+        (*withheld > 0)
+            .then(|| format!("left out {} of unknown outcome", count(*withheld, "record"))),
+    );
+    parts.extend(
+        (*closed_transactions > 0)
+            .then(|| format!("closed {}", count(*closed_transactions, "transaction"))),
+    );
+    parts.join("; ")
+}

@@ -1,0 +1,135 @@
+//! Every key of the file. `config.example.toml` explains each one.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::{Size, Span};
+use crate::archive::store::StoreUrl;
+use crate::broker::OnGap;
+use crate::globs::Globs;
+use crate::wire::{Address, Secret};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub store: Option<StoreUrl>,
+    pub data_dir: Option<PathBuf>,
+    pub storage: Storage,
+    pub offload: Offload,
+    pub serve: Serve,
+    pub admin: Admin,
+    pub logging: Logging,
+    pub topics: Vec<Topic>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Storage {
+    pub timeout: Option<Span>,
+    pub min_rate: Option<Size>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Offload {
+    pub log_dirs: Vec<PathBuf>,
+    pub topics: Option<Globs>,
+    pub exclude_topics: Globs,
+    pub internal_topics: bool,
+    pub max_lag: Option<Span>,
+    pub takeover_after: Option<Span>,
+    pub rescan_interval: Option<Span>,
+    pub pin_dirs: Vec<PathBuf>,
+    pub pin_limit: Option<Size>,
+    pub min_free_space: Option<Size>,
+    pub parallel_partitions: Option<NonZeroUsize>,
+    pub part_size: Option<Size>,
+    pub upload_memory: Option<Size>,
+    pub upload_rate: Option<Size>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Serve {
+    pub listen: Option<Address>,
+    pub advertise: Option<Address>,
+    pub cache_size: Option<Size>,
+    pub refresh_interval: Option<Span>,
+    pub on_gap: OnGap,
+    pub upstream: Vec<Address>,
+    pub broker_port_base: Option<u16>,
+    pub broker_ids: Vec<u16>,
+    pub gap_wait: Option<Span>,
+    pub allow_anonymous: bool,
+    pub max_connections: Option<NonZeroUsize>,
+    pub max_request_size: Option<Size>,
+    pub request_memory: Option<Size>,
+    pub fetch_memory: Option<Size>,
+    pub archive_read_quota: Option<Size>,
+    pub handshake_timeout: Option<Span>,
+    pub idle_timeout: Option<Span>,
+    pub stall_timeout: Option<Span>,
+    pub tls: Option<Tls>,
+    pub upstream_tls: Option<UpstreamTls>,
+    pub users: Vec<User>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct UpstreamTls {
+    pub ca_file: Option<PathBuf>,
+    /// Known only so that they can be refused with the reason.
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct User {
+    pub name: String,
+    pub password: Option<Secret>,
+    pub password_file: Option<PathBuf>,
+    #[serde(default)]
+    pub read: Globs,
+    #[serde(default)]
+    pub write: Globs,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Admin {
+    pub listen: Option<Address>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Logging {
+    pub format: LogFormat,
+    pub level: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Topic {
+    #[serde(rename = "match", deserialize_with = "Globs::deserialize_one")]
+    pub pattern: Globs,
+    #[serde(default)]
+    pub delete_records_trims: bool,
+}

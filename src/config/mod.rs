@@ -1,0 +1,50 @@
+//! The TOML file, and its translation into each room's own settings.
+
+mod keys;
+mod settings;
+mod values;
+
+use std::path::Path;
+
+pub use keys::{Config, LogFormat};
+pub use values::{Size, Span, parse_time};
+
+use crate::error::{Error, Result};
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = std::fs::read_to_string(path).map_err(|cause| {
+            Error::usage(format_args!(
+                "cannot read {}: {cause}; it must be UTF-8 TOML",
+                path.display()
+            ))
+        })?;
+        Self::parse(&text).map_err(|error| error.at(path.display()))
+    }
+
+    /// Errors give the line's number and key but never its value, which may be a password.
+    fn parse(text: &str) -> Result<Self> {
+        toml::from_str(text).map_err(|cause: toml::de::Error| {
+            let before = text.get(..cause.span().map_or(0, |span| span.start)).unwrap_or_default();
+            let line = before.rsplit('\n').next().unwrap_or_default();
+            let key = line
+                .split_once('=')
+                .map(|(key, _)| format!(", {}", key.trim()))
+                .unwrap_or_default();
+            let message = suggest(cause.message()).unwrap_or_else(|| cause.message().to_owned());
+            Error::usage(format_args!("line {}{key}: {message}", before.matches('\n').count() + 1))
+        })
+    }
+}
+
+/// Rewrites "unknown field `x`, expected one of `a`, `b`" to name the nearest key.
+fn suggest(message: &str) -> Option<String> {
+    let mut quoted = message.strip_prefix("unknown field ")?.split('`').skip(1).step_by(2);
+    let unknown = quoted.next()?;
+    let likeness =
+        |known: &&str| (strsim::jaro_winkler(&unknown.to_lowercase(), known) * 1000.0) as u32;
+    Some(format!("unknown key `{unknown}`; the nearest here is `{}`", quoted.max_by_key(likeness)?))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,243 @@
+//! Checks the keys against each other, and hands each room its settings.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::{Config, Size, Span, keys};
+use crate::archive::UploadSettings;
+use crate::archive::store::{Deadlines, StoreUrl};
+use crate::broker::ReadSettings;
+use crate::error::{Error, IoContext, Result};
+use crate::offload::{self, TopicFilter};
+use crate::relay;
+use crate::wire::{Address, Authenticator, Limits, Secret, User, tls};
+
+fn bytes(value: Option<Size>, default: u64) -> u64 {
+    value.map_or(default, |size| size.0)
+}
+
+fn time(value: Option<Span>, default: Duration) -> Duration {
+    value.map_or(default, |span| span.0)
+}
+
+fn require(holds: bool, message: &str) -> Result<()> {
+    holds.then_some(()).ok_or_else(|| Error::usage(message))
+}
+
+/// The real path, as far as it exists.
+fn resolved(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or(path.to_owned());
+    let real = path
+        .ancestors()
+        .find_map(|part| Some((part.canonicalize().ok()?, path.strip_prefix(part).ok()?)));
+    real.map_or(path.clone(), |(real, rest)| real.components().chain(rest.components()).collect())
+}
+
+impl Config {
+    pub fn store(&self) -> Result<&StoreUrl> {
+        self.store
+            .as_ref()
+            .ok_or_else(|| Error::usage("name a store with --store, or `store` in the config"))
+    }
+
+    pub fn deadlines(&self) -> Result<Deadlines> {
+        let default = Deadlines::default();
+        let deadlines = Deadlines {
+            base: time(self.storage.timeout, default.base),
+            min_bytes_per_second: bytes(self.storage.min_rate, default.min_bytes_per_second),
+        };
+        let positive = !deadlines.base.is_zero() && deadlines.min_bytes_per_second > 0;
+        require(positive, "storage.timeout and storage.min_rate must be above zero")
+            .map(|()| deadlines)
+    }
+
+    pub fn offload(&self) -> Result<offload::Settings> {
+        let keys = &self.offload;
+        let log_dirs: Vec<PathBuf> = keys.log_dirs.iter().map(|dir| resolved(dir)).collect();
+        let data_dir = resolved(self.data_dir.as_deref().unwrap_or(Path::new("frostline-data")));
+        let default = offload::Settings::new(log_dirs, data_dir);
+        let settings = offload::Settings {
+            pin_dirs: keys.pin_dirs.iter().map(|dir| resolved(dir)).collect(),
+            topics: TopicFilter {
+                include: keys.topics.clone(),
+                exclude: keys.exclude_topics.clone(),
+                internal: keys.internal_topics,
+            },
+            max_lag: time(keys.max_lag, default.max_lag),
+            takeover_after: time(keys.takeover_after, default.takeover_after),
+            rescan_interval: time(keys.rescan_interval, default.rescan_interval),
+            pin_limit: bytes(keys.pin_limit, default.pin_limit),
+            min_free_space: bytes(keys.min_free_space, default.min_free_space),
+            parallel_partitions: keys
+                .parallel_partitions
+                .map_or(default.parallel_partitions, |n| n.get().min(1024)),
+            uploads: UploadSettings {
+                part_size: bytes(keys.part_size, default.uploads.part_size),
+                memory: bytes(keys.upload_memory, default.uploads.memory),
+                bytes_per_second: keys.upload_rate.map(|size| size.0),
+            },
+            ..default
+        };
+        self.check_offload(&settings).map(|()| settings)
+    }
+
+    fn check_offload(&self, settings: &offload::Settings) -> Result<()> {
+        let (log_dirs, uploads) = (&settings.log_dirs, &settings.uploads);
+        require(
+            !log_dirs.is_empty(),
+            "name the broker's log dir with --log-dir, or offload.log_dirs",
+        )?;
+        let distinct = log_dirs.iter().enumerate().all(|(nth, dir)| !log_dirs[..nth].contains(dir));
+        require(distinct, "a log dir is named twice")?;
+        let paired = settings.pin_dirs.is_empty() || settings.pin_dirs.len() == log_dirs.len();
+        require(paired, "offload.pin_dirs needs one entry for each of offload.log_dirs, in order")?;
+        require(
+            (5 << 20..=1 << 30).contains(&uploads.part_size),
+            "offload.part_size must be from 5MiB to 1GiB",
+        )?;
+        require(
+            uploads.bytes_per_second != Some(0),
+            "offload.upload_rate must be above zero, or left out",
+        )?;
+        let store =
+            if let StoreUrl::File(path) = self.store()? { Some(resolved(path)) } else { None };
+        for own in settings.pin_dirs.iter().chain([&settings.data_dir]).chain(&store) {
+            if let Some(log_dir) = log_dirs.iter().find(|dir| own.starts_with(dir)) {
+                return Err(Error::usage(format_args!(
+                    "{} lies inside the log dir {}, where a foreign directory stops the broker \
+                     from starting; put it beside the log dir",
+                    own.display(),
+                    log_dir.display()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn listen(&self) -> Address {
+        self.serve.listen.clone().unwrap_or(Address { host: "127.0.0.1".into(), port: 9092 })
+    }
+
+    pub fn cache_size(&self) -> u64 {
+        bytes(self.serve.cache_size, 256 << 20)
+    }
+
+    pub fn refresh_interval(&self) -> Duration {
+        time(self.serve.refresh_interval, Duration::from_secs(1))
+    }
+
+    pub fn reads(&self) -> Result<ReadSettings> {
+        let quota = self.serve.archive_read_quota.map(|size| size.0);
+        require(quota != Some(0), "serve.archive_read_quota must be above zero, or left out")?;
+        Ok(ReadSettings { on_gap: self.serve.on_gap, quota })
+    }
+
+    pub fn limits(&self) -> Result<Limits> {
+        let (keys, default) = (&self.serve, Limits::default());
+        let limits = Limits {
+            max_connections: keys.max_connections.map_or(default.max_connections, Into::into),
+            max_request_size: bytes(keys.max_request_size, default.max_request_size as u64)
+                as usize,
+            request_memory: bytes(keys.request_memory, default.request_memory),
+            fetch_memory: bytes(keys.fetch_memory, default.fetch_memory),
+            handshake_timeout: time(keys.handshake_timeout, default.handshake_timeout),
+            idle_timeout: time(keys.idle_timeout, default.idle_timeout),
+            stall_timeout: time(keys.stall_timeout, default.stall_timeout),
+        };
+        let timeouts = [limits.handshake_timeout, limits.idle_timeout, limits.stall_timeout];
+        require(
+            !timeouts.contains(&Duration::ZERO),
+            "the timeouts under [serve] must be above zero",
+        )?;
+        let fits = limits.max_request_size as u64 <= limits.request_memory;
+        require(fits, "serve.request_memory must be at least serve.max_request_size")
+            .map(|()| limits)
+    }
+
+    pub fn tls(&self) -> Result<Option<tokio_rustls::TlsAcceptor>> {
+        self.serve
+            .tls
+            .as_ref()
+            .map(|keys| tls::acceptor(&keys.cert_file, &keys.key_file))
+            .transpose()
+    }
+
+    /// For a listener without an upstream.
+    pub fn authenticator(&self, listen: SocketAddr) -> Result<Option<Authenticator>> {
+        let keys = &self.serve;
+        if keys.users.is_empty() {
+            let message = "this address would let anyone read the whole archive; add [[serve.users]], \
+                           or set serve.allow_anonymous = true if that is meant";
+            return require(listen.ip().is_loopback() || keys.allow_anonymous, message)
+                .map(|()| None);
+        }
+        require(!keys.allow_anonymous, "choose either serve.allow_anonymous or [[serve.users]]")?;
+        let names: std::collections::BTreeSet<_> =
+            keys.users.iter().map(|user| &user.name).collect();
+        require(names.len() == keys.users.len(), "two of [[serve.users]] have the same name")?;
+        Ok(Some(Authenticator::new(keys.users.iter().map(user).collect::<Result<_>>()?)))
+    }
+
+    /// `None` without an upstream.
+    pub fn relay(&self) -> Result<Option<relay::Settings>> {
+        let keys = &self.serve;
+        if keys.upstream.is_empty() {
+            return require(
+                keys.upstream_tls.is_none(),
+                "[serve.upstream_tls] needs serve.upstream",
+            )
+            .map(|()| None);
+        }
+        require(
+            keys.users.is_empty(),
+            "with serve.upstream the broker authenticates clients; remove [[serve.users]]",
+        )?;
+        require(
+            keys.upstream_tls
+                .as_ref()
+                .is_none_or(|tls| tls.cert_file.is_none() && tls.key_file.is_none()),
+            "the proxy presents no certificate to brokers, because every client would then act as \
+             its owner; point serve.upstream at a SASL listener",
+        )?;
+        let topics = self.topics.clone();
+        Ok(Some(relay::Settings {
+            upstream: keys.upstream.clone(),
+            tls: keys
+                .upstream_tls
+                .as_ref()
+                .map(|keys| tls::connector(keys.ca_file.as_deref()))
+                .transpose()?,
+            advertise: keys.advertise.clone(),
+            broker_port_base: keys.broker_port_base,
+            broker_ids: keys.broker_ids.iter().map(|&id| id.into()).collect(),
+            gap_wait: time(keys.gap_wait, Duration::from_secs(300)),
+            delete_records_trims: Box::new(move |name| {
+                let first = topics.iter().find(|topic| topic.pattern.matches(name.as_str()));
+                first.is_some_and(|topic| topic.delete_records_trims)
+            }),
+        }))
+    }
+}
+
+fn user(keys: &keys::User) -> Result<User> {
+    let password = match (&keys.password, &keys.password_file) {
+        (Some(password), None) => password.0.clone(),
+        (None, Some(path)) => std::fs::read_to_string(path)
+            .doing("read", path)?
+            .trim_end_matches(['\r', '\n'])
+            .to_owned(),
+        _ => String::new(),
+    };
+    let message = format!(
+        "user {} needs either a password or a password_file, and not an empty one",
+        keys.name
+    );
+    require(!password.is_empty(), &message)?;
+    Ok(User {
+        name: keys.name.clone(),
+        password: Secret(password),
+        read: keys.read.clone(),
+        write: keys.write.clone(),
+    })
+}

@@ -1,0 +1,92 @@
+//! Sizes, durations and times, as people write them.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::de::{self, Deserialize, Deserializer};
+
+use crate::error::{Error, Result};
+use crate::format::Timestamp;
+
+/// A number of bytes: `512`, `"64MiB"`, `"1.5 GB"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size(pub u64);
+
+/// A length of time: `"500ms"`, `"10m"`, `"1h 30m"`, `"7y"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span(pub Duration);
+
+/// Far from where adding it to the present would overflow.
+const LONGEST: Duration = Duration::from_secs(1000 * 366 * 86_400);
+
+impl FromStr for Size {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        // "1G" is binary to Java and decimal to Kubernetes, so it is not guessed at.
+        let clear =
+            text.trim().ends_with(|last: char| last.is_ascii_digit() || "bB".contains(last));
+        let size =
+            text.trim().parse::<bytesize::ByteSize>().ok().filter(|size| clear && size.0 < 1 << 62);
+        size.map(|size| Self(size.0)).ok_or_else(|| {
+            Error::usage(format_args!("{text:?} is not a size such as \"64MiB\" or \"1.5GB\""))
+        })
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(&bytesize::ByteSize(self.0).display().iec().to_string())
+    }
+}
+
+impl FromStr for Span {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        // A capital M would mean months, which is seldom what was meant.
+        let span = humantime::parse_duration(text.trim())
+            .ok()
+            .filter(|span| !text.contains('M') && *span <= LONGEST);
+        span.map(Self).ok_or_else(|| {
+            Error::usage(format_args!(
+                "{text:?} is not a duration such as \"500ms\", \"10m\" or \"7d\""
+            ))
+        })
+    }
+}
+
+/// Lets a bare number reach `FromStr`, which accepts it or says what to write.
+fn through_text<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
+    input: D,
+) -> Result<T, D::Error> {
+    match toml::Value::deserialize(input)? {
+        toml::Value::String(text) => text.parse(),
+        other => other.to_string().parse(),
+    }
+    .map_err(de::Error::custom)
+}
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        through_text(input)
+    }
+}
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        through_text(input)
+    }
+}
+
+/// Milliseconds since 1970, a date in UTC, or an RFC 3339 time with its offset.
+pub fn parse_time(text: &str) -> Result<Timestamp> {
+    let instant = if text.len() == 10 { format!("{text}T00:00:00Z") } else { text.to_owned() };
+    let millis = text.parse().ok().or(instant.parse().ok().map(jiff::Timestamp::as_millisecond));
+    millis.filter(|&millis| millis >= 0).map(Timestamp).ok_or_else(|| {
+        Error::usage(
+            "write a time as 2026-03-01, as 2026-03-01T09:30:00Z, or in milliseconds since 1970",
+        )
+    })
+}

@@ -1,0 +1,59 @@
+//! Kafka's bytes and what they imply. Nothing here does I/O or trusts a length unchecked.
+
+mod batch;
+pub mod checkpoint;
+mod codec;
+pub mod document;
+mod epochs;
+pub mod index;
+pub mod names;
+mod record;
+mod transactions;
+mod types;
+
+pub use batch::{
+    Batch, BatchHeader, HEADER_LEN, MAX_BATCH_LEN, batches, empty_batch, marker_batch,
+};
+pub use codec::Codec;
+pub use epochs::{Commitment, EpochHistory, EpochRuns};
+pub use record::Record;
+pub use transactions::{Aborted, OpenTransactions, Outcome, TransactionSummary};
+pub use types::{
+    LeaderEpoch, Offset, PartitionIndex, Position, ProducerId, Timestamp, TopicId, TopicName,
+};
+
+/// Why some bytes are not what Kafka writes. The caller adds the place.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    #[error("it is cut short")]
+    Truncated,
+    #[error(
+        "it has magic {0}, a message format from before Kafka 0.11 that Frostline does not read"
+    )]
+    LegacyMagic(u8),
+    #[error("it fails its checksum")]
+    Checksum,
+    #[error("it expands past the limit of {} MiB", codec::MAX_DECOMPRESSED_LEN >> 20)]
+    TooLarge,
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Malformed {
+    pub fn invalid(reason: impl std::fmt::Display) -> Self {
+        Self::Invalid(reason.to_string())
+    }
+}
+
+impl From<bytes::TryGetError> for Malformed {
+    fn from(_: bytes::TryGetError) -> Self {
+        Self::Truncated
+    }
+}
+
+pub fn crc32c(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,45 @@
+//! What the names in a Kafka log dir mean.
+
+use super::{Offset, PartitionIndex, TopicName};
+
+pub const HIGH_WATERMARKS: &str = "replication-offset-checkpoint";
+pub const CLEANER_OFFSETS: &str = "cleaner-offset-checkpoint";
+pub const LEADER_EPOCHS: &str = "leader-epoch-checkpoint";
+pub const PARTITION_METADATA: &str = "partition.metadata";
+pub const META_PROPERTIES: &str = "meta.properties";
+pub const LOCK: &str = ".lock";
+
+/// The partition that a live replica's directory holds. Directories that end in `-delete`,
+/// `-future` or `-stray` are not live, and the controller's own log is not a topic.
+pub fn parse_partition_dir(name: &str) -> Option<(TopicName, PartitionIndex)> {
+    let (topic, index) = name.rsplit_once('-')?;
+    let parsed = PartitionIndex(index.parse().ok()?);
+    let is_topic = parsed.to_string() == index && topic != "__cluster_metadata";
+    Some((topic.parse().ok().filter(|_| is_topic)?, parsed))
+}
+
+/// Where a `.log` file is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Live,
+    /// The cleaner's finished output, about to replace its sources.
+    Swap,
+    /// Removed by retention, cleaning or truncation, and soon to be unlinked.
+    Deleted,
+}
+
+pub fn parse_segment_file(name: &str) -> Option<(Offset, Stage)> {
+    let (digits, suffix) = name.split_at_checked(20)?;
+    let stage = match suffix {
+        ".log" => Stage::Live,
+        ".log.swap" => Stage::Swap,
+        ".log.deleted" => Stage::Deleted,
+        _ => return None,
+    };
+    let base = digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))?;
+    Some((Offset(base), stage))
+}
+
+pub fn segment_file(base: Offset, extension: &str) -> String {
+    format!("{base:020}.{extension}")
+}

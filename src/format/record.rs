@@ -1,0 +1,90 @@
+//! The records inside a batch. Each is a length, an unused byte, a time delta, an offset delta,
+//! a key, a value and headers. Numbers are zigzag varints, and a length of -1 means null.
+
+use bytes::{Buf, Bytes};
+
+use super::{BatchHeader, Malformed, Offset, Timestamp};
+
+/// A header takes two bytes on disk and 64 in memory, so their number needs its own limit.
+const MAX_HEADERS: usize = 1 << 20;
+
+/// One record, as a consumer sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// Its place in the partition.
+    pub offset: Offset,
+    /// The producer's time, or the broker's where the topic uses `LogAppendTime`.
+    pub timestamp: Timestamp,
+    /// `None` is a null key, which differs from an empty one.
+    pub key: Option<Bytes>,
+    /// `None` is a tombstone.
+    pub value: Option<Bytes>,
+    /// Names and values in order. A name may repeat.
+    pub headers: Vec<(Bytes, Option<Bytes>)>,
+}
+
+/// Parses one record at a time. Stops after the first error.
+pub struct Records {
+    header: BatchHeader,
+    body: Bytes,
+    left: i32,
+}
+
+impl Records {
+    pub(super) fn new(header: BatchHeader, body: Bytes) -> Self {
+        Self { header, body, left: header.count }
+    }
+
+    fn parse(&mut self) -> Result<Record, Malformed> {
+        let mut fields = nullable(&mut self.body)?.ok_or(Malformed::Truncated)?;
+        fields.try_get_u8()?;
+        let created = Timestamp(self.header.base_timestamp.0.wrapping_add(varint(&mut fields)?));
+        let offset = self.header.base_offset + varint(&mut fields)?;
+        if !self.header.offsets().contains(&offset) {
+            return Err(Malformed::invalid("a record's offset lies outside its batch"));
+        }
+        let (key, value) = (nullable(&mut fields)?, nullable(&mut fields)?);
+        let count = usize::try_from(varint(&mut fields)?).ok().filter(|&n| n <= MAX_HEADERS);
+        let mut headers = Vec::new();
+        for _ in 0..count.ok_or_else(|| Malformed::invalid("a record has too many headers"))? {
+            let name = nullable(&mut fields)?;
+            let name = name.ok_or_else(|| Malformed::invalid("a header has no name"))?;
+            headers.push((name, nullable(&mut fields)?));
+        }
+        self.left -= 1;
+        if !fields.is_empty() || (self.left == 0 && !self.body.is_empty()) {
+            return Err(Malformed::invalid("stray bytes follow a record"));
+        }
+        let appended = self.header.has(BatchHeader::LOG_APPEND_TIME);
+        let timestamp = if appended { self.header.max_timestamp } else { created };
+        Ok(Record { offset, timestamp, key, value, headers })
+    }
+}
+
+impl Iterator for Records {
+    type Item = Result<Record, Malformed>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        (self.left > 0).then(|| self.parse().inspect_err(|_| self.left = 0))
+    }
+}
+
+fn varint(bytes: &mut Bytes) -> Result<i64, Malformed> {
+    let mut zigzag = 0_u64;
+    for shift in (0..70).step_by(7) {
+        let byte = bytes.try_get_u8()?;
+        zigzag |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
+        }
+    }
+    Err(Malformed::invalid("a varint runs past ten bytes"))
+}
+
+fn nullable(bytes: &mut Bytes) -> Result<Option<Bytes>, Malformed> {
+    match usize::try_from(varint(bytes)?) {
+        Err(_) => Ok(None),
+        Ok(len) if len <= bytes.len() => Ok(Some(bytes.split_to(len))),
+        Ok(_) => Err(Malformed::Truncated),
+    }
+}

@@ -1,0 +1,183 @@
+use bytes::Bytes;
+use proptest::prelude::*;
+
+use super::index::SparseIndexes;
+use super::*;
+use crate::error::ErrorKind;
+use crate::testing::batches::{awkward, build, compress, header, plain, record};
+use crate::testing::seeded;
+
+fn reparse(bytes: impl Into<Bytes>) -> Result<Vec<Record>, Malformed> {
+    let batch = batches(bytes.into()).next().ok_or(Malformed::Truncated)??;
+    batch.check_crc()?;
+    batch.records()?.collect()
+}
+
+fn with_body(codec: Codec, body: &[u8]) -> Bytes {
+    BatchHeader { attributes: codec as u16, count: 1, ..header(0..1) }.seal(body).bytes
+}
+
+#[test]
+fn the_checksum_is_crc32c() {
+    assert_eq!(crc32c(b"123456789"), 0xe306_9283);
+}
+
+#[test]
+fn every_field_survives_every_codec() {
+    for codec in Codec::ALL {
+        assert_eq!(
+            reparse(build(header(7..10), codec, &awkward(7)).bytes),
+            Ok(awkward(7)),
+            "{codec:?}"
+        );
+    }
+}
+
+#[test]
+fn xerial_snappy_spans_blocks() {
+    let body =
+        build(header(0..1), Codec::None, &[record(0, 5, "split in two")]).bytes.slice(HEADER_LEN..);
+    let mut framed = b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01".to_vec();
+    for block in body.chunks(9).map(|half| compress(Codec::Snappy, half)) {
+        framed.extend((block.len() as u32).to_be_bytes().into_iter().chain(block));
+    }
+    assert_eq!(
+        reparse(with_body(Codec::Snappy, &framed)).unwrap()[0].value,
+        Some("split in two".into())
+    );
+}
+
+#[test]
+fn log_append_time_overrides_each_records_own() {
+    let header = BatchHeader { attributes: BatchHeader::LOG_APPEND_TIME, ..header(0..2) };
+    let records =
+        reparse(build(header, Codec::None, &[record(0, 9, ""), record(1, 3, "")]).bytes).unwrap();
+    assert_eq!(records.iter().map(|record| record.timestamp.0).collect::<Vec<_>>(), [9, 9]);
+}
+
+#[test]
+fn decompression_stops_at_its_cap() {
+    let mebibyte = compress(Codec::Zstd, &vec![0; 1 << 20]);
+    assert_eq!(reparse(with_body(Codec::Zstd, &mebibyte.repeat(257))), Err(Malformed::TooLarge));
+    // Snappy states its length up front: here 2 GiB, and then 200 MiB from five bytes.
+    assert_eq!(
+        reparse(with_body(Codec::Snappy, &[0x80, 0x80, 0x80, 0x80, 8])),
+        Err(Malformed::TooLarge)
+    );
+    assert_eq!(
+        reparse(with_body(Codec::Snappy, &[0x80, 0x80, 0x80, 100, 0])),
+        Err(Malformed::Truncated)
+    );
+}
+
+#[test]
+fn old_message_formats_are_named() {
+    for magic in [0, 1] {
+        let message = [&[0; 11][..], &[14, 1, 2, 3, 4, magic], &[0; 9]].concat();
+        assert_eq!(BatchHeader::parse(&message), Err(Malformed::LegacyMagic(magic)));
+    }
+}
+
+#[test]
+fn an_empty_batch_spans_at_most_what_a_delta_can() {
+    assert_eq!(empty_batch(Offset(5)..Offset(9)).header.offsets(), Offset(5)..Offset(9));
+    let far = empty_batch(Offset(0)..Offset(1 << 40));
+    assert_eq!((far.header.next_offset().0, reparse(far.bytes)), (i32::MAX.into(), Ok(Vec::new())));
+}
+
+#[test]
+fn only_live_replicas_are_partitions() {
+    let parse =
+        |name| names::parse_partition_dir(name).map(|(topic, index)| (topic.to_string(), index.0));
+    assert_eq!(parse("a-b.c-12"), Some(("a-b.c".into(), 12)));
+    for other in [
+        "a-0.0f1e-delete",
+        "a-0.0f1e-future",
+        "a-0.0f1e-stray",
+        "__cluster_metadata-0",
+        "a-+1",
+        "-1",
+        "..-1",
+        "lost+found",
+    ] {
+        assert_eq!(parse(other), None, "{other}");
+    }
+}
+
+#[test]
+fn checkpoints_name_what_is_wrong() {
+    let parse =
+        |text| checkpoint::parse_offsets(text).map(|all| all.into_values().collect::<Vec<_>>());
+    assert_eq!(parse("0\r\n1\r\norders 3 99\r\n"), Ok(vec![Offset(99)]));
+    assert_eq!(parse(""), Ok(Vec::new()));
+    for (text, complaint) in
+        [("1\n0\n", "version"), ("0\n2\norders 0 1\n", "count"), ("0\n1\norders 0\n", "line 3")]
+    {
+        assert!(parse(text).unwrap_err().to_string().contains(complaint), "{text:?}");
+    }
+    assert!(checkpoint::parse_epochs("0\n2\n3 10\n2 20\n").is_err());
+}
+
+#[test]
+fn documents_detect_damage_and_refuse_newer_versions() {
+    let text = String::from_utf8(document::encode(&[100]).unwrap().into()).unwrap();
+    let kind =
+        |text: String| document::decode::<[u8; 1]>(text.as_bytes()).map_err(|error| error.kind());
+    assert_eq!(kind(text.clone()), Ok([100]));
+    assert_eq!(kind(text.replace("[100]", "[101]")), Err(ErrorKind::Damaged));
+    assert_eq!(kind(r#"{"version":2,"layout":"new"}"#.into()), Err(ErrorKind::Unsupported));
+}
+
+#[test]
+fn sparse_indexes_follow_the_brokers_rule() {
+    let mut indexes = SparseIndexes::new(Offset(100));
+    for base in (100..140).step_by(10) {
+        indexes.append(&BatchHeader { len: 3000, ..plain(base..base + 10, 0).header });
+    }
+    assert_eq!(indexes.offset_index(), [29_i32.to_be_bytes(), 6000_i32.to_be_bytes()].concat());
+    let entry = |time: i64, offset: i32| [&time.to_be_bytes()[..], &offset.to_be_bytes()].concat();
+    assert_eq!(indexes.time_index(), [entry(1129, 29), entry(1139, 39)].concat());
+}
+
+fn any_record() -> impl Strategy<Value = (i64, i64, Option<Vec<u8>>, Option<Vec<u8>>)> {
+    let bytes = || proptest::option::of(proptest::collection::vec(any::<u8>(), 0..200));
+    (1..1000_i64, 0..1_i64 << 50, bytes(), bytes())
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn records_round_trip(codec in 0..5_usize, fields in proptest::collection::vec(any_record(), 1..20)) {
+        let mut offset = 0;
+        let records: Vec<_> = fields.into_iter().map(|(step, time, key, value)| {
+            offset += step;
+            Record { key: key.map(Into::into), value: value.map(Into::into), ..record(offset, time, "") }
+        }).collect();
+        prop_assert_eq!(reparse(build(header(0..offset + 1), Codec::ALL[codec], &records).bytes), Ok(records));
+    }
+
+    #[test]
+    fn a_flipped_bit_past_the_epoch_never_goes_unnoticed(codec in 0..5_usize, at: proptest::sample::Index, bit in 0..8_u8) {
+        let mut bytes = build(header(0..3), Codec::ALL[codec], &awkward(0)).bytes.to_vec();
+        let at = 16 + at.index(bytes.len() - 16);
+        bytes[at] ^= 1 << bit;
+        prop_assert!(reparse(bytes).is_err());
+    }
+
+    #[test]
+    fn any_body_under_a_good_checksum_gives_its_count_or_an_error(codec in 0..5_usize, body: Vec<u8>) {
+        let parsed = reparse(with_body(Codec::ALL[codec], &body));
+        prop_assert!(parsed.is_err() || parsed.is_ok_and(|records| records.len() == 1));
+    }
+
+    #[test]
+    fn epoch_lookups_agree_with_a_scan(steps in proptest::collection::vec((1..4, 0..20_i64), 0..8), probe in 0..150_i64) {
+        let (mut epoch, mut start) = (0, 0);
+        let entries: Vec<_> = steps.iter().map(|(e, o)| { (epoch, start) = (epoch + e, start + o); (LeaderEpoch(epoch), Offset(start)) }).collect();
+        let history = EpochHistory::try_from(entries.clone()).unwrap();
+        let expected = entries.iter().rfind(|(_, start)| start.0 <= probe).map(|(epoch, _)| *epoch);
+        prop_assert_eq!(history.epoch_at(Offset(probe)), expected);
+        prop_assert_eq!(checkpoint::parse_epochs(&checkpoint::write_epochs(&history)), Ok(history));
+    }
+}

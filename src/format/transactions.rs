@@ -1,0 +1,95 @@
+//! Which transactions are open and which were aborted, worked out from batches alone.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Batch, Malformed, Offset, ProducerId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Abort,
+    Commit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Aborted {
+    pub producer: ProducerId,
+    pub first: Offset,
+    pub marker: Offset,
+}
+
+/// Transactions, each as its producer and first offset. A producer has one open at a time.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpenTransactions(pub BTreeMap<ProducerId, Offset>);
+
+impl OpenTransactions {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn earliest(&self) -> Option<Offset> {
+        self.0.values().min().copied()
+    }
+
+    /// Whether one of these had begun by `offset` under `producer`.
+    pub fn covers(&self, producer: ProducerId, offset: Offset) -> bool {
+        self.0.get(&producer).is_some_and(|&first| first <= offset)
+    }
+
+    /// Adds `other`. Where both know a producer, the earlier start is the true one.
+    pub fn merge(&mut self, other: &Self) {
+        for (&producer, &first) in &other.0 {
+            let known = self.0.entry(producer).or_insert(first);
+            *known = first.min(*known);
+        }
+    }
+
+    /// Removes and returns those that `ends` picks.
+    pub fn take(&mut self, mut ends: impl FnMut(ProducerId) -> bool) -> Self {
+        Self(self.0.extract_if(.., |&producer, _| ends(producer)).collect())
+    }
+
+    /// Closes those whose marker is in the run that follows, and returns the aborted ones.
+    pub fn close(&mut self, run: &TransactionSummary) -> Self {
+        let outcome = |producer| run.first_markers.get(&producer).map(|&(_, outcome)| outcome);
+        self.take(|producer| outcome(producer) == Some(Outcome::Commit));
+        self.take(|producer| outcome(producer) == Some(Outcome::Abort))
+    }
+
+    /// Follows one batch, and returns the transaction that it aborts, if any.
+    pub fn follow(&mut self, batch: &Batch, marker: Option<Outcome>) -> Option<Aborted> {
+        let (producer, offset) = (batch.header.producer_id, batch.header.base_offset);
+        if batch.header.awaits_marker() {
+            self.0.entry(producer).or_insert(offset);
+        }
+        let first = marker.and_then(|_| self.0.remove(&producer))?;
+        (marker == Some(Outcome::Abort)).then_some(Aborted { producer, first, marker: offset })
+    }
+}
+
+/// What a run of batches says about transactions, whatever came before it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TransactionSummary {
+    /// Each producer's first marker, which ends any transaction it had open before the run.
+    pub first_markers: BTreeMap<ProducerId, (Offset, Outcome)>,
+    /// In marker order. `first` is the first offset within the run.
+    pub aborted: Vec<Aborted>,
+    pub open: OpenTransactions,
+}
+
+impl TransactionSummary {
+    pub fn append(&mut self, batch: &Batch) -> Result<(), Malformed> {
+        let marker = batch.marker()?;
+        if let Some(outcome) = marker {
+            let found = (batch.header.base_offset, outcome);
+            self.first_markers.entry(batch.header.producer_id).or_insert(found);
+        }
+        self.aborted.extend(self.open.follow(batch, marker));
+        Ok(())
+    }
+
+    pub fn entries(&self) -> usize {
+        self.first_markers.len() + self.aborted.len() + self.open.0.len()
+    }
+}

@@ -1,0 +1,170 @@
+//! What the targets under `fuzz/` run. Inputs get a valid checksum first, or no mutation would
+//! reach the code behind it.
+
+use std::io::Cursor;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use kafka_protocol::messages::{self as kafka, ApiKey};
+
+use crate::archive::{Manifest, SegmentIndex};
+use crate::format::{
+    BatchHeader, HEADER_LEN, Offset, TransactionSummary, batches, crc32c, document,
+};
+use crate::runtime::Budget;
+use crate::wire::{Authenticator, Connection, Request};
+
+/// A connection's bytes. Returns how many requests decoded.
+pub fn request(input: &[u8]) -> usize {
+    thread_local! {
+        static TIMERS: std::io::Result<tokio::runtime::Runtime> =
+            tokio::runtime::Builder::new_current_thread().enable_time().build();
+    }
+    TIMERS.with(|timers| {
+        let _inside = timers.as_ref().map(tokio::runtime::Runtime::enter);
+        let mut connection =
+            Connection::new(Box::new(Cursor::new(input.to_vec())), Duration::from_secs(1));
+        let mut next = || {
+            let len = connection.read_length().now_or_never()?.ok()?;
+            let frame = connection.read_body(len, 1 << 20, &Budget::new(1 << 20)).now_or_never()?;
+            Request::parse(frame.ok()?.bytes).ok()
+        };
+        std::iter::from_fn(&mut next).filter(decodes).count()
+    })
+}
+
+fn decodes(request: &Request) -> bool {
+    match request.api {
+        ApiKey::Produce => request.body::<kafka::ProduceRequest>().is_ok(),
+        ApiKey::Fetch => request.body::<kafka::FetchRequest>().is_ok(),
+        ApiKey::ListOffsets => request.body::<kafka::ListOffsetsRequest>().is_ok(),
+        ApiKey::Metadata => request.body::<kafka::MetadataRequest>().is_ok(),
+        ApiKey::DeleteRecords => request.body::<kafka::DeleteRecordsRequest>().is_ok(),
+        ApiKey::OffsetForLeaderEpoch => {
+            request.body::<kafka::OffsetForLeaderEpochRequest>().is_ok()
+        }
+        ApiKey::SaslHandshake => request.body::<kafka::SaslHandshakeRequest>().is_ok(),
+        ApiKey::SaslAuthenticate => {
+            request.body::<kafka::SaslAuthenticateRequest>().is_ok_and(|body| {
+                let users = Authenticator::new(Vec::new());
+                for mut login in
+                    Authenticator::MECHANISMS.into_iter().filter_map(Authenticator::begin)
+                {
+                    for message in body.auth_bytes.split(|&byte| byte == b'\n') {
+                        assert!(
+                            users.step(&mut login, message).is_none_or(|(_, user)| user.is_none())
+                        );
+                    }
+                }
+                true
+            })
+        }
+        _ => false,
+    }
+}
+
+/// Returns how many records parsed.
+pub fn batch(input: &[u8]) -> usize {
+    let mut transactions = TransactionSummary::default();
+    let each = batches(Bytes::copy_from_slice(input)).flatten().map(|batch| {
+        let sealed = batch.header.seal(&batch.bytes[HEADER_LEN..]);
+        assert_eq!(
+            (BatchHeader::parse(&sealed.bytes), sealed.check_crc()),
+            (Ok(sealed.header), Ok(()))
+        );
+        let _ = transactions.append(&sealed);
+        sealed.records().map_or(0, |records| records.flatten().count())
+    });
+    each.sum()
+}
+
+/// Returns how many chunks the index has.
+pub fn index(input: &[u8]) -> usize {
+    let Ok(index) = SegmentIndex::decode(&[input, &crc32c(input).to_be_bytes()].concat()) else {
+        return 0;
+    };
+    assert!(SegmentIndex::decode(&index.encode()).is_ok_and(|again| again == index));
+    assert!(index.chunk_at(Offset(1000)) <= index.chunks.len() && index.log_len() < u64::MAX);
+    index.chunks.len()
+}
+
+/// Returns how many entries the manifest has.
+pub fn manifest(input: &[u8]) -> usize {
+    let _ = document::decode::<Manifest>(input);
+    let Some(manifest) =
+        serde_json::from_slice::<Manifest>(input).ok().filter(|m| m.check().is_ok())
+    else {
+        return 0;
+    };
+    let stored = document::encode(&manifest).and_then(|bytes| document::decode::<Manifest>(&bytes));
+    assert!(stored.is_ok_and(|again| again == manifest));
+    assert!(manifest.last_stable_offset() <= manifest.next_offset);
+    assert!(manifest.wanted().is_sorted_by(|left, right| left.end <= right.start));
+    let _ = (
+        manifest.size(),
+        manifest.epochs.disputes(&manifest.lineage),
+        manifest.lineage_with(&manifest.lineage),
+    );
+    manifest.entries.len()
+}
+
+/// Also writes the fuzzers' first inputs, where `scripts/fuzz` asks for them.
+#[cfg(test)]
+#[tokio::test]
+async fn each_target_gets_to_the_end_of_a_valid_input() {
+    use crate::format::{Codec, Outcome};
+    use crate::testing::batches::{awkward, build, header, marker, transactional};
+
+    let shelf = crate::testing::Shelf::with_page_len(2);
+    shelf
+        .add(&[transactional(1, 0..2), marker(1, 2, Outcome::Abort), transactional(2, 3..4)])
+        .await;
+    shelf.gap(4..9).await;
+    for offset in 9..11 {
+        shelf.add(&[transactional(3, offset..offset + 1)]).await;
+    }
+    let key = shelf.bucket.keys(".indexes").remove(0);
+    let stored = shelf.bucket.contents().objects[&key].clone();
+    let topics =
+        vec![kafka::fetch_request::FetchTopic::default().with_partitions(vec![Default::default()])];
+    let login = kafka::SaslAuthenticateRequest::default()
+        .with_auth_bytes("n,,n=a,r=b\nc=biws,r=b,p=AA==".into());
+    let frames = [
+        crate::wire::encode_request(
+            &Default::default(),
+            &kafka::FetchRequest::default().with_topics(topics),
+            12,
+        ),
+        crate::wire::encode_request(&Default::default(), &kafka::MetadataRequest::default(), 1),
+        crate::wire::encode_request(&Default::default(), &login, 2),
+    ];
+    let frames = frames
+        .map(Result::unwrap)
+        .map(|frame| [&(frame.len() as u32).to_be_bytes(), &frame[..]].concat());
+    let cases = [
+        ("request", request as fn(&[u8]) -> usize, frames.concat(), 3),
+        (
+            "batch",
+            batch,
+            Codec::ALL.map(|codec| build(header(0..3), codec, &awkward(0)).bytes).concat(),
+            15,
+        ),
+        ("index", index, stored[..stored.len() - 4].to_vec(), 1),
+        ("manifest", manifest, serde_json::to_vec(&*shelf.history().await.manifest).unwrap(), 2),
+    ];
+    for (name, target, input, expected) in cases {
+        assert_eq!(
+            std::thread::scope(|scope| scope.spawn(|| target(&input)).join()).unwrap(),
+            expected,
+            "{name}"
+        );
+        if let Some(corpus) =
+            std::env::var_os("FROSTLINE_CORPUS").map(|dir| std::path::Path::new(&dir).join(name))
+        {
+            std::fs::create_dir_all(&corpus)
+                .and_then(|()| std::fs::write(corpus.join("valid"), input))
+                .unwrap();
+        }
+    }
+}

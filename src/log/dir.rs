@@ -1,0 +1,150 @@
+//! Read-only views of a broker's log dir and of one partition in it.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use super::{Disk, Stat};
+use crate::error::{Error, IfPresent, IoContext, Result};
+use crate::format::checkpoint::{self, PartitionOffsets};
+use crate::format::names::{self, Stage};
+use crate::format::{
+    EpochHistory, Malformed, Offset, PartitionIndex, Timestamp, TopicId, TopicName,
+};
+use crate::runtime::lock;
+
+/// The high-watermark checkpoint, as last read.
+#[derive(Clone, Default)]
+pub struct Watermarks {
+    /// How many times this process has seen the file replaced.
+    pub rewrites: u64,
+    pub offsets: Arc<PartitionOffsets>,
+    /// `None` if there is no such file.
+    pub file: Option<Stat>,
+}
+
+pub struct LogDir {
+    pub disk: Arc<dyn Disk>,
+    pub path: PathBuf,
+    watermarks: Mutex<Watermarks>,
+    cleaned: Mutex<Watermarks>,
+}
+
+impl LogDir {
+    pub fn new(disk: Arc<dyn Disk>, path: PathBuf) -> Self {
+        Self { disk, path, watermarks: Mutex::default(), cleaned: Mutex::default() }
+    }
+
+    pub fn partitions(&self) -> Result<Vec<(TopicName, PartitionIndex)>> {
+        let listed = self.disk.list(&self.path).doing("list the log dir", &self.path)?;
+        Ok(listed.iter().filter_map(|name| names::parse_partition_dir(name)).collect())
+    }
+
+    pub fn partition(&self, topic: &TopicName, index: PartitionIndex) -> PartitionDir {
+        PartitionDir { disk: self.disk.clone(), path: self.path.join(format!("{topic}-{index}")) }
+    }
+
+    pub fn cluster_id(&self) -> Result<Option<String>> {
+        let parse = |text: &str| Ok(checkpoint::parse_cluster_id(text));
+        let found = read_text(&*self.disk, &self.path.join(names::META_PROPERTIES), parse)?;
+        Ok(found.and_then(|(id, _)| id))
+    }
+
+    pub fn broker_is_running(&self) -> Result<bool> {
+        let path = self.path.join(names::LOCK);
+        let held = self.disk.is_locked(&path).doing("ask about the lock on", &path);
+        Ok(held.if_present()?.unwrap_or(false))
+    }
+
+    pub fn watermarks(&self) -> Result<Watermarks> {
+        self.refresh(&self.watermarks, names::HIGH_WATERMARKS)
+    }
+
+    /// Whether the cleaner has ever worked on this partition.
+    pub fn is_compacted(&self, partition: &(TopicName, PartitionIndex)) -> Result<bool> {
+        Ok(self.refresh(&self.cleaned, names::CLEANER_OFFSETS)?.offsets.contains_key(partition))
+    }
+
+    fn refresh(&self, known: &Mutex<Watermarks>, name: &str) -> Result<Watermarks> {
+        let (mut known, path) = (lock(known), self.path.join(name));
+        if self.disk.stat(&path).doing("read", &path).if_present()? != known.file {
+            let (offsets, file) = read_text(&*self.disk, &path, checkpoint::parse_offsets)?.unzip();
+            let offsets = Arc::new(offsets.unwrap_or_default());
+            *known = Watermarks { rewrites: known.rewrites + 1, offsets, file };
+        }
+        Ok(known.clone())
+    }
+}
+
+/// Which topic and which line of leaders a directory holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// The id and when it was written, unless the directory has none.
+    pub topic: Option<(TopicId, Timestamp)>,
+    pub epochs: EpochHistory,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SegmentFile {
+    pub base: Offset,
+    pub stage: Stage,
+    pub path: PathBuf,
+    pub stat: Stat,
+}
+
+#[derive(Clone)]
+pub struct PartitionDir {
+    disk: Arc<dyn Disk>,
+    pub path: PathBuf,
+}
+
+impl PartitionDir {
+    pub fn topic_id(&self) -> Result<Option<(TopicId, Timestamp)>> {
+        let parse = |text: &str| (!text.is_empty()).then(|| checkpoint::parse_topic_id(text));
+        let path = self.path.join(names::PARTITION_METADATA);
+        let found = read_text(&*self.disk, &path, |text| parse(text).transpose())?;
+        Ok(found.and_then(|(id, stat)| Some((id?, stat.modified))))
+    }
+
+    pub fn identity(&self) -> Result<Identity> {
+        let path = self.path.join(names::LEADER_EPOCHS);
+        let epochs = read_text(&*self.disk, &path, checkpoint::parse_epochs)?;
+        let epochs = epochs.map(|(epochs, _)| epochs).unwrap_or_default();
+        Ok(Identity { topic: self.topic_id()?, epochs })
+    }
+
+    /// The `.log` files by base offset, or `None` if the directory is gone.
+    pub fn segments(&self) -> Result<Option<Vec<SegmentFile>>> {
+        // A listing can miss a file that is renamed meanwhile, so two in a row must agree.
+        let mut previous = None;
+        for _ in 0..8 {
+            let listed = self.disk.list(&self.path).doing("list", &self.path).if_present()?;
+            let Some(mut listed) = listed else { return Ok(None) };
+            listed.retain(|name| names::parse_segment_file(name).is_some());
+            if let Some((_, files)) = previous.take_if(|(names, _)| *names == listed) {
+                return Ok(Some(files));
+            }
+            let files = listed.iter().filter_map(|name| self.segment(name).transpose());
+            previous = files.collect::<Result<_>>().if_present()?.map(|files| (listed, files));
+        }
+        Err(Error::unavailable("its files keep changing").at(self.path.display()))
+    }
+
+    fn segment(&self, name: &str) -> Result<Option<SegmentFile>> {
+        let Some((base, stage)) = names::parse_segment_file(name) else { return Ok(None) };
+        let path = self.path.join(name);
+        let stat = self.disk.stat(&path).doing("read", &path)?;
+        Ok(Some(SegmentFile { base, stage, path, stat }))
+    }
+}
+
+fn read_text<T>(
+    disk: &dyn Disk,
+    path: &Path,
+    parse: impl Fn(&str) -> Result<T, Malformed>,
+) -> Result<Option<(T, Stat)>> {
+    let Some((bytes, stat)) = disk.read(path)? else { return Ok(None) };
+    let parsed = parse(&String::from_utf8_lossy(&bytes)).map_err(|cause| {
+        Error::damaged(cause).at(path.display()).remedy("check that a Kafka broker wrote it")
+    })?;
+    Ok(Some((parsed, stat)))
+}

@@ -1,0 +1,172 @@
+//! The file operations that the sidecar needs, behind a trait so that tests can model a disk.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rustix::process::{Flock, FlockType};
+
+use crate::error::{Error, IfPresent, IoContext, Result};
+use crate::format::{Position, Timestamp};
+
+/// No checkpoint or state file comes near this.
+const MAX_SMALL_FILE: u64 = 64 << 20;
+
+/// Names a file through renames and links: its inode number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FileId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stat {
+    pub id: FileId,
+    pub len: u64,
+    pub modified: Timestamp,
+}
+
+pub trait ReadAt: Send + Sync {
+    /// Up to `len` bytes. Fewer means that the file ends there.
+    fn read_at(&self, position: Position, len: usize) -> io::Result<Bytes>;
+    fn stat(&self) -> io::Result<Stat>;
+}
+
+pub trait Disk: Send + Sync {
+    /// The names in a directory, sorted.
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>>;
+    fn stat(&self, path: &Path) -> io::Result<Stat>;
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn ReadAt>>;
+    /// Whether another process holds a POSIX lock on the file. Never takes the lock.
+    fn is_locked(&self, path: &Path) -> io::Result<bool>;
+    fn free_space(&self, dir: &Path) -> io::Result<u64>;
+    fn create_dir(&self, dir: &Path) -> io::Result<()>;
+    fn link(&self, original: &Path, link: &Path) -> io::Result<()>;
+    /// Replaces a file atomically. If `durable`, it and its directory reach the disk first.
+    fn replace(&self, path: &Path, contents: &[u8], durable: bool) -> io::Result<()>;
+    /// Removes a file, or a directory with all that it holds.
+    fn remove(&self, path: &Path) -> io::Result<()>;
+
+    /// A small file's contents, or `None` if it does not exist.
+    fn read(&self, path: &Path) -> Result<Option<(Bytes, Stat)>> {
+        let Some(file) = self.open(path).doing("open", path).if_present()? else {
+            return Ok(None);
+        };
+        let stat = file.stat().doing("read", path)?;
+        if stat.len > MAX_SMALL_FILE {
+            return Err(Error::damaged("it is far too large for its kind").at(path.display()));
+        }
+        Ok(Some((file.read_at(Position(0), stat.len as usize).doing("read", path)?, stat)))
+    }
+}
+
+pub struct OsDisk;
+
+fn stat_of(metadata: &fs::Metadata) -> io::Result<Stat> {
+    let modified = metadata.modified()?.into();
+    Ok(Stat { id: FileId(metadata.ino()), len: metadata.len(), modified })
+}
+
+impl ReadAt for File {
+    fn read_at(&self, position: Position, len: usize) -> io::Result<Bytes> {
+        let len = len.min((Position(self.metadata()?.len()) - position) as usize);
+        let (mut buffer, mut filled) = (vec![0; len], 0);
+        while filled < len {
+            match FileExt::read_at(self, &mut buffer[filled..], position.0 + filled as u64) {
+                Ok(0) => break,
+                Ok(read) => filled += read,
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(cause),
+            }
+        }
+        buffer.truncate(filled);
+        Ok(buffer.into())
+    }
+
+    fn stat(&self) -> io::Result<Stat> {
+        stat_of(&self.metadata()?)
+    }
+}
+
+impl Disk for OsDisk {
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in fs::read_dir(dir)? {
+            names.extend(entry?.file_name().into_string().ok());
+        }
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    fn stat(&self, path: &Path) -> io::Result<Stat> {
+        stat_of(&fs::metadata(path)?)
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn ReadAt>> {
+        Ok(Arc::new(File::open(path)?))
+    }
+
+    fn is_locked(&self, path: &Path) -> io::Result<bool> {
+        let wanted = Flock::from(FlockType::WriteLock);
+        Ok(rustix::process::fcntl_getlk(File::open(path)?, &wanted)?.is_some())
+    }
+
+    fn free_space(&self, dir: &Path) -> io::Result<u64> {
+        let usage = rustix::fs::statvfs(dir)?;
+        Ok(usage.f_bavail.saturating_mul(usage.f_frsize))
+    }
+
+    fn create_dir(&self, dir: &Path) -> io::Result<()> {
+        fs::create_dir_all(dir)
+    }
+
+    fn link(&self, original: &Path, link: &Path) -> io::Result<()> {
+        fs::hard_link(original, link)
+    }
+
+    fn replace(&self, path: &Path, contents: &[u8], durable: bool) -> io::Result<()> {
+        if durable {
+            return write_durably(path, contents);
+        }
+        let temporary = path.with_added_extension("tmp");
+        fs::write(&temporary, contents)?;
+        fs::rename(&temporary, path)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        if fs::symlink_metadata(path)?.is_dir() {
+            fs::remove_dir_all(path)
+        } else {
+            fs::remove_file(path)
+        }
+    }
+}
+
+/// Replaces a file so that a power cut leaves either the old contents or the new.
+pub fn write_durably(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let temporary = path.with_added_extension("tmp");
+    let mut file = File::create(&temporary)?;
+    file.write_all(contents)?;
+    file.sync_all()?;
+    fs::rename(&temporary, path)?;
+    path.parent().map_or(Ok(()), sync_dir)
+}
+
+pub fn sync_dir(dir: &Path) -> io::Result<()> {
+    File::open(dir)?.sync_all()
+}
+
+/// Creates `dir` and claims it for this process until the returned file is dropped.
+pub fn lock_dir(dir: &Path) -> Result<File> {
+    fs::create_dir_all(dir).doing("create", dir)?;
+    let path = dir.join(".frostline-lock");
+    let file = File::create(&path).doing("create", &path)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(fs::TryLockError::Error(cause)) => Err(cause).doing("lock", &path),
+        Err(fs::TryLockError::WouldBlock) => Err(Error::refused(format_args!(
+            "another Frostline process is using {}; stop it, or give this one its own directory",
+            dir.display()
+        ))),
+    }
+}

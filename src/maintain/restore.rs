@@ -1,0 +1,271 @@
+//! Writes an archived partition back as a Kafka log directory.
+//!
+//! Work happens in `<topic>-<n>.restoring`, which takes its real name only when complete.
+//! Progress is saved at each segment, so an interrupted restore carries on from there.
+
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use futures::StreamExt;
+use serde::{Deserialize, Serialize};
+
+use crate::archive::PartitionId;
+use crate::error::{Error, IoContext, Result};
+use crate::format::{
+    Batch, BatchHeader, LeaderEpoch, Offset, Outcome, ProducerId, Timestamp, TopicId, batches,
+    document, marker_batch,
+};
+use crate::log::{Disk, OsDisk, PartitionWriter, Written, sync_dir, write_durably};
+use crate::replay::{History, Isolation};
+use crate::runtime::blocking;
+
+const READ_BYTES: u64 = 16 << 20;
+/// A broker ignores it, and it tells a later run that the directory is its own work.
+const PROGRESS: &str = "frostline-restore.json";
+
+/// What to restore. Bounds are rounded outwards to whole batches.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Restore {
+    pub from_offset: Option<Offset>,
+    pub to_offset: Option<Offset>,
+    pub from_time: Option<Timestamp>,
+    pub to_time: Option<Timestamp>,
+    /// The id that the new cluster knows the topic by. By default, the archived one.
+    pub topic_id: Option<TopicId>,
+    /// A new controller counts from epoch 0, and clients distrust records from its future.
+    pub keep_epochs: bool,
+    pub segment_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Restored {
+    pub offsets: Range<Offset>,
+    pub bytes: u64,
+    /// Records left out because their transaction's outcome was lost.
+    pub withheld: u64,
+    /// Transactions that were open at the end, and got a marker after it.
+    pub closed_transactions: u64,
+    pub gaps: Vec<Range<Offset>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Progress {
+    source: PartitionId,
+    request: Restore,
+    restored: Restored,
+    /// Everything below this is in closed segments.
+    copied_to: Offset,
+    written: Written,
+}
+
+impl Restore {
+    /// `advance` is told how many offsets are done, of how many.
+    pub async fn run(
+        &self,
+        history: &History,
+        into: &Path,
+        advance: impl Fn(u64, u64),
+    ) -> Result<Restored> {
+        let id = &history.partition.id;
+        let target = into.join(id.to_string());
+        if target.exists() {
+            return match self.saved(&target, id) {
+                Ok(Some(done)) => Ok(done.restored),
+                _ => Err(Error::refused("it exists, and restore never overwrites; move it away")
+                    .at(target.display())),
+            };
+        }
+        // A broker refuses to start over this name, which is better than serving half a log.
+        let work = into.join(format!("{id}.restoring"));
+        let mut progress = match self.saved(&work, id)? {
+            Some(progress) => progress,
+            None => self.begin(history, &work).await?,
+        };
+        if progress.copied_to < history.manifest.start_offset.min(progress.restored.offsets.end) {
+            let error = Error::refused(
+                "the archive was trimmed past this unfinished restore; remove the directory",
+            );
+            return Err(error.at(work.display()));
+        }
+        remove_unfinished(&work, progress.written.next_offset)?;
+        let mut writer =
+            PartitionWriter::new(work.clone(), self.segment_bytes, progress.written.clone());
+        self.copy(history, &mut progress, &mut writer, &work, advance).await?;
+
+        let mut end =
+            progress.restored.offsets.end.max(writer.written().next_offset.unwrap_or_default());
+        let mut restored = progress.restored.clone();
+        let open: Vec<_> = writer.written().open.0.clone().into_iter().collect();
+        let mut markers = futures::stream::iter(open)
+            .then(|(producer, first)| closing_marker(history, producer, first))
+            .boxed();
+        while let Some(marker) = markers.next().await {
+            let (header, outcome) = marker?;
+            let leader_epoch =
+                if self.keep_epochs { history.manifest.leader_epoch } else { LeaderEpoch(0) };
+            blocking(|| {
+                writer.append(&marker_batch(
+                    BatchHeader { base_offset: end, leader_epoch, ..header },
+                    outcome,
+                ))
+            })?;
+            (end, restored.closed_transactions) = (end + 1, restored.closed_transactions + 1);
+        }
+        blocking(|| {
+            writer.finish(end, self.topic_id.unwrap_or(id.topic_id))?;
+            progress.restored.closed_transactions = restored.closed_transactions;
+            save(&work, &progress)?;
+            // Fails if a directory with anything in it has taken the name meanwhile.
+            fs::rename(&work, &target).and_then(|()| sync_dir(into)).doing("create", &target)
+        })?;
+        Ok(restored)
+    }
+
+    fn saved(&self, dir: &Path, source: &PartitionId) -> Result<Option<Progress>> {
+        let Some((bytes, _)) = OsDisk.read(&dir.join(PROGRESS))? else { return Ok(None) };
+        let progress: Progress =
+            document::decode(&bytes).map_err(|error| error.at(dir.display()))?;
+        if (&progress.source, &progress.request) != (source, self) {
+            let error = Error::refused(
+                "another restore was begun here; repeat its command, or remove the directory",
+            );
+            return Err(error.at(dir.display()));
+        }
+        Ok(Some(progress))
+    }
+
+    async fn begin(&self, history: &History, work: &Path) -> Result<Progress> {
+        let Range { start, end } = history.manifest.offsets();
+        let seek = async |time: Option<Timestamp>| match time {
+            Some(time) => Ok(Some(
+                history.seek(time, Isolation::Restore).await?.map_or(end, |found| found.offset),
+            )),
+            None => Ok::<_, Error>(None),
+        };
+        let from =
+            self.from_offset.max(seek(self.from_time).await?).unwrap_or(start).clamp(start, end);
+        let to = [self.to_offset, seek(self.to_time).await?]
+            .into_iter()
+            .flatten()
+            .fold(end, Offset::min)
+            .max(from);
+        let gaps = history
+            .manifest
+            .gaps
+            .iter()
+            .map(|gap| gap.offsets.start.max(from)..gap.offsets.end.min(to));
+        let gaps = gaps.filter(|gap| !gap.is_empty()).collect();
+        let progress = Progress {
+            source: history.partition.id.clone(),
+            request: self.clone(),
+            restored: Restored { offsets: from..to, gaps, ..Restored::default() },
+            copied_to: from,
+            written: Written::default(),
+        };
+        fs::create_dir_all(work).doing("create", work)?;
+        if OsDisk.list(work).doing("list", work)?.iter().any(|name| !name.starts_with(PROGRESS)) {
+            return Err(Error::refused("it holds files that no restore wrote; move it away")
+                .at(work.display()));
+        }
+        save(work, &progress).map(|()| progress)
+    }
+
+    async fn copy(
+        &self,
+        history: &History,
+        progress: &mut Progress,
+        writer: &mut PartitionWriter,
+        work: &Path,
+        advance: impl Fn(u64, u64),
+    ) -> Result<()> {
+        let Range { start, end } = progress.restored.offsets;
+        let mut offset = progress.copied_to;
+        while offset < end {
+            let fetched = history.fetch(offset, Isolation::Restore, READ_BYTES).await?;
+            if fetched.next_offset <= offset {
+                return Err(Error::refused(
+                    "the archive now ends before this unfinished restore; remove the directory",
+                )
+                .at(work.display()));
+            }
+            let all = fetched.records.iter().flat_map(|run| batches(run.clone()));
+            blocking(|| {
+                for batch in all {
+                    let batch = batch.map_err(Error::damaged)?;
+                    if batch.header.base_offset >= end || is_filler(&batch) {
+                        continue;
+                    }
+                    if writer.must_roll_before(&batch.header) {
+                        checkpoint(writer, progress, batch.header.base_offset, work)?;
+                    }
+                    progress.restored.bytes += batch.bytes.len() as u64;
+                    writer.append(&if self.keep_epochs {
+                        batch
+                    } else {
+                        batch.with_leader_epoch(LeaderEpoch(0))
+                    })?;
+                }
+                Ok::<(), Error>(())
+            })?;
+            progress.restored.withheld += fetched.withheld;
+            offset = fetched.next_offset;
+            advance((offset.min(end) - start) as u64, (end - start) as u64);
+        }
+        blocking(|| checkpoint(writer, progress, end, work))
+    }
+}
+
+/// The empty batches that move a consumer over a hole. A broker needs none.
+fn is_filler(batch: &Batch) -> bool {
+    batch.header.count == 0 && batch.header.leader_epoch == LeaderEpoch::NONE
+}
+
+/// An open transaction would stop `read_committed` for ever. It commits only if the archive
+/// shows that it did.
+async fn closing_marker(
+    history: &History,
+    producer: ProducerId,
+    first: Offset,
+) -> Result<(BatchHeader, Outcome)> {
+    let fetched =
+        history.fetch(first.max(history.manifest.start_offset), Isolation::Restore, 1).await?;
+    let batch = fetched.records.first().and_then(|run| batches(run.clone()).next()?.ok());
+    let header = batch.map(|batch| batch.header).filter(|header| header.producer_id == producer);
+    let header = header
+        .ok_or_else(|| Error::refused("the archive changed during the restore; start it again"))?;
+    let aborts = history
+        .manifest
+        .open_transactions
+        .covers(producer, first.max(history.manifest.start_offset))
+        || fetched.aborted.iter().any(|&(aborted, _)| aborted == producer);
+    Ok((header, if aborts { Outcome::Abort } else { Outcome::Commit }))
+}
+
+fn checkpoint(
+    writer: &mut PartitionWriter,
+    progress: &mut Progress,
+    copied_to: Offset,
+    work: &Path,
+) -> Result<()> {
+    writer.roll()?;
+    (progress.copied_to, progress.written) = (copied_to, writer.written().clone());
+    save(work, progress)
+}
+
+fn save(work: &Path, progress: &Progress) -> Result<()> {
+    let path = work.join(PROGRESS);
+    write_durably(&path, &document::encode(progress)?).doing("write", &path)
+}
+
+/// Removes the segment files that were written after the last checkpoint.
+fn remove_unfinished(work: &Path, closed_to: Option<Offset>) -> Result<()> {
+    for name in OsDisk.list(work).doing("list", work)? {
+        let base = name.get(..20).and_then(|digits| digits.parse().ok()).map(Offset);
+        if base.is_some() && base >= closed_to {
+            let path: PathBuf = work.join(name);
+            fs::remove_file(&path).doing("remove", &path)?;
+        }
+    }
+    Ok(())
+}

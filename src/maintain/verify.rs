@@ -1,0 +1,234 @@
+//! Checks a partition's manifest against its objects.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use futures::StreamExt;
+use serde::Serialize;
+
+use crate::archive::{Entry, Manifest, Partition, Segment, SegmentIndex};
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::{Malformed, Offset, TransactionSummary, batches};
+
+const PARALLEL_READS: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Finding {
+    Damage {
+        offsets: Option<(Offset, Offset)>,
+        message: String,
+    },
+    /// The first offset missing, and the next one present.
+    Gap {
+        offsets: (Offset, Offset),
+    },
+    /// Set aside after an unclean election, and kept.
+    Superseded {
+        offsets: (Offset, Offset),
+        object: String,
+    },
+    /// In no manifest: trimmed, being uploaded, or left by a failed upload.
+    Orphan {
+        object: String,
+        bytes: u64,
+    },
+    /// No sidecar has recorded the partition.
+    NoManifest,
+}
+
+impl Finding {
+    pub fn is_problem(&self) -> bool {
+        matches!(self, Self::Damage { .. } | Self::Gap { .. })
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub segments: u64,
+    pub bytes: u64,
+    pub findings: Vec<Finding>,
+}
+
+struct Check<'a> {
+    partition: &'a Partition,
+    deep: bool,
+    /// Listed objects that nothing has claimed yet, with their sizes.
+    unclaimed: BTreeMap<String, u64>,
+    report: Report,
+}
+
+/// Damage is a finding. An error means that the check could not be made.
+pub async fn verify(partition: &Partition, deep: bool) -> Result<Report> {
+    let mut check =
+        Check { partition, deep, unclaimed: BTreeMap::new(), report: Report::default() };
+    // The manifest is read first, so all that it names was there before the listing began.
+    let Some(loaded) = check.note(None, partition.load().await)? else { return Ok(check.report) };
+    let listing = partition.archive.store.list(&partition.directory).await?;
+    let objects = listing.objects.into_iter().filter(|object| object.name != "manifest.json");
+    check.unclaimed =
+        objects.map(|o| (format!("{}/{}", partition.directory, o.name), o.len)).collect();
+    match loaded {
+        Some(snapshot) => check.manifest(&snapshot.manifest).await?,
+        None if check.unclaimed.is_empty() || partition.load().await?.is_some() => {
+            check.unclaimed.clear();
+            check.report.findings.push(Finding::NoManifest);
+        }
+        None => {
+            let error =
+                Error::damaged("it holds objects but no manifest; put that back from a backup");
+            check.damage(None, &error.at(partition.archive.store.url_of(&partition.directory)));
+        }
+    }
+    let orphans = check
+        .unclaimed
+        .iter()
+        .map(|(key, &bytes)| Finding::Orphan { object: check.url(key), bytes });
+    let orphans: Vec<_> = orphans.collect();
+    check.report.findings.extend(orphans);
+    Ok(check.report)
+}
+
+impl Check<'_> {
+    fn url(&self, key: &str) -> String {
+        self.partition.archive.store.url_of(key)
+    }
+
+    fn damage(&mut self, offsets: Option<&Range<Offset>>, error: &Error) {
+        let offsets = offsets.map(|range| (range.start, range.end));
+        self.report.findings.push(Finding::Damage { offsets, message: error.to_string() });
+    }
+
+    fn note<T>(&mut self, offsets: Option<&Range<Offset>>, result: Result<T>) -> Result<Option<T>> {
+        match result {
+            Err(error) if error.kind() == ErrorKind::Damaged => {
+                self.damage(offsets, &error);
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    async fn manifest(&mut self, manifest: &Manifest) -> Result<()> {
+        let mut covered = self.entries(&manifest.entries, false).await?;
+        for gap in &manifest.gaps {
+            self.report
+                .findings
+                .push(Finding::Gap { offsets: (gap.offsets.start, gap.offsets.end) });
+            covered.push(gap.offsets.clone());
+        }
+        covered.sort_by_key(|range| range.start);
+        let mut reached = manifest.start_offset;
+        for range in covered.into_iter().chain([manifest.next_offset..Offset::MAX]) {
+            let start = range.start.max(manifest.start_offset);
+            if start != reached {
+                let fault = if start > reached {
+                    "are in no segment and no gap"
+                } else {
+                    "are listed twice"
+                };
+                let error = Error::damaged(format_args!("these offsets {fault}"))
+                    .at(self.url(&self.partition.directory));
+                self.damage(Some(&(start.min(reached)..start.max(reached))), &error);
+            }
+            reached = range.end;
+        }
+        for divergence in &manifest.divergences {
+            self.entries(&divergence.entries, true).await?;
+        }
+        Ok(())
+    }
+
+    /// Checks every segment, and returns the offsets that the entries stand for.
+    async fn entries(&mut self, entries: &[Entry], superseded: bool) -> Result<Vec<Range<Offset>>> {
+        let (mut pending, mut covered): (Vec<_>, _) =
+            (entries.iter().rev().cloned().collect(), Vec::new());
+        let (partition, mut segments) = (self.partition, Vec::new());
+        while let Some(entry) = pending.pop() {
+            match entry {
+                Entry::Segment(segment) => segments.push(segment),
+                Entry::Page(page) => {
+                    self.unclaimed.remove(&partition.key(&page.name, "page"));
+                    match self.note(Some(&page.extent.offsets), partition.page(&page).await)? {
+                        Some(contents) => pending.extend(contents.iter().rev().cloned()),
+                        None => covered.push(page.extent.offsets),
+                    }
+                }
+            }
+        }
+        let indexes = segments
+            .into_iter()
+            .map(|segment| async move { (partition.index(&segment).await, segment) });
+        let mut indexes = futures::stream::iter(indexes).buffered(PARALLEL_READS);
+        while let Some((index, segment)) = indexes.next().await {
+            let index = self.note(Some(&segment.offsets), index)?;
+            self.segment(&segment, index.as_deref()).await?;
+            if superseded {
+                let object = self.url(&partition.key(&segment.name, "log"));
+                let offsets = (segment.offsets.start, segment.offsets.end);
+                self.report.findings.push(Finding::Superseded { offsets, object });
+            }
+            covered.push(segment.offsets);
+        }
+        Ok(covered)
+    }
+
+    async fn segment(&mut self, segment: &Segment, index: Option<&SegmentIndex>) -> Result<()> {
+        self.report.segments += 1;
+        self.report.bytes += segment.bytes;
+        self.unclaimed.remove(&self.partition.key(&segment.name, "indexes"));
+        let key = self.partition.key(&segment.name, "log");
+        let fault = match (self.unclaimed.remove(&key), index) {
+            (None, _) => Some("the manifest lists it, but it does not exist".to_owned()),
+            (Some(len), _) if len != segment.bytes => {
+                Some(format!("it has {len} bytes, and the manifest says {}", segment.bytes))
+            }
+            (_, Some(index)) if self.deep => {
+                self.read_all(segment, index).await?.map(|cause| cause.to_string())
+            }
+            _ => None,
+        };
+        if let Some(fault) = fault {
+            self.damage(Some(&segment.offsets), &Error::damaged(fault).at(self.url(&key)));
+        }
+        Ok(())
+    }
+
+    /// Reads every byte, and works out again what the index says.
+    async fn read_all(
+        &mut self,
+        segment: &Segment,
+        index: &SegmentIndex,
+    ) -> Result<Option<Malformed>> {
+        let partition = self.partition;
+        let reads = (0..index.chunks.len()).map(|at| partition.chunk(segment, index, at));
+        let mut reads = futures::stream::iter(reads).buffered(PARALLEL_READS).enumerate();
+        let (mut transactions, mut whole, mut start) =
+            (TransactionSummary::default(), true, segment.offsets.start);
+        while let Some((at, bytes)) = reads.next().await {
+            let chunk = &index.chunks[at];
+            let offsets = std::mem::replace(&mut start, chunk.next_offset)..chunk.next_offset;
+            let Some(bytes) = self.note(Some(&offsets), bytes)? else {
+                whole = false;
+                continue;
+            };
+            let mut reached = offsets.start;
+            let checked = batches(bytes).try_for_each(|batch| {
+                let batch = batch?;
+                batch.check_crc()?;
+                let before = std::mem::replace(&mut reached, batch.header.next_offset());
+                if reached <= before || batch.header.max_timestamp > chunk.max_timestamp {
+                    return Err(Malformed::invalid("a batch disagrees with the index"));
+                }
+                transactions.append(&batch)
+            });
+            if checked.is_err() || reached != chunk.next_offset {
+                return Ok(checked
+                    .err()
+                    .or(Some(Malformed::invalid("a chunk disagrees with the index"))));
+            }
+        }
+        let differs = whole && transactions != index.transactions;
+        Ok(differs.then(|| Malformed::invalid("its transactions disagree with the index")))
+    }
+}

@@ -1,0 +1,148 @@
+//! The sidecar: watch a broker's log dirs, decide what is safe, pin it, and upload it.
+//!
+//! A scanner for each log dir keeps every `Replica`'s pins and view current, whatever the store
+//! is doing. A worker for each replica turns that view into uploads and commits.
+
+mod lineage;
+mod pass;
+mod pins;
+mod plan;
+mod replica;
+mod scanner;
+mod settings;
+mod trust;
+mod turn;
+mod watch;
+mod worker;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+pub use settings::{Settings, TopicFilter};
+
+use crate::archive::{Archive, Uploads};
+use crate::error::{Error, ErrorKind, Result};
+use crate::log::Disk;
+use crate::runtime::lock;
+
+const MAX_BACKOFF: Duration = Duration::from_secs(15);
+/// How long a stop waits for last commits, and then for aborts.
+const STOP_GRACE: Duration = Duration::from_secs(3);
+const MAX_PROBLEMS: usize = 100;
+
+/// What a run has done so far.
+#[derive(Clone, Debug, Default)]
+pub struct Progress {
+    pub partitions: u64,
+    pub segments: u64,
+    pub bytes: u64,
+    /// Read from disk, and perhaps not yet committed.
+    pub read_bytes: u64,
+    /// An estimate of the committed bytes that the archive lacks, for each log dir.
+    pub backlog: Vec<u64>,
+    /// The first of the gaps, damage and failures that it met.
+    pub problems: Vec<Error>,
+}
+
+/// What all scanners and workers share.
+struct Context {
+    archive: Archive,
+    disk: Arc<dyn Disk>,
+    settings: Settings,
+    uploads: Arc<Uploads>,
+    /// First come, first served and held for one segment, so a backfill starves nobody.
+    slots: Semaphore,
+    /// Fires once the store has passed its probe.
+    store_ready: CancellationToken,
+    progress: Mutex<Progress>,
+}
+
+impl Context {
+    fn report(&self, problem: Error) {
+        let problems = &mut lock(&self.progress).problems;
+        let known = problems.iter().any(|known| known.to_string() == problem.to_string());
+        if !known && problems.len() < MAX_PROBLEMS {
+            problems.push(problem);
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Offloader(Arc<Context>);
+
+impl Offloader {
+    pub fn new(archive: Archive, disk: Arc<dyn Disk>, settings: Settings) -> Result<Self> {
+        let journal = settings.data_dir.join("uploads");
+        Ok(Self(Arc::new(Context {
+            uploads: Uploads::open(archive.clone(), &settings.uploads, disk.clone(), journal)?,
+            slots: Semaphore::new(settings.parallel_partitions.max(1)),
+            store_ready: CancellationToken::new(),
+            progress: Mutex::new(Progress {
+                backlog: vec![0; settings.log_dirs.len()],
+                ..Progress::default()
+            }),
+            archive,
+            disk,
+            settings,
+        })))
+    }
+
+    pub fn progress(&self) -> Progress {
+        lock(&self.0.progress).clone()
+    }
+
+    /// Runs until `stop`, or with `once` until it has caught up.
+    pub async fn run(&self, stop: CancellationToken) -> Result<()> {
+        let mut scanners = JoinSet::new();
+        for number in 0..self.0.settings.log_dirs.len() {
+            scanners.spawn(scanner::Scanner::open(self.0.clone(), number)?.run(stop.clone()));
+        }
+        let scan = async {
+            while let Some(ended) = scanners.join_next().await {
+                ended.map_err(Error::unavailable)??;
+            }
+            Ok(())
+        };
+        let result = tokio::select! {
+            biased;
+            error = self.tend_store() => Err(error),
+            result = scan => result,
+        };
+        scanners.shutdown().await;
+        if let Ok(Err(error)) = timeout(STOP_GRACE, self.0.uploads.abort_abandoned()).await {
+            tracing::warn!(%error, "the next start will abort the unfinished uploads");
+        }
+        result
+    }
+
+    /// Probes the store, then aborts failed uploads. Returns only an error that time cannot heal.
+    async fn tend_store(&self) -> Error {
+        let Context { archive, settings, uploads, store_ready, .. } = &*self.0;
+        let mut failures = 0;
+        while let Err(error) = archive.prepare_for_writing().await {
+            // The probe's own write conflicts only if a reply was lost, so that is worth repeating.
+            let give_up = settings.once && (error.kind() != ErrorKind::Conflict || failures > 2);
+            if give_up || matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Usage) {
+                return error;
+            }
+            tracing::warn!(%error, "cannot use the store yet; pinning meanwhile");
+            failures += 1;
+            sleep(archive.ambient.backoff(failures, MAX_BACKOFF)).await;
+        }
+        store_ready.cancel();
+        loop {
+            if let Err(error) = uploads.abort_abandoned().await {
+                tracing::warn!(%error, "cannot abort an unfinished upload yet");
+            }
+            sleep(Duration::from_secs(5)).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

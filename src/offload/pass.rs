@@ -1,0 +1,187 @@
+//! The one pass over a file that checks, indexes and uploads its batches.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use metrics::counter;
+
+use super::Context;
+use super::plan::{Offer, View};
+use super::replica::Replica;
+use crate::archive::{Manifest, Partition, SegmentWriter, Staged};
+use crate::error::{Error, Result};
+use crate::format::{Batch, Malformed, Offset, Position};
+use crate::log::{BadBatch, BatchReader, ReadAt, Step};
+use crate::runtime::{blocking, lock};
+
+/// Bytes to read before other tasks and a stop get their turn.
+const STRIDE: u64 = 8 << 20;
+
+pub struct Pass<'a> {
+    pub context: &'a Context,
+    pub replica: &'a Replica,
+    pub partition: &'a Partition,
+    pub manifest: &'a Manifest,
+    pub view: &'a View,
+    pub offer: &'a Offer,
+    pub offsets: Range<Offset>,
+}
+
+pub enum Passed {
+    /// `resume` is where the next batch of the file starts, if that is known.
+    Staged { staged: Staged, resume: Option<Position> },
+    /// The file cannot supply these offsets, which start where the pass did.
+    Barren { offsets: Range<Offset>, damage: Option<Error> },
+}
+
+enum Stop {
+    /// Everything up to this offset is accounted for.
+    At(Offset),
+    /// The offsets from the writer's end up to this one cannot be used.
+    Unusable(Offset),
+    Damaged(BadBatch),
+    EndOfFile,
+}
+
+impl Pass<'_> {
+    /// `resume` may name the position of the first offset, which saves reading up to it.
+    pub async fn run(self, resume: Option<Position>) -> Result<Passed> {
+        let (start, uploads) = (self.offsets.start, &self.context.uploads);
+        let mut writer = SegmentWriter::new(self.partition, uploads, self.manifest, start);
+        let (stop, place, unchanged) = match self.offer.len {
+            0 => (Stop::EndOfFile, (Position(0), self.offer.key.base), true),
+            _ => {
+                let file = blocking(|| self.replica.open(self.offer.key))?;
+                let mut reader = blocking(|| self.reader(&file, resume));
+                let stop = self.copy(&mut reader, &mut writer).await?;
+                (stop, reader.place(), file.stat().is_ok_and(|stat| stat.len == self.offer.len))
+            }
+        };
+        let (end, unusable_to, damage) = match stop {
+            Stop::At(end) => (end, self.offsets.end, None),
+            Stop::Unusable(to) => (writer.next_offset(), to, None),
+            Stop::Damaged(bad) => (writer.next_offset(), bad.offsets.end, Some(bad)),
+            // The cleaner removes a segment's last batches too. Without it, a file is missing.
+            Stop::EndOfFile if unchanged && self.may_end_early(place.0, &writer) => {
+                (self.offsets.end, Offset::MAX, None)
+            }
+            Stop::EndOfFile => {
+                if self.offer.live.is_none() {
+                    blocking(|| self.replica.shorten(self.offer.key, place.1))?;
+                }
+                (writer.next_offset(), Offset::MAX, None)
+            }
+        };
+        if end > start {
+            let resume = (place.1 == end).then_some(place.0);
+            return Ok(Passed::Staged { staged: writer.finish(end).await?, resume });
+        }
+        let damage = damage.map(|bad| {
+            counter!("frostline_damaged_batches_total").increment(1);
+            let error = Error::damaged(bad).at(self.replica.describe(self.offer));
+            error.remedy("it stays out of the archive unless another replica supplies it")
+        });
+        Ok(Passed::Barren { offsets: start..unusable_to.max(start + 1), damage })
+    }
+
+    /// Kafka trims a closed segment, so zeros before its end are damage and not padding.
+    fn may_end_early(&self, reached: Position, writer: &SegmentWriter) -> bool {
+        let whole = self.offer.closed && reached.0 == self.offer.len;
+        whole && self.view.settled && (self.view.compacted || writer.has_holes())
+    }
+
+    fn reader(&self, file: &Arc<dyn ReadAt>, resume: Option<Position>) -> BatchReader {
+        let at = |position| BatchReader::new(file.clone(), position, self.offsets.start);
+        // Truncation can put other bytes there, so the hint must lead to the very batch.
+        let proved = resume.filter(|&position| {
+            matches!(at(position).step(), Ok(Step::Good(b)) if b.header.base_offset == self.offsets.start)
+        });
+        proved.map_or_else(|| BatchReader::new(file.clone(), Position(0), self.offer.key.base), at)
+    }
+
+    async fn copy(&self, reader: &mut BatchReader, writer: &mut SegmentWriter) -> Result<Stop> {
+        let mut skipped_to = None;
+        loop {
+            let stop = blocking(|| -> Result<Option<Stop>> {
+                let pause_at = reader.place().0 + STRIDE;
+                while !writer.has_part() && reader.place().0 < pause_at {
+                    let position = reader.place().0;
+                    let step = reader.step().map_err(|cause| {
+                        Error::unavailable(cause).at(self.replica.describe(self.offer))
+                    })?;
+                    if let Some(stop) = self.take(step, position, writer, &mut skipped_to) {
+                        return Ok(Some(stop));
+                    }
+                }
+                Ok(None)
+            })?;
+            match stop {
+                Some(stop) => return Ok(stop),
+                None => writer.flush().await?,
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn take(
+        &self,
+        step: Step,
+        position: Position,
+        writer: &mut SegmentWriter,
+        skipped_to: &mut Option<Offset>,
+    ) -> Option<Stop> {
+        let Range { start, end } = self.offsets;
+        let batch = match (step, *skipped_to) {
+            (Step::Good(batch), _) if batch.header.next_offset() <= start => return None,
+            (Step::Good(batch), _) => batch,
+            (Step::Bad(bad), _) if bad.offsets.end <= start => return None,
+            (Step::End, _) if self.offer.live.is_none() || skipped_to.is_none() => {
+                return Some(Stop::EndOfFile);
+            }
+            (Step::Bad(bad), None) => return Some(Stop::Damaged(bad)),
+            (_, skipped) => return Some(Stop::Unusable(skipped.unwrap_or(end))),
+        };
+        let next = batch.header.next_offset();
+        match (self.accepts(&batch, writer), *skipped_to) {
+            (true, Some(skipped)) => return Some(Stop::Unusable(skipped)),
+            // No batch follows a file's last, so only the file's end can expose its base offset.
+            (true, None) if self.offer.closed && next > self.offer.end => {
+                let cause = Malformed::invalid("its offsets run into the next segment");
+                return Some(Stop::Damaged(BadBatch {
+                    position,
+                    offsets: writer.next_offset()..Offset::MAX,
+                    cause,
+                }));
+            }
+            (true, None) if batch.header.base_offset >= end => return Some(Stop::At(end)),
+            (true, None) if next <= end => {}
+            _ if next >= end || writer.next_offset() > start => return Some(Stop::Unusable(next)),
+            _ => {
+                *skipped_to = Some(next);
+                return None;
+            }
+        }
+        if let Err(cause) = writer.append(&batch) {
+            return Some(Stop::Damaged(BadBatch {
+                position,
+                offsets: batch.header.offsets(),
+                cause,
+            }));
+        }
+        lock(&self.context.progress).read_bytes += batch.bytes.len() as u64;
+        (next == end || writer.is_full()).then_some(Stop::At(next))
+    }
+
+    fn accepts(&self, batch: &Batch, writer: &SegmentWriter) -> bool {
+        let epoch = batch.header.leader_epoch;
+        let offsets = batch.header.base_offset.max(self.offsets.start)..batch.header.next_offset();
+        // A trim can fall inside a batch, but another segment cannot have served half of it.
+        let before = self.offsets.start + -1;
+        let follows_segment =
+            before >= self.manifest.start_offset && self.manifest.gap_at(before).is_none();
+        (batch.header.base_offset > before || !follows_segment)
+            && self.view.vouches_for(self.offer, &batch.header)
+            && self.manifest.admits(self.view.rank(), epoch, &offsets)
+            && writer.epochs().fits(epoch, &offsets)
+    }
+}

@@ -1,0 +1,157 @@
+//! Decides what to upload next, from what a replica offers and what the archive wants.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use super::pins::FileKey;
+use super::trust::Known;
+use crate::format::{BatchHeader, LeaderEpoch, Offset};
+
+/// A replica at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct View {
+    /// By base offset. A pinned original may overlap the cleaner's copy of it.
+    pub offers: Vec<Offer>,
+    pub known: Known,
+    /// Whether the offers are complete and `known` is current. Absence proves nothing otherwise.
+    pub settled: bool,
+    pub compacted: bool,
+    /// The broker no longer serves what lies below this.
+    pub log_start: Offset,
+    /// Where the epochs that were ever seen begin.
+    pub traceable_from: Offset,
+    /// False if only pins remain.
+    pub live: bool,
+}
+
+/// One `.log` file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub key: FileKey,
+    pub len: u64,
+    /// `Offset::MAX` for the active segment.
+    pub end: Offset,
+    /// Whether `end` was seen to be the next segment's base.
+    pub closed: bool,
+    pub committed_to: Offset,
+    /// Batches below this were committed, though no epoch entry is left to prove it.
+    pub vouched_below: Offset,
+    pub live: Option<PathBuf>,
+}
+
+impl Offer {
+    pub fn overlaps(&self, offsets: &Range<Offset>) -> bool {
+        self.key.base < offsets.end && offsets.start < self.end
+    }
+
+    /// Whether waiting would add nothing to it.
+    fn is_final(&self) -> bool {
+        self.live.is_none() || (self.end < Offset::MAX && self.committed_to == self.end)
+    }
+}
+
+/// Offsets that a file turned out not to supply. Holds only while the offer stays the same.
+#[derive(Clone, Debug)]
+pub struct Barren {
+    pub offer: Offer,
+    pub offsets: Range<Offset>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Next {
+    Upload {
+        offer: Offer,
+        offsets: Range<Offset>,
+    },
+    /// The archive ends at the start of these offsets, and the replica resumes at their end.
+    Gap(Range<Offset>),
+    /// Committed records wait in a segment that may still grow.
+    Tail,
+    Nothing,
+}
+
+impl View {
+    /// The newest epoch with a committed record.
+    pub fn rank(&self) -> Option<LeaderEpoch> {
+        self.known.history.latest()
+    }
+
+    /// Where a new archive starts. What expired before the sidecar's first look is no gap.
+    pub fn first_offset(&self) -> Offset {
+        let traceable =
+            |offer: &&Offer| offer.live.is_some() || offer.key.base >= self.traceable_from;
+        self.offers.iter().find(traceable).map_or(Offset::ZERO, |offer| offer.key.base)
+    }
+
+    /// Whether a batch was committed and still belongs to this replica's log.
+    pub fn vouches_for(&self, offer: &Offer, batch: &BatchHeader) -> bool {
+        let (epoch, next) = (batch.leader_epoch, batch.next_offset());
+        next <= offer.vouched_below
+            || (self.known.commitment.proves(epoch, next)
+                && self.known.history.admits(epoch, batch.base_offset))
+    }
+
+    /// Assumes that a file's bytes are spread evenly over its offsets.
+    pub fn backlog_bytes(&self, wanted: &[Range<Offset>]) -> u64 {
+        let share = |offer: &Offer, range: &Range<Offset>| {
+            let (base, end) = (offer.key.base, offer.committed_to);
+            let lacking = (range.end.min(end) - range.start.max(base)).max(0);
+            (offer.len as f64 * lacking as f64 / (end - base).max(1) as f64) as u64
+        };
+        self.offers.iter().flat_map(|offer| wanted.iter().map(move |r| share(offer, r))).sum()
+    }
+
+    /// Holes come before the archive's end, so that the pins that fill them go first.
+    /// With `tail`, a segment that may still grow is uploaded as far as it is committed.
+    pub fn next(&self, wanted: &[Range<Offset>], barren: &[Barren], tail: bool) -> Next {
+        for range in wanted {
+            let supplies = self.offers.iter().filter_map(|offer| {
+                let offsets = first_supply(offer, range.start, barren)?;
+                Some((offer, offsets.start..offsets.end.min(range.end)))
+            });
+            // An original is better than the cleaner's copy, and a later base is a closer fit.
+            let best = supplies
+                .filter(|(_, offsets)| offsets.start < range.end)
+                .filter(|(_, offsets)| {
+                    // An empty active segment supplies nothing, but shows where the log resumes.
+                    !offsets.is_empty() || (range.end == Offset::MAX && offsets.start > range.start)
+                })
+                .min_by_key(|(offer, at)| {
+                    (
+                        at.start,
+                        offer.live.is_some(),
+                        Reverse(offer.key.base),
+                        offer.end,
+                        Reverse(offer.len),
+                    )
+                });
+            let Some((offer, offsets)) = best else { continue };
+            return match range.end {
+                Offset::MAX if offsets.start > range.start && self.settled => {
+                    Next::Gap(range.start..offsets.start)
+                }
+                Offset::MAX if offsets.start > range.start => Next::Nothing,
+                // What the broker has stopped serving cannot wait.
+                Offset::MAX if !offer.is_final() && !tail && offsets.start >= self.log_start => {
+                    Next::Tail
+                }
+                _ => Next::Upload { offer: offer.clone(), offsets },
+            };
+        }
+        Next::Nothing
+    }
+}
+
+/// The first committed offsets at or after `from` that the file may hold.
+fn first_supply(offer: &Offer, from: Offset, barren: &[Barren]) -> Option<Range<Offset>> {
+    let holes = || barren.iter().filter(|hole| hole.offer == *offer).map(|hole| &hole.offsets);
+    let mut start = from.max(offer.key.base);
+    while let Some(hole) = holes().find(|hole| hole.contains(&start)) {
+        start = hole.end;
+    }
+    let later = holes().map(|hole| hole.start).filter(|&hole| hole > start);
+    let end = later.fold(offer.committed_to, Offset::min);
+    (start < end || (start == end && start == offer.key.base && offer.live.is_some()))
+        .then_some(start..end)
+}

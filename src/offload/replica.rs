@@ -1,0 +1,309 @@
+//! One partition in one log dir: its files, its pins, and what is known to be committed.
+
+use std::ops::{ControlFlow, Range};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use tokio::sync::watch;
+
+use super::Context;
+use super::pins::{FileKey, PinState, Pins};
+use super::plan::{Offer, View};
+use super::trust::{Observation, Trust};
+use crate::archive::{Manifest, PartitionId};
+use crate::error::{Error, ErrorKind, IfPresent, IoContext, Result};
+use crate::format::names::Stage;
+use crate::format::{BatchHeader, Offset, Position, Timestamp, TopicId};
+use crate::log::{BatchReader, Identity, LogDir, PartitionDir, ReadAt, SegmentFile, Step};
+use crate::runtime::lock;
+
+/// A replica's share of the sidecar's gauges.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Standing {
+    pub backlog_bytes: u64,
+    pub waiting_since: Option<Timestamp>,
+    pub pinned_bytes: u64,
+    pub held_open: u64,
+    pub gap_offsets: u64,
+    pub divergences: u64,
+}
+
+struct State {
+    trust: Trust,
+    pins: Pins,
+    /// As the worker last read it. Until then it is empty, and so wants everything.
+    manifest: Arc<Manifest>,
+    /// The checkpoint's entry at the last look, believed or not.
+    checkpointed: Option<Offset>,
+    /// False while the last look needs repeating.
+    complete: bool,
+    standing: Standing,
+}
+
+pub struct Replica {
+    pub id: PartitionId,
+    pub created_at: Timestamp,
+    pub log_dir: Arc<LogDir>,
+    context: Arc<Context>,
+    dir: PartitionDir,
+    state: Mutex<State>,
+    pub view: watch::Sender<Arc<View>>,
+}
+
+struct Listing {
+    identity: Identity,
+    files: Vec<SegmentFile>,
+}
+
+impl Replica {
+    pub fn new(
+        context: Arc<Context>,
+        log_dir: Arc<LogDir>,
+        pin_dir: PathBuf,
+        saved: PinState,
+    ) -> Result<Self> {
+        let PinState { partition: id, created_at, known } = saved;
+        let state = State {
+            trust: Trust::resuming(known),
+            // Nothing deletes from a copy, and its last segment's pin would never be released.
+            pins: Pins::open(context.disk.clone(), pin_dir, !context.settings.assume_committed)?,
+            manifest: Arc::default(),
+            checkpointed: None,
+            complete: false,
+            standing: Standing::default(),
+        };
+        let (dir, view) = (log_dir.partition(&id.topic, id.index), watch::Sender::default());
+        Ok(Self { id, created_at, log_dir, context, dir, state: Mutex::new(state), view })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    pub fn standing(&self) -> Standing {
+        self.state().standing
+    }
+
+    pub fn link_failure(&self) -> Option<Error> {
+        self.state().pins.link_failure.clone()
+    }
+
+    pub fn is_incomplete(&self) -> bool {
+        !self.state().complete
+    }
+
+    /// Whether a rewritten checkpoint with this entry tells anything new.
+    pub fn is_behind(&self, checkpointed: Option<Offset>) -> bool {
+        let state = self.state();
+        state.checkpointed != checkpointed || !state.trust.settled
+    }
+
+    /// Notes what the archive holds, which releases the pins that it covers.
+    pub fn learn(&self, manifest: &Arc<Manifest>) -> Result<()> {
+        let mut state = self.state();
+        let missing = manifest.gaps.iter().map(|gap| (gap.offsets.end - gap.offsets.start) as u64);
+        state.standing.gap_offsets = missing.sum();
+        state.standing.divergences = manifest.divergences.len() as u64;
+        let changed =
+            std::mem::replace(&mut state.manifest, manifest.clone()).revision != manifest.revision;
+        drop(state);
+        if changed { self.look() } else { Ok(()) }
+    }
+
+    /// Reads the directory, pins what the archive lacks, and publishes a new view.
+    pub fn look(&self) -> Result<()> {
+        let (settings, state) = (&self.context.settings, &mut *self.state());
+        let partition = (self.id.topic.clone(), self.id.index);
+        state.complete = false;
+        // The watermark is read before the bytes, so all that it covers is in the files.
+        let was_running = self.log_dir.broker_is_running()?;
+        let before = self.log_dir.watermarks()?;
+        let listing = self.list()?;
+        let broker_running = was_running || self.log_dir.broker_is_running()?;
+        let files = listing.as_ref().map_or(&[][..], |listing| &listing.files);
+        let swapping = broker_running && files.iter().any(|file| file.stage == Stage::Swap);
+
+        let (mut vouched_below, mut log_start) = (Offset::ZERO, None);
+        state.checkpointed = before.offsets.get(&partition).copied();
+        if let Some(Listing { identity, .. }) = &listing {
+            let seen = Observation {
+                broker_running,
+                rewrites_before: before.rewrites,
+                high_watermark: (settings.assume_committed && !broker_running)
+                    .then_some(Offset::MAX)
+                    .or(state.checkpointed),
+                epochs: identity.epochs.clone(),
+                rewrites_after: self.log_dir.watermarks()?.rewrites,
+                now: self.context.archive.ambient.now(),
+            };
+            state.trust.observe(&seen, settings.max_lag / 16);
+            // Epochs are dropped only below the log start, which truncation cannot reach.
+            log_start = identity.epochs.start();
+            if state.trust.settled {
+                vouched_below =
+                    log_start.unwrap_or(Offset::MAX).min(state.trust.known.high_watermark);
+            }
+        }
+
+        state.pins.track(files);
+        let (live, proved) = (listing.is_some(), state.trust.known.high_watermark);
+        let written = proved.max(state.checkpointed.unwrap_or_default());
+        // After an unclean election, what the archive seems to hold may be other records.
+        let disputed = [&state.trust.seen_epochs, &state.trust.known.history]
+            .into_iter()
+            .filter_map(|history| {
+                let lineage = state.manifest.lineage_with(history)?;
+                Some(state.manifest.epochs.disputes(&lineage).first()?.offsets.start..Offset::MAX)
+            });
+        let wanted: Vec<_> = disputed.chain(state.manifest.wanted()).collect();
+        let needed = |offsets: Range<Offset>| {
+            let end = match offsets.end {
+                // Nothing more can ever be proved of a replica that is gone.
+                end if !live => end.min(proved),
+                Offset::MAX => written.max(offsets.start + 1),
+                end => end,
+            };
+            wanted.iter().any(|range| range.start.max(offsets.start) < range.end.min(end))
+        };
+        let pinned = state.pins.hold(files, needed)?;
+        // A topic created meanwhile could have reused a name and an inode that were just pinned.
+        let unchanged = !live || self.list_identity()?.is_some();
+        if !unchanged {
+            state.trust.settled = false;
+        }
+        state.complete = pinned && unchanged && !swapping;
+
+        let on_disk_from = state.pins.files.keys().next().map_or(Offset::ZERO, |key| key.base);
+        state.trust.known.forget(state.manifest.next_offset, on_disk_from);
+        state.trust.seen_epochs.forget_before(on_disk_from);
+        let view = View {
+            log_start: log_start.unwrap_or_default(),
+            traceable_from: state.trust.seen_epochs.start().unwrap_or_default(),
+            offers: offers(&state.pins, proved, vouched_below),
+            known: state.trust.known.clone(),
+            settled: state.complete && (state.trust.settled || !live),
+            compacted: self.log_dir.is_compacted(&partition)?,
+            live,
+        };
+        self.publish(state, view);
+        let (partition, known) = (
+            self.id.clone(),
+            if live { state.trust.lasting() } else { &state.trust.known }.clone(),
+        );
+        state.pins.save(PinState { partition, created_at: self.created_at, known })
+    }
+
+    fn publish(&self, state: &mut State, view: View) {
+        let archived_to = state.manifest.next_offset;
+        state.standing = Standing {
+            backlog_bytes: view.backlog_bytes(&state.manifest.wanted()),
+            waiting_since: view.known.committed_since(archived_to.max(view.first_offset())),
+            pinned_bytes: state.pins.last_copies().map(|(_, file)| file.len).sum(),
+            held_open: state.pins.files.values().filter(|file| file.is_held_open()).count() as u64,
+            ..state.standing
+        };
+        self.view.send_if_modified(|old| *std::mem::replace(old, Arc::new(view)) != **old);
+    }
+
+    /// `None` if the directory is gone, or now holds another topic.
+    fn list(&self) -> Result<Option<Listing>> {
+        if self.list_identity()?.is_none() {
+            return Ok(None);
+        }
+        let Some(files) = self.dir.segments()? else { return Ok(None) };
+        Ok(self.list_identity()?.map(|identity| Listing { identity, files }))
+    }
+
+    fn list_identity(&self) -> Result<Option<Identity>> {
+        let identity = self.dir.identity()?;
+        let id = identity.topic.map_or_else(|| TopicId::stand_in(&self.id.topic), |(id, _)| id);
+        Ok((id == self.id.topic_id).then_some(identity))
+    }
+
+    pub fn open(&self, key: FileKey) -> Result<Arc<dyn ReadAt>> {
+        let mut state = self.state();
+        match state.pins.open_pinned(key) {
+            Ok(Some(file)) => return Ok(file),
+            Err(error) if error.kind() != ErrorKind::Missing => return Err(error),
+            _ => state.pins.lose(key),
+        }
+        state.complete = false;
+        Err(Error::unavailable(format_args!("the segment at offset {} is not pinned", key.base)))
+    }
+
+    /// Where a file is, for messages.
+    pub fn describe(&self, offer: &Offer) -> String {
+        let name = crate::format::names::segment_file(offer.key.base, "log");
+        let pinned = if offer.live.is_some() { "" } else { " (deleted, and read from its pin)" };
+        format!("{}{pinned}", self.dir.path.join(name).display())
+    }
+
+    /// Records that a last copy turned out to end at `end`.
+    pub fn shorten(&self, key: FileKey, end: Offset) -> Result<()> {
+        self.state().pins.files.entry(key).and_modify(|file| file.end = end.min(file.end));
+        self.look()
+    }
+
+    /// Gives up the oldest pin that costs disk space, and returns its size.
+    pub fn drop_oldest_pin(&self) -> Result<u64> {
+        let Some((offsets, bytes)) = self.state().pins.drop_oldest()? else { return Ok(0) };
+        tracing::error!(
+            partition = %self.id, first_offset = %offsets.start, bytes,
+            "dropped a pin to protect the disk; unless another replica has these records they \
+             become a gap. Bring the store back, or raise offload.pin_limit",
+        );
+        self.look().map(|()| bytes)
+    }
+
+    /// Shows `visit` the committed batches that overlap `offsets`, file by file.
+    pub fn scan<T>(
+        &self,
+        offsets: Range<Offset>,
+        mut visit: impl FnMut(&Offer, &BatchHeader) -> ControlFlow<T>,
+    ) -> Result<Option<T>> {
+        let view = self.view();
+        for offer in view.offers.iter().filter(|offer| offer.overlaps(&offsets)) {
+            let path = offer.live.as_ref().unwrap_or(&self.dir.path);
+            let file = match offer.live {
+                Some(_) => self.context.disk.open(path).doing("open", path).if_present()?,
+                None => Some(self.open(offer.key)?),
+            };
+            let file =
+                file.ok_or_else(|| Error::unavailable("it has just moved").at(path.display()))?;
+            let mut reader = BatchReader::new(file, Position(0), offer.key.base);
+            loop {
+                match reader.step().doing("read", path)? {
+                    Step::Good(batch) if batch.header.base_offset >= offsets.end => break,
+                    Step::Good(batch) if batch.header.next_offset() > offsets.start => {
+                        if view.vouches_for(offer, &batch.header)
+                            && let ControlFlow::Break(found) = visit(offer, &batch.header)
+                        {
+                            return Ok(Some(found));
+                        }
+                    }
+                    Step::End => break,
+                    _ => {}
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn offers(pins: &Pins, high_watermark: Offset, vouched_below: Offset) -> Vec<Offer> {
+    let usable = pins.files.iter().filter(|(_, file)| file.live.is_some() || file.is_pinned());
+    let offers = usable.map(|(&key, file)| Offer {
+        key,
+        len: file.len,
+        committed_to: file.end.min(high_watermark),
+        end: file.end,
+        closed: file.closed,
+        vouched_below: if file.live.is_some() { vouched_below } else { Offset::ZERO },
+        live: file.live.clone(),
+    });
+    offers.collect()
+}

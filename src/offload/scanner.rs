@@ -1,0 +1,333 @@
+//! Follows one log dir: finds its replicas, looks at those that changed, and limits their pins.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use metrics::gauge;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Context;
+use super::pins::PinState;
+use super::replica::{Replica, Standing};
+use super::watch::Watch;
+use super::worker::Worker;
+use crate::archive::PartitionId;
+use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::format::{PartitionIndex, Timestamp, TopicId, TopicName, names};
+use crate::log::LogDir;
+use crate::runtime::{blocking, lock};
+
+/// A broker rewrites its checkpoint every five seconds by default.
+const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(60);
+
+type Name = (TopicName, PartitionIndex);
+
+pub struct Scanner {
+    context: Arc<Context>,
+    number: usize,
+    log_dir: Arc<LogDir>,
+    pin_dir: PathBuf,
+    writer_name: String,
+    watch: Watch,
+    /// A name has several replicas while an earlier topic's pins remain.
+    replicas: BTreeMap<Name, Vec<Arc<Replica>>>,
+    unstarted: Vec<Arc<Replica>>,
+    /// Names whose last look failed, with the message already logged.
+    failing: BTreeMap<Name, String>,
+    rewrites: (u64, Instant),
+    broker_running: bool,
+    rescan_at: Instant,
+    gauges_at: Instant,
+    warned_of_links: bool,
+}
+
+impl Scanner {
+    pub fn open(context: Arc<Context>, number: usize) -> Result<Self> {
+        let (settings, disk) = (&context.settings, &context.disk);
+        let log_dir = Arc::new(LogDir::new(disk.clone(), settings.log_dirs[number].clone()));
+        check_log_dir(&context, &log_dir)?;
+        let pin_dir = settings.pin_dir(number);
+        disk.create_dir(&pin_dir).doing("create", &pin_dir)?;
+        let name_file = pin_dir.join("writer");
+        let writer_name = match disk.read(&name_file)? {
+            Some((name, _)) if !name.is_empty() => String::from_utf8_lossy(&name).into_owned(),
+            _ => context.archive.ambient.token(),
+        };
+        disk.replace(&name_file, writer_name.as_bytes(), true).doing("write", &name_file)?;
+        let watching = settings.watch && !settings.once;
+        let mut scanner = Self {
+            watch: if watching { Watch::start(&log_dir.path) } else { Watch::default() },
+            context,
+            number,
+            log_dir,
+            pin_dir,
+            writer_name,
+            replicas: BTreeMap::new(),
+            unstarted: Vec::new(),
+            failing: BTreeMap::new(),
+            rewrites: (0, Instant::now()),
+            broker_running: false,
+            rescan_at: Instant::now(),
+            gauges_at: Instant::now(),
+            warned_of_links: false,
+        };
+        scanner.adopt_pins()?;
+        Ok(scanner)
+    }
+
+    fn adopt_pins(&mut self) -> Result<()> {
+        let disk = self.context.disk.clone();
+        let names = disk.list(&self.pin_dir).doing("list", &self.pin_dir)?;
+        for dir in names
+            .iter()
+            .filter(|name| name.contains('='))
+            .map(|n| self.pin_dir.join(n))
+            .collect::<Vec<_>>()
+        {
+            match PinState::load(&*disk, &dir) {
+                Ok(Some(state)) => self.add(state)?,
+                Err(error) if error.kind() != ErrorKind::Damaged => return Err(error),
+                _ => tracing::warn!(
+                    dir = %dir.display(),
+                    "these pins have lost their state, and are usable only while the broker \
+                     still has that partition; if it does not, remove the directory",
+                ),
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, state: PinState) -> Result<()> {
+        let PartitionId { topic, topic_id, index } = state.partition.clone();
+        let pin_dir = self.pin_dir.join(format!("{topic_id}={index}"));
+        let replica =
+            Arc::new(Replica::new(self.context.clone(), self.log_dir.clone(), pin_dir, state)?);
+        self.unstarted.push(replica.clone());
+        self.replicas.entry((topic, index)).or_default().push(replica);
+        Ok(())
+    }
+
+    pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
+        let (mut workers, once) = (JoinSet::new(), self.context.settings.once);
+        let mut failure = None;
+        while !stop.is_cancelled() {
+            match blocking(|| self.scan()) {
+                Err(error) if once => return Err(error),
+                Err(error) if failure.replace(error.to_string()) != failure => {
+                    tracing::error!(%error, "cannot scan a log dir; will try again");
+                }
+                Err(_) => {}
+                Ok(()) => failure = None,
+            }
+            // A worker's first view decides where a new archive starts.
+            for replica in self.unstarted.extract_if(.., |replica| !replica.is_incomplete()) {
+                let worker =
+                    Worker::new(self.context.clone(), replica.clone(), self.writer_name.clone());
+                let work = worker.run(stop.clone());
+                workers.spawn(async move {
+                    work.await;
+                    replica
+                });
+            }
+            while let Some(ended) = workers.try_join_next() {
+                self.retire(&ended.map_err(Error::unavailable)?);
+            }
+            if once && workers.is_empty() && self.unstarted.is_empty() {
+                // Even with nothing to upload, a bad store must fail the run.
+                stop.run_until_cancelled(self.context.store_ready.cancelled()).await;
+                break;
+            }
+            let pause = timeout(self.context.settings.poll_interval, self.watch.wake.notified());
+            stop.run_until_cancelled(pause).await;
+        }
+        workers.join_all().await;
+        Ok(())
+    }
+
+    fn retire(&mut self, replica: &Arc<Replica>) {
+        let name = (replica.id.topic.clone(), replica.id.index);
+        if let Some(replicas) = self.replicas.get_mut(&name).filter(|_| !self.context.settings.once)
+        {
+            replicas.retain(|other| !Arc::ptr_eq(other, replica));
+            if replicas.is_empty() {
+                self.replicas.remove(&name);
+            }
+            // It may have come back while its worker was ending.
+            self.failing.insert(name, String::new());
+        }
+    }
+
+    fn scan(&mut self) -> Result<()> {
+        let (now, once) = (Instant::now(), self.context.settings.once);
+        let hints = self.watch.take();
+        let mut due: BTreeSet<Name> = hints.partitions;
+        due.extend(self.failing.keys().cloned());
+        let running = self.log_dir.broker_is_running()?;
+        let started_or_stopped = std::mem::replace(&mut self.broker_running, running) != running;
+        if hints.everything || started_or_stopped || now >= self.rescan_at {
+            due.extend(self.log_dir.partitions()?.into_iter().chain(self.replicas.keys().cloned()));
+            self.rescan_at = now + self.context.settings.rescan_interval;
+        }
+        let watermarks = self.log_dir.watermarks()?;
+        if watermarks.rewrites != self.rewrites.0 {
+            self.rewrites = (watermarks.rewrites, now);
+            let behind = self.replicas.iter().filter(|(name, replicas)| {
+                replicas
+                    .iter()
+                    .any(|replica| replica.is_behind(watermarks.offsets.get(name).copied()))
+            });
+            due.extend(behind.map(|(name, _)| name.clone()));
+            let unknown =
+                watermarks.offsets.keys().filter(|name| !self.replicas.contains_key(name));
+            due.extend(unknown.cloned());
+        } else if once && running && now - self.rewrites.1 > CHECKPOINT_PATIENCE {
+            let error =
+                Error::unavailable("the broker holds its lock but has stopped rewriting this");
+            return Err(error.at(self.log_dir.path.join(names::HIGH_WATERMARKS).display()));
+        }
+        for name in &due {
+            self.visit(name);
+        }
+        if !due.is_empty() || now >= self.gauges_at {
+            self.gauges_at = now + Duration::from_secs(1);
+            self.limit_pins()?;
+            self.publish_gauges();
+        }
+        Ok(())
+    }
+
+    /// One bad directory must not hold up the others.
+    fn visit(&mut self, name: &Name) {
+        let logged = self.failing.remove(name);
+        match self.look(name) {
+            Ok(true) => {}
+            Ok(false) => drop(self.failing.insert(name.clone(), String::new())),
+            Err(error) if self.context.settings.once => {
+                self.unstarted
+                    .retain(|replica| (&replica.id.topic, replica.id.index) != (&name.0, name.1));
+                self.context.report(error);
+            }
+            Err(error) => {
+                if logged != Some(error.to_string()) {
+                    metrics::counter!("frostline_offload_errors_total").increment(1);
+                    tracing::error!(%error, "cannot read a partition; will try again");
+                }
+                self.failing.insert(name.clone(), error.to_string());
+            }
+        }
+    }
+
+    /// Returns false if the look needs repeating soon.
+    fn look(&mut self, name: &Name) -> Result<bool> {
+        let found =
+            if self.context.settings.topics.chooses(&name.0) { self.identify(name)? } else { None };
+        if let Some((topic_id, created_at)) = found
+            && !self
+                .replicas
+                .get(name)
+                .into_iter()
+                .flatten()
+                .any(|known| known.id.topic_id == topic_id)
+        {
+            let partition = PartitionId { topic: name.0.clone(), topic_id, index: name.1 };
+            self.add(PinState { partition, created_at, known: Default::default() })?;
+        }
+        let mut complete = true;
+        for replica in self.replicas.get(name).into_iter().flatten() {
+            replica.look()?;
+            complete &= !replica.is_incomplete();
+            if let Some(error) = replica.link_failure().filter(|_| !self.warned_of_links) {
+                self.warned_of_links = true;
+                tracing::warn!(
+                    %error,
+                    "holding files open instead of linking them, so what the broker deletes is \
+                     lost if this process restarts; put offload.pin_dirs on the log dir's mount, \
+                     and run as the broker's user",
+                );
+            }
+        }
+        Ok(complete)
+    }
+
+    fn identify(&self, (topic, index): &Name) -> Result<Option<(TopicId, Timestamp)>> {
+        let dir = self.log_dir.partition(topic, *index);
+        if let Some(found) = dir.topic_id()? {
+            return Ok(Some(found));
+        }
+        // A broker writes the id before the first record, so an empty log may still get one.
+        let has_records = dir.segments()?.into_iter().flatten().any(|file| file.stat.len > 0);
+        let stand_in = has_records.then(|| (TopicId::stand_in(topic), Timestamp(0)));
+        Ok(dir.topic_id()?.or(stand_in))
+    }
+
+    /// Drops the oldest pin of whichever partition holds most, until the disk is safe.
+    fn limit_pins(&self) -> Result<()> {
+        let (settings, replicas) = (&self.context.settings, || self.replicas.values().flatten());
+        let pinned: u64 = replicas().map(|replica| replica.standing().pinned_bytes).sum();
+        if pinned == 0 {
+            return Ok(());
+        }
+        let path = &self.log_dir.path;
+        let free = self.context.disk.free_space(path).doing("measure", path)?;
+        let mut excess = pinned
+            .saturating_sub(settings.pin_limit)
+            .max(settings.min_free_space.saturating_sub(free));
+        while excess > 0 {
+            let largest = replicas().max_by_key(|replica| replica.standing().pinned_bytes);
+            match largest.map(|replica| replica.drop_oldest_pin()).transpose()? {
+                None | Some(0) => break,
+                Some(freed) => excess = excess.saturating_sub(freed),
+            }
+        }
+        Ok(())
+    }
+
+    fn publish_gauges(&self) {
+        let all: Vec<Standing> = self.replicas.values().flatten().map(|r| r.standing()).collect();
+        let sum = |field: fn(&Standing) -> u64| all.iter().map(field).sum::<u64>();
+        let oldest = all.iter().filter_map(|standing| standing.waiting_since).min();
+        let waited =
+            oldest.map_or(Duration::ZERO, |since| self.context.archive.ambient.now().since(since));
+        lock(&self.context.progress).backlog[self.number] = sum(|s| s.backlog_bytes);
+        let labels = [("log_dir", self.log_dir.path.display().to_string())];
+        for (name, value) in [
+            ("frostline_partitions", all.len() as u64),
+            ("frostline_unarchived_bytes", sum(|s| s.backlog_bytes)),
+            ("frostline_oldest_unarchived_seconds", waited.as_secs()),
+            ("frostline_pinned_bytes", sum(|s| s.pinned_bytes)),
+            ("frostline_pin_limit_bytes", self.context.settings.pin_limit),
+            ("frostline_pins_held_open", sum(|s| s.held_open)),
+            ("frostline_gap_offsets", sum(|s| s.gap_offsets)),
+            ("frostline_divergences", sum(|s| s.divergences)),
+        ] {
+            gauge!(name, &labels).set(value as f64);
+        }
+    }
+}
+
+fn check_log_dir(context: &Context, log_dir: &LogDir) -> Result<()> {
+    let (settings, partitions) = (&context.settings, log_dir.partitions()?);
+    let (running, path) = (log_dir.broker_is_running()?, log_dir.path.display());
+    let listed = context.disk.list(&log_dir.path).doing("list", &log_dir.path)?;
+    let refusal = if listed.iter().any(|name| names::parse_segment_file(name).is_some()) {
+        "this is one partition's directory; name its parent, the broker's log.dirs"
+    } else if settings.assume_committed && running {
+        "a broker is running here, so its files may hold uncommitted records; leave out \
+         --assume-committed"
+    } else if settings.once
+        && !settings.assume_committed
+        && !running
+        && !partitions.is_empty()
+        && log_dir.watermarks()?.file.is_none()
+    {
+        "it has no replication-offset-checkpoint to tell what is committed; for a copied \
+         directory, add --assume-committed"
+    } else {
+        return Ok(());
+    };
+    Err(Error::refused(refusal).at(path))
+}

@@ -1,0 +1,87 @@
+//! What the sidecar is told.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::archive::UploadSettings;
+use crate::format::TopicName;
+use crate::globs::Globs;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub log_dirs: Vec<PathBuf>,
+    /// One for each log dir, on the same filesystem. If empty, they go under `data_dir`.
+    pub pin_dirs: Vec<PathBuf>,
+    pub data_dir: PathBuf,
+    pub topics: TopicFilter,
+    /// Catch up without standing by, then return.
+    pub once: bool,
+    /// Upload the committed part of the active segment without waiting for `max_lag`.
+    pub tail: bool,
+    pub assume_committed: bool,
+    pub max_lag: Duration,
+    pub takeover_after: Duration,
+    pub rescan_interval: Duration,
+    /// How often the high-watermark checkpoint is looked at.
+    pub poll_interval: Duration,
+    /// The least time between two writes of one manifest.
+    pub commit_interval: Duration,
+    pub watch: bool,
+    /// For each log dir, the bytes that only pins keep on disk.
+    pub pin_limit: u64,
+    pub min_free_space: u64,
+    pub parallel_partitions: usize,
+    pub uploads: UploadSettings,
+}
+
+impl Settings {
+    pub fn new(log_dirs: Vec<PathBuf>, data_dir: PathBuf) -> Self {
+        Self {
+            log_dirs,
+            pin_dirs: Vec::new(),
+            data_dir,
+            topics: TopicFilter::default(),
+            once: false,
+            tail: false,
+            assume_committed: false,
+            max_lag: Duration::from_secs(600),
+            takeover_after: Duration::from_secs(120),
+            rescan_interval: Duration::from_secs(30),
+            poll_interval: Duration::from_millis(250),
+            commit_interval: Duration::from_secs(1),
+            watch: true,
+            pin_limit: 20 << 30,
+            min_free_space: 1 << 30,
+            parallel_partitions: 4,
+            uploads: UploadSettings::default(),
+        }
+    }
+
+    /// Named after the log dir's path, so that reordering `log_dirs` mixes up no pins.
+    pub fn pin_dir(&self, number: usize) -> PathBuf {
+        let parent = self.pin_dirs.get(number).cloned().unwrap_or(self.data_dir.join("pins"));
+        parent.join(fingerprint(&self.log_dirs[number]))
+    }
+}
+
+fn fingerprint(path: &Path) -> String {
+    format!("{:016x}", crc_fast::crc64_nvme(path.as_os_str().as_encoded_bytes()))
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct TopicFilter {
+    /// `None` chooses every topic.
+    pub include: Option<Globs>,
+    pub exclude: Globs,
+    /// Whether topics that start with `__` can be chosen.
+    pub internal: bool,
+}
+
+impl TopicFilter {
+    pub fn chooses(&self, topic: &TopicName) -> bool {
+        let name = topic.as_str();
+        (self.internal || !name.starts_with("__"))
+            && self.include.as_ref().is_none_or(|globs| globs.matches(name))
+            && !self.exclude.matches(name)
+    }
+}

@@ -1,0 +1,165 @@
+//! The sidecar against a model broker and store, under paused time.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use super::*;
+use crate::archive::{Change, Manifest, PartitionId};
+use crate::format::{Batch, Offset, Outcome, names};
+use crate::maintain::{Finding, verify};
+use crate::replay::{History, Isolation};
+use crate::testing::batches::{marker, plain, tens, transactional};
+use crate::testing::broker::ModelReplica;
+use crate::testing::store::{Bucket, Call, Fault};
+use crate::testing::{ambient, consumer, orders, topic_id, until};
+
+type Faults = Arc<Mutex<Box<dyn Fn(&Call) -> Fault + Send>>>;
+
+struct Sidecar {
+    offloader: Offloader,
+    task: JoinHandle<Result<()>>,
+    stop: CancellationToken,
+    faults: Faults,
+}
+
+impl Sidecar {
+    fn fail(&self, faults: impl Fn(&Call) -> Fault + Send + 'static) {
+        *lock(&self.faults) = Box::new(faults);
+    }
+
+    fn outage(&self) {
+        self.fail(|_| Fault::Fail(ErrorKind::Unavailable));
+    }
+
+    fn heal(&self) {
+        self.fail(|_| Fault::None);
+    }
+
+    fn problems(&self) -> String {
+        self.offloader.progress().problems.iter().map(|error| format!("{error}\n")).collect()
+    }
+}
+
+impl Drop for Sidecar {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+struct Rig {
+    bucket: Bucket,
+    began: Instant,
+}
+
+impl Rig {
+    fn new() -> Self {
+        Self { bucket: Bucket::default(), began: Instant::now() }
+    }
+
+    fn start(&self, replica: &ModelReplica) -> Sidecar {
+        self.start_with(replica, replica.sidecar_settings())
+    }
+
+    fn start_with(&self, replica: &ModelReplica, settings: Settings) -> Sidecar {
+        let (faults, stop): (Faults, _) =
+            (Arc::new(Mutex::new(Box::new(|_| Fault::None))), CancellationToken::new());
+        let (shared, token) = (faults.clone(), stop.clone());
+        let store = self.bucket.store(move |call| lock(&shared)(call));
+        let archive = Archive::new(store, ambient(self.began, rand::random()), 1 << 20);
+        let offloader = Offloader::new(archive, replica.disk.clone(), settings).unwrap();
+        let running = offloader.clone();
+        Sidecar {
+            offloader,
+            task: tokio::spawn(async move { running.run(token).await }),
+            stop,
+            faults,
+        }
+    }
+
+    async fn once(&self, replica: &ModelReplica, settings: Settings) -> Sidecar {
+        let mut sidecar = self.start_with(replica, Settings { once: true, ..settings });
+        (&mut sidecar.task).await.unwrap().unwrap();
+        sidecar
+    }
+
+    async fn history(&self, id: &PartitionId) -> History {
+        History::load(self.bucket.archive().partition(id.clone())).await.unwrap()
+    }
+
+    async fn manifest(&self) -> Arc<Manifest> {
+        self.history(&orders(0)).await.manifest
+    }
+
+    async fn stored(&self) -> Vec<Batch> {
+        consumer::stored(&self.history(&orders(0)).await).await
+    }
+
+    async fn gaps(&self) -> Vec<(i64, i64)> {
+        self.manifest()
+            .await
+            .gaps
+            .iter()
+            .map(|gap| (gap.offsets.start.0, gap.offsets.end.0))
+            .collect()
+    }
+
+    async fn reach(&self, replicas: &[&ModelReplica], next_offset: i64) {
+        until(&format!("the archive reaches {next_offset}"), async || {
+            replicas.iter().for_each(|replica| replica.checkpoint());
+            self.manifest().await.next_offset.0 == next_offset
+        })
+        .await;
+    }
+
+    fn uploaded(&self) -> u64 {
+        self.bucket
+            .contents()
+            .calls
+            .iter()
+            .filter(|call| call.writes_records())
+            .map(|call| call.len)
+            .sum()
+    }
+}
+
+/// Lets simulated time pass, with a checkpoint each second.
+async fn run_for(replicas: &[&ModelReplica], seconds: u64) {
+    for _ in 0..seconds {
+        replicas.iter().for_each(|replica| replica.checkpoint());
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+fn pins(replica: &ModelReplica) -> usize {
+    replica.disk.files().paths("/frostline", ".log").len()
+}
+
+fn size(batches: &[Batch]) -> u64 {
+    batches.iter().map(|batch| batch.bytes.len() as u64).sum()
+}
+
+fn expire(replica: &mut ModelReplica) {
+    replica.delete_before(Offset::MAX);
+    replica.purge();
+}
+
+fn with_segments(bounds: &[i64]) -> ModelReplica {
+    let mut replica = ModelReplica::new();
+    if bounds[0] > 0 {
+        replica.restart_at(Offset(bounds[0]));
+        replica.purge();
+    }
+    bounds.windows(2).for_each(|pair| replica.segment(&tens(pair[0]..pair[1], 0)));
+    replica
+}
+
+fn edit(replica: &ModelReplica, base: i64, change: impl FnOnce(&mut Vec<u8>)) {
+    let file = replica.disk.files().get(&replica.path(Offset(base), "log")).unwrap();
+    change(&mut lock(&file.bytes));
+}
+
+mod commitment;
+mod faults;
+mod replicas;

@@ -1,0 +1,406 @@
+//! Carries out one replica's plan: upload, commit, stand by, and try again.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+use std::time::Duration;
+
+use metrics::counter;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::pass::{Pass, Passed};
+use super::pins::FileKey;
+use super::plan::{Barren, Next, Offer, View};
+use super::replica::Replica;
+use super::turn::Standby;
+use super::{Context, MAX_BACKOFF, STOP_GRACE, lineage};
+use crate::archive::{Change, Manifest, Partition, Sighting, Snapshot, Staged};
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::{Offset, OpenTransactions, Position};
+use crate::runtime::{blocking, lock};
+
+/// Small files share a commit, up to this many.
+const MAX_STAGED: usize = 64;
+const MAX_BARREN: usize = 1024;
+const ATTEMPTS_WITH_ONCE: u32 = 3;
+
+enum Rest {
+    None,
+    /// Until then, or until the replica changes.
+    For(Duration),
+    UntilChanged,
+    /// Until then, however the replica changes.
+    StandingBy(Duration),
+}
+
+pub struct Worker {
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+    partition: Partition,
+    name: String,
+    snapshot: Option<Snapshot>,
+    read_at: Instant,
+    may_commit_at: Instant,
+    /// Uploaded, and kept through a failed commit so that nothing is uploaded twice.
+    pending: Vec<Change>,
+    barren: Vec<Barren>,
+    /// The view that `barren` was found under.
+    barren_view: Arc<View>,
+    resume: Option<(FileKey, Position)>,
+    standby: Standby,
+    /// With `once`: what was committed at the start, so that a busy broker cannot prolong the run.
+    target: Option<Offset>,
+}
+
+impl Worker {
+    /// `name` is the same for a log dir across restarts.
+    pub fn new(context: Arc<Context>, replica: Arc<Replica>, name: String) -> Self {
+        Self {
+            partition: context.archive.partition(replica.id.clone()),
+            context,
+            replica,
+            name,
+            snapshot: None,
+            read_at: Instant::now(),
+            may_commit_at: Instant::now(),
+            pending: Vec::new(),
+            barren: Vec::new(),
+            barren_view: Arc::default(),
+            resume: None,
+            standby: Standby::default(),
+            target: None,
+        }
+    }
+
+    pub async fn run(mut self, stop: CancellationToken) {
+        if stop.run_until_cancelled(self.work()).await.is_none() && !self.pending.is_empty() {
+            let _ = timeout(STOP_GRACE, self.commit()).await;
+        }
+    }
+
+    async fn work(&mut self) {
+        self.context.store_ready.cancelled().await;
+        let (mut changes, mut failures) = (self.replica.view.subscribe(), 0);
+        let once = self.context.settings.once;
+        loop {
+            let view = changes.borrow_and_update().clone();
+            let rest = match self.round().await {
+                Ok(rest) => rest,
+                Err(error) => {
+                    failures += 1;
+                    counter!("frostline_offload_errors_total").increment(1);
+                    let passing =
+                        matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Conflict);
+                    if once && (!passing || failures >= ATTEMPTS_WITH_ONCE) {
+                        return self.context.report(error.at(&self.replica.id));
+                    }
+                    tracing::warn!(partition = %self.replica.id, %error, failures, "will try again");
+                    sleep(self.context.archive.ambient.backoff(failures, MAX_BACKOFF)).await;
+                    continue;
+                }
+            };
+            failures = 0;
+            match rest {
+                Rest::None => tokio::task::yield_now().await,
+                Rest::StandingBy(pause) => sleep(pause).await,
+                _ if view != self.replica.view() => {}
+                _ if view.settled && (once || (!view.live && view.offers.is_empty())) => return,
+                Rest::For(pause) => drop(timeout(pause, changes.changed()).await),
+                Rest::UntilChanged => drop(changes.changed().await),
+            }
+        }
+    }
+
+    async fn round(&mut self) -> Result<Rest> {
+        let mut manifest = self.manifest().await?;
+        let view = self.replica.view();
+        let follows = |manifest: &Manifest| manifest.lineage_with(&view.known.history).is_some();
+        let idle = matches!(self.next(&manifest), Next::Nothing | Next::Tail);
+        // A last copy that this replica cannot upload is released once another has covered it.
+        let holding = view.offers.iter().any(|offer| offer.live.is_none());
+        if self.pending.is_empty() && (!idle || holding || follows(&manifest)) {
+            manifest = self.refresh().await?;
+        }
+        if self.pending.is_empty() {
+            let (context, replica) = (&self.context, &self.replica);
+            self.pending =
+                lineage::follow(context, replica, &view, &self.partition, &manifest).await?;
+        }
+        if !self.pending.is_empty() {
+            return self.commit().await.map(|()| Rest::None);
+        }
+        let start = match self.next(&manifest) {
+            Next::Upload { offsets, .. } => offsets.start,
+            Next::Gap(offsets) if !manifest.outranks(view.rank()) || view.rank().is_none() => {
+                offsets.start
+            }
+            next => {
+                self.standby.relax();
+                let tail = self.tail_due_in(&manifest).filter(|_| next == Next::Tail);
+                let pause = tail.into_iter().chain(holding.then(|| self.poll_interval())).min();
+                return Ok(pause.map_or(Rest::UntilChanged, Rest::For));
+            }
+        };
+        // Any replica may fill a hole. The archive's end belongs to one writer.
+        if start >= manifest.next_offset
+            && manifest.writer != self.name
+            && !self.context.settings.once
+        {
+            return self.stand_by(&manifest).await;
+        }
+        self.stage(&manifest).await?;
+        self.commit().await.map(|()| Rest::None)
+    }
+
+    fn poll_interval(&self) -> Duration {
+        (self.context.settings.takeover_after / 4)
+            .clamp(Duration::from_millis(250), Duration::from_secs(30))
+    }
+
+    async fn stand_by(&mut self, manifest: &Manifest) -> Result<Rest> {
+        // A manifest that a trim created has no writer to wait for.
+        let patience =
+            self.context.settings.takeover_after * u32::from(!manifest.writer.is_empty());
+        let patience = patience + self.context.archive.ambient.jitter(patience / 4);
+        let left = self.standby.deadline(manifest, Instant::now(), patience) - Instant::now();
+        if !left.is_zero() {
+            return Ok(Rest::StandingBy(left.min(self.poll_interval())));
+        }
+        tracing::info!(partition = %self.replica.id, from = manifest.writer, "taking over");
+        // Claimed before uploading, so that the other standbys start their wait again.
+        self.pending.push(Change::Claim { from: manifest.writer.clone(), to: self.name.clone() });
+        self.commit().await.map(|()| Rest::None)
+    }
+
+    /// The manifest as last read. The first call records the topic and the partition.
+    async fn manifest(&mut self) -> Result<Arc<Manifest>> {
+        if let Some(snapshot) = &self.snapshot {
+            return Ok(snapshot.manifest.clone());
+        }
+        let _slot = self.context.slots.acquire().await;
+        let view = self.replica.view();
+        let sighting = Sighting {
+            partition: self.replica.id.clone(),
+            cluster_id: blocking(|| self.replica.log_dir.cluster_id())?,
+            created_at: self.replica.created_at,
+            live: view.live,
+        };
+        self.context.archive.register(&sighting).await?;
+        let snapshot = self.partition.load_or_create(view.first_offset(), &self.name).await?;
+        blocking(|| self.replica.learn(&snapshot.manifest))?;
+        self.read_at = Instant::now();
+        if snapshot.manifest.revision == 1 {
+            self.may_commit_at = self.read_at + self.context.settings.commit_interval;
+        }
+        lock(&self.context.progress).partitions += 1;
+        Ok(self.snapshot.insert(snapshot).manifest.clone())
+    }
+
+    async fn refresh(&mut self) -> Result<Arc<Manifest>> {
+        if let Some(snapshot) = &mut self.snapshot {
+            if self.read_at.elapsed() >= Duration::from_millis(250) {
+                self.partition.refresh(snapshot).await?;
+                self.read_at = Instant::now();
+            }
+            blocking(|| self.replica.learn(&snapshot.manifest))?;
+        }
+        self.manifest().await
+    }
+
+    fn tail_due_in(&self, manifest: &Manifest) -> Option<Duration> {
+        let since = self.replica.view().known.committed_since(manifest.next_offset)?;
+        let waited = self.context.archive.ambient.now().since(since);
+        Some(self.context.settings.max_lag.saturating_sub(waited))
+    }
+
+    fn next(&mut self, manifest: &Manifest) -> Next {
+        let (view, settings) = (self.replica.view(), &self.context.settings);
+        let same_grounds = (&view.known.history, view.settled, view.compacted)
+            == (
+                &self.barren_view.known.history,
+                self.barren_view.settled,
+                self.barren_view.compacted,
+            );
+        self.barren.retain(|hole| same_grounds && view.offers.contains(&hole.offer));
+        self.barren_view = view.clone();
+        if settings.once && view.settled {
+            self.target.get_or_insert(view.known.high_watermark);
+        }
+        let mut wanted = manifest.wanted();
+        for change in &self.pending {
+            let taken = match change {
+                Change::Add { staged, .. } => &staged.segment.offsets,
+                Change::Gap { offsets, .. } => offsets,
+                _ => continue,
+            };
+            let rest =
+                |r: Range<Offset>| [r.start..r.end.min(taken.start), r.start.max(taken.end)..r.end];
+            wanted = wanted.into_iter().flat_map(rest).filter(|range| !range.is_empty()).collect();
+        }
+        wanted.retain(|range| self.target.is_none_or(|target| range.start < target));
+        let overdue = !settings.once && self.tail_due_in(manifest) == Some(Duration::ZERO);
+        view.next(&wanted, &self.barren, settings.tail || overdue)
+    }
+
+    /// Uploads until a commit is allowed again.
+    async fn stage(&mut self, manifest: &Manifest) -> Result<()> {
+        let leads = manifest.writer == self.name || self.context.settings.once;
+        while self.pending.is_empty()
+            || (self.pending.len() < MAX_STAGED && Instant::now() < self.may_commit_at)
+        {
+            let view = self.replica.view();
+            let next = self.next(manifest);
+            if manifest.lineage_with(&view.known.history).is_some() || view != self.barren_view {
+                break;
+            }
+            match next {
+                Next::Upload { offer, offsets }
+                    if leads || offsets.start < manifest.next_offset =>
+                {
+                    let growing = offer.committed_to < offer.end;
+                    self.upload(manifest, &view, offer, offsets).await?;
+                    if growing && !self.context.settings.once {
+                        break;
+                    }
+                }
+                Next::Gap(offsets)
+                    if leads && (view.rank().is_none() || !manifest.outranks(view.rank())) =>
+                {
+                    // A gap is a grave claim, so it must survive a second look.
+                    blocking(|| self.replica.look())?;
+                    if self.next(manifest) == Next::Gap(offsets.clone()) {
+                        self.pending.push(Change::Gap { offsets, replica: view.rank() });
+                    }
+                }
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    async fn upload(
+        &mut self,
+        manifest: &Manifest,
+        view: &View,
+        offer: Offer,
+        offsets: Range<Offset>,
+    ) -> Result<()> {
+        let (context, replica, partition) = (&*self.context, &*self.replica, &self.partition);
+        let _slot = context.slots.acquire().await;
+        let resume = self.resume.filter(|(key, _)| *key == offer.key).map(|(_, position)| position);
+        let pass = Pass { context, replica, partition, manifest, view, offer: &offer, offsets };
+        match pass.run(resume).await? {
+            Passed::Staged { mut staged, resume } => {
+                self.resume = resume.map(|position| (offer.key, position));
+                staged.segment.undecided =
+                    blocking(|| self.orphaned_transactions(manifest, &staged))?;
+                self.pending.push(Change::Add { staged: Arc::new(staged), replica: view.rank() });
+            }
+            Passed::Barren { mut offsets, damage } => {
+                if let Some(error) = damage {
+                    tracing::error!(partition = %replica.id, %error, "a local batch is damaged");
+                    context.report(error);
+                }
+                if view.settled
+                    && offer.live.is_none()
+                    && offsets.start == offer.key.base
+                    && offer.end <= offsets.end.min(manifest.start_offset)
+                {
+                    // It expired before the archive began, and can never be proved.
+                    blocking(|| replica.shorten(offer.key, offer.key.base))?;
+                }
+                if self.barren.len() >= MAX_BARREN {
+                    offsets = offer.key.base..Offset::MAX;
+                }
+                self.barren.push(Barren { offer, offsets });
+            }
+        }
+        Ok(())
+    }
+
+    /// The open transactions whose markers the cleaner may have removed. It keeps a marker for
+    /// as long as any record of that transaction remains, so a surviving record clears one.
+    fn orphaned_transactions(&self, manifest: &Manifest, new: &Staged) -> Result<OpenTransactions> {
+        let start = new.segment.offsets.start;
+        let (mut open, mut at) = (OpenTransactions::default(), None);
+        for change in self.pending.iter().filter(|_| new.segment.cleaned) {
+            let Change::Add { staged, .. } = change else { continue };
+            if at != Some(staged.segment.offsets.start) {
+                open = manifest.open_before(staged.segment.offsets.start);
+            }
+            open.take(|producer| staged.segment.undecided.0.contains_key(&producer));
+            open.close(&staged.transactions);
+            open.merge(&staged.transactions.open);
+            at = Some(staged.segment.offsets.end);
+        }
+        if at != Some(start) && new.segment.cleaned {
+            open = manifest.open_before(start);
+        }
+        if let Some(first) = open.earliest() {
+            self.replica.scan(first..start, |offer, batch| {
+                if offer.live.is_some()
+                    && batch.awaits_marker()
+                    && open.covers(batch.producer_id, batch.base_offset)
+                {
+                    open.0.remove(&batch.producer_id);
+                }
+                if open.is_empty() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            })?;
+        }
+        Ok(open)
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        let Some(snapshot) = self.snapshot.as_mut().filter(|_| !self.pending.is_empty()) else {
+            return Ok(());
+        };
+        sleep_until(self.may_commit_at).await;
+        let before = snapshot.manifest.clone();
+        let result = self.partition.commit(snapshot, &self.pending).await;
+        self.may_commit_at = Instant::now() + self.context.settings.commit_interval;
+        let after = snapshot.manifest.clone();
+        result?;
+        self.read_at = Instant::now();
+        let committed = std::mem::take(&mut self.pending);
+        self.announce(&committed, &before, &after);
+        blocking(|| self.replica.learn(&after))
+    }
+
+    fn announce(&self, changes: &[Change], before: &Manifest, after: &Manifest) {
+        let partition = &self.replica.id;
+        for change in changes {
+            match change {
+                Change::Add { staged, .. } => {
+                    let (offsets, bytes) = (&staged.segment.offsets, staged.segment.bytes);
+                    let (first, next) = (offsets.start.0, offsets.end.0);
+                    tracing::debug!(%partition, first, next, bytes, "uploaded a segment");
+                    counter!("frostline_uploaded_bytes_total").increment(bytes);
+                    counter!("frostline_uploaded_segments_total").increment(1);
+                    let progress = &mut *lock(&self.context.progress);
+                    (progress.segments, progress.bytes) =
+                        (progress.segments + 1, progress.bytes + bytes);
+                }
+                Change::Gap { offsets, .. } if after.gap_at(offsets.end + -1).is_some() => {
+                    let (first, last) = (offsets.start.max(before.next_offset), offsets.end + -1);
+                    let error = Error::damaged(format_args!(
+                        "{partition}: offsets {first} to {last} were gone before they could be \
+                         archived, and are now a gap; a replica that still has them will fill it"
+                    ));
+                    tracing::error!(%partition, first = first.0, last = last.0, "{error}");
+                    self.context.report(error);
+                }
+                Change::Follow { superseded: Some(Range { start: offset, .. }), .. }
+                    if after.divergences.len() > before.divergences.len() =>
+                {
+                    let error = Error::damaged(format_args!(
+                        "{partition}: an unclean election reused offsets from {offset}; the archive \
+                         follows the new leader, and `frostline verify` lists the superseded objects"
+                    ));
+                    tracing::error!(%partition, offset = offset.0, "{error}");
+                    self.context.report(error);
+                }
+                _ => {}
+            }
+        }
+    }
+}

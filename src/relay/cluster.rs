@@ -1,0 +1,92 @@
+//! Where the brokers are, as learned from the replies that pass through.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::ServerName;
+
+use super::Upstream;
+use crate::error::{Error, Result};
+use crate::wire::{Address, Stream};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NodeId(pub i32);
+
+impl fmt::Display for NodeId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+pub struct Cluster {
+    bootstrap: Vec<Address>,
+    tls: Option<TlsConnector>,
+    pub nodes: watch::Sender<BTreeMap<NodeId, Address>>,
+    rotation: AtomicUsize,
+}
+
+impl Cluster {
+    pub fn new(bootstrap: Vec<Address>, tls: Option<TlsConnector>) -> Self {
+        Self { bootstrap, tls, nodes: watch::Sender::default(), rotation: AtomicUsize::new(0) }
+    }
+
+    pub fn learn(&self, found: impl IntoIterator<Item = (NodeId, Address)>) {
+        self.nodes.send_if_modified(|nodes| {
+            let before = nodes.len();
+            nodes.extend(found);
+            nodes.len() != before
+        });
+    }
+
+    /// Connects to `node`, or to any broker. The flag is false if `node`'s address is not known
+    /// yet, and another broker stands in until it is.
+    pub async fn connect(&self, node: Option<NodeId>) -> Result<(Upstream, bool)> {
+        let known = node.and_then(|node| self.nodes.borrow().get(&node).cloned());
+        if let Some(address) = known {
+            // If it has moved, the client's next metadata request will tell us.
+            return Ok((self.dial(&address).await?, true));
+        }
+        let mut candidates = self.bootstrap.clone();
+        let first = self.rotation.fetch_add(1, Ordering::Relaxed) % candidates.len().max(1);
+        candidates.rotate_left(first);
+        candidates
+            .extend(self.nodes.borrow().values().filter(|a| !self.bootstrap.contains(a)).cloned());
+        let mut failure = Error::usage("serve.upstream names no broker");
+        for address in candidates {
+            match self.dial(&address).await {
+                Ok(upstream) => return Ok((upstream, node.is_none())),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    async fn dial(&self, address: &Address) -> Result<Upstream> {
+        let open = async {
+            let socket = TcpStream::connect((address.host.as_str(), address.port)).await?;
+            socket.set_nodelay(true)?;
+            let stream: Box<dyn Stream> = match &self.tls {
+                None => Box::new(socket),
+                Some(tls) => {
+                    let name = ServerName::try_from(address.host.clone())
+                        .map_err(std::io::Error::other)?;
+                    Box::new(tls.connect(name, socket).await?)
+                }
+            };
+            Ok::<_, std::io::Error>(stream)
+        };
+        let opened = timeout(CONNECT_TIMEOUT, open).await.unwrap_or_else(|late| Err(late.into()));
+        opened.map(Upstream::new).map_err(|cause| {
+            metrics::counter!("frostline_upstream_errors_total").increment(1);
+            Error::refused(format_args!("cannot reach the broker at {address}: {cause}"))
+        })
+    }
+}

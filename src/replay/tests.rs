@@ -1,0 +1,189 @@
+use super::Isolation::{ReadCommitted, ReadUncommitted};
+use crate::error::ErrorKind;
+use crate::format::Outcome::{Abort, Commit};
+use crate::format::{Codec, Offset, Timestamp};
+use crate::testing::batches::{
+    awkward, build, header, marker, plain, record, sized, tens, transactional,
+};
+use crate::testing::consumer::{offsets, records};
+use crate::testing::{Shelf, add, orders};
+
+fn all(ranges: &[(i64, i64)]) -> Vec<i64> {
+    ranges.iter().flat_map(|&(first, next)| first..next).collect()
+}
+
+async fn seek(shelf: &Shelf, time: i64) -> Option<i64> {
+    shelf
+        .history()
+        .await
+        .seek(Timestamp(time), ReadCommitted)
+        .await
+        .unwrap()
+        .map(|found| found.offset.0)
+}
+
+#[tokio::test]
+async fn row_01_an_abort_after_a_roll_hides_the_records_before_it() {
+    let shelf = Shelf::new();
+    shelf.add(&[plain(0..90, 0), transactional(1, 90..100)]).await;
+    let history = shelf.history().await;
+    assert_eq!(offsets(&history, 0, ReadCommitted).await, all(&[(0, 90)]));
+    assert_eq!(offsets(&history, 0, ReadUncommitted).await, all(&[(0, 100)]));
+
+    shelf
+        .add(&[
+            transactional(1, 100..110),
+            marker(1, 110, Abort),
+            transactional(2, 111..116),
+            marker(2, 116, Commit),
+        ])
+        .await;
+    let history = shelf.history().await;
+    for from in 0..117 {
+        assert_eq!(
+            offsets(&history, from, ReadCommitted).await,
+            all(&[(from, 90), (from.max(111), 116)])
+        );
+        assert_eq!(
+            offsets(&history, from, ReadUncommitted).await,
+            all(&[(from, 110), (from.max(111), 116)])
+        );
+    }
+}
+
+#[tokio::test]
+async fn row_02_an_abort_a_thousand_segments_later_costs_a_handful_of_gets() {
+    let shelf = Shelf::new();
+    let mut changes = vec![add(shelf.stage(&orders(0), &[transactional(1, 0..1)], 0..1).await)];
+    for offset in 1..1000 {
+        let batch =
+            if offset == 700 { marker(1, offset, Abort) } else { plain(offset..offset + 1, 0) };
+        changes.push(add(shelf.stage(&orders(0), &[batch], offset..offset + 1).await));
+    }
+    shelf.commit(&orders(0), &changes).await;
+    shelf.bucket.take_calls();
+    let fetched = shelf.history().await.fetch(Offset(0), ReadCommitted, 1 << 20).await.unwrap();
+    assert_eq!(fetched.aborted.len(), 1);
+    // The manifest, two pages, the index and the chunk.
+    assert_eq!(shelf.bucket.take_calls().len(), 5);
+}
+
+#[tokio::test]
+async fn row_03_a_seek_finds_the_first_record_at_or_after_the_time() {
+    let shelf = Shelf::new();
+    let compressed = build(
+        header(0..3),
+        Codec::Zstd,
+        &[record(0, 100, ""), record(1, 300, ""), record(2, 200, "")],
+    );
+    let [fourth, fifth] = [(3, 500), (4, 400)]
+        .map(|(at, time)| build(header(at..at + 1), Codec::None, &[record(at, time, "")]));
+    shelf.add(&[compressed, fourth, fifth]).await;
+    let latest = async || {
+        shelf
+            .history()
+            .await
+            .latest_in_time(ReadCommitted)
+            .await
+            .unwrap()
+            .map(|found| found.offset.0)
+    };
+    assert_eq!(
+        [seek(&shelf, 250).await, seek(&shelf, 450).await, seek(&shelf, 501).await],
+        [Some(1), Some(3), None]
+    );
+    shelf.trim(2).await;
+    assert_eq!(
+        [seek(&shelf, 0).await, seek(&shelf, 250).await, latest().await],
+        [Some(2), Some(3), Some(3)]
+    );
+    shelf.trim(4).await;
+    assert_eq!(latest().await, Some(4));
+    shelf.trim(5).await;
+    assert_eq!(latest().await, None);
+}
+
+#[tokio::test]
+async fn row_04_compacted_and_empty_batches_lead_on_to_the_next_record() {
+    let shelf = Shelf::new();
+    let thinned = [
+        build(header(10..20), Codec::Lz4, &[record(12, 1, "")]),
+        build(header(20..30), Codec::None, &[]),
+    ];
+    shelf.commit(&orders(0), &[add(shelf.stage(&orders(0), &thinned, 0..38).await)]).await;
+    shelf
+        .commit(&orders(0), &[add(shelf.stage(&orders(0), &[plain(40..41, 0)], 38..41).await)])
+        .await;
+    let history = shelf.history().await;
+    assert_eq!(offsets(&history, 10, ReadCommitted).await, [12, 40]);
+    for from in [13, 20, 35] {
+        assert_eq!(offsets(&history, from, ReadCommitted).await, [40]);
+    }
+    assert_eq!(history.manifest.gaps, []);
+}
+
+#[tokio::test]
+async fn row_05_every_field_survives_upload_and_seek() {
+    for codec in Codec::ALL {
+        let shelf = Shelf::new();
+        shelf.add(&[build(header(0..3), codec, &awkward(0))]).await;
+        assert_eq!(records(&shelf.history().await, 0, ReadCommitted).await, awkward(0));
+        assert_eq!([seek(&shelf, 0).await, seek(&shelf, 1_798_000_000_001).await], [Some(0), None]);
+    }
+}
+
+#[tokio::test]
+async fn row_27_a_marker_lost_in_a_gap_hides_that_transaction_alone() {
+    for (outcome, first) in [(Abort, (90, 90)), (Commit, (90, 100))] {
+        let shelf = Shelf::new();
+        shelf.add(&[plain(0..90, 0), transactional(1, 90..100)]).await;
+        shelf.gap(100..300).await;
+        shelf.add(&[plain(300..310, 0), transactional(1, 310..320), marker(1, 320, Commit)]).await;
+        assert_eq!(
+            offsets(&shelf.history().await, 0, ReadCommitted).await,
+            all(&[(0, 90), (300, 320)])
+        );
+        assert_eq!(
+            offsets(&shelf.history().await, 0, ReadUncommitted).await,
+            all(&[(0, 100), (300, 320)])
+        );
+
+        shelf.add(&[marker(1, 100, outcome), plain(101..300, 0)]).await;
+        assert_eq!(
+            offsets(&shelf.history().await, 0, ReadCommitted).await,
+            all(&[(0, 90), first, (101, 320)])
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_filled_gap_hands_its_open_transactions_to_the_segments_after_it() {
+    let shelf = Shelf::new();
+    shelf.gap(0..20).await;
+    shelf.add(&tens(20..30, 0)).await;
+    shelf.add(&[marker(1, 30, Abort), plain(31..40, 0)]).await;
+    shelf.add(&[transactional(1, 0..10), transactional(2, 10..20)]).await;
+    assert_eq!(shelf.history().await.end(ReadCommitted), Offset(10));
+    shelf.add(&[marker(2, 40, Commit)]).await;
+    assert_eq!(offsets(&shelf.history().await, 0, ReadCommitted).await, all(&[(10, 30), (31, 40)]));
+}
+
+#[tokio::test]
+async fn damage_outside_the_batch_checksum_is_never_served() {
+    let shelf = Shelf::new();
+    shelf.add(&[sized(0, 900_000), sized(1, 900_000)]).await;
+    let key = &shelf.bucket.keys(".log")[0];
+    // The second batch's leader epoch.
+    shelf.bucket.edit(key, |bytes| bytes[sized(0, 900_000).bytes.len() + 15] ^= 1);
+    let history = shelf.history().await;
+    assert_eq!(
+        history.fetch(Offset(0), ReadCommitted, 8 << 20).await.unwrap().next_offset,
+        Offset(1)
+    );
+    let error = history.fetch(Offset(1), ReadCommitted, 8 << 20).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Damaged);
+    assert!(
+        error.to_string().contains(key) && error.to_string().contains("offsets 1 to 1"),
+        "{error}"
+    );
+}

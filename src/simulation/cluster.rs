@@ -1,0 +1,165 @@
+//! Kafka's replication of one partition over three brokers, reduced to what shows on disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use rand::RngExt;
+use rand::rngs::StdRng;
+use rand::seq::IteratorRandom;
+
+use crate::format::{Batch, LeaderEpoch, Offset, Outcome, TopicId};
+use crate::testing::batches::{marker, plain, transactional};
+use crate::testing::broker::ModelReplica;
+use crate::testing::topic_id;
+
+pub const PRODUCERS: i64 = 3;
+
+pub struct Cluster {
+    pub replicas: Vec<ModelReplica>,
+    /// Each replica's log from offset 0, with what it has deleted or never had.
+    pub logs: Vec<Vec<Batch>>,
+    pub leader: usize,
+    pub in_sync: BTreeSet<usize>,
+    epoch: i32,
+    pub was_unclean: bool,
+    /// Every batch that was ever committed, under any leader.
+    pub committed: BTreeMap<TopicId, BTreeSet<Bytes>>,
+    /// Offsets that some cleaner has removed.
+    pub cleaned: BTreeSet<(TopicId, Offset)>,
+}
+
+impl Cluster {
+    pub fn new() -> Self {
+        Self {
+            replicas: (0..3).map(|_| ModelReplica::new()).collect(),
+            logs: vec![Vec::new(); 3],
+            leader: 0,
+            in_sync: (0..3).collect(),
+            epoch: 0,
+            was_unclean: false,
+            committed: BTreeMap::new(),
+            cleaned: BTreeSet::new(),
+        }
+    }
+
+    pub fn topic_id(&self) -> TopicId {
+        self.replicas[self.leader].id.topic_id
+    }
+
+    pub fn end(&self) -> Offset {
+        self.replicas[self.leader].end()
+    }
+
+    pub fn write(&mut self, batch: Batch) {
+        let batch = batch.with_leader_epoch(LeaderEpoch(self.epoch));
+        self.replicas[self.leader].append(std::slice::from_ref(&batch));
+        self.logs[self.leader].push(batch);
+        self.advance_high_watermark();
+    }
+
+    pub fn produce(&mut self, random: &mut StdRng, transactions: bool) {
+        let (end, producer) = (self.end().0, random.random_range(0..PRODUCERS));
+        let offsets = end..end + random.random_range(1..4);
+        self.write(match random.random_range(0..6) {
+            0 | 1 if transactions => transactional(producer, offsets),
+            2 if transactions => marker(producer, end, Outcome::Commit),
+            3 if transactions => marker(producer, end, Outcome::Abort),
+            _ => plain(offsets, self.epoch),
+        });
+    }
+
+    fn advance_high_watermark(&mut self) {
+        let shared =
+            self.in_sync.iter().map(|&other| self.shared_with_leader(other)).min().unwrap();
+        let (committed, topic_id) = (&self.logs[self.leader][..shared], self.topic_id());
+        let leader = &mut self.replicas[self.leader];
+        leader.high_watermark = leader.high_watermark.max(end_of(committed));
+        self.committed
+            .entry(topic_id)
+            .or_default()
+            .extend(committed.iter().map(|batch| batch.bytes.clone()));
+    }
+
+    fn shared_with_leader(&self, other: usize) -> usize {
+        let same_topic = self.replicas[other].id.topic_id == self.topic_id();
+        let pairs = self.logs[other].iter().zip(&self.logs[self.leader]);
+        pairs.take_while(|(theirs, ours)| same_topic && theirs.header == ours.header).count()
+    }
+
+    /// One follower fetch of up to `limit` batches, after any truncation that it needs.
+    pub fn replicate(&mut self, follower: usize, limit: usize) {
+        if follower == self.leader {
+            return;
+        }
+        let (topic_id, leader_log) = (self.topic_id(), self.logs[self.leader].clone());
+        let (mut shared, leader_start) =
+            (self.shared_with_leader(follower), self.replicas[self.leader].start());
+        let replica = &mut self.replicas[follower];
+        if replica.id.topic_id != topic_id {
+            replica.recreate(topic_id);
+        }
+        replica.truncate(end_of(&leader_log[..shared]));
+        if replica.end() < leader_start {
+            replica.restart_at(leader_start);
+            shared = leader_log.partition_point(|batch| batch.header.base_offset < leader_start);
+        }
+        let fetched = &leader_log[shared..leader_log.len().min(shared.saturating_add(limit))];
+        replica.append(fetched);
+        self.logs[follower] = leader_log[..shared + fetched.len()].to_vec();
+        if self.logs[follower].len() == leader_log.len() {
+            self.in_sync.insert(follower);
+        }
+        self.advance_high_watermark();
+        self.replicas[follower].high_watermark =
+            self.replicas[self.leader].high_watermark.min(self.replicas[follower].end());
+    }
+
+    pub fn fall_behind(&mut self, follower: usize) {
+        if follower != self.leader {
+            self.in_sync.remove(&follower);
+            self.advance_high_watermark();
+        }
+    }
+
+    pub fn elect(&mut self, random: &mut StdRng, unclean: bool) {
+        let eligible = |&n: &usize| {
+            self.in_sync.contains(&n) != unclean && self.replicas[n].id.topic_id == self.topic_id()
+        };
+        let Some(chosen) = (0..3).filter(eligible).choose(random) else { return };
+        if unclean {
+            (self.in_sync, self.was_unclean) = ([chosen].into(), true);
+        }
+        (self.leader, self.epoch) = (chosen, self.epoch + 1);
+        self.replicas[chosen].begin_epoch(self.epoch);
+        self.advance_high_watermark();
+    }
+
+    /// The followers hear of it at their next fetch.
+    pub fn recreate_topic(&mut self) {
+        let next = topic_id(self.topic_id().0.as_u128() + 1);
+        self.replicas[self.leader].recreate(next);
+        self.logs[self.leader].clear();
+        (self.epoch, self.in_sync) = (0, [self.leader].into());
+    }
+
+    pub fn clean(&mut self, broker: usize) {
+        let replica = &mut self.replicas[broker];
+        let closed = replica.segments[1..]
+            .iter()
+            .take_while(|(base, _)| *base <= replica.high_watermark)
+            .count();
+        let keep = |batch: &Batch| batch.header.base_offset.0 % 3 == 0;
+        let removed =
+            replica.segments[..closed].iter().flat_map(|(_, all)| all).filter(|batch| !keep(batch));
+        let offsets =
+            removed.flat_map(|batch| batch.header.base_offset.0..batch.header.next_offset().0);
+        self.cleaned.extend(offsets.map(|offset| (replica.id.topic_id, Offset(offset))));
+        if closed > 0 {
+            replica.clean(closed, keep);
+        }
+    }
+}
+
+fn end_of(log: &[Batch]) -> Offset {
+    log.last().map_or(Offset::ZERO, |last| last.header.next_offset())
+}

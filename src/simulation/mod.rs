@@ -1,0 +1,79 @@
+//! Runs the real offloader, manifest and reader against a model of a replicated partition, under
+//! paused time and injected faults. All chance comes from one seed, so a failure replays:
+//!
+//! ```text
+//! FROSTLINE_SEEDS=417..418 cargo test --lib simulation
+//! ```
+
+mod checks;
+mod cluster;
+mod world;
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use world::World;
+
+/// How often each rare situation arose, which shows that the run means something.
+type Tally = BTreeMap<&'static str, u64>;
+
+/// Returns the tally, and a digest of every call that the store saw.
+fn run(seed: u64) -> (Tally, u64) {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.unwrap().block_on(async { World::new(seed).run().await })
+}
+
+#[test]
+fn the_promises_hold_under_every_seed() {
+    let range = std::env::var("FROSTLINE_SEEDS").unwrap_or("0..1000".into());
+    let (first, end) = range.split_once("..").expect("FROSTLINE_SEEDS looks like 0..1000");
+    let (first, end): (u64, u64) = (first.parse().unwrap(), end.parse().unwrap());
+    let (next, failed, total) =
+        (AtomicU64::new(first), Mutex::new(Vec::new()), Mutex::new(Tally::new()));
+    let work = || {
+        while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&seed| seed < end)
+        {
+            let Ok((tally, _)) = std::panic::catch_unwind(|| run(seed)) else {
+                eprintln!("seed {seed} failed");
+                failed.lock().unwrap().push(seed);
+                continue;
+            };
+            for (name, count) in tally {
+                *total.lock().unwrap().entry(name).or_default() += count;
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(work);
+        }
+    });
+    let (failed, total) = (failed.into_inner().unwrap(), total.into_inner().unwrap());
+    assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
+    println!("{total:?}");
+    if end - first >= 50 {
+        for name in [
+            "crash",
+            "divergence",
+            "gap",
+            "gap filled",
+            "page",
+            "takeover",
+            "withheld",
+            "cleaned",
+            "recreated",
+            "trim",
+        ] {
+            assert!(total.contains_key(name), "no seed reached {name:?}: {total:?}");
+        }
+    }
+}
+
+#[test]
+fn a_seed_replays_call_for_call() {
+    let runs: Vec<_> = (0..4).map(run).collect();
+    assert_eq!(runs, (0..4).map(run).collect::<Vec<_>>());
+    assert_ne!(runs[0].1, runs[1].1);
+}

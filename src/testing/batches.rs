@@ -1,0 +1,139 @@
+//! Builds batches, as a producer and a broker together would.
+
+use std::io::Write;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use crate::format::{
+    Batch, BatchHeader, Codec, LeaderEpoch, Offset, Outcome, ProducerId, Record, Timestamp,
+    marker_batch,
+};
+
+pub fn record(offset: i64, time: i64, value: impl Into<Bytes>) -> Record {
+    let (offset, timestamp) = (Offset(offset), Timestamp(time));
+    Record { offset, timestamp, key: None, value: Some(value.into()), headers: Vec::new() }
+}
+
+fn varint(out: &mut Vec<u8>, value: i64) {
+    let mut zigzag = ((value << 1) ^ (value >> 63)) as u64;
+    while zigzag > 0x7f {
+        out.push(zigzag as u8 | 0x80);
+        zigzag >>= 7;
+    }
+    out.push(zigzag as u8);
+}
+
+fn nullable(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
+    varint(out, bytes.map_or(-1, |bytes| bytes.len() as i64));
+    out.extend_from_slice(bytes.unwrap_or_default());
+}
+
+pub fn compress(codec: Codec, body: &[u8]) -> Vec<u8> {
+    match codec {
+        Codec::None => body.to_vec(),
+        Codec::Snappy => snap::raw::Encoder::new().compress_vec(body).unwrap(),
+        Codec::Zstd => zstd::encode_all(body, 1).unwrap(),
+        Codec::Gzip => {
+            let mut encoder =
+                flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+            encoder.write_all(body).unwrap();
+            encoder.finish().unwrap()
+        }
+        Codec::Lz4 => {
+            let mut encoder = lz4_flex::frame::FrameEncoder::new(Vec::new());
+            encoder.write_all(body).unwrap();
+            encoder.finish().unwrap()
+        }
+    }
+}
+
+pub fn header(offsets: Range<i64>) -> BatchHeader {
+    BatchHeader {
+        leader_epoch: LeaderEpoch(0),
+        last_offset_delta: (offsets.end - offsets.start - 1) as i32,
+        ..BatchHeader::blank(Offset(offsets.start))
+    }
+}
+
+pub fn build(header: BatchHeader, codec: Codec, records: &[Record]) -> Batch {
+    let base_timestamp = records.first().map_or(Timestamp::NONE, |first| first.timestamp);
+    let mut body = Vec::new();
+    for record in records {
+        let mut fields = vec![0];
+        varint(&mut fields, record.timestamp.0 - base_timestamp.0);
+        varint(&mut fields, record.offset - header.base_offset);
+        nullable(&mut fields, record.key.as_deref());
+        nullable(&mut fields, record.value.as_deref());
+        varint(&mut fields, record.headers.len() as i64);
+        for (name, value) in &record.headers {
+            nullable(&mut fields, Some(name));
+            nullable(&mut fields, value.as_deref());
+        }
+        nullable(&mut body, Some(&fields));
+    }
+    let header = BatchHeader {
+        attributes: header.attributes | codec as u16,
+        base_timestamp,
+        max_timestamp: records
+            .iter()
+            .map(|record| record.timestamp)
+            .max()
+            .unwrap_or(Timestamp::NONE),
+        count: records.len() as i32,
+        ..header
+    };
+    header.seal(&compress(codec, &body))
+}
+
+fn filled(header: BatchHeader) -> Batch {
+    let each = (header.base_offset.0..header.next_offset().0)
+        .map(|offset| record(offset, 1000 + offset, format!("{offset}@{}", header.leader_epoch)));
+    build(header, Codec::None, &each.collect::<Vec<_>>())
+}
+
+/// A record at each offset, whose value names its offset and epoch, and whose time is 1000 later.
+pub fn plain(offsets: Range<i64>, epoch: i32) -> Batch {
+    filled(BatchHeader { leader_epoch: LeaderEpoch(epoch), ..header(offsets) })
+}
+
+/// Batches of ten records.
+pub fn tens(offsets: Range<i64>, epoch: i32) -> Vec<Batch> {
+    offsets.clone().step_by(10).map(|base| plain(base..offsets.end.min(base + 10), epoch)).collect()
+}
+
+pub fn sized(offset: i64, bytes: usize) -> Batch {
+    build(
+        header(offset..offset + 1),
+        Codec::None,
+        &[record(offset, 1000, vec![offset as u8; bytes])],
+    )
+}
+
+fn by(producer: i64, offsets: Range<i64>) -> BatchHeader {
+    let (producer_id, attributes) = (ProducerId(producer), BatchHeader::TRANSACTIONAL);
+    BatchHeader { producer_id, producer_epoch: 0, base_sequence: 0, attributes, ..header(offsets) }
+}
+
+pub fn transactional(producer: i64, offsets: Range<i64>) -> Batch {
+    filled(by(producer, offsets))
+}
+
+pub fn marker(producer: i64, offset: i64, outcome: Outcome) -> Batch {
+    marker_batch(
+        BatchHeader { max_timestamp: Timestamp(1000 + offset), ..by(producer, offset..offset + 1) },
+        outcome,
+    )
+}
+
+/// Every kind of field that a lossy codec has been known to change.
+pub fn awkward(base: i64) -> Vec<Record> {
+    let (name, empty) = (Bytes::from("trace"), Some(Bytes::new()));
+    let headers =
+        vec![(name.clone(), Some("a".into())), (name.clone(), None), (name, empty.clone())];
+    vec![
+        Record { key: None, value: empty.clone(), ..record(base, 1_798_000_000_000, "") },
+        Record { key: empty, value: None, ..record(base + 1, 0, "") },
+        Record { key: Some("k".into()), headers, ..record(base + 2, 5, vec![0xff, 0, 0x80]) },
+    ]
+}

@@ -1,0 +1,74 @@
+//! Reads history and filters it by the rules that Kafka's clients follow.
+
+use std::collections::BTreeSet;
+
+use crate::format::{Batch, BatchHeader, Offset, Outcome, Record, batches};
+use crate::replay::{Fetched, History, Isolation};
+
+/// The batches of a reply that a client hands to its application.
+pub fn visible(fetched: &Fetched) -> Vec<Batch> {
+    let (mut listed, mut aborting, mut shown) =
+        (fetched.aborted.iter().peekable(), BTreeSet::new(), Vec::new());
+    for batch in fetched.records.iter().flat_map(|run| batches(run.clone())) {
+        let batch = batch.unwrap();
+        batch.check_crc().unwrap();
+        while let Some((producer, _)) =
+            listed.next_if(|(_, first)| *first <= batch.header.last_offset())
+        {
+            aborting.insert(*producer);
+        }
+        let hidden = batch.header.awaits_marker() && aborting.contains(&batch.header.producer_id);
+        if batch.marker().unwrap() == Some(Outcome::Abort) {
+            aborting.remove(&batch.header.producer_id);
+        } else if !hidden && !batch.header.has(BatchHeader::CONTROL) && batch.header.count > 0 {
+            shown.push(batch);
+        }
+    }
+    shown
+}
+
+pub async fn replies(
+    history: &History,
+    mut offset: Offset,
+    isolation: Isolation,
+    bytes: u64,
+) -> Vec<Fetched> {
+    let mut replies = Vec::new();
+    while offset < history.end(isolation) {
+        let fetched = history.fetch(offset, isolation, bytes).await.unwrap();
+        assert!(fetched.next_offset > offset, "a fetch at {offset} made no progress");
+        offset = fetched.next_offset;
+        replies.push(fetched);
+    }
+    replies
+}
+
+pub async fn records(history: &History, from: i64, isolation: Isolation) -> Vec<Record> {
+    let mut results = Vec::new();
+    // One batch at a time, and all at once, must come to the same.
+    for bytes in [1, 8 << 20] {
+        let replies = replies(history, Offset(from), isolation, bytes).await;
+        let all = replies.iter().flat_map(visible).flat_map(|batch| batch.records().unwrap());
+        results.push(
+            all.map(Result::unwrap).filter(|record| record.offset.0 >= from).collect::<Vec<_>>(),
+        );
+    }
+    assert_eq!(results[0], results[1]);
+    results.remove(0)
+}
+
+pub async fn offsets(history: &History, from: i64, isolation: Isolation) -> Vec<i64> {
+    records(history, from, isolation).await.iter().map(|record| record.offset.0).collect()
+}
+
+/// Every archived batch, markers included, without the fillers that bridge holes.
+pub async fn stored(history: &History) -> Vec<Batch> {
+    let replies =
+        replies(history, history.manifest.start_offset, Isolation::ReadUncommitted, 8 << 20).await;
+    let all = replies
+        .into_iter()
+        .flat_map(|fetched| fetched.records)
+        .flat_map(batches)
+        .map(Result::unwrap);
+    all.filter(|batch| batch.header.leader_epoch.0 >= 0).collect()
+}

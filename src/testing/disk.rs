@@ -1,0 +1,168 @@
+//! A filesystem in memory, with inodes, so that links and truncation behave as on a real one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use bytes::Bytes;
+
+use crate::format::{Position, Timestamp};
+use crate::log::{Disk, FileId, ReadAt, Stat};
+use crate::runtime::lock;
+
+/// Where the model broker keeps its log dirs. A write there through `Disk` fails the test.
+pub const BROKER_ROOT: &str = "/kafka";
+
+pub struct Inode {
+    id: FileId,
+    created: Timestamp,
+    pub bytes: Mutex<Vec<u8>>,
+}
+
+#[derive(Default)]
+pub struct Files {
+    /// By directory, then name. `None` is a subdirectory.
+    dirs: BTreeMap<String, BTreeMap<String, Option<Arc<Inode>>>>,
+    inodes: u64,
+    pub clock: Timestamp,
+    pub locks: BTreeSet<PathBuf>,
+    pub links_fail: bool,
+    pub free_space: Option<u64>,
+}
+
+fn split(path: &Path) -> (&str, &str) {
+    path.to_str().unwrap().rsplit_once('/').unwrap()
+}
+
+impl Files {
+    pub fn get(&self, path: &Path) -> io::Result<Arc<Inode>> {
+        let (dir, name) = split(path);
+        self.dirs.get(dir).and_then(|dir| dir.get(name)?.clone()).ok_or(ErrorKind::NotFound.into())
+    }
+
+    fn insert(&mut self, path: &Path, inode: Option<Arc<Inode>>) {
+        let (dir, name) = split(path);
+        if !dir.is_empty() && !self.dirs.contains_key(dir) {
+            self.insert(Path::new(dir), None);
+        }
+        if inode.is_none() {
+            self.dirs.entry(path.to_str().unwrap().to_owned()).or_default();
+        }
+        self.dirs.entry(dir.to_owned()).or_default().insert(name.to_owned(), inode);
+    }
+
+    pub fn write(&mut self, path: &Path, contents: &[u8]) {
+        self.inodes += 1;
+        let bytes = Mutex::new(contents.to_vec());
+        self.insert(
+            path,
+            Some(Arc::new(Inode { id: FileId(self.inodes), created: self.clock, bytes })),
+        );
+    }
+
+    pub fn remove(&mut self, path: &Path) -> io::Result<()> {
+        let (dir, name) = split(path);
+        self.dirs.retain(|other, _| !Path::new(other).starts_with(path));
+        self.dirs
+            .get_mut(dir)
+            .and_then(|dir| dir.remove(name))
+            .map(drop)
+            .ok_or(ErrorKind::NotFound.into())
+    }
+
+    /// Moves a file, or a directory of files.
+    pub fn rename(&mut self, from: &Path, to: &Path) {
+        let (inode, contents) =
+            (self.get(from).ok(), self.dirs.get(from.to_str().unwrap()).cloned());
+        self.remove(from).unwrap();
+        self.insert(to, inode);
+        self.dirs.extend(contents.map(|contents| (to.to_str().unwrap().to_owned(), contents)));
+    }
+
+    pub fn paths(&self, under: &str, suffix: &str) -> Vec<PathBuf> {
+        let dirs = self.dirs.iter().filter(|(dir, _)| dir.starts_with(under));
+        let all =
+            dirs.flat_map(|(dir, names)| names.keys().map(move |name| format!("{dir}/{name}")));
+        all.filter(|path| path.ends_with(suffix)).map(PathBuf::from).collect()
+    }
+}
+
+#[derive(Default)]
+pub struct MemoryDisk(Mutex<Files>);
+
+impl MemoryDisk {
+    pub fn files(&self) -> MutexGuard<'_, Files> {
+        lock(&self.0)
+    }
+
+    fn files_to_change(&self, path: &Path) -> MutexGuard<'_, Files> {
+        assert!(!path.starts_with(BROKER_ROOT), "the sidecar wrote to {}", path.display());
+        self.files()
+    }
+}
+
+impl ReadAt for Inode {
+    fn read_at(&self, position: Position, len: usize) -> io::Result<Bytes> {
+        let bytes = lock(&self.bytes);
+        let rest = bytes.get(position.0 as usize..).unwrap_or_default();
+        Ok(Bytes::copy_from_slice(&rest[..len.min(rest.len())]))
+    }
+
+    fn stat(&self) -> io::Result<Stat> {
+        Ok(Stat { id: self.id, len: lock(&self.bytes).len() as u64, modified: self.created })
+    }
+}
+
+impl Disk for MemoryDisk {
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
+        let files = self.files();
+        Ok(files
+            .dirs
+            .get(dir.to_str().unwrap())
+            .ok_or(ErrorKind::NotFound)?
+            .keys()
+            .cloned()
+            .collect())
+    }
+
+    fn stat(&self, path: &Path) -> io::Result<Stat> {
+        self.files().get(path)?.stat()
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn ReadAt>> {
+        Ok(self.files().get(path)?)
+    }
+
+    fn is_locked(&self, path: &Path) -> io::Result<bool> {
+        Ok(self.files().locks.contains(path))
+    }
+
+    fn free_space(&self, _: &Path) -> io::Result<u64> {
+        Ok(self.files().free_space.unwrap_or(u64::MAX))
+    }
+
+    fn create_dir(&self, dir: &Path) -> io::Result<()> {
+        self.files_to_change(dir).insert(dir, None);
+        Ok(())
+    }
+
+    fn link(&self, original: &Path, link: &Path) -> io::Result<()> {
+        let mut files = self.files_to_change(link);
+        let inode = files.get(original)?;
+        if files.links_fail {
+            return Err(ErrorKind::CrossesDevices.into());
+        }
+        files.insert(link, Some(inode));
+        Ok(())
+    }
+
+    fn replace(&self, path: &Path, contents: &[u8], _: bool) -> io::Result<()> {
+        self.files_to_change(path).write(path, contents);
+        Ok(())
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        self.files_to_change(path).remove(path)
+    }
+}

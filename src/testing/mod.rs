@@ -1,0 +1,147 @@
+//! Models of a disk, a store, a broker's log dir and a consumer, for tests that inject faults.
+
+pub mod batches;
+pub mod broker;
+pub mod consumer;
+pub mod disk;
+#[path = "../../tests/support/minio.rs"]
+#[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
+pub mod minio;
+#[path = "../../tests/support/process.rs"]
+#[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
+pub mod process;
+pub mod store;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::archive::{
+    Archive, Change, PartitionId, SegmentWriter, Sighting, Staged, UploadSettings, Uploads,
+};
+use crate::format::{Batch, Offset, PartitionIndex, Timestamp, TopicId};
+use crate::replay::History;
+use crate::runtime::Ambient;
+
+/// The same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
+pub fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let config = Config { failure_persistence: None, ..Config::default() };
+    match config.rng_seed {
+        RngSeed::Random => Config { rng_seed: RngSeed::Fixed(1), ..config },
+        RngSeed::Fixed(_) => config,
+    }
+}
+
+/// A wall clock that follows tokio's, which tests pause.
+pub fn ambient(since: Instant, seed: u64) -> Ambient {
+    let mut key = [0; 32];
+    key[..8].copy_from_slice(&seed.to_le_bytes());
+    Ambient::new(move || Timestamp(1_800_000_000_000 + since.elapsed().as_millis() as i64), key)
+}
+
+pub fn topic_id(number: u128) -> TopicId {
+    TopicId(uuid::Uuid::from_u128(number))
+}
+
+pub fn orders(index: i32) -> PartitionId {
+    PartitionId {
+        topic: "orders".parse().unwrap(),
+        topic_id: topic_id(1),
+        index: PartitionIndex(index),
+    }
+}
+
+/// Polls a condition for up to an hour of paused time.
+pub async fn until(what: &str, condition: impl AsyncFn() -> bool) {
+    let started = Instant::now();
+    while !condition().await {
+        assert!(started.elapsed() < Duration::from_secs(3600), "gave up waiting until {what}");
+        sleep(Duration::from_millis(100)).await;
+    }
+}
+
+/// A bucket in memory that tests fill directly.
+pub struct Shelf {
+    pub bucket: store::Bucket,
+    pub archive: Archive,
+    uploads: Arc<Uploads>,
+}
+
+impl Shelf {
+    pub fn new() -> Self {
+        Self::with_page_len(256)
+    }
+
+    pub fn with_page_len(page_len: usize) -> Self {
+        let bucket = store::Bucket::default();
+        let archive = bucket.archive().with_page_len(page_len);
+        let disk = Arc::new(disk::MemoryDisk::default());
+        let uploads =
+            Uploads::open(archive.clone(), &UploadSettings::default(), disk, "/uploads".into());
+        Self { bucket, archive, uploads: uploads.unwrap() }
+    }
+
+    pub async fn stage(
+        &self,
+        id: &PartitionId,
+        batches: &[Batch],
+        offsets: std::ops::Range<i64>,
+    ) -> Staged {
+        let partition = self.archive.partition(id.clone());
+        let mut writer = SegmentWriter::new(
+            &partition,
+            &self.uploads,
+            &Default::default(),
+            Offset(offsets.start),
+        );
+        for batch in batches {
+            writer.append(batch).unwrap();
+            writer.flush().await.unwrap();
+        }
+        writer.finish(Offset(offsets.end)).await.unwrap()
+    }
+
+    pub async fn commit(&self, id: &PartitionId, changes: &[Change]) {
+        let partition = self.archive.partition(id.clone());
+        let sighting = Sighting {
+            partition: id.clone(),
+            cluster_id: None,
+            created_at: Timestamp(0),
+            live: true,
+        };
+        self.archive.register(&sighting).await.unwrap();
+        let mut snapshot = partition.load_or_create(Offset::ZERO, "test").await.unwrap();
+        partition.commit(&mut snapshot, changes).await.unwrap();
+    }
+
+    /// Adds one segment that spans these batches.
+    pub async fn add_to(&self, id: &PartitionId, batches: &[Batch]) {
+        let offsets =
+            batches[0].header.base_offset.0..batches[batches.len() - 1].header.next_offset().0;
+        self.commit(id, &[add(self.stage(id, batches, offsets).await)]).await;
+    }
+
+    pub async fn add(&self, batches: &[Batch]) {
+        self.add_to(&orders(0), batches).await;
+    }
+
+    pub async fn gap(&self, offsets: std::ops::Range<i64>) {
+        let offsets = Offset(offsets.start)..Offset(offsets.end);
+        self.commit(&orders(0), &[Change::Gap { offsets, replica: None }]).await;
+    }
+
+    pub async fn trim(&self, before: i64) {
+        self.commit(&orders(0), &[Change::Trim { before: Offset(before) }]).await;
+    }
+
+    /// Read through empty caches.
+    pub async fn history(&self) -> History {
+        History::load(self.bucket.archive().partition(orders(0))).await.unwrap()
+    }
+}
+
+pub fn add(staged: Staged) -> Change {
+    Change::Add { staged: Arc::new(staged), replica: None }
+}

@@ -1,0 +1,17 @@
+//! Kafka's protocol: framing, limits, TLS and SASL.
+
+mod connection;
+mod guard;
+mod listener;
+mod message;
+mod sasl;
+pub mod tls;
+
+pub use connection::{Connection, Frame, SMALL_FRAME, Stream};
+pub use guard::{Trust, decode};
+pub use listener::{Address, Client, Gate, Limits, bind};
+pub use message::{Reply, Request, Versions, encode_request, text, unsupported_api_versions};
+pub use sasl::{Authenticator, Login, Secret, User};
+
+#[cfg(test)]
+mod tests;

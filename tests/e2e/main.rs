@@ -1,0 +1,15 @@
+//! The binary against real Kafka, MinIO and stock clients. Run these with `scripts/test`.
+#![cfg(test)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod cluster;
+mod commands;
+mod limits;
+mod proxy;
+mod proxy_cluster;
+mod replay;
+mod restore;
+mod security;
+mod serve;

@@ -1,0 +1,302 @@
+//! The seam between the archive and one real broker, seen through a bare client.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, Weak};
+
+use kafka_protocol::ResponseError::{KafkaStorageError, OffsetOutOfRange};
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, DeleteTopicsRequest};
+
+use crate::limits::{BUDGETS, weather_a_crowd};
+use crate::support::clients::{COMMITTED, brief, kcat_read};
+use crate::support::frostline::{Frostline, Service};
+use crate::support::kafka::Kafka;
+use crate::support::logs::{batch, offsets_in, write_segment};
+use crate::support::minio::Minio;
+use crate::support::process::{wait_for, wait_until};
+use crate::support::tap::Tap;
+use crate::support::wire::{Client, EARLIEST, LATEST, fetch_request, len, produce_request, text};
+
+/// One broker for the tests that overlap in time. Each has its own topics and its own archive.
+fn broker() -> Arc<Kafka> {
+    static SHARED: Mutex<Weak<Kafka>> = Mutex::new(Weak::new());
+    let mut shared = SHARED.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    let kafka = shared.upgrade().unwrap_or_else(|| Arc::new(Kafka::start(1)));
+    *shared = Arc::downgrade(&kafka);
+    kafka
+}
+
+/// A topic whose partitions each hold offsets `start..end` on the broker, and `archived` in the
+/// bucket, there with records of `bytes`.
+pub fn tiered(
+    kafka: &Kafka,
+    frostline: &Frostline,
+    topic: &str,
+    partitions: i32,
+    archived: (std::ops::Range<i64>, usize),
+    live: std::ops::Range<i64>,
+) {
+    kafka.create_topic(topic, partitions, &[("retention.ms", "-1")]);
+    let (mut client, logs) =
+        (kafka.client(), frostline.path(&format!("logs-{}", kafka.topic_id(topic))));
+    let first = write_segment(&logs.join(format!("{topic}-0")), archived.0, archived.1);
+    for partition in 0..partitions {
+        (0..live.end).for_each(|offset| client.produce(topic, partition, produced(offset)));
+        assert_eq!(client.delete_records(topic, partition, live.start), 0);
+        let dir = logs.join(format!("{topic}-{partition}"));
+        std::fs::create_dir_all(&dir).unwrap();
+        std::fs::write(
+            dir.join("partition.metadata"),
+            format!("version: 0\ntopic_id: {}", kafka.topic_id(topic)),
+        )
+        .unwrap();
+        (partition > 0)
+            .then(|| std::fs::hard_link(&first, dir.join(first.file_name().unwrap())).unwrap());
+    }
+    frostline.import(&logs);
+}
+
+/// The record for `offset` as a producer sends it, with a base offset of zero.
+fn produced(offset: i64) -> Vec<u8> {
+    [&[0; 8], &batch(offset, 20)[8..]].concat()
+}
+
+/// A connection to broker 1's port.
+fn through(proxy: &Service) -> Client {
+    Client::new(proxy.port).metadata(None);
+    Client::new(proxy.port + 2)
+}
+
+#[test]
+fn both_tiers_look_like_one_log() {
+    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    tiered(&kafka, &frostline, "one", 2, (5..25, 20), 20..40);
+    let proxy = frostline.proxy(kafka.port(1), "");
+    let mut client = through(&proxy);
+    let time = |offset: i64| 1_700_000_000_000 + offset;
+    let found = [EARLIEST, LATEST, -3, 0, time(12), time(30), time(99)]
+        .map(|query| client.list_offset("one", 0, query));
+    assert_eq!(found, [5, 40, 39, 5, 12, 30, -1].map(Ok));
+    let cold = client.fetch("one", 0, 7);
+    assert_eq!(
+        (
+            offsets_in(&cold.records)[0],
+            cold.log_start_offset,
+            cold.last_stable_offset,
+            cold.high_watermark
+        ),
+        (7, 5, 40, 40)
+    );
+    let mixed = wait_for("both in one reply", || {
+        Some(client.fetch_all(&fetch_request("one", [(0, 7), (1, 38)]))).filter(|both| {
+            both.iter().all(|answer| len(answer) > 0 && answer.log_start_offset == 5)
+        })
+    });
+    assert_eq!(offsets_in(&mixed[1].records), [38, 39]);
+    assert_eq!(
+        [4, 41].map(|offset| client.fetch("one", 0, offset).error_code),
+        [OffsetOutOfRange.code(); 2]
+    );
+    let as_follower =
+        client.fetch_all(&fetch_request("one", [(0, 7)]).with_replica_id((-2).into()));
+    assert_eq!(as_follower[0].error_code, OffsetOutOfRange.code());
+
+    client.send(&produce_request("one", 0, produced(40)).with_acks(0), 9).unwrap();
+    assert_eq!(offsets_in(&client.fetch("one", 0, 40).records), [40]);
+    client.send(&produce_request("absent", 0, batch(0, 20)).with_acks(0), 9).unwrap();
+    assert!(client.is_closed());
+}
+
+#[test]
+fn row_20_a_stalled_store_delays_no_live_partition_and_readers_share_one_download() {
+    let (kafka, minio) = (broker(), Minio::start());
+    let (mut frostline, (tap, url)) = (Frostline::on(&minio), Tap::start(minio.port));
+    tiered(&kafka, &frostline, "stalled", 2, (0..10, 100_000), 10..12);
+    frostline.set("AWS_ENDPOINT_URL", &url);
+    let proxy = frostline.proxy(kafka.port(1), "[storage]\ntimeout = '10m'");
+    let mut readers: Vec<_> = (0..20).map(|_| through(&proxy)).collect();
+    tap.hold(true);
+    for reader in &mut readers {
+        let answers = reader
+            .fetch_all(&fetch_request("stalled", [(0, 0), (1, 10)]).with_max_wait_ms(600_000));
+        assert_eq!(
+            (answers[0].error_code, len(&answers[0]), offsets_in(&answers[1].records)),
+            (0, 0, vec![10, 11])
+        );
+    }
+    // A live record that arrives while the fetch waits for the store ends the wait.
+    readers[0]
+        .send(&fetch_request("stalled", [(0, 0), (1, 12)]).with_max_wait_ms(600_000), 12)
+        .unwrap();
+    kafka.client().produce("stalled", 1, produced(12));
+    let reply: kafka_protocol::messages::FetchResponse = readers[0].receive(12).unwrap();
+    assert_eq!(offsets_in(&reply.responses[0].partitions[1].records), [12]);
+    tap.hold(false);
+    std::thread::scope(|scope| {
+        for reader in &mut readers {
+            scope.spawn(|| {
+                assert_eq!(
+                    offsets_in(&reader.fetch("stalled", 0, 0).records),
+                    Vec::from_iter(0..10)
+                )
+            });
+        }
+    });
+    assert!(tap.received.load(std::sync::atomic::Ordering::Relaxed) < 1_500_000);
+}
+
+#[test]
+fn a_store_failure_is_retriable_and_never_out_of_range() {
+    let (kafka, mut minio) = (broker(), Minio::start());
+    let frostline = Frostline::on(&minio);
+    tiered(&kafka, &frostline, "outage", 1, (0..10, 20), 10..12);
+    minio.kill();
+    let proxy = frostline.proxy(kafka.port(1), "");
+    let mut client = through(&proxy);
+    assert_eq!(client.fetch("outage", 0, 0).error_code, KafkaStorageError.code());
+    assert_eq!(client.list_offset("outage", 0, EARLIEST), Err(KafkaStorageError.code()));
+    assert_eq!(offsets_in(&client.fetch("outage", 0, 10).records), [10, 11]);
+    minio.resume();
+    wait_until("the archive to be back", || len(&client.fetch("outage", 0, 0)) > 0);
+}
+
+#[test]
+fn row_21_large_batches_take_turns_within_the_memory_budget() {
+    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    tiered(&kafka, &frostline, "large", 50, (0..1, 30 << 20), 1..2);
+    let proxy = frostline.proxy(kafka.port(1), "cache_size = '64MiB'\nfetch_memory = '128MiB'");
+    let request =
+        fetch_request("large", (0..50).map(|partition| (partition, i64::from(partition == 49))));
+    let stalled: Vec<_> = (0..6).map(|_| through(&proxy)).collect();
+    let cold_only = fetch_request("large", [(0, 0)]).with_max_wait_ms(60_000);
+    let _stalled: Vec<_> = stalled
+        .into_iter()
+        .map(|mut client| (client.send(&cold_only, 12).unwrap(), client))
+        .collect();
+    let (mut client, mut served) = (through(&proxy), BTreeSet::new());
+    wait_until("every partition's turn", || {
+        // The client never reorders or advances its partitions, so any fairness is the proxy's.
+        (0..20).any(|_| {
+            let answers = client.fetch_all(&request);
+            assert!(answers.iter().all(|answer| answer.error_code == 0));
+            assert!(answers.iter().filter(|answer| len(answer) > 1 << 20).count() <= 1);
+            served.extend(
+                answers
+                    .iter()
+                    .filter(|answer| len(answer) > 0)
+                    .map(|answer| answer.partition_index),
+            );
+            served.len() == 50
+        })
+    });
+    let peak = proxy.process.peak_mebibytes();
+    println!("peak {peak} MiB");
+    // The cache, the fetch budget, downloads in flight, and the process itself.
+    assert!(peak < 64 + 128 + 64 + 32, "{peak} MiB");
+}
+
+#[test]
+fn row_22_only_the_overlap_of_versions_is_offered() {
+    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    let proxy = frostline.proxy(kafka.port(1), "");
+    let [theirs, ours] = [kafka.port(1), proxy.port].map(|port| {
+        Client::new(port).call(
+            &ApiVersionsRequest::default()
+                .with_client_software_name(text("t"))
+                .with_client_software_version(text("1")),
+            3,
+        )
+    });
+    let mut lowered = 0;
+    for api in &ours.api_keys {
+        let real = theirs.api_keys.iter().find(|real| real.api_key == api.api_key).unwrap();
+        let known = ApiKey::try_from(api.api_key).unwrap().valid_versions();
+        assert!(
+            api.min_version >= real.min_version
+                && api.max_version <= real.max_version.min(known.max),
+            "{api:?}"
+        );
+        lowered += usize::from(api.max_version < real.max_version);
+    }
+    assert!(
+        lowered > 0 && ours.api_keys.iter().all(|api| api.api_key != ApiKey::ShareFetch as i16)
+    );
+    assert_eq!(ours.finalized_features, theirs.finalized_features);
+}
+
+#[test]
+fn row_31_an_offset_in_neither_tier_waits_for_a_bounded_time_and_never_resets() {
+    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    tiered(&kafka, &frostline, "limbo", 1, (0..100, 20), 300..302);
+    let mut patient = frostline.proxy(kafka.port(1), "gap_wait = '1h'");
+    let mut client = through(&patient);
+    assert_eq!(client.fetch("limbo", 0, 150).error_code, KafkaStorageError.code());
+    assert_eq!(client.list_offset("limbo", 0, 1_700_000_000_150), Err(KafkaStorageError.code()));
+    patient.process.wait_for_log("in neither tier");
+
+    let bounded = frostline.proxy(kafka.port(1), "gap_wait = '1s'");
+    let read = kcat_read(bounded.port, "limbo", COMMITTED, "-o 150 -X auto.offset.reset=error");
+    assert_eq!(brief(&read), [300, 301].map(|offset| format!("0 {offset} {offset:020}")));
+
+    let logs = frostline.path(&format!("logs-{}", kafka.topic_id("limbo")));
+    write_segment(&logs.join("limbo-0"), 100..300, 20);
+    frostline.import(&logs);
+    wait_until("the late upload", || {
+        offsets_in(&client.fetch("limbo", 0, 150).records).first() == Some(&150)
+    });
+}
+
+#[test]
+fn row_32_a_recreated_topic_never_gets_the_old_ones_archive() {
+    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    tiered(&kafka, &frostline, "reborn", 1, (0..10, 20), 10..12);
+    let proxy = frostline.proxy(kafka.port(1), "");
+    let mut client = through(&proxy);
+    assert_eq!(offsets_in(&client.fetch("reborn", 0, 0).records).len(), 10);
+    kafka.client().call(
+        &DeleteTopicsRequest::default()
+            .with_topic_names(vec![text("reborn").into()])
+            .with_timeout_ms(60_000),
+        5,
+    );
+    wait_until("the deletion", || kafka.leader("reborn", 0).is_none());
+    tiered(&kafka, &Frostline::on_disk(), "reborn", 1, (0..1, 20), 10..12);
+    assert_eq!(client.fetch("reborn", 0, 0).error_code, OffsetOutOfRange.code());
+    assert_eq!(client.list_offset("reborn", 0, EARLIEST), Ok(10));
+}
+
+#[test]
+fn delete_records_trims_the_archive_only_where_asked_and_only_as_accepted() {
+    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    ["kept", "erased"]
+        .into_iter()
+        .for_each(|topic| tiered(&kafka, &frostline, topic, 1, (0..20, 20), 10..30));
+    let mut proxy =
+        frostline.proxy(kafka.port(1), "[[topics]]\nmatch = 'eras*'\ndelete_records_trims = true");
+    let mut client = through(&proxy);
+    assert_eq!(
+        (client.delete_records("kept", 0, 15), client.list_offset("kept", 0, EARLIEST)),
+        (0, Ok(0))
+    );
+    proxy.process.wait_for_log("delete_records_trims = true");
+    // Refused by the broker, below its start, inside the archive, and past the archive's end.
+    for (before, error, start) in
+        [(99, OffsetOutOfRange.code(), 0), (4, 0, 4), (15, 0, 15), (-1, 0, 30)]
+    {
+        client.fetch("erased", 0, 0);
+        assert_eq!(
+            (client.delete_records("erased", 0, before), client.list_offset("erased", 0, EARLIEST)),
+            (error, Ok(start))
+        );
+        assert_eq!(frostline.listed("erased", "start_offset"), [start]);
+        assert_eq!(client.fetch("erased", 0, start - 1).error_code, OffsetOutOfRange.code());
+    }
+}
+
+#[test]
+fn a_thousand_bad_connections_leave_a_good_consumer_of_the_proxy_unharmed() {
+    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    tiered(&kafka, &frostline, "orders", 1, (0..300, 100_000), 300..310);
+    let proxy = frostline.proxy(kafka.port(1), BUDGETS);
+    drop(through(&proxy));
+    weather_a_crowd(&proxy, proxy.port + 2, 310);
+}

@@ -1,0 +1,132 @@
+//! The `frostline` binary, run as a user runs it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::minio::{Minio, http_get};
+use super::process::{Process, free_ports, wait_until};
+
+pub struct Frostline {
+    pub dir: TempDir,
+    pub store: String,
+    pub variables: Vec<(String, String)>,
+}
+
+pub struct Ran {
+    pub code: i32,
+    pub out: String,
+    pub err: String,
+}
+
+pub struct Service {
+    pub process: Process,
+    /// Metrics are on the port before it.
+    pub port: u16,
+}
+
+impl Service {
+    /// The sum of the series that start with `name`.
+    pub fn metric(&self, name: &str) -> f64 {
+        let page = http_get(self.port - 1, "/metrics").unwrap();
+        let series = page.lines().filter(|line| line.starts_with(name));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+}
+
+impl Frostline {
+    pub fn on_disk() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        Self { store: format!("file://{}/store", dir.path().display()), dir, variables: Vec::new() }
+    }
+
+    pub fn on(minio: &Minio) -> Self {
+        Self { store: minio.url("kafka"), variables: minio.variables(), ..Self::on_disk() }
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.variables.retain(|(other, _)| other != name);
+        self.variables.push((name.to_owned(), value.to_owned()));
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Arguments are split at spaces. No variable of the test's own environment reaches it.
+    pub fn spawn(&self, arguments: &str, config: &str) -> Process {
+        let file = self.path(&format!("{:x}.toml", rand::random::<u64>()));
+        std::fs::write(&file, config).unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_frostline"));
+        command.current_dir(&self.dir).env_clear().envs(self.variables.clone());
+        Process::spawn(
+            command.args(arguments.split(' ')).args(["--store", &self.store, "--config"]).arg(file),
+        )
+    }
+
+    pub fn run_with(&self, arguments: &str, config: &str) -> Ran {
+        let mut process = self.spawn(arguments, config);
+        Ran { code: process.wait().code().unwrap(), out: process.stdout(), err: process.stderr() }
+    }
+
+    pub fn run(&self, arguments: &str) -> Ran {
+        self.run_with(arguments, "")
+    }
+
+    #[track_caller]
+    pub fn ok(&self, arguments: &str) -> String {
+        self.spawn(arguments, "").finish()
+    }
+
+    pub fn import(&self, log_dir: &Path) -> String {
+        self.ok(&format!(
+            "offload --log-dir {} --once --tail --assume-committed",
+            log_dir.display()
+        ))
+    }
+
+    /// `offload` holds further keys for that table.
+    pub fn sidecar(&self, log_dir: &Path, offload: &str) -> Service {
+        let (admin, name) = (free_ports(1), log_dir.file_name().unwrap().display());
+        let arguments = format!(
+            "offload --log-dir {} --data-dir sidecar-{name} --admin 127.0.0.1:{admin}",
+            log_dir.display()
+        );
+        let mut process =
+            self.spawn(&arguments, &format!("[offload]\nmin_free_space = 0\n{offload}"));
+        process.wait_for_log("offloading");
+        Service { process, port: admin + 1 }
+    }
+
+    /// `serve` holds further keys for that table.
+    pub fn serve(&self, serve: &str) -> Service {
+        self.serve_on(free_ports(8) + 1, serve)
+    }
+
+    pub fn proxy(&self, broker: u16, serve: &str) -> Service {
+        self.serve(&format!("upstream = ['127.0.0.1:{broker}']\nbroker_ids = [1]\n{serve}"))
+    }
+
+    pub fn serve_on(&self, port: u16, serve: &str) -> Service {
+        let arguments = format!("serve --listen 127.0.0.1:{port} --admin 127.0.0.1:{}", port - 1);
+        let mut process =
+            self.spawn(&arguments, &format!("[logging]\nlevel = 'debug'\n[serve]\n{serve}"));
+        process.wait_for_log("listening");
+        Service { process, port }
+    }
+
+    /// One field of `ls --json` for each partition of a topic.
+    pub fn listed(&self, topic: &str, field: &str) -> Vec<Value> {
+        let rows: Vec<Value> = serde_json::from_str(&self.run("ls --json").out).unwrap_or_default();
+        rows.iter().filter(|row| row["topic"] == topic).map(|row| row[field].clone()).collect()
+    }
+
+    #[track_caller]
+    pub fn wait_for_archive(&self, topic: &str, ends: &[i64]) {
+        wait_until(&format!("the archive to reach {ends:?}"), || {
+            self.listed(topic, "next_offset") == ends
+        });
+    }
+}

@@ -1,0 +1,175 @@
+//! Stock Apache Kafka brokers in KRaft mode, and its own tools.
+
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use kafka_protocol::messages::CreateTopicsRequest;
+use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use tempfile::TempDir;
+
+use super::process::{Process, free_ports, wait_for, wait_until};
+use super::wire::{Client, LATEST, text};
+
+pub fn java(class: &str) -> Command {
+    let tools = std::env::var_os("FROSTLINE_TOOLS")
+        .map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join(".cache"), PathBuf::from);
+    assert!(
+        tools.join("kafka/classes").is_dir(),
+        "Kafka is not installed; run the tests with scripts/test"
+    );
+    let mut command = Command::new("java");
+    // These start faster, and leave the cores to the processes under test.
+    command.args(["-Xmx768m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]);
+    command.args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp"]);
+    command.arg(format!("{0}/kafka/classes:{0}/kafka/libs/*", tools.display())).arg(class);
+    command
+}
+
+/// Runs one of Kafka's tools. Arguments are split at spaces.
+#[track_caller]
+pub fn tool(class: &str, arguments: &str) -> String {
+    Process::spawn(java(&format!("org.apache.kafka.tools.{class}")).args(arguments.split(' ')))
+        .finish()
+}
+
+pub struct Kafka {
+    dir: TempDir,
+    first_port: u16,
+    brokers: Vec<Option<Process>>,
+}
+
+impl Kafka {
+    pub fn start(brokers: usize) -> Self {
+        Self::start_with(brokers, |_| String::new())
+    }
+
+    /// `settings` is given a spare port, and overrides the rest.
+    pub fn start_with(brokers: usize, settings: impl Fn(u16) -> String) -> Self {
+        let first_port = free_ports(3 * brokers as u16);
+        let mut kafka = Self {
+            dir: tempfile::tempdir().unwrap(),
+            first_port,
+            brokers: (0..brokers).map(|_| None).collect(),
+        };
+        let voters: Vec<_> =
+            kafka.ids().map(|id| format!("{id}@127.0.0.1:{}", kafka.port(id) + 1)).collect();
+        let formats = kafka.ids().map(|id| {
+            let (port, log_dir) = (kafka.port(id), kafka.log_dir(id));
+            let config = format!(
+                "process.roles=broker,controller\nnode.id={id}\ncontroller.quorum.voters={}\n\
+                 listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{}\n\
+                 listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL\n\
+                 controller.listener.names=CONTROLLER\nlog.dirs={}\n\
+                 offsets.topic.replication.factor={brokers}\noffsets.topic.num.partitions=1\n\
+                 transaction.state.log.replication.factor={brokers}\ntransaction.state.log.min.isr=1\n\
+                 transaction.state.log.num.partitions=1\ngroup.initial.rebalance.delay.ms=0\n\
+                 log.initial.task.delay.ms=100\nlog.retention.check.interval.ms=500\n\
+                 log.segment.delete.delay.ms=1000\nlog.cleaner.dedupe.buffer.size=2097152\n\
+                 replica.high.watermark.checkpoint.interval.ms=200\nauto.leader.rebalance.enable=false\n\
+                 auto.create.topics.enable=false\n{}\n",
+                voters.join(","),
+                port + 1,
+                log_dir.display(),
+                settings(port + 2),
+            );
+            std::fs::write(kafka.config(id), config).unwrap();
+            Process::spawn(java("kafka.tools.StorageTool").args(["format", "-t", "ZnJvc3RsaW5lLXRlc3RzIQ", "-c"]).arg(kafka.config(id)))
+        });
+        formats.collect::<Vec<_>>().into_iter().for_each(|format| drop(format.finish()));
+        kafka.ids().for_each(|id| kafka.launch(id));
+        kafka.ids().for_each(|id| kafka.wait_for_broker(id));
+        kafka
+    }
+
+    pub fn ids(&self) -> std::ops::RangeInclusive<i32> {
+        1..=self.brokers.len() as i32
+    }
+
+    pub fn port(&self, id: i32) -> u16 {
+        self.first_port + 3 * (id as u16 - 1)
+    }
+
+    pub fn log_dir(&self, id: i32) -> PathBuf {
+        self.dir.path().join(format!("broker-{id}"))
+    }
+
+    fn config(&self, id: i32) -> PathBuf {
+        self.log_dir(id).with_extension("properties")
+    }
+
+    fn launch(&mut self, id: i32) {
+        self.brokers[id as usize - 1] =
+            Some(Process::spawn(java("kafka.Kafka").arg(self.config(id))));
+    }
+
+    fn wait_for_broker(&mut self, id: i32) {
+        let (port, count) = (self.port(id), self.brokers.len());
+        let broker = self.brokers[id as usize - 1].as_mut().unwrap();
+        broker.wait_while_alive("the broker to listen", |_| {
+            TcpStream::connect(("127.0.0.1", port)).is_ok()
+        });
+        wait_until("every broker to join", || {
+            Client::new(port).metadata(None).brokers.len() == count
+        });
+    }
+
+    pub fn restart(&mut self, id: i32) {
+        self.launch(id);
+        self.wait_for_broker(id);
+    }
+
+    pub fn kill(&mut self, id: i32) {
+        self.brokers[id as usize - 1] = None;
+    }
+
+    pub fn stop(&mut self, id: i32) {
+        self.brokers[id as usize - 1].take().unwrap().terminate();
+    }
+
+    pub fn client(&self) -> Client {
+        Client::new(
+            self.port(self.ids().find(|&id| self.brokers[id as usize - 1].is_some()).unwrap()),
+        )
+    }
+
+    pub fn leader(&self, topic: &str, partition: i32) -> Option<i32> {
+        let found = self.client().metadata(Some(topic)).topics.remove(0).partitions;
+        let leader = found.iter().find(|found| found.partition_index == partition)?.leader_id.0;
+        (leader > 0 && self.brokers[leader as usize - 1].is_some()).then_some(leader)
+    }
+
+    /// Segments are 1 MiB, the least that Kafka allows, unless `configs` says otherwise.
+    pub fn create_topic(&self, name: &str, partitions: i32, configs: &[(&str, &str)]) {
+        let all: std::collections::BTreeMap<_, _> =
+            [("segment.bytes", "1048576")].iter().chain(configs).copied().collect();
+        let configs = all.iter().map(|(name, value)| {
+            CreatableTopicConfig::default().with_name(text(name)).with_value(Some(text(value)))
+        });
+        let topic = CreatableTopic::default()
+            .with_name(text(name).into())
+            .with_num_partitions(partitions)
+            .with_replication_factor(self.brokers.len() as i16)
+            .with_configs(configs.collect());
+        let request =
+            CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(60_000);
+        assert_eq!(self.client().call(&request, 7).topics[0].error_code, 0);
+        self.offsets(name, partitions, LATEST);
+    }
+
+    /// Asks each partition's leader, once it has one.
+    pub fn offsets(&self, topic: &str, partitions: i32, query: i64) -> Vec<i64> {
+        let ask = |partition| {
+            Client::new(self.port(self.leader(topic, partition)?))
+                .list_offset(topic, partition, query)
+                .ok()
+        };
+        (0..partitions).map(|partition| wait_for("a leader", || ask(partition))).collect()
+    }
+
+    pub fn topic_id(&self, topic: &str) -> String {
+        let metadata =
+            std::fs::read_to_string(self.log_dir(1).join(format!("{topic}-0/partition.metadata")));
+        metadata.unwrap().rsplit(' ').next().unwrap().trim().to_owned()
+    }
+}

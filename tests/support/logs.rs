@@ -1,0 +1,62 @@
+//! Log dirs without a broker, written by the protocol crate's encoder and not by our own.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use kafka_protocol::records::{
+    Compression, Record, RecordBatchDecoder, RecordBatchEncoder, RecordEncodeOptions, TimestampType,
+};
+
+/// One record whose value is its offset in 20 digits, padded to `bytes`.
+pub fn batch(offset: i64, bytes: usize) -> Vec<u8> {
+    let mut value = vec![b'.'; bytes.max(20)];
+    value[..20].copy_from_slice(format!("{offset:020}").as_bytes());
+    let record = Record {
+        transactional: false,
+        control: false,
+        delete_horizon: false,
+        partition_leader_epoch: 0,
+        producer_id: -1,
+        producer_epoch: -1,
+        timestamp_type: TimestampType::Creation,
+        offset,
+        sequence: -1,
+        timestamp: 1_700_000_000_000 + offset,
+        key: None,
+        value: Some(value.into()),
+        headers: Default::default(),
+    };
+    let mut out = Vec::new();
+    RecordBatchEncoder::encode(
+        &mut out,
+        [&record],
+        &RecordEncodeOptions { version: 2, compression: Compression::None },
+    )
+    .unwrap();
+    out
+}
+
+pub fn offsets_in(records: &Option<Bytes>) -> Vec<i64> {
+    let sets = RecordBatchDecoder::decode_all(&mut records.clone().unwrap_or_default()).unwrap();
+    sets.iter().flat_map(|set| &set.records).map(|record| record.offset).collect()
+}
+
+pub fn write_segment(partition_dir: &Path, offsets: std::ops::Range<i64>, bytes: usize) -> PathBuf {
+    std::fs::create_dir_all(partition_dir).unwrap();
+    let path = partition_dir.join(format!("{:020}.log", offsets.start));
+    let mut file = std::fs::File::create(&path).unwrap();
+    offsets.for_each(|offset| file.write_all(&batch(offset, bytes)).unwrap());
+    path
+}
+
+/// Every file below `dir` with this extension, sorted.
+pub fn files(dir: &Path, extension: &str) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    let mut found: Vec<_> = entries
+        .flat_map(|path| if path.is_dir() { files(&path, extension) } else { vec![path] })
+        .collect();
+    found.retain(|path| path.extension().is_some_and(|other| other == extension));
+    found.sort();
+    found
+}

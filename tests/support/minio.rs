@@ -1,0 +1,108 @@
+//! A MinIO server on loopback: the program on PATH, or else a container.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+
+use tempfile::TempDir;
+use testcontainers::core::IntoContainerPort;
+use testcontainers::runners::SyncRunner;
+use testcontainers::{Container, GenericImage, ImageExt};
+
+use super::process::{Process, free_ports, wait_until};
+
+const USER: &str = "frostline-test";
+const PASSWORD: &str = "frostline-test-secret";
+
+pub struct Minio {
+    process: Option<Process>,
+    container: Option<Container<GenericImage>>,
+    dir: TempDir,
+    pub port: u16,
+}
+
+impl Minio {
+    pub fn start() -> Self {
+        let (dir, port) = (tempfile::tempdir().unwrap(), free_ports(2));
+        // On a single drive, a directory is a bucket.
+        std::fs::create_dir_all(dir.path().join("data/archive")).unwrap();
+        let installed = Command::new("minio").arg("--version").output().is_ok();
+        let mut minio =
+            Self { process: None, container: (!installed).then(|| container(port)), dir, port };
+        minio.resume();
+        minio
+    }
+
+    pub fn kill(&mut self) {
+        self.process = None;
+        if let Some(container) = &self.container {
+            container.stop_with_timeout(Some(0)).unwrap();
+        }
+    }
+
+    pub fn resume(&mut self) {
+        match &self.container {
+            Some(container) if container.is_running().unwrap() => {}
+            Some(container) => container.start().unwrap(),
+            None => {
+                let mut command = Command::new("minio");
+                command
+                    .arg("server")
+                    .arg(self.dir.path().join("data"))
+                    .arg("--certs-dir")
+                    .arg(self.dir.path());
+                command.args(["--address", &format!("127.0.0.1:{}", self.port)]);
+                command.args(["--console-address", &format!("127.0.0.1:{}", self.port + 1)]);
+                command.envs([("MINIO_ROOT_USER", USER), ("MINIO_ROOT_PASSWORD", PASSWORD)]);
+                self.process = Some(Process::spawn(
+                    command.envs([("MINIO_BROWSER", "off"), ("MINIO_UPDATE", "off")]),
+                ));
+            }
+        }
+        // An anonymous request is denied only once the server is fully up.
+        wait_until("MinIO", || {
+            http_get(self.port, "/archive/x").is_some_and(|reply| reply.contains("AccessDenied"))
+        });
+    }
+
+    pub fn url(&self, prefix: &str) -> String {
+        format!("s3://archive/{prefix}")
+    }
+
+    pub fn variables(&self) -> Vec<(String, String)> {
+        let endpoint = format!("http://127.0.0.1:{}", self.port);
+        let all = [
+            ("AWS_ENDPOINT_URL", endpoint.as_str()),
+            ("AWS_ALLOW_HTTP", "true"),
+            ("AWS_REGION", "us-east-1"),
+            ("AWS_ACCESS_KEY_ID", USER),
+            ("AWS_SECRET_ACCESS_KEY", PASSWORD),
+        ];
+        all.map(|(name, value)| (name.to_owned(), value.to_owned())).into()
+    }
+}
+
+fn container(port: u16) -> Container<GenericImage> {
+    GenericImage::new("minio/minio", "RELEASE.2025-01-20T14-49-07Z")
+        .with_entrypoint("sh")
+        .with_cmd(["-c", "mkdir -p /data/archive && exec minio server /data"])
+        .with_env_var("MINIO_ROOT_USER", USER)
+        .with_env_var("MINIO_ROOT_PASSWORD", PASSWORD)
+        .with_mapped_port(port, 9000.tcp())
+        .with_host_config_modifier(|config| {
+            let bindings = config
+                .port_bindings
+                .iter_mut()
+                .flatten()
+                .flat_map(|(_, all)| all.iter_mut().flatten());
+            bindings.for_each(|binding| binding.host_ip = Some("127.0.0.1".into()));
+        })
+        .start()
+        .expect("there is no minio on PATH and no Docker engine; scripts/test installs MinIO")
+}
+
+pub fn http_get(port: u16, path: &str) -> Option<String> {
+    let (mut socket, mut reply) = (TcpStream::connect(("127.0.0.1", port)).ok()?, String::new());
+    write!(socket, "GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port}\r\n\r\n").ok()?;
+    socket.read_to_string(&mut reply).ok().map(|_| reply)
+}
