@@ -87,7 +87,8 @@ impl Pass<'_> {
     /// Kafka trims a closed segment, so zeros before its end are damage and not padding.
     fn may_end_early(&self, reached: Position, writer: &SegmentWriter) -> bool {
         let whole = self.offer.closed && reached.0 == self.offer.len;
-        whole && self.view.settled && (self.view.compacted || writer.has_holes())
+        let current = self.view.settled && !self.manifest.outranks(self.view.rank());
+        whole && current && (self.view.compacted || writer.has_holes())
     }
 
     fn reader(&self, file: &Arc<dyn ReadAt>, resume: Option<Position>) -> BatchReader {
@@ -181,7 +182,7 @@ impl Pass<'_> {
             before >= self.manifest.start_offset && self.manifest.gap_at(before).is_none();
         (batch.header.base_offset > before || !follows_segment)
             && self.view.vouches_for(self.offer, &batch.header)
-            && self.manifest.admits(self.view.rank(), epoch, &offsets)
+            && self.manifest.admits(self.view.rank_at(self.offsets.start), epoch, &offsets)
             && writer.epochs().fits(epoch, &offsets)
     }
 }

@@ -111,6 +111,11 @@ impl Pins {
         self.dir.join(format!("{:020}-{}.log", key.base, key.id.0))
     }
 
+    /// After an election, the cleaned tail of a deleted file may be a hole in another history.
+    pub fn forget_closings(&mut self) {
+        self.files.values_mut().for_each(|file| file.closed = false);
+    }
+
     /// Takes in a listing of the partition's directory.
     pub fn track(&mut self, listed: &[SegmentFile]) {
         let key_of = |file: &SegmentFile| FileKey { base: file.base, id: file.stat.id };

@@ -77,6 +77,11 @@ impl View {
         self.known.history.latest()
     }
 
+    /// Its rank as a source for `offset`. Below its history it has no say against the lineage.
+    pub fn rank_at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        self.known.history.epoch_at(offset).and(self.rank())
+    }
+
     /// Where a new archive starts. What expired before the sidecar's first look is no gap.
     pub fn first_offset(&self) -> Offset {
         let traceable =

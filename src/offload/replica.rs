@@ -140,6 +140,9 @@ impl Replica {
                 rewrites_after: self.log_dir.watermarks()?.rewrites,
                 now: self.context.archive.ambient.now(),
             };
+            if seen.epochs.latest() != state.trust.seen_epochs.latest() {
+                state.pins.forget_closings();
+            }
             state.trust.observe(&seen, settings.max_lag / 16);
             // Epochs are dropped only below the log start, which truncation cannot reach.
             log_start = identity.epochs.start();

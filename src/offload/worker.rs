@@ -294,7 +294,8 @@ impl Worker {
                 self.resume = resume.map(|position| (offer.key, position));
                 staged.segment.undecided =
                     blocking(|| self.orphaned_transactions(manifest, &staged))?;
-                self.pending.push(Change::Add { staged: Arc::new(staged), replica: view.rank() });
+                let rank = view.rank_at(staged.segment.offsets.start);
+                self.pending.push(Change::Add { staged: Arc::new(staged), replica: rank });
             }
             Passed::Barren { mut offsets, damage } => {
                 if let Some(error) = damage {

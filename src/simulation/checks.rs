@@ -65,7 +65,8 @@ impl Checker {
                 let known = held.contains(&offset) || manifest.gap_at(offset).is_some();
                 assert!(
                     known || cluster.cleaned.contains(&(topic_id, offset)),
-                    "offset {offset} is silently lost"
+                    "offset {offset} is silently lost in {manifest:?} ({:?})",
+                    self.weather
                 );
             }
             self.check_isolation(&history, &served).await;
