@@ -44,6 +44,13 @@ fn decodes(request: &Request) -> bool {
         ApiKey::OffsetForLeaderEpoch => {
             request.body::<kafka::OffsetForLeaderEpochRequest>().is_ok()
         }
+        ApiKey::FindCoordinator => request.body::<kafka::FindCoordinatorRequest>().is_ok(),
+        ApiKey::JoinGroup => request.body::<kafka::JoinGroupRequest>().is_ok(),
+        ApiKey::SyncGroup => request.body::<kafka::SyncGroupRequest>().is_ok(),
+        ApiKey::OffsetCommit => request.body::<kafka::OffsetCommitRequest>().is_ok(),
+        ApiKey::OffsetFetch => request.body::<kafka::OffsetFetchRequest>().is_ok(),
+        ApiKey::CreateTopics => request.body::<kafka::CreateTopicsRequest>().is_ok(),
+        ApiKey::DescribeConfigs => request.body::<kafka::DescribeConfigsRequest>().is_ok(),
         ApiKey::SaslHandshake => request.body::<kafka::SaslHandshakeRequest>().is_ok(),
         ApiKey::SaslAuthenticate => {
             request.body::<kafka::SaslAuthenticateRequest>().is_ok_and(|body| {

@@ -1,10 +1,29 @@
 //! Tiered storage for a stock Apache Kafka cluster. See the README for the commands.
+//!
+//! The library is its local log engine, which keeps one partition in Kafka's on-disk format:
+//!
+//! ```
+//! use frostline::{Log, LogConfig, Offset, Record, Timestamp};
+//!
+//! # let dir = tempfile::tempdir().unwrap();
+//! let log = Log::open(dir.path(), LogConfig::parse([("cleanup.policy", "compact")])?)?;
+//! let now = Timestamp::from(std::time::SystemTime::now());
+//! let (key, value) = (Some("user-1".into()), Some("Ada".into()));
+//! let record = Record { offset: Offset::ZERO, timestamp: now, key, value, headers: Vec::new() };
+//! let offsets = log.append(&[record.clone()], now)?;
+//! log.flush()?;
+//! assert_eq!(log.read(offsets.start, 1 << 20)?, [record]);
+//! log.maintain(now)?; // now and then: rolls, applies retention and compacts
+//! # Ok::<(), frostline::Error>(())
+//! ```
 
 // Each room imports only those above it.
 mod error;
 mod format;
 mod globs;
 mod runtime;
+
+mod cleanup;
 
 mod log;
 
@@ -17,6 +36,9 @@ mod offload;
 
 mod wire;
 
+mod embedded;
+mod groups;
+
 mod broker;
 
 mod relay;
@@ -26,6 +48,10 @@ mod config;
 
 #[doc(hidden)]
 pub mod cli;
+
+pub use error::{Error, ErrorKind, Result};
+pub use format::{Offset, Record, Timestamp};
+pub use log::{Log, LogConfig};
 
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]

@@ -35,6 +35,11 @@ impl<'a> Access<'a> {
         matches!(self, Self::Anyone) || self.user().is_some_and(|user| user.read.matches(topic))
     }
 
+    /// A producer needs a topic's metadata too.
+    pub fn may_see(&self, topic: &str) -> bool {
+        self.may_read(topic) || self.may_write(topic)
+    }
+
     pub fn may_write(&self, topic: &str) -> bool {
         matches!(self, Self::Anyone) || self.user().is_some_and(|user| user.write.matches(topic))
     }

@@ -19,7 +19,7 @@ use crate::replay::{Catalog, Fetched, History, Isolation, Limit, Located};
 use crate::runtime::{Budget, Lease, Throttle, lock};
 
 /// As a broker's `fetch.max.bytes`.
-const MAX_FETCH_BYTES: u64 = 55 << 20;
+pub const MAX_FETCH_BYTES: u64 = 55 << 20;
 /// How long records that are ready wait for other partitions' downloads.
 const LINGER: Duration = Duration::from_millis(20);
 
@@ -44,7 +44,7 @@ pub struct ReadSettings {
 pub struct Archived {
     pub catalog: Catalog,
     settings: ReadSettings,
-    memory: Budget,
+    pub(super) memory: Budget,
     /// The part of `memory` that may wait for the store. The rest is kept for live fetches.
     cold_share: Budget,
     quotas: moka::sync::Cache<String, Arc<Throttle>>,

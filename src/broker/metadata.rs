@@ -1,4 +1,4 @@
-//! Metadata: one node that leads every partition in the bucket.
+//! Metadata: one node that leads every partition.
 
 use std::collections::HashSet;
 
@@ -16,12 +16,12 @@ use crate::error::Result;
 use crate::format::{LeaderEpoch, TopicId};
 use crate::wire::{Reply, Request, text};
 
-const NODE: BrokerId = BrokerId(0);
+pub const NODE: BrokerId = BrokerId(0);
 const PARALLEL_LOADS: usize = 32;
 
 impl Session<'_> {
     pub(super) async fn metadata(&self, request: &Request) -> Result<Reply> {
-        let asked = request.body::<MetadataRequest>()?.topics;
+        let MetadataRequest { topics: asked, allow_auto_topic_creation, .. } = request.body()?;
         let mut topics = Vec::new();
         // In version 0 an empty list asks for everything.
         match asked.filter(|asked| request.version > 0 || !asked.is_empty()) {
@@ -29,19 +29,26 @@ impl Session<'_> {
                 let mut seen = HashSet::new();
                 asked.retain(|topic| seen.insert((topic.name.clone(), topic.topic_id)));
                 for topic in &asked {
+                    if let Some(name) = topic.name.as_ref().filter(|_| allow_auto_topic_creation) {
+                        self.auto_create(name);
+                    }
                     topics.push(self.describe_asked(topic).await);
                 }
             }
             // If the listing fails the connection closes, since there is no field for that error.
             None => {
-                for topic in self.broker.archived.catalog.topics().await?.iter() {
-                    if self.access.may_read(topic.name.as_str()) {
+                let all = match &self.broker.embedded {
+                    Some(embedded) => embedded.topics().into(),
+                    None => self.broker.archived.catalog.topics().await?,
+                };
+                for topic in all.iter() {
+                    if self.access.may_see(topic.name.as_str()) {
                         topics.push(self.describe(topic).await);
                     }
                 }
             }
         }
-        let address = self.broker.advertise.clone().unwrap_or(self.local.into());
+        let address = self.address();
         let node = MetadataResponseBroker::default()
             .with_node_id(NODE)
             .with_host(text(address.host))
@@ -54,12 +61,32 @@ impl Session<'_> {
         request.reply(&response)
     }
 
+    fn auto_create(&self, name: &str) {
+        let embedded = self
+            .broker
+            .embedded
+            .as_ref()
+            .filter(|log| log.settings.auto_create_topics && log.topic(name).is_none());
+        if let (Some(embedded), Ok(name), true) =
+            (embedded, name.parse(), self.access.may_write(name))
+            && let Err(error) = crate::runtime::blocking(|| {
+                embedded.create(&name, embedded.settings.partitions, Default::default())
+            })
+        {
+            tracing::warn!(topic = %name, %error, "cannot create a topic");
+        }
+    }
+
     async fn describe_asked(&self, asked: &MetadataRequestTopic) -> MetadataResponseTopic {
         let named = match &asked.name {
             Some(name) if asked.topic_id.is_nil() => Named::Name(name),
             _ => Named::Id(TopicId(asked.topic_id)),
         };
-        let error = match (self.topic(named, self.broker.archived.catalog.recent()).await, named) {
+        let error = match (
+            self.topic_if(named, self.broker.archived.catalog.recent(), super::Access::may_see)
+                .await,
+            named,
+        ) {
             (Ok(topic), Named::Id(_)) => return self.describe(&topic).await,
             (Ok(topic), _) => return self.describe(&topic).await.with_name(asked.name.clone()),
             (Err(ResponseError::KafkaStorageError), _) => ResponseError::LeaderNotAvailable,
@@ -83,11 +110,16 @@ impl Session<'_> {
     async fn describe_partition(&self, id: PartitionId) -> MetadataResponsePartition {
         // An unreadable manifest is reported by the fetch, for that partition alone.
         let catalog = &self.broker.archived.catalog;
-        let history = catalog.history(&id, catalog.recent()).await;
+        let epoch = match self.local(&id, LeaderEpoch::NONE) {
+            Ok(None) => {
+                catalog.history(&id, catalog.recent()).await.ok().map(|h| h.manifest.leader_epoch)
+            }
+            local => local.ok().flatten().map(|local| local.leader_epoch()),
+        };
         MetadataResponsePartition::default()
             .with_partition_index(id.index.0)
             .with_leader_id(NODE)
-            .with_leader_epoch(history.map_or(LeaderEpoch::NONE, |h| h.manifest.leader_epoch).0)
+            .with_leader_epoch(epoch.unwrap_or(LeaderEpoch::NONE).0)
             .with_replica_nodes(vec![NODE])
             .with_isr_nodes(vec![NODE])
     }

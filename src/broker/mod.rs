@@ -1,11 +1,14 @@
-//! Answers as a read-only, one-node Kafka cluster over the bucket.
+//! Answers as a one-node Kafka cluster: over the bucket alone, or with the embedded log in front.
 
 mod access;
 mod archived;
 mod fetch;
+mod groups;
+mod local;
 mod metadata;
 mod offsets;
 mod produce;
+mod topics;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -21,16 +24,25 @@ pub use fetch::{fill, isolation, wait_of};
 pub use offsets::{EARLIEST, LATEST, MAX_TIMESTAMP, find, with_found};
 
 use crate::archive::{Freshness, PartitionId, Topic};
+use crate::embedded::Embedded;
 use crate::error::{Error, Result};
 use crate::format::{LeaderEpoch, PartitionIndex, TopicId};
+use crate::groups::Groups;
 use crate::replay::History;
 use crate::wire::{
     Address, Authenticator, Client, Gate, Reply, Request, SMALL_FRAME, Versions,
     unsupported_api_versions,
 };
 
-const VERSIONS: Versions = Versions(&[
-    // Refused, but librdkafka reads modern batches only from a broker that offers it.
+/// The first six need the embedded log.
+const APIS: &[(ApiKey, i16, i16)] = &[
+    (ApiKey::CreateTopics, 2, 4),
+    (ApiKey::DeleteTopics, 1, 5),
+    (ApiKey::DeleteRecords, 0, 2),
+    (ApiKey::DescribeConfigs, 1, 4),
+    (ApiKey::CreatePartitions, 0, 3),
+    (ApiKey::IncrementalAlterConfigs, 0, 1),
+    // Offered even where it is refused, or librdkafka would not read modern batches.
     (ApiKey::Produce, 3, 12),
     (ApiKey::Fetch, 4, 18),
     (ApiKey::ListOffsets, 1, 7),
@@ -41,10 +53,22 @@ const VERSIONS: Versions = Versions(&[
     (ApiKey::InitProducerId, 0, 5),
     (ApiKey::OffsetForLeaderEpoch, 2, 4),
     (ApiKey::SaslAuthenticate, 0, 2),
-]);
+    (ApiKey::FindCoordinator, 0, 3),
+    (ApiKey::JoinGroup, 0, 6),
+    (ApiKey::SyncGroup, 0, 4),
+    (ApiKey::Heartbeat, 0, 4),
+    (ApiKey::LeaveGroup, 0, 4),
+    (ApiKey::OffsetCommit, 2, 8),
+    (ApiKey::OffsetFetch, 1, 7),
+    (ApiKey::DescribeGroups, 0, 5),
+    (ApiKey::ListGroups, 0, 4),
+    (ApiKey::DeleteGroups, 0, 2),
+];
 
 pub struct Broker {
     pub archived: Archived,
+    pub embedded: Option<Arc<Embedded>>,
+    pub groups: Arc<Groups>,
     /// `None` lets anyone read everything.
     pub authenticator: Option<Authenticator>,
     /// By default, the address that each client connected to.
@@ -56,6 +80,7 @@ struct Session<'a> {
     access: Access<'a>,
     reader: Reader,
     local: SocketAddr,
+    peer: SocketAddr,
 }
 
 /// A topic as a request names it.
@@ -67,18 +92,19 @@ enum Named<'a> {
 
 impl Broker {
     pub async fn serve(self, gate: Arc<Gate>, listener: TcpListener) {
-        let broker = Arc::new(self);
+        let (groups, broker) = (self.groups.clone(), Arc::new(self));
         let converse = move |client| {
             let broker = broker.clone();
             async move { broker.converse(client).await }
         };
-        gate.accept(listener, converse).await;
+        tokio::join!(gate.accept(listener, converse), groups.tend());
     }
 
     async fn converse(&self, mut client: Client) -> Result<()> {
         let access = Access::new(self.authenticator.as_ref());
         let reader = Reader::new(client.peer.ip());
-        let mut session = Session { broker: self, access, reader, local: client.local };
+        let mut session =
+            Session { broker: self, access, reader, local: client.local, peer: client.peer };
         // A client that never says anything gets no more time than one that never logs in.
         let mut greeted = false;
         loop {
@@ -104,22 +130,39 @@ impl Broker {
             };
             let reply = session.answer(&Request::parse(frame.bytes)?).await?;
             drop(frame.lease);
-            client.send(reply).await?;
+            if let Some(reply) = reply {
+                client.send(reply).await?;
+            }
             session.access.check_not_refused()?;
             greeted = true;
         }
     }
 }
 
-impl Session<'_> {
-    async fn answer(&mut self, request: &Request) -> Result<Reply> {
-        if let Some(reply) = unsupported_api_versions(request, &VERSIONS)? {
-            return Ok(reply);
+fn code<T>(result: &Result<T, ResponseError>) -> i16 {
+    result.as_ref().err().map_or(0, ResponseError::code)
+}
+
+fn check_epoch(client: LeaderEpoch, ours: LeaderEpoch) -> Result<(), ResponseError> {
+    match client {
+        LeaderEpoch::NONE => Ok(()),
+        _ if client < ours => Err(ResponseError::FencedLeaderEpoch),
+        _ if client > ours => Err(ResponseError::UnknownLeaderEpoch),
+        _ => Ok(()),
+    }
+}
+
+impl<'a> Session<'a> {
+    /// `None` where the protocol has no reply.
+    async fn answer(&mut self, request: &Request) -> Result<Option<Reply>> {
+        let versions = Versions(if self.broker.embedded.is_some() { APIS } else { &APIS[6..] });
+        if let Some(reply) = unsupported_api_versions(request, &versions)? {
+            return Ok(Some(reply));
         }
-        VERSIONS.check(request)?;
-        match request.api {
+        versions.check(request)?;
+        let reply = match request.api {
             ApiKey::ApiVersions => {
-                request.reply(&ApiVersionsResponse::default().with_api_keys(VERSIONS.advertised()))
+                request.reply(&ApiVersionsResponse::default().with_api_keys(versions.advertised()))
             }
             ApiKey::SaslHandshake => self.access.handshake(request),
             ApiKey::SaslAuthenticate => self.access.authenticate(request),
@@ -131,22 +174,52 @@ impl Session<'_> {
             ApiKey::ListOffsets => self.list_offsets(request).await,
             ApiKey::OffsetForLeaderEpoch => self.epoch_ends(request).await,
             ApiKey::InitProducerId => produce::init_producer_id(request),
-            _ => self.refuse_produce(request),
-        }
+            ApiKey::Produce => return self.produce(request).await,
+            ApiKey::FindCoordinator => self.find_coordinator(request),
+            ApiKey::JoinGroup => self.join_group(request).await,
+            ApiKey::SyncGroup => self.sync_group(request).await,
+            ApiKey::Heartbeat => self.heartbeat(request),
+            ApiKey::LeaveGroup => self.leave_group(request),
+            ApiKey::OffsetCommit => self.commit_offsets(request).await,
+            ApiKey::OffsetFetch => self.fetch_offsets(request).await,
+            ApiKey::ListGroups => self.list_groups(request),
+            ApiKey::DescribeGroups => self.describe_groups(request),
+            ApiKey::DeleteGroups => self.delete_groups(request),
+            _ => match &self.broker.embedded {
+                Some(embedded) => crate::runtime::blocking(|| self.administer(embedded, request)),
+                None => Err(Error::refused("this listener is read-only")),
+            },
+        };
+        reply.map(Some)
+    }
+
+    fn address(&self) -> Address {
+        self.broker.advertise.clone().unwrap_or(self.local.into())
     }
 
     /// A topic that this client may read. It is not told whether any other exists.
     async fn topic(&self, named: Named<'_>, freshness: Freshness) -> Result<Topic, ResponseError> {
+        self.topic_if(named, freshness, Access::may_read).await
+    }
+
+    async fn topic_if(
+        &self,
+        named: Named<'_>,
+        freshness: Freshness,
+        allowed: fn(&Access<'a>, &str) -> bool,
+    ) -> Result<Topic, ResponseError> {
         let catalog = &self.broker.archived.catalog;
-        let found = match named {
-            Named::Name(name) if name.len() > 300 => Ok(None),
-            Named::Name(name) => catalog.topic(name, freshness).await,
-            Named::Id(id) => catalog.topic_by_id(id, freshness).await,
+        let found = match (&self.broker.embedded, named) {
+            (Some(embedded), Named::Name(name)) => Ok(embedded.topic(name)),
+            (Some(embedded), Named::Id(id)) => Ok(embedded.topic_by_id(id)),
+            (None, Named::Name(name)) if name.len() > 300 => Ok(None),
+            (None, Named::Name(name)) => catalog.topic(name, freshness).await,
+            (None, Named::Id(id)) => catalog.topic_by_id(id, freshness).await,
         };
         match (found.map_err(|error| failure(&error))?, named) {
-            (Some(topic), _) if self.access.may_read(topic.name.as_str()) => Ok(topic),
+            (Some(topic), _) if allowed(&self.access, topic.name.as_str()) => Ok(topic),
             (None, Named::Id(_)) => Err(ResponseError::UnknownTopicId),
-            (None, Named::Name(name)) if self.access.may_read(name) => {
+            (None, Named::Name(name)) if allowed(&self.access, name) => {
                 Err(ResponseError::UnknownTopicOrPartition)
             }
             _ => Err(ResponseError::TopicAuthorizationFailed),
@@ -166,11 +239,6 @@ impl Session<'_> {
         freshness: Freshness,
     ) -> Result<History, ResponseError> {
         let history = self.broker.archived.history(id, freshness).await?;
-        match history.manifest.leader_epoch {
-            _ if client_epoch == LeaderEpoch::NONE => Ok(history),
-            ours if client_epoch < ours => Err(ResponseError::FencedLeaderEpoch),
-            ours if client_epoch > ours => Err(ResponseError::UnknownLeaderEpoch),
-            _ => Ok(history),
-        }
+        check_epoch(client_epoch, history.manifest.leader_epoch).map(|()| history)
     }
 }

@@ -16,8 +16,9 @@ use kafka_protocol::messages::{
 };
 
 use super::{Named, Session, failure, isolation};
+use crate::archive::PartitionId;
 use crate::error::Result;
-use crate::format::{LeaderEpoch, Timestamp};
+use crate::format::{EpochRuns, LeaderEpoch, Timestamp};
 use crate::replay::{Found, History, Isolation};
 use crate::wire::{Reply, Request};
 
@@ -53,12 +54,10 @@ pub async fn find(
 impl Session<'_> {
     async fn recent_history(
         &self,
-        topic: &str,
-        index: i32,
-        epoch: i32,
+        id: &PartitionId,
+        epoch: LeaderEpoch,
     ) -> Result<History, ResponseError> {
-        let id = self.partition(Named::Name(topic), index).await?;
-        self.history(&id, LeaderEpoch(epoch), self.broker.archived.catalog.recent()).await
+        self.history(id, epoch, self.broker.archived.catalog.recent()).await
     }
 
     pub(super) async fn list_offsets(&self, request: &Request) -> Result<Reply> {
@@ -89,10 +88,14 @@ impl Session<'_> {
         version: i16,
     ) -> ListOffsetsPartitionResponse {
         let search = async {
-            let history = self
-                .recent_history(topic, asked.partition_index, asked.current_leader_epoch)
-                .await?;
-            find(&history, asked.timestamp, isolation).await
+            let id = self.partition(Named::Name(topic), asked.partition_index).await?;
+            let epoch = LeaderEpoch(asked.current_leader_epoch);
+            match self.local(&id, epoch)? {
+                Some(local) => self.find_in_both_tiers(&local, asked.timestamp, isolation).await,
+                None => {
+                    find(&self.recent_history(&id, epoch).await?, asked.timestamp, isolation).await
+                }
+            }
         };
         let answer =
             ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
@@ -122,11 +125,22 @@ impl Session<'_> {
     async fn epoch_end(&self, topic: &str, asked: &OffsetForLeaderPartition) -> EpochEndOffset {
         let answer = EpochEndOffset::default().with_partition(asked.partition);
         let wanted = LeaderEpoch(asked.leader_epoch);
-        match self.recent_history(topic, asked.partition, asked.current_leader_epoch).await {
+        let epochs = async {
+            let id = self.partition(Named::Name(topic), asked.partition).await?;
+            let current = LeaderEpoch(asked.current_leader_epoch);
+            let Some(local) = self.local(&id, current)? else {
+                let manifest = self.recent_history(&id, current).await?.manifest;
+                return Ok((manifest.epochs.clone(), manifest.leader_epoch, manifest.next_offset));
+            };
+            let mut runs = EpochRuns::default();
+            local.epochs.entries().iter().for_each(|&(epoch, start)| runs.add(epoch, start..start));
+            Ok::<_, ResponseError>((runs, local.leader_epoch(), local.log.offsets().end))
+        };
+        match epochs.await {
             Err(error) => answer.with_error_code(error.code()),
-            Ok(history) if wanted.0 < 0 || wanted > history.manifest.leader_epoch => answer,
-            Ok(History { manifest, .. }) => {
-                let (epoch, end) = manifest.epochs.end_of(wanted, manifest.next_offset);
+            Ok((_, latest, _)) if wanted.0 < 0 || wanted > latest => answer,
+            Ok((runs, _, log_end)) => {
+                let (epoch, end) = runs.end_of(wanted, log_end);
                 answer.with_leader_epoch(epoch.0).with_end_offset(end.0)
             }
         }

@@ -1,43 +1,129 @@
-//! Tells producers, in words that they print, that the archive is read-only.
+//! Produce. `acks=all` waits until the records are on disk, and the others start that at once.
 
+use std::sync::Arc;
+
+use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::{PartitionProduceResponse, TopicProduceResponse};
 use kafka_protocol::messages::{InitProducerIdResponse, ProduceRequest, ProduceResponse};
 
 use super::Session;
+use super::topics::{Denial, verdict};
+use crate::embedded::LocalPartition;
 use crate::error::{Error, Result};
-use crate::wire::{Reply, Request, text};
+use crate::format::{BatchHeader, Malformed, PartitionIndex, batches};
+use crate::log::Refusal;
+use crate::runtime::blocking;
+use crate::wire::{Reply, Request};
 
 const READ_ONLY: &str =
     "This Frostline listener serves a read-only archive; produce to the Kafka cluster instead";
 
-/// Grants an id that is never used, so that an idempotent producer gets as far as the refusal.
+/// Ids are random, so none repeats after a restart or the loss of a disk. A read-only listener
+/// grants them too, so that an idempotent producer gets as far as the refusal.
 pub fn init_producer_id(request: &Request) -> Result<Reply> {
-    request.reply(&InitProducerIdResponse::default().with_producer_id(0.into()))
+    let id = rand::random::<i64>() & i64::MAX;
+    request.reply(&InitProducerIdResponse::default().with_producer_id(id.into()))
+}
+
+impl From<Refusal> for Denial {
+    fn from(refusal: Refusal) -> Self {
+        let code = match refusal {
+            Refusal::Storage(error) => return error.into(),
+            Refusal::TooLarge(_) => ResponseError::MessageTooLarge,
+            Refusal::Corrupt(Malformed::Checksum) => ResponseError::CorruptMessage,
+            Refusal::Corrupt(_) | Refusal::Invalid(_) => ResponseError::InvalidRecord,
+            Refusal::OutOfOrder => ResponseError::OutOfOrderSequenceNumber,
+            Refusal::StaleProducer => ResponseError::InvalidProducerEpoch,
+        };
+        Self(code, refusal.to_string())
+    }
 }
 
 impl Session<'_> {
-    pub(super) fn refuse_produce(&self, request: &Request) -> Result<Reply> {
+    pub(super) async fn produce(&self, request: &Request) -> Result<Option<Reply>> {
         let produce: ProduceRequest = request.body()?;
-        if produce.acks == 0 {
-            // With no reply to carry the error, a broker closes the connection.
-            return Err(Error::refused(READ_ONLY));
-        }
-        let topics = produce.topic_data.into_iter().map(|topic| {
-            let (error, message) = match self.access.may_write(&topic.name) {
-                true => (ResponseError::PolicyViolation, Some(text(READ_ONLY))),
-                false => (ResponseError::TopicAuthorizationFailed, None),
-            };
-            let refusal = PartitionProduceResponse::default()
-                .with_error_code(error.code())
-                .with_error_message(message)
-                .with_base_offset(-1);
-            let partitions =
-                topic.partition_data.iter().map(|p| refusal.clone().with_index(p.index));
-            TopicProduceResponse::default()
-                .with_partition_responses(partitions.collect())
-                .with_name(topic.name)
+        let each =
+            produce.topic_data.iter().flat_map(|t| t.partition_data.iter().map(move |p| (t, p)));
+        let appended: Vec<_> = blocking(|| {
+            each.map(|(t, p)| self.append(&t.name, p.index, p.records.clone())).collect()
         });
-        request.reply(&ProduceResponse::default().with_responses(topics.collect()))
+        let flushes: Vec<_> = appended
+            .into_iter()
+            .map(|result| result.map(|(local, header)| (self.flush(local), header)))
+            .collect();
+        let (mut results, mut topics) = (flushes.into_iter(), Vec::new());
+        for topic in &produce.topic_data {
+            let mut answers = Vec::new();
+            for (asked, result) in topic.partition_data.iter().zip(&mut results) {
+                let stored = match result {
+                    Ok((flush, header)) if produce.acks == -1 => {
+                        flush.await.map_err(Error::unavailable)?.map(|()| header)
+                    }
+                    other => other.map(|(_, header)| header),
+                };
+                if let (0, Err(Denial(_, message))) = (produce.acks, &stored) {
+                    // With no reply to carry the error, a broker closes the connection.
+                    return Err(Error::refused(message));
+                }
+                let ((error_code, message), header) = (verdict(&stored), stored.ok());
+                let appended_at = header.filter(|header| header.has(BatchHeader::LOG_APPEND_TIME));
+                let answer = PartitionProduceResponse::default()
+                    .with_index(asked.index)
+                    .with_error_code(error_code)
+                    .with_error_message(message)
+                    .with_base_offset(header.map_or(-1, |header| header.base_offset.0));
+                answers.push(answer.with_log_append_time_ms(
+                    appended_at.map_or(-1, |header| header.max_timestamp.0),
+                ));
+            }
+            topics.push(
+                TopicProduceResponse::default()
+                    .with_name(topic.name.clone())
+                    .with_partition_responses(answers),
+            );
+        }
+        (produce.acks != 0)
+            .then(|| request.reply(&ProduceResponse::default().with_responses(topics)))
+            .transpose()
+    }
+
+    fn append(
+        &self,
+        topic: &str,
+        index: i32,
+        records: Option<Bytes>,
+    ) -> Result<(Arc<LocalPartition>, BatchHeader), Denial> {
+        let Some(embedded) = &self.broker.embedded else {
+            let code = if self.access.may_write(topic) {
+                ResponseError::PolicyViolation
+            } else {
+                ResponseError::TopicAuthorizationFailed
+            };
+            return Err(Denial(code, READ_ONLY.into()));
+        };
+        let id = self.writable(embedded, topic)?.partition(PartitionIndex(index));
+        let local = id
+            .and_then(|id| embedded.partition(&id))
+            .ok_or(ResponseError::UnknownTopicOrPartition)?;
+        let mut sent = batches(records.unwrap_or_default());
+        let (Some(batch), None) = (sent.next(), sent.next()) else {
+            return Err(Refusal::Invalid("a request must hold one batch for each partition").into());
+        };
+        let header = local.log.append_batch(
+            &batch.map_err(Refusal::from)?,
+            self.broker.archived.catalog.archive.ambient.now(),
+        )?;
+        Ok((local, header))
+    }
+
+    /// Goes on whether or not anyone waits for it.
+    fn flush(&self, local: Arc<LocalPartition>) -> tokio::task::JoinHandle<Result<(), Denial>> {
+        let embedded = self.broker.embedded.clone();
+        tokio::task::spawn_blocking(move || {
+            local.log.flush()?;
+            embedded.inspect(|embedded| embedded.flushed.notify_waiters());
+            Ok(())
+        })
     }
 }

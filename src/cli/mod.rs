@@ -1,9 +1,11 @@
 //! The command line. Exit 0: done. 1: failed, or found a problem. 2: bad usage or config.
 
+mod demo;
 mod dump;
 mod ls;
 mod offload;
 mod restore;
+mod run;
 mod serve;
 mod trim;
 mod verify;
@@ -51,7 +53,7 @@ struct Shared {
     /// Where pins and other local state go [default: frostline-data]
     #[arg(long, global = true, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// Serve /metrics and /healthz here while `offload` or `serve` runs
+    /// Serve /metrics and /healthz here while `run`, `offload` or `serve` runs
     #[arg(long, global = true, value_name = "ADDR")]
     admin: Option<Address>,
     /// How to write logs, which go to standard error
@@ -61,6 +63,10 @@ struct Shared {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Do the whole job on sample data, with no set-up
+    Demo,
+    /// Run every role in the config; with none, a one-node log that tiers itself
+    Run(run::Arguments),
     /// Upload a broker's committed segments to the store
     Offload(offload::Arguments),
     /// Serve the archive to Kafka clients, alone or in front of a cluster
@@ -102,11 +108,16 @@ impl Cli {
         config.store = store.or(config.store);
         config.data_dir = data_dir.or(config.data_dir);
         config.admin.listen = admin.or(config.admin.listen);
+        if matches!(self.command, Command::Demo) {
+            config.logging.level.get_or_insert("warn".into());
+        }
         start_logging(
             log_format.unwrap_or(config.logging.format),
             config.logging.level.as_deref(),
         )?;
         match self.command {
+            Command::Demo => demo::run().await,
+            Command::Run(arguments) => arguments.run(config).await,
             Command::Offload(arguments) => arguments.run(config).await,
             Command::Serve(arguments) => arguments.run(config).await,
             Command::Ls(arguments) => arguments.run(&config).await,
@@ -165,6 +176,11 @@ async fn become_service(config: &Config) -> Result<CancellationToken> {
     // Connections and pins each take a descriptor, and the usual soft limit is only 1,024.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    // With a handler in place, a write past `ulimit -f` is an error and not the end of the process.
+    drop(
+        signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))
+            .map_err(Error::unavailable)?,
+    );
     let mut terminate = signal(SignalKind::terminate()).map_err(Error::unavailable)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::unavailable)?;
     if let Some(address) = &config.admin.listen {

@@ -1,11 +1,20 @@
 //! `frostline serve`
 
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
 use super::{become_service, open_archive};
 use crate::broker::{Archived, Broker};
 use crate::config::Config;
+use crate::embedded::Embedded;
 use crate::error::{Error, ErrorKind, Result};
+use crate::groups::Groups;
 use crate::relay::Relay;
 use crate::replay::Catalog;
+use crate::runtime::{Ambient, blocking};
 use crate::wire::{Address, Gate, bind};
 
 #[derive(clap::Args)]
@@ -22,20 +31,34 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub async fn run(self, mut config: Config) -> Result<()> {
-        config.serve.listen = self.listen.or(config.serve.listen);
-        config.serve.advertise = self.advertise.or(config.serve.advertise);
+    pub fn apply(self, config: &mut Config) {
+        config.serve.listen = self.listen.or(config.serve.listen.take());
+        config.serve.advertise = self.advertise.or(config.serve.advertise.take());
         if !self.upstream.is_empty() {
             config.serve.upstream = self.upstream;
         }
-        let (address, relay) = (config.listen().resolve().await?, config.relay()?);
-        let authenticator = if relay.is_none() { config.authenticator(address)? } else { None };
-        let gate = Gate::new(config.limits()?, config.tls()?);
-        if config.serve.tls.is_none() && !address.ip().is_loopback() {
-            tracing::warn!("without [serve.tls], records and passwords cross the network in clear");
-        }
-        let archive = open_archive(&config, config.cache_size())?;
+    }
+
+    pub async fn run(self, mut config: Config) -> Result<()> {
+        self.apply(&mut config);
         let stop = become_service(&config).await?;
+        stop.run_until_cancelled(listen(&config, None).await?.1).await.unwrap_or(Ok(()))
+    }
+}
+
+/// Binds the listener, and returns its address and the future that serves it.
+pub async fn listen(
+    config: &Config,
+    embedded: Option<Arc<Embedded>>,
+) -> Result<(SocketAddr, BoxFuture<'static, Result<()>>)> {
+    let (address, relay) = (config.listen().resolve().await?, config.relay()?);
+    let authenticator = if relay.is_none() { config.authenticator(address)? } else { None };
+    let gate = Gate::new(config.limits()?, config.tls()?);
+    if config.serve.tls.is_none() && !address.ip().is_loopback() {
+        tracing::warn!("without [serve.tls], records and passwords cross the network in clear");
+    }
+    let archive = open_archive(config, config.cache_size())?;
+    if embedded.is_none() {
         match archive.exists().await {
             Ok(true) => {}
             Ok(false) => tracing::warn!(store = %config.store()?, "there is no archive here yet"),
@@ -45,23 +68,42 @@ impl Arguments {
             }
             Err(error) => return Err(error),
         }
-        let catalog = Catalog::new(archive, config.refresh_interval());
-        let archived = Archived::new(catalog, config.reads()?, gate.fetch_memory.clone());
-        let listener = bind(address)?;
-        let address = listener.local_addr().map_err(Error::unavailable)?;
-        tracing::info!(%address, "listening");
-        let serve = async {
-            match relay {
-                Some(settings) => {
-                    Relay::new(settings, archived, address).serve(gate, listener).await
-                }
-                None => {
-                    let advertise = config.serve.advertise.clone();
-                    Broker { archived, authenticator, advertise }.serve(gate, listener).await;
-                    Ok(())
-                }
-            }
-        };
-        stop.run_until_cancelled(serve).await.unwrap_or(Ok(()))
     }
+    let catalog = Catalog::new(archive, config.refresh_interval());
+    let archived = Archived::new(catalog, config.reads()?, gate.fetch_memory.clone());
+    let listener = bind(address)?;
+    let address = listener.local_addr().map_err(Error::unavailable)?;
+    let serve = match relay {
+        Some(settings) => Relay::new(settings, archived, address).serve(gate, listener).boxed(),
+        None => {
+            let scratch = config
+                .data_dir
+                .is_none()
+                .then(tempfile::tempdir)
+                .transpose()
+                .map_err(Error::unavailable)?;
+            if scratch.is_some() {
+                tracing::warn!(
+                    "without --data-dir, consumer groups lose their offsets when this process stops"
+                );
+            }
+            let dir = scratch
+                .as_ref()
+                .map_or(config.data_dir(), |dir| dir.path().to_owned())
+                .join("groups");
+            let (groups, advertise) = (
+                blocking(|| Groups::open(&dir, Ambient::system()))?,
+                config.serve.advertise.clone(),
+            );
+            let broker = Broker { archived, embedded, groups, authenticator, advertise };
+            let serve = async move {
+                let _kept = scratch;
+                broker.serve(gate, listener).await;
+                Ok(())
+            };
+            serve.boxed()
+        }
+    };
+    tracing::info!(%address, "listening");
+    Ok((address, serve))
 }

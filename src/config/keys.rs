@@ -19,6 +19,7 @@ pub struct Config {
     pub storage: Storage,
     pub offload: Offload,
     pub serve: Serve,
+    pub embedded: Embedded,
     pub admin: Admin,
     pub logging: Logging,
     pub topics: Vec<Topic>,
@@ -74,6 +75,14 @@ pub struct Serve {
     pub tls: Option<Tls>,
     pub upstream_tls: Option<UpstreamTls>,
     pub users: Vec<User>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Embedded {
+    pub auto_create_topics: Option<bool>,
+    pub partitions: Option<std::num::NonZeroU16>,
+    pub topic_defaults: toml::Table,
 }
 
 #[derive(Debug, Deserialize)]

@@ -23,7 +23,7 @@ impl Config {
     }
 
     /// Errors give the line's number and key but never its value, which may be a password.
-    fn parse(text: &str) -> Result<Self> {
+    pub fn parse(text: &str) -> Result<Self> {
         toml::from_str(text).map_err(|cause: toml::de::Error| {
             let before = text.get(..cause.span().map_or(0, |span| span.start)).unwrap_or_default();
             let line = before.rsplit('\n').next().unwrap_or_default();

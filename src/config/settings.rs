@@ -52,11 +52,25 @@ impl Config {
             .map(|()| deadlines)
     }
 
+    pub fn data_dir(&self) -> PathBuf {
+        resolved(self.data_dir.as_deref().unwrap_or(Path::new("frostline-data")))
+    }
+
+    pub fn embedded(&self) -> crate::embedded::Settings {
+        let (keys, mut topic_defaults) = (&self.embedded, Default::default());
+        flatten("", &keys.topic_defaults, &mut topic_defaults);
+        crate::embedded::Settings {
+            dir: self.data_dir().join("log"),
+            auto_create_topics: keys.auto_create_topics.unwrap_or(true),
+            partitions: keys.partitions.map_or(1, |count| count.get().into()),
+            topic_defaults,
+        }
+    }
+
     pub fn offload(&self) -> Result<offload::Settings> {
         let keys = &self.offload;
         let log_dirs: Vec<PathBuf> = keys.log_dirs.iter().map(|dir| resolved(dir)).collect();
-        let data_dir = resolved(self.data_dir.as_deref().unwrap_or(Path::new("frostline-data")));
-        let default = offload::Settings::new(log_dirs, data_dir);
+        let default = offload::Settings::new(log_dirs, self.data_dir());
         let settings = offload::Settings {
             pin_dirs: keys.pin_dirs.iter().map(|dir| resolved(dir)).collect(),
             topics: TopicFilter {
@@ -217,6 +231,19 @@ impl Config {
                 first.is_some_and(|topic| topic.delete_records_trims)
             }),
         }))
+    }
+}
+
+/// TOML reads an unquoted `segment.bytes` as a table within a table.
+fn flatten(prefix: &str, table: &toml::Table, into: &mut crate::embedded::Configs) {
+    for (key, value) in table {
+        match value {
+            toml::Value::Table(inner) => flatten(&format!("{prefix}{key}."), inner, into),
+            other => drop(into.insert(
+                format!("{prefix}{key}"),
+                other.as_str().map_or(other.to_string(), str::to_owned),
+            )),
+        }
     }
 }
 

@@ -17,6 +17,14 @@ pub fn parse_offsets(text: &str) -> Result<PartitionOffsets, Malformed> {
     Ok(entries.into_iter().collect())
 }
 
+pub fn write_offsets(offsets: &PartitionOffsets) -> String {
+    let mut text = format!("0\n{}\n", offsets.len());
+    for ((topic, partition), offset) in offsets {
+        let _ = writeln!(text, "{topic} {partition} {offset}");
+    }
+    text
+}
+
 pub fn parse_epochs(text: &str) -> Result<EpochHistory, Malformed> {
     let entries = parse_entries(text, |fields| {
         let [epoch, start] = fields else { return None };

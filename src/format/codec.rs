@@ -1,6 +1,6 @@
 //! Kafka's compression codecs, with a limit on what a batch may expand to.
 
-use std::io::Read;
+use std::io::{Read, Write};
 
 use bytes::{Buf, Bytes};
 
@@ -30,6 +30,23 @@ impl Codec {
 
     pub fn name(self) -> &'static str {
         ["none", "gzip", "snappy", "lz4", "zstd"][self as usize]
+    }
+
+    pub fn compress(self, input: Vec<u8>) -> Result<Vec<u8>, Malformed> {
+        let output = match self {
+            Self::None => return Ok(input),
+            Self::Snappy => snap::raw::Encoder::new().compress_vec(&input).map_err(Into::into),
+            Self::Zstd => zstd::encode_all(&input[..], 0),
+            Self::Gzip => {
+                let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+                encoder.write_all(&input).and_then(|()| encoder.finish())
+            }
+            Self::Lz4 => {
+                let mut encoder = lz4_flex::frame::FrameEncoder::new(Vec::new());
+                encoder.write_all(&input).and_then(|()| Ok(encoder.finish()?))
+            }
+        };
+        output.map_err(|cause| self.broken(cause))
     }
 
     pub fn decompress(self, input: Bytes) -> Result<Bytes, Malformed> {

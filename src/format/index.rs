@@ -34,6 +34,22 @@ impl SparseIndexes {
         self.len.0
     }
 
+    pub fn max_timestamp(&self) -> Timestamp {
+        self.largest.0
+    }
+
+    /// A batch boundary at or before the batch that holds `offset`.
+    pub fn position_of(&self, offset: Offset) -> Position {
+        let after = self.positions.partition_point(|&(last, _)| last <= offset);
+        self.positions[..after].last().map_or(Position(0), |&(_, position)| position)
+    }
+
+    /// An offset at or before the first record of `time` or later.
+    pub fn offset_of(&self, time: Timestamp) -> Offset {
+        let after = self.times.partition_point(|&(largest, _)| largest < time);
+        self.times[..after].last().map_or(self.base, |&(_, offset)| offset)
+    }
+
     /// Whether the batch's relative offset and position fit in 31 bits.
     pub fn can_hold(&self, batch: &BatchHeader) -> bool {
         i32::try_from(batch.last_offset() - self.base).is_ok()

@@ -3,7 +3,7 @@
 
 use bytes::{Buf, Bytes};
 
-use super::{BatchHeader, Malformed, Offset, Timestamp};
+use super::{Batch, BatchHeader, Malformed, Offset, Timestamp};
 
 /// A header takes two bytes on disk and 64 in memory, so their number needs its own limit.
 const MAX_HEADERS: usize = 1 << 20;
@@ -87,4 +87,48 @@ fn nullable(bytes: &mut Bytes) -> Result<Option<Bytes>, Malformed> {
         Ok(len) if len <= bytes.len() => Ok(Some(bytes.split_to(len))),
         Ok(_) => Err(Malformed::Truncated),
     }
+}
+
+impl BatchHeader {
+    /// A batch of `records` under this header's offsets, producer and codec.
+    pub fn fill(self, records: &[Record]) -> Result<Batch, Malformed> {
+        let times = || records.iter().map(|record| record.timestamp);
+        let base_timestamp = match self.has(Self::DELETE_HORIZON) {
+            true => self.base_timestamp,
+            false => times().next().unwrap_or(Timestamp::NONE),
+        };
+        let (mut body, mut fields) = (Vec::new(), Vec::new());
+        for record in records {
+            fields.clear();
+            fields.push(0);
+            put_varint(&mut fields, record.timestamp.0.wrapping_sub(base_timestamp.0));
+            put_varint(&mut fields, record.offset - self.base_offset);
+            put_nullable(&mut fields, record.key.as_deref());
+            put_nullable(&mut fields, record.value.as_deref());
+            put_varint(&mut fields, record.headers.len() as i64);
+            for (name, value) in &record.headers {
+                put_nullable(&mut fields, Some(name));
+                put_nullable(&mut fields, value.as_deref());
+            }
+            put_nullable(&mut body, Some(&fields));
+        }
+        let (max_timestamp, count) =
+            (times().max().unwrap_or(Timestamp::NONE), records.len() as i32);
+        Ok(Self { base_timestamp, max_timestamp, count, ..self }
+            .seal(&self.codec()?.compress(body)?))
+    }
+}
+
+fn put_varint(out: &mut Vec<u8>, value: i64) {
+    let mut zigzag = ((value << 1) ^ (value >> 63)) as u64;
+    while zigzag > 0x7f {
+        out.push(zigzag as u8 | 0x80);
+        zigzag >>= 7;
+    }
+    out.push(zigzag as u8);
+}
+
+fn put_nullable(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
+    put_varint(out, bytes.map_or(-1, |bytes| bytes.len() as i64));
+    out.extend_from_slice(bytes.unwrap_or_default());
 }

@@ -98,6 +98,9 @@ pub struct PartitionDir {
 }
 
 impl PartitionDir {
+    pub fn at(path: &Path) -> Self {
+        Self { disk: Arc::new(super::OsDisk), path: path.to_owned() }
+    }
     pub fn topic_id(&self) -> Result<Option<(TopicId, Timestamp)>> {
         let parse = |text: &str| (!text.is_empty()).then(|| checkpoint::parse_topic_id(text));
         let path = self.path.join(names::PARTITION_METADATA);

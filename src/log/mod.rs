@@ -1,11 +1,13 @@
-//! Local segments: reading any Kafka log dir, and writing partitions that a broker can load.
+//! Local segments: reading any Kafka log dir, writing one for a broker, and the embedded engine.
 
 mod dir;
 mod disk;
+mod engine;
 mod reader;
 mod writer;
 
 pub use dir::{Identity, LogDir, PartitionDir, SegmentFile};
 pub use disk::{Disk, FileId, OsDisk, ReadAt, Stat, lock_dir, sync_dir, write_durably};
+pub use engine::{Log, LogConfig, Refusal};
 pub use reader::{BadBatch, BatchReader, Step};
 pub use writer::{PartitionWriter, Written};

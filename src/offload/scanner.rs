@@ -55,9 +55,12 @@ impl Scanner {
         let name_file = pin_dir.join("writer");
         let writer_name = match disk.read(&name_file)? {
             Some((name, _)) if !name.is_empty() => String::from_utf8_lossy(&name).into_owned(),
-            _ => context.archive.ambient.token(),
+            _ => {
+                let name = context.archive.ambient.token();
+                disk.replace(&name_file, name.as_bytes(), true).doing("write", &name_file)?;
+                name
+            }
         };
-        disk.replace(&name_file, writer_name.as_bytes(), true).doing("write", &name_file)?;
         let watching = settings.watch && !settings.once;
         let mut scanner = Self {
             watch: if watching { Watch::start(&log_dir.path) } else { Watch::default() },

@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_rustls::TlsConnector;
 
 use cluster::{Cluster, NodeId};
-use upstream::Upstream;
+pub use upstream::Upstream;
 
 use crate::broker::{Archived, Reader};
 use crate::error::{Error, Result};

@@ -1,6 +1,5 @@
 //! Builds batches, as a producer and a broker together would.
 
-use std::io::Write;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -15,37 +14,8 @@ pub fn record(offset: i64, time: i64, value: impl Into<Bytes>) -> Record {
     Record { offset, timestamp, key: None, value: Some(value.into()), headers: Vec::new() }
 }
 
-fn varint(out: &mut Vec<u8>, value: i64) {
-    let mut zigzag = ((value << 1) ^ (value >> 63)) as u64;
-    while zigzag > 0x7f {
-        out.push(zigzag as u8 | 0x80);
-        zigzag >>= 7;
-    }
-    out.push(zigzag as u8);
-}
-
-fn nullable(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
-    varint(out, bytes.map_or(-1, |bytes| bytes.len() as i64));
-    out.extend_from_slice(bytes.unwrap_or_default());
-}
-
 pub fn compress(codec: Codec, body: &[u8]) -> Vec<u8> {
-    match codec {
-        Codec::None => body.to_vec(),
-        Codec::Snappy => snap::raw::Encoder::new().compress_vec(body).unwrap(),
-        Codec::Zstd => zstd::encode_all(body, 1).unwrap(),
-        Codec::Gzip => {
-            let mut encoder =
-                flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-            encoder.write_all(body).unwrap();
-            encoder.finish().unwrap()
-        }
-        Codec::Lz4 => {
-            let mut encoder = lz4_flex::frame::FrameEncoder::new(Vec::new());
-            encoder.write_all(body).unwrap();
-            encoder.finish().unwrap()
-        }
-    }
+    codec.compress(body.to_vec()).unwrap()
 }
 
 pub fn header(offsets: Range<i64>) -> BatchHeader {
@@ -57,33 +27,7 @@ pub fn header(offsets: Range<i64>) -> BatchHeader {
 }
 
 pub fn build(header: BatchHeader, codec: Codec, records: &[Record]) -> Batch {
-    let base_timestamp = records.first().map_or(Timestamp::NONE, |first| first.timestamp);
-    let mut body = Vec::new();
-    for record in records {
-        let mut fields = vec![0];
-        varint(&mut fields, record.timestamp.0 - base_timestamp.0);
-        varint(&mut fields, record.offset - header.base_offset);
-        nullable(&mut fields, record.key.as_deref());
-        nullable(&mut fields, record.value.as_deref());
-        varint(&mut fields, record.headers.len() as i64);
-        for (name, value) in &record.headers {
-            nullable(&mut fields, Some(name));
-            nullable(&mut fields, value.as_deref());
-        }
-        nullable(&mut body, Some(&fields));
-    }
-    let header = BatchHeader {
-        attributes: header.attributes | codec as u16,
-        base_timestamp,
-        max_timestamp: records
-            .iter()
-            .map(|record| record.timestamp)
-            .max()
-            .unwrap_or(Timestamp::NONE),
-        count: records.len() as i32,
-        ..header
-    };
-    header.seal(&compress(codec, &body))
+    BatchHeader { attributes: header.attributes | codec as u16, ..header }.fill(records).unwrap()
 }
 
 fn filled(header: BatchHeader) -> Batch {

@@ -6,6 +6,8 @@ mod support;
 
 mod cluster;
 mod commands;
+mod embedded;
+mod embedded_faults;
 mod limits;
 mod proxy;
 mod proxy_cluster;

@@ -2,17 +2,18 @@
 
 use std::io::Write;
 
-use kafka_protocol::ResponseError::TopicAuthorizationFailed;
-use kafka_protocol::messages::{MetadataRequest, SaslHandshakeRequest};
+use kafka_protocol::ResponseError::{GroupAuthorizationFailed, TopicAuthorizationFailed};
+use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
+use kafka_protocol::messages::{JoinGroupRequest, MetadataRequest, SaslHandshakeRequest};
 
 use crate::proxy::tiered;
 use crate::support::certificate;
 use crate::support::clients::{COMMITTED, Java, kcat, kcat_read};
 use crate::support::frostline::Frostline;
 use crate::support::kafka::{Kafka, tool};
-use crate::support::logs::write_segment;
-use crate::support::process::{Process, wait_until};
-use crate::support::wire::{Client, EARLIEST, fetch_request, len, text};
+use crate::support::logs::{batch, write_segment};
+use crate::support::process::{Process, free_ports, wait_until};
+use crate::support::wire::{Client, EARLIEST, fetch_request, len, produce_request, text};
 
 fn kcat_login(ca: &str, mechanism: &str, user: &str, password: &str) -> String {
     format!(
@@ -48,7 +49,7 @@ fn a_bucket_only_listener_has_its_own_users() {
     });
     frostline.import(&frostline.path("logs"));
     let [ca, key, _] = certificate(frostline.dir.path());
-    let users = "[[serve.users]]\nname = 'ana'\npassword = 'open-sesame'\nread = ['audit.*']";
+    let users = "[[serve.users]]\nname = 'ana'\npassword = 'open-sesame'\nread = ['audit.*']\n[[serve.users]]\nname = 'bob'\npassword = 'b'";
     let server =
         frostline.serve(&format!("tls = {{ cert_file = '{ca}', key_file = '{key}' }}\n{users}"));
     for mechanism in ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] {
@@ -83,6 +84,16 @@ fn a_bucket_only_listener_has_its_own_users() {
     assert_eq!(
         ["payroll", "absent"].map(|topic| ana.fetch(topic, 0, 0).error_code),
         [TopicAuthorizationFailed.code(); 2]
+    );
+    let protocols = vec![JoinGroupRequestProtocol::default().with_name(text("range"))];
+    let join = JoinGroupRequest::default()
+        .with_group_id(text("g").into())
+        .with_session_timeout_ms(600_000)
+        .with_protocols(protocols);
+    assert_eq!(ana.call(&join, 5).error_code, 0);
+    assert_eq!(
+        Client::new(plain.port).log_in("bob", "b").call(&join, 5).error_code,
+        GroupAuthorizationFailed.code()
     );
     let mut by_id = fetch_request("", [(0, 0)]);
     by_id.topics[0].topic_id =
@@ -178,4 +189,28 @@ fn row_24_the_broker_authorises_each_archived_read() {
     kafka.kill(1);
     assert!(ana.try_call(&fetch_request("secret", [(0, 0)]), 12).is_none());
     assert!(Client::new(fresh.port + 2).try_call(&fetch_request("secret", [(0, 0)]), 12).is_none());
+}
+
+#[test]
+fn the_embedded_log_keeps_reading_and_writing_apart() {
+    let user = |name: &str, right: &str| {
+        format!("[[serve.users]]\nname = '{name}'\npassword = 'p'\n{right} = ['orders']\n")
+    };
+    let frostline = Frostline::on_disk();
+    let node =
+        frostline.embedded(free_ports(2) + 1, &(user("till", "write") + &user("ana", "read")));
+    let [mut till, mut ana] = ["till", "ana"].map(|name| Client::new(node.port).log_in(name, "p"));
+    assert_ne!(ana.metadata(Some("orders")).topics[0].error_code, 0, "a reader created a topic");
+    till.metadata(Some("orders"));
+    till.produce("orders", 0, batch(0, 20));
+    assert!(len(&ana.fetch("orders", 0, 0)) > 0);
+    let refusals = [
+        till.fetch("orders", 0, 0).error_code,
+        till.metadata(Some("other")).topics[0].error_code,
+        ana.call(&produce_request("orders", 0, batch(1, 20)), 9).responses[0].partition_responses
+            [0]
+        .error_code,
+        ana.delete_records("orders", 0, 1),
+    ];
+    assert_eq!(refusals, [TopicAuthorizationFailed.code(); 4]);
 }

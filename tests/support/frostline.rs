@@ -117,6 +117,15 @@ impl Frostline {
         Service { process, port }
     }
 
+    /// The embedded log, in `data`. `defaults` holds topic configs.
+    pub fn embedded(&self, port: u16, defaults: &str) -> Service {
+        let arguments =
+            format!("run --listen 127.0.0.1:{port} --admin 127.0.0.1:{} --data-dir data", port - 1);
+        let mut process = self.spawn(&arguments, &format!("[embedded.topic_defaults]\n{defaults}"));
+        process.wait_for_log("listening");
+        Service { process, port }
+    }
+
     /// One field of `ls --json` for each partition of a topic.
     pub fn listed(&self, topic: &str, field: &str) -> Vec<Value> {
         let rows: Vec<Value> = serde_json::from_str(&self.run("ls --json").out).unwrap_or_default();

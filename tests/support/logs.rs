@@ -10,9 +10,13 @@ use kafka_protocol::records::{
 
 /// One record whose value is its offset in 20 digits, padded to `bytes`.
 pub fn batch(offset: i64, bytes: usize) -> Vec<u8> {
+    encode(&[record(offset, bytes)])
+}
+
+pub fn record(offset: i64, bytes: usize) -> Record {
     let mut value = vec![b'.'; bytes.max(20)];
     value[..20].copy_from_slice(format!("{offset:020}").as_bytes());
-    let record = Record {
+    Record {
         transactional: false,
         control: false,
         delete_horizon: false,
@@ -26,11 +30,14 @@ pub fn batch(offset: i64, bytes: usize) -> Vec<u8> {
         key: None,
         value: Some(value.into()),
         headers: Default::default(),
-    };
+    }
+}
+
+pub fn encode(records: &[Record]) -> Vec<u8> {
     let mut out = Vec::new();
     RecordBatchEncoder::encode(
         &mut out,
-        [&record],
+        records,
         &RecordEncodeOptions { version: 2, compression: Compression::None },
     )
     .unwrap();
@@ -52,7 +59,7 @@ pub fn write_segment(partition_dir: &Path, offsets: std::ops::Range<i64>, bytes:
 
 /// Every file below `dir` with this extension, sorted.
 pub fn files(dir: &Path, extension: &str) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    let entries = std::fs::read_dir(dir).into_iter().flatten().map(|entry| entry.unwrap().path());
     let mut found: Vec<_> = entries
         .flat_map(|path| if path.is_dir() { files(&path, extension) } else { vec![path] })
         .collect();

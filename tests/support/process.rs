@@ -104,9 +104,25 @@ impl Process {
         self.stdout()
     }
 
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
     pub fn terminate(&mut self) -> ExitStatus {
         kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
         self.wait()
+    }
+
+    /// Writes past this size of a file then fail, as on a full disk.
+    pub fn limit_file_size(&self, current: Option<u64>) {
+        let limit = rustix::process::Rlimit { current, maximum: None };
+        rustix::process::prlimit(
+            Some(Pid::from_child(&self.child)),
+            rustix::process::Resource::Fsize,
+            limit,
+        )
+        .unwrap();
     }
 
     pub fn peak_mebibytes(&self) -> u64 {
@@ -119,8 +135,7 @@ impl Process {
 /// SIGKILL. If the test is failing, it shows the end of the process's log too.
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        self.kill();
         if std::thread::panicking() {
             let log = self.stderr();
             let lines: Vec<_> = log.lines().map(|line| format!("{line:.400}")).collect();

@@ -1,0 +1,116 @@
+//! `frostline run`
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::{SMALL_CACHE, become_service, open_archive, serve};
+use crate::archive::store::StoreUrl;
+use crate::config::Config;
+use crate::embedded::Embedded;
+use crate::error::{Error, Result};
+use crate::log::{OsDisk, lock_dir};
+use crate::offload::{Offloader, Settings, TopicFilter};
+use crate::runtime::blocking;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Arguments {
+    #[command(flatten)]
+    serve: serve::Arguments,
+}
+
+impl Arguments {
+    pub async fn run(self, mut config: Config) -> Result<()> {
+        self.serve.apply(&mut config);
+        let stop = become_service(&config).await?;
+        Node::start(config, stop).await?.finish().await
+    }
+}
+
+/// The roles that one process has taken on.
+pub struct Node {
+    pub embedded: Option<Arc<Embedded>>,
+    pub address: Option<SocketAddr>,
+    roles: JoinSet<Result<()>>,
+    stop: CancellationToken,
+    _lock: Option<std::fs::File>,
+}
+
+impl Node {
+    pub async fn start(mut config: Config, stop: CancellationToken) -> Result<Self> {
+        let (offloads, relays) =
+            (!config.offload.log_dirs.is_empty(), !config.serve.upstream.is_empty());
+        let _lock = (offloads || !relays).then(|| lock_dir(&config.data_dir())).transpose()?;
+        let mut node = Self { embedded: None, address: None, roles: JoinSet::new(), stop, _lock };
+        config.data_dir = Some(config.data_dir());
+        if offloads {
+            let offloader = Offloader::new(
+                open_archive(&config, SMALL_CACHE)?,
+                Arc::new(OsDisk),
+                config.offload()?,
+            )?;
+            let stop = node.stop.clone();
+            node.roles.spawn(async move { offloader.run(stop).await });
+        } else if !relays {
+            node.embed(&mut config).await?;
+        }
+        if !offloads || relays || config.serve.listen.is_some() {
+            let (address, serve) = serve::listen(&config, node.embedded.clone()).await?;
+            node.address = Some(address);
+            node.spawn(serve);
+        }
+        Ok(node)
+    }
+
+    fn spawn(&mut self, role: impl Future<Output = Result<()>> + Send + 'static) {
+        self.roles.spawn(
+            self.stop.clone().run_until_cancelled_owned(role).map(|ended| ended.unwrap_or(Ok(()))),
+        );
+    }
+
+    async fn embed(&mut self, config: &mut Config) -> Result<()> {
+        let (settings, default_store) =
+            (config.embedded(), StoreUrl::File(config.data_dir().join("archive")));
+        config.store.get_or_insert(default_store);
+        config.offload.log_dirs = vec![settings.dir.clone()];
+        let offload = config.offload()?;
+        let offload = Settings {
+            topics: TopicFilter { internal: true, ..offload.topics },
+            // There is no other replica to stand by for.
+            takeover_after: Default::default(),
+            ..offload
+        };
+        let archive = open_archive(config, SMALL_CACHE)?;
+        let embedded = Embedded::open(settings, archive.clone()).await?;
+        let (offloader, stop) =
+            (Offloader::new(archive, Arc::new(OsDisk), offload)?, self.stop.clone());
+        let [local, tiers, checked] = [(); 3].map(|()| embedded.clone());
+        let sound = CancellationToken::new();
+        let released = sound.clone();
+        self.spawn(async move { local.tend_locally().map(Ok).await });
+        self.spawn(async move { released.cancelled().then(|()| tiers.tend_tiers()).map(Ok).await });
+        self.roles.spawn(async move {
+            let Some(verdict) = stop.run_until_cancelled(checked.check_archive()).await else {
+                return Ok(());
+            };
+            verdict.map(|()| sound.cancel())?;
+            offloader.run(stop).await
+        });
+        self.embedded = Some(embedded);
+        Ok(())
+    }
+
+    /// Waits for a stop. If one role fails, the others stop too.
+    pub async fn finish(mut self) -> Result<()> {
+        let mut result = Ok(());
+        while let Some(ended) = self.roles.join_next().await {
+            self.stop.cancel();
+            result = result.and(ended.map_err(Error::unavailable).and_then(|role| role));
+        }
+        result.and(self.embedded.map_or(Ok(()), |embedded| blocking(|| embedded.close())))
+    }
+}

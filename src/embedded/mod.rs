@@ -1,0 +1,276 @@
+//! The embedded log's topics: a log dir like a broker's, which the ordinary offloader tiers.
+
+mod open;
+mod tiering;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+
+use crate::archive::{Archive, PartitionId, Topic};
+use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::format::{
+    EpochHistory, LeaderEpoch, Offset, PartitionIndex, TopicId, TopicName, checkpoint, document,
+    names,
+};
+use crate::log::{Log, LogConfig, PartitionDir, sync_dir, write_durably};
+use crate::runtime::lock;
+
+/// Keeps a real cluster's sidecars and this log out of each other's topics.
+const CLUSTER_ID: &str = "frostline-embedded";
+const REGISTRY: &str = "frostline-topics.json";
+/// Over all topics. Each takes at least two file descriptors.
+const MAX_PARTITIONS: usize = 10_000;
+
+pub type Configs = BTreeMap<String, String>;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub dir: PathBuf,
+    pub auto_create_topics: bool,
+    pub partitions: i32,
+    pub topic_defaults: Configs,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Registry {
+    topics: BTreeMap<TopicName, Definition>,
+    /// Topics whose directories may not all be gone yet.
+    deleted: BTreeSet<TopicId>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Definition {
+    id: TopicId,
+    partitions: i32,
+    configs: Configs,
+}
+
+pub struct LocalPartition {
+    pub id: PartitionId,
+    pub log: Log,
+    pub epochs: EpochHistory,
+    /// The log's end when it was opened.
+    opened_at: Offset,
+}
+
+pub struct Embedded {
+    pub settings: Settings,
+    archive: Archive,
+    /// Held through each change to the set of topics.
+    registry: Mutex<Registry>,
+    partitions: Mutex<BTreeMap<TopicName, Vec<Arc<LocalPartition>>>>,
+    /// Fires when more records can be read.
+    pub flushed: Notify,
+}
+
+impl Embedded {
+    pub fn topics(&self) -> Vec<Topic> {
+        lock(&self.partitions).values().filter_map(|partitions| describe(partitions)).collect()
+    }
+
+    pub fn topic(&self, name: &str) -> Option<Topic> {
+        describe(lock(&self.partitions).get(&name.parse().ok()?)?)
+    }
+
+    pub fn topic_by_id(&self, id: TopicId) -> Option<Topic> {
+        describe(
+            lock(&self.partitions)
+                .values()
+                .find(|all| all.first().is_some_and(|first| first.id.topic_id == id))?,
+        )
+    }
+
+    pub fn partition(&self, id: &PartitionId) -> Option<Arc<LocalPartition>> {
+        let found = lock(&self.partitions).get(&id.topic)?.get(id.index.0 as usize).cloned();
+        found.filter(|partition| partition.id == *id)
+    }
+
+    pub fn all_partitions(&self) -> Vec<Arc<LocalPartition>> {
+        lock(&self.partitions).values().flatten().cloned().collect()
+    }
+
+    /// The configs that were set on the topic itself.
+    pub fn configs(&self, name: &TopicName) -> Configs {
+        lock(&self.registry).topics.get(name).map(|topic| topic.configs.clone()).unwrap_or_default()
+    }
+
+    pub fn log_config(&self, configs: &Configs) -> Result<LogConfig> {
+        LogConfig::parse(
+            self.settings
+                .topic_defaults
+                .iter()
+                .chain(configs)
+                .map(|(key, value)| (key.as_str(), value.as_str())),
+        )
+    }
+
+    /// `Conflict` if the name is taken.
+    pub fn create(&self, name: &TopicName, partitions: i32, configs: Configs) -> Result<TopicId> {
+        let registry = &mut *lock(&self.registry);
+        if registry.topics.contains_key(name) {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format_args!("Topic '{name}' already exists."),
+            ));
+        }
+        // Kafka avoids ids whose text starts with a dash, which tools would take for a flag.
+        let id = TopicId(uuid::Uuid::from_u128(uuid::Uuid::new_v4().as_u128() & u128::MAX >> 1));
+        self.define(registry, name, Definition { id, partitions, configs }).map(|()| id)
+    }
+
+    /// Changes a topic's configs, or raises its number of partitions.
+    pub fn alter(
+        &self,
+        name: &TopicName,
+        change: impl FnOnce(&mut i32, &mut Configs) -> Result<()>,
+    ) -> Result<()> {
+        let registry = &mut *lock(&self.registry);
+        let missing = || Error::new(ErrorKind::Missing, format_args!("there is no topic {name}"));
+        let mut topic = registry.topics.get(name).cloned().ok_or_else(missing)?;
+        change(&mut topic.partitions, &mut topic.configs)?;
+        self.define(registry, name, topic)
+    }
+
+    /// Directories come first. After a crash, the next start adopts those that are not registered.
+    fn define(&self, registry: &mut Registry, name: &TopicName, topic: Definition) -> Result<()> {
+        let config = self.log_config(&topic.configs)?;
+        let mut partitions = lock(&self.partitions).get(name).cloned().unwrap_or_default();
+        let existing = partitions.len();
+        if self.all_partitions().len() - existing + topic.partitions as usize > MAX_PARTITIONS {
+            return Err(Error::usage(format_args!(
+                "the embedded log holds at most {MAX_PARTITIONS} partitions"
+            )));
+        }
+        let id = |index| PartitionId {
+            topic: name.clone(),
+            topic_id: topic.id,
+            index: PartitionIndex(index),
+        };
+        let mut created = 0;
+        let added = (existing as i32..topic.partitions).try_for_each(|index| {
+            create_dir(&self.settings.dir, &id(index), LeaderEpoch(0), Offset::ZERO)?;
+            created = index + 1;
+            partitions.push(open_partition(
+                &self.settings.dir,
+                id(index),
+                config.clone(),
+                Offset::ZERO,
+            )?);
+            Ok(())
+        });
+        let before = registry.topics.insert(name.clone(), topic.clone());
+        if let Err(error) = added.and_then(|()| save(&self.settings.dir, registry)) {
+            registry.topics.remove(name);
+            registry.topics.extend(before.map(|before| (name.clone(), before)));
+            (existing as i32..created)
+                .rev()
+                .for_each(|index| drop(remove_dir(&self.settings.dir, &id(index))));
+            return Err(error);
+        }
+        partitions.iter().for_each(|partition| partition.log.reconfigure(config.clone()));
+        lock(&self.partitions).insert(name.clone(), partitions);
+        Ok(())
+    }
+
+    /// Removes the local log. As with a broker, the topic's archive stays.
+    pub fn delete(&self, topic: &Topic) -> Result<()> {
+        let (registry, dir) = (&mut *lock(&self.registry), &self.settings.dir);
+        if registry.topics.get(&topic.name).is_none_or(|known| known.id != topic.id) {
+            return Ok(());
+        }
+        let definition = registry.topics.remove(&topic.name);
+        registry.deleted.insert(topic.id);
+        let partitions = lock(&self.partitions).remove(&topic.name).unwrap_or_default();
+        // Watermarks first, or a later topic of this name would be held to this one's.
+        if let Err(error) = self.write_watermarks().and_then(|()| save(dir, registry)) {
+            registry.deleted.remove(&topic.id);
+            registry.topics.extend(definition.map(|definition| (topic.name.clone(), definition)));
+            lock(&self.partitions).insert(topic.name.clone(), partitions);
+            return Err(error);
+        }
+        partitions.iter().for_each(|partition| partition.log.retire());
+        partitions.iter().try_for_each(|partition| remove_dir(dir, &partition.id))?;
+        registry.deleted.remove(&topic.id);
+        Ok(())
+    }
+
+    fn watermarks(&self) -> checkpoint::PartitionOffsets {
+        self.all_partitions()
+            .iter()
+            .map(|p| ((p.id.topic.clone(), p.id.index), p.log.offsets().end))
+            .collect()
+    }
+
+    /// The caller holds `registry`. The offloader reads this file, and so does recovery.
+    fn write_watermarks(&self) -> Result<()> {
+        write(
+            &self.settings.dir.join(names::HIGH_WATERMARKS),
+            checkpoint::write_offsets(&self.watermarks()).as_bytes(),
+        )
+    }
+}
+
+fn describe(partitions: &[Arc<LocalPartition>]) -> Option<Topic> {
+    let PartitionId { topic, topic_id, .. } = partitions.first()?.id.clone();
+    Some(Topic {
+        name: topic,
+        id: topic_id,
+        partitions: partitions.len() as i32,
+        current: true,
+        cluster_id: None,
+    })
+}
+
+/// Leaves a file that is already right alone, so that a full disk does not prevent a start.
+fn write(path: &Path, contents: &[u8]) -> Result<()> {
+    if fs::read(path).is_ok_and(|current| current == contents) {
+        return Ok(());
+    }
+    write_durably(path, contents).doing("write", path)
+}
+
+fn save(dir: &Path, registry: &Registry) -> Result<()> {
+    write(&dir.join(REGISTRY), &document::encode(registry)?)
+}
+
+/// Built under a name that is no partition's, so that it appears whole or not at all.
+fn create_dir(log_dir: &Path, id: &PartitionId, epoch: LeaderEpoch, start: Offset) -> Result<()> {
+    let (staging, path) =
+        (log_dir.join(format!("{}-future", uuid::Uuid::new_v4())), log_dir.join(id.to_string()));
+    fs::create_dir_all(&staging).doing("create", &staging)?;
+    let mut epochs = EpochHistory::default();
+    epochs.observe(epoch, start);
+    write(
+        &staging.join(names::PARTITION_METADATA),
+        checkpoint::write_topic_id(id.topic_id).as_bytes(),
+    )?;
+    write(&staging.join(names::LEADER_EPOCHS), checkpoint::write_epochs(&epochs).as_bytes())?;
+    write(&staging.join(names::segment_file(start, "log")), &[])?;
+    fs::rename(&staging, &path).and_then(|()| sync_dir(log_dir)).doing("create", &path)
+}
+
+fn remove_dir(log_dir: &Path, id: &PartitionId) -> Result<()> {
+    let (path, doomed) =
+        (log_dir.join(id.to_string()), log_dir.join(format!("{}-delete", uuid::Uuid::new_v4())));
+    fs::rename(&path, &doomed)
+        .and_then(|()| sync_dir(log_dir))
+        .and_then(|()| fs::remove_dir_all(&doomed))
+        .doing("remove", &path)
+}
+
+fn open_partition(
+    log_dir: &Path,
+    id: PartitionId,
+    config: LogConfig,
+    durable: Offset,
+) -> Result<Arc<LocalPartition>> {
+    let path = log_dir.join(id.to_string());
+    let epochs = PartitionDir::at(&path).identity()?.epochs;
+    let log = Log::open_at(&path, config, epochs.latest().unwrap_or_default(), durable)?;
+    Ok(Arc::new(LocalPartition { id, epochs, opened_at: log.offsets().end, log }))
+}

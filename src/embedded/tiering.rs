@@ -1,0 +1,165 @@
+//! The embedded log's chores: checkpoints, rolling, retention over both tiers, and compaction.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Embedded, LocalPartition};
+use crate::archive::{Change, PartitionId, Snapshot};
+use crate::cleanup::{Facts, Retention};
+use crate::error::{Error, Result};
+use crate::format::Offset;
+use crate::log::Log;
+use crate::runtime::{blocking, lock};
+
+const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
+const TIERING_INTERVAL: Duration = Duration::from_millis(500);
+const MAX_BACKOFF: Duration = Duration::from_secs(15);
+
+impl Embedded {
+    /// Needs no store, so an outage stops none of it.
+    pub async fn tend_locally(&self) {
+        let mut complained_at: Option<Instant> = None;
+        loop {
+            // One partition's failure must not keep the others' watermarks from the offloader.
+            let result = blocking(|| {
+                let each: Vec<_> = self
+                    .all_partitions()
+                    .iter()
+                    .map(|local| self.roll_and_expire(&local.log))
+                    .collect();
+                let _unchanging = lock(&self.registry);
+                each.into_iter().fold(self.write_watermarks(), Result::and)
+            });
+            if let Err(error) = result
+                && complained_at.is_none_or(|at| at.elapsed() > MAX_BACKOFF)
+            {
+                tracing::error!(%error, "cannot tend the embedded log; will try again");
+                complained_at = Some(Instant::now());
+            }
+            sleep(CHECKPOINT_INTERVAL).await;
+        }
+    }
+
+    fn roll_and_expire(&self, log: &Log) -> Result<()> {
+        let (now, mut retention) = (self.archive.ambient.now(), log.config().retention);
+        log.roll_if_old(now)?;
+        let (closed, active_bytes) = log.facts();
+        // Evicted records come first, and may be younger than these. Only the manifest can tell.
+        retention.age.take_if(|_| log.offsets().start > log.trimmed_to());
+        retention
+            .expired_to(&closed, active_bytes, now)
+            .map_or(Ok(()), |offset| log.delete_before(offset))
+    }
+
+    /// Makes everything durable, for a clean stop.
+    pub fn close(&self) -> Result<()> {
+        let _unchanging = lock(&self.registry);
+        let each: Vec<_> =
+            self.all_partitions().iter().map(|partition| partition.log.checkpoint()).collect();
+        each.into_iter().fold(self.write_watermarks(), Result::and)
+    }
+
+    /// Waits for the store, and fails if an archive is ahead of its log, as it is when the data
+    /// directory comes from an old backup. Nothing may be uploaded or evicted before this passes.
+    pub async fn check_archive(&self) -> Result<()> {
+        for partition in self.all_partitions() {
+            let mut failures = 0;
+            let manifest = loop {
+                match self.archive.partition(partition.id.clone()).manifest().await {
+                    Ok(manifest) => break manifest,
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot use the store yet; keeping everything locally")
+                    }
+                }
+                failures += 1;
+                sleep(self.archive.ambient.backoff(failures, MAX_BACKOFF)).await;
+            };
+            if manifest.next_offset > partition.opened_at
+                || manifest.outranks(partition.epochs.latest())
+            {
+                return Err(Error::refused(format_args!(
+                    "{}: the archive reaches offset {} in epoch {}, which this data directory knows nothing of; start \
+                     with an empty one to continue from the archive",
+                    partition.id, manifest.next_offset, manifest.leader_epoch
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn tend_tiers(&self) {
+        let mut known: HashMap<PartitionId, (Option<Snapshot>, u32, Instant)> = HashMap::new();
+        loop {
+            let partitions = self.all_partitions();
+            known.retain(|id, _| self.partition(id).is_some());
+            for partition in partitions {
+                let (snapshot, failures, retry_at) =
+                    known.entry(partition.id.clone()).or_insert((None, 0, Instant::now()));
+                if Instant::now() < *retry_at {
+                    continue;
+                }
+                match self.tier(&partition, snapshot).await {
+                    Ok(()) => *failures = 0,
+                    Err(error) => {
+                        tracing::warn!(partition = %partition.id, %error, "cannot evict or compact; will try again");
+                        *failures += 1;
+                        *retry_at =
+                            Instant::now() + self.archive.ambient.backoff(*failures, MAX_BACKOFF);
+                    }
+                }
+            }
+            sleep(TIERING_INTERVAL).await;
+        }
+    }
+
+    async fn tier(&self, local: &LocalPartition, known: &mut Option<Snapshot>) -> Result<()> {
+        let (log, remote) = (&local.log, self.archive.partition(local.id.clone()));
+        let (config, now, (closed, active_bytes)) =
+            (log.config(), self.archive.ambient.now(), log.facts());
+        // The manifest is read only while there are closed segments that it was not known to hold.
+        let closed_to = closed.last().map_or(log.offsets().start, |last| last.offsets.end);
+        let behind = |snapshot: &Snapshot| held_to(snapshot, log.offsets().start) < closed_to;
+        if known.as_ref().map_or(closed_to > Offset::ZERO, behind) {
+            *known = remote.load().await?;
+        }
+        let Some(snapshot) = known else { return Ok(()) };
+
+        if config.retention != Retention::default() {
+            let (mut all, local_start) =
+                (Vec::new(), closed.first().map_or(closed_to, |first| first.offsets.start));
+            let mut walk = remote
+                .walk(&snapshot.manifest.entries, |extent| extent.offsets.start < local_start);
+            while let Some(segment) = walk.next().await? {
+                let (offsets, bytes) =
+                    (segment.offsets.start..segment.offsets.end.min(local_start), segment.bytes);
+                all.push(Facts {
+                    offsets,
+                    bytes,
+                    max_timestamp: segment.max_timestamp,
+                    written_at: segment.uploaded_at,
+                });
+            }
+            all.extend(closed.iter().cloned());
+            let expired = config.retention.expired_to(&all, active_bytes, now);
+            expired.map_or(Ok(()), |offset| blocking(|| log.delete_before(offset)))?;
+        }
+        remote.commit(snapshot, &[Change::Trim { before: log.trimmed_to() }]).await?;
+
+        let held = held_to(snapshot, log.offsets().start);
+        let surplus = config.local_retention.expired_to(&closed, active_bytes, now);
+        // Compaction waits for the archive too, so that the archive gets every record.
+        blocking(|| {
+            surplus
+                .map_or(Ok(()), |offset| log.evict_before(offset.min(held)))
+                .and_then(|()| log.compact(held, now))
+        })
+    }
+}
+
+/// The first offset from `start` on that the archive lacks.
+fn held_to(snapshot: &Snapshot, start: Offset) -> Offset {
+    let lacking = snapshot.manifest.wanted().into_iter().find(|range| range.end > start);
+    lacking.map_or(start, |range| range.start.max(start))
+}

@@ -1,0 +1,306 @@
+//! A partition's log, in Kafka's on-disk format.
+//!
+//! Appends go to the page cache, and `flush` syncs them. Callers that flush together share one
+//! sync. Readers see only what is flushed, so no offset that anyone has read is ever reused.
+
+mod cleaner;
+mod config;
+mod producers;
+mod read;
+mod recovery;
+mod segment;
+mod validate;
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+
+pub use config::LogConfig;
+use producers::Producers;
+use segment::Segment;
+pub use validate::Refusal;
+
+use super::{lock_dir, sync_dir, write_durably};
+use crate::cleanup::Facts;
+use crate::error::{Error, IoContext, Result};
+use crate::format::{
+    Batch, BatchHeader, LeaderEpoch, Offset, Record, Timestamp, TransactionSummary, document, names,
+};
+use crate::runtime::lock;
+
+const SAVED: &str = "frostline-log.json";
+
+/// What the segments cannot tell, or no longer can once old ones are gone.
+#[derive(Default, Serialize, Deserialize)]
+struct Saved {
+    /// Records below this are deleted, in every tier.
+    trimmed_to: Offset,
+    first_dirty: Offset,
+    /// The log's end when this was written. It was on disk by then.
+    as_of: Offset,
+    producers: Producers,
+}
+
+struct State {
+    closed: Vec<Segment>,
+    active: Segment,
+    flushed: Offset,
+    saved: Saved,
+    /// Only a log that a broker wrote has any.
+    transactions: TransactionSummary,
+    /// After a failed sync the page cache cannot be believed, so writing stops until a reopen.
+    failure: Option<Error>,
+}
+
+impl State {
+    fn segments(&self) -> impl Iterator<Item = &Segment> {
+        self.closed.iter().chain([&self.active])
+    }
+
+    fn first_base(&self) -> Offset {
+        self.closed.first().unwrap_or(&self.active).base
+    }
+
+    fn closed_facts(&self) -> Vec<Facts> {
+        self.segments()
+            .zip(self.segments().skip(1))
+            .map(|(segment, next)| segment.facts(next.base))
+            .collect()
+    }
+
+    fn healthy(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    fn note_sync(&mut self, result: Result<()>, end: Offset) -> Result<()> {
+        match result {
+            Ok(()) => {
+                self.flushed =
+                    if self.failure.is_none() { self.flushed.max(end) } else { self.flushed }
+            }
+            Err(error) => {
+                self.failure = Some(error.remedy("the log takes no writes until it is reopened"))
+            }
+        }
+        self.healthy()
+    }
+}
+
+/// One partition. It can be shared between threads, and its methods block on the disk.
+pub struct Log {
+    dir: PathBuf,
+    config: Mutex<Arc<LogConfig>>,
+    leader_epoch: LeaderEpoch,
+    state: Mutex<State>,
+    syncing: Mutex<()>,
+    /// Held by whatever removes or replaces closed segments.
+    cleaning: Mutex<()>,
+    _lock: File,
+}
+
+impl Log {
+    /// Opens or creates the log in `dir`, and locks it. A torn tail is cut, and other damage is
+    /// an error.
+    pub fn open(dir: impl AsRef<Path>, config: LogConfig) -> Result<Self> {
+        let dir = dir.as_ref();
+        let epoch = super::PartitionDir::at(dir).identity()?.epochs.latest();
+        Self::open_at(dir, config, epoch.unwrap_or_default(), Offset::ZERO)
+    }
+
+    /// `durable` is known to have been on disk.
+    pub(crate) fn open_at(
+        dir: &Path,
+        config: LogConfig,
+        leader_epoch: LeaderEpoch,
+        durable: Offset,
+    ) -> Result<Self> {
+        let held = lock_dir(dir)?;
+        dir.parent()
+            .filter(|parent| parent.is_dir())
+            .map_or(Ok(()), sync_dir)
+            .doing("sync", dir)?;
+        Ok(Self {
+            state: Mutex::new(recovery::recover(dir, durable)?),
+            dir: dir.to_owned(),
+            config: Mutex::new(Arc::new(config)),
+            leader_epoch,
+            syncing: Mutex::new(()),
+            cleaning: Mutex::new(()),
+            _lock: held,
+        })
+    }
+
+    pub(crate) fn config(&self) -> Arc<LogConfig> {
+        lock(&self.config).clone()
+    }
+
+    pub(crate) fn reconfigure(&self, config: LogConfig) {
+        *lock(&self.config) = Arc::new(config);
+    }
+
+    /// The offsets that can be read: from the first on disk to the end of what is flushed.
+    pub fn offsets(&self) -> Range<Offset> {
+        let state = lock(&self.state);
+        state.first_base().max(state.saved.trimmed_to)..state.flushed
+    }
+
+    /// Includes what is not flushed yet.
+    pub(crate) fn next_offset(&self) -> Offset {
+        lock(&self.state).active.next_offset
+    }
+
+    pub(crate) fn trimmed_to(&self) -> Offset {
+        lock(&self.state).saved.trimmed_to
+    }
+
+    /// The closed segments, and the size of the active one.
+    pub(crate) fn facts(&self) -> (Vec<Facts>, u64) {
+        let state = lock(&self.state);
+        (state.closed_facts(), state.active.len())
+    }
+
+    /// Appends records as one batch, and returns the offsets that replace their own.
+    pub fn append(&self, records: &[Record], now: Timestamp) -> Result<Range<Offset>> {
+        let numbered: Vec<_> = records
+            .iter()
+            .zip(0..)
+            .map(|(r, nth)| Record { offset: Offset(nth), ..r.clone() })
+            .collect();
+        let header = BatchHeader {
+            last_offset_delta: records.len() as i32 - 1,
+            ..BatchHeader::blank(Offset::ZERO)
+        };
+        match self.append_batch(&header.fill(&numbered).map_err(Error::usage)?, now) {
+            Ok(header) => Ok(header.offsets()),
+            Err(Refusal::Storage(error)) => Err(error),
+            Err(refusal) => Err(Error::usage(refusal)),
+        }
+    }
+
+    /// Takes a producer's batch, and returns its header as stored, also if it is a repeat.
+    pub(crate) fn append_batch(
+        &self,
+        batch: &Batch,
+        now: Timestamp,
+    ) -> Result<BatchHeader, Refusal> {
+        let config = self.config();
+        let mut header = validate::check(batch, &config, now)?;
+        let state = &mut *lock(&self.state);
+        state.healthy()?;
+        if let Some(base_offset) = state.saved.producers.check(&header)? {
+            return Ok(BatchHeader { base_offset, ..header });
+        }
+        (header.base_offset, header.leader_epoch) = (state.active.next_offset, self.leader_epoch);
+        let full = state.active.len() + header.len as u64 > config.segment_bytes
+            || !state.active.indexes.can_hold(&header);
+        if full || now.since(state.active.first_written_at) >= config.segment_age {
+            self.roll(state)?;
+        }
+        let (batch, active) =
+            (header.seal(&batch.bytes[crate::format::HEADER_LEN..]), &mut state.active);
+        if active.len() == 0 {
+            active.first_written_at = now;
+        }
+        if let Err(error) = active.append(&batch) {
+            // Half a batch would hide every later one from recovery.
+            let (result, end) = (active.sync(), active.next_offset);
+            return Err(state.note_sync(result, end).err().unwrap_or(error).into());
+        }
+        active.written_at = now;
+        state.saved.producers.note(&header);
+        Ok(header)
+    }
+
+    /// Returns once everything appended so far is on disk.
+    pub fn flush(&self) -> Result<()> {
+        let wanted = self.next_offset();
+        let _turn = lock(&self.syncing);
+        let (file, end) = match &*lock(&self.state) {
+            state if state.flushed >= wanted => return Ok(()),
+            state => (state.active.file.clone(), state.active.next_offset),
+        };
+        let result = file.sync_data().doing("sync a segment in", &self.dir);
+        lock(&self.state).note_sync(result, end)
+    }
+
+    fn roll(&self, state: &mut State) -> Result<()> {
+        state.healthy()?;
+        if state.active.len() == 0 {
+            return Ok(());
+        }
+        self.save(state)?;
+        state.active.write_indexes(&self.dir)?;
+        let base = state.active.next_offset;
+        let next = Segment::open(self.dir.join(names::segment_file(base, "log")), base)?;
+        state.closed.push(std::mem::replace(&mut state.active, next));
+        state.note_sync(sync_dir(&self.dir).doing("sync", &self.dir), base)?;
+        state.active.write_indexes(&self.dir)
+    }
+
+    fn save(&self, state: &mut State) -> Result<()> {
+        state.note_sync(state.active.sync(), state.active.next_offset)?;
+        state.saved.as_of = state.flushed;
+        let path = self.dir.join(SAVED);
+        write_durably(&path, &document::encode(&state.saved)?).doing("write", &path)
+    }
+
+    /// Ends all changes, before the directory's name can pass to another log.
+    pub(crate) fn retire(&self) {
+        let _alone = lock(&self.cleaning);
+        lock(&self.state).failure = Some(Error::unavailable("the topic was deleted"));
+    }
+
+    /// Flushes, and writes the active segment's indexes.
+    pub(crate) fn checkpoint(&self) -> Result<()> {
+        let state = &mut *lock(&self.state);
+        self.save(state).and_then(|()| state.active.write_indexes(&self.dir))
+    }
+
+    /// Rolls by age, applies retention, and compacts if that is due. Call it now and then.
+    pub fn maintain(&self, now: Timestamp) -> Result<()> {
+        self.roll_if_old(now)?;
+        let (closed, active_bytes) = self.facts();
+        if let Some(offset) = self.config().retention.expired_to(&closed, active_bytes, now) {
+            self.delete_before(offset)?;
+        }
+        self.compact(Offset::MAX, now)
+    }
+
+    pub(crate) fn roll_if_old(&self, now: Timestamp) -> Result<()> {
+        let (age, state) = (self.config().segment_age, &mut *lock(&self.state));
+        if now.since(state.active.first_written_at) >= age { self.roll(state) } else { Ok(()) }
+    }
+
+    /// Deletes the records below `offset`, or all that are flushed if it lies past them.
+    pub fn delete_before(&self, offset: Offset) -> Result<()> {
+        let saved = {
+            let state = &mut *lock(&self.state);
+            state.saved.trimmed_to = state.saved.trimmed_to.max(offset.min(state.flushed));
+            self.save(state)
+        };
+        // On a full disk the new start can be saved only once the segments have made room.
+        self.evict_before(self.trimmed_to())?;
+        saved.or_else(|_| self.save(&mut lock(&self.state)))
+    }
+
+    /// Removes the closed segments that end by `offset`, oldest first.
+    pub(crate) fn evict_before(&self, offset: Offset) -> Result<()> {
+        let _alone = lock(&self.cleaning);
+        loop {
+            let state = &mut *lock(&self.state);
+            state.healthy()?;
+            if state.segments().nth(1).is_none_or(|next| next.base > offset) {
+                return Ok(());
+            }
+            segment::remove(&self.dir, state.closed[0].base)?;
+            state.closed.remove(0);
+            sync_dir(&self.dir).doing("sync", &self.dir)?;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

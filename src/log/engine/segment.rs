@@ -1,0 +1,136 @@
+//! One `.log` file, with its indexes in memory. They are written out when it closes.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::cleanup::Facts;
+use crate::error::{Error, IfPresent, IoContext, Result};
+use crate::format::index::SparseIndexes;
+use crate::format::{Batch, BatchHeader, Offset, Position, Timestamp, names};
+use crate::log::{BatchReader, Step};
+
+pub struct Segment {
+    pub base: Offset,
+    pub next_offset: Offset,
+    pub path: PathBuf,
+    pub file: Arc<File>,
+    pub indexes: SparseIndexes,
+    pub first_written_at: Timestamp,
+    pub written_at: Timestamp,
+    /// When the first of its tombstones may be removed.
+    pub horizon: Option<Timestamp>,
+}
+
+impl Segment {
+    /// Opens or creates the file, and knows nothing of its contents yet.
+    pub fn open(path: PathBuf, base: Offset) -> Result<Self> {
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
+        let file = file.doing("open", &path)?;
+        let written_at =
+            file.metadata().and_then(|meta| meta.modified()).doing("read", &path)?.into();
+        let (file, indexes) = (Arc::new(file), SparseIndexes::new(base));
+        Ok(Self {
+            base,
+            next_offset: base,
+            path,
+            file,
+            indexes,
+            first_written_at: written_at,
+            written_at,
+            horizon: None,
+        })
+    }
+
+    pub fn len(&self) -> u64 {
+        self.indexes.log_len()
+    }
+
+    /// Takes account of a batch that is in the file.
+    pub fn note(&mut self, batch: &BatchHeader) {
+        self.indexes.append(batch);
+        self.next_offset = batch.next_offset();
+        if batch.has(BatchHeader::DELETE_HORIZON) {
+            self.horizon = Some(
+                self.horizon.map_or(batch.base_timestamp, |known| known.min(batch.base_timestamp)),
+            );
+        }
+    }
+
+    pub fn append(&mut self, batch: &Batch) -> Result<()> {
+        self.file.write_all_at(&batch.bytes, self.len()).doing("write", &self.path)?;
+        self.note(&batch.header);
+        Ok(())
+    }
+
+    /// Drops whatever follows the last whole batch, and makes the rest durable.
+    pub fn sync(&self) -> Result<()> {
+        self.file.set_len(self.len()).and_then(|()| self.file.sync_data()).doing("sync", &self.path)
+    }
+
+    /// For Kafka's tools, and for a broker that is given this directory. They need no sync,
+    /// because the engine checks them against the log each time it opens.
+    pub fn write_indexes(&self, dir: &Path) -> Result<()> {
+        for (extension, contents) in
+            [("index", self.indexes.offset_index()), ("timeindex", self.indexes.time_index())]
+        {
+            let path = dir.join(names::segment_file(self.base, extension));
+            if fs::read(&path).ok().as_ref() != Some(&contents) {
+                fs::write(&path, contents).doing("write", &path)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn facts(&self, end: Offset) -> Facts {
+        let max_timestamp = self.indexes.max_timestamp();
+        Facts {
+            offsets: self.base..end,
+            bytes: self.len(),
+            max_timestamp,
+            written_at: self.written_at,
+        }
+    }
+
+    pub fn cursor(&self, offset: Offset) -> Cursor {
+        let reader =
+            BatchReader::new(self.file.clone(), self.indexes.position_of(offset), self.base);
+        Cursor { reader, path: self.path.clone(), from: offset, len: Position(self.len()) }
+    }
+}
+
+/// Removes a segment's files, the log last.
+pub fn remove(dir: &Path, base: Offset) -> Result<()> {
+    ["index", "timeindex", "txnindex", "snapshot", "log"].iter().try_for_each(|extension| {
+        let path = dir.join(names::segment_file(base, extension));
+        fs::remove_file(&path).doing("remove", &path).if_present().map(drop)
+    })
+}
+
+/// The batches from an offset on, as the segment was. It stays valid if the file is deleted.
+pub struct Cursor {
+    reader: BatchReader,
+    path: PathBuf,
+    from: Offset,
+    len: Position,
+}
+
+impl Iterator for Cursor {
+    type Item = Result<Batch>;
+
+    fn next(&mut self) -> Option<Result<Batch>> {
+        while self.reader.place().0 < self.len {
+            let fault = match self.reader.step().doing("read", &self.path) {
+                Ok(Step::Good(batch)) if batch.header.next_offset() <= self.from => continue,
+                Ok(Step::Good(batch)) => return Some(Ok(batch)),
+                Ok(Step::Bad(bad)) => Error::damaged(bad).at(self.path.display()),
+                Ok(Step::End) => Error::damaged("it ends too early").at(self.path.display()),
+                Err(error) => error,
+            };
+            self.len = Position(0);
+            return Some(Err(fault));
+        }
+        None
+    }
+}
