@@ -75,9 +75,12 @@ impl Arguments {
 
 async fn draw_progress(offloader: &Offloader) {
     let bar = progress_bar("{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left");
+    let mut total = 0;
     loop {
         let now = offloader.progress();
-        bar.set_length(now.read_bytes.max(now.bytes + now.backlog.iter().sum::<u64>()));
+        // The backlog is an estimate that trails the commits, so its peak stands for the total.
+        total = now.backlog.iter().sum::<u64>().max(now.read_bytes).max(total);
+        bar.set_length(total);
         bar.set_position(now.read_bytes);
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
