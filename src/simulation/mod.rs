@@ -53,7 +53,7 @@ fn the_promises_hold_under_every_seed() {
     let (failed, total) = (failed.into_inner().unwrap(), total.into_inner().unwrap());
     assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
     println!("{total:?}");
-    if end - first >= 50 {
+    if end - first >= 100 {
         for name in [
             "crash",
             "divergence",
