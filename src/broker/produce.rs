@@ -11,7 +11,7 @@ use super::Session;
 use super::topics::{Denial, verdict};
 use crate::embedded::LocalPartition;
 use crate::error::{Error, Result};
-use crate::format::{BatchHeader, Malformed, PartitionIndex, batches};
+use crate::format::{BatchHeader, Malformed, batches};
 use crate::log::Refusal;
 use crate::runtime::blocking;
 use crate::wire::{Reply, Request};
@@ -102,10 +102,7 @@ impl Session<'_> {
             };
             return Err(Denial(code, READ_ONLY.into()));
         };
-        let id = self.writable(embedded, topic)?.partition(PartitionIndex(index));
-        let local = id
-            .and_then(|id| embedded.partition(&id))
-            .ok_or(ResponseError::UnknownTopicOrPartition)?;
+        let local = self.writable_partition(embedded, topic, index)?;
         let mut sent = batches(records.unwrap_or_default());
         let (Some(batch), None) = (sent.next(), sent.next()) else {
             return Err(Refusal::Invalid("a request must hold one batch for each partition").into());

@@ -1,5 +1,7 @@
 //! Creating, describing, altering and deleting the embedded log's topics.
 
+use std::sync::Arc;
+
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
@@ -18,7 +20,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::Session;
 use crate::archive::Topic;
-use crate::embedded::{Configs, Embedded};
+use crate::embedded::{Configs, Embedded, LocalPartition};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Offset, PartitionIndex};
 use crate::wire::{Reply, Request, text};
@@ -70,7 +72,18 @@ fn alter(configs: &mut Configs, change: &AlterableConfig, current: &str) {
 }
 
 impl Session<'_> {
-    pub(super) fn writable(&self, embedded: &Embedded, name: &str) -> Result<Topic, Denial> {
+    pub(super) fn writable_partition(
+        &self,
+        embedded: &Embedded,
+        topic: &str,
+        index: i32,
+    ) -> Result<Arc<LocalPartition>, Denial> {
+        let id = self.writable(embedded, topic)?.partition(PartitionIndex(index));
+        id.and_then(|id| embedded.partition(&id))
+            .ok_or(ResponseError::UnknownTopicOrPartition.into())
+    }
+
+    fn writable(&self, embedded: &Embedded, name: &str) -> Result<Topic, Denial> {
         if !self.access.may_write(name) {
             return Err(ResponseError::TopicAuthorizationFailed.into());
         }
@@ -141,7 +154,7 @@ impl Session<'_> {
         Ok(if validate_only {
             embedded.log_config(&configs).map(drop)
         } else {
-            embedded.create(&name, partitions, configs).map(drop)
+            embedded.create(&name, partitions, configs)
         }?)
     }
 
@@ -185,10 +198,7 @@ impl Session<'_> {
 
     fn delete_records(&self, embedded: &Embedded, request: &Request) -> Result<Reply> {
         let delete = |topic: &str, index, offset| -> Result<Offset, Denial> {
-            let id = self.writable(embedded, topic)?.partition(PartitionIndex(index));
-            let local = id
-                .and_then(|id| embedded.partition(&id))
-                .ok_or(ResponseError::UnknownTopicOrPartition)?;
+            let local = self.writable_partition(embedded, topic, index)?;
             let end = local.log.offsets().end;
             let before = Some(if offset == -1 { end } else { Offset(offset) })
                 .filter(|before| (Offset::ZERO..=end).contains(before));

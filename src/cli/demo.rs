@@ -64,16 +64,8 @@ pub async fn run() -> Result<()> {
     say(format_args!("1. Produced {RECORDS} records to `{TOPIC}`, in segments of 512 KiB."))?;
 
     let started = Instant::now();
-    let has_surplus = || {
-        let (closed, active_bytes) = local.log.facts();
-        local
-            .log
-            .config()
-            .local_retention
-            .expired_to(&closed, active_bytes, archive.ambient.now())
-            .is_some()
-    };
-    while has_surplus() {
+    while local.log.expired_to(local.log.config().local_retention, archive.ambient.now()).is_some()
+    {
         if started.elapsed() > Duration::from_secs(60) {
             return Err(Error::unavailable(
                 "the closed segments were not archived within a minute",

@@ -110,7 +110,7 @@ impl Embedded {
     }
 
     /// `Conflict` if the name is taken.
-    pub fn create(&self, name: &TopicName, partitions: i32, configs: Configs) -> Result<TopicId> {
+    pub fn create(&self, name: &TopicName, partitions: i32, configs: Configs) -> Result<()> {
         let registry = &mut *lock(&self.registry);
         if registry.topics.contains_key(name) {
             return Err(Error::new(
@@ -120,7 +120,7 @@ impl Embedded {
         }
         // Kafka avoids ids whose text starts with a dash, which tools would take for a flag.
         let id = TopicId(uuid::Uuid::from_u128(uuid::Uuid::new_v4().as_u128() & u128::MAX >> 1));
-        self.define(registry, name, Definition { id, partitions, configs }).map(|()| id)
+        self.define(registry, name, Definition { id, partitions, configs })
     }
 
     /// Changes a topic's configs, or raises its number of partitions.

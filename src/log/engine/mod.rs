@@ -24,7 +24,7 @@ use segment::Segment;
 pub use validate::Refusal;
 
 use super::{lock_dir, sync_dir, write_durably};
-use crate::cleanup::Facts;
+use crate::cleanup::{Facts, Retention};
 use crate::error::{Error, IoContext, Result};
 use crate::format::{
     Batch, BatchHeader, LeaderEpoch, Offset, Record, Timestamp, TransactionSummary, document, names,
@@ -77,10 +77,8 @@ impl State {
 
     fn note_sync(&mut self, result: Result<()>, end: Offset) -> Result<()> {
         match result {
-            Ok(()) => {
-                self.flushed =
-                    if self.failure.is_none() { self.flushed.max(end) } else { self.flushed }
-            }
+            Ok(()) if self.failure.is_none() => self.flushed = self.flushed.max(end),
+            Ok(()) => {}
             Err(error) => {
                 self.failure = Some(error.remedy("the log takes no writes until it is reopened"))
             }
@@ -262,11 +260,16 @@ impl Log {
     /// Rolls by age, applies retention, and compacts if that is due. Call it now and then.
     pub fn maintain(&self, now: Timestamp) -> Result<()> {
         self.roll_if_old(now)?;
-        let (closed, active_bytes) = self.facts();
-        if let Some(offset) = self.config().retention.expired_to(&closed, active_bytes, now) {
+        if let Some(offset) = self.expired_to(self.config().retention, now) {
             self.delete_before(offset)?;
         }
         self.compact(Offset::MAX, now)
+    }
+
+    /// The end of the last local segment that `retention` lets go.
+    pub(crate) fn expired_to(&self, retention: Retention, now: Timestamp) -> Option<Offset> {
+        let (closed, active_bytes) = self.facts();
+        retention.expired_to(&closed, active_bytes, now)
     }
 
     pub(crate) fn roll_if_old(&self, now: Timestamp) -> Result<()> {
