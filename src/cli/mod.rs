@@ -149,7 +149,7 @@ fn start_logging(format: LogFormat, level: Option<&str>) -> Result<()> {
 fn open_store(url: &StoreUrl, config: &Config) -> Result<Store> {
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    Store::open(url, &variables.collect::<Vec<_>>(), config.deadlines()?)
+    Store::open(url, &variables.collect::<Vec<_>>(), &config.storage()?)
 }
 
 fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {

@@ -30,6 +30,8 @@ pub struct Config {
 pub struct Storage {
     pub timeout: Option<Span>,
     pub min_rate: Option<Size>,
+    pub class: Option<String>,
+    pub encryption_key: Option<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Config, Size, Span, keys};
 use crate::archive::UploadSettings;
-use crate::archive::store::{Deadlines, StoreUrl};
+use crate::archive::store::{self, Deadlines, StoreUrl};
 use crate::broker::ReadSettings;
 use crate::error::{Error, IoContext, Result};
 use crate::offload::{self, TopicFilter};
@@ -41,15 +41,20 @@ impl Config {
             .ok_or_else(|| Error::usage("name a store with --store, or `store` in the config"))
     }
 
-    pub fn deadlines(&self) -> Result<Deadlines> {
+    pub fn storage(&self) -> Result<store::Options> {
         let default = Deadlines::default();
         let deadlines = Deadlines {
             base: time(self.storage.timeout, default.base),
             min_bytes_per_second: bytes(self.storage.min_rate, default.min_bytes_per_second),
         };
         let positive = !deadlines.base.is_zero() && deadlines.min_bytes_per_second > 0;
-        require(positive, "storage.timeout and storage.min_rate must be above zero")
-            .map(|()| deadlines)
+        require(positive, "storage.timeout and storage.min_rate must be above zero")?;
+        let keys::Storage { class, encryption_key, .. } = &self.storage;
+        Ok(store::Options {
+            deadlines,
+            storage_class: class.clone(),
+            encryption_key: encryption_key.clone(),
+        })
     }
 
     pub fn data_dir(&self) -> PathBuf {

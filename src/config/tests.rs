@@ -27,7 +27,7 @@ fn the_example_shows_the_defaults() {
             config.reads(),
             config.limits(),
         );
-        format!("{offload:?} {serve:?} {:?}", config.deadlines())
+        format!("{offload:?} {serve:?} {:?}", config.storage())
     };
     assert_eq!(describe(EXAMPLE), describe(bare));
 }

@@ -9,7 +9,9 @@ use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
 use object_store::{GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
 
-use super::{Backend, Condition, Listing, Object, Part, Upload, Version, too_long};
+use super::{
+    Backend, Condition, Listing, Object, Part, Sink, Upload, Version, no_old_versions, too_long,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::Timestamp;
 
@@ -44,6 +46,30 @@ impl<C: ObjectStore + MultipartStore> Backend for Cloud<C> {
             Err(cause) if cause.to_string().contains("416 Range Not") => Ok(Bytes::new()),
             Err(cause) => Err(explain(cause)),
         }
+    }
+
+    async fn stream_range(&self, key: &str, range: Range<u64>, sink: Sink<'_>) -> Result<()> {
+        let (limit, mut received) = (range.end - range.start, 0);
+        let options = GetOptions::new().with_range(Some(range));
+        let mut pieces = match self.client.get_opts(&self.path(key), options).await {
+            Ok(reply) => reply.into_stream(),
+            Err(cause) if cause.to_string().contains("416 Range Not") => return Ok(()),
+            Err(cause) => return Err(explain(cause)),
+        };
+        while let Some(piece) = pieces.try_next().await.map_err(explain)? {
+            received += piece.len() as u64;
+            if received > limit {
+                return Err(too_long(limit));
+            }
+            sink(piece)?;
+        }
+        Ok(())
+    }
+
+    async fn get_overwritten(&self, key: &str, version: &Version, limit: u64) -> Result<Bytes> {
+        let generation = version.generation.clone().ok_or_else(no_old_versions)?;
+        let options = GetOptions::new().with_version(Some(generation));
+        collect(self.client.get_opts(&self.path(key), options).await.map_err(explain)?, limit).await
     }
 
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {

@@ -64,9 +64,14 @@ impl Backend for Directory {
 
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {
         self.with(key, move |path| {
-            let staging = staging_path(path, &begin(path)?);
+            let (staging, _held) = match condition {
+                Condition::Always => (staging_path(path, &begin(path)?), None),
+                _ => {
+                    begin_checked(path, &condition).map(|(staging, held)| (staging, Some(held)))?
+                }
+            };
             write_at(&staging, Position(0), &data)
-                .and_then(|()| publish(&staging, path, &condition))
+                .and_then(|()| publish(&staging, path))
                 .inspect_err(|_| drop(fs::remove_file(&staging)))?;
             Ok(version_of(&data))
         })
@@ -97,7 +102,7 @@ impl Backend for Directory {
 
     async fn complete_upload(&self, upload: &Upload, _receipts: Vec<String>) -> Result<()> {
         let id = upload.id.clone();
-        let finish = move |path: &Path| publish(&staging_path(path, &id), path, &Condition::Always);
+        let finish = move |path: &Path| publish(&staging_path(path, &id), path);
         self.with(&upload.key, finish).await
     }
 
@@ -150,15 +155,14 @@ fn write_at(staging: &Path, mut position: Position, data: &[Bytes]) -> Result<()
     file.sync_all().doing("sync", staging)
 }
 
-fn publish(staging: &Path, path: &Path, condition: &Condition) -> Result<()> {
-    let _held = match condition {
-        Condition::Always => None,
-        _ => Some(lock_and_check(path, condition)?),
-    };
+fn publish(staging: &Path, path: &Path) -> Result<()> {
     fs::rename(staging, path).and_then(|()| sync_dir(parent(path))).doing("write", path)
 }
 
-fn lock_and_check(path: &Path, condition: &Condition) -> Result<File> {
+/// Takes the lock and checks the condition. The staging file's name follows from the object's, so
+/// that the next write replaces what a killed writer left, which may hold a key to be erased.
+fn begin_checked(path: &Path, condition: &Condition) -> Result<(PathBuf, File)> {
+    create_dirs(parent(path)).doing("create", parent(path))?;
     let lock_path = staging_path(path, "lock");
     let lock = File::create(&lock_path).doing("create", &lock_path)?;
     lock.lock().doing("lock", &lock_path)?;
@@ -169,7 +173,10 @@ fn lock_and_check(path: &Path, condition: &Condition) -> Result<File> {
     if current != *condition {
         return Err(Error::new(ErrorKind::Conflict, "another writer changed it first"));
     }
-    Ok(lock)
+    let name = path.file_name().unwrap_or_default().display();
+    let staging = staging_path(path, &format!("{name}.next"));
+    File::create(&staging).doing("create", &staging)?;
+    Ok((staging, lock))
 }
 
 fn remove(path: &Path) -> Result<()> {

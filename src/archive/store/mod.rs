@@ -111,6 +111,8 @@ pub struct Part {
     pub data: Vec<Bytes>,
 }
 
+pub type Sink<'a> = &'a mut (dyn FnMut(Bytes) -> Result<()> + Send);
+
 /// An error from a write does not mean that the write failed, or that it will not land later.
 #[async_trait]
 pub trait Backend: Send + Sync {
@@ -118,6 +120,15 @@ pub trait Backend: Send + Sync {
     async fn get(&self, key: &str, limit: u64) -> Result<(Bytes, Version)>;
     /// May return less than asked, where the object ends early.
     async fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes>;
+    /// Like `get_range`, but hands over each piece as it arrives.
+    async fn stream_range(&self, key: &str, range: Range<u64>, sink: Sink<'_>) -> Result<()> {
+        sink(self.get_range(key, range).await?)
+    }
+    /// What the object held at a version that has since been overwritten. `Missing` unless the
+    /// store keeps old versions.
+    async fn get_overwritten(&self, _key: &str, _version: &Version, _limit: u64) -> Result<Bytes> {
+        Err(no_old_versions())
+    }
     /// Fails with `Conflict` if the condition does not hold.
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version>;
     async fn list(&self, prefix: &str) -> Result<Listing>;
@@ -142,6 +153,15 @@ impl Default for Deadlines {
     }
 }
 
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub deadlines: Deadlines,
+    /// For `.log` objects, in the cloud's own spelling.
+    pub storage_class: Option<String>,
+    /// Names the key that the store encrypts new objects with, in the cloud's own spelling.
+    pub encryption_key: Option<String>,
+}
+
 /// Listing a large partition and assembling a large object are slow without moving many bytes,
 /// so they get the time of this many.
 const SLOW_CALL_BYTES: u64 = 32 << 20;
@@ -159,18 +179,14 @@ pub fn len_of(data: &[Bytes]) -> u64 {
 
 impl Store {
     /// `variables` holds the credentials, under each cloud's usual names.
-    pub fn open(
-        url: &StoreUrl,
-        variables: &[(String, String)],
-        deadlines: Deadlines,
-    ) -> Result<Self> {
+    pub fn open(url: &StoreUrl, variables: &[(String, String)], options: &Options) -> Result<Self> {
         let backend: Arc<dyn Backend> = match url {
             StoreUrl::File(root) => Arc::new(directory::Directory::new(root.clone())),
             StoreUrl::S3 { bucket, prefix } => {
                 Arc::new(s3::open(bucket, prefix, variables).map_err(|error| error.at(url))?)
             }
         };
-        Ok(Self::new(backend, url.to_string().trim_end_matches('/'), deadlines))
+        Ok(Self::new(backend, url.to_string().trim_end_matches('/'), options.deadlines))
     }
 
     pub fn new(backend: Arc<dyn Backend>, url: &str, deadlines: Deadlines) -> Self {
@@ -192,6 +208,19 @@ impl Store {
         let bytes = self.call("get", key, len, self.backend.get_range(key, range)).await?;
         counter!("frostline_store_read_bytes_total").increment(bytes.len() as u64);
         Ok(bytes)
+    }
+
+    pub async fn stream_range(&self, key: &str, range: Range<u64>, sink: Sink<'_>) -> Result<()> {
+        let len = range.end - range.start;
+        let mut counting = |piece: Bytes| {
+            counter!("frostline_store_read_bytes_total").increment(piece.len() as u64);
+            sink(piece)
+        };
+        self.call("get", key, len, self.backend.stream_range(key, range, &mut counting)).await
+    }
+
+    pub async fn get_overwritten(&self, key: &str, version: &Version, limit: u64) -> Result<Bytes> {
+        self.call("get", key, limit, self.backend.get_overwritten(key, version, limit)).await
     }
 
     pub async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {
@@ -264,6 +293,10 @@ impl Store {
             .record(started.elapsed());
         result.map_err(|error| error.at(format_args!("{operation} {}", self.url_of(key))))
     }
+}
+
+fn no_old_versions() -> Error {
+    Error::new(ErrorKind::Missing, "the store keeps no old versions")
 }
 
 fn too_long(limit: u64) -> Error {

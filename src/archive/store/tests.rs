@@ -90,7 +90,7 @@ async fn real_suite(store: Store) {
 }
 
 fn directory(path: &std::path::Path) -> Store {
-    Store::open(&StoreUrl::File(path.into()), &[], Deadlines::default()).unwrap()
+    Store::open(&StoreUrl::File(path.into()), &[], &Options::default()).unwrap()
 }
 
 #[tokio::test]
@@ -109,7 +109,7 @@ fn minio() {
     let store = Store::open(
         &minio.url("some/prefix").parse().unwrap(),
         &minio.variables(),
-        Deadlines::default(),
+        &Options::default(),
     );
     tokio::runtime::Runtime::new().unwrap().block_on(real_suite(store.unwrap()));
 }
