@@ -1,62 +1,150 @@
-//! Adapts an `object_store` client, and explains its errors.
+//! Adapts an `object_store` client.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::TryStreamExt;
+use object_store::list::{PaginatedListOptions, PaginatedListResult, PaginatedListStore};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
-use object_store::{GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
-
-use super::{
-    Backend, Condition, Listing, Object, Part, Sink, Upload, Version, no_old_versions, too_long,
+use object_store::{
+    Attribute, Attributes, GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, PutOptions,
+    PutPayload, UpdateVersion,
 };
-use crate::error::{Error, ErrorKind, Result};
+use tokio::time::{Instant, sleep};
+
+use super::explain::{Advice, explain, status};
+use super::{
+    Backend, Condition, Deadlines, Listing, Object, Part, Sink, Upload, Version, no_old_versions,
+    too_long,
+};
+use crate::error::{Error, Result};
 use crate::format::Timestamp;
 
-pub struct Cloud<C> {
-    client: C,
-    prefix: Path,
+/// Between writes that the store refused as too frequent. Random, so that rivals take turns.
+const PAUSE_MILLIS: Range<u64> = 400..1000;
+/// Millions of objects, which is more than a partition gathers in decades.
+const MAX_LISTING_MEMORY: usize = 512 << 20;
+
+/// What differs between the clouds.
+#[async_trait]
+pub trait Provider: Send + Sync {
+    type Client: ObjectStore + MultipartStore + PaginatedListStore;
+    const ADVICE: Advice;
+
+    fn client(&self) -> &Self::Client;
+
+    async fn delete(&self, path: &Path) -> object_store::Result<()> {
+        ObjectStoreExt::delete(self.client(), path).await
+    }
 }
 
-impl<C> Cloud<C> {
-    pub fn new(client: C, prefix: &str) -> Result<Self> {
-        Ok(Self { client, prefix: Path::parse(prefix).map_err(Error::usage)? })
+/// Everything else is small or often rewritten, which the colder classes charge extra for.
+pub fn takes_class(key: &str) -> bool {
+    key.ends_with(".log")
+}
+
+pub struct Cloud<P> {
+    provider: P,
+    prefix: Path,
+    class: Option<&'static str>,
+    /// How long a write waits for its turn. Less than its deadline, so that the error says why.
+    patience: Duration,
+}
+
+impl<P: Provider> Cloud<P> {
+    pub fn new(
+        provider: P,
+        prefix: &str,
+        class: Option<&'static str>,
+        deadlines: Deadlines,
+    ) -> Result<Self> {
+        let prefix = Path::parse(prefix).map_err(Error::usage)?;
+        Ok(Self { provider, prefix, class, patience: deadlines.base / 4 * 3 })
+    }
+
+    fn client(&self) -> &P::Client {
+        self.provider.client()
     }
 
     fn path(&self, key: &str) -> Path {
         self.prefix.parts().chain(Path::from(key).parts()).collect()
     }
+
+    fn attributes(&self, key: &str) -> Attributes {
+        let class = self.class.filter(|_| takes_class(key));
+        class.map(|class| (Attribute::StorageClass, class)).into_iter().collect()
+    }
+
+    fn explain(cause: object_store::Error) -> Error {
+        explain(cause, &P::ADVICE)
+    }
+
+    /// GCS takes one write a second to an object. It refuses the others with 429 and no effect.
+    async fn in_turn<T, F>(&self, write: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        let started = Instant::now();
+        loop {
+            let pause = Duration::from_millis(rand::random_range(PAUSE_MILLIS));
+            match write().await {
+                Err(cause)
+                    if status(&cause) == Some(429) && started.elapsed() + pause < self.patience => {
+                }
+                result => return result.map_err(Self::explain),
+            }
+            sleep(pause).await;
+        }
+    }
+
+    /// Reads a body without believing its stated length.
+    async fn collect(reply: GetResult, limit: u64) -> Result<Bytes> {
+        let stated = reply.range.end.saturating_sub(reply.range.start);
+        if stated > limit {
+            return Err(too_long(limit));
+        }
+        let mut body = Vec::with_capacity(stated as usize);
+        let mut pieces = reply.into_stream();
+        while let Some(piece) = pieces.try_next().await.map_err(Self::explain)? {
+            if (body.len() + piece.len()) as u64 > limit {
+                return Err(too_long(limit));
+            }
+            body.extend_from_slice(&piece);
+        }
+        Ok(body.into())
+    }
 }
 
 #[async_trait]
-impl<C: ObjectStore + MultipartStore> Backend for Cloud<C> {
+impl<P: Provider> Backend for Cloud<P> {
     async fn get(&self, key: &str, limit: u64) -> Result<(Bytes, Version)> {
-        let reply = self.client.get(&self.path(key)).await.map_err(explain)?;
+        let reply = self.client().get(&self.path(key)).await.map_err(Self::explain)?;
         let (e_tag, generation) = (reply.meta.e_tag.clone(), reply.meta.version.clone());
-        Ok((collect(reply, limit).await?, Version { e_tag, generation }))
+        Ok((Self::collect(reply, limit).await?, Version { e_tag, generation }))
     }
 
     async fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
         let limit = range.end - range.start;
         let options = GetOptions::new().with_range(Some(range));
-        match self.client.get_opts(&self.path(key), options).await {
-            Ok(reply) => collect(reply, limit).await,
-            Err(cause) if cause.to_string().contains("416 Range Not") => Ok(Bytes::new()),
-            Err(cause) => Err(explain(cause)),
+        match self.client().get_opts(&self.path(key), options).await {
+            Ok(reply) => Self::collect(reply, limit).await,
+            Err(cause) if is_past_end(&cause) => Ok(Bytes::new()),
+            Err(cause) => Err(Self::explain(cause)),
         }
     }
 
     async fn stream_range(&self, key: &str, range: Range<u64>, sink: Sink<'_>) -> Result<()> {
         let (limit, mut received) = (range.end - range.start, 0);
         let options = GetOptions::new().with_range(Some(range));
-        let mut pieces = match self.client.get_opts(&self.path(key), options).await {
+        let mut pieces = match self.client().get_opts(&self.path(key), options).await {
             Ok(reply) => reply.into_stream(),
-            Err(cause) if cause.to_string().contains("416 Range Not") => return Ok(()),
-            Err(cause) => return Err(explain(cause)),
+            Err(cause) if is_past_end(&cause) => return Ok(()),
+            Err(cause) => return Err(Self::explain(cause)),
         };
-        while let Some(piece) = pieces.try_next().await.map_err(explain)? {
+        while let Some(piece) = pieces.try_next().await.map_err(Self::explain)? {
             received += piece.len() as u64;
             if received > limit {
                 return Err(too_long(limit));
@@ -69,7 +157,11 @@ impl<C: ObjectStore + MultipartStore> Backend for Cloud<C> {
     async fn get_overwritten(&self, key: &str, version: &Version, limit: u64) -> Result<Bytes> {
         let generation = version.generation.clone().ok_or_else(no_old_versions)?;
         let options = GetOptions::new().with_version(Some(generation));
-        collect(self.client.get_opts(&self.path(key), options).await.map_err(explain)?, limit).await
+        Self::collect(
+            self.client().get_opts(&self.path(key), options).await.map_err(Self::explain)?,
+            limit,
+        )
+        .await
     }
 
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {
@@ -80,101 +172,84 @@ impl<C: ObjectStore + MultipartStore> Backend for Cloud<C> {
                 PutMode::Update(UpdateVersion { e_tag, version: generation })
             }
         };
-        let (path, payload) = (self.path(key), data.into_iter().collect());
-        let reply = self.client.put_opts(&path, payload, mode.into()).await.map_err(explain)?;
+        let (path, payload) = (self.path(key), PutPayload::from_iter(data));
+        let options = PutOptions { mode, attributes: self.attributes(key), ..Default::default() };
+        let put = || self.client().put_opts(&path, payload.clone(), options.clone());
+        let reply = self.in_turn(put).await?;
         Ok(Version { e_tag: reply.e_tag, generation: reply.version })
     }
 
     async fn list(&self, prefix: &str) -> Result<Listing> {
         let path = self.path(prefix);
-        let reply = self.client.list_with_delimiter(Some(&path)).await.map_err(explain)?;
+        let prefix = (!path.as_ref().is_empty()).then(|| format!("{path}/"));
         let name = |path: &Path| path.filename().unwrap_or_default().to_owned();
-        let objects = reply.objects.iter().map(|object| Object {
-            name: name(&object.location),
-            len: object.size,
-            modified: Timestamp(object.last_modified.timestamp_millis()),
-        });
-        let directories = reply.common_prefixes.iter().map(name).collect();
-        Ok(Listing { directories, objects: objects.collect() })
+        let (mut listing, mut memory) = (Listing::default(), 0);
+        let mut options =
+            PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
+        loop {
+            let reply = self.client().list_paginated(prefix.as_deref(), options.clone()).await;
+            let PaginatedListResult { result: page, page_token } = reply.map_err(Self::explain)?;
+            let paths =
+                page.objects.iter().map(|object| &object.location).chain(&page.common_prefixes);
+            memory += paths.map(|path| name(path).len() + size_of::<Object>()).sum::<usize>();
+            listing.directories.extend(page.common_prefixes.iter().map(name));
+            listing.objects.extend(page.objects.iter().map(|object| Object {
+                name: name(&object.location),
+                len: object.size,
+                modified: Timestamp(object.last_modified.timestamp_millis()),
+            }));
+            match page_token.filter(|token| !token.is_empty()) {
+                None => break,
+                next if next == options.page_token || memory > MAX_LISTING_MEMORY => {
+                    return Err(Error::unavailable(
+                        "the listing does not end; check the endpoint, and keep other files out \
+                         of this prefix",
+                    ));
+                }
+                next => options.page_token = next,
+            }
+        }
+        // A directory may span pages.
+        listing.directories.sort();
+        listing.directories.dedup();
+        Ok(listing)
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        self.client.delete(&self.path(key)).await.map_err(explain)
+        let path = self.path(key);
+        self.in_turn(|| self.provider.delete(&path)).await
     }
 
     async fn begin_upload(&self, key: &str) -> Result<String> {
-        self.client.create_multipart(&self.path(key)).await.map_err(explain)
+        let (path, options) = (self.path(key), self.attributes(key).into());
+        self.client().create_multipart_opts(&path, options).await.map_err(Self::explain)
     }
 
     async fn put_part(&self, upload: &Upload, part: Part) -> Result<String> {
         let (path, payload) = (self.path(&upload.key), part.data.into_iter().collect());
-        let reply = self.client.put_part(&path, &upload.id, part.index, payload).await;
-        Ok(reply.map_err(explain)?.content_id)
+        let reply = self.client().put_part(&path, &upload.id, part.index, payload).await;
+        Ok(reply.map_err(Self::explain)?.content_id)
     }
 
     async fn complete_upload(&self, upload: &Upload, receipts: Vec<String>) -> Result<()> {
         let parts = receipts.into_iter().map(|content_id| PartId { content_id }).collect();
         let path = self.path(&upload.key);
-        self.client.complete_multipart(&path, &upload.id, parts).await.map(drop).map_err(explain)
+        self.client()
+            .complete_multipart(&path, &upload.id, parts)
+            .await
+            .map(drop)
+            .map_err(Self::explain)
     }
 
     async fn abort_upload(&self, upload: &Upload) -> Result<()> {
-        self.client.abort_multipart(&self.path(&upload.key), &upload.id).await.map_err(explain)
+        self.client()
+            .abort_multipart(&self.path(&upload.key), &upload.id)
+            .await
+            .map_err(Self::explain)
     }
 }
 
-/// Reads a body without believing its stated length.
-async fn collect(reply: GetResult, limit: u64) -> Result<Bytes> {
-    let stated = reply.range.end.saturating_sub(reply.range.start);
-    if stated > limit {
-        return Err(too_long(limit));
-    }
-    let mut body = Vec::with_capacity(stated as usize);
-    let mut pieces = reply.into_stream();
-    while let Some(piece) = pieces.try_next().await.map_err(explain)? {
-        if (body.len() + piece.len()) as u64 > limit {
-            return Err(too_long(limit));
-        }
-        body.extend_from_slice(&piece);
-    }
-    Ok(body.into())
-}
-
-fn explain(cause: object_store::Error) -> Error {
-    use object_store::Error as Cause;
-    let root = std::iter::successors(Some(&cause as &dyn std::error::Error), |&e| e.source());
-    let (text, root) =
-        (cause.to_string(), root.last().map(ToString::to_string).unwrap_or_default());
-    // Listings report every status as `Generic`, so the text has to tell.
-    let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
-    match cause {
-        _ if says(&["NoSuchBucket"]) => {
-            Error::refused("the bucket does not exist; create it, or correct the store URL")
-        }
-        _ if says(&["InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"]) => {
-            Error::refused(format_args!(
-                "the store rejects the credentials ({}); check AWS_ACCESS_KEY_ID and \
-                 AWS_SECRET_ACCESS_KEY",
-                error_code(&text)
-            ))
-        }
-        _ if says(&["403 Forbidden", "401 Unauthorized"]) => Error::refused(format_args!(
-            "the store denies access ({}); check the credentials and the bucket's policy",
-            error_code(&text)
-        )),
-        Cause::NotFound { .. } => Error::new(ErrorKind::Missing, "it does not exist"),
-        Cause::AlreadyExists { .. } | Cause::Precondition { .. } => {
-            Error::new(ErrorKind::Conflict, "another writer changed it first")
-        }
-        _ if text.contains(&root) => Error::unavailable(format_args!("{text:.600}")),
-        _ => Error::unavailable(format_args!(
-            "cannot reach the store: {root:.200}; check the endpoint and the network ({text:.400})"
-        )),
-    }
-}
-
-/// Only the code is quoted, because the rest of such a reply repeats the key and signature.
-fn error_code(reply: &str) -> &str {
-    let code = reply.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
-    code.map_or("no reason given", |(code, _)| code)
+/// Azurite answers a range that starts at the very end with an empty one, which the client rejects.
+fn is_past_end(cause: &object_store::Error) -> bool {
+    status(cause) == Some(416) || cause.to_string().contains("Wanted range starting at")
 }

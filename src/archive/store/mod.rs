@@ -1,13 +1,16 @@
 //! Object storage behind one small interface, with a deadline on every call.
 
+mod azure;
 mod cloud;
 mod directory;
+mod explain;
+mod gcs;
+mod location;
 mod s3;
+mod settings;
+mod transport;
 
-use std::fmt;
 use std::ops::Range;
-use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,58 +20,11 @@ use metrics::{counter, histogram};
 use serde::Deserialize;
 use tokio::time::{Instant, timeout};
 
+pub use self::location::StoreUrl;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Position, Timestamp};
 
-/// Where a bucket is: `s3://bucket/prefix` or `file:///directory`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub enum StoreUrl {
-    S3 { bucket: String, prefix: String },
-    File(PathBuf),
-}
-
-impl FromStr for StoreUrl {
-    type Err = Error;
-
-    fn from_str(url: &str) -> Result<Self> {
-        match url.split_once("://") {
-            Some(("file", path)) if !path.is_empty() => Ok(Self::File(path.into())),
-            Some(("s3", rest)) => {
-                let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-                let legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-                if bucket.is_empty() || !bucket.chars().all(legal) {
-                    // The URL is not repeated, in case it holds credentials.
-                    return Err(Error::usage(
-                        "write the store as s3://BUCKET/PREFIX; the endpoint and credentials \
-                         belong in AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
-                    ));
-                }
-                Ok(Self::S3 { bucket: bucket.into(), prefix: prefix.trim_matches('/').into() })
-            }
-            _ => Err(Error::usage("a store is s3://BUCKET/PREFIX or file:///DIRECTORY")),
-        }
-    }
-}
-
-impl TryFrom<String> for StoreUrl {
-    type Error = Error;
-    fn try_from(url: String) -> Result<Self> {
-        url.parse()
-    }
-}
-
-impl fmt::Display for StoreUrl {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::S3 { bucket, prefix } if prefix.is_empty() => write!(out, "s3://{bucket}"),
-            Self::S3 { bucket, prefix } => write!(out, "s3://{bucket}/{prefix}"),
-            Self::File(path) => write!(out, "file://{}", path.display()),
-        }
-    }
-}
-
-/// Names one state of an object. S3 compares the tag, and GCS the generation.
+/// Names one state of an object. S3 and Azure compare the tag, and GCS the generation.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Version {
     pub e_tag: Option<String>,
@@ -132,11 +88,13 @@ pub trait Backend: Send + Sync {
     /// Fails with `Conflict` if the condition does not hold.
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version>;
     async fn list(&self, prefix: &str) -> Result<Listing>;
+    /// Some stores answer `Missing` for an object that is not there, and others succeed.
     async fn delete(&self, key: &str) -> Result<()>;
     async fn begin_upload(&self, key: &str) -> Result<String>;
     /// Returns a receipt for `complete_upload`.
     async fn put_part(&self, upload: &Upload, part: Part) -> Result<String>;
     async fn complete_upload(&self, upload: &Upload, receipts: Vec<String>) -> Result<()>;
+    /// Does nothing on Azure, which drops uncommitted blocks by itself after a week.
     async fn abort_upload(&self, upload: &Upload) -> Result<()>;
 }
 
@@ -180,12 +138,7 @@ pub fn len_of(data: &[Bytes]) -> u64 {
 impl Store {
     /// `variables` holds the credentials, under each cloud's usual names.
     pub fn open(url: &StoreUrl, variables: &[(String, String)], options: &Options) -> Result<Self> {
-        let backend: Arc<dyn Backend> = match url {
-            StoreUrl::File(root) => Arc::new(directory::Directory::new(root.clone())),
-            StoreUrl::S3 { bucket, prefix } => {
-                Arc::new(s3::open(bucket, prefix, variables).map_err(|error| error.at(url))?)
-            }
-        };
+        let backend = backend(url, variables, options).map_err(|error| error.at(url))?;
         Ok(Self::new(backend, url.to_string().trim_end_matches('/'), options.deadlines))
     }
 
@@ -293,6 +246,31 @@ impl Store {
             .record(started.elapsed());
         result.map_err(|error| error.at(format_args!("{operation} {}", self.url_of(key))))
     }
+}
+
+fn backend(
+    url: &StoreUrl,
+    variables: &[(String, String)],
+    options: &Options,
+) -> Result<Arc<dyn Backend>> {
+    Ok(match url {
+        StoreUrl::S3 { bucket, prefix } => Arc::new(s3::open(bucket, prefix, variables, options)?),
+        StoreUrl::Gcs { bucket, prefix } => {
+            Arc::new(gcs::open(bucket, prefix, variables, options)?)
+        }
+        StoreUrl::Azure { container, prefix } => {
+            Arc::new(azure::open(container, prefix, variables, options)?)
+        }
+        StoreUrl::File(_) if options.storage_class.is_some() => {
+            return Err(Error::usage("a directory has no storage classes; remove storage.class"));
+        }
+        StoreUrl::File(_) if options.encryption_key.is_some() => {
+            return Err(Error::usage(
+                "a directory cannot encrypt; remove storage.encryption_key, and encrypt the disk",
+            ));
+        }
+        StoreUrl::File(root) => Arc::new(directory::Directory::new(root.clone())),
+    })
 }
 
 fn no_old_versions() -> Error {
