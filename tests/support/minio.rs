@@ -4,11 +4,13 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
+use object_store::aws::{AwsAuthorizer, AwsCredential};
 use tempfile::TempDir;
 use testcontainers::core::IntoContainerPort;
 use testcontainers::runners::SyncRunner;
 use testcontainers::{Container, GenericImage, ImageExt};
 
+use super::http::{send, variables};
 use super::process::{Process, free_ports, wait_until};
 
 const USER: &str = "frostline-test";
@@ -69,16 +71,37 @@ impl Minio {
         format!("s3://archive/{prefix}")
     }
 
+    /// Makes a further bucket, and returns its URL.
+    pub fn create_bucket(&self, name: &str, versioned: bool) -> String {
+        self.put(name, "");
+        if versioned {
+            let on = "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>";
+            self.put(&format!("{name}?versioning="), on);
+        }
+        format!("s3://{name}")
+    }
+
+    fn put(&self, path: &str, body: &str) {
+        let request = hyper::Request::put(format!("http://127.0.0.1:{}/{path}", self.port));
+        let request = request.header("content-length", body.len());
+        let mut request = request.body(body.to_owned().into()).unwrap();
+        let key = AwsCredential { key_id: USER.into(), secret_key: PASSWORD.into(), token: None };
+        AwsAuthorizer::new(&key, "s3", "us-east-1").try_authorize(&mut request, None).unwrap();
+        send(&request);
+    }
+
     pub fn variables(&self) -> Vec<(String, String)> {
-        let endpoint = format!("http://127.0.0.1:{}", self.port);
-        let all = [
-            ("AWS_ENDPOINT_URL", endpoint.as_str()),
+        Self::variables_for(&format!("http://127.0.0.1:{}", self.port))
+    }
+
+    pub fn variables_for(endpoint: &str) -> Vec<(String, String)> {
+        variables(&[
+            ("AWS_ENDPOINT_URL", endpoint),
             ("AWS_ALLOW_HTTP", "true"),
             ("AWS_REGION", "us-east-1"),
             ("AWS_ACCESS_KEY_ID", USER),
             ("AWS_SECRET_ACCESS_KEY", PASSWORD),
-        ];
-        all.map(|(name, value)| (name.to_owned(), value.to_owned())).into()
+        ])
     }
 }
 
