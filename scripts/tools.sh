@@ -15,9 +15,12 @@ die() {
 have() { command -v "$1" >/dev/null; }
 
 # from_conda PROGRAM PACKAGE=VERSION
-from_conda() {
-  have "$1" && return
-  have micromamba || die "$1 is missing: put it on PATH, or install micromamba to get conda-forge's $2"
+from_conda() { have "$1" || pinned_from_conda "$@"; }
+
+# Like from_conda, but ignores any other copy on PATH. Run the program as "$cache/bin/PROGRAM".
+pinned_from_conda() {
+  [ -x "$cache/bin/$1" ] && return
+  have micromamba || die "$1 is missing: link it into $cache/bin, or install micromamba to get conda-forge's $2"
   echo "Installing $2"
   micromamba create --quiet --yes --prefix "$cache/conda/$1" --channel conda-forge "$2" >/dev/null
   ln -sf "$cache/conda/$1/bin/$1" "$cache/bin/$1"
@@ -63,4 +66,35 @@ need_kafka() {
 need_franz() {
   have go || die "go is missing: install Go 1.26 or later"
   go -C "$root/tests/clients/franz" build -o "$cache/bin/franz" .
+}
+
+need_azurite() {
+  have azurite-blob && return
+  have npm || die "npm is missing: install Node.js, version 20 or later"
+  echo "Installing Azurite"
+  # Later releases need Node.js 22.
+  npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$cache/azurite" azurite@3.35.0
+  ln -sf "$cache/azurite/node_modules/.bin/azurite-blob" "$cache/bin/azurite-blob"
+}
+
+# conda-forge's Prometheus has no promtool. Debian's is only unpacked, as installing starts a server.
+need_promtool() {
+  [ -x "$cache/bin/promtool" ] && return
+  local package='prometheus=2.42.0*' remedy="promtool is missing: link it into $cache/bin"
+  have apt-get || die "$remedy"
+  echo "Installing promtool"
+  rm -rf "$cache/prometheus"
+  mkdir "$cache/prometheus"
+  apt-cache show "$package" 2>/dev/null | grep -q . || apt-get update -qq || die "$remedy"
+  (cd "$cache/prometheus" && apt-get download -qq "$package") || die "$remedy"
+  dpkg-deb --extract "$cache/prometheus"/*.deb "$cache/prometheus"
+  ln -sf "$cache/prometheus/usr/bin/promtool" "$cache/bin/promtool"
+}
+
+need_deploy_checkers() {
+  need_promtool
+  pinned_from_conda docker-compose docker-compose=5.5.1
+  pinned_from_conda kubectl kubernetes-client=1.34.3
+  from_debian systemd-analyze systemd
+  have node || die "node is missing: install Node.js, version 20 or later"
 }
