@@ -1,9 +1,18 @@
 //! Models of a disk, a store, a broker's log dir and a consumer, for tests that inject faults.
 
+#[path = "../../tests/support/azurite.rs"]
+#[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
+pub mod azurite;
 pub mod batches;
 pub mod broker;
 pub mod consumer;
 pub mod disk;
+#[path = "../../tests/support/gcs.rs"]
+#[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
+pub mod gcs;
+#[path = "../../tests/support/http.rs"]
+#[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
+pub mod http;
 #[path = "../../tests/support/minio.rs"]
 #[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
 pub mod minio;

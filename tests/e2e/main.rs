@@ -4,6 +4,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod clouds;
 mod cluster;
 mod commands;
 mod embedded;

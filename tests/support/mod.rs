@@ -1,9 +1,14 @@
 //! Real servers and clients for the end-to-end tests.
 
+pub mod azurite;
 pub mod clients;
 pub mod frostline;
+pub mod gcs;
+#[allow(dead_code, reason = "shared with the store's own tests, which use the rest")]
+pub mod http;
 pub mod kafka;
 pub mod logs;
+#[allow(dead_code, reason = "shared with the store's own tests, which use the rest")]
 pub mod minio;
 pub mod process;
 pub mod tap;
