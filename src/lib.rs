@@ -29,6 +29,8 @@ mod log;
 
 mod archive;
 
+mod shred;
+
 mod replay;
 
 mod maintain;

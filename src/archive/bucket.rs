@@ -74,13 +74,7 @@ impl Archive {
     /// Proves that the store honours conditional writes, and marks the bucket as ours.
     pub async fn prepare_for_writing(&self) -> Result<()> {
         let exists = self.exists().await?;
-        let key = format!("=probe-{}", self.ambient.token());
-        let verdict = self.probe(&key).await;
-        if verdict.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Unsupported) {
-            // An uploader's policy may well forbid deletes, and then a few bytes stay behind.
-            let _ = self.store.delete(&key).await;
-        }
-        verdict?;
+        self.probe().await?;
         if !exists {
             let marker = serde_json::json!({ "format": "frostline" });
             match self.write(MARKER, &marker, Condition::Absent).await {
@@ -91,7 +85,18 @@ impl Archive {
         Ok(())
     }
 
-    async fn probe(&self, key: &str) -> Result<()> {
+    /// Fails unless the store honours conditional writes.
+    pub async fn probe(&self) -> Result<()> {
+        let key = format!("=probe-{}", self.ambient.token());
+        let verdict = self.try_conditions(&key).await;
+        if verdict.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Unsupported) {
+            // An uploader's policy may well forbid deletes, and then a few bytes stay behind.
+            let _ = self.store.delete(&key).await;
+        }
+        verdict
+    }
+
+    async fn try_conditions(&self, key: &str) -> Result<()> {
         let first = self.write(key, &1, Condition::Absent).await?;
         self.write(key, &2, Condition::Unchanged(first.clone())).await?;
         for broken in [Condition::Absent, Condition::Unchanged(first)] {
@@ -111,10 +116,7 @@ impl Archive {
         Ok(())
     }
 
-    pub(super) async fn read<T: DeserializeOwned>(
-        &self,
-        key: &str,
-    ) -> Result<Option<(T, Version)>> {
+    pub async fn read<T: DeserializeOwned>(&self, key: &str) -> Result<Option<(T, Version)>> {
         let Some((bytes, version)) = self.store.get(key, MAX_METADATA_LEN).await.if_present()?
         else {
             return Ok(None);
@@ -122,7 +124,7 @@ impl Archive {
         Ok(Some((document::decode(&bytes).map_err(|error| self.blame(key, error))?, version)))
     }
 
-    pub(super) async fn write(
+    pub async fn write(
         &self,
         key: &str,
         body: &impl Serialize,

@@ -1,43 +1,13 @@
-//! The changes that a manifest can undergo, and the rules that keep each one safe to race.
+//! Applies changes to a copy of a manifest.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use super::manifest::{Divergence, Gap, earliest};
-use super::{Entry, Manifest, Partition, Segment, Staged};
-use crate::error::{ErrorKind, Result};
-use crate::format::{
-    EpochHistory, EpochRuns, LeaderEpoch, Offset, OpenTransactions, Timestamp, TransactionSummary,
+use super::manifest::{Divergence, Fence, Gap, earliest};
+use super::{
+    Change, Cleaning, Entry, Manifest, Mirror, Partition, Replacement, Rewrite, Segment, Staged,
 };
-
-#[derive(Clone)]
-pub enum Change {
-    /// Takes over from `from`, unless another sidecar did so first.
-    Claim {
-        from: String,
-        to: String,
-    },
-    /// `replica` is the newest epoch that the sender knows to be committed.
-    Add {
-        staged: Arc<Staged>,
-        replica: Option<LeaderEpoch>,
-    },
-    /// Moves the archive's end over offsets that the sender no longer has.
-    Gap {
-        offsets: Range<Offset>,
-        replica: Option<LeaderEpoch>,
-    },
-    /// Adopts a lineage, if the archive's is still as `examined`, and its epochs too. The
-    /// `superseded` offsets are set aside, with the whole segment that holds the first.
-    Follow {
-        lineage: EpochHistory,
-        examined: (EpochHistory, EpochRuns),
-        superseded: Option<Range<Offset>>,
-    },
-    Trim {
-        before: Offset,
-    },
-}
+use crate::error::{ErrorKind, Result};
+use crate::format::{EpochRuns, Offset, OpenTransactions, Timestamp, TransactionSummary};
 
 pub(super) struct Draft<'a> {
     partition: &'a Partition,
@@ -52,9 +22,12 @@ impl<'a> Draft<'a> {
 
     /// The manifest to write, with its new pages stored, or `None` if nothing applied.
     pub async fn apply(&mut self, changes: &[Change]) -> Result<Option<Manifest>> {
+        if changes.iter().any(|change| change.is_fenced(&self.manifest)) {
+            return Ok(None);
+        }
         let mut changed = false;
         for change in changes {
-            if !applies(&self.manifest, change) {
+            if !change.applies(&self.manifest) {
                 // Later changes were planned on top of this one.
                 if matches!(change, Change::Follow { .. } | Change::Claim { .. }) {
                     break;
@@ -64,9 +37,32 @@ impl<'a> Draft<'a> {
             changed = true;
             match change {
                 Change::Claim { to, .. } => self.manifest.writer.clone_from(to),
-                Change::Add { staged, .. } => self.add(staged).await?,
+                Change::Add { staged, .. } => {
+                    if staged.segment.offsets.start < self.manifest.next_offset {
+                        self.manifest.begin_generation();
+                    }
+                    self.add(staged).await?;
+                }
                 Change::Gap { offsets, .. } => self.manifest.skip_to(offsets.end, self.now),
-                Change::Trim { before } => self.trim(*before).await?,
+                Change::Trim { before } | Change::Expire { before, .. } => {
+                    self.trim(*before).await?
+                }
+                Change::Clear => {
+                    self.trim(self.manifest.next_offset).await?;
+                    self.manifest.divergences.clear();
+                }
+                Change::Fence { below, .. } => {
+                    let Manifest { fence, revision, .. } = &mut self.manifest;
+                    *fence = Fence { below: fence.below.max(*below), raised_at: *revision + 1 };
+                }
+                Change::BrokerCompacts => self.manifest.broker_compacts = true,
+                Change::Compacts(compacts) => {
+                    self.manifest.cleaning = compacts.then(Cleaning::default);
+                    self.manifest.begin_generation();
+                }
+                Change::Rewrite(rewrite) if self.rewrite(rewrite).await? => {}
+                Change::Mirror(mirror) if self.mirror(mirror).await? => {}
+                Change::Rewrite(_) | Change::Mirror(_) => return Ok(None),
                 Change::Follow { lineage, superseded, .. } => {
                     self.manifest.lineage = lineage.clone();
                     if let Some(offsets) = superseded {
@@ -120,6 +116,7 @@ impl<'a> Draft<'a> {
         let remaining = [before, after].into_iter().filter(|gap| !gap.offsets.is_empty());
         manifest.gaps.splice(at..at, remaining);
         let place = self.partition.unfold(&mut manifest.entries, offsets.start).await?;
+        manifest.unreconciled |= segment.cleaned && place > 0;
         manifest.entries.insert(place, Entry::Segment(segment));
         if closed { self.carry(open, offsets.end).await } else { Ok(()) }
     }
@@ -162,6 +159,10 @@ impl<'a> Draft<'a> {
             !gap.offsets.is_empty()
         });
         manifest.divergences.retain(|divergence| divergence.offsets.end > before);
+        manifest.unreconciled &= !manifest.entries.is_empty();
+        if let Some(cleaning) = &mut manifest.cleaning {
+            cleaning.tombstones.retain(|held| held.offsets.end > before);
+        }
 
         manifest.epochs.remove(Offset::ZERO..before);
         manifest.lineage.forget_before(before);
@@ -172,28 +173,19 @@ impl<'a> Draft<'a> {
         let (diverges_at, old_end) = (superseded.start, self.manifest.next_offset);
         let kept = self.partition.unfold(&mut self.manifest.entries, superseded.end).await?;
         let kept = self.manifest.entries.split_off(kept);
-        let at = self.partition.unfold(&mut self.manifest.entries, diverges_at).await?;
-        let (end, open) = match self.manifest.entries.get(at) {
-            Some(Entry::Segment(segment)) if segment.offsets.start <= diverges_at => {
-                let since = segment.open_since.unwrap_or(segment.offsets.start);
-                (segment.offsets.start, self.retrace(since..segment.offsets.start).await?)
-            }
-            _ => (diverges_at, self.manifest.open_before(diverges_at)),
-        };
+        // Compaction may have dropped records in favour of those that are now superseded.
+        let compacted =
+            self.manifest.cleaning.as_ref().is_some_and(|done| done.first_dirty > diverges_at);
+        let entries = self.rewind(diverges_at).await?;
         let manifest = &mut self.manifest;
-        let end = end.max(manifest.start_offset);
+        manifest.unreconciled |= compacted;
         manifest.divergences.push(Divergence {
             offsets: diverges_at..superseded.end.min(old_end),
             leader_epoch: manifest.lineage.latest().unwrap_or_default(),
             found_at: self.now,
-            entries: manifest.entries.split_off(at),
+            entries,
         });
-        (manifest.next_offset, manifest.open_transactions) = (end, open);
-        manifest.gaps.retain_mut(|gap| {
-            gap.offsets.end = gap.offsets.end.min(end);
-            !gap.offsets.is_empty()
-        });
-        manifest.epochs.remove(end..superseded.end);
+        manifest.epochs.remove(manifest.next_offset..superseded.end);
         // What already followed the new leader is added again, to inherit the right transactions.
         let mut kept = self.partition.walk(&kept, |_| true);
         while let Some(segment) = kept.next().await? {
@@ -201,6 +193,74 @@ impl<'a> Draft<'a> {
             self.add(&Staged { segment, transactions, epochs: EpochRuns::default() }).await?;
         }
         Ok(())
+    }
+
+    /// Moves the end back to `offset`, or to the start of the segment that holds it. Returns the
+    /// entries that this cuts off.
+    async fn rewind(&mut self, offset: Offset) -> Result<Vec<Entry>> {
+        let at = self.partition.unfold(&mut self.manifest.entries, offset).await?;
+        let (end, open) = match self.manifest.entries.get(at) {
+            Some(Entry::Segment(segment)) if segment.offsets.start <= offset => {
+                let since = segment.open_since.unwrap_or(segment.offsets.start);
+                (segment.offsets.start, self.retrace(since..segment.offsets.start).await?)
+            }
+            _ => (offset, self.manifest.open_before(offset)),
+        };
+        let manifest = &mut self.manifest;
+        let end = end.max(manifest.start_offset);
+        (manifest.next_offset, manifest.open_transactions) = (end, open);
+        manifest.gaps.retain_mut(|gap| {
+            gap.offsets.end = gap.offsets.end.min(end);
+            !gap.offsets.is_empty()
+        });
+        manifest.begin_generation();
+        Ok(manifest.entries.split_off(at))
+    }
+
+    /// False if a source is no longer listed as it was read.
+    async fn rewrite(&mut self, rewrite: &Rewrite) -> Result<bool> {
+        let manifest = &mut self.manifest;
+        for Replacement { sources, segment } in &rewrite.replacements {
+            let mut end = 0;
+            for source in sources {
+                end = self.partition.unfold(&mut manifest.entries, source.offsets.end + -1).await?
+                    + 1;
+                if !matches!(manifest.entries.get(end - 1), Some(Entry::Segment(listed)) if listed == source)
+                {
+                    return Ok(false);
+                }
+            }
+            manifest.entries.splice(end - sources.len()..end, [Entry::Segment(segment.clone())]);
+        }
+        if rewrite.removes_tombstones {
+            // What a replica might still add in front could hold values of those keys.
+            manifest.trimmed_to = manifest.start_offset;
+        }
+        if let Some((cleaning, pass)) = manifest.cleaning.as_mut().zip(rewrite.completes.as_ref()) {
+            cleaning.advance(pass, self.now);
+        }
+        Ok(true)
+    }
+
+    /// False if it starts inside a segment.
+    async fn mirror(&mut self, mirror: &Mirror) -> Result<bool> {
+        let Some(Range { start, .. }) = mirror.offsets() else { return Ok(false) };
+        self.rewind(start).await?;
+        if self.manifest.next_offset < start {
+            return Ok(false);
+        }
+        let manifest = &mut self.manifest;
+        (manifest.start_offset, manifest.next_offset) = (manifest.start_offset.min(start), start);
+        for mut staged in mirror.segments.iter().cloned() {
+            if staged.segment.cleaned && staged.segment.offsets.start >= mirror.log_start {
+                // The cleaner keeps a marker only for as long as the broker has its records.
+                staged.segment.undecided = self.manifest.open_transactions.clone();
+                staged.segment.undecided.0.retain(|_, first| *first < mirror.log_start);
+            }
+            self.add(&staged).await?;
+        }
+        self.manifest.unreconciled = false;
+        Ok(true)
     }
 
     /// The transactions open at the end of `offsets`, if none of them began before it.
@@ -225,28 +285,5 @@ async fn transactions_of(
     match partition.index(segment).await {
         Err(error) if error.kind() == ErrorKind::Damaged => Ok(None),
         found => found.map(|index| Some(index.transactions.clone())),
-    }
-}
-
-fn applies(manifest: &Manifest, change: &Change) -> bool {
-    match change {
-        Change::Claim { from, to } => manifest.writer == *from && from != to,
-        Change::Trim { before } => *before > manifest.trimmed_to,
-        Change::Follow { examined: (lineage, epochs), .. } => {
-            (lineage, epochs) == (&manifest.lineage, &manifest.epochs)
-        }
-        Change::Gap { offsets, replica } => {
-            // A replica whose log is empty has no epoch to be judged by.
-            offsets.contains(&manifest.next_offset)
-                && (replica.is_none() || !manifest.outranks(*replica))
-        }
-        Change::Add { staged, replica } => {
-            let Range { start, end } = staged.segment.offsets;
-            let holds = |wanted: &Range<Offset>| wanted.start <= start && end <= wanted.end;
-            start < end
-                && start <= manifest.next_offset
-                && manifest.wanted().iter().any(holds)
-                && staged.epochs.iter().all(|(epoch, run)| manifest.admits(*replica, epoch, &run))
-        }
     }
 }

@@ -106,6 +106,11 @@ where
         }
     }
 
+    /// For a process that has just written the value itself.
+    pub fn put(&self, key: K, value: V) {
+        lock(&self.0).insert(key, value);
+    }
+
     /// Drops the value, and the result of any load that began before now.
     pub fn forget(&self, key: &K) {
         lock(&self.0).remove(key);

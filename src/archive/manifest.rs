@@ -6,6 +6,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::Cleaning;
+use crate::cleanup::Facts;
 use crate::error::{Error, Result};
 use crate::format::{EpochHistory, EpochRuns, LeaderEpoch, Offset, OpenTransactions, Timestamp};
 
@@ -31,7 +33,23 @@ pub struct Manifest {
     pub open_transactions: OpenTransactions,
     pub gaps: Vec<Gap>,
     pub divergences: Vec<Divergence>,
+    pub fence: Fence,
+    /// Rises when records below the end are added or exchanged for others.
+    pub generation: u64,
+    pub broker_compacts: bool,
+    /// The broker's log may say otherwise of a key, because a tombstone was gone before its upload.
+    pub unreconciled: bool,
+    /// Present if the bucket compacts the partition.
+    pub cleaning: Option<Cleaning>,
     pub entries: Vec<Entry>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fence {
+    /// An object that was staged below this revision can no longer enter the manifest.
+    pub below: u64,
+    /// Objects that only earlier revisions list may have been deleted.
+    pub raised_at: u64,
 }
 
 /// Offsets that were gone from a replica before they were archived. Another may still have them.
@@ -76,6 +94,12 @@ pub struct Segment {
     pub bytes: u64,
     pub max_timestamp: Timestamp,
     pub uploaded_at: Timestamp,
+    /// For a rewritten segment, what the age of its oldest and its newest source counted from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dates: Option<(Timestamp, Timestamp)>,
+    /// Its records are sealed under their subjects' keys.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sealed: bool,
     /// The broker's cleaner got here first, so tombstones and markers may be missing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub cleaned: bool,
@@ -88,6 +112,36 @@ pub struct Segment {
     /// Transactions that began earlier, and whose markers the cleaner may have removed here.
     #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
     pub undecided: OpenTransactions,
+}
+
+impl Segment {
+    pub fn facts(&self) -> Facts {
+        let (oldest, newest) = self.dates.unzip();
+        Facts {
+            offsets: self.offsets.clone(),
+            bytes: self.bytes,
+            max_timestamp: newest.unwrap_or(self.max_timestamp),
+            written_at: newest.unwrap_or(self.uploaded_at),
+            merged_from: oldest,
+        }
+    }
+
+    /// This segment as a stand-in for neighbours, of which only the first has `undecided` entries.
+    pub fn replacing(mut self, sources: &[Self]) -> Self {
+        let facts = || sources.iter().map(Self::facts);
+        self.dates =
+            facts().map(|each| each.oldest()).min().zip(facts().map(|each| each.newest()).max());
+        self.sealed = sources.iter().any(|source| source.sealed);
+        self.cleaned = sources.iter().any(|source| source.cleaned);
+        self.open_since = sources.first().and_then(|first| first.open_since);
+        for source in sources {
+            self.aborted.merge(&source.aborted);
+            self.undecided.merge(&source.undecided);
+        }
+        // The rest now begin inside it, so its index has them.
+        self.aborted.0.retain(|_, first| *first < self.offsets.start);
+        self
+    }
 }
 
 /// An immutable list of older entries, one level down.
@@ -111,7 +165,7 @@ pub struct Extent {
 }
 
 /// An object's name without its extension. It cannot lead out of the partition's directory.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ObjectName(String);
 
@@ -120,6 +174,11 @@ impl ObjectName {
     pub fn new(base: Option<Offset>, revision: u64, token: &str) -> Self {
         let base = base.map_or(String::new(), |base| format!("{base:020}-"));
         Self(format!("{base}{revision}x{token}"))
+    }
+
+    /// The manifest's revision when the object was staged.
+    pub fn revision(&self) -> Option<u64> {
+        self.0.rsplit('-').next()?.split_once('x')?.0.parse().ok()
     }
 }
 
@@ -199,6 +258,12 @@ impl Manifest {
         self.gaps.iter().find(|gap| gap.offsets.contains(&offset))
     }
 
+    /// What compaction has found out no longer holds, so it starts again.
+    pub(super) fn begin_generation(&mut self) {
+        self.generation += 1;
+        self.cleaning = self.cleaning.take().map(|_| Cleaning::default());
+    }
+
     /// Moves the end to `end`, leaving a gap.
     pub fn skip_to(&mut self, end: Offset, now: Timestamp) {
         let start = std::mem::replace(&mut self.next_offset, end);
@@ -264,7 +329,7 @@ impl Manifest {
         };
         let ordered = [Offset::ZERO, self.trimmed_to, self.start_offset, self.next_offset]
             .is_sorted()
-            && self.revision < u64::MAX
+            && self.revision.max(self.generation) < u64::MAX
             && self.open_transactions.earliest().is_none_or(|first| first < self.next_offset)
             && rising(self.entries.iter().map(|entry| entry.extent().offsets).collect())
             && self.gaps.first().is_none_or(|gap| gap.offsets.start >= self.start_offset)

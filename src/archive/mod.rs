@@ -1,6 +1,9 @@
 //! The bucket: its layout, manifests, commits and verified reads.
 
 mod bucket;
+mod change;
+mod cleaning;
+mod download;
 mod draft;
 mod loads;
 mod manifest;
@@ -13,14 +16,15 @@ mod uploads;
 mod writer;
 
 pub use bucket::Archive;
-pub use draft::Change;
+pub use change::{Change, Mirror, Replacement, Rewrite};
+pub use cleaning::{Cleaned, Cleaning};
 pub use loads::{Freshness, Loads};
-pub use manifest::{Entry, Manifest, Segment};
+pub use manifest::{Entry, Manifest, ObjectName, Segment};
 pub use partition::{Partition, PartitionId, Snapshot};
 pub use segment_index::SegmentIndex;
-pub use topic::{Sighting, Topic};
+pub use topic::{Shredding, Sighting, Topic};
 pub use uploads::{UploadSettings, Uploads};
-pub use writer::{SegmentWriter, Staged};
+pub use writer::{MAX_TRANSACTION_ENTRIES, SegmentWriter, Staged};
 
 #[cfg(test)]
 mod tests;

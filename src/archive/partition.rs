@@ -3,17 +3,16 @@
 use std::fmt;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::bucket::MAX_METADATA_LEN;
 use super::draft::Draft;
 use super::manifest::{Extent, ObjectName, Page};
-use super::segment_index::Chunk;
+
 use super::store::{Condition, Version};
 use super::{Archive, Change, Entry, Freshness, Manifest, Segment, SegmentIndex, topic};
 use crate::error::{Error, ErrorKind, IfPresent, Result};
-use crate::format::{Offset, PartitionIndex, TopicId, TopicName, crc32c};
+use crate::format::{Offset, PartitionIndex, TopicId, TopicName};
 
 const COMMIT_ATTEMPTS: usize = 8;
 
@@ -105,24 +104,36 @@ impl Partition {
 
     /// Applies those of `changes` that still make sense, in one conditional write, and leaves
     /// `known` up to date. A change that has been applied no longer makes sense, so it is safe
-    /// to repeat a commit whose outcome is unknown.
-    pub async fn commit(&self, known: &mut Snapshot, changes: &[Change]) -> Result<()> {
+    /// to repeat a commit whose outcome is unknown. Returns true if this call is known to have
+    /// written.
+    pub async fn commit(&self, known: &mut Snapshot, changes: &[Change]) -> Result<bool> {
         for _ in 0..COMMIT_ATTEMPTS {
             let base = known.manifest.clone();
-            let mut draft = Draft::new(self, Manifest::clone(&base));
-            let Some(manifest) = draft.apply(changes).await? else { return Ok(()) };
+            let manifest = match Draft::new(self, Manifest::clone(&base)).apply(changes).await {
+                Ok(Some(manifest)) => manifest,
+                Ok(None) => return Ok(false),
+                Err(error) if error.kind() == ErrorKind::Damaged => {
+                    // A page of an old revision may have been collected.
+                    self.refresh(known).await?;
+                    if known.manifest.revision == base.revision {
+                        return Err(error);
+                    }
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
             let (commit_id, condition) =
                 (self.archive.ambient.token(), Condition::Unchanged(known.version.clone()));
             let failure = match self.write(manifest, commit_id.clone(), condition).await {
                 Ok(written) => {
                     *known = written;
-                    return Ok(());
+                    return Ok(true);
                 }
                 Err(failure) => failure,
             };
             self.refresh(known).await?;
             if known.manifest.commit_id == commit_id {
-                return Ok(());
+                return Ok(true);
             }
             if known.manifest.revision == base.revision && failure.kind() != ErrorKind::Conflict {
                 return Err(failure);
@@ -130,6 +141,23 @@ impl Partition {
         }
         let error = Error::new(ErrorKind::Conflict, "other writers keep changing it");
         Err(self.archive.blame(&self.manifest_key(), error))
+    }
+
+    /// What looks like damage to a reader of an old revision may be a collector's work. That is a
+    /// `Conflict`, after which the reader loads the manifest again.
+    pub async fn unless_collected<T>(&self, read: &Manifest, result: Result<T>) -> Result<T> {
+        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Damaged) {
+            self.check_not_collected(read).await?;
+        }
+        result
+    }
+
+    pub async fn check_not_collected(&self, read: &Manifest) -> Result<()> {
+        if self.manifest().await?.fence.raised_at <= read.revision {
+            return Ok(());
+        }
+        let error = Error::new(ErrorKind::Conflict, "its objects were replaced during the read");
+        Err(error.at(&self.id).remedy("try again, or raise maintain.delete_grace"))
     }
 
     async fn write(
@@ -180,32 +208,9 @@ impl Partition {
         };
         self.archive.caches.indexes.get(key.clone(), Freshness::IMMUTABLE, load).await
     }
-
-    /// The verified bytes of one of the chunks in `index`.
-    pub async fn chunk(&self, segment: &Segment, index: &SegmentIndex, at: usize) -> Result<Bytes> {
-        let key = self.key(&segment.name, "log");
-        let load = || {
-            let first = index.chunks[..at].last().map_or(segment.offsets.start, |c| c.next_offset);
-            download(self.archive.clone(), key.clone(), index.chunks[at].clone(), first)
-        };
-        self.archive.caches.chunks.get((key.clone(), at), Freshness::IMMUTABLE, load).await
-    }
 }
 
-async fn download(archive: Archive, key: String, chunk: Chunk, first: Offset) -> Result<Bytes> {
-    let _lease = archive.caches.downloads.lease(chunk.len).await;
-    let found = archive.store.get_range(&key, chunk.range()).await.if_present()?;
-    let bytes = found.ok_or_else(|| archive.blame(&key, missing()))?;
-    if bytes.len() as u64 != chunk.len || crc32c(&bytes) != chunk.crc {
-        let (position, last) = (chunk.position, chunk.next_offset + -1);
-        let message =
-            format_args!("offsets {first} to {last}, from byte {position}, fail their checksum");
-        return Err(archive.blame(&key, Error::damaged(message)));
-    }
-    Ok(bytes)
-}
-
-fn missing() -> Error {
+pub(super) fn missing() -> Error {
     Error::damaged("the manifest lists it, but it does not exist")
 }
 

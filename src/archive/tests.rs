@@ -86,6 +86,7 @@ async fn a_name_moves_only_forward_and_only_on_a_live_directorys_word() {
             cluster_id: Some(cluster.into()),
             created_at: Timestamp(created_at),
             live,
+            shredding: None,
         };
         archive.register(&sighting).await?;
         archive.topic("orders").await.map(|topic| topic.unwrap().id)
@@ -224,7 +225,7 @@ async fn the_stored_formats_do_not_drift() {
     assert_eq!(objects[&shelf.bucket.keys(".log")[0]], log);
     assert_eq!(objects[&shelf.bucket.keys(".indexes")[0]][..expected.len()], expected);
 
-    let manifest = r#"{"revision":4,"commit_id":"c","writer":"w","trimmed_to":0,"start_offset":0,"next_offset":30,"leader_epoch":2,"epochs":{"2":[0,20]},"lineage":[[2,0]],"open_transactions":{},"gaps":[{"offsets":{"start":20,"end":30},"undecided":{"8":3},"listed_at":9,"filled_at":null}],"divergences":[],"entries":[{"page":{"name":"1xa","level":1,"extent":{"offsets":{"start":0,"end":10},"segments":2,"bytes":5,"max_timestamp":6}}},{"segment":{"name":"00000000000000000010-2xb","offsets":{"start":10,"end":20},"bytes":7,"max_timestamp":8,"uploaded_at":9,"cleaned":true,"open_since":3,"aborted":{"7":4}}}]}"#;
+    let manifest = r#"{"revision":4,"commit_id":"c","writer":"w","trimmed_to":0,"start_offset":0,"next_offset":30,"leader_epoch":2,"epochs":{"2":[0,20]},"lineage":[[2,0]],"open_transactions":{},"gaps":[{"offsets":{"start":20,"end":30},"undecided":{"8":3},"listed_at":9,"filled_at":null}],"divergences":[],"fence":{"below":2,"raised_at":3},"generation":1,"broker_compacts":true,"unreconciled":false,"cleaning":{"first_dirty":10,"checked_to":20,"tombstones":[{"offsets":{"start":4,"end":6},"since":9}]},"entries":[{"page":{"name":"1xa","level":1,"extent":{"offsets":{"start":0,"end":10},"segments":2,"bytes":5,"max_timestamp":6}}},{"segment":{"name":"00000000000000000010-2xb","offsets":{"start":10,"end":20},"bytes":7,"max_timestamp":8,"uploaded_at":9,"dates":[7,8],"sealed":true,"cleaned":true,"open_since":3,"aborted":{"7":4}}}]}"#;
     let parsed: Manifest = serde_json::from_str(manifest).unwrap();
     parsed.check().unwrap();
     let stored = format!(

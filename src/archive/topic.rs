@@ -25,6 +25,16 @@ struct Incarnation {
     /// When the first replica that a sidecar saw of it was created.
     created_at: Timestamp,
     partitions: i32,
+    /// Fixed by the first sidecar, so that a topic's archive is sealed throughout or not at all.
+    shredding: Option<Shredding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shredding {
+    /// As `shred_by` spells it.
+    pub by: String,
+    /// The id of the key store.
+    pub keys: String,
 }
 
 /// What a sidecar knows of a topic from one partition's directory.
@@ -35,6 +45,7 @@ pub struct Sighting {
     pub created_at: Timestamp,
     /// False if only pins remain.
     pub live: bool,
+    pub shredding: Option<Shredding>,
 }
 
 /// One topic's archive.
@@ -46,6 +57,7 @@ pub struct Topic {
     /// False once a later topic has taken the name.
     pub current: bool,
     pub cluster_id: Option<String>,
+    pub shredding: Option<Shredding>,
 }
 
 impl Topic {
@@ -70,7 +82,12 @@ fn record(file: Option<TopicFile>, sighting: &Sighting) -> Result<TopicFile> {
     if index.0 >= MAX_PARTITIONS {
         return Err(Error::refused(format_args!("partition {index} is beyond the limit")));
     }
-    let seen = Incarnation { topic_id, created_at: sighting.created_at, partitions: index.0 + 1 };
+    let seen = Incarnation {
+        topic_id,
+        created_at: sighting.created_at,
+        partitions: index.0 + 1,
+        shredding: sighting.shredding.clone(),
+    };
     let Some(mut file) = file else {
         let cluster_id = sighting.cluster_id.clone();
         return Ok(TopicFile { cluster_id, current: seen, previous: Vec::new() });
@@ -82,6 +99,15 @@ fn record(file: Option<TopicFile>, sighting: &Sighting) -> Result<TopicFile> {
             "it belongs to cluster {theirs}, and this log dir to cluster {ours}; \
              give each cluster its own prefix"
         )));
+    }
+    // A topic that is created again may take up shredding, but not drop it.
+    match std::iter::once(&file.current)
+        .chain(&file.previous)
+        .find(|known| known.topic_id == topic_id)
+    {
+        Some(known) => agree(&known.shredding, &seen.shredding)?,
+        None if seen.shredding.is_none() => agree(&file.current.shredding, &None)?,
+        None => {}
     }
     file.cluster_id = file.cluster_id.or_else(|| sighting.cluster_id.clone());
     if file.current.topic_id == topic_id {
@@ -100,6 +126,26 @@ fn record(file: Option<TopicFile>, sighting: &Sighting) -> Result<TopicFile> {
         std::mem::swap(known, &mut file.current);
     }
     Ok(file)
+}
+
+fn agree(recorded: &Option<Shredding>, configured: &Option<Shredding>) -> Result<()> {
+    Err(Error::refused(match (recorded, configured) {
+        _ if recorded == configured => return Ok(()),
+        (Some(recorded), Some(ours)) if recorded.by == ours.by => format!(
+            "the topic is sealed under key store {}, and this one is {}; correct shred.key_store",
+            recorded.keys, ours.keys
+        ),
+        (Some(Shredding { by, .. }), _) => {
+            format!(
+                "the topic is shredded; give this sidecar shred_by = {by:?} for it, and a [shred] table"
+            )
+        }
+        (None, _) => {
+            "the topic is archived in clear, which no erase could reach; remove its shred_by, or \
+                      archive it under a new prefix"
+                .to_owned()
+        }
+    }))
 }
 
 /// A topic's directory. One legal name would collide with the bucket's marker.
@@ -140,6 +186,7 @@ impl Archive {
             partitions: known.partitions.min(MAX_PARTITIONS),
             current: known.topic_id == file.current.topic_id,
             cluster_id: file.cluster_id.clone(),
+            shredding: known.shredding.clone(),
         });
         Ok(topics.collect())
     }

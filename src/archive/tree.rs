@@ -51,6 +51,14 @@ impl Partition {
         walk
     }
 
+    pub async fn segments(&self, entries: &[Entry]) -> Result<Vec<Segment>> {
+        let (mut walk, mut all) = (self.walk(entries, |_| true), Vec::new());
+        while let Some(segment) = walk.next().await? {
+            all.push(segment);
+        }
+        Ok(all)
+    }
+
     pub async fn segment_at(&self, entries: &[Entry], offset: Offset) -> Result<Option<Segment>> {
         self.walk(entries, move |extent| extent.offsets.contains(&offset)).next().await
     }

@@ -17,7 +17,7 @@ use crate::format::{
 };
 
 /// Keeps an index to a few megabytes, even for a log of nothing but aborts.
-const MAX_TRANSACTION_ENTRIES: usize = 100_000;
+pub const MAX_TRANSACTION_ENTRIES: usize = 100_000;
 
 /// A segment whose objects are in the bucket, but in no manifest yet.
 #[derive(Clone, Debug)]
@@ -186,6 +186,8 @@ impl SegmentWriter {
             bytes: self.index.log_len(),
             max_timestamp: times.max().unwrap_or(Timestamp::NONE),
             uploaded_at: self.partition.archive.ambient.now(),
+            dates: None,
+            sealed: false,
             cleaned: self.records < end - self.base,
             open_since: None,
             aborted: OpenTransactions::default(),

@@ -160,6 +160,10 @@ impl Archived {
                     leases.extend(held);
                     outcome
                 }
+                Err(error) if error.kind() == ErrorKind::Conflict => {
+                    self.catalog.forget(&asks[at].history.partition.id);
+                    Outcome::Later
+                }
                 Err(error) => Outcome::Failed(failure(&error)),
             };
             if outcomes[at].len() > 0 {

@@ -1,13 +1,10 @@
 //! Keeps each key's latest record. Offsets and order never change.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
-use super::Facts;
+use super::key_map::Standing;
+use super::{Facts, KeyMap};
 use crate::format::{Batch, BatchHeader, Malformed, Offset, Record, Timestamp};
-
-/// A hash table's slot, the room it keeps free, and the allocator's share.
-const KEY_OVERHEAD: u64 = 96;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Compaction {
@@ -19,6 +16,18 @@ pub struct Compaction {
 }
 
 impl Compaction {
+    /// The segments that end by `first_dirty`, and those after them that are old enough to clean.
+    pub fn divide<'a>(
+        &self,
+        closed: &'a [Facts],
+        first_dirty: Offset,
+        now: Timestamp,
+    ) -> (&'a [Facts], &'a [Facts]) {
+        let (clean, dirty) =
+            closed.split_at(closed.partition_point(|s| s.offsets.end <= first_dirty));
+        let ripe = dirty.iter().take_while(|s| now.since(s.newest()) >= self.min_lag).count();
+        (clean, &dirty[..ripe])
+    }
     /// Where a pass should end, if one is due. Everything below `first_dirty` has one record for
     /// each key. `horizon` is the earliest time at which a tombstone there may go.
     pub fn due(
@@ -28,22 +37,19 @@ impl Compaction {
         horizon: Option<Timestamp>,
         now: Timestamp,
     ) -> Option<Offset> {
-        let (clean, dirty) =
-            closed.split_at(closed.partition_point(|s| s.offsets.end <= first_dirty));
-        let dirty =
-            &dirty[..dirty.iter().take_while(|s| now.since(s.newest()) >= self.min_lag).count()];
+        let (clean, dirty) = self.divide(closed, first_dirty, now);
         let bytes =
             |segments: &[Facts]| segments.iter().map(|segment| segment.bytes).sum::<u64>() as f64;
         let due = bytes(dirty) > self.min_dirty_ratio * (bytes(clean) + bytes(dirty))
             || dirty
                 .first()
                 .zip(self.max_lag)
-                .is_some_and(|(oldest, lag)| now.since(oldest.newest()) >= lag)
+                .is_some_and(|(first, lag)| now.since(first.oldest()) >= lag)
             || self.delete_retention.and(horizon).is_some_and(|horizon| horizon <= now);
         dirty.last().or(clean.last()).filter(|_| due).map(|segment| segment.offsets.end)
     }
 
-    /// What remains of a batch. As on a broker, the first pass over a tombstone stamps its batch
+    /// What remains of a local batch. As on a broker, the first pass over a tombstone stamps its batch
     /// with a horizon, and a pass after that time removes it.
     pub fn retain(
         &self,
@@ -57,13 +63,8 @@ impl Compaction {
         }
         let stamped = header.has(BatchHeader::DELETE_HORIZON);
         let expired = stamped && header.base_timestamp <= now && self.delete_retention.is_some();
-        let mut kept = Vec::new();
-        for record in batch.records()? {
-            let record = record?;
-            if keys.is_latest(&record) && !(expired && record.value.is_none()) {
-                kept.push(record);
-            }
-        }
+        let (mut kept, _) = sift(batch, keys, |_| expired)?;
+        kept.retain(|record| record.key.is_some());
         let has_tombstone =
             self.delete_retention.is_some() && kept.iter().any(|record| record.value.is_none());
         if kept.is_empty() || (kept.len() == header.count as usize && has_tombstone == stamped) {
@@ -77,35 +78,22 @@ impl Compaction {
     }
 }
 
-/// The latest offset of each key in a run of batches. It holds whole keys, not hashes, so a
-/// collision cannot drop a live one. When it is full, the pass ends early and the next goes on.
-pub struct KeyMap {
-    latest: HashMap<Box<[u8]>, Offset>,
-    free_bytes: u64,
-    /// Batches below this are mapped.
-    pub end: Offset,
-}
-
-impl KeyMap {
-    pub fn new(start: Offset, memory: u64) -> Self {
-        Self { latest: HashMap::new(), free_bytes: memory, end: start }
-    }
-
-    /// Maps the next batch, and returns whether there is room for another.
-    pub fn add(&mut self, batch: &Batch) -> Result<bool, Malformed> {
-        for record in batch.records()? {
-            let Record { key: Some(key), offset, .. } = record? else { continue };
-            if self.latest.insert(key[..].into(), offset).is_none() {
-                self.free_bytes = self.free_bytes.saturating_sub(key.len() as u64 + KEY_OVERHEAD);
-            }
+/// The records that are the latest of their key, without the tombstones that have `expired`. Also
+/// whether a record of a deleted key was left out.
+pub(super) fn sift(
+    batch: &Batch,
+    keys: &KeyMap,
+    expired: impl Fn(Offset) -> bool,
+) -> Result<(Vec<Record>, bool), Malformed> {
+    let (mut kept, mut erases) = (Vec::new(), false);
+    for record in batch.records()? {
+        let record = record?;
+        let is_tombstone = record.key.is_some() && record.value.is_none();
+        match keys.standing(&record) {
+            Standing::Latest if !(is_tombstone && expired(record.offset)) => kept.push(record),
+            Standing::Outdated => {}
+            _ => erases = true,
         }
-        self.end = batch.header.next_offset();
-        Ok(self.free_bytes > 0)
     }
-
-    fn is_latest(&self, record: &Record) -> bool {
-        record.key.as_ref().is_some_and(|key| {
-            self.latest.get(&key[..]).is_none_or(|&latest| latest <= record.offset)
-        })
-    }
+    Ok((kept, erases))
 }

@@ -11,20 +11,45 @@ pub struct Retention {
     pub bytes: Option<u64>,
 }
 
+/// Why a segment goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expiry {
+    /// The later segments reach the size limit without it.
+    Size,
+    /// Its newest record is too old.
+    Age,
+    /// It was written too long ago, and its records have no time.
+    Undated,
+    /// It was written too long ago, and has a record that is dated after that.
+    Postdated,
+}
+
 impl Retention {
-    /// The end of the last expired segment. Like a broker, it never goes below the size limit.
+    /// A reason for each expired segment. Like a broker, it never goes below the size limit.
+    pub fn expiries(&self, closed: &[Facts], active_bytes: u64, now: Timestamp) -> Vec<Expiry> {
+        let mut remaining = active_bytes + closed.iter().map(|segment| segment.bytes).sum::<u64>();
+        let reasons = closed.iter().map_while(|segment| {
+            remaining -= segment.bytes;
+            if self.age.is_none_or(|limit| now.since(segment.newest()) <= limit) {
+                return self.bytes.filter(|&limit| remaining >= limit).map(|_| Expiry::Size);
+            }
+            Some(match segment.max_timestamp {
+                Timestamp(..0) => Expiry::Undated,
+                time if time > segment.written_at => Expiry::Postdated,
+                _ => Expiry::Age,
+            })
+        });
+        reasons.collect()
+    }
+
+    /// The end of the last expired segment.
     pub fn expired_to(
         &self,
         closed: &[Facts],
         active_bytes: u64,
         now: Timestamp,
     ) -> Option<Offset> {
-        let mut remaining = active_bytes + closed.iter().map(|segment| segment.bytes).sum::<u64>();
-        let expired = closed.iter().take_while(|segment| {
-            remaining -= segment.bytes;
-            self.bytes.is_some_and(|limit| remaining >= limit)
-                || self.age.is_some_and(|limit| now.since(segment.newest()) > limit)
-        });
+        let expired = &closed[..self.expiries(closed, active_bytes, now).len()];
         expired.last().map(|segment| segment.offsets.end)
     }
 }

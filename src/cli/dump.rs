@@ -58,7 +58,7 @@ impl Arguments {
         let file: Arc<dyn ReadAt> =
             match self.segment.rsplit_once('/').filter(|_| self.segment.contains("://")) {
                 Some((parent, name)) => Arc::new(Remote(
-                    open_store(&parent.parse::<StoreUrl>()?, config)?,
+                    open_store(&parent.parse::<StoreUrl>()?, &config.storage()?)?,
                     name.to_owned(),
                     Handle::current(),
                 )),

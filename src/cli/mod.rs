@@ -3,16 +3,20 @@
 mod demo;
 mod dump;
 mod ls;
+mod maintain;
 mod offload;
+mod remove;
 mod restore;
 mod run;
 mod serve;
+mod shred;
 mod trim;
 mod verify;
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{Args, Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -21,11 +25,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
-use crate::archive::store::{Store, StoreUrl};
+use crate::archive::store::{Options, Store, StoreUrl};
 use crate::archive::{Archive, Topic};
 use crate::config::{Config, LogFormat};
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::Ambient;
+use crate::format::Timestamp;
+use crate::groups::{Offsets, Table};
+use crate::runtime::{Ambient, blocking};
+use crate::shred::Keys;
 use crate::wire::{Address, bind};
 
 /// Enough for commands that read each chunk once.
@@ -71,6 +78,8 @@ enum Command {
     Offload(offload::Arguments),
     /// Serve the archive to Kafka clients, alone or in front of a cluster
     Serve(serve::Arguments),
+    /// Apply retention, compact, merge, and delete unlisted objects
+    Maintain(maintain::Arguments),
     /// List the archived partitions
     Ls(ls::Arguments),
     /// Check manifests against objects; exits 1 on damage or gaps
@@ -79,6 +88,12 @@ enum Command {
     Restore(restore::Arguments),
     /// Move a partition's start forward in the archive
     Trim(trim::Arguments),
+    /// Delete all that the archive holds of a topic
+    Remove(remove::Arguments),
+    /// Destroy one subject's key, and so its records in every shredded topic
+    Erase(shred::Erase),
+    /// Wrap the key store under the current master key
+    RotateKey,
     /// Print a local or remote segment
     Dump(dump::Arguments),
 }
@@ -120,6 +135,10 @@ impl Cli {
             Command::Run(arguments) => arguments.run(config).await,
             Command::Offload(arguments) => arguments.run(config).await,
             Command::Serve(arguments) => arguments.run(config).await,
+            Command::Maintain(arguments) => arguments.run(config).await,
+            Command::Remove(arguments) => arguments.run(&config).await,
+            Command::Erase(arguments) => arguments.run(&config).await,
+            Command::RotateKey => shred::rotate_key(&config).await,
             Command::Ls(arguments) => arguments.run(&config).await,
             Command::Verify(arguments) => arguments.run(&config).await,
             Command::Restore(arguments) => arguments.run(&config).await,
@@ -146,14 +165,45 @@ fn start_logging(format: LogFormat, level: Option<&str>) -> Result<()> {
     .map_err(Error::usage)
 }
 
-fn open_store(url: &StoreUrl, config: &Config) -> Result<Store> {
+fn open_store(url: &StoreUrl, options: &Options) -> Result<Store> {
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    Store::open(url, &variables.collect::<Vec<_>>(), &config.storage()?)
+    Store::open(url, &variables.collect::<Vec<_>>(), options)
 }
 
 fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {
-    Ok(Archive::new(open_store(config.store()?, config)?, Ambient::system(), cache_bytes))
+    Ok(Archive::new(
+        open_store(config.store()?, &config.storage()?)?,
+        Ambient::system(),
+        cache_bytes,
+    ))
+}
+
+fn open_keys(config: &Config) -> Result<Option<Arc<Keys>>> {
+    let Some(settings) = config.keys()? else { return Ok(None) };
+    // The archive's class and encryption key may not exist in the key store's cloud.
+    let store = open_store(
+        &settings.store,
+        &Options { deadlines: config.storage()?.deadlines, ..Options::default() },
+    )?;
+    Ok(Some(Keys::new(store, Ambient::system(), settings.masters, settings.erase_delay)))
+}
+
+/// The offsets of the groups in the data directory, and of those in the upstream cluster.
+async fn known_groups(config: &Config) -> Vec<Table> {
+    let own = blocking(|| Offsets::peek(&config.data_dir().join("groups")));
+    let upstream = match config.relay() {
+        Ok(Some(settings)) => crate::relay::committed_offsets(&settings)
+            .await
+            .map_err(|error| error.at("serve.upstream")),
+        other => other.map(|_| Table::new()),
+    };
+    let warn = |error: &Error| tracing::warn!(%error, "cannot read consumer groups' offsets");
+    [own, upstream]
+        .into_iter()
+        .filter_map(|found| found.inspect_err(warn).ok())
+        .filter(|table| !table.is_empty())
+        .collect()
 }
 
 /// The topic of that name, or all of them.
@@ -216,6 +266,12 @@ fn progress_bar(template: &str) -> ProgressBar {
     let style =
         ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
     ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
+}
+
+/// In UTC, rounded up to the second.
+fn date(time: Timestamp) -> String {
+    jiff::Timestamp::from_second(time.0.saturating_add(999) / 1000)
+        .map_or_else(|_| time.to_string(), |at| at.to_string())
 }
 
 fn count(number: u64, noun: &str) -> String {

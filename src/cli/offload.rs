@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{SMALL_CACHE, become_service, count, open_archive, progress_bar, say};
+use super::{SMALL_CACHE, become_service, count, open_archive, open_keys, progress_bar, say};
 use crate::config::{Config, Size, Span};
 use crate::error::{Error, Result};
 use crate::log::{OsDisk, lock_dir};
@@ -46,7 +46,7 @@ impl Arguments {
         let archive = open_archive(&config, SMALL_CACHE)?;
         let _lock = lock_dir(&settings.data_dir)?;
         let (stop, started) = (become_service(&config).await?, Instant::now());
-        let offloader = Offloader::new(archive, Arc::new(OsDisk), settings)?;
+        let offloader = Offloader::new(archive, open_keys(&config)?, Arc::new(OsDisk), settings)?;
         if !once {
             tracing::info!(store = %config.store()?, "offloading");
             return offloader.run(stop).await;

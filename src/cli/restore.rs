@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{choose_topics, count, progress_bar, say};
+use super::{choose_topics, count, open_keys, progress_bar, say};
 use crate::config::{Config, Size, parse_time};
 use crate::error::{Error, Result};
 use crate::format::{Offset, Timestamp, TopicId};
@@ -78,9 +78,19 @@ impl Arguments {
             return Err(Error::refused("a broker is running here; stop it, or restore elsewhere")
                 .at(self.into.display()));
         }
+        let keys = open_keys(config)?;
+        if let Some(sealed) =
+            topics.iter().find(|topic| topic.shredding.is_some() && keys.is_none())
+        {
+            return Err(Error::refused(format_args!(
+                "{} is shredded; give --config with its [shred] table",
+                sealed.public_name()
+            )));
+        }
         let (_lock, mut gaps) = (lock_dir(&self.into)?, 0);
         for id in ids {
-            let history = History::load(archive.partition(id.clone())).await?;
+            let history =
+                History::load(archive.partition(id.clone())).await?.with_keys(keys.clone());
             let bar = progress_bar("{msg} {wide_bar} {percent}%, {eta} left")
                 .with_message(id.to_string());
             let advance = move |done, total| {

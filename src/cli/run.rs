@@ -7,7 +7,7 @@ use futures::FutureExt;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::{SMALL_CACHE, become_service, open_archive, serve};
+use super::{SMALL_CACHE, become_service, maintain, open_archive, open_keys, serve};
 use crate::archive::store::StoreUrl;
 use crate::config::Config;
 use crate::embedded::Embedded;
@@ -50,6 +50,7 @@ impl Node {
         if offloads {
             let offloader = Offloader::new(
                 open_archive(&config, SMALL_CACHE)?,
+                open_keys(&config)?,
                 Arc::new(OsDisk),
                 config.offload()?,
             )?;
@@ -57,6 +58,16 @@ impl Node {
             node.roles.spawn(async move { offloader.run(stop).await });
         } else if !relays {
             node.embed(&mut config).await?;
+        }
+        if config.maintain.is_some() {
+            let (maintainer, journal) = maintain::open(&config, false)?;
+            node.spawn(async move { maintainer.run().await.map(|()| drop(journal)) });
+        } else if config.policies()?.0.iter().any(|(_, policy)| {
+            policy.retention != Default::default() || policy.compaction.is_some()
+        }) {
+            tracing::warn!(
+                "retention and cleanup need a maintainer; add a [maintain] table, or run `frostline maintain`"
+            );
         }
         if !offloads || relays || config.serve.listen.is_some() {
             let (address, serve) = serve::listen(&config, node.embedded.clone()).await?;
@@ -86,8 +97,10 @@ impl Node {
         };
         let archive = open_archive(config, SMALL_CACHE)?;
         let embedded = Embedded::open(settings, archive.clone()).await?;
-        let (offloader, stop) =
-            (Offloader::new(archive, Arc::new(OsDisk), offload)?, self.stop.clone());
+        let (offloader, stop) = (
+            Offloader::new(archive, open_keys(config)?, Arc::new(OsDisk), offload)?,
+            self.stop.clone(),
+        );
         let [local, tiers, checked] = [(); 3].map(|()| embedded.clone());
         let sound = CancellationToken::new();
         let released = sound.clone();

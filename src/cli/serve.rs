@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use super::{become_service, open_archive};
+use super::{become_service, open_archive, open_keys};
 use crate::broker::{Archived, Broker};
 use crate::config::Config;
 use crate::embedded::Embedded;
@@ -69,7 +69,7 @@ pub async fn listen(
             Err(error) => return Err(error),
         }
     }
-    let catalog = Catalog::new(archive, config.refresh_interval());
+    let catalog = Catalog::new(archive, open_keys(config)?, config.refresh_interval());
     let archived = Archived::new(catalog, config.reads()?, gate.fetch_memory.clone());
     let listener = bind(address)?;
     let address = listener.local_addr().map_err(Error::unavailable)?;

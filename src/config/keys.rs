@@ -5,10 +5,12 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
+use super::values::{Cleanup, Limit, Pattern};
 use super::{Size, Span};
 use crate::archive::store::StoreUrl;
 use crate::broker::OnGap;
 use crate::globs::Globs;
+use crate::shred::{ShredBy, WithoutSubject};
 use crate::wire::{Address, Secret};
 
 #[derive(Debug, Default, Deserialize)]
@@ -20,6 +22,8 @@ pub struct Config {
     pub offload: Offload,
     pub serve: Serve,
     pub embedded: Embedded,
+    pub maintain: Option<Maintain>,
+    pub shred: Option<Shred>,
     pub admin: Admin,
     pub logging: Logging,
     pub topics: Vec<Topic>,
@@ -87,6 +91,26 @@ pub struct Embedded {
     pub topic_defaults: toml::Table,
 }
 
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Maintain {
+    pub interval: Option<Span>,
+    pub delete_grace: Option<Span>,
+    pub merge_below: Option<Size>,
+    pub merge_up_to: Option<Size>,
+    pub cleaner_memory: Option<Size>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Shred {
+    pub key_store: StoreUrl,
+    pub master_key_file: PathBuf,
+    #[serde(default)]
+    pub previous_master_key_files: Vec<PathBuf>,
+    pub erase_delay: Option<Span>,
+}
+
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {
@@ -139,8 +163,17 @@ pub enum LogFormat {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Topic {
-    #[serde(rename = "match", deserialize_with = "Globs::deserialize_one")]
-    pub pattern: Globs,
+    #[serde(rename = "match")]
+    pub pattern: Pattern,
+    pub retention: Option<Limit<Span>>,
+    pub retention_bytes: Option<Limit<Size>>,
+    pub cleanup: Option<Cleanup>,
+    pub delete_retention: Option<Span>,
+    pub min_cleanable_dirty_ratio: Option<f64>,
+    pub min_compaction_lag: Option<Span>,
+    pub max_compaction_lag: Option<Limit<Span>>,
+    pub shred_by: Option<ShredBy>,
+    pub without_subject: Option<WithoutSubject>,
     #[serde(default)]
     pub delete_records_trims: bool,
 }

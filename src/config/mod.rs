@@ -1,6 +1,7 @@
 //! The TOML file, and its translation into each room's own settings.
 
 mod keys;
+mod lifecycle;
 mod settings;
 mod values;
 
@@ -19,7 +20,8 @@ impl Config {
                 path.display()
             ))
         })?;
-        Self::parse(&text).map_err(|error| error.at(path.display()))
+        let checked = |config: Self| config.policies().and(config.shredding()).map(|_| config);
+        Self::parse(&text).and_then(checked).map_err(|error| error.at(path.display()))
     }
 
     /// Errors give the line's number and key but never its value, which may be a password.

@@ -13,20 +13,20 @@ use crate::offload::{self, TopicFilter};
 use crate::relay;
 use crate::wire::{Address, Authenticator, Limits, Secret, User, tls};
 
-fn bytes(value: Option<Size>, default: u64) -> u64 {
+pub(super) fn bytes(value: Option<Size>, default: u64) -> u64 {
     value.map_or(default, |size| size.0)
 }
 
-fn time(value: Option<Span>, default: Duration) -> Duration {
+pub(super) fn time(value: Option<Span>, default: Duration) -> Duration {
     value.map_or(default, |span| span.0)
 }
 
-fn require(holds: bool, message: &str) -> Result<()> {
+pub(super) fn require(holds: bool, message: &str) -> Result<()> {
     holds.then_some(()).ok_or_else(|| Error::usage(message))
 }
 
 /// The real path, as far as it exists.
-fn resolved(path: &Path) -> PathBuf {
+pub(super) fn resolved(path: &Path) -> PathBuf {
     let path = std::path::absolute(path).unwrap_or(path.to_owned());
     let real = path
         .ancestors()
@@ -83,6 +83,8 @@ impl Config {
                 exclude: keys.exclude_topics.clone(),
                 internal: keys.internal_topics,
             },
+            policies: self.policies()?,
+            shredding: self.shredding()?,
             max_lag: time(keys.max_lag, default.max_lag),
             takeover_after: time(keys.takeover_after, default.takeover_after),
             rescan_interval: time(keys.rescan_interval, default.rescan_interval),
@@ -219,7 +221,7 @@ impl Config {
             "the proxy presents no certificate to brokers, because every client would then act as \
              its owner; point serve.upstream at a SASL listener",
         )?;
-        let topics = self.topics.clone();
+
         Ok(Some(relay::Settings {
             upstream: keys.upstream.clone(),
             tls: keys
@@ -231,10 +233,7 @@ impl Config {
             broker_port_base: keys.broker_port_base,
             broker_ids: keys.broker_ids.iter().map(|&id| id.into()).collect(),
             gap_wait: time(keys.gap_wait, Duration::from_secs(300)),
-            delete_records_trims: Box::new(move |name| {
-                let first = topics.iter().find(|topic| topic.pattern.matches(name.as_str()));
-                first.is_some_and(|topic| topic.delete_records_trims)
-            }),
+            delete_records_trims: self.rules(|topic| Ok(topic.delete_records_trims))?,
         }))
     }
 }

@@ -8,6 +8,7 @@ fn complaint(text: &str) -> String {
     let checked = Config::parse(text).and_then(|config| {
         config.relay()?;
         config.authenticator("192.0.2.1:9092".parse().unwrap())?;
+        config.keys()?;
         config.offload()
     });
     checked.unwrap_err().to_string()
@@ -18,8 +19,17 @@ fn the_example_shows_the_defaults() {
     let bare = "store = 's3://bucket/prefix'\ndata_dir = '/var/lib/frostline'\n[offload]\nlog_dirs = ['/var/lib/kafka/data']";
     let describe = |text| {
         let config = Config::parse(text).unwrap();
-        let offload =
-            crate::offload::Settings { topics: Default::default(), ..config.offload().unwrap() };
+        let offload = crate::offload::Settings {
+            topics: Default::default(),
+            policies: Default::default(),
+            shredding: Default::default(),
+            ..config.offload().unwrap()
+        };
+        let policy = config.policies().unwrap().of(&"orders".parse().unwrap());
+        let maintain = crate::maintain::Settings {
+            policies: Default::default(),
+            ..config.maintain().unwrap()
+        };
         let serve = (
             config.listen(),
             config.cache_size(),
@@ -27,7 +37,7 @@ fn the_example_shows_the_defaults() {
             config.reads(),
             config.limits(),
         );
-        format!("{offload:?} {serve:?} {:?}", config.storage())
+        format!("{offload:?} {serve:?} {policy:?} {maintain:?} {:?}", config.storage())
     };
     assert_eq!(describe(EXAMPLE), describe(bare));
 }
@@ -45,6 +55,7 @@ fn the_examples_optional_keys_are_real() {
 fn mistakes_are_named_with_their_remedy() {
     let offload =
         "store = 's3://b'\n[serve]\nallow_anonymous = true\n[offload]\nlog_dirs = ['/k']\n";
+    let topic = format!("{offload}[[topics]]\nmatch = 'a.*'\n");
     for (text, expected) in [
         (
             "[offload]\nmax_lagg = '1s'".to_owned(),
@@ -65,6 +76,20 @@ fn mistakes_are_named_with_their_remedy() {
         ("[[serve.users]]\nname = 'a'".to_owned(), "needs either a password"),
         (format!("{offload}pin_dirs = ['/k/pins']"), "inside the log dir"),
         (format!("{offload}part_size = '1MiB'"), "from 5MiB"),
+        (
+            format!("{topic}cleanup = 'compact'\nshred_by = 'key'"),
+            "match = \"a.*\": shred_by cannot go together with compaction",
+        ),
+        (format!("{topic}cleanup = 'compact'\nretention = '1d'"), "compact,delete"),
+        (format!("{topic}cleanup = 'compact,compact'"), "is not \"delete\""),
+        (format!("{topic}delete_retention = '1d'"), "no effect without cleanup"),
+        (format!("{topic}cleanup = 'compact'\nmin_cleanable_dirty_ratio = 50"), "from 0 to 1"),
+        (format!("{topic}shred_by = 'key'"), "needs a [shred] table"),
+        (format!("{topic}shred_by = 'header: id'"), "no spaces"),
+        (
+            format!("{offload}[shred]\nkey_store = 's3://b/keys'\nmaster_key_file = 'k'"),
+            "apart from the store",
+        ),
     ] {
         assert!(complaint(&text).contains(expected), "{text}: {}", complaint(&text));
     }

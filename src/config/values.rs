@@ -8,6 +8,7 @@ use serde::de::{self, Deserialize, Deserializer};
 
 use crate::error::{Error, Result};
 use crate::format::Timestamp;
+use crate::globs::Globs;
 
 /// A number of bytes: `512`, `"64MiB"`, `"1.5 GB"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +17,21 @@ pub struct Size(pub u64);
 /// A length of time: `"500ms"`, `"10m"`, `"1h 30m"`, `"7y"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span(pub Duration);
+
+/// A limit, or none: `"forever"`, `"unlimited"` or Kafka's -1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limit<T>(pub Option<T>);
+
+/// `"delete"`, `"compact"` or `"compact,delete"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cleanup {
+    pub compacts: bool,
+    pub deletes: bool,
+}
+
+/// One glob, with its text for messages.
+#[derive(Clone, Debug)]
+pub struct Pattern(pub String, pub Globs);
 
 /// Far from where adding it to the present would overflow.
 const LONGEST: Duration = Duration::from_secs(1000 * 366 * 86_400);
@@ -57,6 +73,41 @@ impl FromStr for Span {
     }
 }
 
+impl<T: FromStr<Err = Error>> FromStr for Limit<T> {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let none = ["forever", "unlimited", "-1"]
+            .iter()
+            .any(|word| text.trim().eq_ignore_ascii_case(word));
+        (!none).then(|| text.parse()).transpose().map(Self)
+    }
+}
+
+impl FromStr for Cleanup {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let words: Vec<String> = text.split(',').map(|word| word.trim().to_lowercase()).collect();
+        let [compacts, deletes] =
+            ["compact", "delete"].map(|policy| words.iter().any(|word| word == policy));
+        if words.len() != usize::from(compacts) + usize::from(deletes) {
+            return Err(Error::usage(format_args!(
+                "{text:?} is not \"delete\", \"compact\" or \"compact,delete\""
+            )));
+        }
+        Ok(Self { compacts, deletes })
+    }
+}
+
+impl FromStr for Pattern {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(Self(text.trim().to_owned(), vec![text.trim().to_owned()].try_into()?))
+    }
+}
+
 /// Lets a bare number reach `FromStr`, which accepts it or says what to write.
 fn through_text<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
     input: D,
@@ -68,17 +119,17 @@ fn through_text<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
     .map_err(de::Error::custom)
 }
 
-impl<'de> Deserialize<'de> for Size {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        through_text(input)
-    }
+macro_rules! deserialize_through_text {
+    ($($name:ty),*) => {$(
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                through_text(input)
+            }
+        }
+    )*};
 }
 
-impl<'de> Deserialize<'de> for Span {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        through_text(input)
-    }
-}
+deserialize_through_text!(Size, Span, Limit<Size>, Limit<Span>, Cleanup, Pattern);
 
 /// Milliseconds since 1970, a date in UTC, or an RFC 3339 time with its offset.
 pub fn parse_time(text: &str) -> Result<Timestamp> {

@@ -223,6 +223,7 @@ fn describe(partitions: &[Arc<LocalPartition>]) -> Option<Topic> {
         partitions: partitions.len() as i32,
         current: true,
         cluster_id: None,
+        shredding: None,
     })
 }
 

@@ -104,7 +104,8 @@ impl Embedded {
                     Ok(()) => *failures = 0,
                     Err(error) => {
                         tracing::warn!(partition = %partition.id, %error, "cannot evict or compact; will try again");
-                        *failures += 1;
+                        // Its pages may have been collected.
+                        (*snapshot, *failures) = (None, *failures + 1);
                         *retry_at =
                             Instant::now() + self.archive.ambient.backoff(*failures, MAX_BACKOFF);
                     }
@@ -132,14 +133,8 @@ impl Embedded {
             let mut walk = remote
                 .walk(&snapshot.manifest.entries, |extent| extent.offsets.start < local_start);
             while let Some(segment) = walk.next().await? {
-                let (offsets, bytes) =
-                    (segment.offsets.start..segment.offsets.end.min(local_start), segment.bytes);
-                all.push(Facts {
-                    offsets,
-                    bytes,
-                    max_timestamp: segment.max_timestamp,
-                    written_at: segment.uploaded_at,
-                });
+                let offsets = segment.offsets.start..segment.offsets.end.min(local_start);
+                all.push(Facts { offsets, ..segment.facts() });
             }
             all.extend(closed.iter().cloned());
             let expired = config.retention.expired_to(&all, active_bytes, now);

@@ -153,6 +153,10 @@ impl BatchHeader {
     pub fn codec(&self) -> Result<Codec, Malformed> {
         Codec::from_id(self.attributes & 7)
     }
+
+    pub fn with_codec(self, codec: Codec) -> Self {
+        Self { attributes: self.attributes & !7 | codec as u16, ..self }
+    }
 }
 
 /// One whole batch.

@@ -23,6 +23,42 @@ pub struct Record {
     pub headers: Vec<(Bytes, Option<Bytes>)>,
 }
 
+impl Record {
+    /// Writes the key, value and headers.
+    pub(crate) fn put_contents(&self, out: &mut Vec<u8>) {
+        put_nullable(out, self.key.as_deref());
+        put_nullable(out, self.value.as_deref());
+        put_varint(out, self.headers.len() as i64);
+        for (name, value) in &self.headers {
+            put_nullable(out, Some(name));
+            put_nullable(out, value.as_deref());
+        }
+    }
+
+    pub(crate) fn from_contents(
+        offset: Offset,
+        timestamp: Timestamp,
+        mut fields: Bytes,
+    ) -> Result<Self, Malformed> {
+        let (key, value) = (nullable(&mut fields)?, nullable(&mut fields)?);
+        let count = usize::try_from(varint(&mut fields)?).ok().filter(|&n| n <= MAX_HEADERS);
+        let mut headers = Vec::new();
+        for _ in 0..count.ok_or_else(|| Malformed::invalid("a record has too many headers"))? {
+            let name = nullable(&mut fields)?;
+            let name = name.ok_or_else(|| Malformed::invalid("a header has no name"))?;
+            headers.push((name, nullable(&mut fields)?));
+        }
+        if !fields.is_empty() {
+            return Err(stray_bytes());
+        }
+        Ok(Self { offset, timestamp, key, value, headers })
+    }
+}
+
+fn stray_bytes() -> Malformed {
+    Malformed::invalid("stray bytes follow a record")
+}
+
 /// Parses one record at a time. Stops after the first error.
 pub struct Records {
     header: BatchHeader,
@@ -43,21 +79,13 @@ impl Records {
         if !self.header.offsets().contains(&offset) {
             return Err(Malformed::invalid("a record's offset lies outside its batch"));
         }
-        let (key, value) = (nullable(&mut fields)?, nullable(&mut fields)?);
-        let count = usize::try_from(varint(&mut fields)?).ok().filter(|&n| n <= MAX_HEADERS);
-        let mut headers = Vec::new();
-        for _ in 0..count.ok_or_else(|| Malformed::invalid("a record has too many headers"))? {
-            let name = nullable(&mut fields)?;
-            let name = name.ok_or_else(|| Malformed::invalid("a header has no name"))?;
-            headers.push((name, nullable(&mut fields)?));
-        }
         self.left -= 1;
-        if !fields.is_empty() || (self.left == 0 && !self.body.is_empty()) {
-            return Err(Malformed::invalid("stray bytes follow a record"));
+        if self.left == 0 && !self.body.is_empty() {
+            return Err(stray_bytes());
         }
         let appended = self.header.has(BatchHeader::LOG_APPEND_TIME);
         let timestamp = if appended { self.header.max_timestamp } else { created };
-        Ok(Record { offset, timestamp, key, value, headers })
+        Record::from_contents(offset, timestamp, fields)
     }
 }
 
@@ -103,13 +131,7 @@ impl BatchHeader {
             fields.push(0);
             put_varint(&mut fields, record.timestamp.0.wrapping_sub(base_timestamp.0));
             put_varint(&mut fields, record.offset - self.base_offset);
-            put_nullable(&mut fields, record.key.as_deref());
-            put_nullable(&mut fields, record.value.as_deref());
-            put_varint(&mut fields, record.headers.len() as i64);
-            for (name, value) in &record.headers {
-                put_nullable(&mut fields, Some(name));
-                put_nullable(&mut fields, value.as_deref());
-            }
+            record.put_contents(&mut fields);
             put_nullable(&mut body, Some(&fields));
         }
         let (max_timestamp, count) =

@@ -12,7 +12,7 @@ use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep};
 
 pub use membership::{Group, Join, Joined};
-pub use offsets::{Committed, Offsets, Place};
+pub use offsets::{Committed, Offsets, Place, Table};
 
 use crate::error::Result;
 use crate::runtime::{Ambient, blocking, lock};

@@ -6,9 +6,11 @@ use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
-use crate::format::{LeaderEpoch, Offset, PartitionIndex, Record, TopicId, TopicName, document};
-use crate::log::{Log, LogConfig};
+use crate::error::{Error, IoContext, Result};
+use crate::format::{
+    LeaderEpoch, Offset, PartitionIndex, Position, Record, TopicId, TopicName, document,
+};
+use crate::log::{BatchReader, Disk, Log, LogConfig, OsDisk, PartitionDir, SegmentFile, Step};
 use crate::runtime::{Ambient, lock};
 
 const MAX_OFFSETS: usize = 1_000_000;
@@ -24,7 +26,7 @@ pub struct Committed {
     pub metadata: String,
 }
 
-type Table = BTreeMap<String, BTreeMap<Place, Committed>>;
+pub type Table = BTreeMap<String, BTreeMap<Place, Committed>>;
 
 pub struct Offsets {
     log: Log,
@@ -43,7 +45,32 @@ fn apply(table: &mut Table, group: &str, place: Place, committed: Option<Committ
     }
 }
 
+fn replay(table: &mut Table, Record { key, value, .. }: Record) -> Result<()> {
+    let (group, place): (String, Place) =
+        serde_json::from_slice(&key.unwrap_or_default()).map_err(Error::damaged)?;
+    apply(table, &group, place, value.map(|value| document::decode(&value)).transpose()?);
+    Ok(())
+}
+
 impl Offsets {
+    /// Reads the offsets without taking the log, which a running server may hold.
+    pub fn peek(dir: &Path) -> Result<Table> {
+        let (mut table, files) =
+            (Table::new(), PartitionDir::at(dir).segments()?.unwrap_or_default());
+        let open = |file: &SegmentFile| OsDisk.open(&file.path).doing("open", &file.path);
+        for file in files.iter().map(open).collect::<Result<Vec<_>>>()? {
+            let mut reader = BatchReader::new(file, Position(0), Offset::ZERO);
+            // A batch that is being written ends the file.
+            while let Step::Good(batch) = reader.step().doing("read", dir)? {
+                let records = batch.records().and_then(Iterator::collect::<Result<Vec<_>, _>>);
+                records
+                    .map_err(Error::damaged)?
+                    .into_iter()
+                    .try_for_each(|record| replay(&mut table, record))?;
+            }
+        }
+        Ok(table)
+    }
     pub fn open(dir: &Path, ambient: Ambient) -> Result<Self> {
         let config = [
             ("cleanup.policy", "compact"),
@@ -53,16 +80,8 @@ impl Offsets {
         let (log, mut table) = (Log::open(dir, LogConfig::parse(config)?)?, Table::new());
         let mut records = log.read(log.offsets().start, 1 << 20)?;
         while let Some(next) = records.last().map(|last| last.offset + 1) {
-            for Record { key, value, .. } in records {
-                let (group, place): (String, Place) =
-                    serde_json::from_slice(&key.unwrap_or_default()).map_err(Error::damaged)?;
-                let committed = value.map(|value| document::decode(&value)).transpose();
-                apply(
-                    &mut table,
-                    &group,
-                    place,
-                    committed.map_err(|error| error.at(dir.display()))?,
-                );
+            for record in records {
+                replay(&mut table, record).map_err(|error| error.at(dir.display()))?;
             }
             records = log.read(next, 1 << 20)?;
         }

@@ -11,7 +11,7 @@ use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use crate::archive::PartitionId;
-use crate::error::{Error, IoContext, Result};
+use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::{
     Batch, BatchHeader, LeaderEpoch, Offset, Outcome, ProducerId, Timestamp, TopicId, batches,
     document, marker_batch,
@@ -82,15 +82,10 @@ impl Restore {
             Some(progress) => progress,
             None => self.begin(history, &work).await?,
         };
-        if progress.copied_to < history.manifest.start_offset.min(progress.restored.offsets.end) {
-            let error = Error::refused(
-                "the archive was trimmed past this unfinished restore; remove the directory",
-            );
-            return Err(error.at(work.display()));
-        }
         remove_unfinished(&work, progress.written.next_offset)?;
         let mut writer =
             PartitionWriter::new(work.clone(), self.segment_bytes, progress.written.clone());
+        let history = &mut history.clone();
         self.copy(history, &mut progress, &mut writer, &work, advance).await?;
 
         let mut end =
@@ -173,7 +168,7 @@ impl Restore {
 
     async fn copy(
         &self,
-        history: &History,
+        history: &mut History,
         progress: &mut Progress,
         writer: &mut PartitionWriter,
         work: &Path,
@@ -182,7 +177,19 @@ impl Restore {
         let Range { start, end } = progress.restored.offsets;
         let mut offset = progress.copied_to;
         while offset < end {
-            let fetched = history.fetch(offset, Isolation::Restore, READ_BYTES).await?;
+            if offset < history.manifest.start_offset {
+                let error = Error::refused(
+                    "the archive was trimmed past this unfinished restore; remove the directory",
+                );
+                return Err(error.at(work.display()));
+            }
+            let fetched = match history.fetch(offset, Isolation::Restore, READ_BYTES).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => {
+                    history.reload().await?;
+                    continue;
+                }
+                other => other?,
+            };
             if fetched.next_offset <= offset {
                 return Err(Error::refused(
                     "the archive now ends before this unfinished restore; remove the directory",

@@ -1,13 +1,62 @@
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::*;
+use crate::archive::Archive;
+use crate::cleanup::{Merging, Policy};
 use crate::error::ErrorKind;
 use crate::format::Outcome::{Abort, Commit};
 use crate::format::{Batch, Codec, Offset, Timestamp, batches};
+use crate::globs::Rules;
 use crate::replay::History;
 use crate::testing::batches::{awkward, build, header, marker, plain, tens, transactional};
-use crate::testing::store::Fault;
-use crate::testing::{Shelf, orders};
+use crate::testing::disk::MemoryDisk;
+use crate::testing::store::{Call, Fault};
+use crate::testing::{Shelf, ambient, orders};
+
+mod compaction;
+mod lifecycle;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn settings(policy: Policy) -> Settings {
+    let merging = Merging { below: 0, up_to: 0 };
+    Settings { policies: Rules::always(policy), merging, delete_grace: HOUR, ..Settings::default() }
+}
+
+/// One round by a new process, whose calls meet `faults`.
+async fn try_round(
+    shelf: &Shelf,
+    settings: &Settings,
+    faults: impl Fn(&Call) -> Fault + Send + Sync + 'static,
+) -> crate::Result<Vec<Outcome>> {
+    let archive = Archive::new(shelf.bucket.store(faults), ambient(shelf.began, rand::random()), 0)
+        .with_page_len(2);
+    let maintainer = Maintainer::new(
+        archive,
+        Arc::new(MemoryDisk::default()),
+        "/uploads".into(),
+        settings.clone(),
+    )?;
+    let mut outcomes = Vec::new();
+    let note = |outcome| {
+        outcomes.push(outcome);
+        Ok(())
+    };
+    maintainer.round(note).await.map(|()| outcomes)
+}
+
+/// What a round did.
+async fn round(shelf: &Shelf, settings: &Settings) -> Vec<String> {
+    let outcome = try_round(shelf, settings, |_| Fault::None).await.unwrap().remove(0);
+    assert!(outcome.errors.is_empty(), "{outcome:?}");
+    outcome.actions.iter().map(Action::to_string).collect()
+}
+
+async fn findings(shelf: &Shelf) -> Vec<Finding> {
+    verify(&shelf.bucket.archive().partition(orders(0)), true).await.unwrap().findings
+}
 
 const EVERYTHING: Restore = Restore {
     from_offset: None,

@@ -6,11 +6,13 @@ use std::ops::Range;
 use futures::StreamExt;
 use serde::Serialize;
 
+use super::collect::NOTE;
 use crate::archive::{Entry, Manifest, Partition, Segment, SegmentIndex};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Malformed, Offset, TransactionSummary, batches};
 
 const PARALLEL_READS: usize = 8;
+const ATTEMPTS: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -28,7 +30,7 @@ pub enum Finding {
         offsets: (Offset, Offset),
         object: String,
     },
-    /// In no manifest: trimmed, being uploaded, or left by a failed upload.
+    /// In no manifest: replaced, being uploaded, or left by a failed upload.
     Orphan {
         object: String,
         bytes: u64,
@@ -60,16 +62,35 @@ struct Check<'a> {
 
 /// Damage is a finding. An error means that the check could not be made.
 pub async fn verify(partition: &Partition, deep: bool) -> Result<Report> {
+    for _ in 1..ATTEMPTS {
+        match verify_once(partition, deep).await {
+            Err(error) if error.kind() == ErrorKind::Conflict => {}
+            other => return other,
+        }
+    }
+    verify_once(partition, deep).await
+}
+
+async fn verify_once(partition: &Partition, deep: bool) -> Result<Report> {
     let mut check =
         Check { partition, deep, unclaimed: BTreeMap::new(), report: Report::default() };
     // The manifest is read first, so all that it names was there before the listing began.
     let Some(loaded) = check.note(None, partition.load().await)? else { return Ok(check.report) };
     let listing = partition.archive.store.list(&partition.directory).await?;
-    let objects = listing.objects.into_iter().filter(|object| object.name != "manifest.json");
+    let objects = listing
+        .objects
+        .into_iter()
+        .filter(|object| object.name != "manifest.json" && !object.name.ends_with(NOTE));
     check.unclaimed =
         objects.map(|o| (format!("{}/{}", partition.directory, o.name), o.len)).collect();
     match loaded {
-        Some(snapshot) => check.manifest(&snapshot.manifest).await?,
+        Some(snapshot) => {
+            check.manifest(&snapshot.manifest).await?;
+            if check.report.findings.iter().any(|finding| matches!(finding, Finding::Damage { .. }))
+            {
+                partition.check_not_collected(&snapshot.manifest).await?;
+            }
+        }
         None if check.unclaimed.is_empty() || partition.load().await?.is_some() => {
             check.unclaimed.clear();
             check.report.findings.push(Finding::NoManifest);
@@ -201,8 +222,7 @@ impl Check<'_> {
         index: &SegmentIndex,
     ) -> Result<Option<Malformed>> {
         let partition = self.partition;
-        let reads = (0..index.chunks.len()).map(|at| partition.chunk(segment, index, at));
-        let mut reads = futures::stream::iter(reads).buffered(PARALLEL_READS).enumerate();
+        let mut reads = partition.scan(segment, index, 0..index.chunks.len()).enumerate();
         let (mut transactions, mut whole, mut start) =
             (TransactionSummary::default(), true, segment.offsets.start);
         while let Some((at, bytes)) = reads.next().await {

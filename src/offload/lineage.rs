@@ -3,12 +3,14 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
+use futures::TryStreamExt;
+
 use super::Context;
 use super::plan::{Offer, View};
 use super::replica::Replica;
 use crate::archive::{Change, Manifest, Partition, SegmentWriter, Staged};
-use crate::error::{Error, ErrorKind, Result};
-use crate::format::{BatchHeader, EpochHistory, Offset, batches};
+use crate::error::{ErrorKind, Result};
+use crate::format::{BatchHeader, EpochHistory, Offset};
 use crate::runtime::blocking;
 
 /// The commit that makes the archive agree with `view`. Empty if it already does.
@@ -21,11 +23,12 @@ pub async fn follow(
 ) -> Result<Vec<Change>> {
     let Some(lineage) = manifest.lineage_with(&view.known.history) else { return Ok(Vec::new()) };
     let mut superseded = blocking(|| divergence(replica, &lineage, manifest))?;
-    let (examined, newest) =
-        ((manifest.lineage.clone(), manifest.epochs.clone()), lineage.latest());
+    let (examined, newest) = (manifest.revision, lineage.latest());
     let mut shared = None;
     if let Some(offsets) = &mut superseded {
-        match copy_shared_part(context, partition, manifest, offsets.start).await {
+        // The part of a segment that both histories share may be on no replica any more.
+        let copied = copy_head(context, partition, manifest, offsets.start).await;
+        match partition.unless_collected(manifest, copied).await {
             // A batch that straddles the point belongs to the old history as a whole.
             Ok((end, staged)) => (offsets.start, shared) = (end, staged),
             // A replica will supply that part, or it becomes a gap.
@@ -63,34 +66,39 @@ fn divergence(
     Ok(None)
 }
 
-/// Copies the part of a segment that both histories share, which no replica may have any more.
-/// Returns where that part ends.
-async fn copy_shared_part(
+/// Copies the batches that end by `offset`, of the segment that holds it. Returns where they end.
+pub async fn copy_head(
     context: &Context,
     partition: &Partition,
     manifest: &Manifest,
-    diverges_at: Offset,
+    offset: Offset,
 ) -> Result<(Offset, Option<Staged>)> {
-    let Some(segment) = partition.segment_at(&manifest.entries, diverges_at).await? else {
-        return Ok((diverges_at, None));
+    let Some(segment) = partition.segment_at(&manifest.entries, offset).await? else {
+        return Ok((offset, None));
     };
     let start = segment.offsets.start.max(manifest.start_offset);
     let index = partition.index(&segment).await?;
     let mut writer = SegmentWriter::new(partition, &context.uploads, manifest, start);
-    for at in index.chunk_at(start)..index.chunks.len().min(index.chunk_at(diverges_at) + 1) {
-        for batch in batches(partition.chunk(&segment, &index, at).await?) {
-            let batch = batch.map_err(Error::damaged)?;
-            if (start + 1..=diverges_at).contains(&batch.header.next_offset()) {
-                writer.append(&batch).map_err(Error::damaged)?;
-            }
-        }
+    let mut chunks = partition.scan_batches(&segment, &index, start..Offset::MAX);
+    let mut end = offset;
+    while let Some(batches) = chunks.try_next().await? {
+        let (before, after) =
+            batches.split_at(batches.partition_point(|batch| batch.header.next_offset() <= offset));
+        before
+            .iter()
+            .try_for_each(|batch| writer.append(batch))
+            .map_err(|cause| partition.unreadable(&segment, cause))?;
         writer.flush().await?;
+        if let Some(next) = after.first() {
+            end = next.header.base_offset.max(start).min(offset);
+            break;
+        }
     }
-    let end = writer.next_offset();
-    if end == start {
+    if end <= start {
         return Ok((end, None));
     }
     let mut staged = writer.finish(end).await?;
-    staged.segment.undecided = segment.undecided;
+    // The commit works out its transactions anew, but for those that are `undecided`.
+    staged.segment = staged.segment.replacing(std::slice::from_ref(&segment));
     Ok((end, Some(staged)))
 }

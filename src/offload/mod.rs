@@ -4,6 +4,7 @@
 //! is doing. A worker for each replica turns that view into uploads and commits.
 
 mod lineage;
+mod mirror;
 mod pass;
 mod pins;
 mod plan;
@@ -27,8 +28,10 @@ pub use settings::{Settings, TopicFilter};
 
 use crate::archive::{Archive, Uploads};
 use crate::error::{Error, ErrorKind, Result};
+use crate::format::TopicName;
 use crate::log::Disk;
 use crate::runtime::lock;
+use crate::shred::{self, Keys};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
 /// How long a stop waits for last commits, and then for aborts.
@@ -52,6 +55,7 @@ pub struct Progress {
 /// What all scanners and workers share.
 struct Context {
     archive: Archive,
+    keys: Option<Arc<Keys>>,
     disk: Arc<dyn Disk>,
     settings: Settings,
     uploads: Arc<Uploads>,
@@ -63,6 +67,10 @@ struct Context {
 }
 
 impl Context {
+    fn shredding(&self, topic: &TopicName) -> Result<Option<(&Arc<Keys>, shred::Rule)>> {
+        let keys = self.keys.as_ref().ok_or_else(|| Error::usage("shred_by needs a [shred] table"));
+        self.settings.shredding.of(topic).map(|rule| Ok((keys?, rule))).transpose()
+    }
     fn report(&self, problem: Error) {
         let problems = &mut lock(&self.progress).problems;
         let known = problems.iter().any(|known| known.to_string() == problem.to_string());
@@ -76,7 +84,12 @@ impl Context {
 pub struct Offloader(Arc<Context>);
 
 impl Offloader {
-    pub fn new(archive: Archive, disk: Arc<dyn Disk>, settings: Settings) -> Result<Self> {
+    pub fn new(
+        archive: Archive,
+        keys: Option<Arc<Keys>>,
+        disk: Arc<dyn Disk>,
+        settings: Settings,
+    ) -> Result<Self> {
         let journal = settings.data_dir.join("uploads");
         Ok(Self(Arc::new(Context {
             uploads: Uploads::open(archive.clone(), &settings.uploads, disk.clone(), journal)?,
@@ -87,6 +100,7 @@ impl Offloader {
                 ..Progress::default()
             }),
             archive,
+            keys,
             disk,
             settings,
         })))
@@ -111,6 +125,7 @@ impl Offloader {
         let result = tokio::select! {
             biased;
             error = self.tend_store() => Err(error),
+            error = self.check_keys() => Err(error),
             result = scan => result,
         };
         scanners.shutdown().await;
@@ -118,6 +133,17 @@ impl Offloader {
             tracing::warn!(%error, "the next start will abort the unfinished uploads");
         }
         result
+    }
+
+    /// Returns only if the key store is unfit. Other trouble with it holds up only sealed topics.
+    async fn check_keys(&self) -> Error {
+        if let Some(keys) = &self.0.keys
+            && let Err(error) = keys.prepare().await
+            && error.kind() == ErrorKind::Unsupported
+        {
+            return error;
+        }
+        std::future::pending().await
     }
 
     /// Probes the store, then aborts failed uploads. Returns only an error that time cannot heal.

@@ -1,8 +1,9 @@
 //! The one pass over a file that checks, indexes and uploads its batches.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use metrics::counter;
 
 use super::Context;
@@ -13,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::format::{Batch, Malformed, Offset, Position};
 use crate::log::{BadBatch, BatchReader, ReadAt, Step};
 use crate::runtime::{blocking, lock};
+use crate::shred::{Sealed, Sealer};
 
 /// Bytes to read before other tasks and a stop get their turn.
 const STRIDE: u64 = 8 << 20;
@@ -25,11 +27,21 @@ pub struct Pass<'a> {
     pub view: &'a View,
     pub offer: &'a Offer,
     pub offsets: Range<Offset>,
+    /// By default, the offer's pin.
+    pub file: Option<Arc<dyn ReadAt>>,
+}
+
+/// Where accepted batches go.
+struct Output {
+    writer: SegmentWriter,
+    sealer: Option<Sealer>,
+    /// A batch that waits for keys, and its position.
+    held: Option<(Batch, Position)>,
 }
 
 pub enum Passed {
     /// `resume` is where the next batch of the file starts, if that is known.
-    Staged { staged: Staged, resume: Option<Position> },
+    Staged { staged: Box<Staged>, resume: Option<Position> },
     /// The file cannot supply these offsets, which start where the pass did.
     Barren { offsets: Range<Offset>, damage: Option<Error> },
 }
@@ -47,16 +59,24 @@ impl Pass<'_> {
     /// `resume` may name the position of the first offset, which saves reading up to it.
     pub async fn run(self, resume: Option<Position>) -> Result<Passed> {
         let (start, uploads) = (self.offsets.start, &self.context.uploads);
-        let mut writer = SegmentWriter::new(self.partition, uploads, self.manifest, start);
+        let writer = SegmentWriter::new(self.partition, uploads, self.manifest, start);
+        let sealer = match self.context.shredding(&self.partition.id.topic)? {
+            Some((keys, rule)) => Some(Sealer::new(keys, rule, self.partition.id.clone()).await?),
+            None => None,
+        };
+        let mut output = Output { writer, sealer, held: None };
         let (stop, place, unchanged) = match self.offer.len {
             0 => (Stop::EndOfFile, (Position(0), self.offer.key.base), true),
             _ => {
-                let file = blocking(|| self.replica.open(self.offer.key))?;
+                let file = blocking(|| {
+                    self.file.clone().map_or_else(|| self.replica.open(self.offer.key), Ok)
+                })?;
                 let mut reader = blocking(|| self.reader(&file, resume));
-                let stop = self.copy(&mut reader, &mut writer).await?;
+                let stop = self.copy(&mut reader, &mut output).await?;
                 (stop, reader.place(), file.stat().is_ok_and(|stat| stat.len == self.offer.len))
             }
         };
+        let Output { writer, sealer, .. } = output;
         let (end, unusable_to, damage) = match stop {
             Stop::At(end) => (end, self.offsets.end, None),
             Stop::Unusable(to) => (writer.next_offset(), to, None),
@@ -74,7 +94,11 @@ impl Pass<'_> {
         };
         if end > start {
             let resume = (place.1 == end).then_some(place.0);
-            return Ok(Passed::Staged { staged: writer.finish(end).await?, resume });
+            let sealed =
+                OptionFuture::from(sealer.map(Sealer::finish)).await.transpose()?.is_some();
+            let mut staged = writer.finish(end).await?;
+            staged.segment.sealed = sealed;
+            return Ok(Passed::Staged { staged: Box::new(staged), resume });
         }
         let damage = damage.map(|bad| {
             counter!("frostline_damaged_batches_total").increment(1);
@@ -100,77 +124,106 @@ impl Pass<'_> {
         proved.map_or_else(|| BatchReader::new(file.clone(), Position(0), self.offer.key.base), at)
     }
 
-    async fn copy(&self, reader: &mut BatchReader, writer: &mut SegmentWriter) -> Result<Stop> {
+    async fn copy(&self, reader: &mut BatchReader, output: &mut Output) -> Result<Stop> {
         let mut skipped_to = None;
         loop {
             let stop = blocking(|| -> Result<Option<Stop>> {
                 let pause_at = reader.place().0 + STRIDE;
-                while !writer.has_part() && reader.place().0 < pause_at {
+                let mut stop = output
+                    .held
+                    .take()
+                    .map_or(Ok(None), |(batch, position)| self.append(batch, position, output))?;
+                while stop.is_none()
+                    && output.held.is_none()
+                    && !output.writer.has_part()
+                    && reader.place().0 < pause_at
+                {
                     let position = reader.place().0;
                     let step = reader.step().map_err(|cause| {
                         Error::unavailable(cause).at(self.replica.describe(self.offer))
                     })?;
-                    if let Some(stop) = self.take(step, position, writer, &mut skipped_to) {
-                        return Ok(Some(stop));
-                    }
+                    stop = match self.judge(step, position, &output.writer, &mut skipped_to) {
+                        ControlFlow::Break(stop) => Some(stop),
+                        ControlFlow::Continue(None) => None,
+                        ControlFlow::Continue(Some(batch)) => {
+                            self.append(batch, position, output)?
+                        }
+                    };
                 }
-                Ok(None)
+                Ok(stop)
             })?;
-            match stop {
-                Some(stop) => return Ok(stop),
-                None => writer.flush().await?,
+            if let Some(stop) = stop {
+                return Ok(stop);
             }
+            if let Some(sealer) = output.sealer.as_mut().filter(|_| output.held.is_some()) {
+                sealer.load().await?;
+            }
+            output.writer.flush().await?;
             tokio::task::yield_now().await;
         }
     }
 
-    fn take(
+    /// Goes on with a batch to append, or with none if this one is passed over.
+    fn judge(
         &self,
         step: Step,
         position: Position,
-        writer: &mut SegmentWriter,
+        writer: &SegmentWriter,
         skipped_to: &mut Option<Offset>,
-    ) -> Option<Stop> {
+    ) -> ControlFlow<Stop, Option<Batch>> {
+        use ControlFlow::{Break, Continue};
         let Range { start, end } = self.offsets;
         let batch = match (step, *skipped_to) {
-            (Step::Good(batch), _) if batch.header.next_offset() <= start => return None,
+            (Step::Good(batch), _) if batch.header.next_offset() <= start => return Continue(None),
             (Step::Good(batch), _) => batch,
-            (Step::Bad(bad), _) if bad.offsets.end <= start => return None,
+            (Step::Bad(bad), _) if bad.offsets.end <= start => return Continue(None),
             (Step::End, _) if self.offer.live.is_none() || skipped_to.is_none() => {
-                return Some(Stop::EndOfFile);
+                return Break(Stop::EndOfFile);
             }
-            (Step::Bad(bad), None) => return Some(Stop::Damaged(bad)),
-            (_, skipped) => return Some(Stop::Unusable(skipped.unwrap_or(end))),
+            (Step::Bad(bad), None) => return Break(Stop::Damaged(bad)),
+            (_, skipped) => return Break(Stop::Unusable(skipped.unwrap_or(end))),
         };
         let next = batch.header.next_offset();
         match (self.accepts(&batch, writer), *skipped_to) {
-            (true, Some(skipped)) => return Some(Stop::Unusable(skipped)),
+            (true, Some(skipped)) => Break(Stop::Unusable(skipped)),
             // No batch follows a file's last, so only the file's end can expose its base offset.
             (true, None) if self.offer.closed && next > self.offer.end => {
                 let cause = Malformed::invalid("its offsets run into the next segment");
-                return Some(Stop::Damaged(BadBatch {
-                    position,
-                    offsets: writer.next_offset()..Offset::MAX,
-                    cause,
-                }));
+                let offsets = writer.next_offset()..Offset::MAX;
+                Break(Stop::Damaged(BadBatch { position, offsets, cause }))
             }
-            (true, None) if batch.header.base_offset >= end => return Some(Stop::At(end)),
-            (true, None) if next <= end => {}
-            _ if next >= end || writer.next_offset() > start => return Some(Stop::Unusable(next)),
+            (true, None) if batch.header.base_offset >= end => Break(Stop::At(end)),
+            (true, None) if next <= end => Continue(Some(batch)),
+            _ if next >= end || writer.next_offset() > start => Break(Stop::Unusable(next)),
             _ => {
                 *skipped_to = Some(next);
-                return None;
+                Continue(None)
             }
         }
-        if let Err(cause) = writer.append(&batch) {
-            return Some(Stop::Damaged(BadBatch {
-                position,
-                offsets: batch.header.offsets(),
-                cause,
-            }));
+    }
+
+    fn append(
+        &self,
+        batch: Batch,
+        position: Position,
+        output: &mut Output,
+    ) -> Result<Option<Stop>> {
+        let (offsets, len) = (batch.header.offsets(), batch.bytes.len() as u64);
+        let appended = match output.sealer.as_mut().map(|sealer| sealer.seal(&batch)).transpose()? {
+            None => output.writer.append(&batch),
+            Some(Sealed::Batch(sealed)) => output.writer.append(&sealed),
+            Some(Sealed::Unusable(cause)) => Err(cause),
+            Some(Sealed::WantsKeys) => {
+                output.held = Some((batch, position));
+                return Ok(None);
+            }
+        };
+        if let Err(cause) = appended {
+            return Ok(Some(Stop::Damaged(BadBatch { position, offsets, cause })));
         }
-        lock(&self.context.progress).read_bytes += batch.bytes.len() as u64;
-        (next == end || writer.is_full()).then_some(Stop::At(next))
+        lock(&self.context.progress).read_bytes += len;
+        let full = output.writer.is_full() || output.sealer.as_ref().is_some_and(Sealer::is_full);
+        Ok((offsets.end == self.offsets.end || full).then_some(Stop::At(offsets.end)))
     }
 
     fn accepts(&self, batch: &Batch, writer: &SegmentWriter) -> bool {

@@ -238,6 +238,14 @@ impl Replica {
         Err(Error::unavailable(format_args!("the segment at offset {} is not pinned", key.base)))
     }
 
+    /// The broker's own file, pinned or not, as long as it is the one that was offered.
+    pub fn open_live(&self, offer: &Offer) -> Result<Arc<dyn ReadAt>> {
+        let path = offer.live.as_ref().unwrap_or(&self.dir.path);
+        let file = self.context.disk.open(path).doing("open", path).if_present()?;
+        let same = file.filter(|file| file.stat().is_ok_and(|stat| stat.id == offer.key.id));
+        same.ok_or_else(|| Error::unavailable("it has just moved").at(path.display()))
+    }
+
     /// Where a file is, for messages.
     pub fn describe(&self, offer: &Offer) -> String {
         let name = crate::format::names::segment_file(offer.key.base, "log");
@@ -271,12 +279,8 @@ impl Replica {
         let view = self.view();
         for offer in view.offers.iter().filter(|offer| offer.overlaps(&offsets)) {
             let path = offer.live.as_ref().unwrap_or(&self.dir.path);
-            let file = match offer.live {
-                Some(_) => self.context.disk.open(path).doing("open", path).if_present()?,
-                None => Some(self.open(offer.key)?),
-            };
             let file =
-                file.ok_or_else(|| Error::unavailable("it has just moved").at(path.display()))?;
+                if offer.live.is_some() { self.open_live(offer) } else { self.open(offer.key) }?;
             let mut reader = BatchReader::new(file, Position(0), offer.key.base);
             loop {
                 match reader.step().doing("read", path)? {

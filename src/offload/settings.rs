@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::archive::UploadSettings;
+use crate::cleanup::Policy;
 use crate::format::TopicName;
-use crate::globs::Globs;
+use crate::globs::{Globs, Rules};
+use crate::shred;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -14,6 +16,8 @@ pub struct Settings {
     pub pin_dirs: Vec<PathBuf>,
     pub data_dir: PathBuf,
     pub topics: TopicFilter,
+    pub policies: Rules<Policy>,
+    pub shredding: Rules<Option<shred::Rule>>,
     /// Catch up without standing by, then return.
     pub once: bool,
     /// Upload the committed part of the active segment without waiting for `max_lag`.
@@ -41,6 +45,8 @@ impl Settings {
             pin_dirs: Vec::new(),
             data_dir,
             topics: TopicFilter::default(),
+            policies: Rules::default(),
+            shredding: Rules::default(),
             once: false,
             tail: false,
             assume_committed: false,

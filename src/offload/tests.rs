@@ -50,12 +50,23 @@ impl Drop for Sidecar {
 
 struct Rig {
     bucket: Bucket,
+    vault: Bucket,
     began: Instant,
 }
 
 impl Rig {
     fn new() -> Self {
-        Self { bucket: Bucket::default(), began: Instant::now() }
+        Self { bucket: Bucket::default(), vault: Bucket::default(), began: Instant::now() }
+    }
+
+    fn keys(&self) -> Arc<Keys> {
+        let masters = shred::Masters::of(&[1]);
+        Keys::new(
+            self.vault.store(|_| Fault::None),
+            ambient(self.began, rand::random()),
+            masters,
+            Duration::from_secs(60),
+        )
     }
 
     fn start(&self, replica: &ModelReplica) -> Sidecar {
@@ -68,7 +79,13 @@ impl Rig {
         let (shared, token) = (faults.clone(), stop.clone());
         let store = self.bucket.store(move |call| lock(&shared)(call));
         let archive = Archive::new(store, ambient(self.began, rand::random()), 1 << 20);
-        let offloader = Offloader::new(archive, replica.disk.clone(), settings).unwrap();
+        let offloader = Offloader::new(
+            archive,
+            (!settings.shredding.0.is_empty()).then(|| self.keys()),
+            replica.disk.clone(),
+            settings,
+        )
+        .unwrap();
         let running = offloader.clone();
         Sidecar {
             offloader,
@@ -85,7 +102,10 @@ impl Rig {
     }
 
     async fn history(&self, id: &PartitionId) -> History {
-        History::load(self.bucket.archive().partition(id.clone())).await.unwrap()
+        History::load(self.bucket.archive().partition(id.clone()))
+            .await
+            .unwrap()
+            .with_keys(Some(self.keys()))
     }
 
     async fn manifest(&self) -> Arc<Manifest> {
@@ -162,4 +182,5 @@ fn edit(replica: &ModelReplica, base: i64, change: impl FnOnce(&mut Vec<u8>)) {
 
 mod commitment;
 mod faults;
+mod lifecycle;
 mod replicas;

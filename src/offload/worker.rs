@@ -13,8 +13,8 @@ use super::pins::FileKey;
 use super::plan::{Barren, Next, Offer, View};
 use super::replica::Replica;
 use super::turn::Standby;
-use super::{Context, MAX_BACKOFF, STOP_GRACE, lineage};
-use crate::archive::{Change, Manifest, Partition, Sighting, Snapshot, Staged};
+use super::{Context, MAX_BACKOFF, STOP_GRACE, lineage, mirror};
+use crate::archive::{Change, Manifest, Partition, Shredding, Sighting, Snapshot, Staged};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Offset, OpenTransactions, Position};
 use crate::runtime::{blocking, lock};
@@ -23,6 +23,9 @@ use crate::runtime::{blocking, lock};
 const MAX_STAGED: usize = 64;
 const MAX_BARREN: usize = 1024;
 const ATTEMPTS_WITH_ONCE: u32 = 3;
+/// After this many mirrors in a row have failed, uploads go on without one for a while.
+const MIRROR_ATTEMPTS: u32 = 3;
+const MIRROR_PAUSE: Duration = Duration::from_secs(600);
 
 enum Rest {
     None,
@@ -50,6 +53,10 @@ pub struct Worker {
     standby: Standby,
     /// With `once`: what was committed at the start, so that a busy broker cannot prolong the run.
     target: Option<Offset>,
+    /// Whether the next upload has holes, and so must be part of a mirror.
+    met_holes: bool,
+    mirror_failures: u32,
+    may_mirror_at: Instant,
 }
 
 impl Worker {
@@ -69,6 +76,9 @@ impl Worker {
             resume: None,
             standby: Standby::default(),
             target: None,
+            met_holes: false,
+            mirror_failures: 0,
+            may_mirror_at: Instant::now(),
         }
     }
 
@@ -118,7 +128,8 @@ impl Worker {
         let idle = matches!(self.next(&manifest), Next::Nothing | Next::Tail);
         // A last copy that this replica cannot upload is released once another has covered it.
         let holding = view.offers.iter().any(|offer| offer.live.is_none());
-        if self.pending.is_empty() && (!idle || holding || follows(&manifest)) {
+        let doubted = manifest.unreconciled && self.compacts(&manifest);
+        if self.pending.is_empty() && (!idle || holding || doubted || follows(&manifest)) {
             manifest = self.refresh().await?;
         }
         if self.pending.is_empty() {
@@ -126,8 +137,22 @@ impl Worker {
             self.pending =
                 lineage::follow(context, replica, &view, &self.partition, &manifest).await?;
         }
+        if self.pending.is_empty() && view.compacted && !manifest.broker_compacts {
+            self.pending.push(Change::BrokerCompacts);
+        }
         if !self.pending.is_empty() {
-            return self.commit().await.map(|()| Rest::None);
+            return self.commit().await.map(|_| Rest::None);
+        }
+        let leads = manifest.writer == self.name || self.context.settings.once;
+        let doubted = manifest.unreconciled && view.live && self.compacts(&manifest);
+        let mirror_in = self.may_mirror_at - Instant::now();
+        match self.met_holes || (doubted && mirror_in.is_zero()) {
+            true if !view.settled => return Ok(Rest::UntilChanged),
+            true if leads || self.met_holes => {
+                return self.mirror(&view).await.map(|()| Rest::None);
+            }
+            true => return self.stand_by(&manifest).await,
+            false => {}
         }
         let start = match self.next(&manifest) {
             Next::Upload { offsets, .. } => offsets.start,
@@ -137,19 +162,55 @@ impl Worker {
             next => {
                 self.standby.relax();
                 let tail = self.tail_due_in(&manifest).filter(|_| next == Next::Tail);
-                let pause = tail.into_iter().chain(holding.then(|| self.poll_interval())).min();
+                let pauses =
+                    [tail, holding.then(|| self.poll_interval()), doubted.then_some(mirror_in)];
+                let pause = pauses.into_iter().flatten().min();
                 return Ok(pause.map_or(Rest::UntilChanged, Rest::For));
             }
         };
         // Any replica may fill a hole. The archive's end belongs to one writer.
-        if start >= manifest.next_offset
-            && manifest.writer != self.name
-            && !self.context.settings.once
-        {
+        if start >= manifest.next_offset && !leads {
             return self.stand_by(&manifest).await;
         }
-        self.stage(&manifest).await?;
-        self.commit().await.map(|()| Rest::None)
+        self.stage(&manifest, leads).await?;
+        self.commit().await.map(|_| Rest::None)
+    }
+
+    /// A maintainer notes this in the manifest, so a sidecar needs no policy of its own.
+    fn compacts(&self, manifest: &Manifest) -> bool {
+        let policy = self.context.settings.policies.of(&self.replica.id.topic);
+        policy.compaction.is_some() || (manifest.cleaning.is_some() && !policy.never_compacts)
+    }
+
+    async fn mirror(&mut self, view: &View) -> Result<()> {
+        let (manifest, context) = (self.refresh().await?, self.context.clone());
+        let slot = context.slots.acquire().await;
+        let staged = mirror::stage(&context, &self.replica, view, &self.partition, &manifest).await;
+        drop(slot);
+        self.met_holes = false;
+        let failure = match staged {
+            Ok(change) => {
+                self.pending.push(change);
+                if self.commit().await? {
+                    self.mirror_failures = 0;
+                    return Ok(());
+                }
+                Error::unavailable("the archive changed meanwhile")
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::Refused | ErrorKind::Damaged) => error,
+            Err(error) => return Err(error),
+        };
+        self.mirror_failures += 1;
+        if self.mirror_failures >= MIRROR_ATTEMPTS || failure.kind() != ErrorKind::Unavailable {
+            (self.mirror_failures, self.may_mirror_at) = (0, Instant::now() + MIRROR_PAUSE);
+            let error = failure.at(format_args!(
+                "{}: cannot mirror the broker's cleaned log, so a deleted key may show until a sidecar can",
+                self.replica.id
+            ));
+            tracing::error!("{error}");
+            context.report(error);
+        }
+        Ok(())
     }
 
     fn poll_interval(&self) -> Duration {
@@ -169,7 +230,7 @@ impl Worker {
         tracing::info!(partition = %self.replica.id, from = manifest.writer, "taking over");
         // Claimed before uploading, so that the other standbys start their wait again.
         self.pending.push(Change::Claim { from: manifest.writer.clone(), to: self.name.clone() });
-        self.commit().await.map(|()| Rest::None)
+        self.commit().await.map(|_| Rest::None)
     }
 
     /// The manifest as last read. The first call records the topic and the partition.
@@ -177,6 +238,12 @@ impl Worker {
         if let Some(snapshot) = &self.snapshot {
             return Ok(snapshot.manifest.clone());
         }
+        let shredding = match self.context.shredding(&self.replica.id.topic)? {
+            Some((keys, rule)) => {
+                Some(Shredding { by: rule.by.to_string(), keys: keys.prepare().await? })
+            }
+            None => None,
+        };
         let _slot = self.context.slots.acquire().await;
         let view = self.replica.view();
         let sighting = Sighting {
@@ -184,6 +251,7 @@ impl Worker {
             cluster_id: blocking(|| self.replica.log_dir.cluster_id())?,
             created_at: self.replica.created_at,
             live: view.live,
+            shredding,
         };
         self.context.archive.register(&sighting).await?;
         let snapshot = self.partition.load_or_create(view.first_offset(), &self.name).await?;
@@ -193,7 +261,14 @@ impl Worker {
             self.may_commit_at = self.read_at + self.context.settings.commit_interval;
         }
         lock(&self.context.progress).partitions += 1;
+        self.warn_if_kept_whole(&snapshot.manifest);
         Ok(self.snapshot.insert(snapshot).manifest.clone())
+    }
+
+    fn warn_if_kept_whole(&self, manifest: &Manifest) {
+        if manifest.broker_compacts && !self.compacts(manifest) {
+            tracing::warn!(partition = %self.replica.id, "{}", crate::cleanup::KEPT_WHOLE);
+        }
     }
 
     async fn refresh(&mut self) -> Result<Arc<Manifest>> {
@@ -243,8 +318,7 @@ impl Worker {
     }
 
     /// Uploads until a commit is allowed again.
-    async fn stage(&mut self, manifest: &Manifest) -> Result<()> {
-        let leads = manifest.writer == self.name || self.context.settings.once;
+    async fn stage(&mut self, manifest: &Manifest, leads: bool) -> Result<()> {
         while self.pending.is_empty()
             || (self.pending.len() < MAX_STAGED && Instant::now() < self.may_commit_at)
         {
@@ -259,7 +333,7 @@ impl Worker {
                 {
                     let growing = offer.committed_to < offer.end;
                     self.upload(manifest, &view, offer, offsets).await?;
-                    if growing && !self.context.settings.once {
+                    if self.met_holes || (growing && !self.context.settings.once) {
                         break;
                     }
                 }
@@ -288,14 +362,28 @@ impl Worker {
         let (context, replica, partition) = (&*self.context, &*self.replica, &self.partition);
         let _slot = context.slots.acquire().await;
         let resume = self.resume.filter(|(key, _)| *key == offer.key).map(|(_, position)| position);
-        let pass = Pass { context, replica, partition, manifest, view, offer: &offer, offsets };
+        let pass = Pass {
+            context,
+            replica,
+            partition,
+            manifest,
+            view,
+            offer: &offer,
+            offsets,
+            file: None,
+        };
+        let may_mirror =
+            view.live && self.compacts(manifest) && Instant::now() >= self.may_mirror_at;
         match pass.run(resume).await? {
+            Passed::Staged { staged, .. } if staged.segment.cleaned && may_mirror => {
+                self.met_holes = true
+            }
             Passed::Staged { mut staged, resume } => {
                 self.resume = resume.map(|position| (offer.key, position));
                 staged.segment.undecided =
                     blocking(|| self.orphaned_transactions(manifest, &staged))?;
                 let rank = view.rank_at(staged.segment.offsets.start);
-                self.pending.push(Change::Add { staged: Arc::new(staged), replica: rank });
+                self.pending.push(Change::Add { staged: staged.into(), replica: rank });
             }
             Passed::Barren { mut offsets, damage } => {
                 if let Some(error) = damage {
@@ -351,36 +439,44 @@ impl Worker {
         Ok(open)
     }
 
-    async fn commit(&mut self) -> Result<()> {
+    /// Returns whether this is known to have changed the manifest.
+    async fn commit(&mut self) -> Result<bool> {
         let Some(snapshot) = self.snapshot.as_mut().filter(|_| !self.pending.is_empty()) else {
-            return Ok(());
+            return Ok(false);
         };
         sleep_until(self.may_commit_at).await;
         let before = snapshot.manifest.clone();
         let result = self.partition.commit(snapshot, &self.pending).await;
         self.may_commit_at = Instant::now() + self.context.settings.commit_interval;
-        let after = snapshot.manifest.clone();
-        result?;
+        let (after, written) = (snapshot.manifest.clone(), result?);
         self.read_at = Instant::now();
         let committed = std::mem::take(&mut self.pending);
-        self.announce(&committed, &before, &after);
-        blocking(|| self.replica.learn(&after))
+        if written || !committed.iter().any(|change| change.is_fenced(&after)) {
+            self.announce(&committed, &before, &after);
+        }
+        blocking(|| self.replica.learn(&after)).map(|()| written)
+    }
+
+    fn count_upload(&self, staged: &Staged) {
+        let (offsets, bytes) = (&staged.segment.offsets, staged.segment.bytes);
+        let (first, next) = (offsets.start.0, offsets.end.0);
+        tracing::debug!(partition = %self.replica.id, first, next, bytes, "uploaded a segment");
+        counter!("frostline_uploaded_bytes_total").increment(bytes);
+        counter!("frostline_uploaded_segments_total").increment(1);
+        let progress = &mut *lock(&self.context.progress);
+        (progress.segments, progress.bytes) = (progress.segments + 1, progress.bytes + bytes);
     }
 
     fn announce(&self, changes: &[Change], before: &Manifest, after: &Manifest) {
         let partition = &self.replica.id;
         for change in changes {
             match change {
-                Change::Add { staged, .. } => {
-                    let (offsets, bytes) = (&staged.segment.offsets, staged.segment.bytes);
-                    let (first, next) = (offsets.start.0, offsets.end.0);
-                    tracing::debug!(%partition, first, next, bytes, "uploaded a segment");
-                    counter!("frostline_uploaded_bytes_total").increment(bytes);
-                    counter!("frostline_uploaded_segments_total").increment(1);
-                    let progress = &mut *lock(&self.context.progress);
-                    (progress.segments, progress.bytes) =
-                        (progress.segments + 1, progress.bytes + bytes);
+                Change::Add { staged, .. } => self.count_upload(staged),
+                Change::Mirror(mirror) if after.generation > mirror.generation => {
+                    mirror.segments.iter().for_each(|staged| self.count_upload(staged));
+                    tracing::info!(%partition, from = mirror.log_start.0, "the broker's cleaned log replaced the archive");
                 }
+                Change::BrokerCompacts => self.warn_if_kept_whole(after),
                 Change::Gap { offsets, .. } if after.gap_at(offsets.end + -1).is_some() => {
                     let (first, last) = (offsets.start.max(before.next_offset), offsets.end + -1);
                     let error = Error::damaged(format_args!(

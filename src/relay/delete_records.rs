@@ -23,7 +23,7 @@ impl Session {
         let relay = self.relay.clone();
         let names = asked.topics.iter().filter_map(|topic| topic.name.parse().ok());
         let trimming: BTreeSet<TopicName> =
-            names.filter(|name| (relay.settings.delete_records_trims)(name)).collect();
+            names.filter(|name| relay.settings.delete_records_trims.of(name)).collect();
 
         // The same id before and after shows which topic the broker accepted this for.
         self.upstream.identify(trimming.clone()).await?;
@@ -81,7 +81,7 @@ impl Relay {
         let result = trim.await;
         self.archived.catalog.forget(&id);
         match &result {
-            Ok(()) => {
+            Ok(_) => {
                 tracing::info!(partition = %id, before = before.0, "DeleteRecords trimmed the archive")
             }
             Err(error) => {

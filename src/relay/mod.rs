@@ -4,6 +4,7 @@
 mod cluster;
 mod delete_records;
 mod fetch;
+mod groups;
 mod offsets;
 mod rewrite;
 mod seam;
@@ -22,11 +23,12 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_rustls::TlsConnector;
 
 use cluster::{Cluster, NodeId};
+pub use groups::committed_offsets;
 pub use upstream::Upstream;
 
 use crate::broker::{Archived, Reader};
 use crate::error::{Error, Result};
-use crate::format::TopicName;
+use crate::globs::Rules;
 use crate::wire::{
     Address, Client, Gate, Reply, Request, SMALL_FRAME, bind, unsupported_api_versions,
 };
@@ -42,7 +44,7 @@ pub struct Settings {
     pub broker_ids: Vec<i32>,
     /// How long an offset may be in neither tier before it counts as a gap.
     pub gap_wait: Duration,
-    pub delete_records_trims: Box<dyn Fn(&TopicName) -> bool + Send + Sync>,
+    pub delete_records_trims: Rules<bool>,
 }
 
 pub struct Relay {

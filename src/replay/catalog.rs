@@ -7,6 +7,7 @@ use super::History;
 use crate::archive::{Archive, Entry, Freshness, Loads, Manifest, PartitionId, Topic};
 use crate::error::Result;
 use crate::format::TopicId;
+use crate::shred::Keys;
 
 const MANIFEST_CACHE_BYTES: u64 = 256 << 20;
 const TOPIC_CACHE_BYTES: u64 = 16 << 20;
@@ -17,6 +18,7 @@ const STALE_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Catalog {
     pub archive: Archive,
+    keys: Option<Arc<Keys>>,
     refresh_interval: Duration,
     all: Loads<(), Arc<Vec<Topic>>>,
     named: Loads<String, Option<Topic>>,
@@ -25,9 +27,10 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(archive: Archive, refresh_interval: Duration) -> Self {
+    pub fn new(archive: Archive, keys: Option<Arc<Keys>>, refresh_interval: Duration) -> Self {
         Self {
             archive,
+            keys,
             refresh_interval,
             all: Loads::new(TOPIC_CACHE_BYTES, |_| 0),
             named: Loads::new(TOPIC_CACHE_BYTES, |_| size_of::<Topic>()),
@@ -82,10 +85,10 @@ impl Catalog {
             async move { partition.manifest().await }
         };
         let manifest = self.manifests.get(id.clone(), freshness, load).await?;
-        Ok(History::new(partition, manifest))
+        Ok(History::new(partition, manifest).with_keys(self.keys.clone()))
     }
 
-    /// For a process that has just changed the manifest itself.
+    /// For a process that knows the manifest to have changed.
     pub fn forget(&self, id: &PartitionId) {
         self.manifests.forget(id);
     }

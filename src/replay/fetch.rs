@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::fates::Hidden;
 use super::{History, Isolation};
 use crate::archive::{Segment, SegmentIndex};
 use crate::error::{Error, Result};
-use crate::format::{BatchHeader, Offset, OpenTransactions, ProducerId, batches, empty_batch};
+use crate::format::{Offset, ProducerId, batches, empty_batch};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
@@ -76,16 +77,19 @@ impl Fetched {
     }
 }
 
-/// Transactions of a segment that do not end in it, and do not commit.
-#[derive(Default)]
-struct Hidden {
-    aborted: OpenTransactions,
-    undecided: OpenTransactions,
-}
-
 impl History {
     /// `offset` must not be below the start.
     pub async fn locate(
+        &self,
+        offset: Offset,
+        isolation: Isolation,
+        bytes: u64,
+    ) -> Result<Located> {
+        let located = self.find_chunks(offset, isolation, bytes).await;
+        self.partition.unless_collected(&self.manifest, located).await
+    }
+
+    async fn find_chunks(
         &self,
         offset: Offset,
         isolation: Isolation,
@@ -126,9 +130,44 @@ impl History {
             }
             Located::Chunks(found) => found,
         };
-        let loads =
-            found.chunks.clone().map(|at| self.partition.chunk(&found.segment, &found.index, at));
-        let (loaded, hidden) = tokio::join!(futures::future::join_all(loads), self.hidden(found));
+        let fetched = self.select(found, limit).await;
+        let fetched = self.partition.unless_collected(&self.manifest, fetched).await?;
+        if found.segment.sealed { self.unseal_reply(fetched, limit).await } else { Ok(fetched) }
+    }
+
+    async fn unseal_reply(&self, sealed: Fetched, limit: Limit) -> Result<Fetched> {
+        let all = sealed.records.iter().flat_map(|run| batches(run.clone()));
+        let opened =
+            self.unseal(&all.collect::<Result<Vec<_>, _>>().map_err(Error::damaged)?).await?;
+        // A batch can be larger open than sealed, so the limit is applied again.
+        let (mut records, mut next_offset) = (Vec::new(), Offset::ZERO);
+        for batch in opened {
+            if (records.len() + batch.bytes.len()) as u64 > limit.bytes
+                && !(records.is_empty() && limit.at_least_one)
+            {
+                break;
+            }
+            records.extend_from_slice(&batch.bytes);
+            next_offset = batch.header.next_offset();
+        }
+        Ok(Fetched {
+            records: Vec::from_iter((!records.is_empty()).then(|| records.into())),
+            next_offset,
+            ..sealed
+        })
+    }
+
+    async fn select(&self, found: &Chunks, limit: Limit) -> Result<Fetched> {
+        let Chunks { segment, index, chunks, .. } = found;
+        let loads = chunks.clone().map(|at| self.partition.chunk(segment, index, at));
+        let hides_below = match found.isolation {
+            Isolation::ReadUncommitted => Offset::ZERO,
+            _ => index.chunks[chunks.end - 1].next_offset,
+        };
+        let (loaded, hidden) = tokio::join!(
+            futures::future::join_all(loads),
+            self.hidden(segment, index, hides_below)
+        );
         let mut selection = Selection::new(found, limit, hidden?);
         for chunk in loaded {
             match chunk {
@@ -144,30 +183,6 @@ impl History {
     pub async fn fetch(&self, offset: Offset, isolation: Isolation, bytes: u64) -> Result<Fetched> {
         let located = self.locate(offset, isolation, bytes).await?;
         self.read(&located, Limit { bytes, at_least_one: true }).await
-    }
-
-    /// Later segments name these in the manifest, so none of their indexes is needed.
-    async fn hidden(&self, found: &Chunks) -> Result<Hidden> {
-        let mut hidden = Hidden::default();
-        let read_end = found.index.chunks[found.chunks.end - 1].next_offset;
-        let still_open = found.index.transactions.open.earliest();
-        if found.isolation == Isolation::ReadUncommitted || still_open.is_none_or(|o| o >= read_end)
-        {
-            return Ok(hidden);
-        }
-        hidden.aborted.merge(&self.aborted_later);
-        let end = found.segment.offsets.end;
-        let mut walk = self.partition.walk(&self.manifest.entries, |extent| {
-            extent.offsets.end > end && extent.hides_from.is_some_and(|from| from < read_end)
-        });
-        while let Some(segment) = walk.next().await? {
-            hidden.aborted.merge(&segment.aborted);
-            hidden.undecided.merge(&segment.undecided);
-        }
-        for gap in self.manifest.gaps.iter().filter(|gap| gap.offsets.start >= end) {
-            hidden.undecided.merge(&gap.undecided);
-        }
-        Ok(hidden)
     }
 }
 
@@ -208,7 +223,9 @@ impl<'a> Selection<'a> {
             }
             self.len += header.len as u64;
             self.fetched.next_offset = header.next_offset();
-            if self.is_undecided(&header) {
+            // Listing these as aborted would hide the producer's later commits too, because a
+            // client waits for an abort marker that will never come.
+            if self.hidden.is_undecided(&header) {
                 self.push(chunk.slice(run));
                 self.push(empty_batch(header.offsets()).bytes);
                 self.fetched.withheld += header.count as u64;
@@ -223,13 +240,6 @@ impl<'a> Selection<'a> {
 
     fn push(&mut self, run: Bytes) {
         self.fetched.records.extend((!run.is_empty()).then_some(run));
-    }
-
-    /// Listing these as aborted would hide the producer's later commits too, because a client
-    /// waits for an abort marker that will never come.
-    fn is_undecided(&self, header: &BatchHeader) -> bool {
-        header.awaits_marker()
-            && self.hidden.undecided.covers(header.producer_id, header.base_offset)
     }
 
     fn finish(mut self) -> Fetched {

@@ -1,6 +1,7 @@
 //! The one way to read history: seeking, isolation and gaps, for serving, restoring and dumping.
 
 mod catalog;
+mod fates;
 mod fetch;
 mod seek;
 
@@ -11,8 +12,9 @@ pub use fetch::{Fetched, Limit, Located};
 pub use seek::Found;
 
 use crate::archive::{Manifest, Partition};
-use crate::error::Result;
-use crate::format::{Offset, OpenTransactions};
+use crate::error::{Error, Result};
+use crate::format::{Batch, Offset, OpenTransactions};
+use crate::shred::Keys;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isolation {
@@ -32,11 +34,36 @@ pub struct History {
     pub manifest: Arc<Manifest>,
     /// Transactions that the archive leaves open, and that are known to abort after its end.
     pub aborted_later: OpenTransactions,
+    keys: Option<Arc<Keys>>,
 }
 
 impl History {
     pub fn new(partition: Partition, manifest: Arc<Manifest>) -> Self {
-        Self { partition, manifest, aborted_later: OpenTransactions::default() }
+        Self { partition, manifest, aborted_later: OpenTransactions::default(), keys: None }
+    }
+
+    /// Without keys, reading a sealed segment is an error.
+    pub fn with_keys(self, keys: Option<Arc<Keys>>) -> Self {
+        Self { keys, ..self }
+    }
+
+    /// Moves on to the current revision, as long as that has the same records where it has any.
+    pub async fn reload(&mut self) -> Result<()> {
+        let current = self.partition.manifest().await?;
+        if current.divergences.iter().any(|new| !self.manifest.divergences.contains(new)) {
+            return Err(Error::refused("an unclean election changed it during the read")
+                .at(&self.partition.id));
+        }
+        self.manifest = current;
+        Ok(())
+    }
+
+    async fn unseal(&self, batches: &[Batch]) -> Result<Vec<Batch>> {
+        let keyless = || {
+            Error::refused("its records are sealed; give this process the [shred] table")
+                .at(&self.partition.id)
+        };
+        self.keys.as_ref().ok_or_else(keyless)?.open(&self.partition.id, batches).await
     }
 
     pub async fn load(partition: Partition) -> Result<Self> {

@@ -1,9 +1,11 @@
 //! Finding records by time. Timestamps need not rise with offsets, so each level of the archive
 //! records only its largest, and a search skips whatever is too old as a whole.
 
+use std::sync::Arc;
+
 use super::{History, Isolation};
 use crate::archive::{Segment, SegmentIndex};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::{LeaderEpoch, Offset, Timestamp, batches};
 use crate::runtime::blocking;
 
@@ -17,6 +19,18 @@ pub struct Found {
 impl History {
     /// The first record at or after `time`.
     pub async fn seek(&self, time: Timestamp, isolation: Isolation) -> Result<Option<Found>> {
+        self.partition
+            .unless_collected(&self.manifest, self.search(time, isolation, true).await)
+            .await
+    }
+
+    /// With `unseal`, the records of erased subjects are passed over.
+    async fn search(
+        &self,
+        time: Timestamp,
+        isolation: Isolation,
+        unseal: bool,
+    ) -> Result<Option<Found>> {
         let offsets = self.manifest.start_offset..self.end(isolation);
         let mut walk = self.partition.walk(&self.manifest.entries, |extent| {
             extent.max_timestamp >= time && extent.overlaps(&offsets)
@@ -25,7 +39,8 @@ impl History {
             let index = self.partition.index(&segment).await?;
             for at in index.chunk_at(offsets.start)..index.chunks.len() {
                 if index.chunks[at].max_timestamp >= time
-                    && let Some(found) = self.rising_times(&segment, &index, at, time, 1).await?
+                    && let Some(found) =
+                        self.rising_times(&segment, &index, at, time, 1, unseal).await?
                 {
                     return Ok(Some(found).filter(|found| found.offset < offsets.end));
                 }
@@ -34,8 +49,18 @@ impl History {
         Ok(None)
     }
 
-    /// The first record with the largest timestamp.
+    /// The first record with the largest timestamp, even if it was erased.
     pub async fn latest_in_time(&self, isolation: Isolation) -> Result<Option<Found>> {
+        let found = async {
+            match self.largest_time().await? {
+                Timestamp::NONE => Ok(None),
+                largest => self.search(largest, isolation, false).await,
+            }
+        };
+        self.partition.unless_collected(&self.manifest, found.await).await
+    }
+
+    async fn largest_time(&self) -> Result<Timestamp> {
         let start = self.manifest.start_offset;
         let mut largest = Timestamp::NONE;
         // What straddles the start is opened, because its largest time may have been trimmed.
@@ -52,17 +77,15 @@ impl History {
             }
         }
         let extents = whole.iter().map(|entry| entry.extent()).filter(|e| e.offsets.start >= start);
-        match extents.map(|extent| extent.max_timestamp).fold(largest, Timestamp::max) {
-            Timestamp::NONE => Ok(None),
-            largest => self.seek(largest, isolation).await,
-        }
+        Ok(extents.map(|extent| extent.max_timestamp).fold(largest, Timestamp::max))
     }
 
     async fn largest_after_start(&self, segment: &Segment) -> Result<Timestamp> {
         let index = self.partition.index(segment).await?;
         let first = index.chunk_at(self.manifest.start_offset);
         let Some(later) = index.chunks.get(first + 1..) else { return Ok(Timestamp::NONE) };
-        let found = self.rising_times(segment, &index, first, Timestamp(0), usize::MAX).await?;
+        let found =
+            self.rising_times(segment, &index, first, Timestamp(0), usize::MAX, false).await?;
         let largest = found.map_or(Timestamp::NONE, |found| found.timestamp);
         Ok(later.iter().map(|chunk| chunk.max_timestamp).fold(largest, Timestamp::max))
     }
@@ -72,16 +95,22 @@ impl History {
     async fn rising_times(
         &self,
         segment: &Segment,
-        index: &SegmentIndex,
+        index: &Arc<SegmentIndex>,
         chunk: usize,
         mut time: Timestamp,
         mut steps: usize,
+        unseal: bool,
     ) -> Result<Option<Found>> {
+        let unreadable = |cause| self.partition.unreadable(segment, cause);
         let bytes = self.partition.chunk(segment, index, chunk).await?;
+        let mut all = batches(bytes).collect::<Result<Vec<_>, _>>().map_err(unreadable)?;
+        if unseal && segment.sealed {
+            all.retain(|batch| batch.header.max_timestamp >= time);
+            all = self.unseal(&all).await?;
+        }
         let search = || {
             let mut found = None;
-            for batch in batches(bytes) {
-                let batch = batch?;
+            for batch in all {
                 if batch.header.max_timestamp < time {
                     continue;
                 }
@@ -99,13 +128,6 @@ impl History {
             }
             Ok(found)
         };
-        blocking(search).map_err(|cause: crate::format::Malformed| {
-            let key = self.partition.key(&segment.name, "log");
-            Error::damaged(format_args!("a batch cannot be searched: {cause}")).at(self
-                .partition
-                .archive
-                .store
-                .url_of(&key))
-        })
+        blocking(search).map_err(unreadable)
     }
 }

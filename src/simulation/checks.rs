@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::Tally;
 use super::cluster::Cluster;
 use super::world::Weather;
+use super::{Tally, tables};
 use crate::archive::{Archive, Entry, Manifest, PartitionId};
-use crate::format::{Batch, BatchHeader, Offset, Outcome, TopicId, document};
+use crate::format::{Batch, BatchHeader, Offset, Outcome, TopicId, batches, document};
 use crate::maintain::{Finding, verify};
 use crate::replay::{History, Isolation};
 use crate::testing::store::Bucket;
@@ -26,11 +26,88 @@ impl Checker {
     pub fn new(bucket: &Bucket, weather: Weather) -> Self {
         Self {
             bucket: bucket.clone(),
-            archive: bucket.archive(),
+            archive: bucket.historian(),
             weather,
             last: BTreeMap::new(),
             tally: Tally::new(),
         }
+    }
+
+    /// No object is deleted while a manifest lists it, and none is listed once it is deleted.
+    async fn check_listed(&self, history: &History) {
+        let (partition, manifest) = (&history.partition, &history.manifest);
+        for entries in manifest
+            .divergences
+            .iter()
+            .map(|divergence| &divergence.entries)
+            .chain([&manifest.entries])
+        {
+            let mut walk = partition.walk(entries, |_| true);
+            while let Some(entry) = walk.next_entry().await.unwrap() {
+                let keys = match &entry {
+                    Entry::Segment(segment) => vec![
+                        partition.key(&segment.name, "log"),
+                        partition.key(&segment.name, "indexes"),
+                    ],
+                    Entry::Page(page) => vec![partition.key(&page.name, "page")],
+                };
+                for key in keys {
+                    let beside = self
+                        .bucket
+                        .contents()
+                        .attic
+                        .get(&key)
+                        .map(|(_, beside)| beside.clone().unwrap());
+                    let deleted_at =
+                        beside.map(|bytes| document::decode::<Manifest>(&bytes).unwrap().revision);
+                    assert!(
+                        deleted_at.is_none_or(|at| at > manifest.revision),
+                        "{key} is listed and deleted"
+                    );
+                }
+            }
+        }
+    }
+
+    fn history(&self, topic_id: TopicId, manifest: Arc<Manifest>) -> History {
+        History::new(self.archive.partition(PartitionId { topic_id, ..orders(0) }), manifest)
+    }
+
+    /// Where records have keys, the bucket may drop any that do not change the table.
+    async fn check_table(&mut self, history: &History, served: &[Batch], cluster: &Cluster) {
+        let (manifest, topic_id) = (&history.manifest, history.partition.id.topic_id);
+        let records =
+            |batch: &Batch| batch.records().unwrap().map(Result::unwrap).collect::<Vec<_>>();
+        let all = || cluster.committed.get(&topic_id).into_iter().flatten();
+        for thinned in served.iter().filter(|batch| {
+            cluster.committed.get(&topic_id).is_none_or(|all| !all.contains(&batch.bytes))
+        }) {
+            let same_place = all()
+                .filter(|bytes| bytes[..8] == thinned.bytes[..8])
+                .flat_map(|bytes| batches(bytes.clone()));
+            let mut originals = same_place.map(|batch| records(&batch.unwrap()));
+            assert!(
+                originals.any(|whole| records(thinned).iter().all(|record| whole.contains(record))),
+                "never committed"
+            );
+        }
+        if cluster.was_unclean
+            || topic_id != cluster.topic_id()
+            || !manifest.gaps.is_empty()
+            || manifest.unreconciled
+        {
+            return;
+        }
+        let expected = tables::of_log(
+            &cluster.logs[cluster.leader],
+            manifest.start_offset..manifest.last_stable_offset(),
+        );
+        let found = tables::of_archive(history).await;
+        // A first segment that the broker had cleaned can lack a key until its later record arrives.
+        let sound = found == expected
+            || (self.weather.compaction
+                && found.iter().all(|(key, value)| expected.get(key) == Some(value)));
+        assert!(sound, "{found:?} is not {expected:?} in {manifest:?}");
     }
 
     fn count(&mut self, name: &'static str, happened: bool) {
@@ -41,15 +118,19 @@ impl Checker {
 
     pub async fn check_new_manifests(&mut self, cluster: &Cluster) {
         let manifests = std::mem::take(&mut self.bucket.contents().manifests);
+        for (&topic_id, (manifest, _)) in &self.last {
+            self.check_listed(&self.history(topic_id, manifest.clone())).await;
+        }
         for (key, bytes) in manifests {
             let topic_id = key.split('/').nth(1).unwrap().parse().unwrap();
             let manifest: Arc<Manifest> = Arc::new(document::decode(&bytes).unwrap());
-            let history = History::new(
-                self.archive.partition(PartitionId { topic_id, ..orders(0) }),
-                manifest.clone(),
-            );
+            let history = self.history(topic_id, manifest.clone());
+            self.check_listed(&history).await;
             let served = consumer::stored(&history).await;
-            for batch in &served {
+            if self.weather.keys {
+                self.check_table(&history, &served, cluster).await;
+            }
+            for batch in served.iter().filter(|_| !self.weather.keys) {
                 assert!(
                     cluster.committed[&topic_id].contains(&batch.bytes),
                     "never committed: {:?}",
@@ -64,7 +145,7 @@ impl Checker {
             for offset in (manifest.start_offset.0..manifest.next_offset.0).map(Offset) {
                 let known = held.contains(&offset) || manifest.gap_at(offset).is_some();
                 assert!(
-                    known || cluster.cleaned.contains(&(topic_id, offset)),
+                    known || self.weather.keys || cluster.cleaned.contains(&(topic_id, offset)),
                     "offset {offset} is silently lost in {manifest:?} ({:?})",
                     self.weather
                 );
@@ -101,7 +182,25 @@ impl Checker {
         let lost = offsets_of(served)
             .into_iter()
             .find(|offset| kept.contains(offset) && !held.contains(offset));
-        assert_eq!(lost, None, "an archived offset disappeared between {before:?} and {after:?}");
+        assert!(
+            lost.is_none() || self.weather.keys,
+            "offset {lost:?} disappeared between {before:?} and {after:?}"
+        );
+        let held_tombstones = |manifest: &Manifest| {
+            manifest.cleaning.as_ref().map_or(0, |done| done.tombstones.len())
+        };
+        let same_records =
+            (after.generation, after.trimmed_to) == (before.generation, before.trimmed_to);
+        self.count(
+            "tombstone removed",
+            same_records && held_tombstones(after) < held_tombstones(before),
+        );
+        self.count(
+            "mirrored",
+            self.weather.compaction
+                && after.generation > before.generation
+                && after.next_offset > before.next_offset,
+        );
         let missing = |manifest: &Manifest| {
             manifest.gaps.iter().map(|gap| gap.offsets.end - gap.offsets.start).sum::<i64>()
         };
@@ -189,9 +288,14 @@ impl Checker {
         }) {
             let cleaned = cluster.cleaned.contains(&(leader.id.topic_id, batch.header.base_offset));
             require(
-                served.contains(batch) || cleaned,
+                served.contains(batch) || cleaned || self.weather.keys,
                 &format!("offset {}", batch.header.base_offset),
             )?;
+        }
+        if self.weather.keys && manifest.gaps.is_empty() && !ahead {
+            let found =
+                tables::of_archive(&self.history(leader.id.topic_id, manifest.clone())).await;
+            require(found == tables::of_log(log, manifest.offsets()), "the table")?;
         }
         let current = self.archive.topic("orders").await.unwrap().map(|topic| topic.id);
         require(current == Some(leader.id.topic_id), "the current topic")?;
@@ -217,12 +321,21 @@ impl Checker {
             });
             require(stray.is_none(), &format!("the pin {stray:?}"))?;
         }
-        let report = verify(&self.archive.partition(leader.id.clone()), true).await.unwrap();
-        assert!(
-            !report.findings.iter().any(|finding| matches!(finding, Finding::Damage { .. })),
-            "{report:?}"
-        );
-        Ok(())
+        for &topic_id in self.last.keys() {
+            let partition = self.bucket.archive().partition(PartitionId { topic_id, ..orders(0) });
+            let report = verify(&partition, true).await.unwrap();
+            assert!(
+                !report.findings.iter().any(|finding| matches!(finding, Finding::Damage { .. })),
+                "{report:?}"
+            );
+            let orphan =
+                report.findings.iter().find(|finding| matches!(finding, Finding::Orphan { .. }));
+            require(
+                orphan.is_none() || self.weather.maintenance.is_none(),
+                &format!("{orphan:?}"),
+            )?;
+        }
+        require(self.bucket.keys(".garbage").is_empty(), "a note of garbage")
     }
 }
 

@@ -8,7 +8,7 @@ use rand::rngs::StdRng;
 use rand::seq::IteratorRandom;
 
 use crate::format::{Batch, LeaderEpoch, Offset, Outcome, TopicId};
-use crate::testing::batches::{marker, plain, transactional};
+use crate::testing::batches::{keyed, marker, plain, transactional};
 use crate::testing::broker::ModelReplica;
 use crate::testing::topic_id;
 
@@ -57,13 +57,20 @@ impl Cluster {
         self.advance_high_watermark();
     }
 
-    pub fn produce(&mut self, random: &mut StdRng, transactions: bool) {
-        let (end, producer) = (self.end().0, random.random_range(0..PRODUCERS));
+    /// With `keys`, each batch has one of a few keys, and some end in a tombstone.
+    pub fn produce(&mut self, random: &mut StdRng, transactions: bool, keys: bool) {
+        let (end, producer) = (self.end().0, random.random_range(1..=PRODUCERS));
         let offsets = end..end + random.random_range(1..4);
+        let key = random.random_range(0..8);
+        let mut records: Vec<_> =
+            offsets.clone().map(|offset| format!("{key}={offset}@{}", self.epoch)).collect();
+        records.extend(random.random_ratio(1, 4).then(|| key.to_string()));
         self.write(match random.random_range(0..6) {
+            0 | 1 if transactions && keys => keyed(producer, end, &records.join(" ")),
             0 | 1 if transactions => transactional(producer, offsets),
             2 if transactions => marker(producer, end, Outcome::Commit),
             3 if transactions => marker(producer, end, Outcome::Abort),
+            _ if keys => keyed(0, end, &records.join(" ")),
             _ => plain(offsets, self.epoch),
         });
     }
@@ -142,13 +149,21 @@ impl Cluster {
         (self.epoch, self.in_sync) = (0, [self.leader].into());
     }
 
-    pub fn clean(&mut self, broker: usize) {
+    /// With `keys` it compacts by key and removes tombstones at once. Otherwise it thins blindly.
+    pub fn clean(&mut self, broker: usize, keys: bool) {
         let replica = &mut self.replicas[broker];
         let closed = replica.segments[1..]
             .iter()
             .take_while(|(base, _)| *base <= replica.high_watermark)
             .count();
-        let keep = |batch: &Batch| batch.header.base_offset.0 % 3 == 0;
+        let last_record = |batch: &Batch| batch.records().unwrap().last().unwrap().unwrap();
+        let all = replica.segments[..closed].iter().flat_map(|(_, all)| all);
+        let latest: BTreeMap<_, _> =
+            all.map(last_record).map(|record| (record.key.clone(), record)).collect();
+        let keep = |batch: &Batch| match last_record(batch) {
+            last if keys => last.value.is_some() && latest[&last.key] == last,
+            _ => batch.header.base_offset.0 % 3 == 0,
+        };
         let removed =
             replica.segments[..closed].iter().flat_map(|(_, all)| all).filter(|batch| !keep(batch));
         let offsets =

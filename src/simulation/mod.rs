@@ -1,4 +1,4 @@
-//! Runs the real offloader, manifest and reader against a model of a replicated partition, under
+//! Runs the real offloader, maintainer and reader against a model of a replicated partition, under
 //! paused time and injected faults. All chance comes from one seed, so a failure replays:
 //!
 //! ```text
@@ -7,6 +7,7 @@
 
 mod checks;
 mod cluster;
+mod tables;
 mod world;
 
 use std::collections::BTreeMap;
@@ -65,6 +66,13 @@ fn the_promises_hold_under_every_seed() {
             "cleaned",
             "recreated",
             "trim",
+            "expired",
+            "compacted",
+            "tombstone removed",
+            "merged",
+            "collected",
+            "mirrored",
+            "reader overtaken",
         ] {
             assert!(total.contains_key(name), "no seed reached {name:?}: {total:?}");
         }

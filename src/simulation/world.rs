@@ -13,13 +13,18 @@ use tokio_util::sync::CancellationToken;
 use super::Tally;
 use super::checks::Checker;
 use super::cluster::{Cluster, PRODUCERS};
-use crate::archive::{Archive, Change};
+use crate::archive::{Archive, Change, UploadSettings};
+use crate::cleanup::{Merging, Policy, Retention};
 use crate::error::ErrorKind;
 use crate::format::{Offset, Outcome};
+use crate::globs::Rules;
+use crate::maintain::{self, Action, Maintainer};
 use crate::offload::{Offloader, Settings};
-use crate::testing::ambient;
+use crate::replay::{History, Isolation};
 use crate::testing::batches::marker;
+use crate::testing::disk::MemoryDisk;
 use crate::testing::store::{Bucket, Call, Fault};
+use crate::testing::{ambient, compacting, orders};
 
 const STEPS: usize = 60;
 
@@ -32,7 +37,27 @@ pub struct Weather {
     pub compaction: bool,
     recreation: bool,
     trims: bool,
+    /// Records have keys, and the bucket compacts.
+    pub keys: bool,
+    pub maintenance: Option<Maintenance>,
     faults_per_hundred: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Maintenance {
+    retention: Retention,
+    grace: Duration,
+}
+
+impl Weather {
+    fn policies(&self) -> Rules<Policy> {
+        let retention =
+            self.maintenance.map(|maintenance| maintenance.retention).unwrap_or_default();
+        Rules::always(Policy {
+            retention,
+            ..if self.keys { compacting(Duration::from_secs(2)) } else { Policy::default() }
+        })
+    }
 }
 
 /// What the store is doing to every sidecar.
@@ -51,16 +76,34 @@ pub struct World {
     cluster: Cluster,
     bucket: Bucket,
     sidecars: Vec<Option<JoinHandle<()>>>,
+    maintainers: [(Arc<MemoryDisk>, Option<JoinHandle<()>>); 2],
+    /// What the maintainers and the reader have met.
+    events: Arc<Mutex<Tally>>,
     checker: Checker,
 }
 
 impl World {
     pub fn new(seed: u64) -> Self {
         let mut random = StdRng::seed_from_u64(seed);
+        let maintenance = random.random_ratio(2, 3).then(|| Maintenance {
+            retention: match random.random_range(0..6) {
+                0 => Retention { bytes: Some(3000), age: None },
+                // The model's records are dated 1970, so they all expire about ten seconds in.
+                1 => Retention {
+                    bytes: None,
+                    age: Some(Duration::from_millis(1_800_000_000_000 + 10_000)),
+                },
+                _ => Retention::default(),
+            },
+            grace: Duration::from_secs([0, 1, 6][random.random_range(0..3)]),
+        });
+        let keys = maintenance.is_some() && random.random();
         let weather = Weather {
+            maintenance,
+            keys,
             lossless: random.random(),
             unclean_elections: random.random(),
-            compaction: random.random_ratio(1, 5),
+            compaction: random.random_ratio(if keys { 2 } else { 1 }, 5),
             recreation: random.random_ratio(1, 5),
             trims: random.random_ratio(1, 4),
             faults_per_hundred: [0, 5, 20][random.random_range(0..3)],
@@ -75,16 +118,21 @@ impl World {
             checker: Checker::new(&bucket, weather),
             bucket,
             sidecars: vec![None, None, None],
+            maintainers: Default::default(),
+            events: Arc::default(),
         }
     }
 
     pub async fn run(mut self) -> (Tally, u64) {
         (0..3).for_each(|broker| self.start_sidecar(broker));
+        let reader = self.start_reader();
         for _ in 0..STEPS {
             self.step().await;
             self.checker.check_new_manifests(&self.cluster).await;
         }
         self.heal().await;
+        assert!(!reader.is_finished(), "the reader met damage");
+        self.checker.tally.append(&mut self.events.lock().unwrap());
         let calls = self
             .bucket
             .take_calls()
@@ -136,9 +184,10 @@ impl World {
             takeover_after: Duration::from_secs(2),
             rescan_interval: Duration::from_secs(2),
             poll_interval: Duration::from_millis(500),
+            policies: self.weather.policies(),
             ..replica.sidecar_settings()
         };
-        let offloader = Offloader::new(archive, replica.disk.clone(), settings).unwrap();
+        let offloader = Offloader::new(archive, None, replica.disk.clone(), settings).unwrap();
         self.sidecars[broker] = Some(tokio::spawn(async move {
             crash
                 .run_until_cancelled(offloader.run(CancellationToken::new()))
@@ -146,6 +195,74 @@ impl World {
                 .transpose()
                 .unwrap();
         }));
+    }
+
+    fn start_maintainer(&mut self, which: usize) {
+        let Some(Maintenance { grace, .. }) = self.weather.maintenance else { return };
+        if self.maintainers[which].1.as_ref().is_some_and(|task| !task.is_finished()) {
+            return;
+        }
+        if let Some(ended) = self.maintainers[which].1.take() {
+            futures::FutureExt::now_or_never(ended).unwrap().unwrap();
+        }
+        let settings = maintain::Settings {
+            policies: self.weather.policies(),
+            delete_grace: grace,
+            merging: Merging { below: 600, up_to: 1500 },
+            // Room for a few keys, so that passes end early.
+            cleaner_memory: 400,
+            uploads: UploadSettings { part_size: 400, ..UploadSettings::default() },
+            ..maintain::Settings::default()
+        };
+        let (crash, events) = (CancellationToken::new(), self.events.clone());
+        let (archive, disk) = (self.archive(crash.clone()), self.maintainers[which].0.clone());
+        let maintainer =
+            Maintainer::new(archive.clone(), disk, "/uploads".into(), settings).unwrap();
+        let note = move |outcome: maintain::Outcome| {
+            assert!(
+                outcome.errors.iter().all(|error| error.kind() != ErrorKind::Damaged),
+                "{outcome:?}"
+            );
+            for action in outcome.actions {
+                let name = match action {
+                    Action::Expire { .. } => "expired",
+                    Action::Compact { rewritten: 1.., .. } => "compacted",
+                    Action::Merge { .. } => "merged",
+                    Action::Collect { .. } => "collected",
+                    _ => continue,
+                };
+                *events.lock().unwrap().entry(name).or_default() += 1;
+            }
+            Ok(())
+        };
+        let rounds = async move {
+            loop {
+                let _ = maintainer.round(&note).await;
+                sleep(archive.ambient.jitter(Duration::from_secs(3))).await;
+            }
+        };
+        self.maintainers[which].1 =
+            Some(tokio::spawn(
+                async move { crash.run_until_cancelled(rounds).await.unwrap_or(()) },
+            ));
+    }
+
+    /// Reads from the start with a manifest that has grown old. Ends if it meets damage.
+    fn start_reader(&mut self) -> JoinHandle<()> {
+        let (bucket, events, ambient) =
+            (self.bucket.clone(), self.events.clone(), ambient(self.began, self.random.random()));
+        tokio::spawn(async move {
+            loop {
+                let history = History::load(bucket.archive().partition(orders(0))).await.unwrap();
+                sleep(ambient.jitter(Duration::from_secs(4))).await;
+                if let Err(error) =
+                    history.fetch(history.manifest.start_offset, Isolation::ReadCommitted, 1).await
+                {
+                    assert_eq!(error.kind(), ErrorKind::Conflict, "{error}");
+                    *events.lock().unwrap().entry("reader overtaken").or_default() += 1;
+                }
+            }
+        })
     }
 
     async fn pass(&mut self, millis: u64) {
@@ -173,7 +290,7 @@ impl World {
         let (broker, weather) = (self.random.random_range(0..3), self.weather);
         let (random, cluster) = (&mut self.random, &mut self.cluster);
         for _ in 0..random.random_range(0..3) {
-            cluster.produce(random, !weather.compaction);
+            cluster.produce(random, !weather.compaction, weather.keys);
         }
         for follower in 0..3 {
             if random.random_ratio(if cluster.in_sync.contains(&follower) { 6 } else { 1 }, 10) {
@@ -195,7 +312,7 @@ impl World {
             22 => self.climate.outage.store(false, Relaxed),
             23..26 => cluster.replicas[broker].purge(),
             26..28 | 36.. if weather.compaction => {
-                cluster.clean(broker);
+                cluster.clean(broker, weather.keys);
                 cluster.replicas[broker].purge();
             }
             28 if weather.recreation => {
@@ -209,7 +326,8 @@ impl World {
                     task.abort();
                 }
             }
-            32..36 => {
+            // Where the broker's log is to put the table right, it has to keep its start.
+            32..36 if !(weather.keys && (weather.compaction || weather.unclean_elections)) => {
                 self.let_sidecar_see(broker).await;
                 self.cluster.replicas[broker].delete_before(Offset::MAX);
                 if self.random.random() {
@@ -222,6 +340,7 @@ impl World {
         self.pass(pause).await;
         if self.random.random_ratio(1, 3) {
             self.start_sidecar(broker);
+            self.start_maintainer(broker % 2);
         }
     }
 
@@ -242,16 +361,17 @@ impl World {
 
     async fn heal(&mut self) {
         self.climate.healed.store(true, Relaxed);
-        for producer in 0..PRODUCERS {
+        for producer in 1..=PRODUCERS {
             self.cluster.write(marker(producer, self.cluster.end().0, Outcome::Commit));
         }
         [0, 1, 2, 0, 1, 2]
             .into_iter()
             .for_each(|follower| self.cluster.replicate(follower, usize::MAX));
         let mut verdict = Ok(());
-        // Long enough for a silent call's deadline, the longest backoff and a takeover.
-        for _ in 0..200 {
+        // Long enough for a silent call's deadline, a takeover and the pause after a failed mirror.
+        for _ in 0..900 {
             for broker in 0..3 {
+                self.start_maintainer(broker % 2);
                 self.start_sidecar(broker);
                 self.cluster.replicas[broker].checkpoint();
             }

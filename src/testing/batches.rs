@@ -63,6 +63,19 @@ pub fn transactional(producer: i64, offsets: Range<i64>) -> Batch {
     filled(by(producer, offsets))
 }
 
+/// Records written as `key=value`, or as `key` for a tombstone. Producer 0 uses no transaction.
+pub fn keyed(producer: i64, base: i64, records: &str) -> Batch {
+    let each = records.split(' ').zip(base..).map(|(text, offset)| {
+        let (key, value) = text.split_once('=').map_or((text, None), |(key, _)| (key, Some(text)));
+        let [key, value] =
+            [Some(key), value].map(|part| part.map(|text| Bytes::from(text.to_owned())));
+        Record { key, value, ..record(offset, 1000 + offset, "") }
+    });
+    let each: Vec<_> = each.collect();
+    let offsets = base..base + each.len() as i64;
+    build(if producer == 0 { header(offsets) } else { by(producer, offsets) }, Codec::None, &each)
+}
+
 pub fn marker(producer: i64, offset: i64, outcome: Outcome) -> Batch {
     marker_batch(
         BatchHeader { max_timestamp: Timestamp(1000 + offset), ..by(producer, offset..offset + 1) },

@@ -1,6 +1,8 @@
 //! Reads history and filters it by the rules that Kafka's clients follow.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
 
 use crate::format::{Batch, BatchHeader, Offset, Outcome, Record, batches};
 use crate::replay::{Fetched, History, Isolation};
@@ -55,6 +57,13 @@ pub async fn records(history: &History, from: i64, isolation: Isolation) -> Vec<
     }
     assert_eq!(results[0], results[1]);
     results.remove(0)
+}
+
+/// What an application builds from a compacted topic.
+pub fn table(records: impl IntoIterator<Item = Record>) -> BTreeMap<Bytes, Bytes> {
+    let latest: BTreeMap<_, _> =
+        records.into_iter().filter_map(|record| Some((record.key?, record.value))).collect();
+    latest.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
 }
 
 pub async fn offsets(history: &History, from: i64, isolation: Isolation) -> Vec<i64> {

@@ -29,6 +29,7 @@ use tokio::time::{Instant, sleep};
 use crate::archive::{
     Archive, Change, PartitionId, SegmentWriter, Sighting, Staged, UploadSettings, Uploads,
 };
+use crate::cleanup::{Compaction, Policy};
 use crate::format::{Batch, Offset, PartitionIndex, Timestamp, TopicId};
 use crate::replay::History;
 use crate::runtime::Ambient;
@@ -62,6 +63,17 @@ pub fn orders(index: i32) -> PartitionId {
     }
 }
 
+/// Compacts whatever is dirty, and holds tombstones for `delete_retention`.
+pub fn compacting(delete_retention: Duration) -> Policy {
+    let compaction = Compaction {
+        min_dirty_ratio: 0.0,
+        min_lag: Duration::ZERO,
+        max_lag: None,
+        delete_retention: Some(delete_retention),
+    };
+    Policy { compaction: Some(compaction), ..Policy::default() }
+}
+
 /// Polls a condition for up to an hour of paused time.
 pub async fn until(what: &str, condition: impl AsyncFn() -> bool) {
     let started = Instant::now();
@@ -76,6 +88,7 @@ pub struct Shelf {
     pub bucket: store::Bucket,
     pub archive: Archive,
     uploads: Arc<Uploads>,
+    pub began: Instant,
 }
 
 impl Shelf {
@@ -85,11 +98,15 @@ impl Shelf {
 
     pub fn with_page_len(page_len: usize) -> Self {
         let bucket = store::Bucket::default();
-        let archive = bucket.archive().with_page_len(page_len);
+        let began = Instant::now();
+        let mut archive = bucket.archive().with_page_len(page_len);
+        archive.ambient = ambient(began, rand::random());
+        let marker = crate::format::document::encode(&"frostline").unwrap();
+        bucket.contents().objects.insert("frostline.json".into(), marker);
         let disk = Arc::new(disk::MemoryDisk::default());
         let uploads =
             Uploads::open(archive.clone(), &UploadSettings::default(), disk, "/uploads".into());
-        Self { bucket, archive, uploads: uploads.unwrap() }
+        Self { bucket, archive, uploads: uploads.unwrap(), began }
     }
 
     pub async fn stage(
@@ -102,7 +119,7 @@ impl Shelf {
         let mut writer = SegmentWriter::new(
             &partition,
             &self.uploads,
-            &Default::default(),
+            &partition.manifest().await.unwrap(),
             Offset(offsets.start),
         );
         for batch in batches {
@@ -119,6 +136,7 @@ impl Shelf {
             cluster_id: None,
             created_at: Timestamp(0),
             live: true,
+            shredding: None,
         };
         self.archive.register(&sighting).await.unwrap();
         let mut snapshot = partition.load_or_create(Offset::ZERO, "test").await.unwrap();

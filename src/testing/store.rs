@@ -56,7 +56,15 @@ pub struct Contents {
     pub calls: Vec<Call>,
     /// Every manifest that was stored, in order.
     pub manifests: Vec<(String, Bytes)>,
+    /// Each deleted object, and the manifest that was current beside it then.
+    pub attic: BTreeMap<String, (Bytes, Option<Bytes>)>,
     pub ignores_conditions: bool,
+}
+
+impl Contents {
+    fn object(&self, key: &str, sees_attic: bool) -> Option<&Bytes> {
+        self.objects.get(key).or(self.attic.get(key).filter(|_| sees_attic).map(|(bytes, _)| bytes))
+    }
 }
 
 #[derive(Clone, Default)]
@@ -68,12 +76,31 @@ impl Bucket {
     }
 
     pub fn store(&self, faults: impl Fn(&Call) -> Fault + Send + Sync + 'static) -> Store {
-        let client = Client { bucket: self.clone(), faults: Box::new(faults) };
+        let client = Client { bucket: self.clone(), faults: Box::new(faults), sees_attic: false };
         Store::new(Arc::new(client), "memory://", Deadlines::default())
     }
 
     pub fn archive(&self) -> Archive {
         Archive::new(self.store(|_| Fault::None), Ambient::system(), 64 << 20)
+    }
+
+    /// Can read any revision, because it finds deleted objects too.
+    pub fn historian(&self) -> Archive {
+        let client =
+            Client { bucket: self.clone(), faults: Box::new(|_| Fault::None), sees_attic: true };
+        Archive::new(
+            Store::new(Arc::new(client), "memory://", Deadlines::default()),
+            Ambient::system(),
+            64 << 20,
+        )
+    }
+
+    /// Whether any object holds these bytes.
+    pub fn holds(&self, needle: &[u8]) -> bool {
+        self.contents()
+            .objects
+            .values()
+            .any(|bytes| bytes.windows(needle.len()).any(|window| window == needle))
     }
 
     /// The calls since this was last asked.
@@ -96,6 +123,7 @@ impl Bucket {
 struct Client {
     bucket: Bucket,
     faults: Box<dyn Fn(&Call) -> Fault + Send + Sync>,
+    sees_attic: bool,
 }
 
 impl Client {
@@ -140,8 +168,9 @@ fn found<T>(value: Option<T>) -> Result<T> {
 #[async_trait]
 impl Backend for Client {
     async fn get(&self, key: &str, _: u64) -> Result<(Bytes, Version)> {
-        self.call("get", key, 0, |all, key| {
-            found(all.objects.get(key).map(|b| (b.clone(), version(b))))
+        let sees_attic = self.sees_attic;
+        self.call("get", key, 0, move |all, key| {
+            found(all.object(key, sees_attic).map(|b| (b.clone(), version(b))))
         })
         .await
     }
@@ -150,8 +179,9 @@ impl Backend for Client {
         let slice = move |bytes: &Bytes| {
             bytes.slice(bytes.len().min(range.start as usize)..bytes.len().min(range.end as usize))
         };
+        let sees_attic = self.sees_attic;
         self.call("get", key, range.end - range.start, move |all, key| {
-            found(all.objects.get(key).map(slice))
+            found(all.object(key, sees_attic).map(slice))
         })
         .await
     }
@@ -196,7 +226,15 @@ impl Backend for Client {
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        self.call("delete", key, 0, |all, key| found(all.objects.remove(key)).map(drop)).await
+        self.call("delete", key, 0, |all, key| {
+            let bytes = found(all.objects.remove(key))?;
+            let beside = key
+                .rsplit_once('/')
+                .and_then(|(dir, _)| all.objects.get(&format!("{dir}/manifest.json")));
+            all.attic.insert(key.to_owned(), (bytes, beside.cloned()));
+            Ok(())
+        })
+        .await
     }
 
     async fn begin_upload(&self, key: &str) -> Result<String> {

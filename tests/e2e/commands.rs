@@ -4,22 +4,12 @@ use std::net::TcpListener;
 
 use serde_json::{Value, json};
 
-use crate::support::frostline::{Frostline, Ran};
+use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::logs::{files, write_segment};
 use crate::support::minio::Minio;
 use crate::support::process::{free_ports, wait_until};
 
 const IMPORT: &str = "offload --log-dir logs --once --tail --assume-committed";
-
-#[track_caller]
-fn assert_fails(ran: Ran, code: i32, cause: &str) {
-    assert!(
-        ran.code == code && ran.err.contains(cause),
-        "exit {}, wanted {cause:?} in: {}",
-        ran.code,
-        ran.err
-    );
-}
 
 #[test]
 fn each_way_to_miss_the_store_is_named() {

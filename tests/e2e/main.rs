@@ -9,6 +9,7 @@ mod cluster;
 mod commands;
 mod embedded;
 mod embedded_faults;
+mod lifecycle;
 mod limits;
 mod proxy;
 mod proxy_cluster;

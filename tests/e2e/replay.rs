@@ -3,8 +3,6 @@
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
-use object_store::{ObjectStore, ObjectStoreExt};
-
 use crate::support::clients::{COMMITTED, Java, UNCOMMITTED, kcat_read};
 use crate::support::frostline::Frostline;
 use crate::support::kafka::{Kafka, tool};
@@ -85,38 +83,21 @@ fn kcat_read_time(port: u16) -> String {
     Process::spawn(&mut clients::kcat(port, "-C -q -t events -p 0 -o 5555 -c 1 -f %T")).finish()
 }
 
-/// Downloads the partition's largest object with a plain S3 client, and compares the two dumps.
+/// Downloads a partition's objects with a plain S3 client, and compares the two dumps.
 fn dump_agrees_with_kafkas(minio: &Minio, frostline: &Frostline) {
-    use futures::TryStreamExt;
-    let configure = |builder: object_store::aws::AmazonS3Builder,
-                     (name, value): (String, String)| {
-        builder.with_config(name.to_lowercase().parse().unwrap(), value)
-    };
-    let s3 = minio
-        .variables()
-        .into_iter()
-        .fold(Default::default(), configure)
-        .with_bucket_name("archive")
-        .build()
-        .unwrap();
-    let runtime = tokio::runtime::Runtime::new().unwrap();
-    let objects: Vec<_> = runtime.block_on(s3.list(None).try_collect()).unwrap();
-    let logs = objects.iter().filter(|object| {
-        object.location.as_ref().contains("/1/") && object.location.extension() == Some("log")
-    });
-    let (mut theirs, mut ours, mut paths) = (String::new(), String::new(), Vec::new());
-    for object in logs {
+    let (mut ours, mut paths) = (String::new(), Vec::new());
+    for (key, bytes) in minio
+        .objects("archive")
+        .iter()
+        .filter(|(key, _)| key.contains("/1/") && key.ends_with(".log"))
+    {
         // The tool takes the base offset from the name, and allows nothing after it.
-        let path = frostline.path(&format!("{:.20}.log", object.location.filename().unwrap()));
-        std::fs::write(
-            &path,
-            runtime.block_on(async { s3.get(&object.location).await?.bytes().await }).unwrap(),
-        )
-        .unwrap();
+        let path = frostline.path(&format!("{:.20}.log", key.rsplit('/').next().unwrap()));
+        std::fs::write(&path, bytes).unwrap();
         paths.push(path.display().to_string());
-        ours += &frostline.ok(&format!("dump --records s3://archive/{}", object.location));
+        ours += &frostline.ok(&format!("dump --records s3://archive/{key}"));
     }
-    theirs += &tool("DumpLogSegments", &format!("--print-data-log --files {}", paths.join(",")));
+    let theirs = tool("DumpLogSegments", &format!("--print-data-log --files {}", paths.join(",")));
     let lines = |text: &str| {
         let data =
             text.lines().filter(|line| line.starts_with("baseOffset") || line.starts_with('|'));

@@ -21,6 +21,16 @@ pub struct Ran {
     pub err: String,
 }
 
+#[track_caller]
+pub fn assert_fails(ran: Ran, code: i32, cause: &str) {
+    assert!(
+        ran.code == code && ran.err.contains(cause),
+        "exit {}, wanted {cause:?} in: {}",
+        ran.code,
+        ran.err
+    );
+}
+
 pub struct Service {
     pub process: Process,
     /// Metrics are on the port before it.

@@ -1,10 +1,15 @@
 //! A MinIO server on loopback: the program on PATH, or else a container.
 
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
+use bytes::Bytes;
+use futures::TryStreamExt;
+use object_store::aws::AmazonS3Builder;
 use object_store::aws::{AwsAuthorizer, AwsCredential};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use tempfile::TempDir;
 use testcontainers::core::IntoContainerPort;
 use testcontainers::runners::SyncRunner;
@@ -88,6 +93,28 @@ impl Minio {
         let key = AwsCredential { key_id: USER.into(), secret_key: PASSWORD.into(), token: None };
         AwsAuthorizer::new(&key, "s3", "us-east-1").try_authorize(&mut request, None).unwrap();
         send(&request);
+    }
+
+    /// Every object in a bucket, by key, as a plain S3 client sees it.
+    pub fn objects(&self, bucket: &str) -> BTreeMap<String, Bytes> {
+        let configure = |builder: AmazonS3Builder, (name, value): (String, String)| {
+            builder.with_config(name.to_lowercase().parse().unwrap(), value)
+        };
+        let s3 = self
+            .variables()
+            .into_iter()
+            .fold(AmazonS3Builder::new(), configure)
+            .with_bucket_name(bucket)
+            .build()
+            .unwrap();
+        let s3 = &s3;
+        let read = |object: ObjectMeta| async move {
+            Ok((object.location.to_string(), s3.get(&object.location).await?.bytes().await?))
+        };
+        tokio::runtime::Runtime::new()
+            .unwrap()
+            .block_on(s3.list(None).and_then(read).try_collect())
+            .unwrap()
     }
 
     pub fn variables(&self) -> Vec<(String, String)> {

@@ -90,6 +90,7 @@ impl Segment {
             bytes: self.len(),
             max_timestamp,
             written_at: self.written_at,
+            merged_from: None,
         }
     }
 

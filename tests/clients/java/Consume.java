@@ -90,7 +90,8 @@ public final class Consume {
     }
 
     private static String brief(ConsumerRecord<byte[], byte[]> record) {
-        return record.partition() + " " + record.offset() + " " + new String(record.value(), 0, 20, StandardCharsets.UTF_8);
+        String value = record.value() == null ? "null" : new String(record.value(), 0, 20, StandardCharsets.UTF_8);
+        return record.partition() + " " + record.offset() + " " + value;
     }
 
     private static long digest(byte[] bytes) {

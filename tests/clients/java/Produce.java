@@ -1,11 +1,13 @@
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.nio.charset.StandardCharsets;
+import java.util.ArrayList;
 import java.util.Base64;
 import java.util.HashMap;
 import java.util.Map;
 import java.util.Properties;
 import java.util.Random;
+import java.util.concurrent.Future;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.serialization.ByteArraySerializer;
@@ -16,6 +18,7 @@ import org.apache.kafka.common.serialization.ByteArraySerializer;
  *
  * <pre>
  * send PRODUCER PARTITIONS COUNT BYTES    prints "PARTITION OFFSET ID" for each acknowledged record
+ * put PRODUCER FIRST COUNT BYTES          the keys "user-FIRST" and up; with 0 bytes, tombstones
  * begin|commit|abort PRODUCER
  * </pre>
  */
@@ -33,6 +36,7 @@ public final class Produce {
                 case "begin" -> producer.beginTransaction();
                 case "commit" -> producer.commitTransaction();
                 case "abort" -> producer.abortTransaction();
+                case "put" -> put(producer, args[1], words);
                 default -> send(producer, args[1], words);
             }
             System.out.println("done");
@@ -54,6 +58,21 @@ public final class Produce {
             producer.initTransactions();
         }
         return producer;
+    }
+
+    private static void put(KafkaProducer<byte[], byte[]> producer, String topic, String[] words) throws Exception {
+        int first = Integer.parseInt(words[2]);
+        int bytes = Integer.parseInt(words[4]);
+        var sends = new ArrayList<Future<?>>();
+        for (int number = first; number < first + Integer.parseInt(words[3]); number++) {
+            String key = String.format("user-%05d", number);
+            String value = key + "=" + sent++ + ".".repeat(bytes);
+            sends.add(producer.send(new ProducerRecord<>(
+                    topic, key.getBytes(StandardCharsets.UTF_8), bytes == 0 ? null : value.getBytes(StandardCharsets.UTF_8))));
+        }
+        for (Future<?> send : sends) {
+            send.get();
+        }
     }
 
     private static void send(KafkaProducer<byte[], byte[]> producer, String topic, String[] words) {

@@ -1,0 +1,87 @@
+//! `frostline maintain`
+
+use std::sync::Arc;
+
+use super::{SMALL_CACHE, become_service, count, known_groups, open_archive, say};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::groups::Table;
+use crate::log::{OsDisk, lock_dir};
+use crate::maintain::{Action, Maintainer, Outcome, Settings};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Do one round, print what it did, and exit
+    #[arg(long)]
+    once: bool,
+    /// Print what one round would do and why, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+/// A maintainer, and what keeps its journal from other processes.
+pub fn open(config: &Config, dry_run: bool) -> Result<(Maintainer, impl Send + use<>)> {
+    let (settings, own) =
+        (Settings { dry_run, ..config.maintain()? }, config.data_dir().join("maintain"));
+    // A second maintainer on one data directory does without a journal that outlasts it.
+    let held = (config.data_dir.is_some() && !dry_run).then(|| lock_dir(&own).ok()).flatten();
+    let scratch = held.is_none().then(tempfile::tempdir).transpose().map_err(Error::unavailable)?;
+    let journal = scratch.as_ref().map_or(own, |dir| dir.path().to_owned()).join("uploads");
+    Ok((
+        Maintainer::new(open_archive(config, SMALL_CACHE)?, Arc::new(OsDisk), journal, settings)?,
+        (held, scratch),
+    ))
+}
+
+impl Arguments {
+    pub async fn run(self, config: Config) -> Result<()> {
+        let ((maintainer, _journal), stop) =
+            (open(&config, self.dry_run)?, become_service(&config).await?);
+        if !self.once && !self.dry_run {
+            tracing::info!(store = %config.store()?, "maintaining");
+            return stop.run_until_cancelled(maintainer.run()).await.unwrap_or(Ok(()));
+        }
+        let groups = if self.dry_run { known_groups(&config).await } else { Vec::new() };
+        let (mut partitions, mut changed, mut errors) = (0, 0, Vec::new());
+        let round = maintainer.round(|outcome| {
+            (partitions, changed) =
+                (partitions + 1, changed + u64::from(!outcome.actions.is_empty()));
+            errors.extend(outcome.errors.iter().map(|error| format!("{}: {error}", outcome.name)));
+            self.print(&outcome, &groups)
+        });
+        stop.run_until_cancelled(round)
+            .await
+            .unwrap_or(Err(Error::unavailable("stopped early; run it again to carry on")))?;
+        let verb = if self.dry_run { "Would change" } else { "Changed" };
+        say(format_args!("{verb} {changed} of {}.", count(partitions, "partition")))?;
+        if self.dry_run && groups.is_empty() {
+            say(
+                "No consumer groups are known. Give the --data-dir of a server, or set serve.upstream.",
+            )?;
+        }
+        if errors.is_empty() { Ok(()) } else { Err(Error::refused(errors.join("\nerror: "))) }
+    }
+
+    fn print(&self, outcome: &Outcome, groups: &[Table]) -> Result<()> {
+        let name = &outcome.name;
+        outcome.warnings.iter().for_each(|warning| tracing::warn!(partition = %name, "{warning}"));
+        for action in &outcome.actions {
+            say(format_args!("{name}: {}{action}", if self.dry_run { "would " } else { "" }))?;
+            let (Action::Expire { offsets, .. }, Some(id)) = (action, &outcome.partition) else {
+                continue;
+            };
+            for (group, committed) in groups.iter().flatten() {
+                let here = committed.get(&(id.topic.clone(), id.index));
+                if let Some(at) =
+                    here.filter(|at| at.topic_id == id.topic_id && at.offset < offsets.end)
+                {
+                    let (first, last) = (at.offset.max(offsets.start), offsets.end + -1);
+                    say(format_args!(
+                        "{name}:   group {group:?} has not read offsets {first} to {last}"
+                    ))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,134 @@
+//! What a maintainer did to a partition, or in a dry run would do.
+
+use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use metrics::counter;
+
+use crate::cleanup::{Expiry, Retention};
+use crate::format::Offset;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    Expire {
+        offsets: Range<Offset>,
+        segments: u64,
+        bytes: u64,
+        reason: Expiry,
+        retention: Retention,
+    },
+    /// Only in a dry run, which does not read the records.
+    CompactionDue {
+        offsets: Range<Offset>,
+    },
+    Compact {
+        offsets: Range<Offset>,
+        rewritten: u64,
+        saved_bytes: u64,
+    },
+    Merge {
+        segments: u64,
+        into: u64,
+        bytes: u64,
+    },
+    Collect {
+        objects: u64,
+        bytes: u64,
+    },
+    /// Objects that no manifest lists, and whose grace period has begun.
+    Note {
+        objects: u64,
+        bytes: u64,
+    },
+}
+
+impl Action {
+    pub(super) fn record(&self) {
+        match *self {
+            Self::Expire { bytes, .. } => {
+                counter!("frostline_expired_bytes_total").increment(bytes)
+            }
+            Self::Compact { saved_bytes, .. } => {
+                counter!("frostline_compacted_bytes_total").increment(saved_bytes)
+            }
+            Self::Merge { segments, .. } => {
+                counter!("frostline_merged_segments_total").increment(segments)
+            }
+            Self::Collect { bytes, .. } => {
+                counter!("frostline_collected_bytes_total").increment(bytes)
+            }
+            Self::CompactionDue { .. } | Self::Note { .. } => {}
+        }
+    }
+}
+
+fn size(bytes: u64) -> impl fmt::Display {
+    ByteSize(bytes).display().iec()
+}
+
+fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+fn span(offsets: &Range<Offset>) -> String {
+    format!("offsets {} to {}", offsets.start, offsets.end + -1)
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Expire { offsets, segments, bytes, reason, retention } => {
+                write!(
+                    out,
+                    "expire {} ({}, {}): ",
+                    span(offsets),
+                    count(*segments, "segment"),
+                    size(*bytes)
+                )?;
+                let age = humantime::format_duration(retention.age.unwrap_or(Duration::ZERO));
+                match reason {
+                    Expiry::Size => write!(
+                        out,
+                        "the rest reaches retention_bytes, {}",
+                        size(retention.bytes.unwrap_or(0))
+                    ),
+                    Expiry::Age => write!(out, "the newest record is older than retention, {age}"),
+                    Expiry::Undated => write!(
+                        out,
+                        "the records have no time, and their upload is older than retention, {age}"
+                    ),
+                    Expiry::Postdated => write!(
+                        out,
+                        "a record is dated after its upload, which is older than retention, {age}"
+                    ),
+                }
+            }
+            Self::CompactionDue { offsets } => write!(out, "compact {}", span(offsets)),
+            Self::Compact { offsets, rewritten, saved_bytes } => {
+                write!(
+                    out,
+                    "compact {}: rewrote {}, saving {}",
+                    span(offsets),
+                    count(*rewritten, "segment"),
+                    size(*saved_bytes)
+                )
+            }
+            Self::Merge { segments, into, bytes } => {
+                write!(out, "merge {segments} segments into {into} ({})", size(*bytes))
+            }
+            Self::Collect { objects, bytes } => {
+                write!(out, "delete {} ({})", count(*objects, "unlisted object"), size(*bytes))
+            }
+            Self::Note { objects, bytes } => {
+                write!(
+                    out,
+                    "start the grace period of {} ({})",
+                    count(*objects, "unlisted object"),
+                    size(*bytes)
+                )
+            }
+        }
+    }
+}

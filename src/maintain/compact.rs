@@ -1,0 +1,224 @@
+//! Compacts a partition's archive: maps the dirty keys, then rewrites the segments that gain by it.
+//!
+//! A tombstone is timed from the end of the pass that removed all earlier records of its key, so it
+//! can never go before they do, wherever a pass is interrupted.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use tokio::time::Instant;
+
+use super::Action;
+use super::visit::Visit;
+use crate::archive::{Change, Cleaned, Replacement, Rewrite, Segment, SegmentWriter};
+use crate::cleanup::{Compaction, Facts, Fate, KeyMap, Sieve};
+use crate::error::Result;
+use crate::format::{BatchHeader, Malformed, Offset};
+use crate::replay::History;
+use crate::runtime::blocking;
+
+/// Rewritten segments share a commit for this long, and up to this many.
+const COMMIT_INTERVAL: Duration = Duration::from_secs(10);
+const MAX_REPLACEMENTS: usize = 64;
+
+fn overlap(left: &Range<Offset>, right: &Range<Offset>) -> bool {
+    left.start < right.end && right.start < left.end
+}
+
+impl Visit<'_> {
+    pub async fn compact(&mut self) -> Result<()> {
+        let noted = self.manifest().cleaning.is_some();
+        match self.policy.compaction {
+            Some(_) if !noted => self.commit(Change::Compacts(true)).await?,
+            None if noted && self.policy.never_compacts => {
+                self.commit(Change::Compacts(false)).await?
+            }
+            _ => {}
+        }
+        let Some(policy) = self.policy.compaction else { return Ok(()) };
+        // New uploads wait for the next round, so that a busy partition cannot keep the turn.
+        let (stable, mut goal) = (self.manifest().last_stable_offset(), None);
+        while self.pass(&policy, stable, &mut goal).await? {}
+        Ok(())
+    }
+
+    /// Returns whether another pass may have work. `goal` is where the passes are to end, which
+    /// takes several if the keys do not fit in memory.
+    async fn pass(
+        &mut self,
+        policy: &Compaction,
+        stable: Offset,
+        goal: &mut Option<Offset>,
+    ) -> Result<bool> {
+        let (maintainer, manifest, now) = (self.maintainer, self.manifest(), self.now());
+        let (history, segments) =
+            (History::new(self.partition.clone(), manifest.clone()), self.segments().await?);
+        // Another maintainer may have turned compaction off.
+        let Some(done) =
+            manifest.cleaning.clone().or(maintainer.settings.dry_run.then(Default::default))
+        else {
+            return Ok(false);
+        };
+        let (first_dirty, stable) = (
+            done.first_dirty.max(manifest.start_offset),
+            stable.min(manifest.last_stable_offset()),
+        );
+        let closed: Vec<Facts> = segments
+            .iter()
+            .map(Segment::facts)
+            .filter(|facts| facts.offsets.end <= stable)
+            .collect();
+        let held = policy.delete_retention.unwrap_or(Duration::MAX);
+        let expired = done.expired(held, manifest.gaps.first().map(|gap| gap.offsets.start), now);
+        *goal = goal.filter(|&end| first_dirty < end && end <= stable).or(policy.due(
+            &closed,
+            first_dirty,
+            None,
+            now,
+        ));
+
+        // However little is dirty, a tombstone does not wait longer than it would be held.
+        let (_, unchecked) = policy.divide(&closed, done.checked_to.max(first_dirty), now);
+        let overdue = unchecked.first().is_some_and(|first| now.since(first.oldest()) >= held);
+        let to_check =
+            unchecked.last().filter(|_| overdue && goal.is_none()).map(|last| last.offsets.end);
+        if maintainer.settings.dry_run
+            || (goal.is_none() && to_check.is_none() && expired.is_empty())
+        {
+            let end = goal.or(expired.last().map(|offsets| offsets.end));
+            self.outcome.actions.extend(
+                end.map(|end| Action::CompactionDue { offsets: manifest.start_offset..end }),
+            );
+            return Ok(false);
+        }
+
+        let (_alone, memory) =
+            (maintainer.rewriting.lock().await, maintainer.settings.cleaner_memory);
+        let mut completes = Cleaned { removed_tombstones: expired.clone(), ..Cleaned::default() };
+        if let Some(end) = to_check {
+            let keys = map_keys(&history, &segments, done.checked_to.max(first_dirty)..end, memory)
+                .await?;
+            completes.checked_to = keys.end;
+            *goal = keys.tombstones.map(|_| end);
+        }
+        let keys =
+            map_keys(&history, &segments, first_dirty..goal.unwrap_or(first_dirty), memory).await?;
+        (completes.mapped_to, completes.found_tombstones) = (keys.end, keys.tombstones.clone());
+        if goal.is_some() {
+            completes.checked_to = Offset::ZERO;
+        }
+
+        let blank = || Rewrite {
+            generation: Some(manifest.generation),
+            removes_tombstones: !expired.is_empty(),
+            ..Rewrite::default()
+        };
+        let (mut rewrite, mut began, mut rewritten, mut saved_bytes) =
+            (blank(), Instant::now(), 0, 0);
+        let affected = |segment: &&Segment| {
+            (keys.end > first_dirty && segment.offsets.start < keys.end)
+                || expired.iter().any(|offsets| overlap(offsets, &segment.offsets))
+        };
+        for source in segments.iter().filter(affected).collect::<Vec<_>>() {
+            if !sift(&history, source, Sieve::new(&keys, &expired), None).await? {
+                continue;
+            }
+            if rewrite.replacements.is_empty() {
+                // Names carry the revision, and an old one may already be behind the fence.
+                self.partition.refresh(&mut self.snapshot).await?;
+                began = Instant::now();
+            }
+            let mut writer = SegmentWriter::new(
+                &self.partition,
+                &maintainer.uploads,
+                &self.manifest(),
+                source.offsets.start,
+            );
+            sift(&history, source, Sieve::new(&keys, &expired), Some(&mut writer)).await?;
+            let sources = vec![source.clone()];
+            let segment = writer.finish(source.offsets.end).await?.segment.replacing(&sources);
+            (rewritten, saved_bytes) =
+                (rewritten + 1, saved_bytes + source.bytes.saturating_sub(segment.bytes));
+            rewrite.replacements.push(Replacement { sources, segment });
+            if rewrite.replacements.len() >= MAX_REPLACEMENTS || began.elapsed() >= COMMIT_INTERVAL
+            {
+                self.commit(Change::Rewrite(Arc::new(std::mem::replace(&mut rewrite, blank()))))
+                    .await?;
+            }
+        }
+        self.commit(Change::Rewrite(Arc::new(Rewrite { completes: Some(completes), ..rewrite })))
+            .await?;
+        if goal.is_some() || rewritten > 0 {
+            self.outcome.actions.push(Action::Compact {
+                offsets: manifest.start_offset..keys.end,
+                rewritten,
+                saved_bytes,
+            });
+        }
+        Ok(true)
+    }
+}
+
+/// Maps the committed records in `offsets`, or as many as fit.
+async fn map_keys(
+    history: &History,
+    segments: &[Segment],
+    offsets: Range<Offset>,
+    memory: u64,
+) -> Result<KeyMap> {
+    let (partition, mut keys) = (&history.partition, KeyMap::new(offsets.start, memory));
+    let overlapping = segments
+        .iter()
+        .filter(|segment| !offsets.is_empty() && overlap(&segment.offsets, &offsets));
+    for segment in overlapping.collect::<Vec<_>>() {
+        let index = partition.index(segment).await?;
+        let fates = history.fates(segment, &index).await?;
+        let mut chunks = partition.scan_batches(segment, &index, offsets.clone());
+        while let Some(batches) = chunks.try_next().await? {
+            let room = blocking(|| {
+                for batch in &batches {
+                    let counts = !batch.header.has(BatchHeader::CONTROL)
+                        && fates.of(&batch.header) == Fate::Committed;
+                    if counts && !keys.add(batch)? {
+                        return Ok(false);
+                    }
+                }
+                Ok(true)
+            });
+            if !room.map_err(|cause| partition.unreadable(segment, cause))? {
+                return Ok(keys);
+            }
+        }
+    }
+    keys.end = offsets.end;
+    Ok(keys)
+}
+
+/// Returns whether the segment is worth rewriting. Without a writer, it reads only until it knows.
+async fn sift(
+    history: &History,
+    segment: &Segment,
+    mut sieve: Sieve<'_>,
+    mut writer: Option<&mut SegmentWriter>,
+) -> Result<bool> {
+    let (partition, index) = (&history.partition, history.partition.index(segment).await?);
+    let fates = history.fates(segment, &index).await?;
+    let mut chunks = partition.scan_batches(segment, &index, Offset::ZERO..Offset::MAX);
+    while let Some(batches) = chunks.try_next().await? {
+        let sifted = blocking(|| {
+            batches.iter().try_for_each(|batch| -> Result<(), Malformed> {
+                let kept = sieve.retain(batch, fates.of(&batch.header))?;
+                kept.zip(writer.as_mut()).map_or(Ok(()), |(kept, writer)| writer.append(&kept))
+            })
+        });
+        sifted.map_err(|cause| partition.unreadable(segment, cause))?;
+        match &mut writer {
+            Some(writer) => writer.flush().await?,
+            None if sieve.is_worthwhile(segment.bytes) => break,
+            None => {}
+        }
+    }
+    Ok(sieve.is_worthwhile(segment.bytes))
+}

@@ -1,0 +1,234 @@
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use tokio::time::advance;
+
+use super::*;
+use crate::cleanup::Compaction;
+use crate::format::Record;
+use crate::replay::Isolation::{ReadCommitted, ReadUncommitted};
+use crate::testing::batches::{keyed, record};
+use crate::testing::{add, compacting, consumer};
+
+fn eager() -> Settings {
+    Settings { delete_grace: Duration::ZERO, ..settings(compacting(HOUR)) }
+}
+
+/// Each visible record as `offset:key=value`, or `offset:key` for a tombstone.
+async fn shown(shelf: &Shelf) -> String {
+    let history = shelf.history().await;
+    let records = consumer::records(&history, history.manifest.start_offset.0, ReadCommitted).await;
+    let text = |record: Record| {
+        format!(
+            "{}:{}",
+            record.offset,
+            str::from_utf8(&record.value.or(record.key).unwrap()).unwrap()
+        )
+    };
+    records.into_iter().map(text).collect::<Vec<_>>().join(" ")
+}
+
+fn filler(base: i64) -> Batch {
+    keyed(
+        0,
+        base,
+        &(base..base + 100).map(|n| format!("filler{n}=x")).collect::<Vec<_>>().join(" "),
+    )
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tombstone_is_held_and_then_goes_with_every_earlier_value() {
+    let shelf = Shelf::new();
+    shelf.add(&[keyed(0, 0, "ada=1 bob=1 ada=2")]).await;
+    shelf.add(&[keyed(0, 3, "bob=2 ada")]).await;
+    round(&shelf, &eager()).await;
+    assert_eq!(
+        (shown(&shelf).await.as_str(), shelf.bucket.holds(b"ada=")),
+        ("3:bob=2 4:ada", false)
+    );
+    advance(HOUR - Duration::from_secs(1)).await;
+    assert_eq!(round(&shelf, &eager()).await, [""; 0]);
+    advance(Duration::from_secs(1)).await;
+    round(&shelf, &eager()).await;
+    assert_eq!(
+        (shown(&shelf).await.as_str(), shelf.bucket.holds(b"ada"), findings(&shelf).await),
+        ("3:bob=2", false, vec![])
+    );
+    assert_eq!(round(&shelf, &eager()).await, [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_segment_is_rewritten_for_a_deleted_key_but_not_for_a_few_outdated_bytes() {
+    let shelf = Shelf::new();
+    shelf.add(&[keyed(0, 0, "ada=1 bob=1"), filler(2)]).await;
+    shelf.add(&[keyed(0, 102, "ada=2")]).await;
+    let before = shelf.bucket.keys(".log");
+    assert_eq!(
+        round(&shelf, &eager()).await,
+        ["compact offsets 0 to 102: rewrote 0 segments, saving 0 B"]
+    );
+    assert_eq!(shelf.bucket.keys(".log"), before);
+
+    // Even though the key has a value again, and the tombstone itself is outdated.
+    shelf.add(&[keyed(0, 103, "ada ada=3")]).await;
+    round(&shelf, &eager()).await;
+    assert_eq!(
+        [b"ada=1", b"ada=2", b"ada=3", b"bob=1"].map(|value| shelf.bucket.holds(value)),
+        [false, false, true, true]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pass_waits_for_enough_dirt_or_time_but_a_tombstone_only_for_its_retention() {
+    let compaction = Compaction {
+        min_dirty_ratio: 0.5,
+        min_lag: HOUR / 2,
+        max_lag: Some(HOUR * 24),
+        delete_retention: Some(HOUR),
+    };
+    let settings = Settings {
+        policies: Rules::always(Policy { compaction: Some(compaction), ..Policy::default() }),
+        ..eager()
+    };
+    let shelf = Shelf::new();
+    let fresh = async |batch: Batch| {
+        let timestamp = shelf.archive.ambient.now();
+        let records: Vec<_> = batch
+            .records()
+            .unwrap()
+            .map(|record| Record { timestamp, ..record.unwrap() })
+            .collect();
+        shelf.add(&[batch.header.fill(&records).unwrap()]).await;
+    };
+    let compacts_after = async |wait| {
+        advance(wait).await;
+        round(&shelf, &settings).await.iter().any(|action| action.starts_with("compact"))
+    };
+    fresh(filler(0)).await;
+    assert_eq!([compacts_after(HOUR / 4).await, compacts_after(HOUR / 4).await], [false, true]);
+    fresh(keyed(0, 100, "filler1=y")).await;
+    assert!(!compacts_after(HOUR * 2).await);
+    shelf.bucket.take_calls();
+    assert!(
+        !compacts_after(HOUR * 2).await
+            && !shelf.bucket.take_calls().iter().any(|call| call.key.ends_with(".log"))
+    );
+    assert!(compacts_after(HOUR * 20).await);
+    fresh(keyed(0, 101, "filler2")).await;
+    assert_eq!([compacts_after(HOUR * 3 / 4).await, compacts_after(HOUR / 4).await], [false, true]);
+    assert!(!shelf.bucket.holds(b"filler2=x"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn aborted_records_go_and_outdate_nothing_and_an_open_transaction_is_left_alone() {
+    let shelf = Shelf::new();
+    shelf.add(&[keyed(0, 0, "a=1 b=1 c=1"), keyed(1, 3, "a=aborted")]).await;
+    shelf
+        .add(&[
+            marker(1, 4, Abort),
+            keyed(1, 5, "b=2"),
+            marker(1, 6, Commit),
+            keyed(1, 7, "b=3"),
+            marker(1, 8, Commit),
+            keyed(2, 9, "c"),
+            marker(2, 10, Abort),
+        ])
+        .await;
+    shelf.add(&[keyed(3, 11, "a=open"), keyed(0, 12, "c=later")]).await;
+    round(&shelf, &eager()).await;
+    assert_eq!(shown(&shelf).await, "0:a=1 2:c=1 7:b=3");
+    let stored = consumer::stored(&shelf.history().await).await;
+    assert_eq!(
+        Vec::from_iter(stored.iter().map(|batch| batch.header.base_offset.0)),
+        [0, 4, 7, 8, 10, 11, 12]
+    );
+
+    shelf.add(&[marker(3, 13, Commit)]).await;
+    round(&shelf, &eager()).await;
+    assert_eq!(
+        (shown(&shelf).await.as_str(), findings(&shelf).await),
+        ("7:b=3 11:a=open 12:c=later", vec![])
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_late_upload_brings_a_deleted_key_back() {
+    let shelf = Shelf::new();
+    shelf.archive.partition(orders(0)).load_or_create(Offset(1), "").await.unwrap();
+    shelf.add(&[keyed(0, 1, "ada=1")]).await;
+    shelf.gap(2..3).await;
+    shelf.add(&[keyed(0, 3, "ada bob=1")]).await;
+    let settle = async || {
+        for _ in 0..2 {
+            round(&shelf, &eager()).await;
+            advance(HOUR).await;
+        }
+        shown(&shelf).await
+    };
+    assert_eq!(settle().await, "3:ada 4:bob=1");
+    shelf.add(&[keyed(0, 2, "ada=gap")]).await;
+    assert_eq!(settle().await, "4:bob=1");
+    shelf.add(&[keyed(0, 0, "ada=front")]).await;
+    assert_eq!(shown(&shelf).await, "4:bob=1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pass_that_stops_after_any_call_or_runs_out_of_memory_never_changes_the_table() {
+    let settings = Settings {
+        cleaner_memory: 1,
+        policies: Rules::always(compacting(Duration::ZERO)),
+        ..eager()
+    };
+    for allowed in (0..).step_by(3) {
+        let shelf = Shelf::with_page_len(2);
+        for (base, records) in [(0, "a=1 b=1"), (2, "c=1 a=2"), (4, "b c=2"), (6, "a d=1")] {
+            shelf.add(&[keyed(0, base, records)]).await;
+        }
+        let table = async || {
+            consumer::table(consumer::records(&shelf.history().await, 0, ReadCommitted).await)
+        };
+        let (expected, calls) = (table().await, Arc::new(AtomicUsize::new(0)));
+        let counted = calls.clone();
+        let _ = try_round(&shelf, &settings, move |_| {
+            if counted.fetch_add(1, Relaxed) < allowed {
+                Fault::None
+            } else {
+                Fault::Fail(ErrorKind::Refused)
+            }
+        })
+        .await;
+        assert_eq!(table().await, expected);
+        round(&shelf, &settings).await;
+        assert_eq!((shown(&shelf).await.as_str(), findings(&shelf).await), ("5:c=2 7:d=1", vec![]));
+        if calls.load(Relaxed) <= allowed {
+            return assert!(allowed > 40);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn row_05_every_field_survives_compaction() {
+    for codec in Codec::ALL {
+        let shelf = Shelf::new();
+        let doomed = |offset| Record { key: Some("doomed".into()), ..record(offset, 7, "") };
+        shelf
+            .add(&[
+                build(header(0..4), codec, &[&[doomed(0)], &awkward(1)[..]].concat()),
+                keyed(0, 4, "doomed"),
+            ])
+            .await;
+        round(&shelf, &eager()).await;
+        let history = shelf.history().await;
+        assert_eq!(consumer::records(&history, 0, ReadUncommitted).await[..3], awkward(1));
+        assert_eq!(consumer::stored(&history).await[0].header.codec(), Ok(codec));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn offsets_too_far_apart_for_one_map_take_two_passes() {
+    let (shelf, far) = (Shelf::new(), 5_000_000_000);
+    let staged =
+        shelf.stage(&orders(0), &[keyed(0, 0, "a=1"), keyed(0, far, "a=2")], 0..far + 1).await;
+    shelf.commit(&orders(0), &[add(staged)]).await;
+    round(&shelf, &eager()).await;
+    assert_eq!(shown(&shelf).await, "5000000000:a=2");
+}

@@ -1,0 +1,237 @@
+//! Retention, merging and collection.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use tokio::time::advance;
+
+use super::*;
+use crate::cleanup::Retention;
+use crate::replay::Isolation::{ReadCommitted, ReadUncommitted};
+use crate::testing::batches::{record, sized};
+use crate::testing::{add, consumer};
+
+fn keeping(age: Option<Duration>, bytes: Option<u64>) -> Settings {
+    settings(Policy { retention: Retention { age, bytes }, ..Policy::default() })
+}
+
+fn merging(settings: Settings) -> Settings {
+    Settings { merging: Merging { below: 1 << 20, up_to: 4 << 20 }, ..settings }
+}
+
+async fn add_dated(shelf: &Shelf, offset: i64, time: i64) {
+    shelf.add(&[build(header(offset..offset + 1), Codec::None, &[record(offset, time, "")])]).await;
+}
+
+async fn start(shelf: &Shelf) -> i64 {
+    shelf.history().await.manifest.start_offset.0
+}
+
+#[tokio::test(start_paused = true)]
+async fn row_17_retention_that_stops_after_any_call_leaves_a_readable_start_and_no_leftovers() {
+    let limit = tens(0..10, 0)[0].bytes.len() as u64 * 2;
+    let settings = Settings { delete_grace: Duration::ZERO, ..keeping(None, Some(limit)) };
+    for allowed in 0.. {
+        let shelf = Shelf::with_page_len(2);
+        for base in (0..80).step_by(10) {
+            shelf.add(&tens(base..base + 10, 0)).await;
+        }
+        let (reader, calls) = (shelf.history().await, Arc::new(AtomicUsize::new(0)));
+        let counted = calls.clone();
+        let stopping = move |_: &Call| match counted.fetch_add(1, Relaxed).cmp(&allowed) {
+            std::cmp::Ordering::Less => Fault::None,
+            std::cmp::Ordering::Equal => Fault::LoseReply,
+            std::cmp::Ordering::Greater => Fault::Fail(ErrorKind::Unavailable),
+        };
+        let _ = try_round(&shelf, &settings, stopping).await;
+        let earliest = start(&shelf).await;
+        assert_eq!(
+            consumer::offsets(&shelf.history().await, earliest, ReadCommitted).await,
+            Vec::from_iter(earliest..80)
+        );
+        // A reader that was active either still reads, or is told to look again.
+        let stale = reader.fetch(Offset(0), ReadCommitted, 1).await;
+        assert!(
+            stale.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Conflict),
+            "{stale:?}"
+        );
+
+        round(&shelf, &settings).await;
+        assert_eq!(
+            (start(&shelf).await, findings(&shelf).await, shelf.bucket.keys(".log").len()),
+            (60, vec![], 2)
+        );
+        if calls.load(Relaxed) <= allowed {
+            return assert!(allowed > 20 && stale.is_err());
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn row_18_records_dated_2099_or_not_at_all_expire_by_their_upload() {
+    let (shelf, settings) = (Shelf::new(), keeping(Some(HOUR), None));
+    add_dated(&shelf, 0, 4_070_908_800_000).await;
+    add_dated(&shelf, 1, -1).await;
+    advance(HOUR / 2).await;
+    add_dated(&shelf, 2, shelf.archive.ambient.now().0).await;
+    assert_eq!(round(&shelf, &settings).await, [""; 0]);
+
+    advance(HOUR * 3 / 4).await;
+    shelf.bucket.take_calls();
+    let expected = [
+        "expire offsets 0 to 0 (1 segment, 68 B): a record is dated after its upload, which is older than retention, 1h",
+        "expire offsets 1 to 1 (1 segment, 68 B): the records have no time, and their upload is older than retention, 1h",
+    ];
+    assert_eq!(round(&shelf, &Settings { dry_run: true, ..settings.clone() }).await, expected);
+    assert!(shelf.bucket.take_calls().iter().all(|call| ["get", "list"].contains(&call.operation)));
+    assert_eq!(round(&shelf, &settings).await[..2], expected);
+
+    shelf.add(&[plain(0..1, 0)]).await;
+    assert_eq!(start(&shelf).await, 2, "expired data was accepted again");
+}
+
+#[tokio::test(start_paused = true)]
+async fn by_default_nothing_expires() {
+    let shelf = Shelf::new();
+    add_dated(&shelf, 0, 0).await;
+    advance(HOUR * 24 * 365).await;
+    assert_eq!((round(&shelf, &Settings::default()).await, start(&shelf).await), (vec![], 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unlisted_object_goes_after_the_grace_period_and_can_never_be_committed_then() {
+    let (shelf, settings) = (Shelf::new(), settings(Policy::default()));
+    shelf.add(&tens(0..10, 0)).await;
+    let [slow, stalled] = [
+        shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await,
+        shelf.stage(&orders(0), &tens(20..30, 0), 20..30).await,
+    ];
+    let foreign = format!("{}/notes.txt", shelf.archive.partition(orders(0)).directory);
+    shelf.bucket.contents().objects.insert(foreign.clone(), "mine".into());
+    assert!(
+        round(&shelf, &settings).await[0]
+            .starts_with("start the grace period of 4 unlisted objects")
+    );
+
+    advance(HOUR - Duration::from_secs(1)).await;
+    assert_eq!(round(&shelf, &settings).await, [""; 0]);
+    shelf.commit(&orders(0), &[add(slow)]).await;
+    advance(Duration::from_secs(1)).await;
+    assert!(round(&shelf, &settings).await[0].starts_with("delete 2 unlisted objects"));
+    shelf.commit(&orders(0), &[add(stalled)]).await;
+    assert_eq!(
+        consumer::offsets(&shelf.history().await, 0, ReadCommitted).await,
+        Vec::from_iter(0..20)
+    );
+    assert_eq!((shelf.bucket.keys(".garbage"), shelf.bucket.keys(".txt")), (vec![], vec![foreign]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_collected_around_a_damaged_page_or_a_manifest_that_is_lost_or_rolled_back() {
+    let settings = Settings { delete_grace: Duration::ZERO, ..settings(Policy::default()) };
+    for harm in ["page", "lost", "rolled back"] {
+        let shelf = Shelf::with_page_len(2);
+        for base in (0..60).step_by(10) {
+            shelf.add(&tens(base..base + 10, 0)).await;
+        }
+        let (key, second) = shelf.bucket.contents().manifests[1].clone();
+        match harm {
+            "page" => shelf.bucket.edit(&shelf.bucket.keys(".page")[0], |bytes| bytes[60] ^= 1),
+            "lost" => drop(shelf.bucket.contents().objects.remove(&key)),
+            _ => drop(shelf.bucket.contents().objects.insert(key, second)),
+        }
+        let outcome = try_round(&shelf, &settings, |_| Fault::None).await.unwrap().remove(0);
+        assert_eq!(
+            (shelf.bucket.keys(".log").len(), outcome.errors.is_empty()),
+            (6, harm == "lost"),
+            "{harm}: {outcome:?}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn merging_keeps_every_batch_and_what_read_committed_hides() {
+    let (shelf, settings) = (Shelf::with_page_len(2), merging(settings(Policy::default())));
+    let large = sized(1, 2 << 20);
+    let log = [
+        transactional(1, 0..1),
+        large,
+        transactional(2, 2..4),
+        marker(1, 4, Abort),
+        marker(2, 5, Abort),
+        transactional(1, 6..8),
+        marker(1, 8, Commit),
+        transactional(3, 9..10),
+    ];
+    for batch in &log {
+        shelf.add(std::slice::from_ref(batch)).await;
+    }
+    assert!(round(&shelf, &settings).await[0].starts_with("merge 6 segments into 1"));
+    shelf.add(&[marker(3, 10, Abort)]).await;
+    let history = shelf.history().await;
+    assert_eq!((history.manifest.size().0, &consumer::stored(&history).await[..8]), (4, &log[..]));
+    assert_eq!(consumer::offsets(&history, 0, ReadCommitted).await, [1, 6, 7]);
+    assert!(!findings(&shelf).await.iter().any(Finding::is_problem));
+}
+
+#[tokio::test(start_paused = true)]
+async fn merging_delays_no_expiry_by_more_than_a_tenth_and_rewrites_each_byte_a_few_times() {
+    let (shelf, settings) = (Shelf::new(), merging(keeping(Some(HOUR * 200), None)));
+    let mut rewritten = 0;
+    for hour in 0..300 {
+        // Undated and postdated records must not gain a new lease from a new upload.
+        add_dated(&shelf, hour, [shelf.archive.ambient.now().0, -1, i64::MAX][hour as usize % 3])
+            .await;
+        shelf.bucket.take_calls();
+        round(&shelf, &settings).await;
+        rewritten += shelf
+            .bucket
+            .take_calls()
+            .iter()
+            .filter(|call| call.writes_records())
+            .map(|call| call.len)
+            .sum::<u64>();
+        assert!(
+            ((hour - 221).max(0)..=(hour - 200).max(0)).contains(&start(&shelf).await),
+            "at hour {hour}"
+        );
+        advance(HOUR).await;
+    }
+    let segments = shelf.history().await.manifest.size().0;
+    assert!(segments < 20 && rewritten < 4 * 300 * 68, "{segments} segments, {rewritten} bytes");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_and_a_verify_go_on_when_their_objects_are_replaced() {
+    let (shelf, into) = (Shelf::with_page_len(2), tempfile::tempdir().unwrap());
+    for base in (0..60).step_by(10) {
+        shelf.add(&tens(base..base + 10, 0)).await;
+    }
+    let before = shelf.history().await;
+    let slow = shelf.bucket.store(|call| {
+        if call.operation == "list" { Fault::Delay(Duration::from_secs(1)) } else { Fault::None }
+    });
+    let slow = Archive::new(slow, shelf.archive.ambient.clone(), 0).partition(orders(0));
+    let settings =
+        Settings { delete_grace: Duration::ZERO, ..merging(settings(Policy::default())) };
+    let (report, _) = tokio::join!(verify(&slow, true), round(&shelf, &settings));
+    assert_eq!(report.map(|report| (report.segments, report.findings)).unwrap(), (1, vec![]));
+    EVERYTHING.run(&before, into.path(), |_, _| ()).await.unwrap();
+    assert_eq!(restored_batches(into.path()), tens(0..60, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_removed_partition_keeps_only_a_manifest_that_refuses_its_records() {
+    let shelf = Shelf::with_page_len(2);
+    for base in (0..60).step_by(10) {
+        shelf.add(&tens(base..base + 10, 0)).await;
+    }
+    assert!(remove(&shelf.archive.partition(orders(0))).await.unwrap() > 0);
+    assert_eq!(
+        shelf.bucket.keys("").len(),
+        ["frostline.json", "topic.json", "manifest.json"].len()
+    );
+    shelf.add(&tens(50..60, 0)).await;
+    shelf.add(&tens(60..70, 0)).await;
+    assert_eq!(consumer::stored(&shelf.history().await).await, tens(60..70, 0));
+    assert_eq!(shelf.history().await.end(ReadUncommitted), Offset(70));
+}

@@ -1,0 +1,73 @@
+//! A tombstone that the broker's cleaner removed before its upload leaves older values of its key
+//! alive in the archive. Nothing tells which keys those are, so where the bucket compacts, the
+//! broker's whole log takes the archive's place.
+
+use std::sync::Arc;
+
+use super::pass::{Pass, Passed};
+use super::plan::View;
+use super::replica::Replica;
+use super::{Context, lineage};
+use crate::archive::{Change, Manifest, Mirror, Partition};
+use crate::error::{Error, Result};
+use crate::runtime::blocking;
+
+/// Uploads the replica's committed log. `Refused` or `Damaged` if this replica cannot supply it.
+pub async fn stage(
+    context: &Context,
+    replica: &Replica,
+    view: &View,
+    partition: &Partition,
+    manifest: &Manifest,
+) -> Result<Change> {
+    let live: Vec<_> = view.offers.iter().filter(|offer| offer.live.is_some()).collect();
+    let log_start = live.first().map(|first| first.key.base.max(manifest.trimmed_to));
+    let current =
+        view.known.high_watermark >= manifest.next_offset && !manifest.outranks(view.rank());
+    let log_start = log_start.filter(|&start| current && start <= manifest.next_offset);
+    let log_start =
+        log_start.ok_or_else(|| Error::refused("this replica does not reach the archive's end"))?;
+    // All are opened first, so that they show one moment of the cleaner's work.
+    let files =
+        blocking(|| live.iter().map(|offer| replica.open_live(offer)).collect::<Result<Vec<_>>>())?;
+
+    let copied = lineage::copy_head(context, partition, manifest, log_start).await;
+    let (_, head) = partition.unless_collected(manifest, copied).await?;
+    let (mut segments, mut reached) = (Vec::from_iter(head), log_start);
+    for (offer, file) in live.into_iter().zip(files) {
+        let mut resume = None;
+        while reached < offer.committed_to {
+            let offsets = reached..offer.committed_to;
+            let pass = Pass {
+                context,
+                replica,
+                partition,
+                manifest,
+                view,
+                offer,
+                offsets,
+                file: Some(file.clone()),
+            };
+            match pass.run(resume).await? {
+                Passed::Staged { staged, resume: next } => {
+                    (reached, resume) = (staged.segment.offsets.end, next);
+                    segments.push(*staged);
+                }
+                Passed::Barren { damage: Some(error), .. } => return Err(error),
+                // The watermark may lie inside the last batch.
+                Passed::Barren { .. } if offer.committed_to < offer.end => break,
+                Passed::Barren { .. } => {
+                    return Err(Error::refused(format_args!(
+                        "this replica cannot vouch for offset {reached}"
+                    )));
+                }
+            }
+        }
+    }
+    Ok(Change::Mirror(Arc::new(Mirror {
+        segments,
+        log_start,
+        generation: manifest.generation,
+        replica: view.rank(),
+    })))
+}

@@ -1,0 +1,140 @@
+//! What compaction and shredding ask of a sidecar.
+
+use super::*;
+use crate::globs::Rules;
+use crate::shred::{Rule, ShredBy};
+use crate::testing::batches::keyed;
+use crate::testing::compacting;
+
+fn shredding(replica: &ModelReplica) -> Settings {
+    let rule = Rule { by: ShredBy::Key, without_subject: Default::default() };
+    Settings { shredding: Rules::always(Some(rule)), ..replica.sidecar_settings() }
+}
+
+/// A stopped broker, whose cleaner removed `ada` and its tombstone while no sidecar ran.
+async fn missed_tombstone(rig: &Rig) -> ModelReplica {
+    let mut replica = ModelReplica::new();
+    replica.set_running(false);
+    replica.segment(&[keyed(0, 0, "old=1")]);
+    replica.segment(&[keyed(0, 1, "ada=1"), keyed(0, 2, "bob=1")]);
+    replica.checkpoint();
+    rig.once(&replica, replica.sidecar_settings()).await;
+    replica.segment(&[keyed(0, 3, "ada"), keyed(0, 4, "cy=1")]);
+    replica.clean(3, |batch| ![1, 3].contains(&batch.header.base_offset.0));
+    replica.purge();
+    replica.checkpoint();
+    rig.bucket.contents().manifests.clear();
+    replica
+}
+
+async fn keys_in(history: &History) -> Vec<bytes::Bytes> {
+    consumer::table(consumer::records(history, 0, Isolation::ReadCommitted).await)
+        .into_keys()
+        .collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_manifest_ever_shows_a_key_whose_tombstone_the_sidecar_missed() {
+    let rig = Rig::new();
+    let replica = missed_tombstone(&rig).await;
+    let settings = Settings {
+        policies: Rules::always(compacting(Duration::MAX)),
+        ..replica.sidecar_settings()
+    };
+    assert_eq!(rig.once(&replica, settings).await.problems(), "");
+    let written = rig.bucket.contents().manifests.clone();
+    let written = written
+        .iter()
+        .map(|(_, bytes)| crate::format::document::decode::<Manifest>(bytes).unwrap());
+    let past_the_tombstone: Vec<_> =
+        written.filter(|manifest| manifest.next_offset > Offset(3)).collect();
+    assert_eq!(past_the_tombstone, [Manifest::clone(&*rig.manifest().await)]);
+    assert_eq!(keys_in(&rig.history(&orders(0)).await).await, ["bob", "cy", "old"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bucket_that_keeps_a_topic_whole_keeps_it_until_a_maintainer_compacts_it() {
+    let rig = Rig::new();
+    let replica = missed_tombstone(&rig).await;
+    rig.once(&replica, replica.sidecar_settings()).await;
+    let history = rig.history(&orders(0)).await;
+    assert!(history.manifest.broker_compacts && history.manifest.unreconciled);
+    assert_eq!(keys_in(&history).await, ["ada", "bob", "cy", "old"]);
+
+    let mut snapshot = history.partition.load().await.unwrap().unwrap();
+    history.partition.commit(&mut snapshot, &[Change::Compacts(true)]).await.unwrap();
+    rig.once(&replica, replica.sidecar_settings()).await;
+    let history = rig.history(&orders(0)).await;
+    assert!(!history.manifest.unreconciled && keys_in(&history).await == ["bob", "cy", "old"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mirror_keeps_what_lies_before_the_brokers_start_even_inside_a_segment() {
+    let (rig, log) = (
+        Rig::new(),
+        [keyed(0, 0, "old=1"), keyed(0, 1, "ada=1"), keyed(0, 2, "ada"), keyed(0, 3, "bob=1")],
+    );
+    let [mut first, mut second] = [(); 2].map(|()| ModelReplica::new());
+    first.segment(&log[..2]);
+    second.segment(&log[..1]);
+    second.segment(&log[1..]);
+    second.delete_before(Offset(1));
+    second.clean(1, |batch| *batch == log[3]);
+    for replica in [&first, &second] {
+        replica.purge();
+        replica.checkpoint();
+        replica.set_running(false);
+        let settings = Settings {
+            policies: Rules::always(compacting(Duration::MAX)),
+            ..replica.sidecar_settings()
+        };
+        assert_eq!(rig.once(replica, settings).await.problems(), "");
+    }
+    assert_eq!(rig.stored().await, [log[0].clone(), log[3].clone()]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn row_33_a_sidecar_without_shred_by_refuses_the_topic_and_another_carries_on() {
+    let (rig, mut replicas) = (Rig::new(), [(); 3].map(|()| ModelReplica::new()));
+    let log = [keyed(0, 0, "ada=secret"), keyed(0, 1, "bob=secret")];
+    replicas.iter_mut().for_each(|replica| replica.segment(&log[..1]));
+    let writer = rig.start_with(&replicas[0], shredding(&replicas[0]));
+    rig.reach(&[&replicas[0]], 1).await;
+    drop(writer);
+
+    replicas.iter_mut().for_each(|replica| replica.segment(&log[1..]));
+    let _careless = rig.start(&replicas[1]);
+    run_for(&[&replicas[1]], 60).await;
+    assert_eq!(rig.manifest().await.next_offset, Offset(1));
+    let _careful = rig.start_with(&replicas[2], shredding(&replicas[2]));
+    rig.reach(&[&replicas[1], &replicas[2]], 2).await;
+    assert_eq!(rig.stored().await, log);
+
+    replicas[1].recreate(topic_id(2));
+    replicas[1].segment(&log);
+    run_for(&[&replicas[1]], 60).await;
+    assert!(!rig.bucket.holds(b"secret") && !rig.bucket.holds(b"ada"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn shredding_is_refused_on_a_clear_archive_and_under_another_key_store() {
+    let mut replica = with_segments(&[0, 10]);
+    replica.checkpoint();
+    replica.set_running(false);
+    let rig = Rig::new();
+    rig.once(&replica, replica.sidecar_settings()).await;
+    assert!(rig.once(&replica, shredding(&replica)).await.problems().contains("archived in clear"));
+
+    replica.recreate(topic_id(2));
+    replica.segment(&tens(0..10, 0));
+    replica.checkpoint();
+    rig.once(&replica, shredding(&replica)).await;
+    assert_eq!(consumer::stored(&rig.history(&replica.id).await).await, tens(0..10, 0));
+    rig.vault.contents().objects.clear();
+    assert!(
+        rig.once(&replica, shredding(&replica))
+            .await
+            .problems()
+            .contains("correct shred.key_store")
+    );
+}

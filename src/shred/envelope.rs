@@ -1,0 +1,105 @@
+//! A sealed record keeps its offset and time, and its batch keeps its header but for the codec.
+//! Its key is the subject's id, and its value is
+//!
+//! ```text
+//! u8 form: the batch's own codec, plus 8 if the contents are compressed with zstd
+//! AES-256-GCM-SIV of the contents: key, value and headers as Kafka encodes them
+//! ```
+//!
+//! The nonce is the partition and offset, and the associated data the topic id and form, so a
+//! record opens only in its own place. This cipher stays safe if a nonce repeats, as it does in
+//! other topics. A record with no value was erased or dropped before its upload.
+
+use bytes::Bytes;
+
+use super::master::Key;
+use super::shard::SubjectId;
+use crate::archive::PartitionId;
+use crate::error::{Error, Result};
+use crate::format::{Codec, Malformed, Record};
+
+const COMPRESSED: u8 = 8;
+/// Shorter contents seldom shrink.
+const WORTH_COMPRESSING: usize = 128;
+
+fn place(partition: &PartitionId, record: &Record, form: u8) -> ([u8; 12], [u8; 17]) {
+    let (mut nonce, mut context) = ([0; 12], [form; 17]);
+    nonce[..4].copy_from_slice(&partition.index.0.to_be_bytes());
+    nonce[4..].copy_from_slice(&record.offset.0.to_be_bytes());
+    context[..16].copy_from_slice(partition.topic_id.0.as_bytes());
+    (nonce, context)
+}
+
+/// Holds the record's offset, so that the segment does not look compacted.
+pub fn blank(record: &Record) -> Record {
+    Record {
+        offset: record.offset,
+        timestamp: record.timestamp,
+        key: None,
+        value: None,
+        headers: Vec::new(),
+    }
+}
+
+pub struct Packer(zstd::bulk::Compressor<'static>);
+
+impl Packer {
+    pub fn new() -> Result<Self> {
+        zstd::bulk::Compressor::new(1).map(Self).map_err(Error::unavailable)
+    }
+
+    pub fn seal(
+        &mut self,
+        partition: &PartitionId,
+        record: &Record,
+        codec: Codec,
+        (subject, key): (SubjectId, Key),
+    ) -> Result<Record> {
+        let (mut contents, mut form) = (Vec::new(), codec as u8);
+        record.put_contents(&mut contents);
+        // Sealed bytes do not compress, so this is the only chance.
+        if codec != Codec::None && contents.len() >= WORTH_COMPRESSING {
+            let smaller = self.0.compress(&contents).map_err(Error::unavailable)?;
+            if smaller.len() < contents.len() {
+                (contents, form) = (smaller, form | COMPRESSED);
+            }
+        }
+        let (nonce, context) = place(partition, record, form);
+        key.encrypt(nonce, &context, &mut contents)?;
+        let value = [&[form], &contents[..]].concat();
+        Ok(Record {
+            key: Some(Bytes::copy_from_slice(&subject.0)),
+            value: Some(value.into()),
+            ..blank(record)
+        })
+    }
+}
+
+/// `None` for a blank.
+pub fn subject(sealed: &Record) -> Result<Option<SubjectId>, Malformed> {
+    let id = |_| sealed.key.as_deref()?.try_into().ok().map(SubjectId);
+    sealed
+        .value
+        .as_ref()
+        .map(|value| id(value).ok_or_else(|| Malformed::invalid("a record is not sealed")))
+        .transpose()
+}
+
+/// The record and its batch's codec, or `None` if another key sealed it.
+pub fn open(
+    partition: &PartitionId,
+    sealed: &Record,
+    key: &Key,
+) -> Result<Option<(Record, Codec)>, Malformed> {
+    let (&form, encrypted) =
+        sealed.value.as_deref().and_then(<[u8]>::split_first).ok_or(Malformed::Truncated)?;
+    let (nonce, context) = place(partition, sealed, form);
+    let Some(contents) = key.decrypt(nonce, &context, encrypted) else { return Ok(None) };
+    let packing = if form & COMPRESSED == 0 { Codec::None } else { Codec::Zstd };
+    let record = Record::from_contents(
+        sealed.offset,
+        sealed.timestamp,
+        packing.decompress(contents.into())?,
+    )?;
+    Ok(Some((record, Codec::from_id((form & !COMPRESSED).into())?)))
+}

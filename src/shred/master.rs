@@ -1,0 +1,117 @@
+//! Every object in the key store is wrapped by a master key:
+//!
+//! ```text
+//! "FLKS", u32 version, 12-byte nonce, AES-256-GCM-SIV of the contents, u32 CRC-32C of all that
+//! ```
+//!
+//! The object's name is the associated data. The CRC tells damage from a wrong master key.
+
+use std::path::PathBuf;
+
+use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use base64::Engine;
+use bytes::Bytes;
+
+use crate::error::{Error, IoContext, Result};
+use crate::format::{Malformed, crc32c, document};
+
+const MAGIC: &[u8] = b"FLKS";
+
+/// Never printed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key(pub [u8; 32]);
+
+fn cipher_failed(_: aws_lc_rs::error::Unspecified) -> Error {
+    Error::unavailable("the cryptography library failed")
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes).map(|()| bytes).map_err(cipher_failed)
+}
+
+impl Key {
+    pub fn generate() -> Result<Self> {
+        random().map(Self)
+    }
+
+    fn cipher(&self) -> Result<LessSafeKey> {
+        UnboundKey::new(&AES_256_GCM_SIV, &self.0).map(LessSafeKey::new).map_err(cipher_failed)
+    }
+
+    pub fn encrypt(
+        &self,
+        nonce: [u8; NONCE_LEN],
+        context: &[u8],
+        data: &mut Vec<u8>,
+    ) -> Result<()> {
+        let nonce = Nonce::assume_unique_for_key(nonce);
+        self.cipher()?
+            .seal_in_place_append_tag(nonce, Aad::from(context), data)
+            .map_err(cipher_failed)
+    }
+
+    /// `None` unless this key encrypted it, with the same nonce and context.
+    pub fn decrypt(&self, nonce: [u8; NONCE_LEN], context: &[u8], data: &[u8]) -> Option<Vec<u8>> {
+        let (nonce, mut data) = (Nonce::assume_unique_for_key(nonce), data.to_vec());
+        let len =
+            self.cipher().ok()?.open_in_place(nonce, Aad::from(context), &mut data).ok()?.len();
+        data.truncate(len);
+        Some(data)
+    }
+}
+
+/// The current master key, and then those that it is replacing.
+#[derive(Clone)]
+pub struct Masters(Vec<Key>);
+
+impl Masters {
+    pub fn read<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> Result<Self> {
+        let read = |path: &PathBuf| {
+            let text = std::fs::read(path).doing("read", path).map_err(Error::usage)?;
+            let bytes = base64::engine::general_purpose::STANDARD.decode(text.trim_ascii());
+            bytes.ok().and_then(|bytes| bytes.try_into().ok()).map(Key).ok_or_else(|| {
+                Error::usage(
+                    "a master key is 32 random bytes in base64, as from `openssl rand -base64 32`",
+                )
+                .at(path.display())
+            })
+        };
+        files.into_iter().map(read).collect::<Result<_>>().map(Self)
+    }
+
+    #[cfg(test)]
+    pub fn of(seeds: &[u8]) -> Self {
+        Self(seeds.iter().map(|&seed| Key([seed; 32])).collect())
+    }
+
+    /// `master` counts from 0, the current one.
+    pub(super) fn wrap(&self, master: usize, name: &str, mut contents: Vec<u8>) -> Result<Bytes> {
+        let nonce = random()?;
+        self.0[master].encrypt(nonce, name.as_bytes(), &mut contents)?;
+        let mut out = [MAGIC, &document::VERSION.to_be_bytes(), &nonce, &contents].concat();
+        out.extend(crc32c(&out).to_be_bytes());
+        Ok(out.into())
+    }
+
+    /// The contents, and which master key opened them.
+    pub(super) fn unwrap(&self, name: &str, bytes: &[u8]) -> Result<(Vec<u8>, usize)> {
+        let foreign = || Error::damaged("it is not part of a Frostline key store");
+        let (covered, crc) = bytes.split_last_chunk().ok_or_else(foreign)?;
+        let (version, rest) =
+            covered.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).ok_or_else(foreign)?;
+        if crc32c(covered) != u32::from_be_bytes(*crc) {
+            return Err(Error::damaged(Malformed::Checksum));
+        }
+        document::check_version(u32::from_be_bytes(*version))?;
+        let (nonce, wrapped) = rest.split_first_chunk().ok_or_else(foreign)?;
+        let opened = self
+            .0
+            .iter()
+            .zip(0..)
+            .find_map(|(key, nth)| Some((key.decrypt(*nonce, name.as_bytes(), wrapped)?, nth)));
+        opened.ok_or_else(|| {
+            Error::refused("no master key opens it; check shred.master_key_file and shred.previous_master_key_files")
+        })
+    }
+}

@@ -1,0 +1,167 @@
+//! Seals one segment's batches. New subjects' keys are stored once for the whole segment.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt};
+
+use super::envelope::{self, Packer};
+use super::keys::{Keys, PARALLEL_CALLS, Shards};
+use super::master::Key;
+use super::shard::{Entry, Naming, Shard, ShardId, SubjectId};
+use super::{Rule, WithoutSubject};
+use crate::archive::PartitionId;
+use crate::error::{Error, Result};
+use crate::format::{Batch, BatchHeader, Codec, MAX_BATCH_LEN, Malformed, Record};
+use crate::runtime::lock;
+
+const MAX_NEW_KEYS: usize = 500_000;
+/// After this many waits for the key store, the next loads all the rest.
+const PIECEMEAL_LOADS: usize = 8;
+
+pub enum Sealed {
+    Batch(Batch),
+    /// Call `load`, and offer the batch again.
+    WantsKeys,
+    Unusable(Malformed),
+}
+
+pub struct Sealer {
+    keys: Arc<Keys>,
+    naming: Arc<Naming>,
+    rule: Rule,
+    partition: PartitionId,
+    packer: Packer,
+    shards: Shards,
+    /// Shards that were read for this segment, so that a subject they lack is really new.
+    latest: BTreeSet<ShardId>,
+    wanted: BTreeSet<ShardId>,
+    loads: usize,
+    new: HashMap<SubjectId, Key>,
+}
+
+impl Sealer {
+    pub async fn new(keys: &Arc<Keys>, rule: Rule, partition: PartitionId) -> Result<Self> {
+        let (naming, packer) = (keys.prepared().await?, Packer::new()?);
+        let (shards, latest, wanted, new) = Default::default();
+        Ok(Self {
+            keys: keys.clone(),
+            naming,
+            rule,
+            partition,
+            packer,
+            shards,
+            latest,
+            wanted,
+            loads: 0,
+            new,
+        })
+    }
+
+    /// Whether the segment should end here.
+    pub fn is_full(&self) -> bool {
+        self.new.len() >= MAX_NEW_KEYS
+    }
+
+    pub fn seal(&mut self, batch: &Batch) -> Result<Sealed> {
+        if batch.header.has(BatchHeader::CONTROL) || batch.header.count == 0 {
+            // Only an empty batch's header is kept, in case bytes that were never parsed follow it.
+            let empty =
+                (batch.header.count == 0).then(|| batch.header.with_codec(Codec::None).seal(&[]));
+            return Ok(Sealed::Batch(empty.unwrap_or_else(|| batch.clone())));
+        }
+        let parsed = batch.records().and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        let (records, codec) = match parsed.and_then(|records| Ok((records, batch.header.codec()?)))
+        {
+            Ok(parsed) => parsed,
+            Err(cause) => return Ok(Sealed::Unusable(cause)),
+        };
+        let keys = records.iter().map(|record| self.key_of(record)).collect::<Result<Vec<_>>>()?;
+        if !self.wanted.is_empty() {
+            return Ok(Sealed::WantsKeys);
+        }
+        let sealed = records.iter().zip(keys).map(|(record, key)| match key {
+            Some(key) => self.packer.seal(&self.partition, record, codec, key),
+            None => Ok(envelope::blank(record)),
+        });
+        Ok(match batch.header.with_codec(Codec::None).fill(&sealed.collect::<Result<Vec<_>>>()?) {
+            Ok(sealed) if sealed.bytes.len() <= MAX_BATCH_LEN => Sealed::Batch(sealed),
+            Ok(_) => Sealed::Unusable(Malformed::invalid("it would be too large once sealed")),
+            Err(cause) => Sealed::Unusable(cause),
+        })
+    }
+
+    /// `None` if the record is left out, or if its shard has been added to `wanted`.
+    fn key_of(&mut self, record: &Record) -> Result<Option<(SubjectId, Key)>> {
+        let id = match (self.rule.by.subject(record), self.rule.without_subject) {
+            (None, WithoutSubject::Drop) => return Ok(None),
+            (None, WithoutSubject::Refuse) => {
+                return Err(Error::refused(format_args!(
+                    "the record at offset {} has no {}; set without_subject to \"seal\" or \"drop\" to go on",
+                    record.offset, self.rule.by
+                )));
+            }
+            (subject, _) => self.naming.subject(subject),
+        };
+        let stored =
+            self.shards.get(&id.shard()).and_then(|shard| shard.contents.entries(id).next());
+        let key = match (stored, self.new.get(&id)) {
+            (Some(Entry::Erased(_)), _) => return Ok(None),
+            (Some(Entry::Key(key)), _) | (None, Some(&key)) => key,
+            (None, None) if self.latest.contains(&id.shard()) => {
+                let key = *lock(&self.keys.provisional).entry(id).or_insert(Key::generate()?);
+                *self.new.entry(id).or_insert(key)
+            }
+            (None, None) => {
+                self.wanted.insert(id.shard());
+                return Ok(None);
+            }
+        };
+        Ok(Some((id, key)))
+    }
+
+    /// A cached shard is tried first, and read again if it lacks a subject.
+    pub async fn load(&mut self) -> Result<()> {
+        let (mut stale, mut absent): (BTreeSet<_>, BTreeSet<_>) = std::mem::take(&mut self.wanted)
+            .into_iter()
+            .partition(|id| self.shards.contains_key(id));
+        self.loads += 1;
+        if self.loads > PIECEMEAL_LOADS {
+            absent.extend(ShardId::all().filter(|id| !self.shards.contains_key(id)));
+        }
+        if self.loads > 2 * PIECEMEAL_LOADS {
+            stale.extend(ShardId::all().filter(|id| !self.latest.contains(id)));
+        }
+        self.shards.extend(self.keys.load(absent, false).await?);
+        self.shards.extend(self.keys.load(stale.clone(), true).await?);
+        self.latest.extend(stale);
+        Ok(())
+    }
+
+    /// Stores the new keys. This must succeed before a manifest lists the segment.
+    pub async fn finish(self) -> Result<()> {
+        let mut by_shard: BTreeMap<ShardId, Vec<_>> = BTreeMap::new();
+        self.new
+            .iter()
+            .for_each(|(&id, &key)| by_shard.entry(id.shard()).or_default().push((id, key)));
+        let (keys, shards) = (&self.keys, &self.shards);
+        let writes = by_shard.into_iter().map(|(id, new)| async move {
+            let add = |shard: &mut Shard| shard.add(&new);
+            keys.shards
+                .put(id, keys.update(&id.name(), shards.get(&id).cloned(), false, add).await?);
+            Ok(())
+        });
+        futures::stream::iter(writes.collect::<Vec<_>>())
+            .buffer_unordered(PARALLEL_CALLS)
+            .try_collect()
+            .await
+    }
+}
+
+impl Drop for Sealer {
+    fn drop(&mut self) {
+        let provisional = &mut lock(&self.keys.provisional);
+        provisional.retain(|id, _| !self.new.contains_key(id));
+        provisional.shrink_to_fit();
+    }
+}

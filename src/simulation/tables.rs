@@ -1,0 +1,32 @@
+//! The promise that compaction makes: an archive builds the same table as the log that it came from.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use crate::format::{Batch, BatchHeader, Offset, Outcome};
+use crate::replay::{History, Isolation};
+use crate::testing::consumer;
+
+pub type Table = BTreeMap<Bytes, Bytes>;
+
+pub fn of_log(log: &[Batch], offsets: Range<Offset>) -> Table {
+    let commits = |nth: usize| {
+        let mut own = log[nth..]
+            .iter()
+            .filter(|later| later.header.producer_id == log[nth].header.producer_id);
+        !log[nth].header.awaits_marker()
+            || own.find_map(|later| later.marker().unwrap()) == Some(Outcome::Commit)
+    };
+    let shown =
+        (0..log.len()).filter(|&nth| !log[nth].header.has(BatchHeader::CONTROL) && commits(nth));
+    let records = shown.flat_map(|nth| log[nth].records().unwrap()).map(Result::unwrap);
+    consumer::table(records.filter(|record| offsets.contains(&record.offset)))
+}
+
+pub async fn of_archive(history: &History) -> Table {
+    consumer::table(
+        consumer::records(history, history.manifest.start_offset.0, Isolation::ReadCommitted).await,
+    )
+}
