@@ -1,0 +1,80 @@
+//! Runs the `frostline` binary with its defaults, and reads its metrics.
+
+use std::path::Path;
+
+use tempfile::TempDir;
+
+use crate::consumer::replay;
+use crate::data::{Data, TOPIC, scratch};
+use crate::measure::{Sample, Watched};
+use crate::support::frostline::{Frostline, Service};
+use crate::support::process::free_ports;
+
+pub const NAME: &str = "frostline";
+pub const REQUESTS: &str = "frostline_store_requests_total";
+pub const GETS: &str = "frostline_store_requests_total{operation=\"get";
+pub const READ_BYTES: &str = "frostline_store_read_bytes_total";
+pub const IMPORT: &str = "offload --once --tail --assume-committed";
+
+/// Paths go in the config, because arguments are split at spaces.
+pub fn quoted(path: &Path) -> toml::Value {
+    path.display().to_string().into()
+}
+
+pub fn offload_config(log_dir: &Path) -> String {
+    format!("[offload]\nlog_dirs = [{}]\n", quoted(log_dir))
+}
+
+pub fn import(frostline: &Frostline, log_dir: &Path) {
+    frostline.spawn(IMPORT, &offload_config(log_dir)).finish();
+}
+
+/// A new process with an empty data directory, and so an empty cache.
+pub struct Server {
+    service: Service,
+    pub watched: Watched,
+    pub port: u16,
+    _data_dir: TempDir,
+}
+
+impl Server {
+    pub fn serve(frostline: &Frostline, config: &str) -> Self {
+        Self::listener(frostline, "serve", config)
+    }
+
+    pub fn embedded(frostline: &Frostline) -> Self {
+        Self::listener(frostline, "run", "")
+    }
+
+    /// `--tail` spares the wait for `max_lag`.
+    pub fn sidecar(frostline: &Frostline, log_dir: &Path, topic: &str) -> Self {
+        let (arguments, port) = (format!("offload --tail --topic {topic}"), free_ports(1) + 1);
+        Self::start(frostline, &arguments, &offload_config(log_dir), port, "offloading")
+    }
+
+    fn listener(frostline: &Frostline, command: &str, config: &str) -> Self {
+        // Metrics, the listener, and the proxy's ports for brokers 0 and 1.
+        let port = free_ports(4) + 1;
+        let arguments = format!("{command} --listen 127.0.0.1:{port}");
+        Self::start(frostline, &arguments, config, port, "listening")
+    }
+
+    fn start(frostline: &Frostline, arguments: &str, config: &str, port: u16, ready: &str) -> Self {
+        let data_dir = scratch();
+        let arguments = format!("{arguments} --admin 127.0.0.1:{}", port - 1);
+        let config = format!("data_dir = {}\n{config}", quoted(data_dir.path()));
+        let (mut process, watched) = Watched::start(NAME, || frostline.spawn(&arguments, &config));
+        process.wait_for_log(ready);
+        Self { service: Service { process, port }, watched, port, _data_dir: data_dir }
+    }
+
+    pub fn metric(&self, name: &str) -> f64 {
+        // An empty sum is minus zero.
+        self.service.metric(name) + 0.0
+    }
+
+    /// `others` are the processes behind it.
+    pub fn replay(&self, data: &Data, others: &[Watched]) -> Sample {
+        Sample::of(&[&[self.watched], others].concat(), || replay(self.port, TOPIC, data))
+    }
+}
