@@ -1,0 +1,33 @@
+//! The comparisons. Each prints its method and figures, and returns its targets.
+
+mod cached;
+mod cold;
+mod compaction;
+mod distant;
+mod idle;
+mod impact;
+mod offload;
+mod produce;
+mod proxy;
+mod scale;
+mod shredding;
+mod tiered;
+
+use crate::report::Target;
+
+type Run = fn() -> Vec<Target>;
+
+pub const PARTS: &[(&str, Run)] = &[
+    ("offload", offload::run),
+    ("cold", cold::run),
+    ("distant", distant::run),
+    ("tiered", tiered::run),
+    ("cached", cached::run),
+    ("proxy", proxy::run),
+    ("produce", produce::run),
+    ("idle", idle::run),
+    ("impact", impact::run),
+    ("scale", scale::run),
+    ("compaction", compaction::run),
+    ("shredding", shredding::run),
+];
