@@ -3,10 +3,11 @@
 use crate::consumer::replay;
 use crate::data::{Data, TOPIC};
 use crate::kafka::Kafka;
-use crate::measure::{Sample, Watched, alternate};
+use crate::measure::{Round, Sample, Watched, alternate};
 use crate::producer::load;
 use crate::product::Server;
 use crate::report::{self, Bound, Target, speedup};
+use crate::settings::size;
 use crate::support::frostline::Frostline;
 use crate::topics;
 
@@ -22,28 +23,34 @@ pub fn run() -> Vec<Target> {
     println!(
         "Each run fills a new topic with `acks=all` and 5 requests in flight on each connection, \
          and is read back afterwards. Kafka has `flush.messages=1`, so both sync before they \
-         answer. Both have segments of 1 GiB.\n"
+         answer. Both have segments of 1 GiB. The warm-up is an eighth of the size.\n"
     );
-    let (data, mut kafka) = (Data::standard(), Kafka::start(""));
-    let fill = |port: u16, watched: Watched, topic: &str, configs: &[(&str, &str)]| {
-        topics::create(port, topic, data.partitions, configs);
-        let sample = Sample::of(&[watched], || load(port, topic, &data));
-        replay(port, topic, &data);
-        sample
-    };
+    let (small, full, mut kafka) = (Data::new(4, size() / 8), Data::standard(), Kafka::start(""));
+    // Without syncs, the JIT compiler gets its many requests far sooner.
+    topics::create(kafka.port, "warm", full.partitions, &[]);
+    load(kafka.port, "warm", &full);
+    kafka.delete("warm");
     let mut names = (0..).map(|nth| format!("{TOPIC}{nth}"));
-    let [ours, theirs] = alternate([Log::Embedded, Log::Kafka], |log, _| match log {
-        Log::Embedded => {
-            let frostline = Frostline::on_disk();
-            let server = Server::embedded(&frostline);
-            fill(server.port, server.watched, TOPIC, &[SEGMENT])
-        }
-        Log::Kafka => {
-            let topic = names.next().expect("a name");
-            let sample =
-                fill(kafka.port, kafka.watched, &topic, &[SEGMENT, ("flush.messages", "1")]);
-            kafka.delete(&topic);
+    let [ours, theirs] = alternate([Log::Embedded, Log::Kafka], |log, round| {
+        let data = if round == Round::WarmUp { &small } else { &full };
+        let topic = names.next().expect("a name");
+        let fill = |port: u16, watched: Watched, configs: &[(&str, &str)]| {
+            topics::create(port, &topic, data.partitions, configs);
+            let sample = Sample::of(&[watched], || load(port, &topic, data));
+            replay(port, &topic, data);
             sample
+        };
+        match log {
+            Log::Embedded => {
+                let frostline = Frostline::on_disk();
+                let server = Server::embedded(&frostline);
+                fill(server.port, server.watched, &[SEGMENT])
+            }
+            Log::Kafka => {
+                let sample = fill(kafka.port, kafka.watched, &[SEGMENT, ("flush.messages", "1")]);
+                kafka.delete(&topic);
+                sample
+            }
         }
     });
     report::contestants(&[("`frostline run`", &ours), ("Kafka", &theirs)]);
