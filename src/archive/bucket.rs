@@ -2,22 +2,21 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::chunks::Downloads;
 use super::store::{Condition, Store, Version};
-use super::{Entry, Loads, Partition, PartitionId, SegmentIndex};
+use super::{ChunkCache, Entry, Loads, Partition, PartitionId, SegmentIndex};
 use crate::error::{Error, ErrorKind, IfPresent, Result};
 use crate::format::document;
-use crate::runtime::{Ambient, Budget};
+use crate::runtime::Ambient;
 
 pub(super) const MARKER: &str = "frostline.json";
 /// Far above any manifest, page or index that Frostline writes.
 pub(super) const MAX_METADATA_LEN: u64 = 64 << 20;
 
 const METADATA_CACHE_BYTES: u64 = 32 << 20;
-const DOWNLOAD_BYTES: u64 = 64 << 20;
 
 #[derive(Clone)]
 pub struct Archive {
@@ -31,17 +30,19 @@ pub struct Archive {
 pub(super) struct Caches {
     pub pages: Loads<String, Arc<Vec<Entry>>>,
     pub indexes: Loads<String, Arc<SegmentIndex>>,
-    pub chunks: Loads<(String, usize), Bytes>,
-    pub downloads: Budget,
+    pub chunks: Downloads,
 }
 
 impl Archive {
     pub fn new(store: Store, ambient: Ambient, cache_bytes: u64) -> Self {
+        Self::with_cache(store, ambient, ChunkCache::in_memory(cache_bytes))
+    }
+
+    pub fn with_cache(store: Store, ambient: Ambient, cache: ChunkCache) -> Self {
         let caches = Caches {
             pages: Loads::new(METADATA_CACHE_BYTES, |page| page.len() * 2 * size_of::<Entry>()),
             indexes: Loads::new(METADATA_CACHE_BYTES, |index| index.memory()),
-            chunks: Loads::new(cache_bytes, Bytes::len),
-            downloads: Budget::new(DOWNLOAD_BYTES),
+            chunks: Downloads::new(cache),
         };
         Self { store, ambient, caches: Arc::new(caches), page_len: 256 }
     }
@@ -49,6 +50,11 @@ impl Archive {
     #[cfg(test)]
     pub fn with_page_len(self, page_len: usize) -> Self {
         Self { page_len, ..self }
+    }
+
+    /// How much all readers together can have read ahead, and still find it in the cache.
+    pub fn room_ahead(&self) -> u64 {
+        self.caches.chunks.room() / 2
     }
 
     pub fn partition(&self, id: PartitionId) -> Partition {

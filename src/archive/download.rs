@@ -7,12 +7,12 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
 use super::partition::missing;
-use super::{Freshness, Partition, Segment, SegmentIndex};
+use super::{Partition, Segment, SegmentIndex};
 use crate::error::{Error, IfPresent, Result};
 use crate::format::{Batch, Offset, batches, crc32c};
 
 /// What one request asks for, unless a single batch is larger.
-const REQUEST_LEN: u64 = 8 << 20;
+pub const REQUEST_LEN: u64 = 8 << 20;
 
 impl SegmentIndex {
     /// Splits `chunks` into the runs that one request each covers.
@@ -39,7 +39,7 @@ impl Partition {
         segment: &Segment,
         index: &SegmentIndex,
         run: Range<usize>,
-        mut deliver: impl FnMut(usize, Result<Bytes>) + Send,
+        mut deliver: impl FnMut(Result<Bytes>) + Send,
     ) -> Result<()> {
         let key = self.key(&segment.name, "log");
         let damage = |at: usize| {
@@ -58,10 +58,7 @@ impl Partition {
                 partial.extend_from_slice(&piece.split_to(wanted.min(piece.len())));
                 if partial.len() == len {
                     let bytes = std::mem::take(&mut partial).freeze();
-                    deliver(
-                        at,
-                        if crc32c(&bytes) == chunk.crc { Ok(bytes) } else { Err(damage(at)) },
-                    );
+                    deliver(if crc32c(&bytes) == chunk.crc { Ok(bytes) } else { Err(damage(at)) });
                     at += 1;
                 }
             }
@@ -80,8 +77,7 @@ impl Partition {
         run: Range<usize>,
     ) -> Vec<Result<Bytes>> {
         let mut chunks = Vec::new();
-        let outcome =
-            self.download(segment, index, run.clone(), |_, chunk| chunks.push(chunk)).await;
+        let outcome = self.download(segment, index, run.clone(), |chunk| chunks.push(chunk)).await;
         if let Err(error) = outcome {
             chunks.resize(run.len(), Err(error));
         }
@@ -124,26 +120,5 @@ impl Partition {
     pub fn unreadable(&self, segment: &Segment, cause: crate::format::Malformed) -> Error {
         let place = self.archive.store.url_of(&self.key(&segment.name, "log"));
         Error::damaged(format_args!("a batch is unreadable: {cause}")).at(place)
-    }
-
-    /// The verified bytes of one of the chunks in `index`.
-    pub async fn chunk(
-        &self,
-        segment: &Segment,
-        index: &std::sync::Arc<SegmentIndex>,
-        at: usize,
-    ) -> Result<Bytes> {
-        let load = || {
-            let (partition, segment, index) = (self.clone(), segment.clone(), index.clone());
-            async move {
-                let _lease = partition.archive.caches.downloads.lease(index.chunks[at].len).await;
-                partition.download_all(&segment, &index, at..at + 1).await.remove(0)
-            }
-        };
-        self.archive
-            .caches
-            .chunks
-            .get((self.key(&segment.name, "log"), at), Freshness::IMMUTABLE, load)
-            .await
     }
 }

@@ -1,7 +1,9 @@
 //! The bucket: its layout, manifests, commits and verified reads.
 
 mod bucket;
+mod cache;
 mod change;
+mod chunks;
 mod cleaning;
 mod download;
 mod draft;
@@ -9,6 +11,7 @@ mod loads;
 mod manifest;
 mod partition;
 mod segment_index;
+mod slru;
 pub mod store;
 mod topic;
 mod tree;
@@ -16,8 +19,11 @@ mod uploads;
 mod writer;
 
 pub use bucket::Archive;
+pub use cache::{Cached, ChunkCache};
 pub use change::{Change, Mirror, Replacement, Rewrite};
+pub use chunks::Opened;
 pub use cleaning::{Cleaned, Cleaning};
+pub use download::REQUEST_LEN;
 pub use loads::{Freshness, Loads};
 pub use manifest::{Entry, Manifest, ObjectName, Segment};
 pub use partition::{Partition, PartitionId, Snapshot};

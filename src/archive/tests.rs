@@ -153,8 +153,8 @@ async fn a_hundred_thousand_segments_keep_commits_small_and_seeks_short() {
             false => Offset(base(real)),
         };
         assert_eq!(
-            history.fetch(offset, ReadUncommitted, 1).await.unwrap().records,
-            std::slice::from_ref(&batch.bytes)
+            history.fetch(offset, ReadUncommitted, 1).await.unwrap().batches().unwrap(),
+            std::slice::from_ref(&batch)
         );
         let gets = shelf.bucket.take_calls().len();
         println!("largest commit: {largest} bytes; cold seek: {gets} GETs");
@@ -249,7 +249,7 @@ proptest! {
             let history = shelf.history().await;
             for offset in 0..history.manifest.next_offset.0 {
                 let fetched = history.fetch(Offset(offset), ReadUncommitted, 1).await.unwrap();
-                assert!(fetched.records == [batches[(offset as usize).div_ceil(2)].bytes.clone()], "at {offset}");
+                assert!(fetched.batches().unwrap() == [batches[(offset as usize).div_ceil(2)].clone()], "at {offset}");
             }
         });
     }

@@ -8,14 +8,14 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use kafka_protocol::ResponseError;
-use metrics::counter;
+use metrics::{counter, histogram};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::archive::{Freshness, PartitionId};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::Offset;
-use crate::replay::{Catalog, Fetched, History, Isolation, Limit, Located};
+use crate::replay::{Catalog, Fetched, History, Isolation, Limit, Located, ReadAhead, Streams};
 use crate::runtime::{Budget, Lease, Throttle, lock};
 
 /// As a broker's `fetch.max.bytes`.
@@ -39,11 +39,13 @@ pub struct ReadSettings {
     pub on_gap: OnGap,
     /// Bytes a second for each user, or for each client id at each address.
     pub quota: Option<u64>,
+    pub read_ahead: u64,
 }
 
 pub struct Archived {
     pub catalog: Catalog,
     settings: ReadSettings,
+    ahead: ReadAhead,
     pub(super) memory: Budget,
     /// The part of `memory` that may wait for the store. The rest is kept for live fetches.
     cold_share: Budget,
@@ -56,6 +58,7 @@ pub struct Reader {
     /// Which partition goes first. Only that one may exceed its limit, so they take turns.
     turn: usize,
     quota: Option<Arc<Throttle>>,
+    streams: Streams,
 }
 
 pub struct Ask {
@@ -104,14 +107,21 @@ pub fn failure(error: &Error) -> ResponseError {
 
 impl Reader {
     pub fn new(address: IpAddr) -> Self {
-        Self { address, turn: 0, quota: None }
+        Self { address, turn: 0, quota: None, streams: Streams::default() }
     }
 }
 
 impl Archived {
     pub fn new(catalog: Catalog, settings: ReadSettings, memory: Budget) -> Self {
         let quotas = moka::sync::Cache::builder().max_capacity(100_000).build();
-        Self { catalog, settings, cold_share: memory.part(memory.bytes() / 4 * 3), memory, quotas }
+        Self {
+            catalog,
+            ahead: ReadAhead::new(settings.read_ahead),
+            settings,
+            cold_share: memory.part(memory.bytes() / 4 * 3),
+            memory,
+            quotas,
+        }
     }
 
     pub async fn history(
@@ -153,6 +163,7 @@ impl Archived {
         let read =
             async |at: usize| (at, self.read_one(&asks[at], round.isolation, &allowance).await);
         let order = (0..asks.len()).map(|nth| (nth + reader.turn) % asks.len());
+        let started = Instant::now();
         let mut reads: FuturesUnordered<_> = order.map(&read).collect();
         while let Ok(Some((at, result))) = timeout_at(deadline, reads.next()).await {
             outcomes[at] = match result {
@@ -166,7 +177,17 @@ impl Archived {
                 }
                 Err(error) => Outcome::Failed(failure(&error)),
             };
-            if outcomes[at].len() > 0 {
+            if let Outcome::Fetched(fetched) = &outcomes[at]
+                && fetched.len() > 0
+            {
+                let Ask { history, offset, .. } = &asks[at];
+                self.ahead.follow(
+                    &mut reader.streams,
+                    history,
+                    *offset..fetched.next_offset,
+                    fetched.len(),
+                );
+                histogram!("frostline_fetch_seconds").record(started.elapsed());
                 deadline = deadline.min(Instant::now() + LINGER);
             }
         }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures::future::join_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
@@ -19,6 +18,7 @@ use crate::archive::Freshness;
 use crate::embedded::LocalPartition;
 use crate::error::Result;
 use crate::format::{LeaderEpoch, Offset, TopicId};
+use crate::log::Piece;
 use crate::replay::{Isolation, Limit};
 use crate::runtime::Lease;
 use crate::wire::{Reply, Request};
@@ -38,7 +38,7 @@ pub fn wait_of(fetch: &FetchRequest) -> (Instant, Instant) {
 }
 
 /// Writes an outcome into a partition's answer, and returns its records.
-pub fn fill(answer: &mut PartitionData, outcome: Outcome, isolation: Isolation) -> Vec<Bytes> {
+pub fn fill(answer: &mut PartitionData, outcome: Outcome, isolation: Isolation) -> Vec<Piece> {
     answer.error_code = 0;
     answer.aborted_transactions = None;
     match outcome {
@@ -70,7 +70,7 @@ enum Source {
 /// One partition's place in the reply.
 struct Slot {
     answer: PartitionData,
-    records: Vec<Bytes>,
+    records: Vec<Piece>,
     /// Whether waiting could add nothing: it failed, or it has records and more are ready.
     complete: bool,
 }
@@ -91,7 +91,7 @@ impl Slot {
 }
 
 fn bytes_in(slots: &[Slot]) -> u64 {
-    slots.iter().flat_map(|slot| &slot.records).map(|run| run.len() as u64).sum()
+    slots.iter().flat_map(|slot| &slot.records).map(Piece::len).sum()
 }
 
 impl Session<'_> {

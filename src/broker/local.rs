@@ -9,6 +9,7 @@ use crate::archive::PartitionId;
 use crate::embedded::LocalPartition;
 use crate::error::{ErrorKind, Result};
 use crate::format::{LeaderEpoch, Offset, Record, Timestamp};
+use crate::log::Cut;
 use crate::replay::{Fetched, Found, History, Isolation, Limit};
 use crate::runtime::blocking;
 
@@ -28,24 +29,19 @@ impl LocalPartition {
     pub(super) fn read(&self, offset: Offset, isolation: Isolation, limit: Limit) -> Outcome {
         let offsets = offset..self.end(isolation);
         let read = || {
-            let batches = self.log.batches(offsets.clone(), limit.bytes, limit.at_least_one)?;
-            let Some(next_offset) = batches.last().map(|last| last.header.next_offset()) else {
-                let hole = !offsets.is_empty() && self.log.is_hole(offsets.clone())?;
-                return Ok(if hole {
-                    Fetched::skipping(offsets.clone())
-                } else {
-                    Fetched::default()
-                });
-            };
-            let records = vec![
-                batches.iter().map(|batch| &batch.bytes[..]).collect::<Vec<_>>().concat().into(),
-            ];
-            Ok::<_, crate::error::Error>(Fetched {
-                records,
-                next_offset,
-                aborted: self.log.aborted(offset..next_offset),
-                withheld: 0,
-            })
+            Ok::<_, crate::error::Error>(
+                match self.log.cut(&offsets, limit.bytes, limit.at_least_one)? {
+                    Some(Cut { piece, next_offset, .. }) if piece.len() > 0 => Fetched {
+                        records: vec![piece],
+                        next_offset,
+                        aborted: self.log.aborted(offset..next_offset),
+                        withheld: 0,
+                    },
+                    Some(cut) if cut.next_offset < offsets.end => Fetched::default(),
+                    // Compaction has left no batch there.
+                    _ => Fetched::skipping(offsets.clone()),
+                },
+            )
         };
         match blocking(read) {
             Ok(fetched) => Outcome::Fetched(fetched),

@@ -1,11 +1,14 @@
 //! Produce. `acks=all` waits until the records are on disk, and the others start that at once.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::{PartitionProduceResponse, TopicProduceResponse};
 use kafka_protocol::messages::{InitProducerIdResponse, ProduceRequest, ProduceResponse};
+
+use tokio::task::JoinHandle;
 
 use super::Session;
 use super::topics::{Denial, verdict};
@@ -13,7 +16,7 @@ use crate::embedded::LocalPartition;
 use crate::error::{Error, Result};
 use crate::format::{BatchHeader, Malformed, batches};
 use crate::log::Refusal;
-use crate::runtime::blocking;
+use crate::runtime::{blocking, lock};
 use crate::wire::{Reply, Request};
 
 const READ_ONLY: &str =
@@ -50,14 +53,16 @@ impl Session<'_> {
         });
         let flushes: Vec<_> = appended
             .into_iter()
-            .map(|result| result.map(|(local, header)| (self.flush(local), header)))
+            .map(|result| {
+                result.map(|(local, header)| (self.flush(local, produce.acks == -1), header))
+            })
             .collect();
         let (mut results, mut topics) = (flushes.into_iter(), Vec::new());
         for topic in &produce.topic_data {
             let mut answers = Vec::new();
             for (asked, result) in topic.partition_data.iter().zip(&mut results) {
                 let stored = match result {
-                    Ok((flush, header)) if produce.acks == -1 => {
+                    Ok((Some(flush), header)) => {
                         flush.await.map_err(Error::unavailable)?.map(|()| header)
                     }
                     other => other.map(|(_, header)| header),
@@ -114,13 +119,23 @@ impl Session<'_> {
         Ok((local, header))
     }
 
-    /// Goes on whether or not anyone waits for it.
-    fn flush(&self, local: Arc<LocalPartition>) -> tokio::task::JoinHandle<Result<(), Denial>> {
+    /// Starts a sync, and returns it if it is `awaited`.
+    fn flush(
+        &self,
+        local: Arc<LocalPartition>,
+        awaited: bool,
+    ) -> Option<JoinHandle<Result<(), Denial>>> {
+        if !awaited && local.background_sync.0.swap(true, SeqCst) {
+            return None;
+        }
         let embedded = self.broker.embedded.clone();
-        tokio::task::spawn_blocking(move || {
+        let sync = tokio::task::spawn_blocking(move || {
+            let (in_line, running) = &local.background_sync;
+            let _turn = (!awaited).then(|| lock(running)).inspect(|_| in_line.store(false, SeqCst));
             local.log.flush()?;
             embedded.inspect(|embedded| embedded.flushed.notify_waiters());
             Ok(())
-        })
+        });
+        awaited.then_some(sync)
     }
 }

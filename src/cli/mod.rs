@@ -35,8 +35,8 @@ use crate::runtime::{Ambient, blocking};
 use crate::shred::Keys;
 use crate::wire::{Address, bind};
 
-/// Enough for commands that read each chunk once.
-const SMALL_CACHE: u64 = 16 << 20;
+/// Enough for commands that read each chunk once, and a few requests ahead.
+const SMALL_CACHE: u64 = 128 << 20;
 
 /// Years of Kafka history in object storage, with no broker plugin
 #[derive(Parser)]

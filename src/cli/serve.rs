@@ -6,7 +6,8 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use super::{become_service, open_archive, open_keys};
+use super::{become_service, open_keys, open_store};
+use crate::archive::{Archive, ChunkCache};
 use crate::broker::{Archived, Broker};
 use crate::config::Config;
 use crate::embedded::Embedded;
@@ -57,7 +58,14 @@ pub async fn listen(
     if config.serve.tls.is_none() && !address.ip().is_loopback() {
         tracing::warn!("without [serve.tls], records and passwords cross the network in clear");
     }
-    let archive = open_archive(config, config.cache_size())?;
+    let store = open_store(config.store()?, &config.storage()?)?;
+    let cache = match config.data_dir {
+        Some(_) => {
+            blocking(|| ChunkCache::on_disk(&config.data_dir().join("cache"), config.cache_size()))?
+        }
+        None => ChunkCache::in_memory(config.cache_size()),
+    };
+    let archive = Archive::with_cache(store, Ambient::system(), cache);
     if embedded.is_none() {
         match archive.exists().await {
             Ok(true) => {}

@@ -63,6 +63,7 @@ pub struct Serve {
     pub listen: Option<Address>,
     pub advertise: Option<Address>,
     pub cache_size: Option<Size>,
+    pub read_ahead: Option<Size>,
     pub refresh_interval: Option<Span>,
     pub on_gap: OnGap,
     pub upstream: Vec<Address>,

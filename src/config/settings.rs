@@ -141,7 +141,7 @@ impl Config {
     }
 
     pub fn cache_size(&self) -> u64 {
-        bytes(self.serve.cache_size, 256 << 20)
+        bytes(self.serve.cache_size, if self.data_dir.is_some() { 2 << 30 } else { 256 << 20 })
     }
 
     pub fn refresh_interval(&self) -> Duration {
@@ -151,7 +151,11 @@ impl Config {
     pub fn reads(&self) -> Result<ReadSettings> {
         let quota = self.serve.archive_read_quota.map(|size| size.0);
         require(quota != Some(0), "serve.archive_read_quota must be above zero, or left out")?;
-        Ok(ReadSettings { on_gap: self.serve.on_gap, quota })
+        Ok(ReadSettings {
+            on_gap: self.serve.on_gap,
+            quota,
+            read_ahead: bytes(self.serve.read_ahead, 192 << 20),
+        })
     }
 
     pub fn limits(&self) -> Result<Limits> {

@@ -6,6 +6,7 @@ mod tiering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
@@ -56,6 +57,8 @@ pub struct LocalPartition {
     pub epochs: EpochHistory,
     /// The log's end when it was opened.
     opened_at: Offset,
+    /// For syncs that nobody waits for: one runs, and one more may stand in line.
+    pub background_sync: (AtomicBool, Mutex<()>),
 }
 
 pub struct Embedded {
@@ -273,5 +276,11 @@ fn open_partition(
     let path = log_dir.join(id.to_string());
     let epochs = PartitionDir::at(&path).identity()?.epochs;
     let log = Log::open_at(&path, config, epochs.latest().unwrap_or_default(), durable)?;
-    Ok(Arc::new(LocalPartition { id, epochs, opened_at: log.offsets().end, log }))
+    Ok(Arc::new(LocalPartition {
+        id,
+        epochs,
+        opened_at: log.offsets().end,
+        log,
+        background_sync: Default::default(),
+    }))
 }

@@ -44,6 +44,12 @@ impl SparseIndexes {
         self.positions[..after].last().map_or(Position(0), |&(_, position)| position)
     }
 
+    /// A batch boundary at or before `position`.
+    pub fn boundary_by(&self, position: Position) -> Position {
+        let after = self.positions.partition_point(|&(_, known)| known <= position);
+        self.positions[..after].last().map_or(Position(0), |&(_, known)| known)
+    }
+
     /// An offset at or before the first record of `time` or later.
     pub fn offset_of(&self, time: Timestamp) -> Offset {
         let after = self.times.partition_point(|&(largest, _)| largest < time);

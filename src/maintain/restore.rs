@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 use crate::archive::PartitionId;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::{
-    Batch, BatchHeader, LeaderEpoch, Offset, Outcome, ProducerId, Timestamp, TopicId, batches,
-    document, marker_batch,
+    Batch, BatchHeader, LeaderEpoch, Offset, Outcome, ProducerId, Timestamp, TopicId, document,
+    marker_batch,
 };
 use crate::log::{Disk, OsDisk, PartitionWriter, Written, sync_dir, write_durably};
-use crate::replay::{History, Isolation};
+use crate::replay::{History, Isolation, ReadAhead, Streams};
 use crate::runtime::blocking;
 
 const READ_BYTES: u64 = 16 << 20;
@@ -175,7 +175,8 @@ impl Restore {
         advance: impl Fn(u64, u64),
     ) -> Result<()> {
         let Range { start, end } = progress.restored.offsets;
-        let mut offset = progress.copied_to;
+        let (mut offset, ahead, mut streams) =
+            (progress.copied_to, ReadAhead::new(u64::MAX), Streams::default());
         while offset < end {
             if offset < history.manifest.start_offset {
                 let error = Error::refused(
@@ -196,10 +197,9 @@ impl Restore {
                 )
                 .at(work.display()));
             }
-            let all = fetched.records.iter().flat_map(|run| batches(run.clone()));
+            ahead.follow(&mut streams, history, offset..fetched.next_offset, fetched.len());
             blocking(|| {
-                for batch in all {
-                    let batch = batch.map_err(Error::damaged)?;
+                for batch in fetched.batches()? {
                     if batch.header.base_offset >= end || is_filler(&batch) {
                         continue;
                     }
@@ -237,7 +237,7 @@ async fn closing_marker(
 ) -> Result<(BatchHeader, Outcome)> {
     let fetched =
         history.fetch(first.max(history.manifest.start_offset), Isolation::Restore, 1).await?;
-    let batch = fetched.records.first().and_then(|run| batches(run.clone()).next()?.ok());
+    let batch = fetched.batches()?.into_iter().next();
     let header = batch.map(|batch| batch.header).filter(|header| header.producer_id == producer);
     let header = header
         .ok_or_else(|| Error::refused("the archive changed during the restore; start it again"))?;

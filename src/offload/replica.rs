@@ -14,8 +14,11 @@ use crate::archive::{Manifest, PartitionId};
 use crate::error::{Error, ErrorKind, IfPresent, IoContext, Result};
 use crate::format::names::Stage;
 use crate::format::{BatchHeader, Offset, Position, Timestamp, TopicId};
-use crate::log::{BatchReader, Identity, LogDir, PartitionDir, ReadAt, SegmentFile, Step};
+use crate::log::{BatchReader, Identity, LogDir, PartitionDir, ReadAt, SegmentFile, Stat, Step};
 use crate::runtime::lock;
+
+/// Above the coarsest clock that a filesystem dates a directory by.
+const TIME_GRAIN: std::time::Duration = std::time::Duration::from_secs(3);
 
 /// A replica's share of the sidecar's gauges.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,6 +41,8 @@ struct State {
     /// False while the last look needs repeating.
     complete: bool,
     standing: Standing,
+    /// The directory before the last look, if any later change must show in its time.
+    dir_stat: Option<Stat>,
 }
 
 pub struct Replica {
@@ -71,6 +76,7 @@ impl Replica {
             checkpointed: None,
             complete: false,
             standing: Standing::default(),
+            dir_stat: None,
         };
         let (dir, view) = (log_dir.partition(&id.topic, id.index), watch::Sender::default());
         Ok(Self { id, created_at, log_dir, context, dir, state: Mutex::new(state), view })
@@ -102,6 +108,19 @@ impl Replica {
         state.checkpointed != checkpointed || !state.trust.settled
     }
 
+    /// Whether a look would find nothing new. A broker changes the directory to add, remove or
+    /// replace a file, and what it appends matters only once the checkpoint moves.
+    pub fn is_quiet(&self) -> bool {
+        let (view, seen) = (self.view(), self.state().dir_stat);
+        view.settled
+            && view.live
+            && !self.context.settings.assume_committed
+            && !self.is_incomplete()
+            && seen.is_some_and(|seen| self.context.disk.stat(&self.dir.path).ok() == Some(seen))
+            && self.log_dir.is_compacted(&(self.id.topic.clone(), self.id.index)).ok()
+                == Some(view.compacted)
+    }
+
     /// Notes what the archive holds, which releases the pins that it covers.
     pub fn learn(&self, manifest: &Arc<Manifest>) -> Result<()> {
         let mut state = self.state();
@@ -119,6 +138,13 @@ impl Replica {
         let (settings, state) = (&self.context.settings, &mut *self.state());
         let partition = (self.id.topic.clone(), self.id.index);
         state.complete = false;
+        let now = self.context.archive.ambient.now();
+        state.dir_stat = self
+            .context
+            .disk
+            .stat(&self.dir.path)
+            .ok()
+            .filter(|dir| now.since(dir.modified) > TIME_GRAIN);
         // The watermark is read before the bytes, so all that it covers is in the files.
         let was_running = self.log_dir.broker_is_running()?;
         let before = self.log_dir.watermarks()?;

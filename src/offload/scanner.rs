@@ -145,7 +145,11 @@ impl Scanner {
                 break;
             }
             let pause = timeout(self.context.settings.poll_interval, self.watch.wake.notified());
-            stop.run_until_cancelled(pause).await;
+            tokio::select! {
+                biased;
+                _ = stop.run_until_cancelled(pause) => {}
+                Some(ended) = workers.join_next(), if once => self.retire(&ended.map_err(Error::unavailable)?),
+            }
         }
         workers.join_all().await;
         Ok(())
@@ -172,7 +176,18 @@ impl Scanner {
         let running = self.log_dir.broker_is_running()?;
         let started_or_stopped = std::mem::replace(&mut self.broker_running, running) != running;
         if hints.everything || started_or_stopped || now >= self.rescan_at {
-            due.extend(self.log_dir.partitions()?.into_iter().chain(self.replicas.keys().cloned()));
+            let quiet = |name: &Name| {
+                self.replicas
+                    .get(name)
+                    .is_some_and(|all| all.iter().all(|replica| replica.is_quiet()))
+            };
+            let all: BTreeSet<_> = self
+                .log_dir
+                .partitions()?
+                .into_iter()
+                .chain(self.replicas.keys().cloned())
+                .collect();
+            due.extend(all.into_iter().filter(|name| started_or_stopped || !quiet(name)));
             self.rescan_at = now + self.context.settings.rescan_interval;
         }
         let watermarks = self.log_dir.watermarks()?;

@@ -84,7 +84,7 @@ impl Worker {
 
     pub async fn run(mut self, stop: CancellationToken) {
         if stop.run_until_cancelled(self.work()).await.is_none() && !self.pending.is_empty() {
-            let _ = timeout(STOP_GRACE, self.commit()).await;
+            let _ = timeout(STOP_GRACE, Box::pin(self.commit())).await;
         }
     }
 
@@ -94,7 +94,8 @@ impl Worker {
         let once = self.context.settings.once;
         loop {
             let view = changes.borrow_and_update().clone();
-            let rest = match self.round().await {
+            // Boxed, so that thousands of idle workers do not each keep room for an upload.
+            let rest = match Box::pin(self.round()).await {
                 Ok(rest) => rest,
                 Err(error) => {
                     failures += 1;
@@ -444,7 +445,9 @@ impl Worker {
         let Some(snapshot) = self.snapshot.as_mut().filter(|_| !self.pending.is_empty()) else {
             return Ok(false);
         };
-        sleep_until(self.may_commit_at).await;
+        if !self.context.settings.once {
+            sleep_until(self.may_commit_at).await;
+        }
         let before = snapshot.manifest.clone();
         let result = self.partition.commit(snapshot, &self.pending).await;
         self.may_commit_at = Instant::now() + self.context.settings.commit_interval;

@@ -4,7 +4,6 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::join_all;
 use kafka_protocol::ResponseError;
@@ -13,19 +12,23 @@ use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::Session;
+use super::skim::Skim;
 use super::upstream::Bounds;
 use crate::archive::{Freshness, PartitionId};
 use crate::broker::{Ask, Outcome, Round, failure, fill, isolation, wait_of};
 use crate::error::Result;
 use crate::format::{Offset, PartitionIndex, TopicId, TopicName};
+use crate::log::Piece;
 use crate::replay::{History, Isolation};
 use crate::runtime::Lease;
-use crate::wire::{Reply, Request};
+use crate::wire::{Client, Reply, Request};
 
 /// While the store is slow, live partitions are polled this often.
 const LIVE_POLL: Duration = Duration::from_millis(25);
 /// How long live records wait for cold ones. Enough for what is cached.
 const LIVE_LINGER: Duration = Duration::from_millis(2);
+/// A live reply above this is passed on while it arrives.
+const WORTH_SKIMMING: usize = 256 << 10;
 const BOUNDS_AGE: Duration = Duration::from_millis(500);
 /// The log start in a live answer is only informative, so it costs few store requests.
 const INFORMATIVE: Freshness =
@@ -43,7 +46,7 @@ struct Cold {
 /// A reply in the making. `records` mirrors the response's topics and partitions.
 struct Draft {
     response: FetchResponse,
-    records: Vec<Vec<Vec<Bytes>>>,
+    records: Vec<Vec<Vec<Piece>>>,
     isolation: Isolation,
 }
 
@@ -51,14 +54,16 @@ impl Draft {
     fn new(mut response: FetchResponse, isolation: Isolation) -> Self {
         let records = response.responses.iter_mut().map(|topic| {
             let each = topic.partitions.iter_mut().map(|partition| partition.records.take());
-            each.map(|bytes| bytes.into_iter().filter(|bytes| !bytes.is_empty()).collect())
-                .collect()
+            each.map(|bytes| {
+                bytes.into_iter().filter(|bytes| !bytes.is_empty()).map(Piece::from).collect()
+            })
+            .collect()
         });
         Self { records: records.collect(), response, isolation }
     }
 
     fn len(&self) -> u64 {
-        self.records.iter().flatten().flatten().map(|run| run.len() as u64).sum()
+        self.records.iter().flatten().flatten().map(Piece::len).sum()
     }
 
     fn set(&mut self, (topic, partition): (usize, usize), outcome: Outcome) {
@@ -80,13 +85,18 @@ impl Draft {
 }
 
 impl Session {
-    pub(super) async fn fetch(&mut self, request: &Request) -> Result<Reply> {
+    /// `None` if the reply has gone out already.
+    pub(super) async fn fetch(
+        &mut self,
+        request: &Request,
+        client: &mut Client,
+    ) -> Result<Option<Reply>> {
         let mut fetch: FetchRequest = request.body()?;
         let from_consumer = fetch.replica_id.0 == -1 && fetch.replica_state.replica_id.0 == -1;
         if from_consumer {
             if fetch.session_id != 0 && fetch.session_epoch > 0 {
                 let code = ResponseError::FetchSessionIdNotFound.code();
-                return request.reply(&FetchResponse::default().with_error_code(code));
+                return request.reply(&FetchResponse::default().with_error_code(code)).map(Some);
             }
             // An incremental fetch would hide the offsets that we need.
             (fetch.session_id, fetch.session_epoch) = (0, -1);
@@ -94,7 +104,23 @@ impl Session {
         }
         let (_, deadline) = wait_of(&fetch);
         loop {
-            let (response, lease) = self.upstream.call(&fetch, request.version).await?;
+            self.upstream.request(&fetch, request.version).await?;
+            let len = self.upstream.await_reply().await?;
+            if len > WORTH_SKIMMING && from_consumer && !self.reads_cold {
+                let skim = Skim::new(
+                    &mut self.upstream.connection,
+                    &mut client.connection,
+                    len,
+                    request.version,
+                );
+                let start =
+                    |(name, id): &(String, _), index| self.relay.archive_start(name, *id, index);
+                self.reads_cold = skim.run(request.header.correlation_id, start).await?;
+                return Ok(None);
+            }
+            let frame = self.upstream.read_reply(len).await?;
+            let (response, lease) = (self.upstream.parse(&frame, request.version)?, frame.lease);
+            drop(frame.bytes);
             let mut draft = Draft::new(response, isolation(fetch.isolation_level));
             let mut leases: Vec<Lease> = lease.into_iter().collect();
             let (polled_at, mut waiting) = (Instant::now(), false);
@@ -103,13 +129,14 @@ impl Session {
                 waiting = self
                     .fill_in(&fetch, request.version, &mut draft, &mut leases, deadline)
                     .await?;
+                self.reads_cold = waiting;
             }
             if !waiting || draft.len() > 0 || draft.has_error() || Instant::now() >= deadline {
                 for broker in &mut draft.response.node_endpoints {
                     self.disguise(broker.node_id, &mut broker.host, &mut broker.port)?;
                 }
                 let records = draft.records.into_iter().flatten().collect();
-                return Ok(Reply { leases, ..request.fetch_reply(draft.response, records)? });
+                return Ok(Some(Reply { leases, ..request.fetch_reply(draft.response, records)? }));
             }
             drop(leases);
             sleep_until(deadline.min(polled_at + LIVE_POLL)).await;
@@ -117,24 +144,17 @@ impl Session {
         }
     }
 
-    /// Reports the archive's start for live partitions, as far as it is known without waiting.
     fn extend_log_starts(&self, topics: &mut [FetchableTopicResponse]) {
-        let catalog = &self.relay.archived.catalog;
         for answers in topics {
-            let topic = match answers.topic_id.is_nil() {
-                true => catalog.topic(&answers.topic, INFORMATIVE).now_or_never(),
-                false => catalog.topic_by_id(TopicId(answers.topic_id), INFORMATIVE).now_or_never(),
-            };
-            let Some(Ok(Some(topic))) = topic else { continue };
             for answer in answers.partitions.iter_mut().filter(|answer| answer.log_start_offset > 0)
             {
-                let Some(id) = topic.partition(PartitionIndex(answer.partition_index)) else {
-                    continue;
-                };
-                if let Some(Ok(history)) = catalog.history(&id, INFORMATIVE).now_or_never() {
-                    answer.log_start_offset =
-                        answer.log_start_offset.min(history.manifest.start_offset.0);
-                }
+                let start = self.relay.archive_start(
+                    &answers.topic,
+                    TopicId(answers.topic_id),
+                    PartitionIndex(answer.partition_index),
+                );
+                answer.log_start_offset = start
+                    .map_or(answer.log_start_offset, |start| start.0.min(answer.log_start_offset));
             }
         }
     }
@@ -286,6 +306,17 @@ impl Session {
 }
 
 impl super::Relay {
+    /// For a live partition, as far as it is known without waiting. A fetch gives either name or id.
+    fn archive_start(&self, name: &str, id: TopicId, index: PartitionIndex) -> Option<Offset> {
+        let catalog = &self.archived.catalog;
+        let topic = match id.0.is_nil() {
+            true => catalog.topic(name, INFORMATIVE).now_or_never(),
+            false => catalog.topic_by_id(id, INFORMATIVE).now_or_never(),
+        };
+        let history =
+            catalog.history(&topic?.ok()??.partition(index)?, INFORMATIVE).now_or_never()?;
+        history.ok().map(|history| history.manifest.start_offset)
+    }
     /// The archive, if it starts at or before the offset.
     async fn archived_from(&self, cold: &Cold) -> Result<History, ResponseError> {
         let catalog = &self.archived.catalog;
@@ -331,6 +362,6 @@ fn refusals(topics: &[FetchableTopicResponse]) -> Vec<Refusal> {
 fn exceeds_its_limit(fetch: &FetchRequest, draft: &Draft) -> bool {
     let limits =
         fetch.topics.iter().flat_map(|topic| &topic.partitions).map(|p| p.partition_max_bytes);
-    let limit = limits.max().unwrap_or(0).min(fetch.max_bytes).max(0) as usize;
+    let limit = limits.max().unwrap_or(0).min(fetch.max_bytes).max(0) as u64;
     draft.records.iter().flatten().flatten().any(|run| run.len() > limit)
 }

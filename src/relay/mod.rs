@@ -8,9 +8,10 @@ mod groups;
 mod offsets;
 mod rewrite;
 mod seam;
+mod skim;
 mod upstream;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,6 +33,10 @@ use crate::globs::Rules;
 use crate::wire::{
     Address, Client, Gate, Reply, Request, SMALL_FRAME, bind, unsupported_api_versions,
 };
+
+/// Produce requests go on to the broker without waiting for replies, for up to this many
+/// partitions. Those replies fit in the sockets' buffers, so neither side can block the other.
+const MAX_UNANSWERED: usize = 256;
 
 pub struct Settings {
     pub upstream: Vec<Address>,
@@ -62,6 +67,10 @@ struct Session {
     local: SocketAddr,
     /// Whether the broker has shown that it accepts this client.
     accepted: bool,
+    /// Whether its last fetch needed the archive.
+    reads_cold: bool,
+    /// Produce requests that the broker has, each with its number of partitions.
+    unanswered: VecDeque<(Request, usize)>,
 }
 
 impl Relay {
@@ -152,7 +161,15 @@ async fn converse(relay: Arc<Relay>, mut client: Client, node: Option<NodeId>) -
     let (upstream, reached) = relay.cluster.connect(node).await?;
     let (upstream, reader) =
         (upstream.leasing_from(&gate.fetch_memory), Reader::new(client.peer.ip()));
-    let mut session = Session { relay, upstream, reader, local: client.local, accepted: false };
+    let mut session = Session {
+        relay,
+        upstream,
+        reader,
+        local: client.local,
+        accepted: false,
+        reads_cold: false,
+        unanswered: VecDeque::new(),
+    };
     loop {
         let deadline = match session.accepted {
             true => Instant::now() + gate.limits.idle_timeout,
@@ -164,9 +181,15 @@ async fn converse(relay: Arc<Relay>, mut client: Client, node: Option<NodeId>) -
                 session.require_acceptance().await?;
                 continue;
             }
-            more = client.connection.has_more() => if !more { return Ok(()) },
-            // A broker reports a failed acks=0 produce by closing, and so must we.
-            () = session.upstream.closed() => return Ok(()),
+            // With nothing unanswered, the broker has closed. That is how it reports a failed
+            // acks=0 produce, and so must we.
+            () = session.upstream.stirs() => {
+                if !session.answer_oldest(&mut client).await? {
+                    return Ok(());
+                }
+                continue;
+            }
+            more = client.connection.has_more() => if !more { return session.answer_all(&mut client).await },
             () = sleep_until(deadline) => return Err(Error::unavailable("serve.idle_timeout has passed")),
         }
         let len = client.connection.read_length().await?;
@@ -183,8 +206,8 @@ async fn converse(relay: Arc<Relay>, mut client: Client, node: Option<NodeId>) -
             session.require_acceptance().await?;
             return Err(Error::unavailable("the client must reconnect to reach its broker"));
         }
-        let reply = session.answer(&request).await?;
-        drop((request, frame.lease));
+        let reply = session.answer(request, &mut client).await?;
+        drop(frame.lease);
         if let Some(reply) = reply {
             client.send(reply).await?;
         }
@@ -204,26 +227,66 @@ impl Session {
         Ok(())
     }
 
-    /// `None` where the protocol has no reply.
-    async fn answer(&mut self, request: &Request) -> Result<Option<Reply>> {
+    /// False if no request is waiting.
+    async fn answer_oldest(&mut self, client: &mut Client) -> Result<bool> {
+        let Some((request, _)) = self.unanswered.pop_front() else { return Ok(false) };
+        let reply = self.relay_reply(&request).await?;
+        client.send(reply).await.map(|()| true)
+    }
+
+    async fn answer_all(&mut self, client: &mut Client) -> Result<()> {
+        while self.answer_oldest(client).await? {}
+        Ok(())
+    }
+
+    async fn produce(&mut self, request: Request, client: &mut Client) -> Result<()> {
+        let produce: ProduceRequest = request.body()?;
+        self.upstream.send(&request.frame).await?;
+        if produce.acks != 0 {
+            let partitions = produce
+                .topic_data
+                .iter()
+                .map(|topic| topic.partition_data.len().max(1))
+                .sum::<usize>();
+            self.unanswered.push_back((request.emptied(), partitions.max(1)));
+        }
+        drop(produce);
+        // Until then the proxy may have a question of its own for the broker.
+        if !self.accepted
+            || self.unanswered.iter().map(|(_, partitions)| partitions).sum::<usize>()
+                >= MAX_UNANSWERED
+        {
+            self.answer_all(client).await?;
+        }
+        Ok(())
+    }
+
+    /// `None` where there is no reply, or it goes out by another way.
+    async fn answer(&mut self, request: Request, client: &mut Client) -> Result<Option<Reply>> {
+        if request.api == ApiKey::Produce {
+            rewrite::VERSIONS.check(&request)?;
+            return self.produce(request, client).await.map(|()| None);
+        }
+        self.answer_all(client).await?;
+        let request = &request;
         if let Some(reply) = unsupported_api_versions(request, &rewrite::VERSIONS)? {
             return Ok(Some(reply));
         }
         rewrite::VERSIONS.check(request)?;
         self.upstream.speak_as(&request.header);
         let reply = match request.api {
-            ApiKey::Produce if request.body::<ProduceRequest>()?.acks == 0 => {
-                return self.upstream.send(&request.frame).await.map(|()| None);
-            }
             // Tokens would follow without Kafka's headers.
             ApiKey::SaslHandshake if request.version == 0 => {
                 let code = ResponseError::UnsupportedVersion.code();
                 request.reply(&SaslHandshakeResponse::default().with_error_code(code))?
             }
-            ApiKey::Fetch => self.fetch(request).await?,
+            ApiKey::Fetch => return self.fetch(request, client).await,
             ApiKey::ListOffsets => self.list_offsets(request).await?,
             ApiKey::DeleteRecords => self.delete_records(request).await?,
-            _ => self.forward(request).await?,
+            _ => {
+                self.upstream.send(&request.frame).await?;
+                self.relay_reply(request).await?
+            }
         };
         Ok(Some(reply))
     }

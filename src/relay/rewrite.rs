@@ -106,9 +106,10 @@ impl Session {
         Ok(())
     }
 
-    /// Relays a request as it is. Its reply is decoded only if it can hold an address.
-    pub(super) async fn forward(&mut self, request: &Request) -> Result<Reply> {
-        let (frame, version) = (self.upstream.exchange(&request.frame).await?, request.version);
+    /// Passes on the broker's next reply, which is decoded only if it can hold an address.
+    pub(super) async fn relay_reply(&mut self, request: &Request) -> Result<Reply> {
+        self.upstream.speak_as(&request.header);
+        let (frame, version) = (self.upstream.receive().await?, request.version);
         let rewritten = match request.api {
             // A refusal is always in version 0.
             ApiKey::ApiVersions if frame.bytes.get(4..6) == Some(&[0, 0]) => {

@@ -18,7 +18,7 @@ use crate::archive::PartitionId;
 use crate::broker::{EARLIEST, LATEST};
 use crate::error::{Error, Result};
 use crate::format::{Offset, TopicId, TopicName};
-use crate::runtime::{Budget, Lease};
+use crate::runtime::Budget;
 use crate::wire::{Address, Connection, Frame, Stream, Trust, decode, encode_request, text};
 
 /// A JoinGroup waits for the slowest member, which by default has five minutes.
@@ -39,7 +39,7 @@ pub struct Bounds {
 }
 
 pub struct Upstream {
-    connection: Connection,
+    pub connection: Connection,
     memory: Budget,
     header: RequestHeader,
     /// What the broker last said on this connection.
@@ -73,22 +73,39 @@ impl Upstream {
             .with_correlation_id(header.correlation_id);
     }
 
-    /// Between requests a broker says nothing, so anything readable is the end.
-    pub async fn closed(&mut self) {
+    /// Waits for a reply to begin, or for the broker to close.
+    pub async fn stirs(&mut self) {
         self.connection.has_more().await;
     }
 
     pub async fn send(&mut self, frame: &Bytes) -> Result<()> {
-        self.connection.write(std::slice::from_ref(frame), None).await
+        self.connection.write(&[frame.clone().into()], None).await
     }
 
     pub async fn exchange(&mut self, frame: &Bytes) -> Result<Frame> {
         self.send(frame).await?;
+        self.receive().await
+    }
+
+    pub async fn receive(&mut self) -> Result<Frame> {
+        let len = self.await_reply().await?;
+        self.read_reply(len).await
+    }
+
+    /// Returns its length.
+    pub async fn await_reply(&mut self) -> Result<usize> {
         if timeout(REPLY_TIMEOUT, self.connection.has_more()).await != Ok(true) {
             return Err(Error::unavailable("the broker closed the connection"));
         }
-        let len = self.connection.read_length().await?;
+        self.connection.read_length().await
+    }
+
+    pub async fn read_reply(&mut self, len: usize) -> Result<Frame> {
         self.connection.read_body(len, MAX_REPLY_LEN, &self.memory).await
+    }
+
+    pub async fn request<T: protocol::Request>(&mut self, request: &T, version: i16) -> Result<()> {
+        self.send(&encode_request(&self.header, request, version)?).await
     }
 
     pub fn parse<T: Decodable + HeaderVersion>(&self, frame: &Frame, version: i16) -> Result<T> {
@@ -100,22 +117,14 @@ impl Upstream {
         decode(&mut bytes, version, Trust::Broker)
     }
 
-    pub async fn call<T: protocol::Request>(
-        &mut self,
-        request: &T,
-        version: i16,
-    ) -> Result<(T::Response, Option<Lease>)> {
-        let frame = self.exchange(&encode_request(&self.header, request, version)?).await?;
-        Ok((self.parse(&frame, version)?, frame.lease))
-    }
-
     pub async fn ask<T: protocol::Request>(
         &mut self,
         request: &T,
         version: i16,
     ) -> Result<T::Response> {
-        let answer = timeout(QUESTION_TIMEOUT, self.call(request, version)).await;
-        Ok(answer.map_err(|_| Error::unavailable("the broker does not answer"))??.0)
+        self.request(request, version).await?;
+        let answer = timeout(QUESTION_TIMEOUT, self.receive()).await;
+        self.parse(&answer.map_err(|_| Error::unavailable("the broker does not answer"))??, version)
     }
 
     async fn metadata(&mut self, topics: Vec<MetadataRequestTopic>) -> Result<MetadataResponse> {

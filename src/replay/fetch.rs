@@ -1,15 +1,13 @@
 //! Reading from an offset. `locate` says what a read will cost before `read` pays for it.
 
 use std::ops::Range;
-use std::sync::Arc;
-
-use bytes::Bytes;
 
 use super::fates::Hidden;
 use super::{History, Isolation};
-use crate::archive::{Segment, SegmentIndex};
+use crate::archive::{Cached, Opened};
 use crate::error::{Error, Result};
-use crate::format::{Offset, ProducerId, batches, empty_batch};
+use crate::format::{Batch, Offset, ProducerId, batches, empty_batch};
+use crate::log::{Cut, Hints, Piece};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
@@ -27,24 +25,23 @@ pub enum Located {
 }
 
 pub struct Chunks {
-    segment: Segment,
-    index: Arc<SegmentIndex>,
+    opened: Opened,
     chunks: Range<usize>,
     offsets: Range<Offset>,
     isolation: Isolation,
 }
 
 impl Located {
-    /// How much memory `read` will hold.
+    /// How much memory `read` may hold.
     pub fn bytes(&self) -> u64 {
         let Self::Chunks(found) = self else { return 0 };
-        found.index.chunks[found.chunks.clone()].iter().map(|chunk| chunk.len).sum()
+        found.opened.index.chunks[found.chunks.clone()].iter().map(|chunk| chunk.len).sum()
     }
 
     /// Whether the first batch is known to exceed `bytes`.
     pub fn starts_above(&self, bytes: u64) -> bool {
         let Self::Chunks(found) = self else { return false };
-        let first = found.index.chunks.get(found.chunks.start);
+        let first = found.opened.index.chunks.get(found.chunks.start);
         first.is_some_and(|chunk| chunk.is_one_large_batch() && chunk.len > bytes)
     }
 }
@@ -52,7 +49,7 @@ impl Located {
 #[derive(Clone, Debug, Default)]
 pub struct Fetched {
     /// Whole batches. The first may begin before the offset that was asked for.
-    pub records: Vec<Bytes>,
+    pub records: Vec<Piece>,
     /// Where the next read goes on. Zero if there are no records.
     pub next_offset: Offset,
     /// Each aborted transaction among them, as its producer and first offset.
@@ -61,19 +58,49 @@ pub struct Fetched {
     pub withheld: u64,
 }
 
+fn unreadable_cache(cause: std::io::Error) -> Error {
+    Error::unavailable(format_args!("cannot read a cached chunk: {cause}"))
+}
+
 impl Fetched {
     /// An empty batch that moves a consumer over `offsets`.
     pub fn skipping(offsets: Range<Offset>) -> Self {
         let batch = empty_batch(offsets);
         Self {
             next_offset: batch.header.next_offset(),
-            records: vec![batch.bytes],
+            records: vec![batch.bytes.into()],
             ..Self::default()
         }
     }
 
     pub fn len(&self) -> u64 {
-        self.records.iter().map(|run| run.len() as u64).sum()
+        self.records.iter().map(Piece::len).sum()
+    }
+
+    pub fn batches(&self) -> Result<Vec<Batch>> {
+        let loaded = self
+            .records
+            .iter()
+            .map(Piece::load)
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(unreadable_cache)?;
+        loaded.into_iter().flat_map(batches).collect::<Result<_, _>>().map_err(Error::damaged)
+    }
+
+    /// The same reply with other batches, as many as fit.
+    fn with_batches(self, batches: Vec<Batch>, limit: Limit) -> Self {
+        let (mut records, mut next_offset) = (Vec::new(), Offset::ZERO);
+        for batch in batches {
+            if (records.len() + batch.bytes.len()) as u64 > limit.bytes
+                && !(records.is_empty() && limit.at_least_one)
+            {
+                break;
+            }
+            records.extend_from_slice(&batch.bytes);
+            next_offset = batch.header.next_offset();
+        }
+        let records = Vec::from_iter((!records.is_empty()).then(|| Piece::Memory(records.into())));
+        Self { records, next_offset, ..self }
     }
 }
 
@@ -107,17 +134,16 @@ impl History {
             Error::damaged(format_args!("the manifest lists no segment or gap at offset {offset}"))
                 .at(self.partition.archive.store.url_of(&self.partition.directory))
         })?;
-        let index = self.partition.index(&segment).await?;
+        let opened = self.partition.open(segment).await?;
         // The first chunk always comes. Others follow while they could fit whole.
-        let first = index.chunk_at(offset);
-        let mut total = 0;
-        let count = index.chunks[first..].iter().enumerate().take_while(|(nth, chunk)| {
+        let (all, first, mut total) = (&opened.index.chunks, opened.index.chunk_at(offset), 0);
+        let count = all[first..].iter().enumerate().take_while(|(nth, chunk)| {
             total += chunk.len;
-            *nth == 0 || (total <= bytes && index.chunks[first + nth - 1].next_offset < end)
+            *nth == 0 || (total <= bytes && all[first + nth - 1].next_offset < end)
         });
-        let chunks = first..first + count.count();
-        let offsets = offset..segment.offsets.end.min(end);
-        Ok(Located::Chunks(Box::new(Chunks { segment, index, chunks, offsets, isolation })))
+        let (chunks, offsets) =
+            (first..first + count.count(), offset..opened.segment.offsets.end.min(end));
+        Ok(Located::Chunks(Box::new(Chunks { opened, chunks, offsets, isolation })))
     }
 
     /// Passes over a gap. A caller that minds gaps must look at `located` first.
@@ -130,54 +156,26 @@ impl History {
             }
             Located::Chunks(found) => found,
         };
-        let fetched = self.select(found, limit).await;
-        let fetched = self.partition.unless_collected(&self.manifest, fetched).await?;
-        if found.segment.sealed { self.unseal_reply(fetched, limit).await } else { Ok(fetched) }
-    }
-
-    async fn unseal_reply(&self, sealed: Fetched, limit: Limit) -> Result<Fetched> {
-        let all = sealed.records.iter().flat_map(|run| batches(run.clone()));
-        let opened =
-            self.unseal(&all.collect::<Result<Vec<_>, _>>().map_err(Error::damaged)?).await?;
-        // A batch can be larger open than sealed, so the limit is applied again.
-        let (mut records, mut next_offset) = (Vec::new(), Offset::ZERO);
-        for batch in opened {
-            if (records.len() + batch.bytes.len()) as u64 > limit.bytes
-                && !(records.is_empty() && limit.at_least_one)
-            {
-                break;
-            }
-            records.extend_from_slice(&batch.bytes);
-            next_offset = batch.header.next_offset();
-        }
-        Ok(Fetched {
-            records: Vec::from_iter((!records.is_empty()).then(|| records.into())),
-            next_offset,
-            ..sealed
-        })
-    }
-
-    async fn select(&self, found: &Chunks, limit: Limit) -> Result<Fetched> {
-        let Chunks { segment, index, chunks, .. } = found;
-        let loads = chunks.clone().map(|at| self.partition.chunk(segment, index, at));
+        let Opened { segment, index, .. } = &found.opened;
         let hides_below = match found.isolation {
             Isolation::ReadUncommitted => Offset::ZERO,
-            _ => index.chunks[chunks.end - 1].next_offset,
+            _ => index.chunks[found.chunks.end - 1].next_offset,
         };
-        let (loaded, hidden) = tokio::join!(
-            futures::future::join_all(loads),
+        let both = tokio::try_join!(
+            found.opened.chunk(found.chunks.clone()),
             self.hidden(segment, index, hides_below)
         );
-        let mut selection = Selection::new(found, limit, hidden?);
-        for chunk in loaded {
-            match chunk {
-                Ok(bytes) if selection.take_from(&bytes)? => {}
-                // What lies before damage is good. The next read meets the error.
-                Err(error) if selection.fetched.records.is_empty() => return Err(error),
-                _ => break,
-            }
+        let (first, hidden) = self.partition.unless_collected(&self.manifest, both).await?;
+        let mut fetched = found.select(first, limit)?;
+        if found.isolation != Isolation::ReadUncommitted {
+            fetched = found.hide(fetched, hidden, limit)?;
         }
-        Ok(selection.finish())
+        if segment.sealed {
+            // A batch can be larger open than sealed, so the limit is applied again.
+            let opened = self.unseal(&fetched.batches()?).await?;
+            fetched = fetched.with_batches(opened, limit);
+        }
+        Ok(fetched)
     }
 
     pub async fn fetch(&self, offset: Offset, isolation: Isolation, bytes: u64) -> Result<Fetched> {
@@ -186,74 +184,48 @@ impl History {
     }
 }
 
-/// Picks the batches of one reply out of consecutive chunks.
-struct Selection<'a> {
-    found: &'a Chunks,
-    limit: Limit,
-    hidden: Hidden,
-    fetched: Fetched,
-    len: u64,
-}
-
-impl<'a> Selection<'a> {
-    fn new(found: &'a Chunks, limit: Limit, hidden: Hidden) -> Self {
-        Self { found, limit, hidden, fetched: Fetched::default(), len: 0 }
-    }
-
-    /// Returns whether there is room for more.
-    fn take_from(&mut self, chunk: &Bytes) -> Result<bool> {
-        // Neighbouring batches stay one slice.
-        let mut run = 0..0;
-        let mut room = true;
-        for batch in batches(chunk.clone()) {
-            let header = batch.map_err(Error::damaged)?.header;
-            let after = run.end + header.len;
-            if header.next_offset() <= self.found.offsets.start {
-                run = after..after;
-                continue;
+impl Chunks {
+    /// Takes batches from the first chunk, and from those after it that have arrived too.
+    fn select(&self, first: Cached, limit: Limit) -> Result<Fetched> {
+        let later = self.chunks.clone().skip(1).map_while(|at| self.opened.ready(at));
+        let (mut fetched, mut room) = (Fetched::default(), limit.bytes);
+        for (chunk, at) in std::iter::once(first).chain(later).zip(self.chunks.clone()) {
+            let (hints, is_first) =
+                (Hints::new(&chunk.index, &self.offsets, room), fetched.records.is_empty());
+            let cut = chunk.piece.cut(hints, &self.offsets, room, limit.at_least_one && is_first);
+            let Cut { piece, next_offset, limited } = cut.map_err(unreadable_cache)?;
+            if piece.len() > 0 {
+                self.opened.note_read(at, self.offsets.start..next_offset);
+                (room, fetched.next_offset) = (room.saturating_sub(piece.len()), next_offset);
+                fetched.records.push(piece);
+            } else if is_first && next_offset == self.offsets.end {
+                return Ok(Fetched::skipping(self.offsets.clone()));
             }
-            if header.base_offset >= self.found.offsets.end && self.len == 0 {
-                self.fetched = Fetched::skipping(self.found.offsets.clone());
-            }
-            let fits = self.len + header.len as u64 <= self.limit.bytes
-                || (self.len == 0 && self.limit.at_least_one);
-            if header.base_offset >= self.found.offsets.end || !fits {
-                room = false;
+            if limited {
                 break;
             }
-            self.len += header.len as u64;
-            self.fetched.next_offset = header.next_offset();
-            // Listing these as aborted would hide the producer's later commits too, because a
-            // client waits for an abort marker that will never come.
-            if self.hidden.is_undecided(&header) {
-                self.push(chunk.slice(run));
-                self.push(empty_batch(header.offsets()).bytes);
-                self.fetched.withheld += header.count as u64;
-                run = after..after;
-            } else {
-                run.end = after;
+        }
+        Ok(fetched)
+    }
+
+    /// Lists the aborted transactions, and leaves out those whose outcome was lost. Listing these
+    /// too would hide their producers' later commits, because a client waits for an abort marker.
+    fn hide(&self, mut fetched: Fetched, hidden: Hidden, limit: Limit) -> Result<Fetched> {
+        if !hidden.undecided.is_empty() {
+            let mut batches = fetched.batches()?;
+            for batch in batches.iter_mut().filter(|batch| hidden.is_undecided(&batch.header)) {
+                fetched.withheld += batch.header.count as u64;
+                *batch = empty_batch(batch.header.offsets());
             }
+            fetched = fetched.with_batches(batches, Limit { at_least_one: true, ..limit });
         }
-        self.push(chunk.slice(run));
-        Ok(room)
-    }
-
-    fn push(&mut self, run: Bytes) {
-        self.fetched.records.extend((!run.is_empty()).then_some(run));
-    }
-
-    fn finish(mut self) -> Fetched {
-        if self.found.isolation == Isolation::ReadUncommitted || self.len == 0 {
-            return self.fetched;
-        }
-        let all = &self.found.index.transactions.aborted;
-        let ahead = &all[all.partition_point(|abort| abort.marker < self.found.offsets.start)..];
-        let here = ahead.iter().map(|abort| (abort.producer, abort.first));
-        let aborted = here.chain(self.hidden.aborted.0);
-        let end = self.fetched.next_offset;
-        self.fetched.aborted = aborted.filter(|&(_, first)| first < end).collect();
+        let all = &self.opened.index.transactions.aborted;
+        let ahead = &all[all.partition_point(|abort| abort.marker < self.offsets.start)..];
+        let aborted =
+            ahead.iter().map(|abort| (abort.producer, abort.first)).chain(hidden.aborted.0);
+        fetched.aborted = aborted.filter(|&(_, first)| first < fetched.next_offset).collect();
         // librdkafka takes each producer's entries in order.
-        self.fetched.aborted.sort_unstable_by_key(|&(_, first)| first);
-        self.fetched
+        fetched.aborted.sort_unstable_by_key(|&(_, first)| first);
+        Ok(fetched)
     }
 }

@@ -1,5 +1,6 @@
 //! The one way to read history: seeking, isolation and gaps, for serving, restoring and dumping.
 
+mod ahead;
 mod catalog;
 mod fates;
 mod fetch;
@@ -7,6 +8,7 @@ mod seek;
 
 use std::sync::Arc;
 
+pub use ahead::{ReadAhead, Streams};
 pub use catalog::Catalog;
 pub use fetch::{Fetched, Limit, Located};
 pub use seek::Found;

@@ -1,11 +1,9 @@
 //! Finding records by time. Timestamps need not rise with offsets, so each level of the archive
 //! records only its largest, and a search skips whatever is too old as a whole.
 
-use std::sync::Arc;
-
 use super::{History, Isolation};
-use crate::archive::{Segment, SegmentIndex};
-use crate::error::Result;
+use crate::archive::{Opened, Segment};
+use crate::error::{Error, Result};
 use crate::format::{LeaderEpoch, Offset, Timestamp, batches};
 use crate::runtime::blocking;
 
@@ -36,11 +34,11 @@ impl History {
             extent.max_timestamp >= time && extent.overlaps(&offsets)
         });
         while let Some(segment) = walk.next().await? {
-            let index = self.partition.index(&segment).await?;
+            let opened = self.partition.open(segment).await?;
+            let index = &opened.index;
             for at in index.chunk_at(offsets.start)..index.chunks.len() {
                 if index.chunks[at].max_timestamp >= time
-                    && let Some(found) =
-                        self.rising_times(&segment, &index, at, time, 1, unseal).await?
+                    && let Some(found) = self.rising_times(&opened, at, time, 1, unseal).await?
                 {
                     return Ok(Some(found).filter(|found| found.offset < offsets.end));
                 }
@@ -72,7 +70,7 @@ impl History {
                     whole.extend(self.partition.page(&page).await?.iter().cloned());
                 }
                 crate::archive::Entry::Segment(segment) => {
-                    largest = largest.max(self.largest_after_start(&segment).await?);
+                    largest = largest.max(self.largest_after_start(segment).await?);
                 }
             }
         }
@@ -80,12 +78,12 @@ impl History {
         Ok(extents.map(|extent| extent.max_timestamp).fold(largest, Timestamp::max))
     }
 
-    async fn largest_after_start(&self, segment: &Segment) -> Result<Timestamp> {
-        let index = self.partition.index(segment).await?;
+    async fn largest_after_start(&self, segment: Segment) -> Result<Timestamp> {
+        let opened = self.partition.open(segment).await?;
+        let index = &opened.index;
         let first = index.chunk_at(self.manifest.start_offset);
         let Some(later) = index.chunks.get(first + 1..) else { return Ok(Timestamp::NONE) };
-        let found =
-            self.rising_times(segment, &index, first, Timestamp(0), usize::MAX, false).await?;
+        let found = self.rising_times(&opened, first, Timestamp(0), usize::MAX, false).await?;
         let largest = found.map_or(Timestamp::NONE, |found| found.timestamp);
         Ok(later.iter().map(|chunk| chunk.max_timestamp).fold(largest, Timestamp::max))
     }
@@ -94,15 +92,16 @@ impl History {
     /// so on, at most `steps` times. Returns the last one found.
     async fn rising_times(
         &self,
-        segment: &Segment,
-        index: &Arc<SegmentIndex>,
+        opened: &Opened,
         chunk: usize,
         mut time: Timestamp,
         mut steps: usize,
         unseal: bool,
     ) -> Result<Option<Found>> {
+        let segment = &opened.segment;
         let unreadable = |cause| self.partition.unreadable(segment, cause);
-        let bytes = self.partition.chunk(segment, index, chunk).await?;
+        let bytes =
+            opened.chunk(chunk..chunk + 1).await?.piece.load().map_err(Error::unavailable)?;
         let mut all = batches(bytes).collect::<Result<Vec<_>, _>>().map_err(unreadable)?;
         if unseal && segment.sealed {
             all.retain(|batch| batch.header.max_timestamp >= time);

@@ -4,15 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 
-use crate::format::{Batch, BatchHeader, Offset, Outcome, Record, batches};
+use crate::format::{Batch, BatchHeader, Offset, Outcome, Record};
 use crate::replay::{Fetched, History, Isolation};
 
 /// The batches of a reply that a client hands to its application.
 pub fn visible(fetched: &Fetched) -> Vec<Batch> {
     let (mut listed, mut aborting, mut shown) =
         (fetched.aborted.iter().peekable(), BTreeSet::new(), Vec::new());
-    for batch in fetched.records.iter().flat_map(|run| batches(run.clone())) {
-        let batch = batch.unwrap();
+    for batch in fetched.batches().unwrap() {
         batch.check_crc().unwrap();
         while let Some((producer, _)) =
             listed.next_if(|(_, first)| *first <= batch.header.last_offset())
@@ -74,10 +73,6 @@ pub async fn offsets(history: &History, from: i64, isolation: Isolation) -> Vec<
 pub async fn stored(history: &History) -> Vec<Batch> {
     let replies =
         replies(history, history.manifest.start_offset, Isolation::ReadUncommitted, 8 << 20).await;
-    let all = replies
-        .into_iter()
-        .flat_map(|fetched| fetched.records)
-        .flat_map(batches)
-        .map(Result::unwrap);
+    let all = replies.into_iter().flat_map(|fetched| fetched.batches().unwrap());
     all.filter(|batch| batch.header.leader_epoch.0 >= 0).collect()
 }

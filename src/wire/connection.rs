@@ -1,22 +1,32 @@
 //! Length-prefixed frames on one socket. A peer that stalls cannot keep memory from the others.
 
+use std::any::Any;
 use std::io::IoSlice;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes, BytesMut};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{
+    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, Interest,
+};
+use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
+use super::pipe::Pipe;
 use crate::error::{Error, Result};
-use crate::runtime::{Budget, Lease};
+use crate::log::Piece;
+use crate::runtime::{Budget, Lease, blocking};
 
 /// Frames up to this size need no lease, and no authentication.
 pub const SMALL_FRAME: usize = 64 << 10;
 /// How long a peer may stall on borrowed memory that someone else is waiting for.
 const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(1);
 
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+/// How much of a file is in memory at a time, where it has to pass through TLS.
+const COPY_LEN: u64 = 256 << 10;
+
+pub trait Stream: Any + AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 pub struct Frame {
     pub bytes: Bytes,
@@ -65,10 +75,11 @@ impl Connection {
                 lease = Some(budget.lease(len as u64).await);
                 bytes.reserve(len - SMALL_FRAME);
             }
-            let step = SMALL_FRAME.min(len - bytes.len());
-            let mut room = (&mut bytes).limit(step);
+            // Each step must arrive in time, and a read takes whatever else has come too.
+            let allowed = if lease.is_some() { len } else { len.min(SMALL_FRAME) } - bytes.len();
+            let mut room = (&mut bytes).limit(allowed);
             let fill = async {
-                while room.has_remaining_mut() {
+                while room.remaining_mut() > allowed.saturating_sub(SMALL_FRAME) {
                     if self.stream.read_buf(&mut room).await? == 0 {
                         return Err(std::io::ErrorKind::UnexpectedEof.into());
                     }
@@ -81,12 +92,87 @@ impl Connection {
     }
 
     /// `borrowed` is the budget that the pieces are leased from, if any.
-    pub async fn write(&mut self, pieces: &[Bytes], borrowed: Option<&Budget>) -> Result<()> {
-        let length = u32::try_from(pieces.iter().map(Bytes::len).sum::<usize>());
+    pub async fn write(&mut self, pieces: &[Piece], borrowed: Option<&Budget>) -> Result<()> {
+        let length = u32::try_from(pieces.iter().map(Piece::len).sum::<u64>());
         let length = length.map_err(Error::refused)?.to_be_bytes();
-        let all = std::iter::once(&length[..]).chain(pieces.iter().map(|piece| &piece[..]));
+        let mut gathered = vec![&length[..]];
+        for piece in pieces {
+            match piece {
+                Piece::Memory(bytes) => gathered.push(bytes),
+                Piece::File(..) => {
+                    self.write_all(&std::mem::take(&mut gathered), borrowed).await?;
+                    self.send_file(piece, borrowed).await?;
+                }
+            }
+        }
+        self.write_all(&gathered, borrowed).await?;
+        paced(self.stream.flush(), self.stall_timeout, borrowed).await
+    }
+
+    pub async fn read_exact(&mut self, into: &mut [u8]) -> Result<()> {
+        paced(self.stream.read_exact(into), self.stall_timeout, None).await.map(drop)
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        paced(self.stream.flush(), self.stall_timeout, None).await
+    }
+
+    /// Hands the next `len` bytes to another connection: within the kernel if both are plain, and
+    /// otherwise through a small buffer.
+    pub async fn pass(&mut self, to: &mut Self, mut len: usize) -> Result<()> {
+        let (mut buffer, stall_timeout) = (Vec::new(), self.stall_timeout.max(to.stall_timeout));
+        while len > 0 {
+            let buffered = self.stream.buffer().len();
+            if let (0, Some(source), Some(sink)) = (buffered, self.plain(), to.plain())
+                && let Ok(pipe) = Pipe::new()
+            {
+                while len > 0 {
+                    let mut held = paced(pipe.fill(source, len), stall_timeout, None).await?;
+                    len -= held;
+                    while held > 0 {
+                        held -= paced(pipe.drain(sink, held), stall_timeout, None).await?;
+                    }
+                }
+                break;
+            }
+            buffer.resize(len.min(if buffered > 0 { buffered } else { COPY_LEN as usize }), 0);
+            self.read_exact(&mut buffer).await?;
+            to.write_all(&[&buffer], None).await?;
+            len -= buffer.len();
+        }
+        Ok(())
+    }
+
+    /// The socket itself, unless there is TLS on it.
+    fn plain(&mut self) -> Option<&TcpStream> {
+        (&**self.stream.get_ref() as &dyn Any).downcast_ref()
+    }
+
+    async fn send_file(&mut self, piece: &Piece, borrowed: Option<&Budget>) -> Result<()> {
+        let stall_timeout = self.stall_timeout;
+        let (Some(socket), Piece::File(file, range)) = (self.plain(), piece) else {
+            for start in (0..piece.len()).step_by(COPY_LEN as usize) {
+                let bytes =
+                    blocking(|| piece.slice(start..start + COPY_LEN).load()).map_err(broken)?;
+                self.write_all(&[&bytes], borrowed).await?;
+            }
+            return Ok(());
+        };
+        let mut position = range.start;
+        while position < range.end {
+            let len = (range.end - position) as usize;
+            let send = || Ok(rustix::fs::sendfile(socket, file, Some(&mut position), len)?);
+            if paced(socket.async_io(Interest::WRITABLE, send), stall_timeout, borrowed).await? == 0
+            {
+                return Err(broken(std::io::ErrorKind::UnexpectedEof.into()));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn write_all(&mut self, parts: &[&[u8]], borrowed: Option<&Budget>) -> Result<()> {
         let mut slices: Vec<IoSlice> =
-            all.filter(|piece| !piece.is_empty()).map(IoSlice::new).collect();
+            parts.iter().filter(|part| !part.is_empty()).map(|part| IoSlice::new(part)).collect();
         let mut rest = &mut slices[..];
         while !rest.is_empty() {
             match paced(self.stream.write_vectored(rest), self.stall_timeout, borrowed).await? {
@@ -94,7 +180,7 @@ impl Connection {
                 written => IoSlice::advance_slices(&mut rest, written),
             }
         }
-        paced(self.stream.flush(), self.stall_timeout, borrowed).await
+        Ok(())
     }
 }
 
@@ -103,7 +189,11 @@ async fn paced<T>(
     limit: Duration,
     borrowed: Option<&Budget>,
 ) -> Result<T> {
-    let (started, mut step) = (Instant::now(), std::pin::pin!(step));
+    let mut step = std::pin::pin!(step);
+    if let Poll::Ready(result) = futures::poll!(&mut step) {
+        return result.map_err(broken);
+    }
+    let started = Instant::now();
     loop {
         if let Ok(result) = timeout(STALL_UNDER_PRESSURE.min(limit), &mut step).await {
             return result.map_err(broken);

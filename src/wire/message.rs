@@ -10,6 +10,7 @@ use kafka_protocol::protocol::{self, Decodable, Encodable, HeaderVersion, StrByt
 
 use super::{Trust, decode};
 use crate::error::{Error, Result};
+use crate::log::Piece;
 use crate::runtime::Lease;
 
 pub fn text(value: impl ToString) -> StrBytes {
@@ -69,6 +70,12 @@ impl Request {
         decode(&mut self.body.clone(), self.version, Trust::Client)
     }
 
+    /// Only what a reply needs, which frees the frame.
+    pub fn emptied(self) -> Self {
+        let header = RequestHeader::default().with_correlation_id(self.header.correlation_id);
+        Self { header, frame: Bytes::new(), body: Bytes::new(), ..self }
+    }
+
     pub fn client_id(&self) -> &str {
         self.header.client_id.as_deref().unwrap_or_default()
     }
@@ -87,7 +94,7 @@ impl Request {
     pub fn fetch_reply(
         &self,
         mut response: FetchResponse,
-        records: Vec<Vec<Bytes>>,
+        records: Vec<Vec<Piece>>,
     ) -> Result<Reply> {
         // The crate would copy them, so it gets a token to encode, which is then swapped out.
         let token = Bytes::copy_from_slice(&rand::random::<[u8; 16]>());
@@ -101,16 +108,16 @@ impl Request {
             let at = rest.windows(token.len()).position(|window| window == token);
             let at = at.ok_or_else(|| Error::refused("a reply has no place for its records"))?;
             let mut before = BytesMut::from(&rest[..at - if compact { 1 } else { 4 }]);
-            put_length(&mut before, runs.iter().map(Bytes::len).sum(), compact);
-            pieces.extend(std::iter::once(before.freeze()).chain(runs));
+            put_length(&mut before, runs.iter().map(Piece::len).sum(), compact);
+            pieces.extend(std::iter::once(before.freeze().into()).chain(runs));
             rest = rest.slice(at + token.len()..);
         }
-        pieces.push(rest);
+        pieces.push(rest.into());
         Ok(Reply { pieces, leases: Vec::new() })
     }
 }
 
-fn put_length(out: &mut BytesMut, len: usize, compact: bool) {
+fn put_length(out: &mut BytesMut, len: u64, compact: bool) {
     if !compact {
         return out.put_u32(len as u32);
     }
@@ -158,12 +165,12 @@ pub fn unsupported_api_versions(request: &Request, versions: &Versions) -> Resul
 
 /// A frame without its length, and the memory that it holds until it is sent.
 pub struct Reply {
-    pub pieces: Vec<Bytes>,
+    pub pieces: Vec<Piece>,
     pub leases: Vec<Lease>,
 }
 
 impl Reply {
     pub fn of(frame: Bytes) -> Self {
-        Self { pieces: vec![frame], leases: Vec::new() }
+        Self { pieces: vec![frame.into()], leases: Vec::new() }
     }
 }

@@ -4,6 +4,7 @@ mod connection;
 mod guard;
 mod listener;
 mod message;
+mod pipe;
 mod sasl;
 pub mod tls;
 

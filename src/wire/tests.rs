@@ -45,7 +45,7 @@ fn large_byte_fields_pass_the_guard() {
 #[test]
 fn a_fetch_reply_is_what_the_crate_would_encode_but_shares_its_records() {
     let large = Bytes::from(vec![1; 300]);
-    let records = vec![vec![large.clone(), "tail".into()], Vec::new(), vec!["x".into()]];
+    let records = [vec![large.clone(), "tail".into()], Vec::new(), vec!["x".into()]];
     let partitions = records
         .iter()
         .map(|runs| PartitionData::default().with_records(Some(runs.concat().into())));
@@ -54,9 +54,13 @@ fn a_fetch_reply_is_what_the_crate_would_encode_but_shares_its_records() {
     ]);
     for version in 4..=18 {
         let request = request(&FetchRequest::default(), version);
-        let reply = request.fetch_reply(response.clone(), records.clone()).unwrap();
-        assert_eq!(reply.pieces.concat(), request.reply(&response).unwrap().pieces.concat());
-        assert!(reply.pieces.iter().any(|piece| piece.as_ptr() == large.as_ptr()));
+        let pieces = records.iter().map(|runs| runs.iter().cloned().map(Into::into).collect());
+        let reply = request.fetch_reply(response.clone(), pieces.collect()).unwrap();
+        let loaded = |reply: &Reply| {
+            reply.pieces.iter().map(|piece| piece.load().unwrap()).collect::<Vec<_>>()
+        };
+        assert_eq!(loaded(&reply).concat(), loaded(&request.reply(&response).unwrap()).concat());
+        assert!(loaded(&reply).iter().any(|piece| piece.as_ptr() == large.as_ptr()));
     }
 }
 

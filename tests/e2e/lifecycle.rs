@@ -140,7 +140,7 @@ fn an_erased_subject_is_gone_from_warm_servers_and_restores_and_no_object_change
     assert!(sidecar.process.terminate().success());
     assert_fails(frostline.run(&offload), 1, "the topic is shredded");
 
-    let server = frostline.serve(&config);
+    let server = frostline.serve_with("--data-dir server", &config);
     let by_java = |port| {
         Java::start("Consume", port, "users", &[]).ask(&format!("read {COMMITTED} earliest"))
     };

@@ -119,8 +119,17 @@ impl Frostline {
         self.serve(&format!("upstream = ['127.0.0.1:{broker}']\nbroker_ids = [1]\n{serve}"))
     }
 
+    pub fn serve_with(&self, flags: &str, serve: &str) -> Service {
+        self.start_server(&format!("serve {flags}"), free_ports(8) + 1, serve)
+    }
+
     pub fn serve_on(&self, port: u16, serve: &str) -> Service {
-        let arguments = format!("serve --listen 127.0.0.1:{port} --admin 127.0.0.1:{}", port - 1);
+        self.start_server("serve", port, serve)
+    }
+
+    fn start_server(&self, command: &str, port: u16, serve: &str) -> Service {
+        let arguments =
+            format!("{command} --listen 127.0.0.1:{port} --admin 127.0.0.1:{}", port - 1);
         let mut process =
             self.spawn(&arguments, &format!("[logging]\nlevel = 'debug'\n[serve]\n{serve}"));
         process.wait_for_log("listening");

@@ -175,7 +175,18 @@ impl<P: Provider> Backend for Cloud<P> {
         let (path, payload) = (self.path(key), PutPayload::from_iter(data));
         let options = PutOptions { mode, attributes: self.attributes(key), ..Default::default() };
         let put = || self.client().put_opts(&path, payload.clone(), options.clone());
-        let reply = self.in_turn(put).await?;
+        let reply = match self.in_turn(put).await {
+            // MinIO resets a connection after refusing a write on it, and the client's pool may
+            // hand that one out. A repeat that meets its own first try is a conflict like any other.
+            Err(error)
+                if ["Connection reset", "Broken pipe"]
+                    .iter()
+                    .any(|cause| error.to_string().contains(cause)) =>
+            {
+                self.in_turn(put).await
+            }
+            other => other,
+        }?;
         Ok(Version { e_tag: reply.e_tag, generation: reply.version })
     }
 

@@ -1,9 +1,10 @@
 //! Reading, through the page cache and without holding the log's lock.
 
 use super::Log;
-use super::segment::Cursor;
+use super::segment::{Cursor, Segment};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Batch, BatchHeader, Offset, ProducerId, Record, Timestamp};
+use crate::log::{Cut, Hints, Piece};
 use crate::runtime::lock;
 
 impl Log {
@@ -62,8 +63,35 @@ impl Log {
         Ok(found)
     }
 
-    /// Over the first segment that has a batch at or after `offset`.
+    /// The same from one segment, as a part of its file and without checking the batches. `None` if
+    /// there is none at or after `offsets`.
+    pub(crate) fn cut(
+        &self,
+        offsets: &std::ops::Range<Offset>,
+        max_bytes: u64,
+        at_least_one: bool,
+    ) -> Result<Option<Cut>> {
+        let found = self.with_segment(offsets.start, |segment| {
+            let whole = Piece::File(segment.file.clone(), 0..segment.len());
+            (whole, Hints::new(&segment.indexes, offsets, max_bytes), segment.path.clone())
+        })?;
+        let Some((whole, hints, path)) = found else { return Ok(None) };
+        whole
+            .cut(hints, offsets, max_bytes, at_least_one)
+            .map(Some)
+            .map_err(|cause| Error::damaged(cause).at(path.display()))
+    }
+
     fn cursor(&self, offset: Offset) -> Result<Option<Cursor>> {
+        self.with_segment(offset, |segment| segment.cursor(offset))
+    }
+
+    /// Looks at the first segment that has a batch at or after `offset`.
+    fn with_segment<T>(
+        &self,
+        offset: Offset,
+        look: impl FnOnce(&Segment) -> T,
+    ) -> Result<Option<T>> {
         let state = lock(&self.state);
         let start = state.first_base().max(state.saved.trimmed_to);
         if offset < start {
@@ -73,17 +101,7 @@ impl Log {
             ));
         }
         let passed = state.closed.partition_point(|segment| segment.next_offset <= offset);
-        Ok(state
-            .segments()
-            .skip(passed)
-            .find(|s| s.len() > 0 && s.next_offset > offset)
-            .map(|s| s.cursor(offset)))
-    }
-
-    /// Whether compaction has left no batch in `offsets`.
-    pub(crate) fn is_hole(&self, offsets: std::ops::Range<Offset>) -> Result<bool> {
-        let first = self.cursor(offsets.start)?.and_then(|mut cursor| cursor.next()).transpose()?;
-        Ok(first.is_none_or(|batch| batch.header.base_offset >= offsets.end))
+        Ok(state.segments().skip(passed).find(|s| s.len() > 0 && s.next_offset > offset).map(look))
     }
 
     /// Where `read_committed` stops.

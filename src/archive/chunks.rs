@@ -1,0 +1,179 @@
+//! Reads chunks through the cache. Readers share each download, and it finishes even if all of
+//! them have given up, so a client that waits less than the store takes still makes progress.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use futures::FutureExt;
+use futures::future::Shared;
+use metrics::counter;
+use siphasher::sip128::SipHasher13;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use super::cache::{Cached, ChunkCache, ChunkKey};
+use super::{Partition, Segment, SegmentIndex};
+use crate::error::{Error, Result};
+use crate::format::Offset;
+use crate::runtime::{Budget, lock};
+
+/// For chunks that are arriving. A request holds one at a time.
+const DOWNLOAD_BYTES: u64 = 64 << 20;
+const MAX_FLIGHTS: usize = 16_384;
+/// Few enough to leave memory for the requests that a reader is waiting for.
+const REQUESTS_AHEAD: usize = 24;
+
+type Flight = Shared<oneshot::Receiver<Result<Cached>>>;
+
+pub struct Downloads {
+    cache: ChunkCache,
+    flights: Mutex<HashMap<ChunkKey, Flight>>,
+    memory: Budget,
+    ahead: Arc<Semaphore>,
+}
+
+impl Downloads {
+    pub fn new(cache: ChunkCache) -> Self {
+        Self {
+            cache,
+            flights: Mutex::default(),
+            memory: Budget::new(DOWNLOAD_BYTES),
+            ahead: Arc::new(Semaphore::new(REQUESTS_AHEAD)),
+        }
+    }
+
+    pub fn room(&self) -> u64 {
+        self.cache.room()
+    }
+}
+
+/// One segment, ready to be read.
+#[derive(Clone)]
+pub struct Opened {
+    pub partition: Partition,
+    pub segment: Segment,
+    pub index: Arc<SegmentIndex>,
+    object: u128,
+}
+
+impl Partition {
+    pub async fn open(&self, segment: Segment) -> Result<Opened> {
+        let url = self.archive.store.url_of(&self.key(&segment.name, "log"));
+        let object = SipHasher13::new().hash(url.as_bytes()).as_u128();
+        Ok(Opened { partition: self.clone(), index: self.index(&segment).await?, segment, object })
+    }
+}
+
+impl Opened {
+    fn downloads(&self) -> &Downloads {
+        &self.partition.archive.caches.chunks
+    }
+
+    fn key(&self, at: usize) -> ChunkKey {
+        ChunkKey(self.object, at)
+    }
+
+    /// The chunk, if it is here already.
+    pub fn ready(&self, at: usize) -> Option<Cached> {
+        let found = self.downloads().cache.get(&self.key(at), &self.index.chunks[at]);
+        found.inspect(|_| counter!("frostline_cache_hits_total").increment(1))
+    }
+
+    /// Waits for the first of `chunks`, and has the others downloaded with it.
+    pub async fn chunk(&self, chunks: Range<usize>) -> Result<Cached> {
+        // A chunk can be evicted, or found damaged, between the two looks.
+        for _ in 0..3 {
+            self.request(chunks.clone(), None);
+            let flight = lock(&self.downloads().flights).get(&self.key(chunks.start)).cloned();
+            if let Some(flight) = flight {
+                counter!("frostline_cache_misses_total").increment(1);
+                return flight.await.map_err(Error::unavailable)?;
+            }
+            if let Some(cached) = self.ready(chunks.start) {
+                return Ok(cached);
+            }
+        }
+        Err(Error::unavailable("too many reads are waiting for the store"))
+    }
+
+    /// Tells the cache which of a chunk's offsets were served.
+    pub fn note_read(&self, at: usize, offsets: Range<Offset>) {
+        let first =
+            self.index.chunks[..at].last().map_or(Offset::ZERO, |before| before.next_offset);
+        self.downloads().cache.note_read(&self.key(at), offsets.start.max(first)..offsets.end);
+    }
+
+    /// Starts the downloads that `chunks` lack. Each request may go on for `overshoot` bytes past
+    /// them, so that it is full although the caller's window moves in small steps.
+    pub async fn read_ahead(&self, mut chunks: Range<usize>, overshoot: u64) {
+        let Some(last) = self.index.chunks[chunks.clone()].last() else { return };
+        let reach = self
+            .index
+            .chunks
+            .partition_point(|chunk| chunk.range().end <= last.range().end + overshoot);
+        loop {
+            let lacking = {
+                let flights = lock(&self.downloads().flights);
+                chunks.find(|&at| self.lacks(&flights, at))
+            };
+            let Some(run) = lacking.and_then(|first| self.index.requests(first..reach).next())
+            else {
+                return;
+            };
+            let turn = self.downloads().ahead.clone().acquire_owned().await;
+            self.request(run, turn.ok());
+        }
+    }
+
+    fn lacks(&self, flights: &HashMap<ChunkKey, Flight>, at: usize) -> bool {
+        !flights.contains_key(&self.key(at)) && !self.downloads().cache.contains(&self.key(at))
+    }
+
+    /// `turn` marks read-ahead, and is held until the request ends.
+    fn request(&self, chunks: Range<usize>, turn: Option<OwnedSemaphorePermit>) {
+        let (flights, turn) = (&mut *lock(&self.downloads().flights), turn.map(Arc::new));
+        let lacking: Vec<usize> = chunks
+            .filter(|&at| self.lacks(flights, at))
+            .take(MAX_FLIGHTS.saturating_sub(flights.len()))
+            .collect();
+        for neighbours in lacking.chunk_by(|left, right| left + 1 == *right) {
+            for run in self.index.requests(neighbours[0]..neighbours[0] + neighbours.len()) {
+                let senders = run.clone().map(|at| {
+                    let (sender, receiver) = oneshot::channel();
+                    flights.insert(self.key(at), receiver.shared());
+                    (at, sender)
+                });
+                tokio::spawn(self.clone().fly(run.clone(), senders.collect(), turn.clone()));
+            }
+        }
+    }
+
+    async fn fly(
+        self,
+        run: Range<usize>,
+        senders: Vec<(usize, oneshot::Sender<Result<Cached>>)>,
+        _turn: Option<Arc<OwnedSemaphorePermit>>,
+    ) {
+        let (Self { partition, segment, index, .. }, downloads) = (&self, self.downloads());
+        let _lease = downloads
+            .memory
+            .lease(index.chunks[run.clone()].iter().map(|chunk| chunk.len).max().unwrap_or(0))
+            .await;
+
+        let mut senders = senders.into_iter();
+        let mut land = |result: Result<Cached>| {
+            let Some((at, sender)) = senders.next() else { return };
+            let result = result.map(|chunk| downloads.cache.insert(self.key(at), chunk));
+            lock(&downloads.flights).remove(&self.key(at));
+            let _ = sender.send(result);
+        };
+        let parse =
+            |bytes| Cached::new(bytes).map_err(|cause| partition.unreadable(segment, cause));
+        if let Err(error) = partition
+            .download(segment, index, run.clone(), |chunk| land(chunk.and_then(parse)))
+            .await
+        {
+            run.for_each(|_| land(Err(error.clone())));
+        }
+    }
+}

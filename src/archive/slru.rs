@@ -1,0 +1,74 @@
+//! Decides what a cache keeps. New entries are on probation, and only one that is wanted again is
+//! protected, so a scan displaces nothing but other entries on probation.
+
+use std::hash::Hash;
+
+use lru::LruCache;
+
+pub struct Slru<K, V> {
+    probation: LruCache<K, (V, u64)>,
+    protected: LruCache<K, (V, u64)>,
+    protected_bytes: u64,
+    pub bytes: u64,
+    capacity: u64,
+}
+
+impl<K: Copy + Eq + Hash, V> Slru<K, V> {
+    pub fn new(capacity: u64) -> Self {
+        Self {
+            probation: LruCache::unbounded(),
+            protected: LruCache::unbounded(),
+            protected_bytes: 0,
+            bytes: 0,
+            capacity,
+        }
+    }
+
+    /// What is left for entries on probation.
+    pub fn room(&self) -> u64 {
+        self.capacity - self.protected_bytes
+    }
+
+    pub fn contains(&self, key: &K) -> bool {
+        self.probation.contains(key) || self.protected.contains(key)
+    }
+
+    /// An entry on probation keeps its place, so what was read goes before what was read ahead.
+    pub fn get(&mut self, key: &K) -> Option<&mut V> {
+        self.protected.get_mut(key).or_else(|| self.probation.peek_mut(key)).map(|(value, _)| value)
+    }
+
+    pub fn protect(&mut self, key: &K) {
+        let Some(entry) = self.probation.pop(key) else { return };
+        self.protected_bytes += entry.1;
+        self.protected.put(*key, entry);
+        while self.protected_bytes > self.capacity / 4 * 3
+            && let Some((key, entry)) = self.protected.pop_lru()
+        {
+            self.protected_bytes -= entry.1;
+            self.probation.put(key, entry);
+        }
+    }
+
+    pub fn remove(&mut self, key: &K) {
+        let protected =
+            self.protected.pop(key).inspect(|(_, weight)| self.protected_bytes -= weight);
+        self.bytes -= protected.or_else(|| self.probation.pop(key)).map_or(0, |(_, weight)| weight);
+    }
+
+    /// Returns what it displaced. The entry stays even if it is too large, or its reader could
+    /// never collect it.
+    pub fn insert(&mut self, key: K, value: V, weight: u64) -> Vec<K> {
+        self.remove(&key);
+        let mut evicted = Vec::new();
+        while self.bytes + weight > self.capacity
+            && let Some((&oldest, _)) = self.probation.peek_lru().or(self.protected.peek_lru())
+        {
+            self.remove(&oldest);
+            evicted.push(oldest);
+        }
+        self.bytes += weight;
+        self.probation.put(key, (value, weight));
+        evicted
+    }
+}

@@ -1,0 +1,140 @@
+//! Runs of whole batches that can go from a file to a socket without passing through this process.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::ReadAt;
+use crate::format::index::SparseIndexes;
+use crate::format::{BatchHeader, HEADER_LEN, Offset, Position};
+
+/// Enough for all the headers between two entries of a sparse index.
+const WINDOW: usize = 4096 + 2 * HEADER_LEN;
+/// Less is copied, which is as fast and holds no file open.
+const WORTH_SENDING: u64 = 32 << 10;
+
+#[derive(Clone, Debug)]
+pub enum Piece {
+    Memory(Bytes),
+    File(Arc<File>, Range<u64>),
+}
+
+impl From<Bytes> for Piece {
+    fn from(bytes: Bytes) -> Self {
+        Self::Memory(bytes)
+    }
+}
+
+/// Where a search for batches can begin. They come from an index, which its owner may have locked.
+#[derive(Clone, Copy)]
+pub struct Hints {
+    first: Position,
+    last: Position,
+}
+
+impl Hints {
+    pub fn new(index: &SparseIndexes, offsets: &Range<Offset>, max_bytes: u64) -> Self {
+        let first = index.position_of(offsets.start);
+        Self {
+            first,
+            last: index.position_of(offsets.end + -1).min(index.boundary_by(first + max_bytes)),
+        }
+    }
+}
+
+pub struct Cut {
+    pub piece: Piece,
+    /// No batch that was left out has an offset below this.
+    pub next_offset: Offset,
+    /// Whether a limit ended it, and not the end of the data.
+    pub limited: bool,
+}
+
+impl Piece {
+    pub fn len(&self) -> u64 {
+        match self {
+            Self::Memory(bytes) => bytes.len() as u64,
+            Self::File(_, range) => range.end - range.start,
+        }
+    }
+
+    pub fn slice(&self, part: Range<u64>) -> Self {
+        let (start, end) = (part.start.min(self.len()), part.end.min(self.len()));
+        match self {
+            Self::Memory(bytes) => Self::Memory(bytes.slice(start as usize..end as usize)),
+            Self::File(file, range) => {
+                Self::File(file.clone(), range.start + start..range.start + end)
+            }
+        }
+    }
+
+    pub fn load(&self) -> io::Result<Bytes> {
+        match self {
+            Self::Memory(bytes) => Ok(bytes.clone()),
+            Self::File(file, range) => {
+                let bytes = ReadAt::read_at(&**file, Position(range.start), self.len() as usize)?;
+                if bytes.len() as u64 == self.len() {
+                    Ok(bytes)
+                } else {
+                    Err(io::ErrorKind::UnexpectedEof.into())
+                }
+            }
+        }
+    }
+
+    /// The batches that overlap `offsets` and fit in `max_bytes`, found by reading a few headers.
+    pub fn cut(
+        &self,
+        hints: Hints,
+        offsets: &Range<Offset>,
+        max_bytes: u64,
+        at_least_one: bool,
+    ) -> io::Result<Cut> {
+        let mut window = (0, Bytes::new());
+        let mut header_at = |at: u64| {
+            if at >= self.len() {
+                return Ok(None);
+            }
+            if at + HEADER_LEN as u64 > window.0 + window.1.len() as u64 {
+                window = (at, self.slice(at..at + WINDOW as u64).load()?);
+            }
+            let header = BatchHeader::parse(&window.1[(at - window.0) as usize..]);
+            header.map(Some).map_err(|cause| {
+                io::Error::new(
+                    io::ErrorKind::InvalidData,
+                    format!("the batch at byte {at} is unusable: {cause}"),
+                )
+            })
+        };
+        let mut start = hints.first.0;
+        while let Some(passed) =
+            header_at(start)?.filter(|header| header.next_offset() <= offsets.start)
+        {
+            start += passed.len as u64;
+        }
+        let (mut end, mut next_offset, mut limited) =
+            (start.max(hints.last.0), offsets.start, false);
+        while let Some(header) = header_at(end)? {
+            let fits =
+                end + header.len as u64 - start <= max_bytes || (at_least_one && end == start);
+            if !fits || header.base_offset >= offsets.end {
+                (next_offset, limited) =
+                    (next_offset.max(header.base_offset.min(offsets.end)), true);
+                break;
+            }
+            (end, next_offset) = (end + header.len as u64, header.next_offset());
+        }
+        if end > self.len() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let piece = self.slice(start..end);
+        Ok(Cut {
+            piece: if piece.len() < WORTH_SENDING { piece.load()?.into() } else { piece },
+            next_offset,
+            limited,
+        })
+    }
+}
