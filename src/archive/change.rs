@@ -139,7 +139,11 @@ impl Change {
                     (manifest.trimmed_to..=manifest.next_offset).contains(&new.start)
                         && manifest.next_offset <= new.end
                 };
+                let cleaned = mirror.segments.iter().rfind(|staged| staged.segment.cleaned);
                 mirror.generation == manifest.generation
+                    && cleaned.is_none_or(|last| {
+                        !manifest.owes_tombstones(mirror.log_start, last.segment.offsets.end)
+                    })
                     && mirror.offsets().is_some_and(spans)
                     && !manifest.outranks(mirror.replica)
                     && mirror.segments.iter().all(|staged| admitted(staged, mirror.replica))

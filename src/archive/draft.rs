@@ -1,5 +1,6 @@
 //! Applies changes to a copy of a manifest.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::manifest::{Divergence, Fence, Gap, earliest};
@@ -7,7 +8,9 @@ use super::{
     Change, Cleaning, Entry, Manifest, Mirror, Partition, Replacement, Rewrite, Segment, Staged,
 };
 use crate::error::{ErrorKind, Result};
-use crate::format::{EpochRuns, Offset, OpenTransactions, Timestamp, TransactionSummary};
+use crate::format::{
+    EpochRuns, Offset, OpenTransactions, ProducerId, Timestamp, TransactionSummary,
+};
 
 pub(super) struct Draft<'a> {
     partition: &'a Partition,
@@ -40,6 +43,8 @@ impl<'a> Draft<'a> {
                 Change::Add { staged, .. } => {
                     if staged.segment.offsets.start < self.manifest.next_offset {
                         self.manifest.begin_generation();
+                        // It may hold values whose tombstones a later, cleaned segment lacks.
+                        self.manifest.unreconciled |= self.manifest.broker_compacts;
                     }
                     self.add(staged).await?;
                 }
@@ -174,11 +179,10 @@ impl<'a> Draft<'a> {
         let kept = self.partition.unfold(&mut self.manifest.entries, superseded.end).await?;
         let kept = self.manifest.entries.split_off(kept);
         // Compaction may have dropped records in favour of those that are now superseded.
-        let compacted =
-            self.manifest.cleaning.as_ref().is_some_and(|done| done.first_dirty > diverges_at);
+        self.manifest.unreconciled |= self.manifest.cleaning.is_some();
         let entries = self.rewind(diverges_at).await?;
         let manifest = &mut self.manifest;
-        manifest.unreconciled |= compacted;
+
         manifest.divergences.push(Divergence {
             offsets: diverges_at..superseded.end.min(old_end),
             leader_epoch: manifest.lineage.latest().unwrap_or_default(),
@@ -245,6 +249,7 @@ impl<'a> Draft<'a> {
     /// False if it starts inside a segment.
     async fn mirror(&mut self, mirror: &Mirror) -> Result<bool> {
         let Some(Range { start, .. }) = mirror.offsets() else { return Ok(false) };
+        let uncommitted = self.uncommitted_at(mirror.log_start).await?;
         self.rewind(start).await?;
         if self.manifest.next_offset < start {
             return Ok(false);
@@ -253,14 +258,53 @@ impl<'a> Draft<'a> {
         (manifest.start_offset, manifest.next_offset) = (manifest.start_offset.min(start), start);
         for mut staged in mirror.segments.iter().cloned() {
             if staged.segment.cleaned && staged.segment.offsets.start >= mirror.log_start {
-                // The cleaner keeps a marker only for as long as the broker has its records.
-                staged.segment.undecided = self.manifest.open_transactions.clone();
+                // The cleaner keeps a marker only while the broker has its records, so what the
+                // archive knew of a transaction from before the broker's start has to stand.
+                let open = &mut self.manifest.open_transactions;
+                open.0.retain(|producer, first| {
+                    *first >= mirror.log_start || uncommitted.contains(producer)
+                });
+                staged.segment.undecided = open.clone();
                 staged.segment.undecided.0.retain(|_, first| *first < mirror.log_start);
             }
             self.add(&staged).await?;
         }
         self.manifest.unreconciled = false;
         Ok(true)
+    }
+
+    /// The producers of transactions that are open at `offset`, and not known to commit.
+    async fn uncommitted_at(&self, offset: Offset) -> Result<BTreeSet<ProducerId>> {
+        let manifest = &self.manifest;
+        let mut found = manifest.open_transactions.clone();
+        manifest
+            .gaps
+            .iter()
+            .filter(|gap| gap.offsets.end > offset)
+            .for_each(|gap| found.merge(&gap.undecided));
+        let mut walk = self.partition.walk(&manifest.entries, |extent| extent.offsets.end > offset);
+        while let Some(mut segment) = walk.next().await? {
+            if segment.offsets.start < offset {
+                let index = self.partition.index(&segment).await?;
+                let TransactionSummary { first_markers, aborted, .. } = &index.transactions;
+                segment.aborted.take(|producer| {
+                    first_markers.get(&producer).is_some_and(|&(at, _)| at < offset)
+                });
+                segment.undecided = OpenTransactions::default();
+                let spanning = aborted
+                    .iter()
+                    .filter(|abort| (abort.first + 1..=abort.marker).contains(&offset));
+                found.0.extend(spanning.map(|abort| (abort.producer, abort.first)));
+            }
+            found.merge(&segment.aborted);
+            found.merge(&segment.undecided);
+        }
+        Ok(found
+            .0
+            .into_iter()
+            .filter(|&(_, first)| first < offset)
+            .map(|(producer, _)| producer)
+            .collect())
     }
 
     /// The transactions open at the end of `offsets`, if none of them began before it.

@@ -258,6 +258,14 @@ impl Manifest {
         self.gaps.iter().find(|gap| gap.offsets.contains(&offset))
     }
 
+    /// Whether a broker's log that starts at `log_start`, and is cleaned below `cleaned_to`, may lack
+    /// a tombstone that the archive holds and has yet to apply to its own older records.
+    pub fn owes_tombstones(&self, log_start: Offset, cleaned_to: Offset) -> bool {
+        let applied_to = self.cleaning.as_ref().map_or(Offset::ZERO, |done| done.checked_to);
+        self.start_offset < log_start
+            && applied_to.max(log_start) < cleaned_to.min(self.next_offset)
+    }
+
     /// What compaction has found out no longer holds, so it starts again.
     pub(super) fn begin_generation(&mut self) {
         self.generation += 1;

@@ -86,10 +86,10 @@ pub(super) fn sift(
     expired: impl Fn(Offset) -> bool,
 ) -> Result<(Vec<Record>, bool), Malformed> {
     let (mut kept, mut erases) = (Vec::new(), false);
-    for record in batch.records()? {
-        let record = record?;
+    let records = batch.records()?.collect::<Result<Vec<_>, _>>()?;
+    for (standing, record) in keys.standings(&records).into_iter().zip(records) {
         let is_tombstone = record.key.is_some() && record.value.is_none();
-        match keys.standing(&record) {
+        match standing {
             Standing::Latest if !(is_tombstone && expired(record.offset)) => kept.push(record),
             Standing::Outdated => {}
             _ => erases = true,

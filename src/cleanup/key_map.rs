@@ -54,9 +54,21 @@ impl KeyMap {
         Self { tables, hasher, memory, base: None, end: start, tombstones: None }
     }
 
-    fn digest(&self, key: &[u8]) -> (usize, Digest) {
-        let hash = self.hasher.hash(key).as_u128();
-        ((hash >> 96) as usize % TABLES, [0, 32, 64, 96].map(|shift| (hash >> shift) as u32))
+    /// Each record's table and digest. Their slots are touched in a loop of their own, where the
+    /// processor can wait for many at once; in a large map nearly every one misses its caches.
+    fn locate(&self, records: &[Record]) -> Vec<Option<(usize, Digest)>> {
+        let digest = |key: &[u8]| {
+            let hash = self.hasher.hash(key).as_u128();
+            ((hash >> 96) as usize % TABLES, [0, 32, 64, 96].map(|shift| (hash >> shift) as u32))
+        };
+        let places: Vec<_> =
+            records.iter().map(|record| record.key.as_deref().map(digest)).collect();
+        let slots = places
+            .iter()
+            .flatten()
+            .filter_map(|(table, digest)| self.tables[*table].iter_hash(table_hash(digest)).next());
+        std::hint::black_box(slots.fold(0, |all, slot| all ^ slot.digest[0] ^ slot.latest));
+        places
     }
 
     /// Maps the next batch if it can, and returns whether there is room for another.
@@ -65,9 +77,11 @@ impl KeyMap {
         if batch.header.last_offset() - base >= DELETED.into() {
             return Ok(false);
         }
-        for record in batch.records()? {
-            let Record { key: Some(key), offset, value, .. } = record? else { continue };
-            let (table, digest) = self.digest(&key);
+        let records = batch.records()?.collect::<Result<Vec<_>, _>>()?;
+        for (place, &Record { offset, ref value, .. }) in
+            self.locate(&records).into_iter().zip(&records)
+        {
+            let Some((table, digest)) = place else { continue };
             let latest = (offset - base) as u32 | if value.is_none() { DELETED } else { 0 };
             let (same, rehash) =
                 (|slot: &Slot| slot.digest == digest, |slot: &Slot| table_hash(&slot.digest));
@@ -86,9 +100,16 @@ impl KeyMap {
     }
 
     /// A record without a key has nothing to outdate it.
-    pub fn standing(&self, record: &Record) -> Standing {
-        let found = record.key.as_ref().zip(self.base).and_then(|(key, base)| {
-            let (table, digest) = self.digest(key);
+    pub fn standings(&self, records: &[Record]) -> Vec<Standing> {
+        self.locate(records)
+            .into_iter()
+            .zip(records)
+            .map(|(place, record)| self.standing(place, record))
+            .collect()
+    }
+
+    fn standing(&self, place: Option<(usize, Digest)>, record: &Record) -> Standing {
+        let found = place.zip(self.base).and_then(|((table, digest), base)| {
             let slot =
                 self.tables[table].find(table_hash(&digest), |slot| slot.digest == digest)?;
             (base + (slot.latest & !DELETED).into() > record.offset)

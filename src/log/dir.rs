@@ -61,7 +61,11 @@ impl LogDir {
 
     /// Whether the cleaner has ever worked on this partition.
     pub fn is_compacted(&self, partition: &(TopicName, PartitionIndex)) -> Result<bool> {
-        Ok(self.refresh(&self.cleaned, names::CLEANER_OFFSETS)?.offsets.contains_key(partition))
+        Ok(self.cleaned_to(partition)?.is_some())
+    }
+
+    pub fn cleaned_to(&self, partition: &(TopicName, PartitionIndex)) -> Result<Option<Offset>> {
+        Ok(self.refresh(&self.cleaned, names::CLEANER_OFFSETS)?.offsets.get(partition).copied())
     }
 
     fn refresh(&self, known: &Mutex<Watermarks>, name: &str) -> Result<Watermarks> {

@@ -79,6 +79,8 @@ impl Visit<'_> {
             now,
         ));
 
+        // A sidecar may be waiting for the archive's own tombstones to be applied.
+        let held = if manifest.unreconciled { Duration::ZERO } else { held };
         // However little is dirty, a tombstone does not wait longer than it would be held.
         let (_, unchecked) = policy.divide(&closed, done.checked_to.max(first_dirty), now);
         let overdue = unchecked.first().is_some_and(|first| now.since(first.oldest()) >= held);
@@ -122,6 +124,11 @@ impl Visit<'_> {
                 || expired.iter().any(|offsets| overlap(offsets, &segment.offsets))
         };
         for source in segments.iter().filter(affected).collect::<Vec<_>>() {
+            let waiting = rewrite.replacements.len();
+            if waiting >= MAX_REPLACEMENTS || (waiting > 0 && began.elapsed() >= COMMIT_INTERVAL) {
+                self.commit(Change::Rewrite(Arc::new(std::mem::replace(&mut rewrite, blank()))))
+                    .await?;
+            }
             if !sift(&history, source, Sieve::new(&keys, &expired), None).await? {
                 continue;
             }
@@ -142,11 +149,6 @@ impl Visit<'_> {
             (rewritten, saved_bytes) =
                 (rewritten + 1, saved_bytes + source.bytes.saturating_sub(segment.bytes));
             rewrite.replacements.push(Replacement { sources, segment });
-            if rewrite.replacements.len() >= MAX_REPLACEMENTS || began.elapsed() >= COMMIT_INTERVAL
-            {
-                self.commit(Change::Rewrite(Arc::new(std::mem::replace(&mut rewrite, blank()))))
-                    .await?;
-            }
         }
         self.commit(Change::Rewrite(Arc::new(Rewrite { completes: Some(completes), ..rewrite })))
             .await?;

@@ -57,6 +57,7 @@ struct Progress {
     /// Everything below this is in closed segments.
     copied_to: Offset,
     written: Written,
+    generation: u64,
 }
 
 impl Restore {
@@ -157,6 +158,7 @@ impl Restore {
             restored: Restored { offsets: from..to, gaps, ..Restored::default() },
             copied_to: from,
             written: Written::default(),
+            generation: history.manifest.generation,
         };
         fs::create_dir_all(work).doing("create", work)?;
         if OsDisk.list(work).doing("list", work)?.iter().any(|name| !name.starts_with(PROGRESS)) {
@@ -164,6 +166,25 @@ impl Restore {
                 .at(work.display()));
         }
         save(work, &progress).map(|()| progress)
+    }
+
+    /// Compaction drops records in favour of later ones, so a restore that goes on under a newer
+    /// manifest must go on to that one's end.
+    fn keep_up(&self, history: &History, progress: &mut Progress, work: &Path) -> Result<()> {
+        let (manifest, Restored { offsets, gaps, .. }) =
+            (&history.manifest, &mut progress.restored);
+        if manifest.cleaning.is_some() && manifest.generation != progress.generation {
+            let error = Error::refused(
+                "the archive's records were exchanged during this restore; remove the directory",
+            );
+            return Err(error.at(work.display()));
+        }
+        if manifest.cleaning.is_some() && self.to_offset.is_none() && self.to_time.is_none() {
+            let later = manifest.gaps.iter().filter(|gap| gap.offsets.end > offsets.end);
+            gaps.extend(later.map(|gap| gap.offsets.start.max(offsets.end)..gap.offsets.end));
+            offsets.end = manifest.next_offset.max(offsets.end);
+        }
+        Ok(())
     }
 
     async fn copy(
@@ -174,7 +195,8 @@ impl Restore {
         work: &Path,
         advance: impl Fn(u64, u64),
     ) -> Result<()> {
-        let Range { start, end } = progress.restored.offsets;
+        self.keep_up(history, progress, work)?;
+        let Range { start, mut end } = progress.restored.offsets;
         let (mut offset, ahead, mut streams) =
             (progress.copied_to, ReadAhead::new(u64::MAX), Streams::default());
         while offset < end {
@@ -187,6 +209,8 @@ impl Restore {
             let fetched = match history.fetch(offset, Isolation::Restore, READ_BYTES).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => {
                     history.reload().await?;
+                    self.keep_up(history, progress, work)?;
+                    end = progress.restored.offsets.end;
                     continue;
                 }
                 other => other?,

@@ -61,7 +61,7 @@ pub struct Outcome {
 type Mark = (Offset, u64);
 
 pub struct Maintainer {
-    archive: Archive,
+    pub archive: Archive,
     pub(super) settings: Settings,
     pub(super) uploads: Arc<Uploads>,
     /// Held while compacting or merging, so that one partition at a time takes the memory.

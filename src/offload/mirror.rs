@@ -27,6 +27,13 @@ pub async fn stage(
     let log_start = log_start.filter(|&start| current && start <= manifest.next_offset);
     let log_start =
         log_start.ok_or_else(|| Error::refused("this replica does not reach the archive's end"))?;
+    let cleaned_to =
+        blocking(|| replica.log_dir.cleaned_to(&(replica.id.topic.clone(), replica.id.index)))?;
+    if cleaned_to.is_some_and(|end| manifest.owes_tombstones(log_start, end)) {
+        return Err(Error::refused(
+            "`frostline maintain` must first apply the archive's own tombstones",
+        ));
+    }
     // All are opened first, so that they show one moment of the cleaner's work.
     let files =
         blocking(|| live.iter().map(|offer| replica.open_live(offer)).collect::<Result<Vec<_>>>())?;
@@ -35,6 +42,9 @@ pub async fn stage(
     let (_, head) = partition.unless_collected(manifest, copied).await?;
     let (mut segments, mut reached) = (Vec::from_iter(head), log_start);
     for (offer, file) in live.into_iter().zip(files) {
+        if partition.manifest().await?.fence.below > manifest.revision {
+            return Err(Error::refused("the upload outlasts maintain.delete_grace; raise that"));
+        }
         let mut resume = None;
         while reached < offer.committed_to {
             let offsets = reached..offer.committed_to;
@@ -63,6 +73,12 @@ pub async fn stage(
                 }
             }
         }
+    }
+    if manifest.start_offset < log_start {
+        tracing::warn!(
+            partition = %replica.id, broker_start = log_start.0,
+            "a tombstone that the broker removed before its upload cannot reach the archive's records below the broker's start",
+        );
     }
     Ok(Change::Mirror(Arc::new(Mirror {
         segments,

@@ -295,7 +295,21 @@ impl Checker {
         if self.weather.keys && manifest.gaps.is_empty() && !ahead {
             let found =
                 tables::of_archive(&self.history(leader.id.topic_id, manifest.clone())).await;
-            require(found == tables::of_log(log, manifest.offsets()), "the table")?;
+            let mut expected = tables::of_log(log, manifest.offsets());
+            // A broker's cleaner can drop a record for a later one that an unclean election then undoes.
+            let lost_by_broker = |value: &[u8]| {
+                let offset = str::from_utf8(value)
+                    .unwrap()
+                    .split(['=', '@'])
+                    .nth(1)
+                    .unwrap()
+                    .parse()
+                    .unwrap();
+                cluster.was_unclean
+                    && cluster.cleaned.contains(&(leader.id.topic_id, Offset(offset)))
+            };
+            expected.retain(|key, value| found.contains_key(key) || !lost_by_broker(value));
+            require(found == expected, &format!("the table {found:?}, for {expected:?}"))?;
         }
         let current = self.archive.topic("orders").await.unwrap().map(|topic| topic.id);
         require(current == Some(leader.id.topic_id), "the current topic")?;

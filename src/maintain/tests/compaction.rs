@@ -232,3 +232,15 @@ async fn offsets_too_far_apart_for_one_map_take_two_passes() {
     round(&shelf, &eager()).await;
     assert_eq!(shown(&shelf).await, "5000000000:a=2");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_that_compaction_overtakes_goes_on_to_the_records_that_it_kept() {
+    let (shelf, into) = (Shelf::new(), tempfile::tempdir().unwrap());
+    shelf.add(&[keyed(0, 0, "a=1"), keyed(0, 1, "b=1")]).await;
+    round(&shelf, &eager()).await;
+    let begun = shelf.history().await;
+    shelf.add(&[keyed(0, 2, "a=2")]).await;
+    round(&shelf, &eager()).await;
+    EVERYTHING.run(&begun, into.path(), |_, _| ()).await.unwrap();
+    assert_eq!(restored_batches(into.path()), [keyed(0, 1, "b=1"), keyed(0, 2, "a=2")]);
+}

@@ -1,6 +1,7 @@
 //! What compaction and shredding ask of a sidecar.
 
 use super::*;
+use crate::archive::{Cleaned, Rewrite};
 use crate::globs::Rules;
 use crate::shred::{Rule, ShredBy};
 use crate::testing::batches::keyed;
@@ -68,29 +69,109 @@ async fn a_bucket_that_keeps_a_topic_whole_keeps_it_until_a_maintainer_compacts_
     assert!(!history.manifest.unreconciled && keys_in(&history).await == ["bob", "cy", "old"]);
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_mirror_keeps_what_lies_before_the_brokers_start_even_inside_a_segment() {
-    let (rig, log) = (
-        Rig::new(),
-        [keyed(0, 0, "old=1"), keyed(0, 1, "ada=1"), keyed(0, 2, "ada"), keyed(0, 3, "bob=1")],
-    );
+/// The archive has `log[..archived]` in one segment. The broker starts at `log[start]`, and its cleaner keeps `kept`.
+async fn cleaned_behind_an_archive(
+    rig: &Rig,
+    log: &[Batch],
+    archived: usize,
+    start: usize,
+    kept: &[usize],
+) -> ModelReplica {
     let [mut first, mut second] = [(); 2].map(|()| ModelReplica::new());
-    first.segment(&log[..2]);
-    second.segment(&log[..1]);
-    second.segment(&log[1..]);
-    second.delete_before(Offset(1));
-    second.clean(1, |batch| *batch == log[3]);
+    first.segment(&log[..archived]);
+    second.segment(&log[..start]);
+    second.segment(&log[start..]);
+    second.delete_before(log[start].header.base_offset);
+    second.clean(1, |batch| kept.iter().any(|&nth| log[nth] == *batch));
     for replica in [&first, &second] {
         replica.purge();
         replica.checkpoint();
         replica.set_running(false);
-        let settings = Settings {
-            policies: Rules::always(compacting(Duration::MAX)),
-            ..replica.sidecar_settings()
-        };
-        assert_eq!(rig.once(replica, settings).await.problems(), "");
     }
-    assert_eq!(rig.stored().await, [log[0].clone(), log[3].clone()]);
+    rig.once(&first, first.sidecar_settings()).await;
+    second
+}
+
+async fn maintain(rig: &Rig) {
+    let settings = crate::maintain::Settings {
+        policies: Rules::always(compacting(Duration::MAX)),
+        ..Default::default()
+    };
+    let disk = Arc::new(crate::testing::disk::MemoryDisk::default());
+    let maintainer =
+        crate::maintain::Maintainer::new(rig.bucket.archive(), disk, "/uploads".into(), settings)
+            .unwrap();
+    maintainer
+        .round(|outcome| outcome.errors.into_iter().next().map_or(Ok(()), Err))
+        .await
+        .unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mirror_waits_until_the_archives_own_tombstones_have_reached_what_the_broker_has_deleted()
+{
+    let log = ["old=1", "gone=1", "gone", "ada=1", "ada", "bob=1"]
+        .into_iter()
+        .zip(0..)
+        .map(|(record, at)| keyed(0, at, record));
+    let rig = Rig::new();
+    let replica = cleaned_behind_an_archive(&rig, &log.collect::<Vec<_>>(), 4, 2, &[5]).await;
+    let settings = Settings {
+        policies: Rules::always(compacting(Duration::MAX)),
+        ..replica.sidecar_settings()
+    };
+    assert!(rig.once(&replica, settings.clone()).await.problems().contains("must first apply"));
+    assert!(rig.manifest().await.unreconciled);
+    maintain(&rig).await;
+    assert_eq!(rig.once(&replica, settings).await.problems(), "");
+    assert_eq!(keys_in(&rig.history(&orders(0)).await).await, ["bob", "old"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mirror_keeps_the_outcome_of_transactions_that_began_before_the_brokers_start() {
+    let log = [
+        keyed(1, 0, "kept=1"),
+        keyed(2, 1, "aborted=1"),
+        marker(1, 2, Outcome::Commit),
+        marker(2, 3, Outcome::Abort),
+        keyed(0, 4, "a=1"),
+        keyed(0, 5, "a=2"),
+    ];
+    let rig = Rig::new();
+    let replica = cleaned_behind_an_archive(&rig, &log, 4, 2, &[5]).await;
+    // As after a check that found no tombstone, and so removed no aborted record.
+    let (partition, completes) = (
+        rig.history(&orders(0)).await.partition,
+        Cleaned { checked_to: Offset(4), ..Cleaned::default() },
+    );
+    let checked =
+        Change::Rewrite(Arc::new(Rewrite { completes: Some(completes), ..Rewrite::default() }));
+    partition
+        .commit(&mut partition.load().await.unwrap().unwrap(), &[Change::Compacts(true), checked])
+        .await
+        .unwrap();
+    assert_eq!(rig.once(&replica, replica.sidecar_settings()).await.problems(), "");
+    let history = rig.history(&orders(0)).await;
+    assert!(!history.manifest.unreconciled && keys_in(&history).await == ["a", "kept"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cleaned_pin_below_the_brokers_start_is_archived_and_not_mirrored_for_ever() {
+    let (rig, mut replica) = (Rig::new(), ModelReplica::new());
+    replica.segment(&[keyed(0, 0, "a=1"), keyed(0, 1, "a=2")]);
+    replica.clean(1, |batch| batch.header.base_offset == Offset(1));
+    let settings = Settings {
+        policies: Rules::always(compacting(Duration::MAX)),
+        ..replica.sidecar_settings()
+    };
+    let sidecar = rig.start_with(&replica, settings);
+    sidecar.outage();
+    run_for(&[&replica], 10).await;
+    expire(&mut replica);
+    replica.segment(&[keyed(0, 2, "b=1")]);
+    sidecar.heal();
+    rig.reach(&[&replica], 3).await;
+    assert_eq!(keys_in(&rig.history(&orders(0)).await).await, ["a", "b"]);
 }
 
 #[tokio::test(start_paused = true)]
