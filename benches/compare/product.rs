@@ -34,7 +34,7 @@ pub struct Server {
     service: Service,
     pub watched: Watched,
     pub port: u16,
-    _data_dir: TempDir,
+    data_dir: TempDir,
 }
 
 impl Server {
@@ -60,12 +60,36 @@ impl Server {
     }
 
     fn start(frostline: &Frostline, arguments: &str, config: &str, port: u16, ready: &str) -> Self {
-        let data_dir = scratch();
+        Self::start_in(scratch(), frostline, arguments, config, port, ready)
+    }
+
+    /// Another `serve` on the same data directory and port.
+    pub fn restart(self, frostline: &Frostline, config: &str) -> Self {
+        let Self { service, port, data_dir, .. } = self;
+        drop(service);
+        Self::start_in(
+            data_dir,
+            frostline,
+            &format!("serve --listen 127.0.0.1:{port}"),
+            config,
+            port,
+            "listening",
+        )
+    }
+
+    fn start_in(
+        data_dir: TempDir,
+        frostline: &Frostline,
+        arguments: &str,
+        config: &str,
+        port: u16,
+        ready: &str,
+    ) -> Self {
         let arguments = format!("{arguments} --admin 127.0.0.1:{}", port - 1);
         let config = format!("data_dir = {}\n{config}", quoted(data_dir.path()));
         let (mut process, watched) = Watched::start(NAME, || frostline.spawn(&arguments, &config));
         process.wait_for_log(ready);
-        Self { service: Service { process, port }, watched, port, _data_dir: data_dir }
+        Self { service: Service { process, port }, watched, port, data_dir }
     }
 
     pub fn metric(&self, name: &str) -> f64 {

@@ -26,6 +26,11 @@ const EXTENSION: &str = "chunk";
 const CHECK_INTERVAL: Duration = Duration::from_secs(600);
 /// For chunks that the disk would not take.
 const SPILL_BYTES: u64 = 64 << 20;
+/// The cache leaves this much of its disk free, or a tenth of a small one. It is more than a sidecar
+/// leaves by default, so that chunks go before pins do.
+const KEEP_FREE: u64 = 2 << 30;
+/// How much of a local store is remembered as checked.
+const IN_PLACE_BYTES: u64 = 8 << 30;
 /// A disk block, which also limits how many entries there can be.
 const GRAIN: u64 = 4096;
 
@@ -86,11 +91,16 @@ struct Files {
 pub struct ChunkCache {
     memory: Shelf<Cached>,
     files: Option<Files>,
+    in_place: Shelf<Checked>,
 }
 
 impl ChunkCache {
     pub fn in_memory(capacity: u64) -> Self {
-        Self { memory: Mutex::new(Slru::new(capacity)), files: None }
+        Self {
+            memory: Mutex::new(Slru::new(capacity)),
+            files: None,
+            in_place: Mutex::new(Slru::new(IN_PLACE_BYTES)),
+        }
     }
 
     /// Takes over the files that an earlier process left, the oldest first in line to go.
@@ -101,6 +111,7 @@ impl ChunkCache {
             shelf: Mutex::new(Slru::new(capacity)),
             failing: false.into(),
         };
+        gauge!("frostline_cache_bytes").set(0);
         let mut found = Vec::new();
         for entry in fs::read_dir(dir).doing("list", dir)?.flatten() {
             let Some((key, meta)) =
@@ -112,7 +123,7 @@ impl ChunkCache {
         }
         found.sort_by_key(|&(modified, ..)| modified);
         found.into_iter().for_each(|(_, key, len)| files.admit(key, None, len));
-        Ok(Self { memory: Mutex::new(Slru::new(SPILL_BYTES)), files: Some(files) })
+        Ok(Self { files: Some(files), ..Self::in_memory(SPILL_BYTES) })
     }
 
     /// How much can be read ahead without displacing other read-ahead.
@@ -131,6 +142,16 @@ impl ChunkCache {
     pub fn get(&self, key: &ChunkKey, chunk: &Chunk) -> Option<Cached> {
         let on_disk = self.files.as_ref().and_then(|files| files.get(key, chunk));
         on_disk.or_else(|| lock(&self.memory).get(key).map(|entry| entry.contents.clone()))
+    }
+
+    /// The chunk within its object's own file, under the same checks. A copy would gain nothing.
+    pub fn get_in_place(&self, key: ChunkKey, chunk: &Chunk, object: &Path) -> io::Result<Cached> {
+        let known = lock(&self.in_place).get(&key).map(|entry| entry.contents.clone());
+        let (cached, checked) = open_checked(object, chunk.position.0, chunk, known)?;
+        if let Some(checked) = checked {
+            put(&self.in_place, key, checked, chunk.len);
+        }
+        Ok(cached)
     }
 
     /// Returns the chunk in the form in which it is now kept.
@@ -168,9 +189,21 @@ impl Files {
         gauge!("frostline_cache_bytes").set(lock(&self.shelf).bytes as f64);
     }
 
+    fn make_room(&self) -> io::Result<()> {
+        loop {
+            let disk = rustix::fs::statvfs(&self.dir)?;
+            if disk.f_bavail >= (KEEP_FREE / disk.f_frsize.max(1)).min(disk.f_blocks / 10) {
+                return Ok(());
+            }
+            let evicted = lock(&self.shelf).evict().ok_or(io::ErrorKind::StorageFull)?;
+            let _ = fs::remove_file(self.path(&evicted));
+        }
+    }
+
     fn insert(&self, key: ChunkKey, chunk: &Cached) -> Option<Cached> {
         let (path, len) = (self.path(&key), chunk.piece.len());
         let write = || {
+            self.make_room()?;
             let mut file = File::options().read(true).write(true).create_new(true).open(&path)?;
             file.write_all(&chunk.piece.load()?)?;
             let checked = Checked {
@@ -212,23 +245,38 @@ impl Files {
     }
 
     fn open(&self, key: &ChunkKey, chunk: &Chunk, known: Option<Checked>) -> io::Result<Cached> {
-        let file = File::open(self.path(key))?;
-        let (meta, piece) = (file.metadata()?, Piece::File(Arc::new(file), 0..chunk.len));
-        let modified = meta.modified()?;
-        let sound = |known: &Checked| {
-            (known.modified, meta.len()) == (modified, chunk.len)
-                && known.at.elapsed() < CHECK_INTERVAL
-        };
-        if let Some(Checked { index, .. }) = known.filter(sound) {
-            return Ok(Cached { piece, index });
+        let (cached, checked) = open_checked(&self.path(key), 0, chunk, known)?;
+        if checked.is_some()
+            && let Some(entry) = lock(&self.shelf).get(key)
+        {
+            entry.contents = checked;
         }
-        let bytes = blocking(|| piece.load())?;
-        let checked =
-            if crc32c(&bytes) == chunk.crc { Cached::new(bytes) } else { Err(Malformed::Checksum) };
-        let index = checked.map_err(io::Error::other)?.index;
-        if let Some(entry) = lock(&self.shelf).get(key) {
-            entry.contents = Some(Checked { index: index.clone(), modified, at: Instant::now() });
-        }
-        Ok(Cached { piece, index })
+        Ok(cached)
     }
+}
+
+/// The chunk at `position` of a file, and a new record of its check if it needed one.
+fn open_checked(
+    path: &Path,
+    position: u64,
+    chunk: &Chunk,
+    known: Option<Checked>,
+) -> io::Result<(Cached, Option<Checked>)> {
+    let (file, end) = (File::open(path)?, position + chunk.len);
+    let (meta, piece) = (file.metadata()?, Piece::File(Arc::new(file), position..end));
+    let modified = meta.modified()?;
+    let sound = |known: &Checked| {
+        known.modified == modified && meta.len() >= end && known.at.elapsed() < CHECK_INTERVAL
+    };
+    if let Some(Checked { index, .. }) = known.filter(sound) {
+        return Ok((Cached { piece, index }, None));
+    }
+    let bytes = blocking(|| piece.load())?;
+    let checked =
+        if crc32c(&bytes) == chunk.crc { Cached::new(bytes) } else { Err(Malformed::Checksum) };
+    let index = checked.map_err(io::Error::other)?.index;
+    Ok((
+        Cached { piece, index: index.clone() },
+        Some(Checked { index, modified, at: Instant::now() }),
+    ))
 }

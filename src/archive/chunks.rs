@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use futures::FutureExt;
@@ -54,13 +55,22 @@ pub struct Opened {
     pub segment: Segment,
     pub index: Arc<SegmentIndex>,
     object: u128,
+    /// Its file, if the store is a directory on this machine's own disk.
+    local: Option<PathBuf>,
 }
 
 impl Partition {
     pub async fn open(&self, segment: Segment) -> Result<Opened> {
-        let url = self.archive.store.url_of(&self.key(&segment.name, "log"));
+        let key = self.key(&segment.name, "log");
+        let (url, local) = (self.archive.store.url_of(&key), self.archive.store.local_path(&key));
         let object = SipHasher13::new().hash(url.as_bytes()).as_u128();
-        Ok(Opened { partition: self.clone(), index: self.index(&segment).await?, segment, object })
+        Ok(Opened {
+            partition: self.clone(),
+            index: self.index(&segment).await?,
+            segment,
+            object,
+            local,
+        })
     }
 }
 
@@ -75,12 +85,25 @@ impl Opened {
 
     /// The chunk, if it is here already.
     pub fn ready(&self, at: usize) -> Option<Cached> {
-        let found = self.downloads().cache.get(&self.key(at), &self.index.chunks[at]);
+        let found = self
+            .in_place(at)
+            .or_else(|| self.downloads().cache.get(&self.key(at), &self.index.chunks[at]));
         found.inspect(|_| counter!("frostline_cache_hits_total").increment(1))
+    }
+
+    /// A failure is left to a download, which names it.
+    fn in_place(&self, at: usize) -> Option<Cached> {
+        self.downloads()
+            .cache
+            .get_in_place(self.key(at), &self.index.chunks[at], self.local.as_ref()?)
+            .ok()
     }
 
     /// Waits for the first of `chunks`, and has the others downloaded with it.
     pub async fn chunk(&self, chunks: Range<usize>) -> Result<Cached> {
+        if let Some(cached) = self.in_place(chunks.start) {
+            return Ok(cached);
+        }
         // A chunk can be evicted, or found damaged, between the two looks.
         for _ in 0..3 {
             self.request(chunks.clone(), None);
@@ -106,7 +129,11 @@ impl Opened {
     /// Starts the downloads that `chunks` lack. Each request may go on for `overshoot` bytes past
     /// them, so that it is full although the caller's window moves in small steps.
     pub async fn read_ahead(&self, mut chunks: Range<usize>, overshoot: u64) {
-        let Some(last) = self.index.chunks[chunks.clone()].last() else { return };
+        // The kernel reads ahead in a local file.
+        let Some(last) = self.index.chunks[chunks.clone()].last().filter(|_| self.local.is_none())
+        else {
+            return;
+        };
         let reach = self
             .index
             .chunks

@@ -15,6 +15,7 @@ mod slru;
 pub mod store;
 mod topic;
 mod tree;
+mod unsent;
 mod uploads;
 mod writer;
 
@@ -32,5 +33,7 @@ pub use topic::{Shredding, Sighting, Topic};
 pub use uploads::{UploadSettings, Uploads};
 pub use writer::{MAX_TRANSACTION_ENTRIES, SegmentWriter, Staged};
 
+#[cfg(test)]
+mod cache_tests;
 #[cfg(test)]
 mod tests;

@@ -56,15 +56,20 @@ impl<K: Copy + Eq + Hash, V> Slru<K, V> {
         self.bytes -= protected.or_else(|| self.probation.pop(key)).map_or(0, |(_, weight)| weight);
     }
 
+    pub fn evict(&mut self) -> Option<K> {
+        let (&oldest, _) = self.probation.peek_lru().or(self.protected.peek_lru())?;
+        self.remove(&oldest);
+        Some(oldest)
+    }
+
     /// Returns what it displaced. The entry stays even if it is too large, or its reader could
     /// never collect it.
     pub fn insert(&mut self, key: K, value: V, weight: u64) -> Vec<K> {
         self.remove(&key);
         let mut evicted = Vec::new();
         while self.bytes + weight > self.capacity
-            && let Some((&oldest, _)) = self.probation.peek_lru().or(self.protected.peek_lru())
+            && let Some(oldest) = self.evict()
         {
-            self.remove(&oldest);
             evicted.push(oldest);
         }
         self.bytes += weight;

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
 use tokio::task::JoinSet;
 
 use super::manifest::ObjectName;
 use super::segment_index::{CHUNK_LEN, Chunk};
-use super::store::Part;
+use super::store::{Part, len_of};
+use super::unsent::Unsent;
 use super::uploads::OpenUpload;
 use super::{Manifest, Partition, Segment, SegmentIndex, Uploads};
 use crate::error::{Error, Result};
@@ -37,8 +38,7 @@ pub struct SegmentWriter {
     index: SegmentIndex,
     chunk_digest: Digest,
     epochs: EpochRuns,
-    /// Appended but not yet sent.
-    unsent: BytesMut,
+    unsent: Unsent,
     sent: Position,
     // Declared before `upload`, so that a drop stops the parts before it abandons the upload.
     parts: JoinSet<Result<(usize, String)>>,
@@ -58,7 +58,7 @@ impl SegmentWriter {
             index: SegmentIndex::default(),
             chunk_digest: Digest::new(CrcAlgorithm::Crc32Iscsi),
             epochs: EpochRuns::default(),
-            unsent: BytesMut::new(),
+            unsent: Unsent::default(),
             sent: Position(0),
             parts: JoinSet::new(),
             receipts: Vec::new(),
@@ -85,11 +85,20 @@ impl SegmentWriter {
 
     /// Whether to call `flush` before appending more.
     pub fn has_part(&self) -> bool {
-        self.unsent.len() as u64 >= self.uploads.part_size
+        self.unsent.len >= self.uploads.part_size
     }
 
     /// Takes a checked batch that follows the last one. An error leaves the segment as it was.
     pub fn append(&mut self, batch: &Batch) -> Result<(), Malformed> {
+        self.note(batch).map(|()| self.unsent.copy(&batch.bytes))
+    }
+
+    /// The same without a copy, for a caller that appends every batch that it reads.
+    pub fn append_shared(&mut self, batch: &Batch) -> Result<(), Malformed> {
+        self.note(batch).map(|()| self.unsent.share(&batch.bytes))
+    }
+
+    fn note(&mut self, batch: &Batch) -> Result<(), Malformed> {
         self.index.transactions.append(batch)?;
         let (header, len) = (&batch.header, batch.bytes.len() as u64);
         self.next_offset = header.next_offset();
@@ -110,40 +119,32 @@ impl SegmentWriter {
             max_timestamp: chunk.max_timestamp.max(header.max_timestamp),
             crc: self.chunk_digest.finalize() as u32,
         });
-        self.unsent.extend_from_slice(&batch.bytes);
+
         Ok(())
     }
 
     /// Sends the full parts. Waits while the memory budget is spent.
     pub async fn flush(&mut self) -> Result<()> {
-        if !self.has_part() {
-            return Ok(());
+        while self.has_part() {
+            // Some stores insist that all parts but the last are the same size.
+            let part = self.unsent.take(self.uploads.part_size);
+            self.send_part(part).await?;
         }
-        // Some stores insist that all parts but the last are the same size.
-        let part_size = self.uploads.part_size as usize;
-        let mut full = std::mem::take(&mut self.unsent).freeze();
-        let rest = full.split_off(full.len() / part_size * part_size);
-        while !full.is_empty() {
-            self.send_part(full.split_to(part_size)).await?;
-        }
-        self.unsent = BytesMut::with_capacity(part_size + part_size / 8);
-        self.unsent.extend_from_slice(&rest);
         Ok(())
     }
 
-    async fn send_part(&mut self, data: Bytes) -> Result<()> {
+    async fn send_part(&mut self, data: Vec<Bytes>) -> Result<()> {
         let upload = match self.upload.take() {
             Some(upload) => upload,
             None => self.uploads.begin(&self.partition.key(&self.name, "log")).await?,
         };
         let upload = self.upload.insert(upload).upload.clone();
-        let (len, index) = (data.len() as u64, self.receipts.len());
+        let (len, index) = (len_of(&data), self.receipts.len());
         let lease = self.uploads.memory.lease(len).await;
         while let Some(done) = self.parts.try_join_next() {
             self.file_receipt(done)?;
         }
-        let (uploads, part) =
-            (self.uploads.clone(), Part { index, position: self.sent, data: vec![data] });
+        let (uploads, part) = (self.uploads.clone(), Part { index, position: self.sent, data });
         self.sent = self.sent + len;
         self.receipts.push(String::new());
         self.parts.spawn(async move {
@@ -165,9 +166,9 @@ impl SegmentWriter {
     /// Stores the rest and the indexes. The segment stands for all offsets up to `end`.
     pub async fn finish(mut self, end: Offset) -> Result<Staged> {
         self.flush().await?;
-        let rest = std::mem::take(&mut self.unsent).freeze();
+        let rest = self.unsent.take(u64::MAX);
         if self.upload.is_none() {
-            self.uploads.put(&self.partition.key(&self.name, "log"), vec![rest]).await?;
+            self.uploads.put(&self.partition.key(&self.name, "log"), rest).await?;
         } else if !rest.is_empty() {
             self.send_part(rest).await?;
         }

@@ -162,9 +162,12 @@ impl Archived {
         let allowance = Mutex::new((round.max_bytes.min(MAX_FETCH_BYTES), round.may_exceed));
         let read =
             async |at: usize| (at, self.read_one(&asks[at], round.isolation, &allowance).await);
-        let order = (0..asks.len()).map(|nth| (nth + reader.turn) % asks.len());
+        // Sorted first, because a client that rotates its own list could cancel the turns.
+        let mut order: Vec<usize> = (0..asks.len()).collect();
+        order.sort_by_key(|&at| &asks[at].history.partition.id);
+        order.rotate_left(reader.turn.checked_rem(asks.len()).unwrap_or(0));
         let started = Instant::now();
-        let mut reads: FuturesUnordered<_> = order.map(&read).collect();
+        let mut reads: FuturesUnordered<_> = order.into_iter().map(&read).collect();
         while let Ok(Some((at, result))) = timeout_at(deadline, reads.next()).await {
             outcomes[at] = match result {
                 Ok((outcome, held)) => {
@@ -193,7 +196,9 @@ impl Archived {
         }
         let bytes: u64 = outcomes.iter().map(Outcome::len).sum();
         // The turn passes only once it was used, or a slow store would be asked for ever more.
-        reader.turn += usize::from(bytes > 0);
+        reader.turn += usize::from(
+            bytes > 0 || outcomes.iter().any(|outcome| matches!(outcome, Outcome::Failed(_))),
+        );
         reader.quota.as_ref().map(|quota| quota.book(bytes));
         counter!("frostline_archive_served_bytes_total").increment(bytes);
         (outcomes, leases)

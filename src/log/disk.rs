@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -70,16 +70,17 @@ fn stat_of(metadata: &fs::Metadata) -> io::Result<Stat> {
 impl ReadAt for File {
     fn read_at(&self, position: Position, len: usize) -> io::Result<Bytes> {
         let len = len.min((Position(self.metadata()?.len()) - position) as usize);
-        let (mut buffer, mut filled) = (vec![0; len], 0);
-        while filled < len {
-            match FileExt::read_at(self, &mut buffer[filled..], position.0 + filled as u64) {
+        // Read into spare capacity, which saves zeroing it first.
+        let mut buffer = Vec::with_capacity(len);
+        while buffer.len() < len {
+            let at = position.0 + buffer.len() as u64;
+            match rustix::io::pread(self, rustix::buffer::spare_capacity(&mut buffer), at) {
                 Ok(0) => break,
-                Ok(read) => filled += read,
-                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                Err(cause) => return Err(cause),
+                Ok(_) | Err(rustix::io::Errno::INTR) => {}
+                Err(cause) => return Err(cause.into()),
             }
         }
-        buffer.truncate(filled);
+        buffer.truncate(len);
         Ok(buffer.into())
     }
 

@@ -241,7 +241,7 @@ impl Session {
 
     async fn produce(&mut self, request: Request, client: &mut Client) -> Result<()> {
         let produce: ProduceRequest = request.body()?;
-        self.upstream.send(&request.frame).await?;
+        self.upstream.send_borrowed(&request.frame, &client.gate.request_memory).await?;
         if produce.acks != 0 {
             let partitions = produce
                 .topic_data

@@ -19,7 +19,9 @@ use crate::broker::{EARLIEST, LATEST};
 use crate::error::{Error, Result};
 use crate::format::{Offset, TopicId, TopicName};
 use crate::runtime::Budget;
-use crate::wire::{Address, Connection, Frame, Stream, Trust, decode, encode_request, text};
+use crate::wire::{
+    Address, Connection, Frame, SMALL_FRAME, Stream, Trust, decode, encode_request, text,
+};
 
 /// A JoinGroup waits for the slowest member, which by default has five minutes.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -80,6 +82,13 @@ impl Upstream {
 
     pub async fn send(&mut self, frame: &Bytes) -> Result<()> {
         self.connection.write(&[frame.clone().into()], None).await
+    }
+
+    /// For a frame that may hold memory from `budget`, which a stalled broker must not keep.
+    pub async fn send_borrowed(&mut self, frame: &Bytes, budget: &Budget) -> Result<()> {
+        self.connection
+            .write(&[frame.clone().into()], Some(budget).filter(|_| frame.len() > SMALL_FRAME))
+            .await
     }
 
     pub async fn exchange(&mut self, frame: &Bytes) -> Result<Frame> {

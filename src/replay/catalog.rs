@@ -75,7 +75,11 @@ impl Catalog {
                 None => return Ok(None),
             },
         };
-        self.topic(&format!("{name}.{id}"), freshness).await
+        // The name is usually cached already, and an earlier topic takes two more reads.
+        match self.topic(&name, freshness).await? {
+            Some(current) if current.id == id => Ok(Some(current)),
+            _ => self.topic(&format!("{name}.{id}"), freshness).await,
+        }
     }
 
     pub async fn history(&self, id: &PartitionId, freshness: Freshness) -> Result<History> {

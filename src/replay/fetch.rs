@@ -1,12 +1,13 @@
 //! Reading from an offset. `locate` says what a read will cost before `read` pays for it.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::fates::Hidden;
 use super::{History, Isolation};
 use crate::archive::{Cached, Opened};
 use crate::error::{Error, Result};
-use crate::format::{Batch, Offset, ProducerId, batches, empty_batch};
+use crate::format::{Batch, BatchHeader, Offset, Outcome, ProducerId, batches, empty_batch};
 use crate::log::{Cut, Hints, Piece};
 
 #[derive(Clone, Copy, Debug)]
@@ -85,6 +86,27 @@ impl Fetched {
             .collect::<Result<Vec<_>, _>>()
             .map_err(unreadable_cache)?;
         loaded.into_iter().flat_map(batches).collect::<Result<_, _>>().map_err(Error::damaged)
+    }
+
+    /// The batches that a client hands to its application: no markers, and nothing aborted.
+    pub fn visible(&self) -> Result<Vec<Batch>> {
+        let (mut listed, mut aborting, mut shown) =
+            (self.aborted.iter().peekable(), BTreeSet::new(), Vec::new());
+        for batch in self.batches()? {
+            let header = batch.header;
+            while let Some((producer, _)) =
+                listed.next_if(|(_, first)| *first <= header.last_offset())
+            {
+                aborting.insert(*producer);
+            }
+            if batch.marker().map_err(Error::damaged)? == Some(Outcome::Abort) {
+                aborting.remove(&header.producer_id);
+            }
+            let hidden = header.has(BatchHeader::CONTROL)
+                || (header.awaits_marker() && aborting.contains(&header.producer_id));
+            shown.extend((!hidden && header.count > 0).then_some(batch));
+        }
+        Ok(shown)
     }
 
     /// The same reply with other batches, as many as fit.

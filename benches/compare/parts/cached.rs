@@ -17,8 +17,8 @@ const PASSES: usize = 4;
 pub fn run() -> Vec<Target> {
     println!(
         "A run is {PASSES} replays. `frostline serve` has replayed the topic from MinIO once, and \
-         a relay shows that it never asks for a segment again. The broker is restarted after \
-         loading, so that its memory is that of serving alone. Both are warmed with small \
+         a relay shows that it never asks for a segment again. Both are restarted after \
+         loading, so that their memory is that of serving alone. Both are warmed with small \
          fetches, and their peaks are since they started.\n"
     );
     let data = Data::standard();
@@ -32,8 +32,10 @@ pub fn run() -> Vec<Target> {
     import(&store.frostline(), data.log_dir(segment_bytes()).path());
     let relay = Relay::start(store.minio.port, Limits::NONE);
     let frostline = store.frostline_through(relay.port);
-    let server = Server::serve(&frostline, &format!("[serve]\ncache_size = {}", 2 * data.bytes()));
+    let config = format!("[serve]\ncache_size = {}", 2 * data.bytes());
+    let server = Server::serve(&frostline, &config);
     replay(server.port, TOPIC, &data);
+    let server = server.restart(&frostline, &config);
     let downloads = relay.segment_requests();
     assert!(downloads > 0, "the relay did not see the first replay");
 

@@ -112,6 +112,15 @@ impl Backend for Directory {
     }
 }
 
+/// Whether `dir` is on a filesystem that cannot hang as a network mount does: ext4, XFS, Btrfs,
+/// ZFS, F2FS, tmpfs or overlayfs.
+pub fn is_local(dir: &Path) -> bool {
+    const LOCAL: [u32; 7] =
+        [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0xf2f5_2010, 0x0102_1994, 0x794c_7630];
+    let found = dir.ancestors().find_map(|existing| rustix::fs::statfs(existing).ok());
+    found.is_some_and(|filesystem| LOCAL.contains(&(filesystem.f_type as u32)))
+}
+
 /// Like an S3 tag it follows from the contents, which is why each manifest holds a revision.
 fn version_of(data: &[Bytes]) -> Version {
     let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc64Nvme);

@@ -128,6 +128,7 @@ const SLOW_CALL_BYTES: u64 = 32 << 20;
 pub struct Store {
     backend: Arc<dyn Backend>,
     url: Arc<str>,
+    local_root: Option<Arc<std::path::Path>>,
     deadlines: Deadlines,
 }
 
@@ -139,11 +140,23 @@ impl Store {
     /// `variables` holds the credentials, under each cloud's usual names.
     pub fn open(url: &StoreUrl, variables: &[(String, String)], options: &Options) -> Result<Self> {
         let backend = backend(url, variables, options).map_err(|error| error.at(url))?;
-        Ok(Self::new(backend, url.to_string().trim_end_matches('/'), options.deadlines))
+        let local_root = match url {
+            StoreUrl::File(root) if directory::is_local(root) => Some(root.as_path().into()),
+            _ => None,
+        };
+        Ok(Self {
+            local_root,
+            ..Self::new(backend, url.to_string().trim_end_matches('/'), options.deadlines)
+        })
     }
 
     pub fn new(backend: Arc<dyn Backend>, url: &str, deadlines: Deadlines) -> Self {
-        Self { backend, url: url.into(), deadlines }
+        Self { backend, url: url.into(), local_root: None, deadlines }
+    }
+
+    /// Where an object can be read as a file, with no need for a deadline.
+    pub fn local_path(&self, key: &str) -> Option<std::path::PathBuf> {
+        self.local_root.as_ref().map(|root| root.join(key))
     }
 
     pub fn url_of(&self, key: &str) -> String {

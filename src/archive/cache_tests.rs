@@ -1,0 +1,169 @@
+//! The cache and read-ahead, against a store that counts and delays.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+
+use super::*;
+use crate::format::Offset;
+use crate::replay::Isolation::ReadUncommitted;
+use crate::replay::{History, ReadAhead, Streams};
+use crate::runtime::Ambient;
+use crate::testing::batches::sized;
+use crate::testing::store::Fault;
+use crate::testing::{Shelf, orders};
+
+const MIB: u64 = 1 << 20;
+
+/// Each offset is a chunk of about a mebibyte.
+async fn shelf(segments: i64, each: i64) -> Shelf {
+    let shelf = Shelf::new();
+    for base in (0..segments * each).step_by(each as usize) {
+        shelf
+            .add(&(base..base + each).map(|offset| sized(offset, 1_040_000)).collect::<Vec<_>>())
+            .await;
+    }
+    shelf
+}
+
+async fn open(shelf: &Shelf, cache: ChunkCache, latency: Duration) -> History {
+    let archive = Archive::with_cache(
+        shelf.bucket.store(move |_| Fault::Delay(latency)),
+        Ambient::system(),
+        cache,
+    );
+    History::load(archive.partition(orders(0))).await.unwrap()
+}
+
+async fn on_disk(shelf: &Shelf, dir: &Path, mebibytes: u64) -> History {
+    open(shelf, ChunkCache::on_disk(dir, mebibytes * MIB).unwrap(), Duration::ZERO).await
+}
+
+/// Reads and checks each offset, and returns the size of each download that this took.
+async fn read(
+    shelf: &Shelf,
+    history: &History,
+    offsets: std::ops::Range<i64>,
+    read_ahead: u64,
+) -> Vec<u64> {
+    let (ahead, mut streams) = (ReadAhead::new(read_ahead), Streams::default());
+    shelf.bucket.take_calls();
+    for offset in offsets {
+        let fetched = history.fetch(Offset(offset), ReadUncommitted, MIB).await.unwrap();
+        assert!(fetched.batches().unwrap() == [sized(offset, 1_040_000)], "at {offset}");
+        ahead.follow(&mut streams, history, Offset(offset)..fetched.next_offset, fetched.len());
+        tokio::task::yield_now().await;
+    }
+    shelf
+        .bucket
+        .take_calls()
+        .iter()
+        .filter(|call| call.key.ends_with(".log"))
+        .map(|call| call.len.div_ceil(MIB))
+        .collect()
+}
+
+fn files(dir: &Path) -> Vec<PathBuf> {
+    let all = std::fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    all.filter(|path| path.extension().is_some_and(|end| end == "chunk")).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_cache_survives_a_restart_keeps_to_its_size_and_heals_any_damage() {
+    let (shelf, dir) = (shelf(1, 6).await, tempfile::tempdir().unwrap());
+    assert_eq!(read(&shelf, &on_disk(&shelf, dir.path(), 6).await, 0..6, 0).await.len(), 6);
+    let flip = |path: &PathBuf| {
+        let mut bytes = std::fs::read(path).unwrap();
+        bytes[500_000] ^= 1;
+        std::fs::write(path, bytes).unwrap();
+    };
+    flip(&files(dir.path())[0]);
+    let history = on_disk(&shelf, dir.path(), 6).await;
+    assert_eq!(read(&shelf, &history, 0..6, 0).await.len(), 1);
+
+    let [flipped, cut, removed, rotted, ..] = &files(dir.path())[..] else { panic!() };
+    let touch = |path, time| std::fs::File::open(path).unwrap().set_modified(time).unwrap();
+    flip(flipped);
+    touch(flipped, std::time::UNIX_EPOCH);
+    std::fs::write(cut, "short").unwrap();
+    std::fs::remove_file(removed).unwrap();
+    assert_eq!(read(&shelf, &history, 0..6, 0).await.len(), 3);
+    let unchanged = rotted.metadata().unwrap().modified().unwrap();
+    flip(rotted);
+    touch(rotted, unchanged);
+    tokio::time::advance(Duration::from_secs(600)).await;
+    assert_eq!(read(&shelf, &history, 0..6, 0).await.len(), 1);
+
+    drop(history);
+    let history = on_disk(&shelf, dir.path(), 2).await;
+    read(&shelf, &history, 0..6, 0).await;
+    assert_eq!(files(dir.path()).len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cache_that_cannot_be_written_does_not_stop_reads() {
+    let (shelf, parent) = (shelf(1, 3).await, tempfile::tempdir().unwrap());
+    let dir = parent.path().join("cache");
+    let history = on_disk(&shelf, &dir, 8).await;
+    std::fs::remove_dir_all(&dir).unwrap();
+    std::fs::write(&dir, "in the way").unwrap();
+    assert_eq!(
+        [read(&shelf, &history, 0..3, 0).await.len(), read(&shelf, &history, 0..3, 0).await.len()],
+        [3, 0]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_big_scan_does_not_displace_what_is_read_again() {
+    let (shelf, dir) = (shelf(1, 60).await, tempfile::tempdir().unwrap());
+    let history = on_disk(&shelf, dir.path(), 12).await;
+    for _ in 0..2 {
+        read(&shelf, &history, 0..4, 0).await;
+    }
+    assert_eq!(
+        read(&shelf, &history, 4..60, u64::MAX).await.iter().sum::<u64>(),
+        56,
+        "read-ahead displaced itself"
+    );
+    assert_eq!(read(&shelf, &history, 0..4, 0).await, [0; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_seek_takes_two_round_trips_and_a_replay_few_large_requests_in_parallel() {
+    let (shelf, latency) = (shelf(4, 40).await, Duration::from_secs(1));
+    let history = open(&shelf, ChunkCache::in_memory(512 * MIB), latency).await;
+    let started = Instant::now();
+    assert_eq!(
+        (read(&shelf, &history, 155..156, 128 * MIB).await, started.elapsed()),
+        (vec![1], latency * 2)
+    );
+
+    let (started, requests) = (Instant::now(), read(&shelf, &history, 0..160, 128 * MIB).await);
+    assert!(
+        requests.len() <= 200 * 160 / 1024 && requests.iter().sum::<u64>() == 159,
+        "{requests:?}"
+    );
+    assert!(started.elapsed() <= latency * 8, "{:?}", started.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn row_20_twenty_readers_that_wait_less_than_the_store_takes_share_one_download() {
+    let shelf = shelf(1, 1).await;
+    let history = open(&shelf, ChunkCache::in_memory(MIB), Duration::from_secs(2)).await;
+    shelf.bucket.take_calls();
+    let reader = async |_| {
+        let mut attempts = 1;
+        while timeout(Duration::from_millis(500), history.fetch(Offset(0), ReadUncommitted, MIB))
+            .await
+            .map(Result::unwrap)
+            .is_err()
+        {
+            attempts += 1;
+        }
+        attempts
+    };
+    let attempts = futures::future::join_all((0..20).map(reader)).await;
+    assert!(attempts.iter().all(|&count| (8..=9).contains(&count)), "{attempts:?}");
+    assert_eq!(shelf.bucket.take_calls().len(), ["index", "chunk"].len());
+}
