@@ -80,6 +80,10 @@ need_azurite() {
 # conda-forge's Prometheus has no promtool. Debian's is only unpacked, as installing starts a server.
 need_promtool() {
   [ -x "$cache/bin/promtool" ] && return
+  if have promtool; then
+    ln -s "$(command -v promtool)" "$cache/bin/promtool"
+    return
+  fi
   local package='prometheus=2.42.0*' remedy="promtool is missing: link it into $cache/bin"
   have apt-get || die "$remedy"
   echo "Installing promtool"

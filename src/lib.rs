@@ -1,6 +1,21 @@
 //! Tiered storage for a stock Apache Kafka cluster. See the README for the commands.
 //!
-//! The library is its local log engine, which keeps one partition in Kafka's on-disk format:
+//! The library has the sidecar as [`Offloader`], and [`Reader`] to read what it archived:
+//!
+//! ```no_run
+//! # async fn example() -> frostline::Result<()> {
+//! let config = frostline::Config::parse("store = 's3://bucket/prefix'")?;
+//! let reader = frostline::Reader::open(&config).await?;
+//! let mut offsets = reader.offsets("orders", 0).await?;
+//! while !offsets.is_empty() {
+//!     let found = reader.read("orders", 0, offsets.start, 8 << 20).await?;
+//!     println!("{} records", found.records.len());
+//!     offsets.start = found.next_offset;
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! It also has the local log engine, which keeps one partition in Kafka's on-disk format:
 //!
 //! ```
 //! use frostline::{Log, LogConfig, Offset, Record, Timestamp};
@@ -51,6 +66,9 @@ mod config;
 #[doc(hidden)]
 pub mod cli;
 
+mod api;
+
+pub use api::{Config, Offloader, Reader, Records};
 pub use error::{Error, ErrorKind, Result};
 pub use format::{Offset, Record, Timestamp};
 pub use log::{Log, LogConfig};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{SMALL_CACHE, become_service, count, known_groups, open_archive, say};
+use super::{KnownGroups, SMALL_CACHE, become_service, count, open_archive, say};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::groups::Table;
@@ -35,13 +35,17 @@ pub fn open(config: &Config, dry_run: bool) -> Result<(Maintainer, impl Send + u
 
 impl Arguments {
     pub async fn run(self, config: Config) -> Result<()> {
-        let ((maintainer, _journal), stop) =
+        let ((maintainer, _journal), board) =
             (open(&config, self.dry_run)?, become_service(&config).await?);
+        let (stop, groups) = (&board.stop, KnownGroups::new(&config)?);
         if !self.once && !self.dry_run {
+            board.show_archive(&maintainer.archive);
+            groups.show(&board, &config)?;
+            board.set_serving();
             tracing::info!(store = %config.store()?, "maintaining");
             return stop.run_until_cancelled(maintainer.run()).await.unwrap_or(Ok(()));
         }
-        let groups = if self.dry_run { known_groups(&config).await } else { Vec::new() };
+        let groups = if self.dry_run { groups.read().await } else { Vec::new() };
         let (mut partitions, mut changed, mut errors) = (0, 0, Vec::new());
         let round = maintainer.round(|outcome| {
             (partitions, changed) =

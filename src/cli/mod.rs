@@ -1,5 +1,6 @@
 //! The command line. Exit 0: done. 1: failed, or found a problem. 2: bad usage or config.
 
+mod check;
 mod demo;
 mod dump;
 mod ls;
@@ -9,7 +10,10 @@ mod remove;
 mod restore;
 mod run;
 mod serve;
+mod service;
 mod shred;
+mod size;
+mod status;
 mod trim;
 mod verify;
 
@@ -18,11 +22,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
+use service::{KnownGroups, become_service};
 use tracing_subscriber::EnvFilter;
 
 use crate::archive::store::{Options, Store, StoreUrl};
@@ -30,13 +32,12 @@ use crate::archive::{Archive, Topic};
 use crate::config::{Config, LogFormat};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::Timestamp;
-use crate::groups::{Offsets, Table};
-use crate::runtime::{Ambient, blocking};
+use crate::runtime::Ambient;
 use crate::shred::Keys;
-use crate::wire::{Address, bind};
+use crate::wire::Address;
 
 /// Enough for commands that read each chunk once, and a few requests ahead.
-const SMALL_CACHE: u64 = 128 << 20;
+pub(crate) const SMALL_CACHE: u64 = 128 << 20;
 
 /// Years of Kafka history in object storage, with no broker plugin
 #[derive(Parser)]
@@ -54,13 +55,13 @@ struct Shared {
     /// A TOML file; flags override it
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// s3://BUCKET/PREFIX or file:///DIRECTORY
+    /// s3://, gs:// or az://BUCKET/PREFIX, or file:///DIRECTORY
     #[arg(long, global = true, value_name = "URL")]
     store: Option<StoreUrl>,
-    /// Where pins and other local state go [default: frostline-data]
+    /// Where pins, the cache and other local state go [default: frostline-data]
     #[arg(long, global = true, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// Serve /metrics and /healthz here while `run`, `offload` or `serve` runs
+    /// Where a running role shows its status page, metrics and health, and where `status` asks
     #[arg(long, global = true, value_name = "ADDR")]
     admin: Option<Address>,
     /// How to write logs, which go to standard error
@@ -80,6 +81,12 @@ enum Command {
     Serve(serve::Arguments),
     /// Apply retention, compact, merge, and delete unlisted objects
     Maintain(maintain::Arguments),
+    /// Try the config, the stores and the log dirs before a first start
+    Check(check::Arguments),
+    /// Show how far each partition is archived; exits 1 on problems
+    Status(status::Arguments),
+    /// Estimate disk and cost, with and without tiering
+    Size(size::Arguments),
     /// List the archived partitions
     Ls(ls::Arguments),
     /// Check manifests against objects; exits 1 on damage or gaps
@@ -96,12 +103,19 @@ enum Command {
     RotateKey,
     /// Print a local or remote segment
     Dump(dump::Arguments),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    let result = tokio::runtime::Runtime::new().map_err(Error::unavailable).and_then(|runtime| {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    if matches!(cli.command, Command::Offload(_)) {
+        // Thousands of partitions would start hundreds of threads, whose heaps outlast them.
+        builder.max_blocking_threads(16);
+    }
+    let result = builder.enable_all().build().map_err(Error::unavailable).and_then(|runtime| {
         // Spawned, because disk work may block a worker thread but not this one.
         let result = runtime.block_on(runtime.spawn(cli.run()));
         runtime.shutdown_background();
@@ -139,6 +153,14 @@ impl Cli {
             Command::Remove(arguments) => arguments.run(&config).await,
             Command::Erase(arguments) => arguments.run(&config).await,
             Command::RotateKey => shred::rotate_key(&config).await,
+            Command::Check(arguments) => arguments.run(config).await,
+            Command::Status(arguments) => arguments.run(&config).await,
+            Command::Size(arguments) => arguments.run(),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "frostline", &mut script);
+                say(String::from_utf8_lossy(&script).trim_end())
+            }
             Command::Ls(arguments) => arguments.run(&config).await,
             Command::Verify(arguments) => arguments.run(&config).await,
             Command::Restore(arguments) => arguments.run(&config).await,
@@ -171,7 +193,7 @@ fn open_store(url: &StoreUrl, options: &Options) -> Result<Store> {
     Store::open(url, &variables.collect::<Vec<_>>(), options)
 }
 
-fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {
+pub(crate) fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {
     Ok(Archive::new(
         open_store(config.store()?, &config.storage()?)?,
         Ambient::system(),
@@ -179,7 +201,7 @@ fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {
     ))
 }
 
-fn open_keys(config: &Config) -> Result<Option<Arc<Keys>>> {
+pub(crate) fn open_keys(config: &Config) -> Result<Option<Arc<Keys>>> {
     let Some(settings) = config.keys()? else { return Ok(None) };
     // The archive's class and encryption key may not exist in the key store's cloud.
     let store = open_store(
@@ -187,23 +209,6 @@ fn open_keys(config: &Config) -> Result<Option<Arc<Keys>>> {
         &Options { deadlines: config.storage()?.deadlines, ..Options::default() },
     )?;
     Ok(Some(Keys::new(store, Ambient::system(), settings.masters, settings.erase_delay)))
-}
-
-/// The offsets of the groups in the data directory, and of those in the upstream cluster.
-async fn known_groups(config: &Config) -> Vec<Table> {
-    let own = blocking(|| Offsets::peek(&config.data_dir().join("groups")));
-    let upstream = match config.relay() {
-        Ok(Some(settings)) => crate::relay::committed_offsets(&settings)
-            .await
-            .map_err(|error| error.at("serve.upstream")),
-        other => other.map(|_| Table::new()),
-    };
-    let warn = |error: &Error| tracing::warn!(%error, "cannot read consumer groups' offsets");
-    [own, upstream]
-        .into_iter()
-        .filter_map(|found| found.inspect_err(warn).ok())
-        .filter(|table| !table.is_empty())
-        .collect()
 }
 
 /// The topic of that name, or all of them.
@@ -219,34 +224,6 @@ async fn choose_topics(config: &Config, name: Option<&str>) -> Result<(Archive, 
         })?],
     };
     Ok((archive, topics))
-}
-
-/// Prepares a long-running command, and returns the token that SIGTERM or SIGINT cancels.
-async fn become_service(config: &Config) -> Result<CancellationToken> {
-    // Connections and pins each take a descriptor, and the usual soft limit is only 1,024.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    // With a handler in place, a write past `ulimit -f` is an error and not the end of the process.
-    drop(
-        signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))
-            .map_err(Error::unavailable)?,
-    );
-    let mut terminate = signal(SignalKind::terminate()).map_err(Error::unavailable)?;
-    let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::unavailable)?;
-    if let Some(address) = &config.admin.listen {
-        let listener = bind(address.resolve().await?)?;
-        let address = listener.local_addr().map_err(Error::unavailable)?;
-        crate::admin::start(listener)?;
-        tracing::info!(%address, "serving metrics");
-    }
-    let stop = CancellationToken::new();
-    let guard = stop.clone().drop_guard();
-    tokio::spawn(async move {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-        tracing::info!("stopping");
-        drop(guard);
-    });
-    Ok(stop)
 }
 
 /// Writes a line of the command's output. A reader that has seen enough ends the process quietly.

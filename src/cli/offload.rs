@@ -45,8 +45,12 @@ impl Arguments {
         let settings = Settings { once, tail, assume_committed, ..config.offload()? };
         let archive = open_archive(&config, SMALL_CACHE)?;
         let _lock = lock_dir(&settings.data_dir)?;
-        let (stop, started) = (become_service(&config).await?, Instant::now());
-        let offloader = Offloader::new(archive, open_keys(&config)?, Arc::new(OsDisk), settings)?;
+        let (board, started) = (become_service(&config).await?, Instant::now());
+        let stop = board.stop.clone();
+        let offloader =
+            Offloader::new(archive.clone(), open_keys(&config)?, Arc::new(OsDisk), settings)?;
+        board.show_offloader(&offloader);
+        board.show_archive(&archive);
         if !once {
             tracing::info!(store = %config.store()?, "offloading");
             return offloader.run(stop).await;

@@ -8,6 +8,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::{SMALL_CACHE, become_service, maintain, open_archive, open_keys, serve};
+use crate::admin::Board;
 use crate::archive::store::StoreUrl;
 use crate::config::Config;
 use crate::embedded::Embedded;
@@ -26,8 +27,8 @@ pub struct Arguments {
 impl Arguments {
     pub async fn run(self, mut config: Config) -> Result<()> {
         self.serve.apply(&mut config);
-        let stop = become_service(&config).await?;
-        Node::start(config, stop).await?.finish().await
+        let board = become_service(&config).await?;
+        Node::start(config, &board).await?.finish().await
     }
 }
 
@@ -41,23 +42,27 @@ pub struct Node {
 }
 
 impl Node {
-    pub async fn start(mut config: Config, stop: CancellationToken) -> Result<Self> {
+    pub async fn start(mut config: Config, board: &Board) -> Result<Self> {
+        let stop = board.stop.clone();
         let (offloads, relays) =
             (!config.offload.log_dirs.is_empty(), !config.serve.upstream.is_empty());
         let _lock = (offloads || !relays).then(|| lock_dir(&config.data_dir())).transpose()?;
         let mut node = Self { embedded: None, address: None, roles: JoinSet::new(), stop, _lock };
         config.data_dir = Some(config.data_dir());
         if offloads {
+            let archive = open_archive(&config, SMALL_CACHE)?;
             let offloader = Offloader::new(
-                open_archive(&config, SMALL_CACHE)?,
+                archive.clone(),
                 open_keys(&config)?,
                 Arc::new(OsDisk),
                 config.offload()?,
             )?;
+            board.show_offloader(&offloader);
+            board.show_archive(&archive);
             let stop = node.stop.clone();
             node.roles.spawn(async move { offloader.run(stop).await });
         } else if !relays {
-            node.embed(&mut config).await?;
+            node.embed(&mut config, board).await?;
         }
         if config.maintain.is_some() {
             let (maintainer, journal) = maintain::open(&config, false)?;
@@ -70,7 +75,7 @@ impl Node {
             );
         }
         if !offloads || relays || config.serve.listen.is_some() {
-            let (address, serve) = serve::listen(&config, node.embedded.clone()).await?;
+            let (address, serve) = serve::listen(&config, board, node.embedded.clone()).await?;
             node.address = Some(address);
             node.spawn(serve);
         }
@@ -83,7 +88,7 @@ impl Node {
         );
     }
 
-    async fn embed(&mut self, config: &mut Config) -> Result<()> {
+    async fn embed(&mut self, config: &mut Config, board: &Board) -> Result<()> {
         let (settings, default_store) =
             (config.embedded(), StoreUrl::File(config.data_dir().join("archive")));
         config.store.get_or_insert(default_store);
@@ -101,6 +106,7 @@ impl Node {
             Offloader::new(archive, open_keys(config)?, Arc::new(OsDisk), offload)?,
             self.stop.clone(),
         );
+        board.show_offloader(&offloader);
         let [local, tiers, checked] = [(); 3].map(|()| embedded.clone());
         let sound = CancellationToken::new();
         let released = sound.clone();

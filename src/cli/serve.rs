@@ -6,7 +6,8 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use super::{become_service, open_keys, open_store};
+use super::{KnownGroups, become_service, open_keys, open_store};
+use crate::admin::Board;
 use crate::archive::{Archive, ChunkCache};
 use crate::broker::{Archived, Broker};
 use crate::config::Config;
@@ -42,14 +43,19 @@ impl Arguments {
 
     pub async fn run(self, mut config: Config) -> Result<()> {
         self.apply(&mut config);
-        let stop = become_service(&config).await?;
-        stop.run_until_cancelled(listen(&config, None).await?.1).await.unwrap_or(Ok(()))
+        let board = become_service(&config).await?;
+        board
+            .stop
+            .run_until_cancelled(listen(&config, &board, None).await?.1)
+            .await
+            .unwrap_or(Ok(()))
     }
 }
 
 /// Binds the listener, and returns its address and the future that serves it.
 pub async fn listen(
     config: &Config,
+    board: &Board,
     embedded: Option<Arc<Embedded>>,
 ) -> Result<(SocketAddr, BoxFuture<'static, Result<()>>)> {
     let (address, relay) = (config.listen().resolve().await?, config.relay()?);
@@ -77,12 +83,16 @@ pub async fn listen(
             Err(error) => return Err(error),
         }
     }
+    board.show_archive(&archive);
     let catalog = Catalog::new(archive, open_keys(config)?, config.refresh_interval());
     let archived = Archived::new(catalog, config.reads()?, gate.fetch_memory.clone());
     let listener = bind(address)?;
     let address = listener.local_addr().map_err(Error::unavailable)?;
     let serve = match relay {
-        Some(settings) => Relay::new(settings, archived, address).serve(gate, listener).boxed(),
+        Some(settings) => {
+            KnownGroups::new(config)?.show(board, config)?;
+            Relay::new(settings, archived, address).serve(gate, listener).boxed()
+        }
         None => {
             let scratch = config
                 .data_dir
@@ -103,6 +113,7 @@ pub async fn listen(
                 blocking(|| Groups::open(&dir, Ambient::system()))?,
                 config.serve.advertise.clone(),
             );
+            KnownGroups::new(config)?.in_dir(dir).show(board, config)?;
             let broker = Broker { archived, embedded, groups, authenticator, advertise };
             let serve = async move {
                 let _kept = scratch;
@@ -112,6 +123,7 @@ pub async fn listen(
             serve.boxed()
         }
     };
+    board.set_serving();
     tracing::info!(%address, "listening");
     Ok((address, serve))
 }

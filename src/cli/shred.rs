@@ -7,6 +7,7 @@ use base64::Engine;
 use serde::Serialize;
 
 use super::{SMALL_CACHE, count, date, open_archive, open_keys, say, say_json};
+use crate::archive::Topic;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::shred::{Erasure, Keys};
@@ -49,6 +50,19 @@ fn keys(config: &Config) -> Result<Arc<Keys>> {
     })
 }
 
+/// `id` is the key store's, if it has been set up.
+pub fn check_sealed_under(keys: &Keys, id: Option<&String>, topics: &[Topic]) -> Result<()> {
+    let other =
+        topics.iter().find(|topic| topic.shredding.as_ref().is_some_and(|by| Some(&by.keys) != id));
+    other.map_or(Ok(()), |topic| {
+        Err(Error::refused(format_args!(
+            "{} is sealed under another key store; correct shred.key_store",
+            topic.public_name()
+        ))
+        .at(keys.url()))
+    })
+}
+
 impl Erase {
     pub async fn run(self, config: &Config) -> Result<()> {
         let subject = match (self.subject, &self.subject_base64) {
@@ -65,15 +79,7 @@ impl Erase {
         }
         let (sealed, clear): (Vec<_>, Vec<_>) =
             archive.topics().await?.into_iter().partition(|topic| topic.shredding.is_some());
-        if let Some(other) =
-            sealed.iter().find(|topic| topic.shredding.as_ref().map(|by| &by.keys) != id.as_ref())
-        {
-            let error = Error::refused(format_args!(
-                "{} is sealed under another key store; correct shred.key_store",
-                other.public_name()
-            ));
-            return Err(error.at(keys.url()));
-        }
+        check_sealed_under(&keys, id.as_ref(), &sealed)?;
         if !self.yes {
             return Err(Error::usage(format_args!(
                 "this would erase the subject for good from {}, later records included; add --yes to go ahead",

@@ -144,6 +144,7 @@ pub struct User {
 #[serde(default, deny_unknown_fields)]
 pub struct Admin {
     pub listen: Option<Address>,
+    pub partition_metrics: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -168,6 +169,7 @@ pub struct Topic {
     pub pattern: Pattern,
     pub retention: Option<Limit<Span>>,
     pub retention_bytes: Option<Limit<Size>>,
+    pub dedup_window: Option<Limit<Span>>,
     pub cleanup: Option<Cleanup>,
     pub delete_retention: Option<Span>,
     pub min_cleanable_dirty_ratio: Option<f64>,

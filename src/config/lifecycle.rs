@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::settings::{bytes, require, resolved, time};
-use super::{Config, keys};
+use super::{Config, Span, keys};
 use crate::archive::store::StoreUrl;
 use crate::cleanup::{Compaction, Merging, Policy, Retention};
 use crate::error::Result;
@@ -80,6 +80,19 @@ impl Config {
 
     pub fn policies(&self) -> Result<Rules<Policy>> {
         self.rules(keys::Topic::policy)
+    }
+
+    /// For each rule with a `dedup_window`: its pattern, that window, and how far back a replay can
+    /// reach. `None` is for ever.
+    pub fn dedup_windows(&self) -> Vec<(&str, Option<Span>, Option<Span>)> {
+        let each = self.topics.iter().filter_map(|topic| {
+            Some((
+                &*topic.pattern.0,
+                topic.dedup_window?.0,
+                topic.retention.and_then(|limit| limit.0),
+            ))
+        });
+        each.collect()
     }
 
     pub fn shredding(&self) -> Result<Rules<Option<shred::Rule>>> {

@@ -3,9 +3,12 @@
 mod keys;
 mod lifecycle;
 mod settings;
+mod spelling;
 mod values;
 
 use std::path::Path;
+
+use serde::Deserialize;
 
 pub use keys::{Config, LogFormat};
 pub use values::{Size, Span, parse_time};
@@ -26,16 +29,28 @@ impl Config {
 
     /// Errors give the line's number and key but never its value, which may be a password.
     pub fn parse(text: &str) -> Result<Self> {
-        toml::from_str(text).map_err(|cause: toml::de::Error| {
-            let before = text.get(..cause.span().map_or(0, |span| span.start)).unwrap_or_default();
+        Self::parse_with(text, &|name| std::env::var(name).ok())
+    }
+
+    fn parse_with(text: &str, variables: spelling::Variables) -> Result<Self> {
+        let complain = |(span, message): spelling::Complaint| {
+            let before = text.get(..span.start).unwrap_or_default();
             let line = before.rsplit('\n').next().unwrap_or_default();
             let key = line
                 .split_once('=')
                 .map(|(key, _)| format!(", {}", key.trim()))
                 .unwrap_or_default();
-            let message = suggest(cause.message()).unwrap_or_else(|| cause.message().to_owned());
             Error::usage(format_args!("line {}{key}: {message}", before.matches('\n').count() + 1))
-        })
+        };
+        let explain = |cause: toml::de::Error| {
+            complain((
+                cause.span().unwrap_or_default(),
+                suggest(cause.message()).unwrap_or_else(|| cause.message().to_owned()),
+            ))
+        };
+        let mut table = toml::de::DeTable::parse(text).map_err(explain)?;
+        spelling::respell(table.get_mut(), "", variables).map_err(complain)?;
+        Self::deserialize(toml::Deserializer::from(table)).map_err(explain)
     }
 }
 

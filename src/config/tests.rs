@@ -127,3 +127,52 @@ fn values_read_as_people_write_them() {
     assert_eq!(times, [86_400_000; 3]);
     assert!(parse_time("2026-03-01T09:30:00").is_err());
 }
+
+#[test]
+fn a_file_reads_as_people_type_it() {
+    let variables = |name: &str| {
+        [("HOME", "/home/ada"), ("BUCKET", "b"), ("EMPTY", "")]
+            .iter()
+            .find(|(known, _)| *known == name)
+            .map(|(_, value)| value.to_string())
+    };
+    let text = "\u{feff}store = 's3://${BUCKET}/${EMPTY:-kafka}/'\r\ndata_dir = '~/state/'\r\n[[serve.users]]\r\nname = 'a'\r\npassword = 'p$${x}$'\r\n\
+                [[topics]]\r\nmatch = '*'\r\nretention = '7 Days'\r\nretention_bytes = '1 GiB'\r\n[embedded.topic_defaults]\r\nretention.ms = 5\r\n";
+    let config = Config::parse_with(text, &variables).unwrap();
+    let retention = config.policies().unwrap().of(&"t".parse().unwrap()).retention;
+    assert_eq!(
+        (config.store().unwrap().to_string(), config.data_dir()),
+        ("s3://b/kafka".into(), "/home/ada/state".into())
+    );
+    assert_eq!(
+        (retention.age, retention.bytes),
+        (Some(Duration::from_secs(7 * 86_400)), Some(1 << 30))
+    );
+    assert_eq!(config.serve.users[0].password.as_ref().unwrap().0, "p${x}$");
+
+    for (line, expected) in [
+        (
+            "retention.ms = 604800000",
+            "line 3: `retention.ms` is Kafka's spelling; write `retention`",
+        ),
+        ("'delete.retention.ms' = 1", "write `delete_retention`"),
+        ("cleanup.policy = 'compact'", "write `cleanup`"),
+        ("log.dirs = '/k'", "`log.dirs` is Kafka's spelling; write `log_dirs`"),
+        ("retention_ms = 5", "the nearest here is `retention"),
+        (
+            "retention = 604800000",
+            "line 3, retention: \"604800000\" is not a duration such as \"500ms\", \"10m\" or \"7d\": it has no unit",
+        ),
+        ("retention = '6M'", "minutes or months"),
+        ("retention_bytes = '1G'", "binary to Java"),
+        ("retention_bytes = '1Gb'", "could be bits"),
+        ("retention_bytes = '1,500GB'", "without commas"),
+        ("retention = '${UNSET}'", "line 3, retention: the variable UNSET is not set"),
+        ("retention = '${7d'", "must begin a variable"),
+    ] {
+        let error = Config::parse_with(&format!("[[topics]]\nmatch = '*'\n{line}"), &variables)
+            .unwrap_err()
+            .to_string();
+        assert!(error.contains(expected), "{line}: {error}");
+    }
+}

@@ -40,14 +40,34 @@ impl FromStr for Size {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        // "1G" is binary to Java and decimal to Kubernetes, so it is not guessed at.
-        let clear =
-            text.trim().ends_with(|last: char| last.is_ascii_digit() || "bB".contains(last));
-        let size =
-            text.trim().parse::<bytesize::ByteSize>().ok().filter(|size| clear && size.0 < 1 << 62);
-        size.map(|size| Self(size.0)).ok_or_else(|| {
-            Error::usage(format_args!("{text:?} is not a size such as \"64MiB\" or \"1.5GB\""))
-        })
+        let (number, unit) = text
+            .trim()
+            .split_at(text.trim().find(char::is_alphabetic).unwrap_or(text.trim().len()));
+        let doubt = match unit.as_bytes() {
+            _ if number.contains(',') => "write it without commas",
+            [b'K' | b'M' | b'G' | b'T' | b'k' | b'm' | b'g' | b't'] => {
+                "its unit is binary to Java and decimal to Kubernetes"
+            }
+            [b'K' | b'M' | b'G' | b'T', b'b'] => "its unit could be bits",
+            _ => "",
+        };
+        let unit =
+            if ["byte", "bytes"].contains(&unit.to_lowercase().as_str()) { "" } else { unit };
+        let size = format!("{}{unit}", number.trim()).parse::<bytesize::ByteSize>().ok();
+        size.filter(|size| doubt.is_empty() && size.0 < 1 << 62)
+            .map(|size| Self(size.0))
+            .ok_or_else(|| {
+                let doubt = if doubt.is_empty() { String::new() } else { format!(": {doubt}") };
+                Error::usage(format_args!(
+                    "{text:?} is not a size such as \"64MiB\" or \"1.5GB\"{doubt}"
+                ))
+            })
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(&humantime::format_duration(self.0).to_string())
     }
 }
 
@@ -61,13 +81,19 @@ impl FromStr for Span {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        // A capital M would mean months, which is seldom what was meant.
-        let span = humantime::parse_duration(text.trim())
+        let doubt = if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+            ": M could be minutes or months"
+        } else if text.trim().parse::<f64>().is_ok_and(|number| number > 0.0) {
+            ": it has no unit"
+        } else {
+            ""
+        };
+        let span = humantime::parse_duration(&text.trim().to_lowercase())
             .ok()
-            .filter(|span| !text.contains('M') && *span <= LONGEST);
+            .filter(|span| doubt.is_empty() && *span <= LONGEST);
         span.map(Self).ok_or_else(|| {
             Error::usage(format_args!(
-                "{text:?} is not a duration such as \"500ms\", \"10m\" or \"7d\""
+                "{text:?} is not a duration such as \"500ms\", \"10m\" or \"7d\"{doubt}"
             ))
         })
     }

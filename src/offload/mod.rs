@@ -11,12 +11,14 @@ mod plan;
 mod replica;
 mod scanner;
 mod settings;
+mod status;
 mod trust;
 mod turn;
 mod watch;
 mod worker;
 
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
@@ -24,7 +26,9 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+pub use scanner::check_log_dir;
 pub use settings::{Settings, TopicFilter};
+pub use status::ReplicaStatus;
 
 use crate::archive::{Archive, Uploads};
 use crate::error::{Error, ErrorKind, Result};
@@ -37,6 +41,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(15);
 /// How long a stop waits for last commits, and then for aborts.
 const STOP_GRACE: Duration = Duration::from_secs(3);
 const MAX_PROBLEMS: usize = 100;
+const MAX_STARTING: usize = 256;
 
 /// What a run has done so far.
 #[derive(Clone, Debug, Default)]
@@ -61,12 +66,23 @@ struct Context {
     uploads: Arc<Uploads>,
     /// First come, first served and held for one segment, so a backfill starves nobody.
     slots: Semaphore,
+    /// Keeps thousands of workers from all holding a first round's memory at once.
+    starting: Semaphore,
     /// Fires once the store has passed its probe.
     store_ready: CancellationToken,
     progress: Mutex<Progress>,
+    replicas: Mutex<Vec<Weak<replica::Replica>>>,
+    /// A message for each place that is in trouble now.
+    troubles: Mutex<BTreeMap<String, String>>,
 }
 
 impl Context {
+    fn set_trouble(&self, place: String, message: Option<impl ToString>) {
+        match message {
+            Some(message) => lock(&self.troubles).insert(place, message.to_string()),
+            None => lock(&self.troubles).remove(&place),
+        };
+    }
     fn shredding(&self, topic: &TopicName) -> Result<Option<(&Arc<Keys>, shred::Rule)>> {
         let keys = self.keys.as_ref().ok_or_else(|| Error::usage("shred_by needs a [shred] table"));
         self.settings.shredding.of(topic).map(|rule| Ok((keys?, rule))).transpose()
@@ -94,11 +110,16 @@ impl Offloader {
         Ok(Self(Arc::new(Context {
             uploads: Uploads::open(archive.clone(), &settings.uploads, disk.clone(), journal)?,
             slots: Semaphore::new(settings.parallel_partitions.max(1)),
+            starting: Semaphore::new(MAX_STARTING.max(settings.parallel_partitions)),
             store_ready: CancellationToken::new(),
             progress: Mutex::new(Progress {
                 backlog: vec![0; settings.log_dirs.len()],
                 ..Progress::default()
             }),
+            replicas: Mutex::default(),
+            troubles: Mutex::new(
+                [("start".into(), "uploads have not begun; the log says why".into())].into(),
+            ),
             archive,
             keys,
             disk,
@@ -112,6 +133,7 @@ impl Offloader {
 
     /// Runs until `stop`, or with `once` until it has caught up.
     pub async fn run(&self, stop: CancellationToken) -> Result<()> {
+        self.0.set_trouble("start".into(), None::<Error>);
         let mut scanners = JoinSet::new();
         for number in 0..self.0.settings.log_dirs.len() {
             scanners.spawn(scanner::Scanner::open(self.0.clone(), number)?.run(stop.clone()));
@@ -157,9 +179,11 @@ impl Offloader {
                 return error;
             }
             tracing::warn!(%error, "cannot use the store yet; pinning meanwhile");
+            self.0.set_trouble("store".into(), Some(&error));
             failures += 1;
             sleep(archive.ambient.backoff(failures, MAX_BACKOFF)).await;
         }
+        self.0.set_trouble("store".into(), None::<Error>);
         store_ready.cancel();
         loop {
             if let Err(error) = uploads.abort_abandoned().await {

@@ -210,8 +210,8 @@ impl Pass<'_> {
     ) -> Result<Option<Stop>> {
         let (offsets, len) = (batch.header.offsets(), batch.bytes.len() as u64);
         let appended = match output.sealer.as_mut().map(|sealer| sealer.seal(&batch)).transpose()? {
-            None => output.writer.append(&batch),
-            Some(Sealed::Batch(sealed)) => output.writer.append(&sealed),
+            None => output.writer.append_shared(&batch),
+            Some(Sealed::Batch(sealed)) => output.writer.append_shared(&sealed),
             Some(Sealed::Unusable(cause)) => Err(cause),
             Some(Sealed::WantsKeys) => {
                 output.held = Some((batch, position));

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use super::pins::FileKey;
 use super::trust::Known;
+use crate::archive::Manifest;
 use crate::format::{BatchHeader, LeaderEpoch, Offset};
 
 /// A replica at one moment.
@@ -95,6 +96,21 @@ impl View {
         next <= offer.vouched_below
             || (self.known.commitment.proves(epoch, next)
                 && self.known.history.admits(epoch, batch.base_offset))
+    }
+
+    /// What the archive is waiting for from this replica. A gap counts only if a pin is kept for it.
+    pub fn owed(&self, manifest: &Manifest) -> Vec<Range<Offset>> {
+        let pinned = |range: &Range<Offset>| {
+            self.offers.iter().any(|offer| offer.live.is_none() && offer.overlaps(range))
+        };
+        let wanted = manifest
+            .wanted()
+            .into_iter()
+            .filter(|range| manifest.gap_at(range.start).is_none() || pinned(range));
+        let held = wanted.map(|range| {
+            range.start.max(self.first_offset())..range.end.min(self.known.high_watermark)
+        });
+        held.filter(|range| !range.is_empty()).collect()
     }
 
     /// Assumes that a file's bytes are spread evenly over its offsets.

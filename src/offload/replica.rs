@@ -53,6 +53,8 @@ pub struct Replica {
     dir: PartitionDir,
     state: Mutex<State>,
     pub view: watch::Sender<Arc<View>>,
+    /// Why the worker's last round failed, if it did.
+    pub failure: Mutex<Option<Error>>,
 }
 
 struct Listing {
@@ -79,7 +81,16 @@ impl Replica {
             dir_stat: None,
         };
         let (dir, view) = (log_dir.partition(&id.topic, id.index), watch::Sender::default());
-        Ok(Self { id, created_at, log_dir, context, dir, state: Mutex::new(state), view })
+        Ok(Self {
+            id,
+            created_at,
+            log_dir,
+            context,
+            dir,
+            state: Mutex::new(state),
+            view,
+            failure: Mutex::default(),
+        })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -92,6 +103,10 @@ impl Replica {
 
     pub fn standing(&self) -> Standing {
         self.state().standing
+    }
+
+    pub fn manifest(&self) -> Arc<Manifest> {
+        self.state().manifest.clone()
     }
 
     pub fn link_failure(&self) -> Option<Error> {
@@ -135,6 +150,20 @@ impl Replica {
 
     /// Reads the directory, pins what the archive lacks, and publishes a new view.
     pub fn look(&self) -> Result<()> {
+        self.try_look().inspect_err(|_| self.state().complete = false)
+    }
+
+    /// Whether it has records, and no word yet on how many of them are committed.
+    pub fn is_unproved(&self) -> bool {
+        let (view, checkpointed) = (self.view(), self.state().checkpointed);
+        let unheard = checkpointed.is_none() || !view.settled;
+        view.live
+            && unheard
+            && view.known.high_watermark == Offset::ZERO
+            && view.offers.iter().any(|offer| offer.len > 0)
+    }
+
+    fn try_look(&self) -> Result<()> {
         let (settings, state) = (&self.context.settings, &mut *self.state());
         let partition = (self.id.topic.clone(), self.id.index);
         state.complete = false;
@@ -229,7 +258,7 @@ impl Replica {
     fn publish(&self, state: &mut State, view: View) {
         let archived_to = state.manifest.next_offset;
         state.standing = Standing {
-            backlog_bytes: view.backlog_bytes(&state.manifest.wanted()),
+            backlog_bytes: view.backlog_bytes(&view.owed(&state.manifest)),
             waiting_since: view.known.committed_since(archived_to.max(view.first_offset())),
             pinned_bytes: state.pins.last_copies().map(|(_, file)| file.len).sum(),
             held_open: state.pins.files.values().filter(|file| file.is_held_open()).count() as u64,

@@ -10,15 +10,15 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::Context;
 use super::pins::PinState;
 use super::replica::{Replica, Standing};
 use super::watch::Watch;
 use super::worker::Worker;
+use super::{Context, Settings};
 use crate::archive::PartitionId;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::{PartitionIndex, Timestamp, TopicId, TopicName, names};
-use crate::log::LogDir;
+use crate::log::{Disk, LogDir};
 use crate::runtime::{blocking, lock};
 
 /// A broker rewrites its checkpoint every five seconds by default.
@@ -49,7 +49,7 @@ impl Scanner {
     pub fn open(context: Arc<Context>, number: usize) -> Result<Self> {
         let (settings, disk) = (&context.settings, &context.disk);
         let log_dir = Arc::new(LogDir::new(disk.clone(), settings.log_dirs[number].clone()));
-        check_log_dir(&context, &log_dir)?;
+        check_log_dir(settings, &**disk, &log_dir)?;
         let pin_dir = settings.pin_dir(number);
         disk.create_dir(&pin_dir).doing("create", &pin_dir)?;
         let name_file = pin_dir.join("writer");
@@ -109,6 +109,7 @@ impl Scanner {
         let pin_dir = self.pin_dir.join(format!("{topic_id}={index}"));
         let replica =
             Arc::new(Replica::new(self.context.clone(), self.log_dir.clone(), pin_dir, state)?);
+        lock(&self.context.replicas).push(Arc::downgrade(&replica));
         self.unstarted.push(replica.clone());
         self.replicas.entry((topic, index)).or_default().push(replica);
         Ok(())
@@ -126,6 +127,9 @@ impl Scanner {
                 Err(_) => {}
                 Ok(()) => failure = None,
             }
+            let unreadable = self.failing.values().find(|message| !message.is_empty());
+            self.context
+                .set_trouble(format!("scan {}", self.number), failure.as_ref().or(unreadable));
             // A worker's first view decides where a new archive starts.
             for replica in self.unstarted.extract_if(.., |replica| !replica.is_incomplete()) {
                 let worker =
@@ -163,6 +167,7 @@ impl Scanner {
             if replicas.is_empty() {
                 self.replicas.remove(&name);
             }
+            lock(&self.context.replicas).retain(|other| other.as_ptr() != Arc::as_ptr(replica));
             // It may have come back while its worker was ending.
             self.failing.insert(name, String::new());
         }
@@ -202,10 +207,18 @@ impl Scanner {
             let unknown =
                 watermarks.offsets.keys().filter(|name| !self.replicas.contains_key(name));
             due.extend(unknown.cloned());
-        } else if once && running && now - self.rewrites.1 > CHECKPOINT_PATIENCE {
+        }
+        let stalled = (running && now - self.rewrites.1 > CHECKPOINT_PATIENCE).then(|| {
             let error =
                 Error::unavailable("the broker holds its lock but has stopped rewriting this");
-            return Err(error.at(self.log_dir.path.join(names::HIGH_WATERMARKS).display()));
+            error.at(self.log_dir.path.join(names::HIGH_WATERMARKS).display())
+        });
+        self.context.set_trouble(
+            format!("checkpoint {}", self.number),
+            stalled.as_ref().filter(|_| !self.replicas.is_empty()),
+        );
+        if let Some(error) = stalled.filter(|_| once) {
+            return Err(error);
         }
         for name in &due {
             self.visit(name);
@@ -311,11 +324,27 @@ impl Scanner {
         let waited =
             oldest.map_or(Duration::ZERO, |since| self.context.archive.ambient.now().since(since));
         lock(&self.context.progress).backlog[self.number] = sum(|s| s.backlog_bytes);
+        let (pinned, limit, place) =
+            (sum(|s| s.pinned_bytes), self.context.settings.pin_limit, self.log_dir.path.display());
+        let near_limit = (pinned > limit / 2).then(|| {
+            format!(
+                "{place}: pins take {}% of offload.pin_limit, beyond which records are lost",
+                pinned * 100 / limit.max(1)
+            )
+        });
+        self.context.set_trouble(format!("pins {}", self.number), near_limit);
+        let unlinked = (sum(|s| s.held_open) > 0).then(|| {
+            format!(
+                "{place}: pins are not hard links, so a restart loses them; run `frostline check`"
+            )
+        });
+        self.context.set_trouble(format!("links {}", self.number), unlinked);
         let labels = [("log_dir", self.log_dir.path.display().to_string())];
         for (name, value) in [
             ("frostline_partitions", all.len() as u64),
             ("frostline_unarchived_bytes", sum(|s| s.backlog_bytes)),
             ("frostline_oldest_unarchived_seconds", waited.as_secs()),
+            ("frostline_max_lag_seconds", self.context.settings.max_lag.as_secs()),
             ("frostline_pinned_bytes", sum(|s| s.pinned_bytes)),
             ("frostline_pin_limit_bytes", self.context.settings.pin_limit),
             ("frostline_pins_held_open", sum(|s| s.held_open)),
@@ -327,10 +356,10 @@ impl Scanner {
     }
 }
 
-fn check_log_dir(context: &Context, log_dir: &LogDir) -> Result<()> {
-    let (settings, partitions) = (&context.settings, log_dir.partitions()?);
+pub fn check_log_dir(settings: &Settings, disk: &dyn Disk, log_dir: &LogDir) -> Result<()> {
+    let partitions = log_dir.partitions()?;
     let (running, path) = (log_dir.broker_is_running()?, log_dir.path.display());
-    let listed = context.disk.list(&log_dir.path).doing("list", &log_dir.path)?;
+    let listed = disk.list(&log_dir.path).doing("list", &log_dir.path)?;
     let refusal = if listed.iter().any(|name| names::parse_segment_file(name).is_some()) {
         "this is one partition's directory; name its parent, the broker's log.dirs"
     } else if settings.assume_committed && running {

@@ -63,6 +63,11 @@ impl Settings {
         }
     }
 
+    /// How long a committed record can wait in a healthy system, with a minute for its upload.
+    pub fn longest_wait(&self) -> Duration {
+        self.max_lag + self.takeover_after / 4 * 5 + Duration::from_secs(60)
+    }
+
     /// Named after the log dir's path, so that reordering `log_dirs` mixes up no pins.
     pub fn pin_dir(&self, number: usize) -> PathBuf {
         let parent = self.pin_dirs.get(number).cloned().unwrap_or(self.data_dir.join("pins"));

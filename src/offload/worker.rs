@@ -4,6 +4,7 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use metrics::counter;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
@@ -23,6 +24,7 @@ use crate::runtime::{blocking, lock};
 const MAX_STAGED: usize = 64;
 const MAX_BARREN: usize = 1024;
 const ATTEMPTS_WITH_ONCE: u32 = 3;
+const STAGING_WITH_ONCE: Duration = Duration::from_secs(10);
 /// After this many mirrors in a row have failed, uploads go on without one for a while.
 const MIRROR_ATTEMPTS: u32 = 3;
 const MIRROR_PAUSE: Duration = Duration::from_secs(600);
@@ -95,7 +97,14 @@ impl Worker {
         loop {
             let view = changes.borrow_and_update().clone();
             // Boxed, so that thousands of idle workers do not each keep room for an upload.
-            let rest = match Box::pin(self.round()).await {
+            let context = self.context.clone();
+            let starting =
+                OptionFuture::from(self.snapshot.is_none().then(|| context.starting.acquire()))
+                    .await;
+            let round = Box::pin(self.round()).await;
+            drop(starting);
+            *lock(&self.replica.failure) = round.as_ref().err().cloned();
+            let rest = match round {
                 Ok(rest) => rest,
                 Err(error) => {
                     failures += 1;
@@ -128,7 +137,9 @@ impl Worker {
         let follows = |manifest: &Manifest| manifest.lineage_with(&view.known.history).is_some();
         let idle = matches!(self.next(&manifest), Next::Nothing | Next::Tail);
         // A last copy that this replica cannot upload is released once another has covered it.
-        let holding = view.offers.iter().any(|offer| offer.live.is_none());
+        // Likewise a gap may be filled or trimmed elsewhere, and should then stop raising alarms.
+        let holding =
+            view.offers.iter().any(|offer| offer.live.is_none()) || !manifest.gaps.is_empty();
         let doubted = manifest.unreconciled && self.compacts(&manifest);
         if self.pending.is_empty() && (!idle || holding || doubted || follows(&manifest)) {
             manifest = self.refresh().await?;
@@ -320,8 +331,9 @@ impl Worker {
 
     /// Uploads until a commit is allowed again.
     async fn stage(&mut self, manifest: &Manifest, leads: bool) -> Result<()> {
-        while self.pending.is_empty()
-            || (self.pending.len() < MAX_STAGED && Instant::now() < self.may_commit_at)
+        // Nobody waits for a single run's early commits, and each could delay its last by a second.
+        let until = self.may_commit_at + STAGING_WITH_ONCE * u32::from(self.context.settings.once);
+        while self.pending.is_empty() || (self.pending.len() < MAX_STAGED && Instant::now() < until)
         {
             let view = self.replica.view();
             let next = self.next(manifest);
@@ -373,8 +385,12 @@ impl Worker {
             offsets,
             file: None,
         };
-        let may_mirror =
-            view.live && self.compacts(manifest) && Instant::now() >= self.may_mirror_at;
+        // A mirror is made of the broker's own files, so it cannot stand in for an older pin.
+        let in_log = view
+            .offers
+            .iter()
+            .any(|other| other.live.is_some() && other.key.base <= pass.offsets.start);
+        let may_mirror = in_log && self.compacts(manifest) && Instant::now() >= self.may_mirror_at;
         match pass.run(resume).await? {
             Passed::Staged { staged, .. } if staged.segment.cleaned && may_mirror => {
                 self.met_holes = true
@@ -445,9 +461,7 @@ impl Worker {
         let Some(snapshot) = self.snapshot.as_mut().filter(|_| !self.pending.is_empty()) else {
             return Ok(false);
         };
-        if !self.context.settings.once {
-            sleep_until(self.may_commit_at).await;
-        }
+        sleep_until(self.may_commit_at).await;
         let before = snapshot.manifest.clone();
         let result = self.partition.commit(snapshot, &self.pending).await;
         self.may_commit_at = Instant::now() + self.context.settings.commit_interval;

@@ -1,31 +1,16 @@
 //! Reads history and filters it by the rules that Kafka's clients follow.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use crate::format::{Batch, BatchHeader, Offset, Outcome, Record};
+use crate::format::{Batch, Offset, Record};
 use crate::replay::{Fetched, History, Isolation};
 
 /// The batches of a reply that a client hands to its application.
 pub fn visible(fetched: &Fetched) -> Vec<Batch> {
-    let (mut listed, mut aborting, mut shown) =
-        (fetched.aborted.iter().peekable(), BTreeSet::new(), Vec::new());
-    for batch in fetched.batches().unwrap() {
-        batch.check_crc().unwrap();
-        while let Some((producer, _)) =
-            listed.next_if(|(_, first)| *first <= batch.header.last_offset())
-        {
-            aborting.insert(*producer);
-        }
-        let hidden = batch.header.awaits_marker() && aborting.contains(&batch.header.producer_id);
-        if batch.marker().unwrap() == Some(Outcome::Abort) {
-            aborting.remove(&batch.header.producer_id);
-        } else if !hidden && !batch.header.has(BatchHeader::CONTROL) && batch.header.count > 0 {
-            shown.push(batch);
-        }
-    }
-    shown
+    fetched.batches().unwrap().iter().for_each(|batch| batch.check_crc().unwrap());
+    fetched.visible().unwrap()
 }
 
 pub async fn replies(

@@ -1,6 +1,7 @@
 //! Real servers and clients for the end-to-end tests.
 
 pub mod azurite;
+pub mod browser;
 pub mod clients;
 pub mod frostline;
 pub mod gcs;

@@ -1,0 +1,13 @@
+//! What an operator sees: metrics, health and the status page. Other rooms record through the
+//! `metrics` facade.
+
+mod board;
+mod http;
+mod lag;
+mod page;
+mod series;
+mod status;
+
+pub use board::Board;
+pub use http::{fetch_status, start};
+pub use status::Status;

@@ -1,0 +1,152 @@
+//! What `/metrics` holds, in Prometheus's text format.
+
+use std::fmt::Write;
+
+use metrics::{counter, describe_counter, describe_gauge, describe_histogram};
+
+use super::lag::Lag;
+use super::status::{Row, Status};
+
+/// Each exists from the start, because a rate cannot see the rise that creates a series.
+const COUNTERS: &[(&str, &str)] = &[
+    ("frostline_uploaded_bytes_total", "Bytes of segments uploaded."),
+    ("frostline_uploaded_segments_total", "Segments uploaded."),
+    ("frostline_offload_errors_total", "Failed attempts to read or upload a partition."),
+    ("frostline_damaged_batches_total", "Local batches that failed their checks."),
+    ("frostline_pins_dropped_bytes_total", "Bytes of pins given up to protect the disk."),
+    ("frostline_store_read_bytes_total", "Bytes read from stores."),
+    ("frostline_store_written_bytes_total", "Bytes written to stores."),
+    ("frostline_archive_served_bytes_total", "Archived bytes sent to consumers."),
+    ("frostline_throttled_fetches_total", "Fetches that a quota held back."),
+    ("frostline_gap_reads_total", "Fetches that met a gap."),
+    ("frostline_seam_waits_total", "Fetches that waited for offsets in neither tier."),
+    (
+        "frostline_withheld_records_total",
+        "Records withheld because their transaction's outcome was lost.",
+    ),
+    ("frostline_cache_hits_total", "Chunks that were in the cache when a fetch wanted them."),
+    ("frostline_cache_misses_total", "Chunks that a fetch had to wait for."),
+    ("frostline_cache_damaged_total", "Cache files that failed their check."),
+    ("frostline_connections_refused_total", "Connections closed for cause."),
+    ("frostline_upstream_errors_total", "Failures to reach a broker."),
+    ("frostline_maintain_errors_total", "Failed steps of maintenance."),
+    ("frostline_expired_bytes_total", "Bytes that retention let go."),
+    ("frostline_compacted_bytes_total", "Bytes that compaction saved."),
+    ("frostline_merged_segments_total", "Segments that went into larger ones."),
+    ("frostline_collected_bytes_total", "Bytes of unlisted objects deleted."),
+];
+
+const GAUGES: &[(&str, &str)] = &[
+    ("frostline_partitions", "Replicas being followed."),
+    ("frostline_unarchived_bytes", "Committed bytes that the archive lacks, estimated."),
+    ("frostline_oldest_unarchived_seconds", "How long the oldest of them has waited."),
+    ("frostline_max_lag_seconds", "The setting offload.max_lag."),
+    ("frostline_pinned_bytes", "Bytes that only pins keep on disk."),
+    ("frostline_pin_limit_bytes", "The setting offload.pin_limit."),
+    ("frostline_pins_held_open", "Pins that are not hard links."),
+    ("frostline_gap_offsets", "Offsets that are listed as gaps."),
+    ("frostline_divergences", "Unclean elections that reused archived offsets."),
+    ("frostline_cache_bytes", "The size of the chunk cache."),
+    ("frostline_connections", "Clients connected."),
+    ("frostline_unreconciled_partitions", "Compacted partitions that may have missed a tombstone."),
+    (
+        "frostline_maintain_last_round_timestamp_seconds",
+        "When maintenance last finished a round, or started.",
+    ),
+];
+
+pub fn declare() {
+    for &(name, help) in COUNTERS {
+        describe_counter!(name, help);
+        counter!(name).increment(0);
+    }
+    GAUGES.iter().for_each(|&(name, help)| describe_gauge!(name, help));
+    describe_histogram!("frostline_store_request_seconds", "The time that a store request took.");
+    describe_histogram!(
+        "frostline_fetch_seconds",
+        "The time until a fetch had a partition's archived records."
+    );
+    describe_counter!("frostline_read_errors_total", "Archived reads that failed.");
+    describe_counter!("frostline_store_requests_total", "Requests to stores.");
+    for kind in ["store", "damage"] {
+        counter!("frostline_read_errors_total", "kind" => kind).increment(0);
+    }
+    for operation in [
+        "get",
+        "put",
+        "list",
+        "delete",
+        "begin_upload",
+        "put_part",
+        "complete_upload",
+        "abort_upload",
+    ] {
+        counter!("frostline_store_requests_total", "operation" => operation, "outcome" => "error")
+            .increment(0);
+    }
+}
+
+fn quoted(value: &str) -> String {
+    format!("\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+}
+
+/// A gauge that is written anew for each scrape, so that a series ends with what it describes.
+fn family(out: &mut String, name: &str, help: &str, series: impl Iterator<Item = (String, u64)>) {
+    let _ = writeln!(out, "# HELP {name} {help}\n# TYPE {name} gauge");
+    series.for_each(|(labels, value)| out.push_str(&format!("{name}{{{labels}}} {value}\n")));
+}
+
+pub fn groups(out: &mut String, lags: &[Lag]) {
+    let labels =
+        |lag: &Lag| format!("group={},topic={}", quoted(&lag.group), quoted(lag.topic.as_str()));
+    let offsets = lags.iter().map(|lag| (labels(lag), lag.offsets));
+    family(
+        out,
+        "frostline_group_lag_offsets",
+        "Archived offsets that a group has not read.",
+        offsets,
+    );
+    let margins = lags.iter().filter_map(|lag| Some((labels(lag), lag.margin?.as_secs())));
+    family(
+        out,
+        "frostline_group_retention_margin_seconds",
+        "The time until the first of them expires by age.",
+        margins,
+    );
+}
+
+pub fn partitions(out: &mut String, status: &Status) {
+    let labels = |row: &Row| {
+        let dir = quoted(row.log_dir.as_deref().unwrap_or_default());
+        format!(
+            "topic={},topic_id=\"{}\",partition=\"{}\",log_dir={dir}",
+            quoted(&row.topic),
+            row.topic_id,
+            row.partition
+        )
+    };
+    let mut each = |name: &str, help: &str, value: fn(&Row) -> u64| {
+        family(
+            out,
+            &format!("frostline_partition_{name}"),
+            help,
+            status.partitions.iter().map(|row| (labels(row), value(row))),
+        );
+    };
+    each("next_offset", "Where the archive ends.", |row| {
+        row.archived.map_or(0, |(_, next)| next.0 as u64)
+    });
+    each("archived_bytes", "The archive's size.", |row| row.archived_bytes);
+    each("gap_offsets", "Offsets that are listed as gaps.", |row| {
+        row.gaps.iter().map(|&(first, next)| (next - first) as u64).sum()
+    });
+    if status.sees_broker {
+        each("unarchived_bytes", "Committed bytes that the archive lacks, estimated.", |row| {
+            row.unarchived_bytes
+        });
+        each("oldest_unarchived_seconds", "How long the oldest of them has waited.", |row| {
+            row.oldest_unarchived_seconds
+        });
+        each("pinned_bytes", "Bytes that only pins keep on disk.", |row| row.pinned_bytes);
+    }
+}

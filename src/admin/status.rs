@@ -1,0 +1,291 @@
+//! One account of every partition, for the page, the terminal and JSON alike.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+use std::time::Duration;
+
+use futures::StreamExt;
+use serde::{Deserialize, Serialize};
+
+use crate::archive::{Archive, Manifest, PartitionId};
+use crate::error::Result;
+use crate::format::{Offset, PartitionIndex, TopicId};
+use crate::offload::{Offloader, ReplicaStatus};
+
+/// The first offset, and the next after the last.
+pub type Span = (Offset, Offset);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub store: String,
+    /// Whether a sidecar is speaking. The bucket alone does not know what is still on brokers.
+    pub sees_broker: bool,
+    pub healthy: bool,
+    pub summary: String,
+    pub unarchived_bytes: u64,
+    pub oldest_unarchived_seconds: u64,
+    /// Those that belong to no one partition.
+    pub problems: Vec<String>,
+    /// Those with problems first.
+    pub partitions: Vec<Row>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    pub topic: String,
+    pub topic_id: TopicId,
+    pub partition: PartitionIndex,
+    pub log_dir: Option<String>,
+    pub archived: Option<Span>,
+    pub local: Option<Span>,
+    pub pending: Vec<Span>,
+    pub gaps: Vec<Span>,
+    pub archived_bytes: u64,
+    pub unarchived_bytes: u64,
+    pub oldest_unarchived_seconds: u64,
+    pub pinned_bytes: u64,
+    pub problems: Vec<String>,
+}
+
+/// What a stretch of a partition's bar shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Archived,
+    Both,
+    Pending,
+    Gap,
+    Nowhere,
+}
+
+fn span(offsets: &Range<Offset>) -> Span {
+    (offsets.start, offsets.end)
+}
+
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}
+
+pub fn time(seconds: u64) -> String {
+    humantime::format_duration(Duration::from_secs(seconds)).to_string()
+}
+
+impl Row {
+    fn new(topic: String, id: &PartitionId, manifest: Option<&Manifest>) -> Self {
+        let gaps: Vec<Span> =
+            manifest.iter().flat_map(|known| &known.gaps).map(|gap| span(&gap.offsets)).collect();
+        let missing = gaps.iter().map(|&(first, next)| next - first).fold(0, i64::saturating_add);
+        let mut problems = Vec::from_iter(
+            (missing > 0).then(|| format!("{missing} offsets are missing from the archive")),
+        );
+        if let Some(manifest) = manifest {
+            let reused = manifest.divergences.last().map(|last| last.offsets.start);
+            problems.extend(
+                reused.map(|offset| format!("an unclean election reused offsets from {offset}")),
+            );
+            let doubted = manifest.unreconciled && manifest.cleaning.is_some();
+            problems.extend(doubted.then(|| {
+                "a deleted key may show until a sidecar has mirrored the broker's log".to_owned()
+            }));
+        }
+        Self {
+            topic,
+            topic_id: id.topic_id,
+            partition: id.index,
+            log_dir: None,
+            archived: manifest.map(|known| span(&known.offsets())),
+            local: None,
+            pending: Vec::new(),
+            gaps,
+            archived_bytes: manifest.map_or(0, |known| known.size().1),
+            unarchived_bytes: 0,
+            oldest_unarchived_seconds: 0,
+            pinned_bytes: 0,
+            problems,
+        }
+    }
+
+    fn of_replica(replica: ReplicaStatus) -> Self {
+        let mut row = Self {
+            log_dir: Some(replica.log_dir.display().to_string()),
+            local: replica.local.as_ref().map(span),
+            pending: replica.pending.iter().map(span).collect(),
+            unarchived_bytes: replica.unarchived_bytes,
+            oldest_unarchived_seconds: replica.waited.as_secs(),
+            pinned_bytes: replica.pinned_bytes,
+            ..Self::new(replica.id.topic.to_string(), &replica.id, replica.manifest.as_deref())
+        };
+        row.problems.extend(
+            replica.overdue.then(|| {
+                format!("committed records have waited {}", time(replica.waited.as_secs()))
+            }),
+        );
+        row.problems.extend(
+            replica
+                .unproved
+                .then(|| "the broker's checkpoint has not shown yet what is committed".to_owned()),
+        );
+        row.problems.extend(replica.failure.map(|error| error.to_string()));
+        row
+    }
+
+    pub fn name(&self) -> String {
+        format!("{}-{}", self.topic, self.partition)
+    }
+
+    /// From the lowest offset in any tier to the highest, without a break.
+    pub fn stretches(&self) -> Vec<(Place, Span)> {
+        let all = self.archived.iter().chain(&self.local).chain(&self.pending).chain(&self.gaps);
+        let mut edges: Vec<Offset> = all.flat_map(|&(first, next)| [first, next]).collect();
+        edges.sort();
+        edges.dedup();
+        let stretch = |pair: &[Offset]| {
+            let within = |spans: &[Span]| {
+                spans.iter().any(|&(first, next)| (first..next).contains(&pair[0]))
+            };
+            let place = match (within(self.archived.as_slice()), within(self.local.as_slice())) {
+                _ if within(&self.pending) => Place::Pending,
+                _ if within(&self.gaps) => Place::Gap,
+                (true, true) => Place::Both,
+                (true, false) => Place::Archived,
+                (false, _) => Place::Nowhere,
+            };
+            (place, (pair[0], pair[1]))
+        };
+        edges.windows(2).map(stretch).collect()
+    }
+
+    /// The archive's offsets and size, and what is waiting.
+    pub fn figures(&self) -> [String; 3] {
+        let archived = match self.archived {
+            None => "unknown".to_owned(),
+            Some((first, next)) if first == next => format!("empty at {next}"),
+            Some((first, next)) => format!("{first}-{}", next + -1),
+        };
+        let waiting =
+            format!("{}, {}", size(self.unarchived_bytes), time(self.oldest_unarchived_seconds));
+        [
+            archived,
+            size(self.archived_bytes),
+            if self.pending.is_empty() { "-".to_owned() } else { waiting },
+        ]
+    }
+}
+
+impl Status {
+    fn new(
+        store: String,
+        sees_broker: bool,
+        problems: Vec<String>,
+        mut partitions: Vec<Row>,
+    ) -> Self {
+        partitions
+            .sort_by_key(|row| (Reverse(row.problems.len()), row.topic.clone(), row.partition));
+        let troubled = partitions.iter().filter(|row| !row.problems.is_empty()).count();
+        let unarchived_bytes = partitions.iter().map(|row| row.unarchived_bytes).sum();
+        let oldest = partitions.iter().map(|row| row.oldest_unarchived_seconds).max().unwrap_or(0);
+        let backlog = match partitions.iter().any(|row| !row.pending.is_empty()) {
+            true => format!(
+                "{} is not archived yet, and has waited up to {}.",
+                size(unarchived_bytes),
+                time(oldest)
+            ),
+            false => "No record that is known to be committed is waiting.".to_owned(),
+        };
+        let (healthy, total) = (troubled == 0 && problems.is_empty(), partitions.len());
+        let trouble = if troubled > 0 {
+            format!("Problems in {troubled} of {total} partitions.")
+        } else {
+            "See the problems below.".to_owned()
+        };
+        let summary = match (sees_broker, healthy) {
+            (true, true) if total == 0 => "No partitions were found. Check offload.log_dirs and offload.topics.".to_owned(),
+            (true, true) => format!("The archive is keeping up with this broker. {backlog}"),
+            (true, false) => format!("Do not shorten local retention. {trouble} {backlog}"),
+            (false, true) => "The archive has no gaps. Only a sidecar's status shows what is still on its broker.".to_owned(),
+            (false, false) => trouble,
+        };
+        Self {
+            store,
+            sees_broker,
+            healthy,
+            summary,
+            unarchived_bytes,
+            oldest_unarchived_seconds: oldest,
+            problems,
+            partitions,
+        }
+    }
+
+    pub(super) fn unknown(store: String, why: &str) -> Self {
+        Self::new(store, false, vec![why.to_owned()], Vec::new())
+    }
+
+    pub(super) fn of_sidecar(archive: &Archive, offloader: &Offloader) -> Self {
+        let rows = offloader.replicas().into_iter().map(Row::of_replica).collect();
+        Self::new(archive.store.url_of(""), true, offloader.troubles(), rows)
+    }
+
+    pub async fn of_bucket(archive: &Archive) -> Result<Self> {
+        archive.require().await?;
+        let topics = archive.topics().await?;
+        let named: Vec<_> = topics
+            .iter()
+            .flat_map(|topic| topic.partition_ids().map(|id| (topic.public_name(), id)))
+            .collect();
+        let rows = futures::stream::iter(named).map(|(name, id)| async move {
+            let loaded = archive.partition(id.clone()).load().await;
+            let mut row = Row::new(
+                name,
+                &id,
+                loaded.as_ref().ok().and_then(|found| Some(&*found.as_ref()?.manifest)),
+            );
+            row.problems.extend(loaded.err().map(|error| error.to_string()));
+            row
+        });
+        Ok(Self::new(
+            archive.store.url_of(""),
+            false,
+            Vec::new(),
+            rows.buffered(16).collect().await,
+        ))
+    }
+
+    /// For a terminal. Control characters are replaced, since messages quote names from disk.
+    pub fn text(&self) -> String {
+        const CELLS: i128 = 30;
+        let mut lines = vec![self.summary.clone()];
+        lines.extend(self.problems.iter().map(|problem| format!("! {problem}")));
+        let width = self.partitions.iter().map(|row| row.name().len()).fold(9, usize::max);
+        let line = |name: &str, bar: &str, [archived, bytes, waiting]: [&str; 3]| {
+            format!("{name:width$}  {bar:30}  {archived:>21}  {bytes:>10}  {waiting}")
+        };
+        lines
+            .extend([String::new(), line("PARTITION", "OFFSETS", ["ARCHIVED", "SIZE", "PENDING"])]);
+        for row in &self.partitions {
+            let stretches = row.stretches();
+            let total = stretches
+                .iter()
+                .map(|(_, (first, next))| i128::from(*next - *first))
+                .sum::<i128>()
+                .max(1);
+            let spare = (CELLS - stretches.len() as i128).max(0);
+            // Each stretch gets a cell, so that the smallest gap shows.
+            let cells = |&(place, (first, next)): &(Place, Span)| {
+                ["=", "#", "+", "x", "."][place as usize]
+                    .repeat((1 + spare * i128::from(next - first) / total) as usize)
+            };
+            let bar: String = stretches.iter().take(CELLS as usize).map(cells).collect();
+            lines.push(line(&row.name(), &bar, row.figures().each_ref().map(String::as_str)));
+            lines.extend(row.problems.iter().map(|problem| format!("  ! {problem}")));
+        }
+        lines.extend([
+            String::new(),
+            "= archived   # archived and local   + pending   x gap".to_owned(),
+        ]);
+        lines
+            .iter()
+            .map(|line| line.replace(char::is_control, "\u{fffd}"))
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+}

@@ -1,0 +1,69 @@
+//! How each replica stands, from memory alone, so that it can be told while the store is down.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::Offloader;
+use crate::archive::{Manifest, PartitionId};
+use crate::error::Error;
+use crate::format::Offset;
+use crate::runtime::lock;
+
+pub struct ReplicaStatus {
+    pub id: PartitionId,
+    pub log_dir: PathBuf,
+    /// `None` until the manifest has been read.
+    pub manifest: Option<Arc<Manifest>>,
+    /// What the broker has, as far as it is committed.
+    pub local: Option<Range<Offset>>,
+    /// Committed, on disk or pinned, and not in the archive.
+    pub pending: Vec<Range<Offset>>,
+    pub unarchived_bytes: u64,
+    pub waited: Duration,
+    /// Whether it has waited longer than an upload and a takeover should take.
+    pub overdue: bool,
+    /// Nothing tells yet which of its records are committed, so the backlog is unknown.
+    pub unproved: bool,
+    pub pinned_bytes: u64,
+    pub failure: Option<Error>,
+}
+
+impl Offloader {
+    pub fn replicas(&self) -> Vec<ReplicaStatus> {
+        let (settings, now) = (&self.0.settings, self.0.archive.ambient.now());
+        let replicas: Vec<_> = lock(&self.0.replicas).iter().filter_map(Weak::upgrade).collect();
+        let each = replicas.iter().map(|replica| {
+            let (view, standing, manifest) =
+                (replica.view(), replica.standing(), replica.manifest());
+            let end = view.known.high_watermark;
+            let live = view.offers.iter().find(|offer| offer.live.is_some());
+            let waited = standing.waiting_since.map_or(Duration::ZERO, |since| now.since(since));
+            ReplicaStatus {
+                id: replica.id.clone(),
+                log_dir: replica.log_dir.path.clone(),
+                local: live.map(|first| first.key.base..end.max(first.key.base)),
+                pending: view.owed(&manifest),
+                unarchived_bytes: standing.backlog_bytes,
+                waited,
+                overdue: waited > settings.longest_wait(),
+                unproved: replica.is_unproved(),
+                pinned_bytes: standing.pinned_bytes,
+                failure: lock(&replica.failure).clone(),
+                manifest: Some(manifest).filter(|manifest| manifest.revision > 0),
+            }
+        });
+        each.collect()
+    }
+
+    /// Trouble that belongs to no one replica, as of now.
+    pub fn troubles(&self) -> Vec<String> {
+        lock(&self.0.troubles).values().cloned().collect()
+    }
+
+    /// Whether the store has passed its probe.
+    pub fn is_ready(&self) -> bool {
+        self.0.store_ready.is_cancelled()
+    }
+}

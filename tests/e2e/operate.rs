@@ -1,0 +1,385 @@
+//! What an operator sees: the status page, metrics, `status`, `check` and `size`.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::browser;
+use crate::support::clients::kcat;
+use crate::support::frostline::{Frostline, assert_fails};
+use crate::support::logs::{files, write_segment};
+use crate::support::minio::{Minio, http_get};
+use crate::support::process::{Process, free_ports, wait_for, wait_until};
+
+fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// As a broker would leave it: closed segments of 1,000 records, an empty active one, a watermark.
+fn commit(logs: &Path, partitions: &[(&str, i32, &[i64])]) {
+    let mut checkpoint = format!("0\n{}\n", partitions.len());
+    for (topic, index, bases) in partitions {
+        let (dir, end) = (logs.join(format!("{topic}-{index}")), bases[bases.len() - 1] + 1000);
+        for offsets in bases.iter().map(|&base| base..base + 1000).chain(std::iter::once(end..end))
+        {
+            if dir
+                .join(format!("{:020}.log", offsets.start))
+                .metadata()
+                .ok()
+                .is_none_or(|file| file.len() == 0)
+            {
+                write_segment(&dir, offsets, 200);
+            }
+        }
+        checkpoint += &format!("{topic} {index} {end}\n");
+    }
+    std::fs::write(logs.join("next"), checkpoint).unwrap();
+    std::fs::rename(logs.join("next"), logs.join("replication-offset-checkpoint")).unwrap();
+}
+
+#[test]
+fn a_stopped_store_shows_as_a_backlog_on_the_page_in_status_and_in_the_metrics() {
+    let mut minio = Minio::start();
+    let (frostline, early) = (Frostline::on(&minio), [0, 1000, 2000, 3000, 4000, 5000]);
+    let (logs, late) = (frostline.path("logs"), [4000, 5000, 6000, 7000]);
+    commit(
+        &logs,
+        &[
+            ("clicks", 0, &early),
+            ("clicks", 1, &early),
+            ("orders", 0, &early),
+            ("orders", 1, &early),
+            ("payments", 0, &[0, 1000, 3000, 4000]),
+        ],
+    );
+    let sidecar =
+        frostline.sidecar(&logs, "takeover_after = '4s'\n[admin]\npartition_metrics = true");
+    let (admin, page) = (sidecar.port - 1, format!("http://127.0.0.1:{}/", sidecar.port - 1));
+    let ask = format!("status --admin 127.0.0.1:{admin}");
+    let status =
+        || serde_json::from_str::<Value>(&frostline.run(&format!("{ask} --json")).out).unwrap();
+    wait_until("the gap to be the only problem", || {
+        status()["summary"]
+            == "Do not shorten local retention. Problems in 1 of 5 partitions. No record that is known to be committed is waiting."
+    });
+    assert!(http_get(admin, "/readyz").unwrap().contains("200 OK"));
+    for (partition, base) in ["clicks-0", "clicks-1", "orders-0", "orders-1"]
+        .iter()
+        .flat_map(|name| early[..4].iter().map(move |base| (name, base)))
+    {
+        std::fs::remove_file(logs.join(format!("{partition}/{base:020}.log"))).unwrap();
+    }
+
+    minio.kill();
+    commit(
+        &logs,
+        &[
+            ("clicks", 0, &early[4..]),
+            ("clicks", 1, &early[4..]),
+            ("orders", 0, &late),
+            ("orders", 1, &early[4..]),
+            ("payments", 0, &[4000]),
+        ],
+    );
+    let row = wait_for("the backlog", || {
+        let row = status()["partitions"]
+            .as_array()?
+            .iter()
+            .find(|row| row["topic"] == "orders" && row["problems"] != json!([]))?
+            .clone();
+        (row["pending"] == json!([[6000, 8000]])
+            && row["oldest_unarchived_seconds"].as_u64() > Some(0))
+        .then_some(row)
+    });
+    assert_eq!(
+        (&row["archived"], &row["local"], &row["unarchived_bytes"]),
+        (&json!([0, 6000]), &json!([4000, 8000]), &json!(540_000))
+    );
+    wait_until("the gauges", || {
+        sidecar.metric("frostline_unarchived_bytes") == 540_000.0
+            && sidecar.metric("frostline_oldest_unarchived_seconds") > 0.0
+    });
+    assert_eq!(sidecar.metric("frostline_partition_unarchived_bytes{topic=\"orders\""), 540_000.0);
+    let errors = |operation| {
+        sidecar.metric(&format!(
+            "frostline_store_requests_total{{operation=\"{operation}\",outcome=\"error\"}}"
+        ))
+    };
+    assert!(errors("get") + errors("put") > 0.0);
+    let shown = frostline.run(&ask);
+    assert!(
+        shown.code == 1
+            && shown.out.contains("orders-0    ==============#######+++++++")
+            && shown.out.contains("cannot reach the store"),
+        "{}",
+        shown.out
+    );
+
+    let dom = browser::dom(&page);
+    let [backlog, gap, healthy] =
+        ["orders-0", "payments-0", "clicks-0"].map(|name| dom.find(name).unwrap());
+    assert!(
+        backlog.max(gap) < healthy
+            && dom.contains("pending: offsets 6000 to 7999")
+            && dom.contains("gap: offsets 2000 to 2999"),
+        "{dom}"
+    );
+    let searched = browser::dom(&format!("{page}?q=+CLICKS"));
+    assert!(searched.contains("2 of 5 partitions") && !searched.contains("orders-0"), "{searched}");
+    let picture = Path::new(env!("CARGO_TARGET_TMPDIR")).join("status.png");
+    browser::screenshot(&page, &picture);
+    assert!(std::fs::read(picture).unwrap().starts_with(b"\x89PNG"));
+
+    minio.resume();
+    frostline.ok("trim --topic payments --partition 0 --before 3000 --yes");
+    frostline.wait_for_archive("orders", &[8000, 6000]);
+    assert!(frostline.ok("status").starts_with("The archive has no gaps."));
+    wait_until("the sidecar to hear of the trim", || {
+        frostline.run(&ask).out.starts_with("The archive is keeping up")
+    });
+}
+
+#[test]
+fn a_sidecar_that_cannot_tell_what_is_committed_does_not_say_that_all_is_well() {
+    let frostline = Frostline::on_disk();
+    write_segment(&frostline.path("logs/orders-0"), 0..5, 20);
+    let sidecar = frostline.sidecar(&frostline.path("logs"), "");
+    let ask = format!("status --admin 127.0.0.1:{}", sidecar.port - 1);
+    wait_until("the partition", || {
+        frostline.run(&ask).out.contains("has not shown yet what is committed")
+    });
+    assert_fails(frostline.run(&ask), 1, "there are problems");
+    assert_fails(
+        frostline.run(&format!("status --admin 127.0.0.1:{}", free_ports(1))),
+        1,
+        "check that Frostline is running",
+    );
+}
+
+#[test]
+fn names_from_disk_stay_text_and_a_sidecar_without_its_store_is_not_ready() {
+    const NAME: &str = "\"><img\tsrc=x><b>";
+    let mut frostline = Frostline::on_disk();
+    commit(&frostline.path(NAME), &[("orders", 0, &[0])]);
+    std::fs::write(frostline.path(&format!("{NAME}file")), "").unwrap();
+    frostline.store = format!("file://{}file/store", frostline.path(NAME).display());
+    let sidecar = frostline.sidecar(&frostline.path(NAME), "");
+    let admin = sidecar.port - 1;
+    wait_until("the problem", || {
+        http_get(admin, "/").unwrap().contains("1 of 1 partitions")
+            && sidecar.process.stderr().contains("cannot use the store")
+    });
+    let dom = browser::dom(&format!("http://127.0.0.1:{admin}/?q=%22%3E%3Cimg+src%3Dx%3E"))
+        + &browser::dom(&format!("http://127.0.0.1:{admin}/"));
+    let tags: BTreeSet<_> = dom
+        .split('"')
+        .step_by(2)
+        .flat_map(|outside| outside.split('<').skip(1))
+        .map(|tag| tag.split([' ', '\t', '>']).next().unwrap())
+        .collect();
+    let markup = http_get(admin, "/").unwrap();
+    assert!(
+        dom.contains("&lt;img\tsrc=x&gt;&lt;b&gt;")
+            && !markup.contains("<img")
+            && !tags.contains("img")
+            && !tags.contains("b"),
+        "{dom}"
+    );
+    assert!(
+        http_get(admin, "/readyz").unwrap().contains("503")
+            && http_get(admin, "/healthz").unwrap().contains("200 OK")
+    );
+}
+
+#[test]
+fn every_metric_that_deploy_or_the_docs_name_exists_and_every_config_there_is_valid() {
+    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    commit(&frostline.path("logs"), &[("orders", 0, &[0, 1000])]);
+    let config = "[offload]\nlog_dirs = ['logs']\n[maintain]\ninterval = '100ms'\n[admin]\npartition_metrics = true\n[[topics]]\nmatch = '*'\nretention = '100y'";
+    let mut node = frostline
+        .spawn(&format!("run --listen 127.0.0.1:{port} --admin 127.0.0.1:{}", port - 1), config);
+    node.wait_for_log("listening");
+    frostline.wait_for_archive("orders", &[2000]);
+    Process::spawn(&mut kcat(port, "-q -G a\"b -X auto.offset.reset=earliest -c 150 orders"))
+        .finish();
+
+    let sources = [("deploy", "yml"), ("deploy", "json"), ("deploy", "md"), ("docs", "md")]
+        .map(|(dir, kind)| files(&repository().join(dir), kind));
+    let text: String =
+        sources.concat().iter().map(|file| std::fs::read_to_string(file).unwrap()).collect();
+    let named: BTreeSet<_> = text
+        .split(|c: char| !c.is_ascii_lowercase() && c != '_')
+        .filter(|word| word.starts_with("frostline_"))
+        .collect();
+    let mut page = String::new();
+    let absent = |page: &str| {
+        Vec::from_iter(named.iter().filter(|name| {
+            !["{", " ", "_bucket"].iter().any(|next| page.contains(&format!("\n{name}{next}")))
+        }))
+    };
+    wait_until("a round of maintenance", || {
+        page = http_get(port - 1, "/metrics").unwrap();
+        page.contains("\nfrostline_unreconciled_partitions")
+    });
+    assert!(named.len() > 40 && absent(&page).is_empty(), "{:?}", absent(&page));
+    assert!(
+        page.contains("frostline_group_lag_offsets{group=\"a\\\"b\",topic=\"orders\"} 1850\n"),
+        "{page}"
+    );
+    let mut promtool = Process::spawn(Command::new("promtool").args(["check", "metrics"]));
+    std::io::Write::write_all(promtool.stdin(), page.split_once("\r\n\r\n").unwrap().1.as_bytes())
+        .unwrap();
+    promtool.finish();
+
+    let configs = [
+        files(&repository().join("deploy"), "toml"),
+        vec![repository().join("config.example.toml")],
+    ]
+    .concat();
+    assert_eq!(configs.len(), 8);
+    configs.iter().for_each(|file| drop(frostline::Config::load(file).unwrap()));
+}
+
+#[test]
+fn check_passes_a_sound_set_up_and_gives_each_fault_its_remedy() {
+    let minio = Minio::start();
+    let mut frostline = Frostline::on(&minio);
+    commit(&frostline.path("logs"), &[("orders", 0, &[0])]);
+    let check = "check --log-dir logs --data-dir state";
+    let windows = |retention: &str| {
+        format!(
+            "[offload]\npin_limit = 1\nmin_free_space = 0\n[[topics]]\nmatch = 'a.*'\ndedup_window = '7d'\n{retention}"
+        )
+    };
+    let sound = frostline
+        .spawn(&format!("{check} --json --local-retention 1h"), &windows("retention = '1 week'"))
+        .finish();
+    let findings: Vec<Value> = serde_json::from_str(&sound).unwrap();
+    assert!(
+        findings.len() == 12 && findings.iter().all(|finding| finding["verdict"] == "ok"),
+        "{sound}"
+    );
+    assert!(minio.objects("archive").is_empty() && !frostline.path("state").exists());
+
+    let says = |frostline: &Frostline, arguments: &str, config: &str, code, line: &str| {
+        let ran = frostline.run_with(arguments, config);
+        assert!(
+            ran.code == code
+                && ran.out.split_whitespace().collect::<Vec<_>>().join(" ").contains(line),
+            "{line}: {}{}",
+            ran.out,
+            ran.err
+        );
+    };
+    says(
+        &frostline,
+        check,
+        &windows("retention = '8d'"),
+        1,
+        "FAIL dedup window a.*: consumers remember events for 7days, and a replay can reach back 8days",
+    );
+    says(
+        &frostline,
+        check,
+        &windows(""),
+        1,
+        "reach back forever, so it would apply some twice; raise dedup_window",
+    );
+    says(
+        &frostline,
+        &format!("{check} --local-retention 10m"),
+        "",
+        0,
+        "warn local retention the broker keeps perhaps only 10m, and an upload with a takeover can take 13m 30s",
+    );
+    commit(&frostline.path("brief"), &[("orders", 0, &[5000])]);
+    says(
+        &frostline,
+        "check --log-dir brief",
+        "",
+        0,
+        "warn local retention orders-0 keeps perhaps only",
+    );
+    says(&frostline, "check --log-dir absent", "", 1, "FAIL log dir cannot list the log dir");
+    let elsewhere = tempfile::tempdir_in("/dev/shm").unwrap();
+    says(
+        &frostline,
+        &format!("check --log-dir logs --data-dir {}", elsewhere.path().display()),
+        "",
+        1,
+        "on the log dir's mount",
+    );
+    std::fs::write(frostline.path("master.key"), format!("{}=", "A".repeat(43))).unwrap();
+    let versioned = format!(
+        "[shred]\nkey_store = '{}'\nmaster_key_file = 'master.key'",
+        minio.create_bucket("keys", true)
+    );
+    says(&frostline, check, &versioned, 1, "keeps old versions");
+    assert_fails(frostline.run_with(check, "[offload]\nmax_lag = 600"), 2, "line 2, max_lag");
+    frostline.set("AWS_SECRET_ACCESS_KEY", "wrong");
+    says(&frostline, check, "", 1, "rejects the credentials");
+}
+
+#[test]
+fn size_multiplies_out_and_completions_know_the_commands() {
+    let (frostline, base) =
+        (Frostline::on_disk(), "size --rate 50000 --message-size 1KiB --replication 3 --retention");
+    assert!(frostline.ok(&format!("{base} 1d")).contains("Broker disk                13.3 TB"));
+    assert!(frostline.ok(&format!("{base} 7d")).contains("Broker disk                92.9 TB"));
+    let options = "7d --compression 4 --brokers 6 --local-retention 1d --disk-price 0.1 --store-price 0.02 --put-price 0 --json";
+    let estimate: Value =
+        serde_json::from_str(&frostline.ok(&format!("{base} {options}"))).unwrap();
+    let tiered = json!({"disk_bytes": 3_317_760_000_000_u64, "disk_bytes_per_broker": 552_960_000_000_u64, "store_bytes": 7_741_440_000_000_u64, "monthly_cost": 486.6});
+    assert_eq!(
+        (&estimate["with_tiering"], &estimate["without_tiering"]["monthly_cost"]),
+        (&tiered, &json!(2322.43))
+    );
+    assert_fails(
+        frostline.run(&format!("{base} 1d --compression 0.25")),
+        2,
+        "write 4 for a quarter",
+    );
+    assert!(
+        ["bash", "zsh", "fish"]
+            .iter()
+            .all(|shell| frostline.ok(&format!("completions {shell}")).contains("rotate-key"))
+    );
+    assert_eq!(frostline.ok("--version"), format!("frostline {}\n", env!("CARGO_PKG_VERSION")));
+}
+
+#[test]
+fn the_library_offloads_and_reads_back_and_tells_of_a_gap() {
+    let frostline = Frostline::on_disk();
+    commit(&frostline.path("logs"), &[("orders", 0, &[0, 2000])]);
+    let text = format!(
+        "store = '{}'\ndata_dir = {:?}\n[offload]\nlog_dirs = [{:?}]",
+        frostline.store,
+        frostline.path("data"),
+        frostline.path("logs")
+    );
+    let (config, runtime) =
+        (frostline::Config::parse(&text).unwrap(), tokio::runtime::Runtime::new().unwrap());
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let running = runtime
+        .spawn(frostline::Offloader::new(&config).unwrap().run(async { stopped.await.unwrap() }));
+    frostline.wait_for_archive("orders", &[3000]);
+    stop.send(()).unwrap();
+    runtime.block_on(async {
+        running.await.unwrap().unwrap();
+        let reader = frostline::Reader::open(&config).await.unwrap();
+        assert_eq!(reader.topics().await.unwrap(), [("orders".to_owned(), 1)]);
+        let (mut offsets, mut seen) = (reader.offsets("orders", 0).await.unwrap(), Vec::new());
+        while !offsets.is_empty() {
+            let found = reader.read("orders", 0, offsets.start, 1 << 20).await.unwrap();
+            seen.push((
+                found.records.first().map(|first| first.offset.0),
+                found.records.len(),
+                found.gap,
+            ));
+            offsets.start = found.next_offset;
+        }
+        assert_eq!(seen, [(Some(0), 1000, false), (None, 0, true), (Some(2000), 1000, false)]);
+    });
+}

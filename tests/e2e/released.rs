@@ -1,0 +1,191 @@
+//! What a release stored must open whole in every later one. `tests/fixtures` holds one sample for
+//! each format version, and docs/testing.md says how to add the next.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+
+use kafka_protocol::records::Record;
+
+use crate::support::clients::kcat;
+use crate::support::frostline::Frostline;
+use crate::support::logs::{encode, files, record, write_segment};
+use crate::support::process::{Process, free_ports, wait_until};
+use crate::support::wire::Client;
+
+const CONFIG: &str = "[shred]\nkey_store = 'file://keys'\nmaster_key_file = 'master.key'\n\
+                      [[topics]]\nmatch = 'users'\nshred_by = 'key'\n\
+                      [[topics]]\nmatch = 'profiles'\ncleanup = 'compact'\ndelete_retention = '900y'\n";
+const SMALL: &str = "[embedded.topic_defaults]\nsegment.bytes = 200\nlocal.retention.bytes = 200\n";
+
+fn embedded(frostline: &Frostline) -> (Process, u16) {
+    let port = free_ports(1);
+    let mut node = frostline.spawn(
+        &format!("run --data-dir data --listen 127.0.0.1:{port}"),
+        &format!("{CONFIG}{SMALL}[offload]\nmax_lag = '0s'"),
+    );
+    node.wait_for_log("listening");
+    (node, port)
+}
+
+fn read(port: u16, arguments: &str) -> String {
+    Process::spawn(kcat(port, &format!("-q -e -Z {arguments}")).args(["-f", "%o:%k=%s "])).finish()
+}
+
+fn produce(port: u16, topic: &str, lines: &str) {
+    let mut producer = Process::spawn(&mut kcat(
+        port,
+        &format!("-P -t {topic} -K = -Z -X batch.num.messages=1 -X enable.idempotence=true"),
+    ));
+    writeln!(producer.stdin(), "{}", lines.replace(' ', "\n")).unwrap();
+    producer.finish();
+}
+
+/// An embedded log with evicted, shredded and compacted topics and a group, in a bucket that also
+/// has a broker's partition with pages, a gap and transactions, and a sidecar's pins.
+fn write_sample(frostline: &Frostline) {
+    std::fs::write(frostline.path("master.key"), "AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=\n")
+        .unwrap();
+    let (mut node, port) = embedded(frostline);
+    for topic in ["orders", "users", "profiles"] {
+        produce(port, topic, "ada=1 bob=1 cy=1 ada=2 cy= bob=2");
+        frostline.wait_for_archive(topic, &[6]);
+    }
+    wait_until("eviction", || files(&frostline.path("data/log/orders-0"), "log").len() < 3);
+    Process::spawn(&mut kcat(port, "-q -G billing -X auto.offset.reset=earliest -c 4 orders"))
+        .finish();
+    assert!(node.terminate().success());
+
+    let dir = frostline.path("logs/paged-0");
+    (0..330)
+        .filter(|&base| base != 7)
+        .for_each(|base| drop(write_segment(&dir, base..base + 1, 20)));
+    let by = |producer_id, offset| Record {
+        transactional: true,
+        producer_id,
+        producer_epoch: 0,
+        sequence: 0,
+        ..record(offset, 20)
+    };
+    let marker = |producer, offset, kind| Record {
+        control: true,
+        key: Some(vec![0, 0, 0, kind].into()),
+        value: Some(vec![0; 6].into()),
+        ..by(producer, offset)
+    };
+    for batch in [by(1, 330), by(2, 331), marker(1, 332, 0), marker(2, 333, 1), by(1, 334)] {
+        std::fs::write(dir.join(format!("{:020}.log", batch.offset)), encode(&[batch])).unwrap();
+    }
+    assert!(
+        frostline
+            .run("offload --log-dir logs --data-dir import --once --tail --assume-committed")
+            .err
+            .contains("offsets 7 to 7")
+    );
+    frostline.spawn("maintain --once", &format!("{CONFIG}[maintain]\nmerge_below = 0")).finish();
+    frostline.spawn("erase --subject ada --yes", CONFIG).finish();
+
+    // A topic that is deleted while the store is out of reach lives on only in pins.
+    std::fs::remove_dir_all(&dir).unwrap();
+    write_segment(&frostline.path("logs/pinned-0"), 0..3, 20);
+    std::fs::write(frostline.path("logs/pinned-0/leader-epoch-checkpoint"), "0\n1\n0 0\n").unwrap();
+    std::fs::write(frostline.path("logs/replication-offset-checkpoint"), "0\n1\npinned 0 3\n")
+        .unwrap();
+    std::fs::rename(frostline.path("store"), frostline.path("away")).unwrap();
+    std::fs::write(frostline.path("store"), "").unwrap();
+    let mut sidecar = frostline.sidecar(&frostline.path("logs"), "");
+    wait_until("the pin", || sidecar.metric("frostline_unarchived_bytes") > 0.0);
+    std::fs::remove_dir_all(frostline.path("logs/pinned-0")).unwrap();
+    wait_until("the pin to be the last copy", || sidecar.metric("frostline_pinned_bytes") > 0.0);
+    assert!(sidecar.process.terminate().success());
+    std::fs::remove_file(frostline.path("store")).unwrap();
+    std::fs::rename(frostline.path("away"), frostline.path("store")).unwrap();
+}
+
+fn check_sample(frostline: &Frostline) {
+    let verified = frostline.run("verify --deep");
+    assert!(
+        verified.err.contains("found 1 problem")
+            && verified.out.contains("GAP         paged-0, offsets 7 to 7"),
+        "{}",
+        verified.out
+    );
+    assert!(
+        ["page", "garbage"].iter().all(|kind| !files(&frostline.path("store"), kind).is_empty())
+    );
+    let server = frostline.serve(CONFIG);
+    let whole = "0:ada=1 1:bob=1 2:cy=1 3:ada=2 4:cy=NULL 5:bob=2 ";
+    for (topic, expected) in [
+        ("orders", whole),
+        ("users", "1:bob=1 2:cy=1 4:cy=NULL 5:bob=2 "),
+        ("profiles", "3:ada=2 4:cy=NULL 5:bob=2 "),
+    ] {
+        assert_eq!(read(server.port, &format!("-C -t {topic}")), expected);
+    }
+    let committed: String = (0..330)
+        .chain([331])
+        .filter(|&offset| offset != 7)
+        .map(|offset| format!("{offset}:NULL={offset:020} "))
+        .collect();
+    assert_eq!(read(server.port, "-C -t paged"), committed);
+    assert_eq!(Client::new(server.port).list_offset("paged", 0, 1_700_000_000_100), Ok(100));
+
+    let (_node, port) = embedded(frostline);
+    produce(port, "orders", "new=1");
+    assert_eq!(read(port, "-C -t orders"), format!("{whole}6:new=1 "));
+    assert_eq!(read(port, "-G billing orders"), "4:cy=NULL 5:bob=2 6:new=1 ");
+    frostline.wait_for_archive("orders", &[7]);
+
+    // Pins are filed under their log dir's path, which differs in each run.
+    let (pins, logs) =
+        (frostline.path("sidecar-logs/pins"), frostline.path("logs").canonicalize().unwrap());
+    let filed = std::fs::read_dir(&pins).unwrap().next().unwrap().unwrap().path();
+    std::fs::rename(
+        filed,
+        pins.join(format!("{:016x}", crc_fast::crc64_nvme(logs.as_os_str().as_encoded_bytes()))),
+    )
+    .unwrap();
+    frostline.ok("offload --log-dir logs --data-dir sidecar-logs --once");
+    assert_eq!(frostline.listed("pinned", "next_offset"), [3]);
+    frostline
+        .spawn("maintain --once", &format!("{CONFIG}[maintain]\ndelete_grace = '0s'"))
+        .finish();
+    assert_eq!(read(frostline.serve("").port, "-C -t paged"), committed);
+}
+
+fn tar(action: &str, file: &Path, dir: &Path, members: &[&str]) {
+    Process::spawn(
+        Command::new("tar")
+            .arg(action)
+            .arg(file)
+            .args(["--numeric-owner", "-C"])
+            .arg(dir)
+            .args(members),
+    )
+    .finish();
+}
+
+#[test]
+fn what_this_version_writes_makes_a_sample() {
+    let frostline = Frostline::on_disk();
+    write_sample(&frostline);
+    let members = ["store", "keys", "master.key", "data", "sidecar-logs", "logs"];
+    tar(
+        "-czf",
+        &Path::new(env!("CARGO_TARGET_TMPDIR")).join("sample.tar.gz"),
+        frostline.dir.path(),
+        &members,
+    );
+    check_sample(&frostline);
+}
+
+#[test]
+fn every_released_sample_opens_whole() {
+    let samples = files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures"), "gz");
+    assert!(!samples.is_empty());
+    for sample in samples {
+        let frostline = Frostline::on_disk();
+        tar("-xzf", &sample, frostline.dir.path(), &[]);
+        check_sample(&frostline);
+    }
+}
