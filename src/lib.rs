@@ -37,6 +37,7 @@ mod error;
 mod format;
 mod globs;
 mod runtime;
+mod words;
 
 mod cleanup;
 

@@ -11,6 +11,7 @@ use crate::archive::{Archive, Manifest, PartitionId};
 use crate::error::Result;
 use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::offload::{Offloader, ReplicaStatus};
+use crate::words::size;
 
 /// The first offset, and the next after the last.
 pub type Span = (Offset, Offset);
@@ -59,10 +60,6 @@ pub enum Place {
 
 fn span(offsets: &Range<Offset>) -> Span {
     (offsets.start, offsets.end)
-}
-
-pub fn size(bytes: u64) -> String {
-    bytesize::ByteSize(bytes).display().iec().to_string()
 }
 
 pub fn time(seconds: u64) -> String {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::Cleaning;
-use crate::cleanup::Facts;
+use crate::cleanup::{Facts, Policy};
 use crate::error::{Error, Result};
 use crate::format::{EpochHistory, EpochRuns, LeaderEpoch, Offset, OpenTransactions, Timestamp};
 
@@ -256,6 +256,11 @@ impl Manifest {
 
     pub fn gap_at(&self, offset: Offset) -> Option<&Gap> {
         self.gaps.iter().find(|gap| gap.offsets.contains(&offset))
+    }
+
+    /// A maintainer notes compaction here, so another process needs no `policy` of its own.
+    pub fn is_compacted_under(&self, policy: &Policy) -> bool {
+        policy.compaction.is_some() || (self.cleaning.is_some() && !policy.never_compacts)
     }
 
     /// Whether a broker's log that starts at `log_start`, and is cleaned below `cleaned_to`, may lack

@@ -14,7 +14,7 @@ use crate::config::{Config, Size};
 use crate::error::{Error, Result};
 use crate::format::{BatchHeader, Offset, Record, Timestamp, batches};
 use crate::relay::Upstream;
-use crate::wire::text;
+use crate::wire::{check_code, text};
 
 const TOPIC: &str = "orders";
 const RECORDS: i64 = 50_000;
@@ -111,11 +111,6 @@ pub async fn run() -> Result<()> {
     node.finish().await
 }
 
-fn check(error_code: i16) -> Result<()> {
-    kafka_protocol::ResponseError::try_from_code(error_code)
-        .map_or(Ok(()), |error| Err(Error::unavailable(error)))
-}
-
 async fn produce(client: &mut Upstream, records: &[Record]) -> Result<()> {
     let header = BatchHeader {
         last_offset_delta: records.len() as i32 - 1,
@@ -133,7 +128,7 @@ async fn produce(client: &mut Upstream, records: &[Record]) -> Result<()> {
         .responses
         .iter()
         .flat_map(|topic| &topic.partition_responses)
-        .try_for_each(|answer| check(answer.error_code))
+        .try_for_each(|answer| check_code(answer.error_code))
 }
 
 async fn fetch(client: &mut Upstream, offset: Offset) -> Result<Vec<Record>> {
@@ -147,7 +142,7 @@ async fn fetch(client: &mut Upstream, offset: Offset) -> Result<Vec<Record>> {
     for answer in
         client.ask(&request, 12).await?.responses.into_iter().flat_map(|topic| topic.partitions)
     {
-        check(answer.error_code)?;
+        check_code(answer.error_code)?;
         for batch in batches(answer.records.unwrap_or_default()) {
             let parsed = batch.and_then(|batch| {
                 batch.check_crc().and(batch.records())?.collect::<Result<Vec<_>, _>>()

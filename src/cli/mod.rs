@@ -35,6 +35,7 @@ use crate::format::Timestamp;
 use crate::runtime::Ambient;
 use crate::shred::Keys;
 use crate::wire::Address;
+use crate::words::count;
 
 /// Enough for commands that read each chunk once, and a few requests ahead.
 pub(crate) const SMALL_CACHE: u64 = 128 << 20;
@@ -249,8 +250,4 @@ fn progress_bar(template: &str) -> ProgressBar {
 fn date(time: Timestamp) -> String {
     jiff::Timestamp::from_second(time.0.saturating_add(999) / 1000)
         .map_or_else(|_| time.to_string(), |at| at.to_string())
-}
-
-fn count(number: u64, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -73,7 +73,7 @@ impl fmt::Display for Span {
 
 impl fmt::Display for Size {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(&bytesize::ByteSize(self.0).display().iec().to_string())
+        out.pad(&crate::words::size(self.0))
     }
 }
 

@@ -4,11 +4,11 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use metrics::counter;
 
 use crate::cleanup::{Expiry, Retention};
 use crate::format::Offset;
+use crate::words::{count, size};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -62,14 +62,6 @@ impl Action {
             Self::CompactionDue { .. } | Self::Note { .. } => {}
         }
     }
-}
-
-fn size(bytes: u64) -> impl fmt::Display {
-    ByteSize(bytes).display().iec()
-}
-
-fn count(number: u64, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 fn span(offsets: &Range<Offset>) -> String {

@@ -30,8 +30,7 @@ impl Visit<'_> {
             );
             self.outcome.errors.push(error);
         }
-        let compacts = self.policy.compaction.is_some()
-            || (first_read.cleaning.is_some() && !self.policy.never_compacts);
+        let compacts = first_read.is_compacted_under(&self.policy);
         self.outcome.unreconciled = compacts && first_read.unreconciled;
         self.outcome
             .warnings

@@ -2,17 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ListGroupsRequest, OffsetFetchRequest};
 
 use super::{Cluster, Settings};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::{LeaderEpoch, Offset, PartitionIndex, TopicName};
 use crate::groups::{Committed, Table};
-
-fn check(error_code: i16) -> Result<()> {
-    ResponseError::try_from_code(error_code).map_or(Ok(()), |error| Err(Error::unavailable(error)))
-}
+use crate::wire::check_code;
 
 /// It has no credentials, so this fails on a listener that needs SASL.
 pub async fn committed_offsets(settings: &Settings) -> Result<Table> {
@@ -24,13 +20,13 @@ pub async fn committed_offsets(settings: &Settings) -> Result<Table> {
         // Each broker lists the groups that it coordinates.
         let (mut upstream, _) = cluster.connect(Some(node)).await?;
         let listed = upstream.ask(&ListGroupsRequest::default(), 3).await?;
-        check(listed.error_code)?;
+        check_code(listed.error_code)?;
         for group in listed.groups {
             let request = OffsetFetchRequest::default()
                 .with_group_id(group.group_id.clone())
                 .with_topics(None);
             let answer = upstream.ask(&request, 7).await?;
-            check(answer.error_code)?;
+            check_code(answer.error_code)?;
             let names: BTreeSet<TopicName> =
                 answer.topics.iter().filter_map(|topic| topic.name.parse().ok()).collect();
             upstream

@@ -17,6 +17,10 @@ pub fn text(value: impl ToString) -> StrBytes {
     StrBytes::from_string(value.to_string())
 }
 
+pub fn check_code(error_code: i16) -> Result<()> {
+    ResponseError::try_from_code(error_code).map_or(Ok(()), |error| Err(Error::unavailable(error)))
+}
+
 /// The APIs that a listener speaks, each with its lowest and highest version.
 pub struct Versions(pub &'static [(ApiKey, i16, i16)]);
 

@@ -11,7 +11,9 @@ pub mod tls;
 pub use connection::{Connection, Frame, SMALL_FRAME, Stream};
 pub use guard::{Trust, decode};
 pub use listener::{Address, Client, Gate, Limits, bind};
-pub use message::{Reply, Request, Versions, encode_request, text, unsupported_api_versions};
+pub use message::{
+    Reply, Request, Versions, check_code, encode_request, text, unsupported_api_versions,
+};
 pub use sasl::{Authenticator, Login, Secret, User};
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Carries out one replica's plan: upload, commit, stand by, and try again.
 
+mod announce;
+
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Duration;
@@ -96,11 +98,11 @@ impl Worker {
         let once = self.context.settings.once;
         loop {
             let view = changes.borrow_and_update().clone();
-            // Boxed, so that thousands of idle workers do not each keep room for an upload.
             let context = self.context.clone();
             let starting =
                 OptionFuture::from(self.snapshot.is_none().then(|| context.starting.acquire()))
                     .await;
+            // Boxed, so that thousands of idle workers do not each keep room for an upload.
             let round = Box::pin(self.round()).await;
             drop(starting);
             *lock(&self.replica.failure) = round.as_ref().err().cloned();
@@ -188,10 +190,8 @@ impl Worker {
         self.commit().await.map(|_| Rest::None)
     }
 
-    /// A maintainer notes this in the manifest, so a sidecar needs no policy of its own.
     fn compacts(&self, manifest: &Manifest) -> bool {
-        let policy = self.context.settings.policies.of(&self.replica.id.topic);
-        policy.compaction.is_some() || (manifest.cleaning.is_some() && !policy.never_compacts)
+        manifest.is_compacted_under(&self.context.settings.policies.of(&self.replica.id.topic))
     }
 
     async fn mirror(&mut self, view: &View) -> Result<()> {
@@ -275,12 +275,6 @@ impl Worker {
         lock(&self.context.progress).partitions += 1;
         self.warn_if_kept_whole(&snapshot.manifest);
         Ok(self.snapshot.insert(snapshot).manifest.clone())
-    }
-
-    fn warn_if_kept_whole(&self, manifest: &Manifest) {
-        if manifest.broker_compacts && !self.compacts(manifest) {
-            tracing::warn!(partition = %self.replica.id, "{}", crate::cleanup::KEPT_WHOLE);
-        }
     }
 
     async fn refresh(&mut self) -> Result<Arc<Manifest>> {
@@ -472,49 +466,5 @@ impl Worker {
             self.announce(&committed, &before, &after);
         }
         blocking(|| self.replica.learn(&after)).map(|()| written)
-    }
-
-    fn count_upload(&self, staged: &Staged) {
-        let (offsets, bytes) = (&staged.segment.offsets, staged.segment.bytes);
-        let (first, next) = (offsets.start.0, offsets.end.0);
-        tracing::debug!(partition = %self.replica.id, first, next, bytes, "uploaded a segment");
-        counter!("frostline_uploaded_bytes_total").increment(bytes);
-        counter!("frostline_uploaded_segments_total").increment(1);
-        let progress = &mut *lock(&self.context.progress);
-        (progress.segments, progress.bytes) = (progress.segments + 1, progress.bytes + bytes);
-    }
-
-    fn announce(&self, changes: &[Change], before: &Manifest, after: &Manifest) {
-        let partition = &self.replica.id;
-        for change in changes {
-            match change {
-                Change::Add { staged, .. } => self.count_upload(staged),
-                Change::Mirror(mirror) if after.generation > mirror.generation => {
-                    mirror.segments.iter().for_each(|staged| self.count_upload(staged));
-                    tracing::info!(%partition, from = mirror.log_start.0, "the broker's cleaned log replaced the archive");
-                }
-                Change::BrokerCompacts => self.warn_if_kept_whole(after),
-                Change::Gap { offsets, .. } if after.gap_at(offsets.end + -1).is_some() => {
-                    let (first, last) = (offsets.start.max(before.next_offset), offsets.end + -1);
-                    let error = Error::damaged(format_args!(
-                        "{partition}: offsets {first} to {last} were gone before they could be \
-                         archived, and are now a gap; a replica that still has them will fill it"
-                    ));
-                    tracing::error!(%partition, first = first.0, last = last.0, "{error}");
-                    self.context.report(error);
-                }
-                Change::Follow { superseded: Some(Range { start: offset, .. }), .. }
-                    if after.divergences.len() > before.divergences.len() =>
-                {
-                    let error = Error::damaged(format_args!(
-                        "{partition}: an unclean election reused offsets from {offset}; the archive \
-                         follows the new leader, and `frostline verify` lists the superseded objects"
-                    ));
-                    tracing::error!(%partition, offset = offset.0, "{error}");
-                    self.context.report(error);
-                }
-                _ => {}
-            }
-        }
     }
 }
