@@ -155,6 +155,12 @@ impl Kafka {
             CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(60_000);
         assert_eq!(self.client().call(&request, 7).topics[0].error_code, 0);
         self.offsets(name, partitions, LATEST);
+        // A broker leads a partition before it has written the topic's id to its directory.
+        let running = self.ids().filter(|&id| self.brokers[id as usize - 1].is_some());
+        for (id, partition) in running.flat_map(|id| (0..partitions).map(move |nth| (id, nth))) {
+            let file = self.log_dir(id).join(format!("{name}-{partition}/partition.metadata"));
+            wait_until("the partition's metadata file", || file.exists());
+        }
     }
 
     /// Asks each partition's leader, once it has one.
