@@ -34,14 +34,16 @@ use crate::wire::{
     unsupported_api_versions,
 };
 
-/// The first six need the embedded log.
-const APIS: &[(ApiKey, i16, i16)] = &[
+const EMBEDDED_APIS: &[(ApiKey, i16, i16)] = &[
     (ApiKey::CreateTopics, 2, 4),
     (ApiKey::DeleteTopics, 1, 5),
     (ApiKey::DeleteRecords, 0, 2),
     (ApiKey::DescribeConfigs, 1, 4),
     (ApiKey::CreatePartitions, 0, 3),
     (ApiKey::IncrementalAlterConfigs, 0, 1),
+];
+
+const APIS: &[(ApiKey, i16, i16)] = &[
     // Offered even where it is refused, or librdkafka would not read modern batches.
     (ApiKey::Produce, 3, 12),
     (ApiKey::Fetch, 4, 18),
@@ -155,7 +157,8 @@ fn check_epoch(client: LeaderEpoch, ours: LeaderEpoch) -> Result<(), ResponseErr
 impl<'a> Session<'a> {
     /// `None` where the protocol has no reply.
     async fn answer(&mut self, request: &Request) -> Result<Option<Reply>> {
-        let versions = Versions(if self.broker.embedded.is_some() { APIS } else { &APIS[6..] });
+        let versions =
+            Versions(if self.broker.embedded.is_some() { &[EMBEDDED_APIS, APIS] } else { &[APIS] });
         if let Some(reply) = unsupported_api_versions(request, &versions)? {
             return Ok(Some(reply));
         }

@@ -3,6 +3,7 @@
 //! A scanner for each log dir keeps every `Replica`'s pins and view current, whatever the store
 //! is doing. A worker for each replica turns that view into uploads and commits.
 
+mod gauges;
 mod lineage;
 mod mirror;
 mod pass;

@@ -5,16 +5,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use metrics::gauge;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::pins::PinState;
-use super::replica::{Replica, Standing};
+use super::replica::Replica;
 use super::watch::Watch;
 use super::worker::Worker;
-use super::{Context, Settings};
+use super::{Context, Settings, gauges};
 use crate::archive::PartitionId;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::{PartitionIndex, Timestamp, TopicId, TopicName, names};
@@ -226,7 +225,9 @@ impl Scanner {
         if !due.is_empty() || now >= self.gauges_at {
             self.gauges_at = now + Duration::from_secs(1);
             self.limit_pins()?;
-            self.publish_gauges();
+            let standings: Vec<_> =
+                self.replicas.values().flatten().map(|r| r.standing()).collect();
+            gauges::publish(&self.context, self.number, &standings);
         }
         Ok(())
     }
@@ -315,44 +316,6 @@ impl Scanner {
             }
         }
         Ok(())
-    }
-
-    fn publish_gauges(&self) {
-        let all: Vec<Standing> = self.replicas.values().flatten().map(|r| r.standing()).collect();
-        let sum = |field: fn(&Standing) -> u64| all.iter().map(field).sum::<u64>();
-        let oldest = all.iter().filter_map(|standing| standing.waiting_since).min();
-        let waited =
-            oldest.map_or(Duration::ZERO, |since| self.context.archive.ambient.now().since(since));
-        lock(&self.context.progress).backlog[self.number] = sum(|s| s.backlog_bytes);
-        let (pinned, limit, place) =
-            (sum(|s| s.pinned_bytes), self.context.settings.pin_limit, self.log_dir.path.display());
-        let near_limit = (pinned > limit / 2).then(|| {
-            format!(
-                "{place}: pins take {}% of offload.pin_limit, beyond which records are lost",
-                pinned * 100 / limit.max(1)
-            )
-        });
-        self.context.set_trouble(format!("pins {}", self.number), near_limit);
-        let unlinked = (sum(|s| s.held_open) > 0).then(|| {
-            format!(
-                "{place}: pins are not hard links, so a restart loses them; run `frostline check`"
-            )
-        });
-        self.context.set_trouble(format!("links {}", self.number), unlinked);
-        let labels = [("log_dir", self.log_dir.path.display().to_string())];
-        for (name, value) in [
-            ("frostline_partitions", all.len() as u64),
-            ("frostline_unarchived_bytes", sum(|s| s.backlog_bytes)),
-            ("frostline_oldest_unarchived_seconds", waited.as_secs()),
-            ("frostline_max_lag_seconds", self.context.settings.max_lag.as_secs()),
-            ("frostline_pinned_bytes", sum(|s| s.pinned_bytes)),
-            ("frostline_pin_limit_bytes", self.context.settings.pin_limit),
-            ("frostline_pins_held_open", sum(|s| s.held_open)),
-            ("frostline_gap_offsets", sum(|s| s.gap_offsets)),
-            ("frostline_divergences", sum(|s| s.divergences)),
-        ] {
-            gauge!(name, &labels).set(value as f64);
-        }
     }
 }
 

@@ -13,7 +13,9 @@ use crate::wire::{Address, Reply, Request, Versions, text};
 
 /// Only versions whose replies are known to hold no address, or are rewritten here. Left out:
 /// what brokers and controllers say to each other, and share groups, whose fetches hide offsets.
-pub const VERSIONS: Versions = Versions(&[
+pub const VERSIONS: Versions = Versions(&[APIS]);
+
+const APIS: &[(ApiKey, i16, i16)] = &[
     (ApiKey::Produce, 3, 13),
     (ApiKey::Fetch, 4, 18),
     (ApiKey::ListOffsets, 1, 10),
@@ -76,7 +78,7 @@ pub const VERSIONS: Versions = Versions(&[
     (ApiKey::PushTelemetry, 0, 0),
     (ApiKey::ListConfigResources, 0, 1),
     (ApiKey::DescribeTopicPartitions, 0, 0),
-]);
+];
 
 /// Cuts a broker's offer down to what the proxy can relay.
 fn overlap(offer: &mut ApiVersionsResponse) {

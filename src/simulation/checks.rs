@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::cluster::Cluster;
-use super::world::Weather;
+use super::weather::Weather;
 use super::{Tally, tables};
 use crate::archive::{Archive, Entry, Manifest, PartitionId};
 use crate::format::{Batch, BatchHeader, Offset, Outcome, TopicId, batches, document};

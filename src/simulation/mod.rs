@@ -8,6 +8,7 @@
 mod checks;
 mod cluster;
 mod tables;
+mod weather;
 mod world;
 
 use std::collections::BTreeMap;

@@ -21,12 +21,16 @@ pub fn check_code(error_code: i16) -> Result<()> {
     ResponseError::try_from_code(error_code).map_or(Ok(()), |error| Err(Error::unavailable(error)))
 }
 
-/// The APIs that a listener speaks, each with its lowest and highest version.
-pub struct Versions(pub &'static [(ApiKey, i16, i16)]);
+/// Lists of the APIs that a listener speaks, each with its lowest and highest version.
+pub struct Versions(pub &'static [&'static [(ApiKey, i16, i16)]]);
 
 impl Versions {
+    fn all(&self) -> impl Iterator<Item = &(ApiKey, i16, i16)> {
+        self.0.iter().copied().flatten()
+    }
+
     pub fn range(&self, key: i16) -> Option<(i16, i16)> {
-        self.0.iter().find(|(api, ..)| *api as i16 == key).map(|&(_, min, max)| (min, max))
+        self.all().find(|(api, ..)| *api as i16 == key).map(|&(_, min, max)| (min, max))
     }
 
     pub fn check(&self, request: &Request) -> Result<()> {
@@ -44,7 +48,7 @@ impl Versions {
                 .with_min_version(min)
                 .with_max_version(max)
         };
-        self.0.iter().map(entry).collect()
+        self.all().map(entry).collect()
     }
 }
 

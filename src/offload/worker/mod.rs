@@ -1,8 +1,10 @@
 //! Carries out one replica's plan: upload, commit, stand by, and try again.
 
 mod announce;
+mod mirroring;
+mod staging;
 
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,25 +13,17 @@ use metrics::counter;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::pass::{Pass, Passed};
 use super::pins::FileKey;
-use super::plan::{Barren, Next, Offer, View};
+use super::plan::{Barren, Next, View};
 use super::replica::Replica;
 use super::turn::Standby;
-use super::{Context, MAX_BACKOFF, STOP_GRACE, lineage, mirror};
-use crate::archive::{Change, Manifest, Partition, Shredding, Sighting, Snapshot, Staged};
-use crate::error::{Error, ErrorKind, Result};
-use crate::format::{Offset, OpenTransactions, Position};
+use super::{Context, MAX_BACKOFF, STOP_GRACE, lineage};
+use crate::archive::{Change, Manifest, Partition, Shredding, Sighting, Snapshot};
+use crate::error::{ErrorKind, Result};
+use crate::format::{Offset, Position};
 use crate::runtime::{blocking, lock};
 
-/// Small files share a commit, up to this many.
-const MAX_STAGED: usize = 64;
-const MAX_BARREN: usize = 1024;
 const ATTEMPTS_WITH_ONCE: u32 = 3;
-const STAGING_WITH_ONCE: Duration = Duration::from_secs(10);
-/// After this many mirrors in a row have failed, uploads go on without one for a while.
-const MIRROR_ATTEMPTS: u32 = 3;
-const MIRROR_PAUSE: Duration = Duration::from_secs(600);
 
 enum Rest {
     None,
@@ -190,41 +184,6 @@ impl Worker {
         self.commit().await.map(|_| Rest::None)
     }
 
-    fn compacts(&self, manifest: &Manifest) -> bool {
-        manifest.is_compacted_under(&self.context.settings.policies.of(&self.replica.id.topic))
-    }
-
-    async fn mirror(&mut self, view: &View) -> Result<()> {
-        let (manifest, context) = (self.refresh().await?, self.context.clone());
-        let slot = context.slots.acquire().await;
-        let staged = mirror::stage(&context, &self.replica, view, &self.partition, &manifest).await;
-        drop(slot);
-        self.met_holes = false;
-        let failure = match staged {
-            Ok(change) => {
-                self.pending.push(change);
-                if self.commit().await? {
-                    self.mirror_failures = 0;
-                    return Ok(());
-                }
-                Error::unavailable("the archive changed meanwhile")
-            }
-            Err(error) if matches!(error.kind(), ErrorKind::Refused | ErrorKind::Damaged) => error,
-            Err(error) => return Err(error),
-        };
-        self.mirror_failures += 1;
-        if self.mirror_failures >= MIRROR_ATTEMPTS || failure.kind() != ErrorKind::Unavailable {
-            (self.mirror_failures, self.may_mirror_at) = (0, Instant::now() + MIRROR_PAUSE);
-            let error = failure.at(format_args!(
-                "{}: cannot mirror the broker's cleaned log, so a deleted key may show until a sidecar can",
-                self.replica.id
-            ));
-            tracing::error!("{error}");
-            context.report(error);
-        }
-        Ok(())
-    }
-
     fn poll_interval(&self) -> Duration {
         (self.context.settings.takeover_after / 4)
             .clamp(Duration::from_millis(250), Duration::from_secs(30))
@@ -321,133 +280,6 @@ impl Worker {
         wanted.retain(|range| self.target.is_none_or(|target| range.start < target));
         let overdue = !settings.once && self.tail_due_in(manifest) == Some(Duration::ZERO);
         view.next(&wanted, &self.barren, settings.tail || overdue)
-    }
-
-    /// Uploads until a commit is allowed again.
-    async fn stage(&mut self, manifest: &Manifest, leads: bool) -> Result<()> {
-        // Nobody waits for a single run's early commits, and each could delay its last by a second.
-        let until = self.may_commit_at + STAGING_WITH_ONCE * u32::from(self.context.settings.once);
-        while self.pending.is_empty() || (self.pending.len() < MAX_STAGED && Instant::now() < until)
-        {
-            let view = self.replica.view();
-            let next = self.next(manifest);
-            if manifest.lineage_with(&view.known.history).is_some() || view != self.barren_view {
-                break;
-            }
-            match next {
-                Next::Upload { offer, offsets }
-                    if leads || offsets.start < manifest.next_offset =>
-                {
-                    let growing = offer.committed_to < offer.end;
-                    self.upload(manifest, &view, offer, offsets).await?;
-                    if self.met_holes || (growing && !self.context.settings.once) {
-                        break;
-                    }
-                }
-                Next::Gap(offsets)
-                    if leads && (view.rank().is_none() || !manifest.outranks(view.rank())) =>
-                {
-                    // A gap is a grave claim, so it must survive a second look.
-                    blocking(|| self.replica.look())?;
-                    if self.next(manifest) == Next::Gap(offsets.clone()) {
-                        self.pending.push(Change::Gap { offsets, replica: view.rank() });
-                    }
-                }
-                _ => break,
-            }
-        }
-        Ok(())
-    }
-
-    async fn upload(
-        &mut self,
-        manifest: &Manifest,
-        view: &View,
-        offer: Offer,
-        offsets: Range<Offset>,
-    ) -> Result<()> {
-        let (context, replica, partition) = (&*self.context, &*self.replica, &self.partition);
-        let _slot = context.slots.acquire().await;
-        let resume = self.resume.filter(|(key, _)| *key == offer.key).map(|(_, position)| position);
-        let pass = Pass {
-            context,
-            replica,
-            partition,
-            manifest,
-            view,
-            offer: &offer,
-            offsets,
-            file: None,
-        };
-        // A mirror is made of the broker's own files, so it cannot stand in for an older pin.
-        let in_log = view
-            .offers
-            .iter()
-            .any(|other| other.live.is_some() && other.key.base <= pass.offsets.start);
-        let may_mirror = in_log && self.compacts(manifest) && Instant::now() >= self.may_mirror_at;
-        match pass.run(resume).await? {
-            Passed::Staged { staged, .. } if staged.segment.cleaned && may_mirror => {
-                self.met_holes = true
-            }
-            Passed::Staged { mut staged, resume } => {
-                self.resume = resume.map(|position| (offer.key, position));
-                staged.segment.undecided =
-                    blocking(|| self.orphaned_transactions(manifest, &staged))?;
-                let rank = view.rank_at(staged.segment.offsets.start);
-                self.pending.push(Change::Add { staged: staged.into(), replica: rank });
-            }
-            Passed::Barren { mut offsets, damage } => {
-                if let Some(error) = damage {
-                    tracing::error!(partition = %replica.id, %error, "a local batch is damaged");
-                    context.report(error);
-                }
-                if view.settled
-                    && offer.live.is_none()
-                    && offsets.start == offer.key.base
-                    && offer.end <= offsets.end.min(manifest.start_offset)
-                {
-                    // It expired before the archive began, and can never be proved.
-                    blocking(|| replica.shorten(offer.key, offer.key.base))?;
-                }
-                if self.barren.len() >= MAX_BARREN {
-                    offsets = offer.key.base..Offset::MAX;
-                }
-                self.barren.push(Barren { offer, offsets });
-            }
-        }
-        Ok(())
-    }
-
-    /// The open transactions whose markers the cleaner may have removed. It keeps a marker for
-    /// as long as any record of that transaction remains, so a surviving record clears one.
-    fn orphaned_transactions(&self, manifest: &Manifest, new: &Staged) -> Result<OpenTransactions> {
-        let start = new.segment.offsets.start;
-        let (mut open, mut at) = (OpenTransactions::default(), None);
-        for change in self.pending.iter().filter(|_| new.segment.cleaned) {
-            let Change::Add { staged, .. } = change else { continue };
-            if at != Some(staged.segment.offsets.start) {
-                open = manifest.open_before(staged.segment.offsets.start);
-            }
-            open.take(|producer| staged.segment.undecided.0.contains_key(&producer));
-            open.close(&staged.transactions);
-            open.merge(&staged.transactions.open);
-            at = Some(staged.segment.offsets.end);
-        }
-        if at != Some(start) && new.segment.cleaned {
-            open = manifest.open_before(start);
-        }
-        if let Some(first) = open.earliest() {
-            self.replica.scan(first..start, |offer, batch| {
-                if offer.live.is_some()
-                    && batch.awaits_marker()
-                    && open.covers(batch.producer_id, batch.base_offset)
-                {
-                    open.0.remove(&batch.producer_id);
-                }
-                if open.is_empty() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-            })?;
-        }
-        Ok(open)
     }
 
     /// Returns whether this is known to have changed the manifest.

@@ -1,0 +1,148 @@
+//! Gathers the changes for a worker's next commit: uploads, and gaps.
+
+use std::ops::{ControlFlow, Range};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Worker;
+use crate::archive::{Change, Manifest, Staged};
+use crate::error::Result;
+use crate::format::{Offset, OpenTransactions};
+use crate::offload::pass::{Pass, Passed};
+use crate::offload::plan::{Barren, Next, Offer, View};
+use crate::runtime::blocking;
+
+/// Small files share a commit, up to this many.
+const MAX_STAGED: usize = 64;
+const MAX_BARREN: usize = 1024;
+const STAGING_WITH_ONCE: Duration = Duration::from_secs(10);
+
+impl Worker {
+    /// Uploads until a commit is allowed again.
+    pub(super) async fn stage(&mut self, manifest: &Manifest, leads: bool) -> Result<()> {
+        // Nobody waits for a single run's early commits, and each could delay its last by a second.
+        let until = self.may_commit_at + STAGING_WITH_ONCE * u32::from(self.context.settings.once);
+        while self.pending.is_empty() || (self.pending.len() < MAX_STAGED && Instant::now() < until)
+        {
+            let view = self.replica.view();
+            let next = self.next(manifest);
+            if manifest.lineage_with(&view.known.history).is_some() || view != self.barren_view {
+                break;
+            }
+            match next {
+                Next::Upload { offer, offsets }
+                    if leads || offsets.start < manifest.next_offset =>
+                {
+                    let growing = offer.committed_to < offer.end;
+                    self.upload(manifest, &view, offer, offsets).await?;
+                    if self.met_holes || (growing && !self.context.settings.once) {
+                        break;
+                    }
+                }
+                Next::Gap(offsets)
+                    if leads && (view.rank().is_none() || !manifest.outranks(view.rank())) =>
+                {
+                    // A gap is a grave claim, so it must survive a second look.
+                    blocking(|| self.replica.look())?;
+                    if self.next(manifest) == Next::Gap(offsets.clone()) {
+                        self.pending.push(Change::Gap { offsets, replica: view.rank() });
+                    }
+                }
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    async fn upload(
+        &mut self,
+        manifest: &Manifest,
+        view: &View,
+        offer: Offer,
+        offsets: Range<Offset>,
+    ) -> Result<()> {
+        let (context, replica, partition) = (&*self.context, &*self.replica, &self.partition);
+        let _slot = context.slots.acquire().await;
+        let resume = self.resume.filter(|(key, _)| *key == offer.key).map(|(_, position)| position);
+        let pass = Pass {
+            context,
+            replica,
+            partition,
+            manifest,
+            view,
+            offer: &offer,
+            offsets,
+            file: None,
+        };
+        // A mirror is made of the broker's own files, so it cannot stand in for an older pin.
+        let in_log = view
+            .offers
+            .iter()
+            .any(|other| other.live.is_some() && other.key.base <= pass.offsets.start);
+        let may_mirror = in_log && self.compacts(manifest) && Instant::now() >= self.may_mirror_at;
+        match pass.run(resume).await? {
+            Passed::Staged { staged, .. } if staged.segment.cleaned && may_mirror => {
+                self.met_holes = true
+            }
+            Passed::Staged { mut staged, resume } => {
+                self.resume = resume.map(|position| (offer.key, position));
+                staged.segment.undecided =
+                    blocking(|| self.orphaned_transactions(manifest, &staged))?;
+                let rank = view.rank_at(staged.segment.offsets.start);
+                self.pending.push(Change::Add { staged: staged.into(), replica: rank });
+            }
+            Passed::Barren { mut offsets, damage } => {
+                if let Some(error) = damage {
+                    tracing::error!(partition = %replica.id, %error, "a local batch is damaged");
+                    context.report(error);
+                }
+                if view.settled
+                    && offer.live.is_none()
+                    && offsets.start == offer.key.base
+                    && offer.end <= offsets.end.min(manifest.start_offset)
+                {
+                    // It expired before the archive began, and can never be proved.
+                    blocking(|| replica.shorten(offer.key, offer.key.base))?;
+                }
+                if self.barren.len() >= MAX_BARREN {
+                    offsets = offer.key.base..Offset::MAX;
+                }
+                self.barren.push(Barren { offer, offsets });
+            }
+        }
+        Ok(())
+    }
+
+    /// The open transactions whose markers the cleaner may have removed. It keeps a marker for
+    /// as long as any record of that transaction remains, so a surviving record clears one.
+    fn orphaned_transactions(&self, manifest: &Manifest, new: &Staged) -> Result<OpenTransactions> {
+        let start = new.segment.offsets.start;
+        let (mut open, mut at) = (OpenTransactions::default(), None);
+        for change in self.pending.iter().filter(|_| new.segment.cleaned) {
+            let Change::Add { staged, .. } = change else { continue };
+            if at != Some(staged.segment.offsets.start) {
+                open = manifest.open_before(staged.segment.offsets.start);
+            }
+            open.take(|producer| staged.segment.undecided.0.contains_key(&producer));
+            open.close(&staged.transactions);
+            open.merge(&staged.transactions.open);
+            at = Some(staged.segment.offsets.end);
+        }
+        if at != Some(start) && new.segment.cleaned {
+            open = manifest.open_before(start);
+        }
+        if let Some(first) = open.earliest() {
+            self.replica.scan(first..start, |offer, batch| {
+                if offer.live.is_some()
+                    && batch.awaits_marker()
+                    && open.covers(batch.producer_id, batch.base_offset)
+                {
+                    open.0.remove(&batch.producer_id);
+                }
+                if open.is_empty() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            })?;
+        }
+        Ok(open)
+    }
+}

@@ -1,0 +1,68 @@
+//! The mix of troubles and settings that one seed runs under.
+
+use std::time::Duration;
+
+use rand::RngExt;
+use rand::rngs::StdRng;
+
+use crate::cleanup::{Policy, Retention};
+use crate::globs::Rules;
+use crate::testing::compacting;
+
+/// Leaving some troubles out lets the others go deeper.
+#[derive(Clone, Copy, Debug)]
+pub struct Weather {
+    /// Brokers delete only what their sidecar has had time to see, so no gap may remain.
+    pub lossless: bool,
+    pub unclean_elections: bool,
+    pub compaction: bool,
+    pub recreation: bool,
+    pub trims: bool,
+    /// Records have keys, and the bucket compacts.
+    pub keys: bool,
+    pub maintenance: Option<Maintenance>,
+    pub faults_per_hundred: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Maintenance {
+    pub retention: Retention,
+    pub grace: Duration,
+}
+
+impl Weather {
+    pub fn draw(random: &mut StdRng) -> Self {
+        let maintenance = random.random_ratio(2, 3).then(|| Maintenance {
+            retention: match random.random_range(0..6) {
+                0 => Retention { bytes: Some(3000), age: None },
+                // The model's records are dated 1970, so they all expire about ten seconds in.
+                1 => Retention {
+                    bytes: None,
+                    age: Some(Duration::from_millis(1_800_000_000_000 + 10_000)),
+                },
+                _ => Retention::default(),
+            },
+            grace: Duration::from_secs([0, 1, 6][random.random_range(0..3)]),
+        });
+        let keys = maintenance.is_some() && random.random();
+        Self {
+            maintenance,
+            keys,
+            lossless: random.random(),
+            unclean_elections: random.random(),
+            compaction: random.random_ratio(if keys { 2 } else { 1 }, 5),
+            recreation: random.random_ratio(1, 5),
+            trims: random.random_ratio(1, 4),
+            faults_per_hundred: [0, 5, 20][random.random_range(0..3)],
+        }
+    }
+
+    pub fn policies(&self) -> Rules<Policy> {
+        let retention =
+            self.maintenance.map(|maintenance| maintenance.retention).unwrap_or_default();
+        Rules::always(Policy {
+            retention,
+            ..if self.keys { compacting(Duration::from_secs(2)) } else { Policy::default() }
+        })
+    }
+}

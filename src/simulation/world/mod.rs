@@ -1,0 +1,208 @@
+//! One seeded run: faults and cluster events, then healing.
+
+mod processes;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::Tally;
+use super::checks::Checker;
+use super::cluster::{Cluster, PRODUCERS};
+use super::weather::Weather;
+use crate::archive::Change;
+use crate::format::{Offset, Outcome};
+use crate::testing::ambient;
+use crate::testing::batches::marker;
+use crate::testing::disk::MemoryDisk;
+use crate::testing::store::Bucket;
+
+const STEPS: usize = 60;
+
+/// What the store is doing to every sidecar.
+#[derive(Default)]
+struct Climate {
+    outage: AtomicBool,
+    healed: AtomicBool,
+    no_crashes: AtomicBool,
+}
+
+pub struct World {
+    random: StdRng,
+    began: Instant,
+    weather: Weather,
+    climate: Arc<Climate>,
+    cluster: Cluster,
+    bucket: Bucket,
+    sidecars: Vec<Option<JoinHandle<()>>>,
+    maintainers: [(Arc<MemoryDisk>, Option<JoinHandle<()>>); 2],
+    /// What the maintainers and the reader have met.
+    events: Arc<Mutex<Tally>>,
+    checker: Checker,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let mut random = StdRng::seed_from_u64(seed);
+        let weather = Weather::draw(&mut random);
+        let bucket = Bucket::default();
+        Self {
+            random,
+            began: Instant::now(),
+            weather,
+            climate: Arc::default(),
+            cluster: Cluster::new(),
+            checker: Checker::new(&bucket, weather),
+            bucket,
+            sidecars: vec![None, None, None],
+            maintainers: Default::default(),
+            events: Arc::default(),
+        }
+    }
+
+    pub async fn run(mut self) -> (Tally, u64) {
+        (0..3).for_each(|broker| self.start_sidecar(broker));
+        let reader = self.start_reader();
+        for _ in 0..STEPS {
+            self.step().await;
+            self.checker.check_new_manifests(&self.cluster).await;
+        }
+        self.heal().await;
+        assert!(!reader.is_finished(), "the reader met damage");
+        self.checker.tally.append(&mut self.events.lock().unwrap());
+        let calls = self
+            .bucket
+            .take_calls()
+            .into_iter()
+            .map(|c| format!("{} {} {:?}", c.operation, c.key, c.at - self.began));
+        (self.checker.tally, crc_fast::crc64_nvme(calls.collect::<String>().as_bytes()))
+    }
+
+    async fn pass(&mut self, millis: u64) {
+        sleep(Duration::from_millis(millis)).await;
+        let now = ambient(self.began, 0).now();
+        self.cluster.replicas.iter().for_each(|replica| replica.disk.files().clock = now);
+    }
+
+    /// Gives a sidecar the checkpoints that it needs to prove what is committed.
+    async fn let_sidecar_see(&mut self, broker: usize) {
+        if !self.weather.lossless {
+            return;
+        }
+        self.climate.no_crashes.store(true, Relaxed);
+        for _ in 0..4 {
+            self.pass(600).await;
+            self.start_sidecar(broker);
+            self.cluster.replicas[broker].checkpoint();
+        }
+        self.pass(600).await;
+        self.climate.no_crashes.store(false, Relaxed);
+    }
+
+    async fn step(&mut self) {
+        let (broker, weather) = (self.random.random_range(0..3), self.weather);
+        let (random, cluster) = (&mut self.random, &mut self.cluster);
+        for _ in 0..random.random_range(0..3) {
+            cluster.produce(random, !weather.compaction, weather.keys);
+        }
+        for follower in 0..3 {
+            if random.random_ratio(if cluster.in_sync.contains(&follower) { 6 } else { 1 }, 10) {
+                cluster.replicate(follower, random.random_range(0..12));
+            }
+            if random.random_ratio(7, 10) {
+                cluster.replicas[follower].checkpoint();
+            }
+        }
+        match random.random_range(0..40) {
+            0..12 => cluster.replicas[broker].roll(),
+            12..15 => cluster.elect(random, false),
+            15..18 => cluster.fall_behind(broker),
+            // A second one can revive records that the first made it right to let go of.
+            18..20 if weather.unclean_elections && !(weather.lossless && cluster.was_unclean) => {
+                cluster.elect(random, true)
+            }
+            20..22 => self.climate.outage.store(random.random_ratio(2, 3), Relaxed),
+            22 => self.climate.outage.store(false, Relaxed),
+            23..26 => cluster.replicas[broker].purge(),
+            26..28 | 36.. if weather.compaction => {
+                cluster.clean(broker, weather.keys);
+                cluster.replicas[broker].purge();
+            }
+            28 if weather.recreation => {
+                self.pass(1).await;
+                self.cluster.recreate_topic();
+                *self.checker.tally.entry("recreated").or_default() += 1;
+            }
+            29 if weather.trims => self.trim(),
+            30..32 => {
+                if let Some(task) = self.sidecars[broker].take() {
+                    task.abort();
+                }
+            }
+            // Where the broker's log is to put the table right, it has to keep its start.
+            32..36 if !(weather.keys && (weather.compaction || weather.unclean_elections)) => {
+                self.let_sidecar_see(broker).await;
+                self.cluster.replicas[broker].delete_before(Offset::MAX);
+                if self.random.random() {
+                    self.cluster.replicas[broker].purge();
+                }
+            }
+            _ => {}
+        }
+        let pause = self.random.random_range(1..900);
+        self.pass(pause).await;
+        if self.random.random_ratio(1, 3) {
+            self.start_sidecar(broker);
+            self.start_maintainer(broker % 2);
+        }
+    }
+
+    fn trim(&mut self) {
+        let partition = self
+            .archive(CancellationToken::new())
+            .partition(self.cluster.replicas[self.cluster.leader].id.clone());
+        let before = Offset(
+            self.random
+                .random_range(0..=self.cluster.replicas[self.cluster.leader].high_watermark.0),
+        );
+        tokio::spawn(async move {
+            if let Ok(Some(mut snapshot)) = partition.load().await {
+                let _ = partition.commit(&mut snapshot, &[Change::Trim { before }]).await;
+            }
+        });
+    }
+
+    async fn heal(&mut self) {
+        self.climate.healed.store(true, Relaxed);
+        for producer in 1..=PRODUCERS {
+            self.cluster.write(marker(producer, self.cluster.end().0, Outcome::Commit));
+        }
+        [0, 1, 2, 0, 1, 2]
+            .into_iter()
+            .for_each(|follower| self.cluster.replicate(follower, usize::MAX));
+        let mut verdict = Ok(());
+        // Long enough for a silent call's deadline, a takeover and the pause after a failed mirror.
+        for _ in 0..900 {
+            for broker in 0..3 {
+                self.start_maintainer(broker % 2);
+                self.start_sidecar(broker);
+                self.cluster.replicas[broker].checkpoint();
+            }
+            self.pass(1000).await;
+            self.checker.check_new_manifests(&self.cluster).await;
+            verdict = self.checker.caught_up(&self.cluster).await;
+            if verdict.is_ok() {
+                break;
+            }
+        }
+        verdict.unwrap_or_else(|lacking| {
+            panic!("no progress after healing: {lacking} ({:?})", self.weather)
+        });
+    }
+}

@@ -1,0 +1,148 @@
+//! Starts the real sidecars, maintainers and reader, each on a store that fails in its own way.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::World;
+use crate::archive::{Archive, UploadSettings};
+use crate::cleanup::Merging;
+use crate::error::ErrorKind;
+use crate::maintain::{self, Action, Maintainer};
+use crate::offload::{Offloader, Settings};
+use crate::replay::{History, Isolation};
+use crate::simulation::weather::Maintenance;
+use crate::testing::store::{Call, Fault};
+use crate::testing::{ambient, orders};
+
+impl World {
+    pub(super) fn archive(&mut self, crash: CancellationToken) -> Archive {
+        let (climate, weather) = (self.climate.clone(), self.weather);
+        let random = Mutex::new(StdRng::seed_from_u64(self.random.random()));
+        let faults = move |_: &Call| {
+            let mut random = random.lock().unwrap();
+            let pause = Duration::from_millis(random.random_range(1..4000));
+            match random.random_range(0..10) {
+                _ if crash.is_cancelled() => Fault::Silence,
+                _ if climate.healed.load(Relaxed) => Fault::None,
+                _ if climate.outage.load(Relaxed) => Fault::Fail(ErrorKind::Unavailable),
+                _ if !random.random_ratio(weather.faults_per_hundred, 100) => {
+                    Fault::Delay(pause / 200)
+                }
+                0 if !climate.no_crashes.load(Relaxed) => {
+                    crash.cancel();
+                    if random.random() { Fault::Late(pause) } else { Fault::Silence }
+                }
+                1 => Fault::Fail(ErrorKind::Refused),
+                2 | 3 => Fault::LoseReply,
+                4 | 5 => Fault::Late(pause),
+                6 => Fault::Silence,
+                _ => Fault::Delay(pause),
+            }
+        };
+        Archive::new(self.bucket.store(faults), ambient(self.began, self.random.random()), 1 << 20)
+            .with_page_len(2)
+    }
+
+    pub(super) fn start_sidecar(&mut self, broker: usize) {
+        if self.sidecars[broker].as_ref().is_some_and(|task| !task.is_finished()) {
+            return;
+        }
+        if let Some(ended) = self.sidecars[broker].take() {
+            futures::FutureExt::now_or_never(ended).unwrap().unwrap();
+            *self.checker.tally.entry("crash").or_default() += 1;
+        }
+        let crash = CancellationToken::new();
+        let (archive, replica) = (self.archive(crash.clone()), &self.cluster.replicas[broker]);
+        let settings = Settings {
+            max_lag: Duration::from_secs(3),
+            takeover_after: Duration::from_secs(2),
+            rescan_interval: Duration::from_secs(2),
+            poll_interval: Duration::from_millis(500),
+            policies: self.weather.policies(),
+            ..replica.sidecar_settings()
+        };
+        let offloader = Offloader::new(archive, None, replica.disk.clone(), settings).unwrap();
+        self.sidecars[broker] = Some(tokio::spawn(async move {
+            crash
+                .run_until_cancelled(offloader.run(CancellationToken::new()))
+                .await
+                .transpose()
+                .unwrap();
+        }));
+    }
+
+    pub(super) fn start_maintainer(&mut self, which: usize) {
+        let Some(Maintenance { grace, .. }) = self.weather.maintenance else { return };
+        if self.maintainers[which].1.as_ref().is_some_and(|task| !task.is_finished()) {
+            return;
+        }
+        if let Some(ended) = self.maintainers[which].1.take() {
+            futures::FutureExt::now_or_never(ended).unwrap().unwrap();
+        }
+        let settings = maintain::Settings {
+            policies: self.weather.policies(),
+            delete_grace: grace,
+            merging: Merging { below: 600, up_to: 1500 },
+            // Room for a few keys, so that passes end early.
+            cleaner_memory: 400,
+            uploads: UploadSettings { part_size: 400, ..UploadSettings::default() },
+            ..maintain::Settings::default()
+        };
+        let (crash, events) = (CancellationToken::new(), self.events.clone());
+        let (archive, disk) = (self.archive(crash.clone()), self.maintainers[which].0.clone());
+        let maintainer =
+            Maintainer::new(archive.clone(), disk, "/uploads".into(), settings).unwrap();
+        let note = move |outcome: maintain::Outcome| {
+            assert!(
+                outcome.errors.iter().all(|error| error.kind() != ErrorKind::Damaged),
+                "{outcome:?}"
+            );
+            for action in outcome.actions {
+                let name = match action {
+                    Action::Expire { .. } => "expired",
+                    Action::Compact { rewritten: 1.., .. } => "compacted",
+                    Action::Merge { .. } => "merged",
+                    Action::Collect { .. } => "collected",
+                    _ => continue,
+                };
+                *events.lock().unwrap().entry(name).or_default() += 1;
+            }
+            Ok(())
+        };
+        let rounds = async move {
+            loop {
+                let _ = maintainer.round(&note).await;
+                sleep(archive.ambient.jitter(Duration::from_secs(3))).await;
+            }
+        };
+        self.maintainers[which].1 =
+            Some(tokio::spawn(
+                async move { crash.run_until_cancelled(rounds).await.unwrap_or(()) },
+            ));
+    }
+
+    /// Reads from the start with a manifest that has grown old. Ends if it meets damage.
+    pub(super) fn start_reader(&mut self) -> JoinHandle<()> {
+        let (bucket, events, ambient) =
+            (self.bucket.clone(), self.events.clone(), ambient(self.began, self.random.random()));
+        tokio::spawn(async move {
+            loop {
+                let history = History::load(bucket.archive().partition(orders(0))).await.unwrap();
+                sleep(ambient.jitter(Duration::from_secs(4))).await;
+                if let Err(error) =
+                    history.fetch(history.manifest.start_offset, Isolation::ReadCommitted, 1).await
+                {
+                    assert_eq!(error.kind(), ErrorKind::Conflict, "{error}");
+                    *events.lock().unwrap().entry("reader overtaken").or_default() += 1;
+                }
+            }
+        })
+    }
+}
