@@ -106,6 +106,8 @@ fn kafkas_tools_work_with_their_default_settings() {
     let lag = groups("--describe --group g").split_whitespace().collect::<Vec<_>>().join(" ");
     assert!(lag.contains("g fresh 0 3 4 1"), "{lag}");
     assert_eq!(groups("--list").trim(), "g");
+    assert!(groups("--delete --group g").contains("was successful"));
+    assert_eq!(groups("--list").trim(), "");
 
     let report = tool(
         "ProducerPerformance",
@@ -161,6 +163,21 @@ fn kafkas_tools_work_with_their_default_settings() {
         };
         assert_eq!(checker.stderr().lines().find(|line| !benign(line)), None);
     }
+}
+
+#[test]
+fn log_append_time_replaces_the_producers() {
+    let frostline = Frostline::on_disk();
+    let node = frostline.embedded(free_ports(2) + 1, "");
+    let topic = "--create --topic stamped --config message.timestamp.type=LogAppendTime";
+    tool("TopicCommand", &format!("--bootstrap-server 127.0.0.1:{} {topic}", node.port));
+    let now = || jiff::Timestamp::now().as_millisecond();
+    let (before, request) = (now(), produce_request("stamped", 0, batch(0, 20)));
+    let reply = Client::new(node.port).call(&request, 9);
+    let stamp = reply.responses[0].partition_responses[0].log_append_time_ms;
+    assert!((before..=now()).contains(&stamp), "{reply:?}");
+    let read = piped(&mut kcat(node.port, "-C -t stamped -c 1 -X check.crcs=true -f %T"), "");
+    assert_eq!(read, stamp.to_string());
 }
 
 #[test]

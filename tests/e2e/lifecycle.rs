@@ -172,9 +172,9 @@ fn an_erased_subject_is_gone_from_warm_servers_and_restores_and_no_object_change
     wait_until("the running server to forget", || read(server.port, "users") == expected);
     assert_same("Java", &by_java(server.port), &expected_by_java);
     assert!(minio.objects("archive") == objects);
-    let cached = files(&frostline.path("."), "chunks")
-        .into_iter()
-        .map(|path| std::fs::read(path).unwrap().into());
+    let cached = files(&frostline.path("server"), "chunk");
+    assert!(!cached.is_empty(), "the server has cached nothing");
+    let cached = cached.into_iter().map(|path| std::fs::read(path).unwrap().into());
     assert!(
         !objects
             .into_values()

@@ -184,3 +184,16 @@ fn retention(settings: &Settings, shortest: Option<(Duration, String)>, report: 
     };
     report.note("local retention", verdict, message);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_limit_must_leave_room_for_as_many_partitions_again() {
+        let check = |limit| within(4000, limit, "watches", "the setting");
+        assert!(check(8256).is_ok());
+        let refusal = check(8255).unwrap_err().to_string();
+        assert!(refusal.contains("raise the setting to at least 8256"), "{refusal}");
+    }
+}
