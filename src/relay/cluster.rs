@@ -72,7 +72,7 @@ impl Cluster {
     async fn dial(&self, address: &Address) -> Result<Upstream> {
         let open = async {
             let socket = TcpStream::connect((address.host.as_str(), address.port)).await?;
-            socket.set_nodelay(true)?;
+            crate::wire::tune(&socket)?;
             let stream: Box<dyn Stream> = match &self.tls {
                 None => Box::new(socket),
                 Some(tls) => {

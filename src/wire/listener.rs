@@ -190,7 +190,7 @@ impl Gate {
 
     async fn admit(self: Arc<Self>, socket: TcpStream, peer: SocketAddr) -> Result<Client> {
         let handshake_deadline = Instant::now() + self.limits.handshake_timeout;
-        socket.set_nodelay(true).map_err(Error::unavailable)?;
+        super::tune(&socket).map_err(Error::unavailable)?;
         let local = socket.local_addr().map_err(Error::unavailable)?;
         let stream: Box<dyn Stream> = match &self.tls {
             None => Box::new(socket),

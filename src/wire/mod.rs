@@ -6,6 +6,7 @@ mod listener;
 mod message;
 mod pipe;
 mod sasl;
+mod socket;
 pub mod tls;
 
 pub use connection::{Connection, Frame, SMALL_FRAME, Stream};
@@ -15,6 +16,7 @@ pub use message::{
     Reply, Request, Versions, check_code, encode_request, text, unsupported_api_versions,
 };
 pub use sasl::{Authenticator, Login, Secret, User};
+pub use socket::tune;
 
 #[cfg(test)]
 mod tests;
