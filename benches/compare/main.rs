@@ -24,6 +24,7 @@ mod topics;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use measure::Ticks;
 use parts::PARTS;
 
 /// The product's allocator, so that the bare contestants have it too.
@@ -52,7 +53,7 @@ fn main() -> ExitCode {
             continue;
         }
         println!("## {name}\n");
-        let started = Instant::now();
+        let (started, ticks) = (Instant::now(), Ticks::now());
         match std::panic::catch_unwind(run) {
             Ok(found) => {
                 report::targets(&found);
@@ -63,6 +64,8 @@ fn main() -> ExitCode {
                 failed.push(*name);
             }
         }
+        let stolen = ticks.share_stolen_since() * 100.0;
+        println!("A hypervisor took {stolen:.0}% of the cores' time during this part.\n");
         eprintln!("{name} took {:.0?}", started.elapsed());
     }
     if names.len() != 1 {

@@ -60,6 +60,26 @@ impl Watched {
     }
 }
 
+/// The whole machine's CPU time.
+pub struct Ticks {
+    all: u64,
+    stolen: u64,
+}
+
+impl Ticks {
+    pub fn now() -> Self {
+        let stat = fs::read_to_string("/proc/stat").expect("Linux's /proc");
+        let fields = stat.split_whitespace().skip(1).take(8);
+        let ticks: Vec<u64> = fields.map(|field| field.parse().expect("a count")).collect();
+        Self { all: ticks.iter().sum(), stolen: ticks[7] }
+    }
+
+    pub fn share_stolen_since(&self) -> f64 {
+        let now = Self::now();
+        (now.stolen - self.stolen) as f64 / (now.all - self.all).max(1) as f64
+    }
+}
+
 pub struct Usage {
     pub name: &'static str,
     pub cpu_seconds: f64,

@@ -5,6 +5,8 @@ pub const GIB: u64 = 1 << 30;
 /// The least at which the targets apply.
 pub const FULL_SIZE: u64 = GIB;
 pub const FULL_RUNS: usize = 3;
+/// A virtual machine's speed drifts too much for a median of three.
+const DEFAULT_RUNS: usize = 5;
 
 fn number(name: &str, least: u64) -> Option<u64> {
     let parsed = std::env::var(name).ok()?.parse().ok().filter(|&number| number >= least);
@@ -17,7 +19,7 @@ pub fn size() -> u64 {
 }
 
 pub fn runs() -> usize {
-    number("FROSTLINE_BENCH_RUNS", 1).map_or(FULL_RUNS, |runs| runs as usize)
+    number("FROSTLINE_BENCH_RUNS", 1).map_or(DEFAULT_RUNS, |runs| runs as usize)
 }
 
 /// A count that a target names, reduced for a trial at a smaller size.
