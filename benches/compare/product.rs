@@ -14,6 +14,7 @@ pub const NAME: &str = "frostline";
 pub const REQUESTS: &str = "frostline_store_requests_total";
 pub const GETS: &str = "frostline_store_requests_total{operation=\"get";
 pub const READ_BYTES: &str = "frostline_store_read_bytes_total";
+pub const UNWRITTEN_BYTES: &str = "frostline_cache_unwritten_bytes";
 pub const IMPORT: &str = "offload --once --tail --assume-committed";
 
 /// Paths go in the config, because arguments are split at spaces.

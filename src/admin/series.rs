@@ -47,6 +47,7 @@ const GAUGES: &[(&str, &str)] = &[
     ("frostline_gap_offsets", "Offsets that are listed as gaps."),
     ("frostline_divergences", "Unclean elections that reused archived offsets."),
     ("frostline_cache_bytes", "The size of the chunk cache."),
+    ("frostline_cache_unwritten_bytes", "Read-ahead that has yet to reach the cache's disk."),
     ("frostline_connections", "Clients connected."),
     ("frostline_unreconciled_partitions", "Compacted partitions that may have missed a tombstone."),
     (

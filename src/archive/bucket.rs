@@ -57,6 +57,11 @@ impl Archive {
         self.caches.chunks.room() / 2
     }
 
+    /// How long a download takes to bring its first chunk.
+    pub fn store_delay(&self) -> std::time::Duration {
+        self.caches.chunks.delay()
+    }
+
     pub fn partition(&self, id: PartitionId) -> Partition {
         Partition::new(self.clone(), id)
     }

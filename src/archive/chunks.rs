@@ -5,12 +5,14 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::Shared;
 use metrics::counter;
 use siphasher::sip128::SipHasher13;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::time::Instant;
 
 use super::cache::{Cached, ChunkCache, ChunkKey};
 use super::{Partition, Segment, SegmentIndex};
@@ -24,6 +26,8 @@ const MAX_FLIGHTS: usize = 16_384;
 /// Few enough to leave memory for the requests that a reader is waiting for.
 const REQUESTS_AHEAD: usize = 24;
 
+const DELAY_MEMORY: Duration = Duration::from_secs(10);
+
 type Flight = Shared<oneshot::Receiver<Result<Cached>>>;
 
 pub struct Downloads {
@@ -31,6 +35,8 @@ pub struct Downloads {
     flights: Mutex<HashMap<ChunkKey, Flight>>,
     memory: Budget,
     ahead: Arc<Semaphore>,
+    /// The least of late, and when it was seen.
+    delay: Mutex<Option<(Duration, Instant)>>,
 }
 
 impl Downloads {
@@ -40,11 +46,25 @@ impl Downloads {
             flights: Mutex::default(),
             memory: Budget::new(DOWNLOAD_BYTES),
             ahead: Arc::new(Semaphore::new(REQUESTS_AHEAD)),
+            delay: Mutex::default(),
         }
     }
 
     pub fn room(&self) -> u64 {
         self.cache.room()
+    }
+
+    /// How long the store takes over a request's first chunk, when nothing queues before it.
+    pub fn delay(&self) -> Duration {
+        lock(&self.delay).map_or(Duration::ZERO, |(least, _)| least)
+    }
+
+    /// Our own requests cause most of the longer waits, so an average would feed on itself.
+    fn note_delay(&self, seen: Duration) {
+        let delay = &mut *lock(&self.delay);
+        if delay.is_none_or(|(least, at)| seen <= least || at.elapsed() > DELAY_MEMORY) {
+            *delay = Some((seen, Instant::now()));
+        }
     }
 }
 
@@ -123,7 +143,12 @@ impl Opened {
     pub fn note_read(&self, at: usize, offsets: Range<Offset>) {
         let first =
             self.index.chunks[..at].last().map_or(Offset::ZERO, |before| before.next_offset);
-        self.downloads().cache.note_read(&self.key(at), offsets.start.max(first)..offsets.end);
+        let to_end = offsets.end >= self.index.chunks[at].next_offset;
+        self.downloads().cache.note_read(
+            &self.key(at),
+            offsets.start.max(first)..offsets.end,
+            to_end,
+        );
     }
 
     /// Starts the downloads that `chunks` lack. Each request may go on for `overshoot` bytes past
@@ -134,6 +159,7 @@ impl Opened {
         else {
             return;
         };
+        self.downloads().cache.expect(chunks.clone().map(|at| self.key(at)));
         let reach = self
             .index
             .chunks
@@ -179,7 +205,7 @@ impl Opened {
         self,
         run: Range<usize>,
         senders: Vec<(usize, oneshot::Sender<Result<Cached>>)>,
-        _turn: Option<Arc<OwnedSemaphorePermit>>,
+        turn: Option<Arc<OwnedSemaphorePermit>>,
     ) {
         let (Self { partition, segment, index, .. }, downloads) = (&self, self.downloads());
         let _lease = downloads
@@ -187,10 +213,15 @@ impl Opened {
             .lease(index.chunks[run.clone()].iter().map(|chunk| chunk.len).max().unwrap_or(0))
             .await;
 
-        let mut senders = senders.into_iter();
+        let (mut senders, started) = (senders.into_iter(), Instant::now());
+        let in_bulk = turn.is_some() || run.len() > 1;
+        let insert = if in_bulk { ChunkCache::insert_ahead } else { ChunkCache::insert };
         let mut land = |result: Result<Cached>| {
             let Some((at, sender)) = senders.next() else { return };
-            let result = result.map(|chunk| downloads.cache.insert(self.key(at), chunk));
+            if at == run.start && result.is_ok() {
+                downloads.note_delay(started.elapsed());
+            }
+            let result = result.map(|chunk| insert(&downloads.cache, self.key(at), chunk));
             lock(&downloads.flights).remove(&self.key(at));
             let _ = sender.send(result);
         };
@@ -200,7 +231,7 @@ impl Opened {
             .download(segment, index, run.clone(), |chunk| land(chunk.and_then(parse)))
             .await
         {
-            run.for_each(|_| land(Err(error.clone())));
+            run.clone().for_each(|_| land(Err(error.clone())));
         }
     }
 }

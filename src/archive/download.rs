@@ -6,6 +6,7 @@ use bytes::{Bytes, BytesMut};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
+use super::cache::chunk_buffer;
 use super::partition::missing;
 use super::{Partition, Segment, SegmentIndex};
 use crate::error::{Error, IfPresent, Result};
@@ -54,7 +55,9 @@ impl Partition {
         let mut sink = |mut piece: Bytes| {
             while let Some(chunk) = index.chunks[..run.end].get(at).filter(|_| !piece.is_empty()) {
                 let (len, wanted) = (chunk.len as usize, chunk.len as usize - partial.len());
-                partial.reserve(wanted);
+                if partial.is_empty() {
+                    partial = chunk_buffer(len);
+                }
                 partial.extend_from_slice(&piece.split_to(wanted.min(piece.len())));
                 if partial.len() == len {
                     let bytes = std::mem::take(&mut partial).freeze();

@@ -11,7 +11,7 @@ mod loads;
 mod manifest;
 mod partition;
 mod segment_index;
-mod slru;
+
 pub mod store;
 mod topic;
 mod tree;
@@ -33,7 +33,5 @@ pub use topic::{Shredding, Sighting, Topic};
 pub use uploads::{UploadSettings, Uploads};
 pub use writer::{MAX_TRANSACTION_ENTRIES, SegmentWriter, Staged};
 
-#[cfg(test)]
-mod cache_tests;
 #[cfg(test)]
 mod tests;

@@ -154,7 +154,7 @@ impl Config {
         Ok(ReadSettings {
             on_gap: self.serve.on_gap,
             quota,
-            read_ahead: bytes(self.serve.read_ahead, 192 << 20),
+            read_ahead: bytes(self.serve.read_ahead, 128 << 20),
         })
     }
 

@@ -1,15 +1,17 @@
 //! Runs of whole batches that can go from a file to a socket without passing through this process.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut, Read};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
-use super::ReadAt;
 use crate::format::index::SparseIndexes;
 use crate::format::{BatchHeader, HEADER_LEN, Offset, Position};
+use crate::runtime::blocking;
 
 /// Enough for all the headers between two entries of a sparse index.
 const WINDOW: usize = 4096 + 2 * HEADER_LEN;
@@ -53,6 +55,11 @@ pub struct Cut {
     pub limited: bool,
 }
 
+/// Reads as much as the page cache has.
+fn read_resident(file: &File, position: u64, into: &mut [u8]) -> Result<usize, Errno> {
+    preadv2(file, &mut [IoSliceMut::new(into)], position, ReadWriteFlags::NOWAIT)
+}
+
 impl Piece {
     pub fn len(&self) -> u64 {
         match self {
@@ -71,18 +78,36 @@ impl Piece {
         }
     }
 
-    pub fn load(&self) -> io::Result<Bytes> {
-        match self {
-            Self::Memory(bytes) => Ok(bytes.clone()),
-            Self::File(file, range) => {
-                let bytes = ReadAt::read_at(&**file, Position(range.start), self.len() as usize)?;
-                if bytes.len() as u64 == self.len() {
-                    Ok(bytes)
-                } else {
-                    Err(io::ErrorKind::UnexpectedEof.into())
-                }
+    /// Whether it would have to come from a disk, going by its last byte. Some filesystems do not
+    /// tell.
+    pub fn is_known_cold(&self) -> bool {
+        let Self::File(file, range) = self else { return false };
+        read_resident(file, range.end.saturating_sub(1), &mut [0]) == Err(Errno::AGAIN)
+    }
+
+    /// Fills `into` with its bytes from `at` on.
+    pub fn read_into(&self, at: u64, into: &mut [u8]) -> io::Result<()> {
+        let (file, position) = match self.slice(at..at + into.len() as u64) {
+            part if part.len() < into.len() as u64 => {
+                return Err(io::ErrorKind::UnexpectedEof.into());
             }
+            Self::Memory(bytes) => return (&bytes[..]).read_exact(into),
+            Self::File(file, range) => (file, range.start),
+        };
+        // Leaving the runtime's thread costs more than a read from the page cache.
+        match read_resident(&file, position, into) {
+            Ok(read) if read == into.len() => Ok(()),
+            Err(Errno::OPNOTSUPP) if into.len() <= WINDOW => file.read_exact_at(into, position),
+            _ => blocking(|| file.read_exact_at(into, position)),
         }
+    }
+
+    pub fn load(&self) -> io::Result<Bytes> {
+        if let Self::Memory(bytes) = self {
+            return Ok(bytes.clone());
+        }
+        let mut bytes = vec![0; self.len() as usize];
+        self.read_into(0, &mut bytes).map(|()| bytes.into())
     }
 
     /// The batches that overlap `offsets` and fit in `max_bytes`, found by reading a few headers.

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout};
 use super::pipe::Pipe;
 use crate::error::{Error, Result};
 use crate::log::Piece;
-use crate::runtime::{Budget, Lease, blocking};
+use crate::runtime::{Budget, Lease};
 
 /// Frames up to this size need no lease, and no authentication.
 pub const SMALL_FRAME: usize = 64 << 10;
@@ -152,8 +152,7 @@ impl Connection {
         let stall_timeout = self.stall_timeout;
         let (Some(socket), Piece::File(file, range)) = (self.plain(), piece) else {
             for start in (0..piece.len()).step_by(COPY_LEN as usize) {
-                let bytes =
-                    blocking(|| piece.slice(start..start + COPY_LEN).load()).map_err(broken)?;
+                let bytes = piece.slice(start..start + COPY_LEN).load().map_err(broken)?;
                 self.write_all(&[&bytes], borrowed).await?;
             }
             return Ok(());

@@ -6,9 +6,10 @@ use crate::kafka::{self, Kafka};
 use crate::measure::{Sample, alternate};
 use crate::minio::Store;
 use crate::producer::load;
-use crate::product::{self, Server, import};
+use crate::product::{self, Server, UNWRITTEN_BYTES, import};
 use crate::relay::{Limits, Relay};
 use crate::report::{self, Bound, Target, cpu_per_gibibyte, peak, speedup};
+use crate::support::process::wait_until;
 use crate::topics;
 
 /// One replay is over too soon for the kernel's count of CPU time.
@@ -35,6 +36,7 @@ pub fn run() -> Vec<Target> {
     let config = format!("[serve]\ncache_size = {}", 2 * data.bytes());
     let server = Server::serve(&frostline, &config);
     replay(server.port, TOPIC, &data);
+    wait_until("the cache to be written", || server.metric(UNWRITTEN_BYTES) == 0.0);
     let server = server.restart(&frostline, &config);
     let downloads = relay.segment_requests();
     assert!(downloads > 0, "the relay did not see the first replay");

@@ -1,12 +1,12 @@
 //! The cache and read-ahead, against a store that counts and delays.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
 use super::*;
-use crate::format::Offset;
+use crate::archive::Archive;
 use crate::replay::Isolation::ReadUncommitted;
 use crate::replay::{History, ReadAhead, Streams};
 use crate::runtime::Ambient;
@@ -103,30 +103,43 @@ async fn the_cache_survives_a_restart_keeps_to_its_size_and_heals_any_damage() {
 
 #[tokio::test(start_paused = true)]
 async fn a_cache_that_cannot_be_written_does_not_stop_reads() {
-    let (shelf, parent) = (shelf(1, 3).await, tempfile::tempdir().unwrap());
-    let dir = parent.path().join("cache");
-    let history = on_disk(&shelf, &dir, 8).await;
-    std::fs::remove_dir_all(&dir).unwrap();
-    std::fs::write(&dir, "in the way").unwrap();
-    assert_eq!(
-        [read(&shelf, &history, 0..3, 0).await.len(), read(&shelf, &history, 0..3, 0).await.len()],
-        [3, 0]
-    );
+    let (shelf, parent) = (shelf(1, 12).await, tempfile::tempdir().unwrap());
+    for read_ahead in [0, u64::MAX] {
+        let dir = parent.path().join(read_ahead.to_string());
+        let history = on_disk(&shelf, &dir, 64).await;
+        std::fs::remove_dir_all(&dir).unwrap();
+        std::fs::write(&dir, "in the way").unwrap();
+        for downloaded in [12, 0] {
+            assert_eq!(
+                read(&shelf, &history, 0..12, read_ahead).await.iter().sum::<u64>(),
+                downloaded
+            );
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]
 async fn one_big_scan_does_not_displace_what_is_read_again() {
     let (shelf, dir) = (shelf(1, 60).await, tempfile::tempdir().unwrap());
-    let history = on_disk(&shelf, dir.path(), 12).await;
-    for _ in 0..2 {
-        read(&shelf, &history, 0..4, 0).await;
+    let in_memory = open(&shelf, ChunkCache::in_memory(12 * MIB), Duration::ZERO).await;
+    for history in [on_disk(&shelf, dir.path(), 12).await, in_memory] {
+        for _ in 0..2 {
+            read(&shelf, &history, 0..4, u64::MAX).await;
+        }
+        let downloaded = read(&shelf, &history, 10..60, u64::MAX).await.iter().sum::<u64>();
+        assert_eq!(downloaded, 50, "read-ahead displaced itself");
+        assert_eq!(read(&shelf, &history, 0..4, 0).await, [0; 0]);
     }
-    assert_eq!(
-        read(&shelf, &history, 4..60, u64::MAX).await.iter().sum::<u64>(),
-        56,
-        "read-ahead displaced itself"
-    );
-    assert_eq!(read(&shelf, &history, 0..4, 0).await, [0; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_read_ahead_into_a_cache_that_cannot_hold_it() {
+    let shelf = shelf(1, 4).await;
+    let history = open(&shelf, ChunkCache::in_memory(MIB), Duration::ZERO).await;
+    assert_eq!(read(&shelf, &history, 0..3, u64::MAX).await, [1; 3]);
+    // Under paused time, this ends when no other task has work.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    assert!(shelf.bucket.take_calls().is_empty());
 }
 
 #[tokio::test(start_paused = true)]
@@ -166,4 +179,22 @@ async fn row_20_twenty_readers_that_wait_less_than_the_store_takes_share_one_dow
     let attempts = futures::future::join_all((0..20).map(reader)).await;
     assert!(attempts.iter().all(|&count| (8..=9).contains(&count)), "{attempts:?}");
     assert_eq!(shelf.bucket.take_calls().len(), ["index", "chunk"].len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_a_replay_read_ahead_reaches_the_disk_and_serves_after_a_restart() {
+    let (shelf, dir) = (shelf(2, 100).await, tempfile::tempdir().unwrap());
+    // So slow a store makes the window wider than what memory holds for the disk.
+    let cache = ChunkCache::on_disk(dir.path(), 512 * MIB).unwrap();
+    let history = open(&shelf, cache, Duration::from_secs(1)).await;
+    assert_eq!(read(&shelf, &history, 0..200, u64::MAX).await.iter().sum::<u64>(), 200);
+    drop(history);
+    // The last writer gives up the directory's lock.
+    let give_up = std::time::Instant::now() + Duration::from_secs(120);
+    while crate::log::lock_dir(dir.path()).is_err() {
+        assert!(std::time::Instant::now() < give_up, "the writers never ended");
+        tokio::task::yield_now().await;
+    }
+    let history = on_disk(&shelf, dir.path(), 512).await;
+    assert_eq!(read(&shelf, &history, 0..200, u64::MAX).await, [0; 0]);
 }

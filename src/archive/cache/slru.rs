@@ -42,6 +42,10 @@ impl<K: Copy + Eq + Hash, V> Slru<K, V> {
         let Some(entry) = self.probation.pop(key) else { return };
         self.protected_bytes += entry.1;
         self.protected.put(*key, entry);
+        self.limit_protected();
+    }
+
+    fn limit_protected(&mut self) {
         while self.protected_bytes > self.capacity / 4 * 3
             && let Some((key, entry)) = self.protected.pop_lru()
         {
@@ -56,22 +60,29 @@ impl<K: Copy + Eq + Hash, V> Slru<K, V> {
         self.bytes -= protected.or_else(|| self.probation.pop(key)).map_or(0, |(_, weight)| weight);
     }
 
-    pub fn evict(&mut self) -> Option<K> {
-        let (&oldest, _) = self.probation.peek_lru().or(self.protected.peek_lru())?;
-        self.remove(&oldest);
-        Some(oldest)
+    fn make_room(&mut self, weight: u64) -> Vec<K> {
+        let mut evicted = Vec::new();
+        while self.bytes + weight > self.capacity
+            && let Some((&oldest, _)) = self.probation.peek_lru().or(self.protected.peek_lru())
+        {
+            self.remove(&oldest);
+            evicted.push(oldest);
+        }
+        evicted
+    }
+
+    /// Returns what no longer fits.
+    pub fn resize(&mut self, capacity: u64) -> Vec<K> {
+        self.capacity = capacity;
+        self.limit_protected();
+        self.make_room(0)
     }
 
     /// Returns what it displaced. The entry stays even if it is too large, or its reader could
     /// never collect it.
     pub fn insert(&mut self, key: K, value: V, weight: u64) -> Vec<K> {
         self.remove(&key);
-        let mut evicted = Vec::new();
-        while self.bytes + weight > self.capacity
-            && let Some(oldest) = self.evict()
-        {
-            evicted.push(oldest);
-        }
+        let evicted = self.make_room(weight);
         self.bytes += weight;
         self.probation.put(key, (value, weight));
         evicted
