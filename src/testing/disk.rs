@@ -24,8 +24,13 @@ pub struct Inode {
 pub struct Files {
     /// By directory, then name. `None` is a subdirectory.
     dirs: BTreeMap<String, BTreeMap<String, Option<Arc<Inode>>>>,
+    dir_times: BTreeMap<String, Timestamp>,
     inodes: u64,
     pub clock: Timestamp,
+    /// Lets a directory change twice under one time, as a real one can.
+    pub coarse_dir_times: bool,
+    /// How often each directory was listed.
+    pub listings: BTreeMap<PathBuf, u64>,
     pub locks: BTreeSet<PathBuf>,
     pub links_fail: bool,
     pub free_space: Option<u64>,
@@ -48,8 +53,15 @@ impl Files {
         }
         if inode.is_none() {
             self.dirs.entry(path.to_str().unwrap().to_owned()).or_default();
+            self.touch(path.to_str().unwrap());
         }
         self.dirs.entry(dir.to_owned()).or_default().insert(name.to_owned(), inode);
+        self.touch(dir);
+    }
+
+    fn touch(&mut self, dir: &str) {
+        let time = self.dir_times.entry(dir.to_owned()).or_default();
+        *time = self.clock.max(Timestamp(time.0 + i64::from(!self.coarse_dir_times)));
     }
 
     pub fn write(&mut self, path: &Path, contents: &[u8]) {
@@ -63,6 +75,7 @@ impl Files {
 
     pub fn remove(&mut self, path: &Path) -> io::Result<()> {
         let (dir, name) = split(path);
+        self.touch(dir);
         self.dirs.retain(|other, _| !Path::new(other).starts_with(path));
         self.dirs
             .get_mut(dir)
@@ -116,7 +129,8 @@ impl ReadAt for Inode {
 
 impl Disk for MemoryDisk {
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
-        let files = self.files();
+        let mut files = self.files();
+        *files.listings.entry(dir.to_owned()).or_default() += 1;
         Ok(files
             .dirs
             .get(dir.to_str().unwrap())
@@ -127,7 +141,11 @@ impl Disk for MemoryDisk {
     }
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
-        self.files().get(path)?.stat()
+        let (files, name) = (self.files(), path.to_str().unwrap());
+        match files.dir_times.get(name).filter(|_| files.dirs.contains_key(name)) {
+            Some(&modified) => Ok(Stat { id: FileId(0), len: 0, modified }),
+            None => files.get(path)?.stat(),
+        }
     }
 
     fn open(&self, path: &Path) -> io::Result<Arc<dyn ReadAt>> {

@@ -160,3 +160,24 @@ async fn a_backfill_keeps_to_the_rate_limit_and_starves_no_other_partition() {
     assert_eq!(rig.history(&orders(1)).await.manifest.next_offset, Offset(10));
     assert!((15_000..=20_000).contains(&rig.uploaded()), "{} bytes in 20 s", rig.uploaded());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_rescan_passes_over_a_quiet_directory_and_sees_two_changes_under_one_time() {
+    let (rig, mut replica) = (Rig::new(), with_segments(&[0, 100]));
+    let _sidecar = rig.start(&replica);
+    rig.reach(&[&replica], 100).await;
+    run_for(&[&replica], 10).await;
+    replica.disk.files().listings.clear();
+    run_for(&[&replica], 60).await;
+    let listed = Vec::from_iter(replica.disk.files().listings.keys().cloned());
+    assert!(listed.contains(&replica.log_dir) && !listed.contains(&replica.dir()), "{listed:?}");
+
+    // With no file event and no checkpoint, only the directory's time tells of a roll.
+    replica.disk.files().coarse_dir_times = true;
+    replica.disk.files().clock = ambient(rig.began, rand::random()).now();
+    for start in [100, 200] {
+        let pinned = pins(&replica);
+        replica.segment(&tens(start..start + 100, 0));
+        until("the new segment is pinned", async || pins(&replica) > pinned).await;
+    }
+}
