@@ -35,51 +35,52 @@ pub struct Server {
     service: Service,
     pub watched: Watched,
     pub port: u16,
-    data_dir: TempDir,
+    data_dir: Option<TempDir>,
 }
 
 impl Server {
     pub fn serve(frostline: &Frostline, config: &str) -> Self {
-        Self::listener(frostline, "serve", config)
+        Self::listener(Some(scratch()), frostline, "serve", config)
+    }
+
+    /// With no data directory, the cache is in memory.
+    pub fn serve_from_memory(frostline: &Frostline) -> Self {
+        Self::listener(None, frostline, "serve", "")
     }
 
     pub fn embedded(frostline: &Frostline) -> Self {
-        Self::listener(frostline, "run", "")
+        Self::listener(Some(scratch()), frostline, "run", "")
     }
 
     /// `--tail` spares the wait for `max_lag`.
     pub fn sidecar(frostline: &Frostline, log_dir: &Path, topic: &str) -> Self {
         let (arguments, port) = (format!("offload --tail --topic {topic}"), free_ports(1) + 1);
-        Self::start(frostline, &arguments, &offload_config(log_dir), port, "offloading")
+        let config = offload_config(log_dir);
+        Self::start(Some(scratch()), frostline, &arguments, &config, port, "offloading")
     }
 
-    fn listener(frostline: &Frostline, command: &str, config: &str) -> Self {
+    fn listener(
+        data_dir: Option<TempDir>,
+        frostline: &Frostline,
+        command: &str,
+        config: &str,
+    ) -> Self {
         // Metrics, the listener, and the proxy's ports for brokers 0 and 1.
         let port = free_ports(4) + 1;
         let arguments = format!("{command} --listen 127.0.0.1:{port}");
-        Self::start(frostline, &arguments, config, port, "listening")
-    }
-
-    fn start(frostline: &Frostline, arguments: &str, config: &str, port: u16, ready: &str) -> Self {
-        Self::start_in(scratch(), frostline, arguments, config, port, ready)
+        Self::start(data_dir, frostline, &arguments, config, port, "listening")
     }
 
     /// Another `serve` on the same data directory and port.
     pub fn restart(self, frostline: &Frostline, config: &str) -> Self {
         let Self { service, port, data_dir, .. } = self;
         drop(service);
-        Self::start_in(
-            data_dir,
-            frostline,
-            &format!("serve --listen 127.0.0.1:{port}"),
-            config,
-            port,
-            "listening",
-        )
+        let arguments = format!("serve --listen 127.0.0.1:{port}");
+        Self::start(data_dir, frostline, &arguments, config, port, "listening")
     }
 
-    fn start_in(
-        data_dir: TempDir,
+    fn start(
+        data_dir: Option<TempDir>,
         frostline: &Frostline,
         arguments: &str,
         config: &str,
@@ -87,7 +88,10 @@ impl Server {
         ready: &str,
     ) -> Self {
         let arguments = format!("{arguments} --admin 127.0.0.1:{}", port - 1);
-        let config = format!("data_dir = {}\n{config}", quoted(data_dir.path()));
+        let config = match &data_dir {
+            Some(dir) => format!("data_dir = {}\n{config}", quoted(dir.path())),
+            None => config.to_owned(),
+        };
         let (mut process, watched) = Watched::start(NAME, || frostline.spawn(&arguments, &config));
         process.wait_for_log(ready);
         Self { service: Service { process, port }, watched, port, data_dir }

@@ -19,13 +19,15 @@ const ROUND_TRIP: Duration = Duration::from_millis(300);
 
 enum Reader {
     Frostline,
+    FrostlineFromMemory,
     Bare,
 }
 
 pub fn run() -> Vec<Target> {
     println!(
-        "Each replay is through a new `frostline serve` with an empty data directory. The bare \
-         reader gets the same objects in ranges of 8 MiB, 4 at once.\n"
+        "Each replay is through a new `frostline serve` with an empty data directory. One with no \
+         data directory, and so a cache in memory, shows what the disk costs. The bare reader gets \
+         the same objects in ranges of 8 MiB, 4 at once.\n"
     );
     let (data, store) = (Data::standard(), Store::start());
     let (frostline, log_dir) = (store.frostline(), data.log_dir(segment_bytes()));
@@ -34,7 +36,8 @@ pub fn run() -> Vec<Target> {
     drop(log_dir);
     let client = store.client(BUCKET, store.minio.port);
     let (objects, mut costs) = (bare::segments(&client), Vec::new());
-    let [ours, bare] = alternate([Reader::Frostline, Reader::Bare], |reader, round| match reader {
+    let readers = [Reader::Frostline, Reader::FrostlineFromMemory, Reader::Bare];
+    let [ours, from_memory, bare] = alternate(readers, |reader, round| match reader {
         Reader::Frostline => {
             let server = Server::serve(&frostline, "");
             let sample = server.replay(&data, &[store.watched]);
@@ -45,12 +48,23 @@ pub fn run() -> Vec<Target> {
             }
             sample
         }
+        Reader::FrostlineFromMemory => {
+            Server::serve_from_memory(&frostline).replay(&data, &[store.watched])
+        }
         Reader::Bare => Sample::of(&[store.watched], || {
             assert_eq!(bare::download(&client, &objects), contents, "other bytes came back");
             contents.bytes()
         }),
     });
-    report::contestants(&[("`frostline serve`", &ours), ("Bare ranged GETs", &bare)]);
+    report::contestants(&[
+        ("`frostline serve`", &ours),
+        ("With its cache in memory", &from_memory),
+        ("Bare ranged GETs", &bare),
+    ]);
+    println!(
+        "With its cache in memory, it is {:.2} times as fast as bare GETs.",
+        speedup(&from_memory, &bare)
+    );
     let gets: Spread = costs.iter().map(|cost| cost.0).collect();
     let read: Spread = costs.iter().map(|cost| cost.1).collect();
     println!("A replay made {gets} GETs per GiB, and read {read} times the bytes it served.\n");
