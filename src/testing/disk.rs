@@ -29,8 +29,8 @@ pub struct Files {
     pub clock: Timestamp,
     /// Lets a directory change twice under one time, as a real one can.
     pub coarse_dir_times: bool,
-    /// How often each directory was listed.
-    pub listings: BTreeMap<PathBuf, u64>,
+    /// The directories that have been listed.
+    pub listed: BTreeSet<PathBuf>,
     pub locks: BTreeSet<PathBuf>,
     pub links_fail: bool,
     pub free_space: Option<u64>,
@@ -130,7 +130,7 @@ impl ReadAt for Inode {
 impl Disk for MemoryDisk {
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
         let mut files = self.files();
-        *files.listings.entry(dir.to_owned()).or_default() += 1;
+        files.listed.insert(dir.to_owned());
         Ok(files
             .dirs
             .get(dir.to_str().unwrap())

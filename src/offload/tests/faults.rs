@@ -167,9 +167,9 @@ async fn a_rescan_passes_over_a_quiet_directory_and_sees_two_changes_under_one_t
     let _sidecar = rig.start(&replica);
     rig.reach(&[&replica], 100).await;
     run_for(&[&replica], 10).await;
-    replica.disk.files().listings.clear();
+    replica.disk.files().listed.clear();
     run_for(&[&replica], 60).await;
-    let listed = Vec::from_iter(replica.disk.files().listings.keys().cloned());
+    let listed = replica.disk.files().listed.clone();
     assert!(listed.contains(&replica.log_dir) && !listed.contains(&replica.dir()), "{listed:?}");
 
     // With no file event and no checkpoint, only the directory's time tells of a roll.
