@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::chunks::Downloads;
 use super::store::{Condition, Store, Version};
 use super::{ChunkCache, Entry, Loads, Partition, PartitionId, SegmentIndex};
 use crate::error::{Error, ErrorKind, IfPresent, Result};
-use crate::format::document;
+use crate::format::{Document, FileKind, document};
 use crate::runtime::Ambient;
 
 pub(super) const MARKER: &str = "frostline.json";
@@ -17,6 +16,15 @@ pub(super) const MARKER: &str = "frostline.json";
 pub(super) const MAX_METADATA_LEN: u64 = 64 << 20;
 
 const METADATA_CACHE_BYTES: u64 = 32 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Marker {
+    format: String,
+}
+
+impl Document for Marker {
+    const KIND: FileKind = FileKind::MARKER;
+}
 
 #[derive(Clone)]
 pub struct Archive {
@@ -68,7 +76,7 @@ impl Archive {
 
     /// Whether a writer has been here. Fails if it used a newer format.
     pub async fn exists(&self) -> Result<bool> {
-        Ok(self.read::<serde::de::IgnoredAny>(MARKER).await?.is_some())
+        Ok(self.read::<Marker>(MARKER).await?.is_some())
     }
 
     /// Fails unless there is an archive, so that a mistyped prefix does not look like an empty one.
@@ -87,7 +95,7 @@ impl Archive {
         let exists = self.exists().await?;
         self.probe().await?;
         if !exists {
-            let marker = serde_json::json!({ "format": "frostline" });
+            let marker = Marker { format: "frostline".into() };
             match self.write(MARKER, &marker, Condition::Absent).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => self.require().await?,
                 other => drop(other?),
@@ -108,10 +116,11 @@ impl Archive {
     }
 
     async fn try_conditions(&self, key: &str) -> Result<()> {
-        let first = self.write(key, &1, Condition::Absent).await?;
-        self.write(key, &2, Condition::Unchanged(first.clone())).await?;
+        let put = |text: &'static str, condition| self.store.put(key, vec![text.into()], condition);
+        let first = put("1", Condition::Absent).await?;
+        put("2", Condition::Unchanged(first.clone())).await?;
         for broken in [Condition::Absent, Condition::Unchanged(first)] {
-            match self.write(key, &3, broken).await {
+            match put("3", broken).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
                 Err(error) => return Err(error),
                 Ok(_) => {
@@ -127,7 +136,7 @@ impl Archive {
         Ok(())
     }
 
-    pub async fn read<T: DeserializeOwned>(&self, key: &str) -> Result<Option<(T, Version)>> {
+    pub async fn read<T: Document>(&self, key: &str) -> Result<Option<(T, Version)>> {
         let Some((bytes, version)) = self.store.get(key, MAX_METADATA_LEN).await.if_present()?
         else {
             return Ok(None);
@@ -138,7 +147,7 @@ impl Archive {
     pub async fn write(
         &self,
         key: &str,
-        body: &impl Serialize,
+        body: &impl Document,
         condition: Condition,
     ) -> Result<Version> {
         let bytes = document::encode(body)?;

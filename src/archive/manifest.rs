@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::Cleaning;
 use crate::cleanup::{Facts, Policy};
 use crate::error::{Error, Result};
-use crate::format::{EpochHistory, EpochRuns, LeaderEpoch, Offset, OpenTransactions, Timestamp};
+use crate::format::{
+    Document, EpochHistory, EpochRuns, FileKind, LeaderEpoch, Offset, OpenTransactions, Timestamp,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -32,6 +34,9 @@ pub struct Manifest {
     /// Transactions without a marker at `next_offset`.
     pub open_transactions: OpenTransactions,
     pub gaps: Vec<Gap>,
+    /// The parts of gaps that an operator lets readers pass, in order. Since version 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub accepted_gaps: Vec<Range<Offset>>,
     pub divergences: Vec<Divergence>,
     pub fence: Fence,
     /// Rises when records below the end are added or exchanged for others.
@@ -39,9 +44,21 @@ pub struct Manifest {
     pub broker_compacts: bool,
     /// The broker's log may say otherwise of a key, because a tombstone was gone before its upload.
     pub unreconciled: bool,
+    /// Records below this may belong to deleted keys: the broker had removed them and their
+    /// tombstones, so its log could not put them right. Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tombstones_missed_below: Option<Offset>,
     /// Present if the bucket compacts the partition.
     pub cleaning: Option<Cleaning>,
     pub entries: Vec<Entry>,
+}
+
+impl Document for Manifest {
+    const KIND: FileKind = FileKind::MANIFEST;
+
+    fn version(&self) -> u32 {
+        if self.accepted_gaps.is_empty() && self.tombstones_missed_below.is_none() { 1 } else { 2 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -150,6 +167,10 @@ pub struct Page {
     pub name: ObjectName,
     pub level: u8,
     pub extent: Extent,
+}
+
+impl Document for Vec<Entry> {
+    const KIND: FileKind = FileKind::PAGE;
 }
 
 /// What a search needs to know about an entry without opening it.

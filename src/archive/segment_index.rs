@@ -15,8 +15,8 @@ use bytes::{Buf, BufMut, Bytes};
 
 use crate::error::{Error, Result};
 use crate::format::{
-    Aborted, MAX_BATCH_LEN, Malformed, Offset, OpenTransactions, Outcome, Position, ProducerId,
-    Timestamp, TransactionSummary, crc32c, document,
+    Aborted, FileKind, MAX_BATCH_LEN, Malformed, Offset, OpenTransactions, Outcome, Position,
+    ProducerId, Timestamp, TransactionSummary, crc32c,
 };
 
 const MAGIC: &[u8] = b"FLIX";
@@ -67,7 +67,7 @@ impl SegmentIndex {
 
     pub fn encode(&self) -> Bytes {
         let mut out = MAGIC.to_vec();
-        out.put_u32(document::VERSION);
+        out.put_u32(FileKind::INDEXES.newest);
         out.put_u32(self.chunks.len() as u32);
         for chunk in &self.chunks {
             out.put_u32(chunk.len as u32);
@@ -102,7 +102,7 @@ impl SegmentIndex {
         if crc32c(covered) != u32::from_be_bytes(*crc) {
             return Err(Error::damaged(Malformed::Checksum));
         }
-        document::check_version(fields.try_get_u32().map_err(|_| foreign())?)?;
+        FileKind::INDEXES.check(fields.try_get_u32().map_err(|_| foreign())?)?;
         Self::parse(&mut fields).map_err(Error::damaged)
     }
 

@@ -7,7 +7,7 @@ use super::bucket::MARKER;
 use super::store::Condition;
 use super::{Archive, PartitionId};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::{PartitionIndex, Timestamp, TopicId, TopicName};
+use crate::format::{Document, FileKind, PartitionIndex, Timestamp, TopicId, TopicName};
 
 /// More than a Kafka cluster holds. Keeps a stray directory name from costing memory.
 const MAX_PARTITIONS: i32 = 1_000_000;
@@ -17,6 +17,10 @@ struct TopicFile {
     cluster_id: Option<String>,
     current: Incarnation,
     previous: Vec<Incarnation>,
+}
+
+impl Document for TopicFile {
+    const KIND: FileKind = FileKind::TOPIC;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

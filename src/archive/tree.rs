@@ -85,7 +85,9 @@ impl Partition {
             let contents = &entries[run.clone()];
             let Some(extent) = Extent::of(contents) else { return Ok(()) };
             let name = ObjectName::new(None, revision, &self.archive.ambient.token());
-            self.archive.write(&self.key(&name, "page"), &contents, Condition::Always).await?;
+            self.archive
+                .write(&self.key(&name, "page"), &contents.to_vec(), Condition::Always)
+                .await?;
             let level = levels[run.start].saturating_add(1);
             entries.splice(run, [Entry::Page(Page { name, level, extent })]);
         }

@@ -15,8 +15,8 @@ use tokio::sync::Notify;
 use crate::archive::{Archive, PartitionId, Topic};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::{
-    EpochHistory, LeaderEpoch, Offset, PartitionIndex, TopicId, TopicName, checkpoint, document,
-    names,
+    Document, EpochHistory, FileKind, LeaderEpoch, Offset, PartitionIndex, TopicId, TopicName,
+    checkpoint, document, names,
 };
 use crate::log::{Log, LogConfig, PartitionDir, sync_dir, write_durably};
 use crate::runtime::lock;
@@ -42,6 +42,10 @@ struct Registry {
     topics: BTreeMap<TopicName, Definition>,
     /// Topics whose directories may not all be gone yet.
     deleted: BTreeSet<TopicId>,
+}
+
+impl Document for Registry {
+    const KIND: FileKind = FileKind::TOPIC_REGISTRY;
 }
 
 #[derive(Clone, Serialize, Deserialize)]

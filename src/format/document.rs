@@ -6,10 +6,18 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::crc32c;
-use crate::error::{Error, ErrorKind, Result};
+use super::{FileKind, crc32c};
+use crate::error::{Error, Result};
 
-pub const VERSION: u32 = 1;
+/// The body of one kind of JSON file.
+pub trait Document: Serialize + DeserializeOwned {
+    const KIND: FileKind;
+
+    /// The oldest version that can hold this value, so that earlier releases read what they can.
+    fn version(&self) -> u32 {
+        Self::KIND.newest
+    }
+}
 
 #[derive(Deserialize)]
 struct Envelope<'a> {
@@ -20,29 +28,20 @@ struct Envelope<'a> {
     body: Option<&'a RawValue>,
 }
 
-pub fn encode(body: &impl Serialize) -> Result<Bytes> {
+pub fn encode(body: &impl Document) -> Result<Bytes> {
+    let version = body.version();
     let body = serde_json::to_string(body).map_err(Error::refused)?;
     let crc = crc32c(body.as_bytes());
-    Ok(format!("{{\"version\":{VERSION},\"crc32c\":{crc},\"body\":{body}}}\n").into())
+    Ok(format!("{{\"version\":{version},\"crc32c\":{crc},\"body\":{body}}}\n").into())
 }
 
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub fn decode<T: Document>(bytes: &[u8]) -> Result<T> {
     let unreadable = |cause| Error::damaged(format_args!("it is not a Frostline file: {cause}"));
     let envelope: Envelope = serde_json::from_slice(bytes).map_err(unreadable)?;
-    check_version(envelope.version)?;
+    T::KIND.check(envelope.version)?;
     let body = envelope.body.map_or("", RawValue::get);
     if envelope.crc32c != Some(crc32c(body.as_bytes())) {
         return Err(Error::damaged("it fails its checksum"));
     }
     serde_json::from_str(body).map_err(unreadable)
-}
-
-pub fn check_version(version: u32) -> Result<()> {
-    if version == VERSION {
-        return Ok(());
-    }
-    let message = format_args!(
-        "it has format version {version} and this release reads version {VERSION}; upgrade Frostline"
-    );
-    Err(Error::new(ErrorKind::Unsupported, message))
 }

@@ -10,17 +10,20 @@ pub mod names;
 mod record;
 mod transactions;
 mod types;
+mod version;
 
 pub use batch::{
     Batch, BatchHeader, HEADER_LEN, MAX_BATCH_LEN, batches, empty_batch, marker_batch,
 };
 pub use codec::Codec;
+pub use document::Document;
 pub use epochs::{Commitment, EpochHistory, EpochRuns};
 pub use record::Record;
 pub use transactions::{Aborted, OpenTransactions, Outcome, TransactionSummary};
 pub use types::{
     LeaderEpoch, Offset, PartitionIndex, Position, ProducerId, Timestamp, TopicId, TopicName,
 };
+pub use version::FileKind;
 
 /// Why some bytes are not what Kafka writes. The caller adds the place.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -119,13 +119,22 @@ fn checkpoints_name_what_is_wrong() {
 }
 
 #[test]
-fn documents_detect_damage_and_refuse_newer_versions() {
-    let text = String::from_utf8(document::encode(&[100]).unwrap().into()).unwrap();
-    let kind =
-        |text: String| document::decode::<[u8; 1]>(text.as_bytes()).map_err(|error| error.kind());
-    assert_eq!(kind(text.clone()), Ok([100]));
-    assert_eq!(kind(text.replace("[100]", "[101]")), Err(ErrorKind::Damaged));
-    assert_eq!(kind(r#"{"version":2,"layout":"new"}"#.into()), Err(ErrorKind::Unsupported));
+fn documents_detect_damage_and_each_kind_has_its_own_versions() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct AtTwo(u8);
+    impl Document for AtTwo {
+        const KIND: FileKind = FileKind::MANIFEST;
+    }
+    let text = String::from_utf8(document::encode(&AtTwo(100)).unwrap().into()).unwrap();
+    let read = |text: String| document::decode::<AtTwo>(text.as_bytes()).map(|body| body.0);
+    let at = |version: u32| read(text.replace(":2,", &format!(":{version},")));
+    assert_eq!([1, 2].map(|version| at(version).unwrap()), [100; 2]);
+    assert_eq!(read(text.replace(":100}", ":101}")).unwrap_err().kind(), ErrorKind::Damaged);
+    assert_eq!(at(0).unwrap_err().kind(), ErrorKind::Damaged);
+    let newer = read(r#"{"version":3,"layout":"new"}"#.into()).unwrap_err();
+    assert_eq!(newer.kind(), ErrorKind::Unsupported);
+    assert!(newer.to_string().contains("manifest format version 3"), "{newer}");
+    assert_eq!(FileKind::TOPIC.check(2).unwrap_err().kind(), ErrorKind::Unsupported);
 }
 
 #[test]

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, IoContext, Result};
 use crate::format::{
-    LeaderEpoch, Offset, PartitionIndex, Position, Record, TopicId, TopicName, document,
+    Document, FileKind, LeaderEpoch, Offset, PartitionIndex, Position, Record, TopicId, TopicName,
+    document,
 };
 use crate::log::{BatchReader, Disk, Log, LogConfig, OsDisk, PartitionDir, SegmentFile, Step};
 use crate::runtime::{Ambient, lock};
@@ -24,6 +25,10 @@ pub struct Committed {
     pub offset: Offset,
     pub leader_epoch: LeaderEpoch,
     pub metadata: String,
+}
+
+impl Document for Committed {
+    const KIND: FileKind = FileKind::GROUP_OFFSET;
 }
 
 pub type Table = BTreeMap<String, BTreeMap<Place, Committed>>;

@@ -15,7 +15,7 @@ use super::Action;
 use crate::archive::store::Condition;
 use crate::archive::{Change, Entry, Manifest, ObjectName, Partition, Snapshot};
 use crate::error::{Error, ErrorKind, IfPresent, Result};
-use crate::format::Timestamp;
+use crate::format::{Document, FileKind, Timestamp};
 
 pub(super) const NOTE: &str = "garbage";
 const KINDS: [&str; 3] = ["log", "indexes", "page"];
@@ -26,6 +26,10 @@ const PARALLEL_DELETES: usize = 16;
 struct Note {
     noted_at: Timestamp,
     names: BTreeSet<ObjectName>,
+}
+
+impl Document for Note {
+    const KIND: FileKind = FileKind::GARBAGE;
 }
 
 /// The key and size of each object under a name.

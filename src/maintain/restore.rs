@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::archive::PartitionId;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::{
-    Batch, BatchHeader, LeaderEpoch, Offset, Outcome, ProducerId, Timestamp, TopicId, document,
-    marker_batch,
+    Batch, BatchHeader, Document, FileKind, LeaderEpoch, Offset, Outcome, ProducerId, Timestamp,
+    TopicId, document, marker_batch,
 };
 use crate::log::{Disk, OsDisk, PartitionWriter, Written, sync_dir, write_durably};
 use crate::replay::{History, Isolation, ReadAhead, Streams};
@@ -58,6 +58,10 @@ struct Progress {
     copied_to: Offset,
     written: Written,
     generation: u64,
+}
+
+impl Document for Progress {
+    const KIND: FileKind = FileKind::RESTORE;
 }
 
 impl Restore {

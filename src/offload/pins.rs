@@ -13,7 +13,7 @@ use super::trust::Known;
 use crate::archive::PartitionId;
 use crate::error::{Error, IfPresent, IoContext, Result};
 use crate::format::names::Stage;
-use crate::format::{Offset, Timestamp, document};
+use crate::format::{Document, FileKind, Offset, Timestamp, document};
 use crate::log::{Disk, FileId, ReadAt, SegmentFile};
 
 const STATE: &str = "state.json";
@@ -24,6 +24,10 @@ pub struct PinState {
     pub partition: PartitionId,
     pub created_at: Timestamp,
     pub known: Known,
+}
+
+impl Document for PinState {
+    const KIND: FileKind = FileKind::PINS;
 }
 
 impl PinState {

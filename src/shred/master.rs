@@ -13,7 +13,7 @@ use base64::Engine;
 use bytes::Bytes;
 
 use crate::error::{Error, IoContext, Result};
-use crate::format::{Malformed, crc32c, document};
+use crate::format::{FileKind, Malformed, crc32c};
 
 const MAGIC: &[u8] = b"FLKS";
 
@@ -89,7 +89,8 @@ impl Masters {
     pub(super) fn wrap(&self, master: usize, name: &str, mut contents: Vec<u8>) -> Result<Bytes> {
         let nonce = random()?;
         self.0[master].encrypt(nonce, name.as_bytes(), &mut contents)?;
-        let mut out = [MAGIC, &document::VERSION.to_be_bytes(), &nonce, &contents].concat();
+        let version = FileKind::KEYS.newest.to_be_bytes();
+        let mut out = [MAGIC, &version, &nonce, &contents].concat();
         out.extend(crc32c(&out).to_be_bytes());
         Ok(out.into())
     }
@@ -103,7 +104,7 @@ impl Masters {
         if crc32c(covered) != u32::from_be_bytes(*crc) {
             return Err(Error::damaged(Malformed::Checksum));
         }
-        document::check_version(u32::from_be_bytes(*version))?;
+        FileKind::KEYS.check(u32::from_be_bytes(*version))?;
         let (nonce, wrapped) = rest.split_first_chunk().ok_or_else(foreign)?;
         let opened = self
             .0

@@ -101,8 +101,10 @@ impl Shelf {
         let began = Instant::now();
         let mut archive = bucket.archive().with_page_len(page_len);
         archive.ambient = ambient(began, rand::random());
-        let marker = crate::format::document::encode(&"frostline").unwrap();
-        bucket.contents().objects.insert("frostline.json".into(), marker);
+        let body = r#"{"format":"frostline"}"#;
+        let crc = crate::format::crc32c(body.as_bytes());
+        let marker = format!(r#"{{"version":1,"crc32c":{crc},"body":{body}}}"#);
+        bucket.contents().objects.insert("frostline.json".into(), marker.into());
         let disk = Arc::new(disk::MemoryDisk::default());
         let uploads =
             Uploads::open(archive.clone(), &UploadSettings::default(), disk, "/uploads".into());

@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout};
 
 pub use self::location::StoreUrl;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::{Position, Timestamp};
+use crate::format::{Document, FileKind, Position, Timestamp};
 
 /// Names one state of an object. S3 and Azure compare the tag, and GCS the generation.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -58,6 +58,10 @@ pub struct Listing {
 pub struct Upload {
     pub key: String,
     pub id: String,
+}
+
+impl Document for Upload {
+    const KIND: FileKind = FileKind::UPLOAD;
 }
 
 #[derive(Clone, Debug)]

@@ -27,7 +27,8 @@ use super::{lock_dir, sync_dir, write_durably};
 use crate::cleanup::{Facts, Retention};
 use crate::error::{Error, IoContext, Result};
 use crate::format::{
-    Batch, BatchHeader, LeaderEpoch, Offset, Record, Timestamp, TransactionSummary, document, names,
+    Batch, BatchHeader, Document, FileKind, LeaderEpoch, Offset, Record, Timestamp,
+    TransactionSummary, document, names,
 };
 use crate::runtime::lock;
 
@@ -42,6 +43,10 @@ struct Saved {
     /// The log's end when this was written. It was on disk by then.
     as_of: Offset,
     producers: Producers,
+}
+
+impl Document for Saved {
+    const KIND: FileKind = FileKind::LOG_STATE;
 }
 
 struct State {

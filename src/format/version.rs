@@ -1,0 +1,47 @@
+//! Each kind of stored file has a version of its own. A release reads every version up to the
+//! newest that it knows, and refuses a later one, so that it never rewrites a file without the
+//! fields that it does not know.
+
+use crate::error::{Error, ErrorKind, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileKind {
+    name: &'static str,
+    pub newest: u32,
+}
+
+impl FileKind {
+    // In the bucket.
+    pub const MARKER: Self = Self { name: "archive marker", newest: 1 };
+    pub const TOPIC: Self = Self { name: "topic file", newest: 1 };
+    pub const MANIFEST: Self = Self { name: "manifest", newest: 2 };
+    pub const PAGE: Self = Self { name: "manifest page", newest: 1 };
+    pub const INDEXES: Self = Self { name: "segment index", newest: 1 };
+    pub const GARBAGE: Self = Self { name: "garbage note", newest: 1 };
+
+    // In the key store.
+    pub const KEYS: Self = Self { name: "key file", newest: 1 };
+
+    // On a local disk.
+    pub const PINS: Self = Self { name: "pin state", newest: 1 };
+    pub const UPLOAD: Self = Self { name: "upload journal", newest: 1 };
+    pub const LOG_STATE: Self = Self { name: "log state", newest: 1 };
+    pub const TOPIC_REGISTRY: Self = Self { name: "topic registry", newest: 1 };
+    pub const GROUP_OFFSET: Self = Self { name: "group offset", newest: 1 };
+    pub const RESTORE: Self = Self { name: "restore progress", newest: 1 };
+
+    pub fn check(self, version: u32) -> Result<()> {
+        let Self { name, newest } = self;
+        match version {
+            0 => Err(Error::damaged("it has format version 0, which no release wrote")),
+            _ if version <= newest => Ok(()),
+            _ => Err(Error::new(
+                ErrorKind::Unsupported,
+                format_args!(
+                    "it has {name} format version {version}, and this release reads up to version \
+                     {newest}; upgrade Frostline"
+                ),
+            )),
+        }
+    }
+}
