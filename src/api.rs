@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::archive::Topic;
 use crate::cli::{SMALL_CACHE, open_archive, open_keys};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Offset, PartitionIndex, Record};
@@ -57,13 +56,8 @@ impl Reader {
 
     /// Each topic's name and number of partitions.
     pub async fn topics(&self) -> Result<Vec<(String, i32)>> {
-        Ok(self
-            .0
-            .topics()
-            .await?
-            .iter()
-            .map(|topic| (Topic::public_name(topic), topic.partitions))
-            .collect())
+        let topics = self.0.archive.topics().await?;
+        Ok(topics.iter().map(|topic| (topic.public_name(), topic.partitions)).collect())
     }
 
     /// From the partition's start to its first open transaction, or its end.

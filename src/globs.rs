@@ -9,21 +9,88 @@ use crate::format::TopicName;
 /// Any number of patterns with `*`, `?`, `[a-z]` and `{a,b}`. None at all matches nothing.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(try_from = "Vec<String>")]
-pub struct Globs(GlobSet);
+pub struct Globs {
+    patterns: Vec<String>,
+    set: GlobSet,
+}
 
 impl TryFrom<Vec<String>> for Globs {
     type Error = Error;
 
     fn try_from(patterns: Vec<String>) -> Result<Self> {
         let globs: Result<Vec<Glob>, _> = patterns.iter().map(|text| Glob::new(text)).collect();
-        globs.and_then(GlobSet::new).map(Self).map_err(Error::usage)
+        let set = globs.and_then(GlobSet::new).map_err(Error::usage)?;
+        Ok(Self { patterns, set })
     }
 }
 
 impl Globs {
     pub fn matches(&self, topic: &str) -> bool {
-        self.0.is_match(topic)
+        self.set.is_match(topic)
     }
+
+    /// The patterns that match, as they were written.
+    pub fn matching(&self, topic: &str) -> Vec<&str> {
+        self.set.matches(topic).into_iter().map(|nth| self.patterns[nth].as_str()).collect()
+    }
+}
+
+/// Which topics a sidecar archives, or a proxy fills in.
+#[derive(Clone, Debug, Default)]
+pub struct TopicFilter {
+    /// `None` chooses every topic.
+    pub include: Option<Globs>,
+    pub exclude: Globs,
+    /// Whether topics that start with `__` can be chosen.
+    pub internal: bool,
+    /// The patterns of the `[[topics]]` rules.
+    pub rules: Globs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Choice {
+    Chosen,
+    /// Left out for its name alone. Kafka Streams deletes a repartition topic's records once it has
+    /// processed them, and would process them again if they came back.
+    Repartition,
+    Excluded,
+}
+
+impl TopicFilter {
+    pub fn choice(&self, topic: &TopicName) -> Choice {
+        let name = topic.as_str();
+        let names_it = |globs: &Globs| {
+            globs.matching(name).iter().any(|pattern| pattern.contains("repartition"))
+        };
+        if (name.starts_with("__") && !self.internal)
+            || self.include.as_ref().is_some_and(|globs| !globs.matches(name))
+            || self.exclude.matches(name)
+        {
+            Choice::Excluded
+        } else if name.ends_with("-repartition")
+            && !self.include.iter().chain([&self.rules]).any(names_it)
+        {
+            Choice::Repartition
+        } else {
+            Choice::Chosen
+        }
+    }
+
+    pub fn chooses(&self, topic: &TopicName) -> bool {
+        self.choice(topic) == Choice::Chosen
+    }
+}
+
+/// For `check` and status, about topics whose choice is `Repartition`.
+pub fn repartition_note<'a>(topics: impl IntoIterator<Item = &'a TopicName>) -> Option<String> {
+    let names: Vec<_> = topics.into_iter().map(TopicName::as_str).collect();
+    (!names.is_empty()).then(|| {
+        format!(
+            "taken for Kafka Streams repartition topics, which get no new archive and are not \
+             filled in by the proxy: {}; if one is not, name it in a [[topics]] rule",
+            names.join(", ")
+        )
+    })
 }
 
 /// Settings by topic pattern. The first match wins.

@@ -57,6 +57,8 @@ mod wire;
 mod embedded;
 mod groups;
 
+mod serve;
+
 mod broker;
 
 mod relay;

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -103,6 +104,24 @@ pub struct Lease {
     _permit: Option<OwnedSemaphorePermit>,
 }
 
+struct Leased {
+    bytes: Bytes,
+    _lease: Lease,
+}
+
+impl AsRef<[u8]> for Leased {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Lease {
+    /// The same bytes, which give the lease back when their last slice is dropped.
+    pub fn attach(self, bytes: Bytes) -> Bytes {
+        Bytes::from_owner(Leased { bytes, _lease: self })
+    }
+}
+
 impl Budget {
     pub fn new(bytes: u64) -> Self {
         let kibibytes = u32::try_from(bytes >> 10).unwrap_or(u32::MAX).max(1);
@@ -125,6 +144,12 @@ impl Budget {
 
     pub fn bytes(&self) -> u64 {
         u64::from(self.kibibytes) << 10
+    }
+
+    /// How much one reply may take now. A slow client holds it for long, so each takes a fraction
+    /// of what is left, and there is always some for the next.
+    pub fn reply_share(&self) -> u64 {
+        ((self.free.available_permits() as u64) << 10) / 8
     }
 
     pub async fn lease(&self, bytes: u64) -> Lease {

@@ -12,9 +12,10 @@ use super::lag::{self, Lag};
 use super::status::Status;
 use crate::archive::{Archive, Freshness, Loads};
 use crate::cleanup::Policy;
-use crate::globs::Rules;
+use crate::globs::{Rules, repartition_note};
 use crate::groups::Table;
 use crate::offload::Offloader;
+use crate::serve::tiered::Problems;
 
 /// The bucket is read only when somebody looks, and then at most this often.
 const BUCKET_AGE: Freshness = Freshness::within(Duration::from_secs(10));
@@ -31,6 +32,7 @@ pub struct Board {
     archive: OnceLock<Archive>,
     offloader: OnceLock<Offloader>,
     groups: OnceLock<(GroupSource, Rules<Policy>)>,
+    readers: OnceLock<Arc<Problems>>,
     serving: AtomicBool,
     bucket: Loads<(), Arc<Status>>,
     lags: Loads<(), Arc<Vec<Lag>>>,
@@ -46,6 +48,7 @@ impl Board {
             archive,
             offloader,
             groups,
+            readers: OnceLock::new(),
             serving,
             bucket,
             lags,
@@ -64,6 +67,10 @@ impl Board {
         self.groups.get_or_init(|| (source, policies));
     }
 
+    pub fn show_readers(&self, problems: &Arc<Problems>) {
+        self.readers.get_or_init(|| problems.clone());
+    }
+
     /// For a role that needs nothing more to do its work.
     pub fn set_serving(&self) {
         self.serving.store(true, Relaxed);
@@ -76,6 +83,16 @@ impl Board {
     }
 
     pub(super) async fn status(&self) -> Arc<Status> {
+        let status = self.status_of_partitions().await;
+        let readers = self.readers.get();
+        let mut left_out = readers.map(|readers| readers.repartition_topics()).unwrap_or_default();
+        left_out.extend(self.offloader.get().into_iter().flat_map(Offloader::repartition_topics));
+        let problems = readers.map(|readers| readers.current()).unwrap_or_default();
+        let notes = Vec::from_iter(repartition_note(&left_out));
+        Arc::new(Arc::unwrap_or_clone(status).with(problems, notes))
+    }
+
+    async fn status_of_partitions(&self) -> Arc<Status> {
         let Some(archive) = self.archive.get() else {
             return Arc::new(Status::unknown(String::new(), "the process is starting"));
         };

@@ -68,7 +68,7 @@ pub fn render(status: &Status, search: &str) -> String {
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="refresh" content="30"><link rel="icon" href="data:,"><title>Frostline</title><style>{STYLE}</style></head>
 <body><header><h1>Frostline</h1><code>{store}</code></header>
-<section class="verdict {verdict}"><p>{summary}</p>{problems}</section>
+<section class="verdict {verdict}"><p>{summary}</p>{problems}{notes}</section>
 <form><input type="search" name="q" value="{search}" placeholder="Search partitions" aria-label="Search partitions">
 <button>Search</button><span class="legend">{legend}</span></form>
 <table><thead><tr><th>Partition</th><th>Offsets</th><th>Archived</th><th>Size</th><th>Pending</th></tr></thead>
@@ -79,6 +79,9 @@ pub fn render(status: &Status, search: &str) -> String {
         verdict = if status.healthy { "healthy" } else { "troubled" },
         summary = escape(&status.summary),
         problems = problems(&status.problems),
+        notes = String::from_iter(
+            status.notes.iter().map(|note| format!("<p>Note: {}</p>", escape(note)))
+        ),
         search = escape(search),
         shown = found.len().min(MAX_ROWS),
         total = status.partitions.len(),

@@ -44,7 +44,7 @@ const GAUGES: &[(&str, &str)] = &[
     ("frostline_pinned_bytes", "Bytes that only pins keep on disk."),
     ("frostline_pin_limit_bytes", "The setting offload.pin_limit."),
     ("frostline_pins_held_open", "Pins that are not hard links."),
-    ("frostline_gap_offsets", "Offsets that are listed as gaps."),
+    ("frostline_gap_offsets", "Offsets in gaps that nobody has accepted."),
     ("frostline_divergences", "Unclean elections that reused archived offsets."),
     ("frostline_cache_bytes", "The size of the chunk cache."),
     ("frostline_cache_unwritten_bytes", "Read-ahead that has yet to reach the cache's disk."),

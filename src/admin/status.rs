@@ -27,6 +27,9 @@ pub struct Status {
     pub oldest_unarchived_seconds: u64,
     /// Those that belong to no one partition.
     pub problems: Vec<String>,
+    /// What an operator should know, though it may be as intended.
+    #[serde(default)]
+    pub notes: Vec<String>,
     /// Those with problems first.
     pub partitions: Vec<Row>,
 }
@@ -41,6 +44,9 @@ pub struct Row {
     pub local: Option<Span>,
     pub pending: Vec<Span>,
     pub gaps: Vec<Span>,
+    /// The parts of `gaps` that readers may pass.
+    #[serde(default)]
+    pub accepted_gaps: Vec<Span>,
     pub archived_bytes: u64,
     pub unarchived_bytes: u64,
     pub oldest_unarchived_seconds: u64,
@@ -66,14 +72,25 @@ pub fn time(seconds: u64) -> String {
     humantime::format_duration(Duration::from_secs(seconds)).to_string()
 }
 
+fn gap_problem(gaps: &[Range<Offset>]) -> Option<String> {
+    const SHOWN: usize = 3;
+    let missing = gaps.iter().map(|gap| gap.end - gap.start).fold(0, i64::saturating_add);
+    let shown = gaps.iter().take(SHOWN).map(|gap| format!("{} to {}", gap.start, gap.end + -1));
+    let shown: Vec<_> = shown.chain((gaps.len() > SHOWN).then(|| "and more".to_owned())).collect();
+    Some(format!(
+        "{missing} offsets are missing from the archive: {}; if no replica has them, run \
+         `frostline accept-gap --before {}`",
+        shown.join(", "),
+        gaps.last()?.end
+    ))
+}
+
 impl Row {
     fn new(topic: String, id: &PartitionId, manifest: Option<&Manifest>) -> Self {
         let gaps: Vec<Span> =
             manifest.iter().flat_map(|known| &known.gaps).map(|gap| span(&gap.offsets)).collect();
-        let missing = gaps.iter().map(|&(first, next)| next - first).fold(0, i64::saturating_add);
-        let mut problems = Vec::from_iter(
-            (missing > 0).then(|| format!("{missing} offsets are missing from the archive")),
-        );
+        let unaccepted = manifest.map(Manifest::unaccepted_gaps).unwrap_or_default();
+        let mut problems = Vec::from_iter(gap_problem(&unaccepted));
         if let Some(manifest) = manifest {
             let reused = manifest.divergences.last().map(|last| last.offsets.start);
             problems.extend(
@@ -93,6 +110,11 @@ impl Row {
             local: None,
             pending: Vec::new(),
             gaps,
+            accepted_gaps: manifest
+                .iter()
+                .flat_map(|known| &known.accepted_gaps)
+                .map(span)
+                .collect(),
             archived_bytes: manifest.map_or(0, |known| known.size().1),
             unarchived_bytes: 0,
             oldest_unarchived_seconds: 0,
@@ -198,7 +220,7 @@ impl Status {
             (true, true) if total == 0 => "No partitions were found. Check offload.log_dirs and offload.topics.".to_owned(),
             (true, true) => format!("The archive is keeping up with this broker. {backlog}"),
             (true, false) => format!("Do not shorten local retention. {trouble} {backlog}"),
-            (false, true) => "The archive has no gaps. Only a sidecar's status shows what is still on its broker.".to_owned(),
+            (false, true) => "The archive has no gaps that stop readers. Only a sidecar's status shows what is still on its broker.".to_owned(),
             (false, false) => trouble,
         };
         Self {
@@ -209,6 +231,7 @@ impl Status {
             unarchived_bytes,
             oldest_unarchived_seconds: oldest,
             problems,
+            notes: Vec::new(),
             partitions,
         }
     }
@@ -222,29 +245,33 @@ impl Status {
         Self::new(archive.store.url_of(""), true, offloader.troubles(), rows)
     }
 
+    /// Adds what only this process knows.
+    pub(super) fn with(self, problems: Vec<String>, notes: Vec<String>) -> Self {
+        let problems = [self.problems, problems].concat();
+        Self { notes, ..Self::new(self.store, self.sees_broker, problems, self.partitions) }
+    }
+
     pub async fn of_bucket(archive: &Archive) -> Result<Self> {
         archive.require().await?;
-        let topics = archive.topics().await?;
+        let mut topics = Vec::new();
+        let mut problems = Vec::new();
+        for named in archive.topics_by_name().await? {
+            match named {
+                Ok(named) => topics.extend(named),
+                Err(error) => problems.push(error.to_string()),
+            }
+        }
         let named: Vec<_> = topics
             .iter()
             .flat_map(|topic| topic.partition_ids().map(|id| (topic.public_name(), id)))
             .collect();
         let rows = futures::stream::iter(named).map(|(name, id)| async move {
-            let loaded = archive.partition(id.clone()).load().await;
-            let mut row = Row::new(
-                name,
-                &id,
-                loaded.as_ref().ok().and_then(|found| Some(&*found.as_ref()?.manifest)),
-            );
+            let loaded = archive.partition(id.clone()).find_manifest().await;
+            let mut row = Row::new(name, &id, loaded.as_ref().ok().and_then(Option::as_deref));
             row.problems.extend(loaded.err().map(|error| error.to_string()));
             row
         });
-        Ok(Self::new(
-            archive.store.url_of(""),
-            false,
-            Vec::new(),
-            rows.buffered(16).collect().await,
-        ))
+        Ok(Self::new(archive.store.url_of(""), false, problems, rows.buffered(16).collect().await))
     }
 
     /// For a terminal. Control characters are replaced, since messages quote names from disk.
@@ -252,6 +279,7 @@ impl Status {
         const CELLS: i128 = 30;
         let mut lines = vec![self.summary.clone()];
         lines.extend(self.problems.iter().map(|problem| format!("! {problem}")));
+        lines.extend(self.notes.iter().map(|note| format!("Note: {note}")));
         let width = self.partitions.iter().map(|row| row.name().len()).fold(9, usize::max);
         let line = |name: &str, bar: &str, [archived, bytes, waiting]: [&str; 3]| {
             format!("{name:width$}  {bar:30}  {archived:>21}  {bytes:>10}  {waiting}")

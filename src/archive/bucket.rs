@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::absence::Seen;
 use super::chunks::Downloads;
 use super::store::{Condition, Store, Version};
 use super::{ChunkCache, Entry, Loads, Partition, PartitionId, SegmentIndex};
@@ -31,6 +32,7 @@ pub struct Archive {
     pub store: Store,
     pub ambient: Ambient,
     pub(super) caches: Arc<Caches>,
+    pub(super) seen: Arc<Seen>,
     /// Entries in a full page.
     pub(super) page_len: usize,
 }
@@ -52,7 +54,12 @@ impl Archive {
             indexes: Loads::new(METADATA_CACHE_BYTES, |index| index.memory()),
             chunks: Downloads::new(cache),
         };
-        Self { store, ambient, caches: Arc::new(caches), page_len: 256 }
+        Self { store, ambient, caches: Arc::new(caches), seen: Arc::default(), page_len: 256 }
+    }
+
+    /// For a second view of one bucket: a file that either has read must not vanish for the other.
+    pub fn remembering_with(self, other: &Self) -> Self {
+        Self { seen: other.seen.clone(), ..self }
     }
 
     #[cfg(test)]
@@ -74,9 +81,15 @@ impl Archive {
         Partition::new(self.clone(), id)
     }
 
-    /// Whether a writer has been here. Fails if it used a newer format.
+    /// Whether a writer has been here. Fails if it used a newer format, or the marker has vanished.
     pub async fn exists(&self) -> Result<bool> {
-        Ok(self.read::<Marker>(MARKER).await?.is_some())
+        let was_seen = self.seen.has_marker();
+        match self.read::<Marker>(MARKER).await? {
+            Some(_) => self.seen.note_marker(),
+            None if was_seen => return Err(self.vanished(MARKER, "it is gone")),
+            None => return Ok(false),
+        }
+        Ok(true)
     }
 
     /// Fails unless there is an archive, so that a mistyped prefix does not look like an empty one.

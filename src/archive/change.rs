@@ -33,6 +33,10 @@ pub enum Change {
     Trim {
         before: Offset,
     },
+    /// Lets readers pass what is missing below this offset. Past the archive's end it lists a gap.
+    AcceptGaps {
+        before: Offset,
+    },
     /// A trim that follows from the segments' age or size, and so holds only for those segments.
     Expire {
         before: Offset,
@@ -106,6 +110,7 @@ impl Change {
         match self {
             Self::Claim { from, to } => manifest.writer == *from && from != to,
             Self::Trim { before } => *before > manifest.trimmed_to,
+            Self::AcceptGaps { before } => !manifest.missing_before(*before).is_empty(),
             Self::Expire { before, generation } => {
                 *before > manifest.trimmed_to && *generation == manifest.generation
             }

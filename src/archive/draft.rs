@@ -52,6 +52,9 @@ impl<'a> Draft<'a> {
                 Change::Trim { before } | Change::Expire { before, .. } => {
                     self.trim(*before).await?
                 }
+                Change::AcceptGaps { before } => {
+                    self.manifest.accept_gaps_before(*before, self.now)
+                }
                 Change::Clear => {
                     self.trim(self.manifest.next_offset).await?;
                     self.manifest.divergences.clear();
@@ -75,6 +78,7 @@ impl<'a> Draft<'a> {
                     }
                 }
             }
+            self.manifest.clip_accepted_gaps();
             let Manifest { leader_epoch, lineage, epochs, .. } = &mut self.manifest;
             *leader_epoch =
                 lineage.latest().max(epochs.latest()).unwrap_or_default().max(*leader_epoch);
@@ -165,6 +169,7 @@ impl<'a> Draft<'a> {
         });
         manifest.divergences.retain(|divergence| divergence.offsets.end > before);
         manifest.unreconciled &= !manifest.entries.is_empty();
+        manifest.tombstones_missed_below.take_if(|below| *below <= before);
         if let Some(cleaning) = &mut manifest.cleaning {
             cleaning.tombstones.retain(|held| held.offsets.end > before);
         }
@@ -217,6 +222,7 @@ impl<'a> Draft<'a> {
             gap.offsets.end = gap.offsets.end.min(end);
             !gap.offsets.is_empty()
         });
+        manifest.clip_accepted_gaps();
         manifest.begin_generation();
         Ok(manifest.entries.split_off(at))
     }
@@ -269,7 +275,10 @@ impl<'a> Draft<'a> {
             }
             self.add(&staged).await?;
         }
-        self.manifest.unreconciled = false;
+        let manifest = &mut self.manifest;
+        manifest.unreconciled = false;
+        let keeps_older_records = manifest.start_offset < mirror.log_start;
+        manifest.tombstones_missed_below = keeps_older_records.then_some(mirror.log_start);
         Ok(true)
     }
 

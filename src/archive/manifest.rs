@@ -292,6 +292,11 @@ impl Manifest {
             && applied_to.max(log_start) < cleaned_to.min(self.next_offset)
     }
 
+    /// Whether the broker's cleaner may have removed a tombstone whose older values are archived.
+    pub fn may_lack_tombstones(&self) -> bool {
+        self.unreconciled || self.tombstones_missed_below.is_some()
+    }
+
     /// What compaction has found out no longer holds, so it starts again.
     pub(super) fn begin_generation(&mut self) {
         self.generation += 1;
@@ -313,6 +318,14 @@ impl Manifest {
         let gaps = self.gaps.iter().map(|gap| gap.offsets.clone());
         let all = std::iter::once(self.trimmed_to..self.start_offset).chain(gaps);
         all.chain([self.next_offset..Offset::MAX]).filter(|range| !range.is_empty()).collect()
+    }
+
+    /// The same of a replica whose log started at `log_start` when its sidecar first saw it. Its
+    /// files can begin earlier, with deleted records, and those must not extend the archive.
+    pub fn wanted_of(&self, log_start: Offset) -> Vec<Range<Offset>> {
+        let floor = log_start.min(self.start_offset);
+        let wanted = self.wanted().into_iter().map(|range| range.start.max(floor)..range.end);
+        wanted.filter(|range| !range.is_empty()).collect()
     }
 
     /// The transactions that a segment starting at the wanted `offset` would inherit.
@@ -367,6 +380,7 @@ impl Manifest {
             && self.open_transactions.earliest().is_none_or(|first| first < self.next_offset)
             && rising(self.entries.iter().map(|entry| entry.extent().offsets).collect())
             && self.gaps.first().is_none_or(|gap| gap.offsets.start >= self.start_offset)
+            && rising(self.accepted_gaps.clone())
             && rising(self.gaps.iter().map(|gap| gap.offsets.clone()).collect());
         ordered.then_some(()).ok_or_else(|| Error::damaged("its offsets are out of order"))
     }

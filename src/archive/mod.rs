@@ -1,5 +1,6 @@
 //! The bucket: its layout, manifests, commits and verified reads.
 
+mod absence;
 mod bucket;
 mod cache;
 mod change;
@@ -7,6 +8,7 @@ mod chunks;
 mod cleaning;
 mod download;
 mod draft;
+mod gaps;
 mod loads;
 mod manifest;
 mod partition;
@@ -25,11 +27,11 @@ pub use change::{Change, Mirror, Replacement, Rewrite};
 pub use chunks::Opened;
 pub use cleaning::{Cleaned, Cleaning};
 pub use download::REQUEST_LEN;
-pub use loads::{Freshness, Loads};
-pub use manifest::{Entry, Manifest, ObjectName, Segment};
+pub use loads::{Freshness, LoadCount, Loads};
+pub use manifest::{Entry, Gap, Manifest, ObjectName, Segment};
 pub use partition::{Partition, PartitionId, Snapshot};
 pub use segment_index::SegmentIndex;
-pub use topic::{Shredding, Sighting, Topic};
+pub use topic::{PARALLEL_TOPIC_READS, Shredding, Sighting, Topic};
 pub use uploads::{UploadSettings, Uploads};
 pub use writer::{MAX_TRANSACTION_ENTRIES, SegmentWriter, Staged};
 

@@ -53,22 +53,19 @@ impl Partition {
         format!("{}/{name}.{extension}", self.directory)
     }
 
-    fn manifest_key(&self) -> String {
+    pub(super) fn manifest_key(&self) -> String {
         format!("{}/manifest.json", self.directory)
     }
 
+    /// `None` is only the store's word. A reader needs `find_manifest`.
     pub async fn load(&self) -> Result<Option<Snapshot>> {
         let key = self.manifest_key();
         let Some((manifest, version)) = self.archive.read::<Manifest>(&key).await? else {
             return Ok(None);
         };
         manifest.check().map_err(|error| self.archive.blame(&key, error))?;
+        self.archive.seen.note_manifest(&self.id, &manifest);
         Ok(Some(Snapshot { manifest: Arc::new(manifest), version }))
-    }
-
-    /// The manifest, or an empty one if no sidecar has reached this partition yet.
-    pub async fn manifest(&self) -> Result<Arc<Manifest>> {
-        Ok(self.load().await?.map(|snapshot| snapshot.manifest).unwrap_or_default())
     }
 
     /// Loads the manifest, or creates one that is empty at `start`.
@@ -141,6 +138,14 @@ impl Partition {
         }
         let error = Error::new(ErrorKind::Conflict, "other writers keep changing it");
         Err(self.archive.blame(&self.manifest_key(), error))
+    }
+
+    /// Commits one change that needs no sidecar. A partition without a manifest gets one that is
+    /// empty at `start`, but a manifest that has vanished is never replaced.
+    pub async fn amend(&self, change: Change, start: Offset) -> Result<Arc<Manifest>> {
+        self.find_manifest().await?;
+        let mut snapshot = self.load_or_create(start, "").await?;
+        self.commit(&mut snapshot, &[change]).await.map(|_| snapshot.manifest)
     }
 
     /// What looks like damage to a reader of an old revision may be a collector's work. That is a

@@ -1,6 +1,6 @@
 //! `topic.json`: which topic a name stands for now, and which it stood for before.
 
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use super::bucket::MARKER;
@@ -11,6 +11,7 @@ use crate::format::{Document, FileKind, PartitionIndex, Timestamp, TopicId, Topi
 
 /// More than a Kafka cluster holds. Keeps a stray directory name from costing memory.
 const MAX_PARTITIONS: i32 = 1_000_000;
+pub const PARALLEL_TOPIC_READS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct TopicFile {
@@ -68,6 +69,21 @@ impl Topic {
     /// The name that clients and commands know it by.
     pub fn public_name(&self) -> String {
         if self.current { self.name.to_string() } else { format!("{}.{}", self.name, self.id) }
+    }
+
+    /// Looks up `<topic>`, or else `<topic>.<topic id>` for any topic that has had the name.
+    pub async fn by_public_name<F: Future<Output = Result<Vec<Self>>>>(
+        public_name: &str,
+        topics_named: impl Fn(TopicName) -> F,
+    ) -> Result<Option<Self>> {
+        if let Ok(name) = public_name.parse()
+            && let Some(current) = topics_named(name).await?.into_iter().next()
+        {
+            return Ok(Some(current));
+        }
+        let Some((name, id)) = public_name.rsplit_once('.') else { return Ok(None) };
+        let (Ok(name), Ok(id)) = (name.parse(), id.parse::<TopicId>()) else { return Ok(None) };
+        Ok(topics_named(name).await?.into_iter().find(|topic| topic.id == id))
     }
 
     pub fn partition(&self, index: PartitionIndex) -> Option<PartitionId> {
@@ -157,7 +173,7 @@ pub(super) fn directory(topic: &TopicName) -> String {
     if topic.as_str() == MARKER { format!("{topic}=") } else { topic.to_string() }
 }
 
-fn key(topic: &TopicName) -> String {
+pub(super) fn key(topic: &TopicName) -> String {
     format!("{}/topic.json", directory(topic))
 }
 
@@ -179,11 +195,12 @@ impl Archive {
         }
     }
 
-    /// Every topic that has had this name, the current one first.
+    /// What `topic.json` lists. Empty is only the store's word, so a reader needs `find_topics`.
     pub async fn topics_named(&self, name: &TopicName) -> Result<Vec<Topic>> {
         let Some((file, _)) = self.read::<TopicFile>(&key(name)).await? else {
             return Ok(Vec::new());
         };
+        self.seen.note_topic(name);
         let topics = std::iter::once(&file.current).chain(&file.previous).map(|known| Topic {
             name: name.clone(),
             id: known.topic_id,
@@ -195,26 +212,32 @@ impl Archive {
         Ok(topics.collect())
     }
 
-    /// Looks up `<topic>`, or `<topic>.<topic id>` for any topic that has had the name.
     pub async fn topic(&self, public_name: &str) -> Result<Option<Topic>> {
-        if let Ok(name) = public_name.parse()
-            && let Some(current) = self.topics_named(&name).await?.into_iter().next()
-        {
-            return Ok(Some(current));
-        }
-        let Some((name, id)) = public_name.rsplit_once('.') else { return Ok(None) };
-        let (Ok(name), Ok(id)) = (name.parse(), id.parse::<TopicId>()) else { return Ok(None) };
-        Ok(self.topics_named(&name).await?.into_iter().find(|topic| topic.id == id))
+        Topic::by_public_name(public_name, |name| async move { self.find_topics(&name).await })
+            .await
     }
 
+    /// The names that have a directory, and those whose directory has vanished.
     pub async fn topic_names(&self) -> Result<Vec<TopicName>> {
-        let directories = self.store.list("").await?.directories;
-        Ok(directories.iter().filter_map(|name| name.trim_end_matches('=').parse().ok()).collect())
+        let mut names = self.seen.topics();
+        let listing = self.store.list("").await?;
+        if listing.objects.iter().all(|object| object.name != MARKER) {
+            self.exists().await?;
+        }
+        let listed = listing.directories.iter().map(|name| name.trim_end_matches('='));
+        names.extend(listed.filter_map(|name| name.parse().ok()));
+        Ok(names.into_iter().collect())
+    }
+
+    /// For each name, the topics that have had it or why they cannot be read.
+    pub async fn topics_by_name(&self) -> Result<Vec<Result<Vec<Topic>>>> {
+        let each = futures::stream::iter(self.topic_names().await?)
+            .map(|name| async move { self.find_topics(&name).await });
+        Ok(each.buffered(PARALLEL_TOPIC_READS).collect().await)
     }
 
     pub async fn topics(&self) -> Result<Vec<Topic>> {
-        let each = futures::stream::iter(self.topic_names().await?)
-            .map(|name| async move { self.topics_named(&name).await });
-        each.buffered(16).try_concat().await
+        let all: Result<Vec<_>> = self.topics_by_name().await?.into_iter().collect();
+        Ok(all?.concat())
     }
 }

@@ -6,63 +6,27 @@ use std::time::Duration;
 use futures::future::join_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
-use kafka_protocol::messages::fetch_response::{
-    AbortedTransaction, FetchableTopicResponse, PartitionData,
-};
+use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::archived::MAX_FETCH_BYTES;
-use super::{Ask, Named, Outcome, Round, Session};
-use crate::archive::Freshness;
+use super::{Named, Session, epochs};
+use crate::archive::PartitionId;
 use crate::embedded::LocalPartition;
 use crate::error::Result;
-use crate::format::{LeaderEpoch, Offset, TopicId};
-use crate::log::Piece;
+use crate::format::{LeaderEpoch, Offset, PartitionIndex, TopicId};
+use crate::log::{Piece, WORTH_SENDING};
 use crate::replay::{Isolation, Limit};
-use crate::runtime::Lease;
+use crate::serve::tiered::{
+    Answer, HotTier, MAX_FETCH_BYTES, Outcome, RETRY_PAUSE, Round, Wanted, fill, isolation, wait_of,
+};
 use crate::wire::{Reply, Request};
 
 const POLL: Duration = Duration::from_millis(50);
-/// A client that does not wait at all still gives the store this long, rather than spin.
-const STORE_PATIENCE: Duration = Duration::from_millis(100);
-
-pub fn isolation(level: i8) -> Isolation {
-    if level == 0 { Isolation::ReadUncommitted } else { Isolation::ReadCommitted }
-}
-
-/// How long a fetch may wait for new records, and how long for the store.
-pub fn wait_of(fetch: &FetchRequest) -> (Instant, Instant) {
-    let wait = Duration::from_millis(fetch.max_wait_ms.clamp(0, 60_000) as u64);
-    (Instant::now() + wait, Instant::now() + wait.max(STORE_PATIENCE))
-}
-
-/// Writes an outcome into a partition's answer, and returns its records.
-pub fn fill(answer: &mut PartitionData, outcome: Outcome, isolation: Isolation) -> Vec<Piece> {
-    answer.error_code = 0;
-    answer.aborted_transactions = None;
-    match outcome {
-        Outcome::Later => Vec::new(),
-        Outcome::Failed(error) => {
-            answer.error_code = error.code();
-            Vec::new()
-        }
-        Outcome::Fetched(fetched) => {
-            let aborted = fetched.aborted.iter().map(|(producer, first)| {
-                AbortedTransaction::default()
-                    .with_producer_id(producer.0.into())
-                    .with_first_offset(first.0)
-            });
-            answer.aborted_transactions =
-                (isolation == Isolation::ReadCommitted).then(|| aborted.collect());
-            fetched.records
-        }
-    }
-}
 
 /// Where one partition's records come from.
 enum Source {
-    Archive(Ask),
+    Archive(Wanted, LeaderEpoch),
     Local { partition: Arc<LocalPartition>, offset: Offset, max_bytes: u64 },
     Nowhere(Outcome),
 }
@@ -88,6 +52,34 @@ impl Slot {
         };
         self.records = fill(&mut self.answer, outcome, isolation);
     }
+
+    fn set_offsets(&mut self, start: Offset, last_stable: Offset, end: Offset) {
+        self.answer.log_start_offset = start.0;
+        self.answer.last_stable_offset = last_stable.0;
+        self.answer.high_watermark = end.0;
+    }
+
+    /// On a bucket-only listener the manifest has the last word on offsets and epochs.
+    fn fill_from_archive(
+        &mut self,
+        wanted: &Wanted,
+        epoch: LeaderEpoch,
+        answer: Answer,
+        isolation: Isolation,
+    ) {
+        let mut outcome = answer.outcome.unwrap_or(Outcome::Later);
+        if let Some(manifest) = answer.manifest.filter(|_| wanted.hot.is_none()) {
+            self.set_offsets(
+                manifest.start_offset,
+                manifest.last_stable_offset(),
+                manifest.next_offset,
+            );
+            if let Err(fenced) = epochs::check_archive(epoch, &manifest) {
+                outcome = Outcome::Failed(fenced);
+            }
+        }
+        self.fill(outcome, isolation);
+    }
 }
 
 fn bytes_in(slots: &[Slot]) -> u64 {
@@ -102,17 +94,21 @@ impl Session<'_> {
             return request.reply(&FetchResponse::default().with_error_code(code));
         }
         let (broker, user) = (self.broker, self.access.user().map(|user| user.name.as_str()));
-        broker.archived.identify(&mut self.reader, user, request.client_id());
+        broker.tiers.identify(&mut self.reader, user, request.client_id());
         let (poll_until, deadline) = wait_of(&fetch);
         loop {
             // Made before the read, so that it hears of anything that the read misses.
             let flushed = broker.embedded.as_ref().map(|embedded| embedded.flushed.notified());
-            let (slots, leases) = self.read_once(&fetch, request.version, deadline).await;
+            let slots = self.read_once(&fetch, request.version, deadline).await?;
             let bytes = bytes_in(&slots);
             if slots.iter().any(|slot| slot.complete)
                 || bytes as i64 >= fetch.min_bytes.into()
                 || Instant::now() >= poll_until
             {
+                let retries = |slot: &Slot| slot.answer.error_code == Outcome::RETRY_ERROR.code();
+                if bytes == 0 && slots.iter().any(retries) {
+                    sleep(RETRY_PAUSE).await;
+                }
                 let (answers, records): (Vec<_>, _) =
                     slots.into_iter().map(|slot| (slot.answer, slot.records)).unzip();
                 let mut answers = answers.into_iter();
@@ -123,9 +119,9 @@ impl Session<'_> {
                         .with_partitions(answers.by_ref().take(topic.partitions.len()).collect())
                 });
                 let response = FetchResponse::default().with_responses(topics.collect());
-                return Ok(Reply { leases, ..request.fetch_reply(response, records)? });
+                return request.fetch_reply(response, records);
             }
-            drop((slots, leases));
+            drop(slots);
             let next_poll = poll_until.min(Instant::now() + POLL);
             match flushed.filter(|_| bytes == 0) {
                 Some(flushed) => drop(timeout_at(next_poll, flushed).await),
@@ -139,14 +135,12 @@ impl Session<'_> {
         fetch: &FetchRequest,
         version: i16,
         deadline: Instant,
-    ) -> (Vec<Slot>, Vec<Lease>) {
-        let (archived, isolation) = (&self.broker.archived, isolation(fetch.isolation_level));
+    ) -> Result<Vec<Slot>> {
+        let isolation = isolation(fetch.isolation_level);
+        let mut embedded = self.broker.embedded.as_deref();
         // A slow store must not hold up what is on the local disk.
-        let deadline = if self.broker.embedded.is_some() {
-            deadline.min(Instant::now() + POLL)
-        } else {
-            deadline
-        };
+        let deadline =
+            if embedded.is_some() { deadline.min(Instant::now() + POLL) } else { deadline };
         let mut lookups = Vec::new();
         for topic in &fetch.topics {
             lookups.extend(
@@ -154,45 +148,65 @@ impl Session<'_> {
             );
         }
         let (mut slots, sources): (Vec<_>, Vec<_>) = join_all(lookups).await.into_iter().unzip();
-        let (mut left, mut leases) =
-            ((fetch.max_bytes.max(0) as u64).min(MAX_FETCH_BYTES), Vec::new());
-        let (mut cold, mut asks, mut may_exceed) = (Vec::new(), Vec::new(), true);
+        let max_bytes = (fetch.max_bytes.max(0) as u64).min(MAX_FETCH_BYTES);
+        let mut round = Round { isolation, max_bytes, may_exceed: true, deadline };
+        let mut memory = self.broker.tiers.memory.reply_share().max(1);
+        let (mut places, mut wanted) = (Vec::new(), Vec::new());
         for (at, source) in sources.into_iter().enumerate() {
             let outcome = match source {
                 Source::Nowhere(outcome) => outcome,
-                Source::Archive(ask) => {
-                    cold.push(at);
-                    asks.push(ask);
+                Source::Archive(each, epoch) => {
+                    places.push((at, epoch));
+                    wanted.push(each);
                     continue;
                 }
-                Source::Local { partition, offset, .. } if offset >= partition.end(isolation) => {
-                    Outcome::Later
-                }
                 Source::Local { partition, offset, max_bytes } => {
-                    let limit = Limit { bytes: max_bytes.min(left), at_least_one: may_exceed };
-                    // Only the first waits for memory, so that no fetch waits while it holds some.
-                    let patience = if leases.is_empty() { deadline } else { Instant::now() };
-                    let Ok(lease) = timeout_at(patience, archived.memory.lease(limit.bytes)).await
-                    else {
-                        continue;
-                    };
-                    leases.push(lease);
-                    partition.read(offset, isolation, limit)
+                    self.read_local(&partition, offset, max_bytes, &round, &mut memory).await
                 }
             };
-            (left, may_exceed) =
-                (left.saturating_sub(outcome.len()), may_exceed && outcome.len() == 0);
+            round.max_bytes = round.max_bytes.saturating_sub(outcome.len());
+            round.may_exceed &= outcome.len() == 0;
             slots[at].fill(outcome, isolation);
         }
-        if !asks.is_empty() {
-            let round = Round { isolation, max_bytes: left, may_exceed, deadline };
-            let (outcomes, held) = archived.read(&mut self.reader, &asks, &round).await;
-            cold.into_iter()
-                .zip(outcomes)
-                .for_each(|(at, outcome)| slots[at].fill(outcome, isolation));
-            leases.extend(held);
+        let hot = embedded.as_mut().map(|it| it as &mut dyn HotTier);
+        let answers = self.broker.tiers.fetch(&mut self.reader, hot, &wanted, &round).await?;
+        for (((at, epoch), wanted), answer) in places.into_iter().zip(&wanted).zip(answers) {
+            slots[at].fill_from_archive(wanted, epoch, answer, isolation);
         }
-        (slots, leases)
+        Ok(slots)
+    }
+
+    /// `memory` is how much of the reply may still be copied. The rest goes straight from the file.
+    async fn read_local(
+        &self,
+        partition: &LocalPartition,
+        offset: Offset,
+        max_bytes: u64,
+        round: &Round,
+        memory: &mut u64,
+    ) -> Outcome {
+        if offset >= partition.offsets().end(round.isolation) || *memory == 0 {
+            return Outcome::Later;
+        }
+        // Only the first waits for memory, so that no fetch waits while it holds some.
+        let patience = if round.may_exceed { round.deadline } else { Instant::now() };
+        let Ok(lease) = timeout_at(patience, self.broker.tiers.memory.lease(WORTH_SENDING)).await
+        else {
+            return Outcome::Later;
+        };
+        let limit = Limit { bytes: max_bytes.min(round.max_bytes), at_least_one: round.may_exceed };
+        match partition.read(offset, round.isolation, limit) {
+            Ok(mut fetched) => {
+                if let Some(Piece::Memory(bytes)) = fetched.records.first_mut() {
+                    *bytes = lease.attach(bytes.clone());
+                    *memory = memory.saturating_sub(WORTH_SENDING);
+                }
+                Outcome::Fetched(fetched)
+            }
+            // The next look finds it in the archive.
+            Err(ResponseError::OffsetOutOfRange) => Outcome::Later,
+            Err(error) => Outcome::Failed(error),
+        }
     }
 
     async fn slot(
@@ -207,62 +221,58 @@ impl Session<'_> {
         } else {
             Named::Name(&topic.topic)
         };
-        let mut answer =
+        let answer =
             PartitionData::default().with_partition_index(asked.partition).with_high_watermark(-1);
-        let source = match timeout_at(deadline, self.source(named, asked, &mut answer)).await {
+        let mut slot = Slot { answer, records: Vec::new(), complete: false };
+        let source = match timeout_at(deadline, self.source(named, asked, &mut slot)).await {
             Ok(found) => found.unwrap_or_else(|error| Source::Nowhere(Outcome::Failed(error))),
             Err(_) => Source::Nowhere(Outcome::Later),
         };
-        (Slot { answer, records: Vec::new(), complete: false }, source)
+        (slot, source)
     }
 
-    /// Also writes the partition's bounds into `answer`.
+    /// Like `partition`, but the longer a reader has waited at one offset, the less often its topic
+    /// is read again.
+    async fn fetched_partition(
+        &self,
+        named: Named<'_>,
+        asked: &FetchPartition,
+    ) -> Result<PartitionId, ResponseError> {
+        let catalog = &self.broker.tiers.catalog;
+        let index = PartitionIndex(asked.partition);
+        let last_known = self.topic(named, catalog.idle_topic(Duration::MAX)).await;
+        let idle = match last_known.map(|topic| topic.partition(index)) {
+            Ok(Some(id)) => self.reader.idle(&id, Offset(asked.fetch_offset)),
+            Err(error @ Outcome::RETRY_ERROR) => return Err(error),
+            _ => Duration::ZERO,
+        };
+        let topic = self.topic(named, catalog.idle_topic(idle)).await?;
+        topic.partition(index).ok_or(ResponseError::UnknownTopicOrPartition)
+    }
+
+    /// Also writes the embedded log's offsets into `slot`.
     async fn source(
         &self,
         named: Named<'_>,
         asked: &FetchPartition,
-        answer: &mut PartitionData,
+        slot: &mut Slot,
     ) -> Result<Source, ResponseError> {
-        let id = self.partition(named, asked.partition).await?;
-        let (offset, epoch) = (Offset(asked.fetch_offset), LeaderEpoch(asked.current_leader_epoch));
+        let id = self.fetched_partition(named, asked).await?;
+        let offset = Offset(asked.fetch_offset);
+        let epoch = LeaderEpoch(asked.current_leader_epoch);
         let max_bytes = asked.partition_max_bytes.max(0) as u64;
-        let from = |history| {
-            Source::Archive(Ask {
-                history,
-                offset,
-                max_bytes,
-                skip_limit: Offset::MAX,
-                gap_wait: Duration::ZERO,
-            })
-        };
-        let mut report = |start: Offset, stable: Offset, end: Offset| {
-            (answer.log_start_offset, answer.last_stable_offset, answer.high_watermark) =
-                (start.0, stable.0, end.0);
-        };
+        let mut hot = None;
         if let Some(partition) = self.local(&id, epoch)? {
-            let (stable, on_disk) = (partition.log.last_stable_offset(), partition.log.offsets());
-            report(partition.log.trimmed_to(), stable, on_disk.end);
+            let offsets = partition.offsets();
+            slot.set_offsets(offsets.deleted_to, offsets.last_stable, offsets.high_watermark);
             // An acks=1 producer learns an offset a moment before it is flushed.
-            if (on_disk.start..=partition.log.next_offset()).contains(&offset) {
+            if !(offsets.deleted_to..=partition.log.next_offset()).contains(&offset) {
+                return Err(ResponseError::OffsetOutOfRange);
+            } else if offset >= offsets.start {
                 return Ok(Source::Local { partition, offset, max_bytes });
             }
-            let history =
-                if offset < on_disk.start { self.evicted(&partition).await? } else { None };
-            return history
-                .filter(|history| history.manifest.start_offset <= offset)
-                .map(from)
-                .ok_or(ResponseError::OffsetOutOfRange);
+            hot = Some(offsets);
         }
-        // A client resets on OFFSET_OUT_OF_RANGE, so a cached manifest is no ground for one.
-        for freshness in [self.broker.archived.catalog.relaxed(), Freshness::within(Duration::ZERO)]
-        {
-            let history = self.history(&id, epoch, freshness).await?;
-            let manifest = &history.manifest;
-            if (manifest.start_offset..=manifest.next_offset).contains(&offset) {
-                report(manifest.start_offset, manifest.last_stable_offset(), manifest.next_offset);
-                return Ok(from(history));
-            }
-        }
-        Err(ResponseError::OffsetOutOfRange)
+        Ok(Source::Archive(Wanted { id, offset, max_bytes, hot, cleaned: false }, epoch))
     }
 }

@@ -246,8 +246,7 @@ impl Session<'_> {
         }
         let mut topics = Vec::new();
         for (name, indexes) in wanted {
-            let topic =
-                self.topic(Named::Name(&name), self.broker.archived.catalog.relaxed()).await;
+            let topic = self.topic(Named::Name(&name), self.broker.tiers.catalog.relaxed()).await;
             let error_code = match topic {
                 Ok(_) => 0,
                 // "No offset" would make the consumer reset, so the connection closes and it asks again.

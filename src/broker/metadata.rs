@@ -1,4 +1,4 @@
-//! Metadata: one node that leads every partition.
+//! Metadata: one node that leads every partition. It reads no manifest.
 
 use std::collections::HashSet;
 
@@ -10,44 +10,29 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse};
 
-use super::{Named, Session};
-use crate::archive::{PartitionId, Topic};
+use super::{Named, Right, Session, epochs};
+use crate::archive::{PARALLEL_TOPIC_READS, PartitionId, Topic};
 use crate::error::Result;
 use crate::format::{LeaderEpoch, TopicId};
 use crate::wire::{Reply, Request, text};
 
 pub const NODE: BrokerId = BrokerId(0);
-const PARALLEL_LOADS: usize = 32;
 
 impl Session<'_> {
     pub(super) async fn metadata(&self, request: &Request) -> Result<Reply> {
         let MetadataRequest { topics: asked, allow_auto_topic_creation, .. } = request.body()?;
-        let mut topics = Vec::new();
         // In version 0 an empty list asks for everything.
-        match asked.filter(|asked| request.version > 0 || !asked.is_empty()) {
+        let topics = match asked.filter(|asked| request.version > 0 || !asked.is_empty()) {
             Some(mut asked) => {
                 let mut seen = HashSet::new();
                 asked.retain(|topic| seen.insert((topic.name.clone(), topic.topic_id)));
-                for topic in &asked {
-                    if let Some(name) = topic.name.as_ref().filter(|_| allow_auto_topic_creation) {
-                        self.auto_create(name);
-                    }
-                    topics.push(self.describe_asked(topic).await);
-                }
+                let names = asked.iter().filter_map(|topic| topic.name.as_ref());
+                names.filter(|_| allow_auto_topic_creation).for_each(|name| self.auto_create(name));
+                let each: Vec<_> = asked.iter().map(|topic| self.describe_asked(topic)).collect();
+                futures::stream::iter(each).buffered(PARALLEL_TOPIC_READS).collect().await
             }
-            // If the listing fails the connection closes, since there is no field for that error.
-            None => {
-                let all = match &self.broker.embedded {
-                    Some(embedded) => embedded.topics().into(),
-                    None => self.broker.archived.catalog.topics().await?,
-                };
-                for topic in all.iter() {
-                    if self.access.may_see(topic.name.as_str()) {
-                        topics.push(self.describe(topic).await);
-                    }
-                }
-            }
-        }
+            None => self.describe_all().await?,
+        };
         let address = self.address();
         let node = MetadataResponseBroker::default()
             .with_node_id(NODE)
@@ -77,50 +62,74 @@ impl Session<'_> {
         }
     }
 
+    /// If the listing fails the connection closes, since there is no field for that error.
+    async fn describe_all(&self) -> Result<Vec<MetadataResponseTopic>> {
+        let visible = |topics: Vec<Topic>| {
+            let allowed = topics.into_iter().filter(|topic| self.access.has_on(Right::See, topic));
+            allowed.map(|topic| self.describe(&topic))
+        };
+        if let Some(embedded) = &self.broker.embedded {
+            return Ok(visible(embedded.topics()).collect());
+        }
+        let tiers = &self.broker.tiers;
+        let mut described = Vec::new();
+        for (name, topics) in tiers.catalog.topics_by_name().await? {
+            match topics {
+                Ok(topics) => described.extend(visible(topics)),
+                // Left out, it would look deleted to a consumer that subscribes by pattern.
+                Err(error) if self.access.has(Right::See, name.as_str()) => {
+                    let error = tiers.problems.failure(&name, None, &error);
+                    described.push(failed(error).with_name(Some(text(name).into())));
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(described)
+    }
+
     async fn describe_asked(&self, asked: &MetadataRequestTopic) -> MetadataResponseTopic {
         let named = match &asked.name {
             Some(name) if asked.topic_id.is_nil() => Named::Name(name),
             _ => Named::Id(TopicId(asked.topic_id)),
         };
-        let error = match (
-            self.topic_if(named, self.broker.archived.catalog.recent(), super::Access::may_see)
-                .await,
-            named,
-        ) {
-            (Ok(topic), Named::Id(_)) => return self.describe(&topic).await,
-            (Ok(topic), _) => return self.describe(&topic).await.with_name(asked.name.clone()),
-            (Err(ResponseError::KafkaStorageError), _) => ResponseError::LeaderNotAvailable,
-            (Err(error), _) => error,
-        };
-        MetadataResponseTopic::default()
-            .with_name(Some(asked.name.clone().unwrap_or_default()))
-            .with_topic_id(asked.topic_id)
-            .with_error_code(error.code())
+        match (self.topic_for(Right::See, named, self.broker.tiers.catalog.recent()).await, named) {
+            (Ok(topic), Named::Id(_)) => self.describe(&topic),
+            (Ok(topic), Named::Name(_)) => self.describe(&topic).with_name(asked.name.clone()),
+            (Err(error), _) => failed(error)
+                .with_name(Some(asked.name.clone().unwrap_or_default()))
+                .with_topic_id(asked.topic_id),
+        }
     }
 
-    async fn describe(&self, topic: &Topic) -> MetadataResponseTopic {
-        let ids = futures::stream::iter(topic.partition_ids().collect::<Vec<_>>());
-        let partitions = ids.map(|id| self.describe_partition(id)).buffered(PARALLEL_LOADS);
+    fn describe(&self, topic: &Topic) -> MetadataResponseTopic {
         MetadataResponseTopic::default()
             .with_name(Some(text(topic.public_name()).into()))
             .with_topic_id(topic.id.0)
-            .with_partitions(partitions.collect().await)
+            .with_partitions(topic.partition_ids().map(|id| self.describe_partition(&id)).collect())
     }
 
-    async fn describe_partition(&self, id: PartitionId) -> MetadataResponsePartition {
-        // An unreadable manifest is reported by the fetch, for that partition alone.
-        let catalog = &self.broker.archived.catalog;
-        let epoch = match self.local(&id, LeaderEpoch::NONE) {
+    fn describe_partition(&self, id: &PartitionId) -> MetadataResponsePartition {
+        let epoch = match self.local(id, LeaderEpoch::NONE) {
+            Ok(Some(local)) => local.leader_epoch(),
             Ok(None) => {
-                catalog.history(&id, catalog.recent()).await.ok().map(|h| h.manifest.leader_epoch)
+                epochs::of_archive(self.broker.tiers.catalog.cached_manifest(id).as_deref())
             }
-            local => local.ok().flatten().map(|local| local.leader_epoch()),
+            Err(_) => LeaderEpoch::NONE,
         };
         MetadataResponsePartition::default()
             .with_partition_index(id.index.0)
             .with_leader_id(NODE)
-            .with_leader_epoch(epoch.unwrap_or(LeaderEpoch::NONE).0)
+            .with_leader_epoch(epoch.0)
             .with_replica_nodes(vec![NODE])
             .with_isr_nodes(vec![NODE])
     }
+}
+
+fn failed(error: ResponseError) -> MetadataResponseTopic {
+    // The error that clients expect here of a topic that is there but cannot be used yet.
+    let error = match error {
+        ResponseError::KafkaStorageError => ResponseError::LeaderNotAvailable,
+        other => other,
+    };
+    MetadataResponseTopic::default().with_error_code(error.code())
 }

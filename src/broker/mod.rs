@@ -1,7 +1,8 @@
 //! Answers as a one-node Kafka cluster: over the bucket alone, or with the embedded log in front.
 
 mod access;
-mod archived;
+mod configs;
+mod epochs;
 mod fetch;
 mod groups;
 mod local;
@@ -18,17 +19,16 @@ use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
 use tokio::net::TcpListener;
 use tokio::time::{Instant, timeout_at};
 
-use access::Access;
-pub use archived::{Archived, Ask, OnGap, Outcome, ReadSettings, Reader, Round, failure};
-pub use fetch::{fill, isolation, wait_of};
-pub use offsets::{EARLIEST, LATEST, MAX_TIMESTAMP, find, with_found};
+use access::{Access, Right};
 
 use crate::archive::{Freshness, PartitionId, Topic};
+use crate::cleanup::Policy;
 use crate::embedded::Embedded;
 use crate::error::{Error, Result};
-use crate::format::{LeaderEpoch, PartitionIndex, TopicId};
+use crate::format::{PartitionIndex, TopicId};
+use crate::globs::Rules;
 use crate::groups::Groups;
-use crate::replay::History;
+use crate::serve::tiered::{Reader, Tiers};
 use crate::wire::{
     Address, Authenticator, Client, Gate, Reply, Request, SMALL_FRAME, Versions,
     unsupported_api_versions,
@@ -38,7 +38,6 @@ const EMBEDDED_APIS: &[(ApiKey, i16, i16)] = &[
     (ApiKey::CreateTopics, 2, 4),
     (ApiKey::DeleteTopics, 1, 5),
     (ApiKey::DeleteRecords, 0, 2),
-    (ApiKey::DescribeConfigs, 1, 4),
     (ApiKey::CreatePartitions, 0, 3),
     (ApiKey::IncrementalAlterConfigs, 0, 1),
 ];
@@ -49,7 +48,6 @@ const APIS: &[(ApiKey, i16, i16)] = &[
     (ApiKey::Fetch, 4, 18),
     (ApiKey::ListOffsets, 1, 7),
     (ApiKey::Metadata, 0, 13),
-    // Version 0 is refused too, but librdkafka looks for it before it uses version 1.
     (ApiKey::SaslHandshake, 0, 1),
     (ApiKey::ApiVersions, 0, 4),
     (ApiKey::InitProducerId, 0, 5),
@@ -65,10 +63,14 @@ const APIS: &[(ApiKey, i16, i16)] = &[
     (ApiKey::DescribeGroups, 0, 5),
     (ApiKey::ListGroups, 0, 4),
     (ApiKey::DeleteGroups, 0, 2),
+    (ApiKey::DescribeConfigs, 1, 4),
+    (ApiKey::DescribeAcls, 1, 3),
 ];
 
 pub struct Broker {
-    pub archived: Archived,
+    pub tiers: Tiers,
+    /// Only to describe topics.
+    pub policies: Rules<Policy>,
     pub embedded: Option<Arc<Embedded>>,
     pub groups: Arc<Groups>,
     /// `None` lets anyone read everything.
@@ -130,7 +132,10 @@ impl Broker {
             let Some(frame) = timeout_at(deadline, receive).await.map_err(late)?? else {
                 return Ok(());
             };
-            let reply = session.answer(&Request::parse(frame.bytes)?).await?;
+            let reply = match session.access.expects_bare_token() {
+                true => Some(session.access.bare_token(&frame.bytes)?),
+                false => session.answer(&Request::parse(frame.bytes)?).await?,
+            };
             drop(frame.lease);
             if let Some(reply) = reply {
                 client.send(reply).await?;
@@ -145,16 +150,7 @@ fn code<T>(result: &Result<T, ResponseError>) -> i16 {
     result.as_ref().err().map_or(0, ResponseError::code)
 }
 
-fn check_epoch(client: LeaderEpoch, ours: LeaderEpoch) -> Result<(), ResponseError> {
-    match client {
-        LeaderEpoch::NONE => Ok(()),
-        _ if client < ours => Err(ResponseError::FencedLeaderEpoch),
-        _ if client > ours => Err(ResponseError::UnknownLeaderEpoch),
-        _ => Ok(()),
-    }
-}
-
-impl<'a> Session<'a> {
+impl Session<'_> {
     /// `None` where the protocol has no reply.
     async fn answer(&mut self, request: &Request) -> Result<Option<Reply>> {
         let versions =
@@ -188,6 +184,8 @@ impl<'a> Session<'a> {
             ApiKey::ListGroups => self.list_groups(request),
             ApiKey::DescribeGroups => self.describe_groups(request),
             ApiKey::DeleteGroups => self.delete_groups(request),
+            ApiKey::DescribeConfigs => self.describe_configs(request).await,
+            ApiKey::DescribeAcls => configs::describe_acls(request),
             _ => match &self.broker.embedded {
                 Some(embedded) => crate::runtime::blocking(|| self.administer(embedded, request)),
                 None => Err(Error::refused("this listener is read-only")),
@@ -202,16 +200,16 @@ impl<'a> Session<'a> {
 
     /// A topic that this client may read. It is not told whether any other exists.
     async fn topic(&self, named: Named<'_>, freshness: Freshness) -> Result<Topic, ResponseError> {
-        self.topic_if(named, freshness, Access::may_read).await
+        self.topic_for(Right::Read, named, freshness).await
     }
 
-    async fn topic_if(
+    async fn topic_for(
         &self,
+        right: Right,
         named: Named<'_>,
         freshness: Freshness,
-        allowed: fn(&Access<'a>, &str) -> bool,
     ) -> Result<Topic, ResponseError> {
-        let catalog = &self.broker.archived.catalog;
+        let Tiers { catalog, problems, .. } = &self.broker.tiers;
         let found = match (&self.broker.embedded, named) {
             (Some(embedded), Named::Name(name)) => Ok(embedded.topic(name)),
             (Some(embedded), Named::Id(id)) => Ok(embedded.topic_by_id(id)),
@@ -219,29 +217,22 @@ impl<'a> Session<'a> {
             (None, Named::Name(name)) => catalog.topic(name, freshness).await,
             (None, Named::Id(id)) => catalog.topic_by_id(id, freshness).await,
         };
-        match (found.map_err(|error| failure(&error))?, named) {
-            (Some(topic), _) if allowed(&self.access, topic.name.as_str()) => Ok(topic),
-            (None, Named::Id(_)) => Err(ResponseError::UnknownTopicId),
-            (None, Named::Name(name)) if allowed(&self.access, name) => {
+        match (found, named) {
+            (Ok(Some(topic)), _) if self.access.has_on(right, &topic) => Ok(topic),
+            (Ok(None), Named::Id(_)) => Err(ResponseError::UnknownTopicId),
+            (Ok(None), Named::Name(name)) if self.access.has(right, name) => {
                 Err(ResponseError::UnknownTopicOrPartition)
+            }
+            (Err(error), Named::Id(id)) => Err(problems.failure(id, None, &error)),
+            (Err(error), Named::Name(name)) if self.access.has(right, name) => {
+                Err(problems.failure(name, None, &error))
             }
             _ => Err(ResponseError::TopicAuthorizationFailed),
         }
     }
 
     async fn partition(&self, named: Named<'_>, index: i32) -> Result<PartitionId, ResponseError> {
-        let topic = self.topic(named, self.broker.archived.catalog.relaxed()).await?;
+        let topic = self.topic(named, self.broker.tiers.catalog.relaxed()).await?;
         topic.partition(PartitionIndex(index)).ok_or(ResponseError::UnknownTopicOrPartition)
-    }
-
-    /// The partition's history, if the client's leader epoch is the current one or unknown.
-    async fn history(
-        &self,
-        id: &PartitionId,
-        client_epoch: LeaderEpoch,
-        freshness: Freshness,
-    ) -> Result<History, ResponseError> {
-        let history = self.broker.archived.history(id, freshness).await?;
-        check_epoch(client_epoch, history.manifest.leader_epoch).map(|()| history)
     }
 }

@@ -114,7 +114,7 @@ impl Session<'_> {
         };
         let header = local.log.append_batch(
             &batch.map_err(Refusal::from)?,
-            self.broker.archived.catalog.archive.ambient.now(),
+            self.broker.tiers.catalog.archive.ambient.now(),
         )?;
         Ok((local, header))
     }

@@ -1,4 +1,4 @@
-//! Creating, describing, altering and deleting the embedded log's topics.
+//! Creating, altering and deleting the embedded log's topics.
 
 use std::sync::Arc;
 
@@ -10,22 +10,18 @@ use kafka_protocol::messages::delete_records_response::{
     DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
 };
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
-use kafka_protocol::messages::describe_configs_response::{
-    DescribeConfigsResourceResult, DescribeConfigsResult,
-};
 use kafka_protocol::messages::incremental_alter_configs_request::AlterableConfig;
 use kafka_protocol::messages::incremental_alter_configs_response::AlterConfigsResourceResponse;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 
 use super::Session;
+use super::configs::TOPIC_RESOURCE;
 use crate::archive::Topic;
 use crate::embedded::{Configs, Embedded, LocalPartition};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Offset, PartitionIndex};
 use crate::wire::{Reply, Request, text};
-
-const TOPIC_RESOURCE: i8 = 2;
 
 /// An error code, and words for the operator.
 pub struct Denial(pub ResponseError, pub String);
@@ -97,7 +93,6 @@ impl Session<'_> {
             ApiKey::CreatePartitions => self.create_partitions(embedded, request),
             ApiKey::DeleteTopics => self.delete_topics(embedded, request),
             ApiKey::DeleteRecords => self.delete_records(embedded, request),
-            ApiKey::DescribeConfigs => self.describe_configs(embedded, request),
             _ => self.alter_configs(embedded, request),
         }
     }
@@ -219,48 +214,6 @@ impl Session<'_> {
                 .with_name(topic.name)
         });
         request.reply(&DeleteRecordsResponse::default().with_topics(topics.collect()))
-    }
-
-    fn describe_configs(&self, embedded: &Embedded, request: &Request) -> Result<Reply> {
-        // Where a value comes from: the topic, or the defaults.
-        const SOURCES: [i8; 2] = [5, 1];
-        let results =
-            request.body::<DescribeConfigsRequest>()?.resources.into_iter().map(|resource| {
-                let described = || -> Result<Vec<_>, Denial> {
-                    let name = resource.resource_name.as_str();
-                    if resource.resource_type != TOPIC_RESOURCE {
-                        return Ok(Vec::new());
-                    } else if !self.access.may_see(name) {
-                        return Err(ResponseError::TopicAuthorizationFailed.into());
-                    }
-                    let own = embedded.configs(
-                        &embedded.topic(name).ok_or(ResponseError::UnknownTopicOrPartition)?.name,
-                    );
-                    let keys = resource.configuration_keys.as_deref().unwrap_or_default();
-                    let values = embedded
-                        .log_config(&own)?
-                        .values
-                        .into_iter()
-                        .filter(|(key, _)| keys.is_empty() || keys.iter().any(|k| k == *key));
-                    let entries = values.map(|(key, value)| {
-                        let entry = DescribeConfigsResourceResult::default()
-                            .with_name(text(key))
-                            .with_value(Some(text(value)));
-                        entry.with_config_source(SOURCES[usize::from(own.contains_key(key))])
-                    });
-                    Ok(entries.collect())
-                };
-                let configs = described();
-                let (error_code, message) = verdict(&configs);
-                let result = DescribeConfigsResult::default()
-                    .with_error_code(error_code)
-                    .with_error_message(message);
-                result
-                    .with_resource_type(resource.resource_type)
-                    .with_resource_name(resource.resource_name)
-                    .with_configs(configs.unwrap_or_default())
-            });
-        request.reply(&DescribeConfigsResponse::default().with_results(results.collect()))
     }
 
     fn alter_configs(&self, embedded: &Embedded, request: &Request) -> Result<Reply> {

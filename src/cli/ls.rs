@@ -12,7 +12,7 @@ use crate::format::{Offset, PartitionIndex, TopicId};
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Only this topic
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
     topic: Option<String>,
     /// Print a JSON array
     #[arg(long)]
@@ -30,6 +30,8 @@ struct Row {
     segments: u64,
     bytes: u64,
     gaps: Vec<(Offset, Offset)>,
+    /// The parts of `gaps` that readers may pass.
+    accepted_gaps: Vec<(Offset, Offset)>,
     /// Offsets that an unclean election reused.
     divergences: Vec<(Offset, Offset)>,
 }
@@ -47,6 +49,7 @@ async fn row(archive: &Archive, topic: &Topic, id: PartitionId) -> Result<Row> {
         segments,
         bytes,
         gaps: manifest.gaps.iter().map(|gap| (gap.offsets.start, gap.offsets.end)).collect(),
+        accepted_gaps: manifest.accepted_gaps.iter().map(|gap| (gap.start, gap.end)).collect(),
         divergences: manifest
             .divergences
             .iter()
@@ -80,7 +83,12 @@ fn table(rows: &[Row]) -> Result<()> {
             row.next_offset.to_string(),
             row.segments.to_string(),
             Size(row.bytes).to_string(),
-            if gaps.is_empty() { "none".to_owned() } else { gaps.join(", ") },
+            match row.accepted_gaps.len() {
+                _ if gaps.is_empty() => "none".to_owned(),
+                0 => gaps.join(", "),
+                _ if row.accepted_gaps == row.gaps => format!("{} (accepted)", gaps.join(", ")),
+                _ => format!("{} (partly accepted)", gaps.join(", ")),
+            },
         ]
     }));
     let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);

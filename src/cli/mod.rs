@@ -1,5 +1,6 @@
 //! The command line. Exit 0: done. 1: failed, or found a problem. 2: bad usage or config.
 
+mod accept_gap;
 mod check;
 mod demo;
 mod dump;
@@ -28,10 +29,10 @@ use service::{KnownGroups, become_service};
 use tracing_subscriber::EnvFilter;
 
 use crate::archive::store::{Options, Store, StoreUrl};
-use crate::archive::{Archive, Topic};
+use crate::archive::{Archive, Partition, Topic};
 use crate::config::{Config, LogFormat};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::Timestamp;
+use crate::format::{PartitionIndex, Timestamp};
 use crate::runtime::Ambient;
 use crate::shred::Keys;
 use crate::wire::Address;
@@ -96,6 +97,8 @@ enum Command {
     Restore(restore::Arguments),
     /// Move a partition's start forward in the archive
     Trim(trim::Arguments),
+    /// Let readers pass offsets that are lost, and keep what lies before them
+    AcceptGap(accept_gap::Arguments),
     /// Delete all that the archive holds of a topic
     Remove(remove::Arguments),
     /// Destroy one subject's key, and so its records in every shredded topic
@@ -166,6 +169,7 @@ impl Cli {
             Command::Verify(arguments) => arguments.run(&config).await,
             Command::Restore(arguments) => arguments.run(&config).await,
             Command::Trim(arguments) => arguments.run(&config).await,
+            Command::AcceptGap(arguments) => arguments.run(&config).await,
             Command::Dump(arguments) => arguments.run(&config).await,
         }
     }
@@ -225,6 +229,13 @@ async fn choose_topics(config: &Config, name: Option<&str>) -> Result<(Archive, 
         })?],
     };
     Ok((archive, topics))
+}
+
+async fn choose_partition(config: &Config, topic: &str, index: i32) -> Result<Partition> {
+    let (archive, topics) = choose_topics(config, Some(topic)).await?;
+    let id = topics.iter().find_map(|topic| topic.partition(PartitionIndex(index)));
+    id.map(|id| archive.partition(id))
+        .ok_or_else(|| Error::refused(format_args!("{topic} has no partition {index}")))
 }
 
 /// Writes a line of the command's output. A reader that has seen enough ends the process quietly.

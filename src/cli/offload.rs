@@ -16,7 +16,7 @@ pub struct Arguments {
     #[arg(long = "log-dir", value_name = "DIR")]
     log_dirs: Vec<PathBuf>,
     /// Only topics that match this glob; may be repeated
-    #[arg(long = "topic", value_name = "GLOB")]
+    #[arg(long = "topic", value_name = "GLOB", allow_hyphen_values = true)]
     topics: Vec<String>,
     /// Catch up without standing by for other sidecars, then exit
     #[arg(long)]

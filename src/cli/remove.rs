@@ -8,7 +8,7 @@ use crate::maintain::remove;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The topic, or TOPIC.ID for an earlier one of that name
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
     topic: String,
     /// Do it; this cannot be undone
     #[arg(long)]

@@ -1,5 +1,6 @@
 //! `frostline restore`
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR")]
     into: PathBuf,
     /// Only this topic; by default, every current one
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
     topic: Option<String>,
     /// Only this partition; may be repeated
     #[arg(long = "partition", value_name = "N", requires = "topic")]
@@ -97,7 +98,11 @@ impl Arguments {
                 bar.update(|state| (state.set_len(total), state.set_pos(done)).1)
             };
             let restored = restore.run(&history, &self.into, advance).await?;
-            gaps += restored.gaps.len() as u64;
+            let is_accepted = |gap: &&Range<Offset>| {
+                let mut accepted = history.manifest.accepted_gaps.iter();
+                accepted.any(|it| it.start <= gap.start && gap.end <= it.end)
+            };
+            gaps += restored.gaps.iter().filter(|gap| !is_accepted(gap)).count() as u64;
             say(format_args!("{id}: {}", describe(&restored)))?;
         }
         match gaps {

@@ -13,8 +13,9 @@ use crate::archive::store::StoreUrl;
 use crate::config::Config;
 use crate::embedded::Embedded;
 use crate::error::{Error, Result};
+use crate::globs::TopicFilter;
 use crate::log::{OsDisk, lock_dir};
-use crate::offload::{Offloader, Settings, TopicFilter};
+use crate::offload::{Offloader, Settings};
 use crate::runtime::blocking;
 
 #[derive(clap::Args)]
@@ -26,7 +27,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn run(self, mut config: Config) -> Result<()> {
-        self.serve.apply(&mut config);
+        self.serve.apply(&mut config)?;
         let board = become_service(&config).await?;
         Node::start(config, &board).await?.finish().await
     }
@@ -95,7 +96,12 @@ impl Node {
         config.offload.log_dirs = vec![settings.dir.clone()];
         let offload = config.offload()?;
         let offload = Settings {
-            topics: TopicFilter { internal: true, ..offload.topics },
+            // This is the only copy of every topic, and DeleteRecords reaches both of its tiers.
+            topics: TopicFilter {
+                internal: true,
+                rules: vec!["*-repartition".to_owned()].try_into()?,
+                ..offload.topics
+            },
             // There is no other replica to stand by for.
             takeover_after: Default::default(),
             ..offload

@@ -9,7 +9,7 @@ use futures::future::BoxFuture;
 use super::{KnownGroups, become_service, open_keys, open_store};
 use crate::admin::Board;
 use crate::archive::{Archive, ChunkCache};
-use crate::broker::{Archived, Broker};
+use crate::broker::Broker;
 use crate::config::Config;
 use crate::embedded::Embedded;
 use crate::error::{Error, ErrorKind, Result};
@@ -17,6 +17,7 @@ use crate::groups::Groups;
 use crate::relay::Relay;
 use crate::replay::Catalog;
 use crate::runtime::{Ambient, blocking};
+use crate::serve::tiered::Tiers;
 use crate::wire::{Address, Gate, bind};
 
 #[derive(clap::Args)]
@@ -30,19 +31,26 @@ pub struct Arguments {
     /// Brokers of the cluster to stand in front of, separated by commas
     #[arg(long, value_name = "ADDR", value_delimiter = ',')]
     upstream: Vec<Address>,
+    /// With --upstream, fill in only topics that match this glob; may be repeated
+    #[arg(long = "topic", value_name = "GLOB", allow_hyphen_values = true)]
+    topics: Vec<String>,
 }
 
 impl Arguments {
-    pub fn apply(self, config: &mut Config) {
+    pub fn apply(self, config: &mut Config) -> Result<()> {
         config.serve.listen = self.listen.or(config.serve.listen.take());
         config.serve.advertise = self.advertise.or(config.serve.advertise.take());
         if !self.upstream.is_empty() {
             config.serve.upstream = self.upstream;
         }
+        if !self.topics.is_empty() {
+            config.serve.topics = Some(self.topics.try_into()?);
+        }
+        Ok(())
     }
 
     pub async fn run(self, mut config: Config) -> Result<()> {
-        self.apply(&mut config);
+        self.apply(&mut config)?;
         let board = become_service(&config).await?;
         board
             .stop
@@ -71,8 +79,10 @@ pub async fn listen(
         }
         None => ChunkCache::in_memory(config.cache_size()),
     };
-    let archive = Archive::with_cache(store, Ambient::system(), cache);
-    if embedded.is_none() {
+    let mut archive = Archive::with_cache(store, Ambient::system(), cache);
+    if let Some(embedded) = &embedded {
+        archive = archive.remembering_with(&embedded.archive);
+    } else {
         match archive.exists().await {
             Ok(true) => {}
             Ok(false) => tracing::warn!(store = %config.store()?, "there is no archive here yet"),
@@ -85,13 +95,14 @@ pub async fn listen(
     }
     board.show_archive(&archive);
     let catalog = Catalog::new(archive, open_keys(config)?, config.refresh_interval());
-    let archived = Archived::new(catalog, config.reads()?, gate.fetch_memory.clone());
+    let tiers = Tiers::new(catalog, config.reads()?, gate.fetch_memory.clone());
+    board.show_readers(&tiers.problems);
     let listener = bind(address)?;
     let address = listener.local_addr().map_err(Error::unavailable)?;
     let serve = match relay {
         Some(settings) => {
             KnownGroups::new(config)?.show(board, config)?;
-            Relay::new(settings, archived, address).serve(gate, listener).boxed()
+            Relay::new(settings, tiers, address).serve(gate, listener).boxed()
         }
         None => {
             let scratch = config
@@ -114,7 +125,8 @@ pub async fn listen(
                 config.serve.advertise.clone(),
             );
             KnownGroups::new(config)?.in_dir(dir).show(board, config)?;
-            let broker = Broker { archived, embedded, groups, authenticator, advertise };
+            let policies = config.policies()?;
+            let broker = Broker { tiers, policies, embedded, groups, authenticator, advertise };
             let serve = async move {
                 let _kept = scratch;
                 broker.serve(gate, listener).await;

@@ -1,15 +1,15 @@
 //! `frostline trim`
 
-use super::{choose_topics, say};
+use super::{choose_partition, say};
 use crate::archive::Change;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::format::{Offset, PartitionIndex};
+use crate::format::Offset;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The topic
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
     topic: String,
     /// The partition
     #[arg(long, value_name = "N")]
@@ -24,12 +24,9 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
-        let (archive, topics) = choose_topics(config, Some(&self.topic)).await?;
-        let id = topics.iter().find_map(|topic| topic.partition(PartitionIndex(self.partition)));
-        let id = id.ok_or_else(|| {
-            Error::refused(format_args!("{} has no partition {}", self.topic, self.partition))
-        })?;
-        let (partition, before) = (archive.partition(id.clone()), Offset(self.before));
+        let partition = choose_partition(config, &self.topic, self.partition).await?;
+        let id = &partition.id;
+        let before = Offset(self.before);
         if !self.yes {
             let held = partition.manifest().await?.offsets();
             let beyond = if before > held.end { ", and never archive those up to it" } else { "" };
@@ -39,9 +36,8 @@ impl Arguments {
                 held.start, held.end
             )));
         }
-        archive.prepare_for_writing().await?;
-        let mut snapshot = partition.load_or_create(before.max(Offset::ZERO), "").await?;
-        partition.commit(&mut snapshot, &[Change::Trim { before }]).await?;
-        say(format_args!("{id} now starts at offset {}.", snapshot.manifest.start_offset))
+        partition.archive.prepare_for_writing().await?;
+        let manifest = partition.amend(Change::Trim { before }, before.max(Offset::ZERO)).await?;
+        say(format_args!("{id} now starts at offset {}.", manifest.start_offset))
     }
 }

@@ -12,7 +12,7 @@ use crate::maintain::{Finding, Report, verify};
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Only this topic
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
     topic: Option<String>,
     /// Download every byte and check it
     #[arg(long)]
@@ -73,6 +73,7 @@ async fn readable_topics(archive: &Archive, rows: &mut Vec<Row>) -> Result<Vec<T
                 topics.extend(found);
                 continue;
             }
+            Ok(_) if !archive.has_segments(&name).await? => continue,
             Ok(_) => format!(
                 "{} has no topic.json, so none of it can be read",
                 archive.store.url_of(name.as_str())
@@ -102,6 +103,9 @@ fn print(rows: &[Row], deep: bool) -> Result<()> {
                     format!("DAMAGE      {place}, {}: {message}", range(*offsets))
                 }
                 Finding::Gap { offsets } => format!("GAP         {place}, {}", range(*offsets)),
+                Finding::AcceptedGap { offsets } => {
+                    format!("accepted    {place}, a gap at {}", range(*offsets))
+                }
                 Finding::Superseded { offsets, object } => {
                     format!("superseded  {place}, {}: {object}", range(*offsets))
                 }

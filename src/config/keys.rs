@@ -1,15 +1,16 @@
 //! Every key of the file. `config.example.toml` explains each one.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::values::{Cleanup, Limit, Pattern};
+use super::values::{BrokerId, Cleanup, Limit, Pattern};
 use super::{Size, Span};
 use crate::archive::store::StoreUrl;
-use crate::broker::OnGap;
 use crate::globs::Globs;
+use crate::serve::tiered::OnGap;
 use crate::shred::{ShredBy, WithoutSubject};
 use crate::wire::{Address, Secret};
 
@@ -68,8 +69,11 @@ pub struct Serve {
     pub on_gap: OnGap,
     pub upstream: Vec<Address>,
     pub broker_port_base: Option<u16>,
-    pub broker_ids: Vec<u16>,
-    pub gap_wait: Option<Span>,
+    pub broker_ports: BTreeMap<BrokerId, std::num::NonZeroU16>,
+    pub broker_ids: Vec<BrokerId>,
+    pub topics: Option<Globs>,
+    pub exclude_topics: Option<Globs>,
+    pub internal_topics: Option<bool>,
     pub allow_anonymous: bool,
     pub max_connections: Option<NonZeroUsize>,
     pub max_request_size: Option<Size>,
@@ -177,6 +181,5 @@ pub struct Topic {
     pub max_compaction_lag: Option<Limit<Span>>,
     pub shred_by: Option<ShredBy>,
     pub without_subject: Option<WithoutSubject>,
-    #[serde(default)]
-    pub delete_records_trims: bool,
+    pub delete_records_trims: Option<bool>,
 }

@@ -1,16 +1,19 @@
 //! Checks the keys against each other, and hands each room its settings.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Config, Size, Span, keys};
 use crate::archive::UploadSettings;
 use crate::archive::store::{self, Deadlines, StoreUrl};
-use crate::broker::ReadSettings;
 use crate::error::{Error, IoContext, Result};
-use crate::offload::{self, TopicFilter};
-use crate::relay;
+use crate::globs::TopicFilter;
+use crate::offload;
+use crate::relay::{self, NodeId};
+use crate::serve::tiered::ReadSettings;
 use crate::wire::{Address, Authenticator, Limits, Secret, User, tls};
 
 pub(super) fn bytes(value: Option<Size>, default: u64) -> u64 {
@@ -78,11 +81,7 @@ impl Config {
         let default = offload::Settings::new(log_dirs, self.data_dir());
         let settings = offload::Settings {
             pin_dirs: keys.pin_dirs.iter().map(|dir| resolved(dir)).collect(),
-            topics: TopicFilter {
-                include: keys.topics.clone(),
-                exclude: keys.exclude_topics.clone(),
-                internal: keys.internal_topics,
-            },
+            topics: self.offloaded_topics()?,
             policies: self.policies()?,
             shredding: self.shredding()?,
             max_lag: time(keys.max_lag, default.max_lag),
@@ -101,6 +100,27 @@ impl Config {
             ..default
         };
         self.check_offload(&settings).map(|()| settings)
+    }
+
+    fn offloaded_topics(&self) -> Result<TopicFilter> {
+        let rules: Vec<_> = self.topics.iter().map(|topic| topic.pattern.0.clone()).collect();
+        Ok(TopicFilter {
+            include: self.offload.topics.clone(),
+            exclude: self.offload.exclude_topics.clone(),
+            internal: self.offload.internal_topics,
+            rules: rules.try_into()?,
+        })
+    }
+
+    /// Each of the proxy's filters is the sidecar's unless it is set.
+    fn proxied_topics(&self) -> Result<TopicFilter> {
+        let offloaded = self.offloaded_topics()?;
+        Ok(TopicFilter {
+            include: self.serve.topics.clone().or(offloaded.include),
+            exclude: self.serve.exclude_topics.clone().unwrap_or(offloaded.exclude),
+            internal: self.serve.internal_topics.unwrap_or(offloaded.internal),
+            rules: offloaded.rules,
+        })
     }
 
     fn check_offload(&self, settings: &offload::Settings) -> Result<()> {
@@ -198,8 +218,7 @@ impl Config {
                 .map(|()| None);
         }
         require(!keys.allow_anonymous, "choose either serve.allow_anonymous or [[serve.users]]")?;
-        let names: std::collections::BTreeSet<_> =
-            keys.users.iter().map(|user| &user.name).collect();
+        let names: BTreeSet<_> = keys.users.iter().map(|user| &user.name).collect();
         require(names.len() == keys.users.len(), "two of [[serve.users]] have the same name")?;
         Ok(Some(Authenticator::new(keys.users.iter().map(user).collect::<Result<_>>()?)))
     }
@@ -208,6 +227,12 @@ impl Config {
     pub fn relay(&self) -> Result<Option<relay::Settings>> {
         let keys = &self.serve;
         if keys.upstream.is_empty() {
+            require(
+                keys.topics.is_none()
+                    && keys.exclude_topics.is_none()
+                    && keys.internal_topics.is_none(),
+                "the topic filters under [serve] need serve.upstream; without it, limit each user's `read`",
+            )?;
             return require(
                 keys.upstream_tls.is_none(),
                 "[serve.upstream_tls] needs serve.upstream",
@@ -225,18 +250,23 @@ impl Config {
             "the proxy presents no certificate to brokers, because every client would then act as \
              its owner; point serve.upstream at a SASL listener",
         )?;
-
+        let broker_ports: BTreeMap<_, _> =
+            keys.broker_ports.iter().map(|(id, port)| (NodeId(id.0), port.get())).collect();
+        let taken: BTreeSet<u16> =
+            broker_ports.values().copied().chain([self.listen().port]).collect();
+        require(
+            taken.len() > broker_ports.len(),
+            "each of serve.broker_ports needs a port of its own, other than that of serve.listen",
+        )?;
+        let tls = keys.upstream_tls.as_ref().map(|keys| tls::connector(keys.ca_file.as_deref()));
         Ok(Some(relay::Settings {
             upstream: keys.upstream.clone(),
-            tls: keys
-                .upstream_tls
-                .as_ref()
-                .map(|keys| tls::connector(keys.ca_file.as_deref()))
-                .transpose()?,
+            network: Arc::new(relay::Tcp(tls.transpose()?)),
             advertise: keys.advertise.clone(),
             broker_port_base: keys.broker_port_base,
-            broker_ids: keys.broker_ids.iter().map(|&id| id.into()).collect(),
-            gap_wait: time(keys.gap_wait, Duration::from_secs(300)),
+            broker_ports,
+            broker_ids: keys.broker_ids.iter().map(|id| NodeId(id.0)).collect(),
+            topics: self.proxied_topics()?,
             delete_records_trims: self.rules(|topic| Ok(topic.delete_records_trims))?,
         }))
     }

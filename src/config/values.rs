@@ -33,6 +33,21 @@ pub struct Cleanup {
 #[derive(Clone, Debug)]
 pub struct Pattern(pub String, pub Globs);
 
+/// A broker's `node.id`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BrokerId(pub i32);
+
+impl FromStr for BrokerId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let id = text.trim().parse().ok().filter(|&id| id >= 0);
+        id.map(Self).ok_or_else(|| {
+            Error::usage(format_args!("{text:?} is not a broker id from 0 to {}", i32::MAX))
+        })
+    }
+}
+
 /// Far from where adding it to the present would overflow.
 const LONGEST: Duration = Duration::from_secs(1000 * 366 * 86_400);
 
@@ -155,7 +170,7 @@ macro_rules! deserialize_through_text {
     )*};
 }
 
-deserialize_through_text!(Size, Span, Limit<Size>, Limit<Span>, Cleanup, Pattern);
+deserialize_through_text!(Size, Span, Limit<Size>, Limit<Span>, Cleanup, Pattern, BrokerId);
 
 /// Milliseconds since 1970, a date in UTC, or an RFC 3339 time with its offset.
 pub fn parse_time(text: &str) -> Result<Timestamp> {

@@ -67,7 +67,7 @@ pub struct LocalPartition {
 
 pub struct Embedded {
     pub settings: Settings,
-    archive: Archive,
+    pub archive: Archive,
     /// Held through each change to the set of topics.
     registry: Mutex<Registry>,
     partitions: Mutex<BTreeMap<TopicName, Vec<Arc<LocalPartition>>>>,

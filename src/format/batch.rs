@@ -191,6 +191,31 @@ impl Batch {
         })
     }
 
+    /// The part of this batch that lies in `offsets`, which must overlap it.
+    pub fn within(&self, offsets: Range<Offset>) -> Result<Self, Malformed> {
+        let header = self.header;
+        let kept = offsets.start.max(header.base_offset)..offsets.end.min(header.next_offset());
+        if kept == header.offsets() {
+            return Ok(self.clone());
+        }
+        let mut records = self.records()?.collect::<Result<Vec<_>, _>>()?;
+        records.retain(|record| kept.contains(&record.offset));
+        let base_sequence = match header.base_sequence {
+            first @ 0.. => first.wrapping_add((kept.start - header.base_offset) as i32) & i32::MAX,
+            none => none,
+        };
+        let last_offset_delta = (kept.end - kept.start - 1) as i32;
+        BatchHeader { base_offset: kept.start, last_offset_delta, base_sequence, ..header }
+            .fill(&records)
+    }
+
+    /// The same records in a batch that spans the offsets up to `end`, as if the cleaner had removed
+    /// the rest. `None` if one batch cannot span that many.
+    pub fn extended_to(&self, end: Offset) -> Option<Self> {
+        let last_offset_delta = i32::try_from(end - self.header.base_offset - 1).ok()?;
+        Some(BatchHeader { last_offset_delta, ..self.header }.seal(&self.bytes[HEADER_LEN..]))
+    }
+
     /// A copy under another leader epoch. The CRC does not cover the epoch, so it still holds.
     pub fn with_leader_epoch(&self, leader_epoch: LeaderEpoch) -> Self {
         let mut bytes = self.bytes.to_vec();
@@ -232,12 +257,12 @@ pub fn marker_batch(template: BatchHeader, outcome: Outcome) -> Batch {
     header.seal(&record)
 }
 
-/// A batch without records that moves a consumer over `offsets`, or as far as one batch can.
-pub fn empty_batch(offsets: Range<Offset>) -> Batch {
-    let last_offset_delta = (offsets.end - offsets.start - 1).clamp(0, (i32::MAX - 1).into());
-    let header = BatchHeader {
-        last_offset_delta: last_offset_delta as i32,
-        ..BatchHeader::blank(offsets.start)
-    };
-    header.seal(&[])
+/// Moves a consumer from `offsets.start` to their end, or as far as one batch can, where no later
+/// batch exists. A batch without records would do for Java, but kafka-go then starts again from
+/// offset 1, and kafkajs stalls. So this one holds a marker of no producer, just below the
+/// consumer's position, where every client skips it.
+pub fn filler_batch(offsets: Range<Offset>) -> Batch {
+    let marker = marker_batch(BatchHeader::blank(offsets.start + -1), Outcome::Commit);
+    let last_offset_delta = (offsets.end - offsets.start).clamp(0, (i32::MAX - 1).into()) as i32;
+    BatchHeader { last_offset_delta, ..marker.header }.seal(&marker.bytes[HEADER_LEN..])
 }

@@ -13,7 +13,7 @@ mod types;
 mod version;
 
 pub use batch::{
-    Batch, BatchHeader, HEADER_LEN, MAX_BATCH_LEN, batches, empty_batch, marker_batch,
+    Batch, BatchHeader, HEADER_LEN, MAX_BATCH_LEN, batches, filler_batch, marker_batch,
 };
 pub use codec::Codec;
 pub use document::Document;

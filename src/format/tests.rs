@@ -79,10 +79,12 @@ fn old_message_formats_are_named() {
 }
 
 #[test]
-fn an_empty_batch_spans_at_most_what_a_delta_can() {
-    assert_eq!(empty_batch(Offset(5)..Offset(9)).header.offsets(), Offset(5)..Offset(9));
-    let far = empty_batch(Offset(0)..Offset(1 << 40));
-    assert_eq!((far.header.next_offset().0, reparse(far.bytes)), (i32::MAX.into(), Ok(Vec::new())));
+fn a_filler_hides_its_one_record_below_the_reader_and_spans_at_most_what_a_delta_can() {
+    let filler = filler_batch(Offset(5)..Offset(9));
+    assert_eq!(BatchHeader::parse(&filler.bytes).unwrap().offsets(), Offset(4)..Offset(9));
+    assert_eq!(filler.records().unwrap().next().unwrap().unwrap().offset, Offset(4));
+    let far = filler_batch(Offset(1)..Offset(1 << 40));
+    assert_eq!(BatchHeader::parse(&far.bytes).unwrap().next_offset(), Offset(i32::MAX.into()));
 }
 
 #[test]

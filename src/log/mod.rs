@@ -10,6 +10,6 @@ mod writer;
 pub use dir::{Identity, LogDir, PartitionDir, SegmentFile};
 pub use disk::{Disk, FileId, OsDisk, ReadAt, Stat, lock_dir, sync_dir, write_durably};
 pub use engine::{Log, LogConfig, Refusal};
-pub use piece::{Cut, Hints, Piece};
+pub use piece::{Cut, Hints, Piece, WORTH_SENDING};
 pub use reader::{BadBatch, BatchReader, Step};
 pub use writer::{PartitionWriter, Written};

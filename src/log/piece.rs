@@ -16,7 +16,7 @@ use crate::runtime::blocking;
 /// Enough for all the headers between two entries of a sparse index.
 const WINDOW: usize = 4096 + 2 * HEADER_LEN;
 /// Less is copied, which is as fast and holds no file open.
-const WORTH_SENDING: u64 = 32 << 10;
+pub const WORTH_SENDING: u64 = 32 << 10;
 
 #[derive(Clone, Debug)]
 pub enum Piece {

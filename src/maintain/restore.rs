@@ -82,7 +82,7 @@ impl Restore {
             };
         }
         // A broker refuses to start over this name, which is better than serving half a log.
-        let work = into.join(format!("{id}.restoring"));
+        let work = into.join(work_dir_name(id));
         let mut progress = match self.saved(&work, id)? {
             Some(progress) => progress,
             None => self.begin(history, &work).await?,
@@ -203,6 +203,8 @@ impl Restore {
         let Range { start, mut end } = progress.restored.offsets;
         let (mut offset, ahead, mut streams) =
             (progress.copied_to, ReadAhead::new(u64::MAX), Streams::default());
+        // Each batch is held back until it is known whether it is the last.
+        let mut last: Option<Batch> = None;
         while offset < end {
             if offset < history.manifest.start_offset {
                 let error = Error::refused(
@@ -227,19 +229,15 @@ impl Restore {
             }
             ahead.follow(&mut streams, history, offset..fetched.next_offset, fetched.len());
             blocking(|| {
-                for batch in fetched.batches()? {
-                    if batch.header.base_offset >= end || is_filler(&batch) {
-                        continue;
+                for batch in
+                    fetched.batches()?.iter().filter(|batch| batch.header.base_offset < end)
+                {
+                    // A broker would show the deleted records at the front of a first batch.
+                    let kept = batch.within(history.manifest.start_offset..Offset::MAX);
+                    let kept = Some(kept.map_err(Error::damaged)?).filter(|it| it.header.count > 0);
+                    if let Some(previous) = kept.and_then(|kept| last.replace(kept)) {
+                        self.append(previous, writer, progress, work)?;
                     }
-                    if writer.must_roll_before(&batch.header) {
-                        checkpoint(writer, progress, batch.header.base_offset, work)?;
-                    }
-                    progress.restored.bytes += batch.bytes.len() as u64;
-                    writer.append(&if self.keep_epochs {
-                        batch
-                    } else {
-                        batch.with_leader_epoch(LeaderEpoch(0))
-                    })?;
                 }
                 Ok::<(), Error>(())
             })?;
@@ -247,13 +245,41 @@ impl Restore {
             offset = fetched.next_offset;
             advance((offset.min(end) - start) as u64, (end - start) as u64);
         }
-        blocking(|| checkpoint(writer, progress, end, work))
+        blocking(|| {
+            if let Some(last) = last {
+                // Consumers reach the log's end only if a batch spans the offsets up to it.
+                let extended = (last.header.next_offset() < end).then(|| last.extended_to(end));
+                self.append(extended.flatten().unwrap_or(last), writer, progress, work)?;
+            }
+            checkpoint(writer, progress, end, work)
+        })
+    }
+
+    fn append(
+        &self,
+        batch: Batch,
+        writer: &mut PartitionWriter,
+        progress: &mut Progress,
+        work: &Path,
+    ) -> Result<()> {
+        if writer.must_roll_before(&batch.header) {
+            checkpoint(writer, progress, batch.header.base_offset, work)?;
+        }
+        progress.restored.bytes += batch.bytes.len() as u64;
+        writer.append(&if self.keep_epochs {
+            batch
+        } else {
+            batch.with_leader_epoch(LeaderEpoch(0))
+        })
     }
 }
 
-/// The empty batches that move a consumer over a hole. A broker needs none.
-fn is_filler(batch: &Batch) -> bool {
-    batch.header.count == 0 && batch.header.leader_epoch == LeaderEpoch::NONE
+/// `<topic>-<n>.restoring`. A topic's name can be too long for that, and is then cut short.
+fn work_dir_name(id: &PartitionId) -> String {
+    const MAX_FILE_NAME: usize = 255;
+    Some(format!("{id}.restoring"))
+        .filter(|name| name.len() <= MAX_FILE_NAME)
+        .unwrap_or_else(|| format!("{:.200}.{}-{}.restoring", id.topic, id.topic_id, id.index))
 }
 
 /// An open transaction would stop `read_committed` for ever. It commits only if the archive

@@ -25,6 +25,10 @@ pub enum Finding {
     Gap {
         offsets: (Offset, Offset),
     },
+    /// A gap that an operator lets readers pass.
+    AcceptedGap {
+        offsets: (Offset, Offset),
+    },
     /// Set aside after an unclean election, and kept.
     Superseded {
         offsets: (Offset, Offset),
@@ -132,12 +136,12 @@ impl Check<'_> {
 
     async fn manifest(&mut self, manifest: &Manifest) -> Result<()> {
         let mut covered = self.entries(&manifest.entries, false).await?;
-        for gap in &manifest.gaps {
-            self.report
-                .findings
-                .push(Finding::Gap { offsets: (gap.offsets.start, gap.offsets.end) });
-            covered.push(gap.offsets.clone());
-        }
+        let findings = &mut self.report.findings;
+        let unaccepted = manifest.unaccepted_gaps().into_iter();
+        findings.extend(unaccepted.map(|gap| Finding::Gap { offsets: (gap.start, gap.end) }));
+        let accepted = manifest.accepted_gaps.iter();
+        findings.extend(accepted.map(|gap| Finding::AcceptedGap { offsets: (gap.start, gap.end) }));
+        covered.extend(manifest.gaps.iter().map(|gap| gap.offsets.clone()));
         covered.sort_by_key(|range| range.start);
         let mut reached = manifest.start_offset;
         for range in covered.into_iter().chain([manifest.next_offset..Offset::MAX]) {

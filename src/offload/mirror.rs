@@ -21,7 +21,8 @@ pub async fn stage(
     manifest: &Manifest,
 ) -> Result<Change> {
     let live: Vec<_> = view.offers.iter().filter(|offer| offer.live.is_some()).collect();
-    let log_start = live.first().map(|first| first.key.base.max(manifest.trimmed_to));
+    let floor = manifest.trimmed_to.max(view.traceable_from.min(manifest.start_offset));
+    let log_start = live.first().map(|first| first.key.base.max(floor));
     let current =
         view.known.high_watermark >= manifest.next_offset && !manifest.outranks(view.rank());
     let log_start = log_start.filter(|&start| current && start <= manifest.next_offset);

@@ -18,7 +18,7 @@ mod turn;
 mod watch;
 mod worker;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use scanner::check_log_dir;
-pub use settings::{Settings, TopicFilter};
+pub use settings::Settings;
 pub use status::ReplicaStatus;
 
 use crate::archive::{Archive, Uploads};
@@ -73,6 +73,7 @@ struct Context {
     store_ready: CancellationToken,
     progress: Mutex<Progress>,
     replicas: Mutex<Vec<Weak<replica::Replica>>>,
+    repartition_topics: Mutex<BTreeSet<TopicName>>,
     /// A message for each place that is in trouble now.
     troubles: Mutex<BTreeMap<String, String>>,
 }
@@ -118,6 +119,7 @@ impl Offloader {
                 ..Progress::default()
             }),
             replicas: Mutex::default(),
+            repartition_topics: Mutex::default(),
             troubles: Mutex::new(
                 [("start".into(), "uploads have not begun; the log says why".into())].into(),
             ),

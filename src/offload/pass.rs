@@ -194,6 +194,7 @@ impl Pass<'_> {
             }
             (true, None) if batch.header.base_offset >= end => Break(Stop::At(end)),
             (true, None) if next <= end => Continue(Some(batch)),
+            (true, None) if self.ends_at_archived_records() => Continue(Some(batch)),
             _ if next >= end || writer.next_offset() > start => Break(Stop::Unusable(next)),
             _ => {
                 *skipped_to = Some(next);
@@ -208,6 +209,16 @@ impl Pass<'_> {
         position: Position,
         output: &mut Output,
     ) -> Result<Option<Stop>> {
+        // The first batch stays whole at a trim, where nothing can be put before it.
+        let is_trim = self.offsets.start == self.manifest.trimmed_to;
+        let from = if is_trim { Offset::ZERO } else { self.offsets.start };
+        let batch = match batch.within(from..self.offsets.end) {
+            Ok(batch) => batch,
+            Err(cause) => {
+                let offsets = batch.header.offsets();
+                return Ok(Some(Stop::Damaged(BadBatch { position, offsets, cause })));
+            }
+        };
         let (offsets, len) = (batch.header.offsets(), batch.bytes.len() as u64);
         let appended = match output.sealer.as_mut().map(|sealer| sealer.seal(&batch)).transpose()? {
             None => output.writer.append_shared(&batch),
@@ -226,14 +237,21 @@ impl Pass<'_> {
         Ok((offsets.end == self.offsets.end || full).then_some(Stop::At(offsets.end)))
     }
 
+    /// DeleteRecords can put the log start inside a batch, and so the archive's start or the end of
+    /// a gap. Each side then gets its own part of that batch.
+    fn ends_at_archived_records(&self) -> bool {
+        self.manifest.wanted().iter().any(|wanted| wanted.end == self.offsets.end)
+    }
+
     fn accepts(&self, batch: &Batch, writer: &SegmentWriter) -> bool {
         let epoch = batch.header.leader_epoch;
         let offsets = batch.header.base_offset.max(self.offsets.start)..batch.header.next_offset();
-        // A trim can fall inside a batch, but another segment cannot have served half of it.
+        // A segment ends inside a batch only where it was cut, and then it has the same epoch.
         let before = self.offsets.start + -1;
-        let follows_segment =
-            before >= self.manifest.start_offset && self.manifest.gap_at(before).is_none();
-        (batch.header.base_offset > before || !follows_segment)
+        let follows_other_records = before >= self.manifest.start_offset
+            && self.manifest.gap_at(before).is_none()
+            && self.manifest.epochs.epoch_at(before) != Some(epoch);
+        (batch.header.base_offset > before || !follows_other_records)
             && self.view.vouches_for(self.offer, &batch.header)
             && self.manifest.admits(self.view.rank_at(self.offsets.start), epoch, &offsets)
             && writer.epochs().fits(epoch, &offsets)

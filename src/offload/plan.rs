@@ -20,7 +20,7 @@ pub struct View {
     pub compacted: bool,
     /// The broker no longer serves what lies below this.
     pub log_start: Offset,
-    /// Where the epochs that were ever seen begin.
+    /// Where the epochs that were ever seen begin: the log start at the sidecar's first look.
     pub traceable_from: Offset,
     /// False if only pins remain.
     pub live: bool,
@@ -83,11 +83,14 @@ impl View {
         self.known.history.epoch_at(offset).and(self.rank())
     }
 
-    /// Where a new archive starts. What expired before the sidecar's first look is no gap.
+    /// Where a new archive starts. What was deleted before the sidecar's first look is no gap.
     pub fn first_offset(&self) -> Offset {
-        let traceable =
-            |offer: &&Offer| offer.live.is_some() || offer.key.base >= self.traceable_from;
-        self.offers.iter().find(traceable).map_or(Offset::ZERO, |offer| offer.key.base)
+        let traceable = |offer: &&Offer| offer.live.is_some() || offer.end > self.traceable_from;
+        self.offers
+            .iter()
+            .find(traceable)
+            .map_or(Offset::ZERO, |offer| offer.key.base)
+            .max(self.traceable_from)
     }
 
     /// Whether a batch was committed and still belongs to this replica's log.

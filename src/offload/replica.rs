@@ -40,6 +40,8 @@ struct State {
     checkpointed: Option<Offset>,
     /// False while the last look needs repeating.
     complete: bool,
+    /// The topic is not to be archived after all, so nothing is pinned.
+    declined: bool,
     standing: Standing,
     /// The directory before the last look, if any later change must show in its time.
     dir_stat: Option<Stat>,
@@ -77,6 +79,7 @@ impl Replica {
             manifest: Arc::default(),
             checkpointed: None,
             complete: false,
+            declined: false,
             standing: Standing::default(),
             dir_stat: None,
         };
@@ -139,13 +142,24 @@ impl Replica {
     /// Notes what the archive holds, which releases the pins that it covers.
     pub fn learn(&self, manifest: &Arc<Manifest>) -> Result<()> {
         let mut state = self.state();
-        let missing = manifest.gaps.iter().map(|gap| (gap.offsets.end - gap.offsets.start) as u64);
+        let missing =
+            manifest.unaccepted_gaps().into_iter().map(|gap| (gap.end - gap.start) as u64);
         state.standing.gap_offsets = missing.sum();
         state.standing.divergences = manifest.divergences.len() as u64;
         let changed =
             std::mem::replace(&mut state.manifest, manifest.clone()).revision != manifest.revision;
         drop(state);
         if changed { self.look() } else { Ok(()) }
+    }
+
+    /// Releases every pin, for good.
+    pub fn decline(&self) -> Result<()> {
+        self.state().declined = true;
+        self.look()
+    }
+
+    pub fn is_declined(&self) -> bool {
+        self.state().declined
     }
 
     /// Reads the directory, pins what the archive lacks, and publishes a new view.
@@ -217,7 +231,9 @@ impl Replica {
                 let lineage = state.manifest.lineage_with(history)?;
                 Some(state.manifest.epochs.disputes(&lineage).first()?.offsets.start..Offset::MAX)
             });
-        let wanted: Vec<_> = disputed.chain(state.manifest.wanted()).collect();
+        let first_log_start = state.trust.seen_epochs.start().unwrap_or_default();
+        let wanted = disputed.chain(state.manifest.wanted_of(first_log_start));
+        let wanted: Vec<_> = wanted.filter(|_| !state.declined).collect();
         let needed = |offsets: Range<Offset>| {
             let end = match offsets.end {
                 // Nothing more can ever be proved of a replica that is gone.

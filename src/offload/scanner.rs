@@ -17,6 +17,7 @@ use super::{Context, Settings, gauges};
 use crate::archive::PartitionId;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::{PartitionIndex, Timestamp, TopicId, TopicName, names};
+use crate::globs::Choice;
 use crate::log::{Disk, LogDir};
 use crate::runtime::{blocking, lock};
 
@@ -35,6 +36,8 @@ pub struct Scanner {
     /// A name has several replicas while an earlier topic's pins remain.
     replicas: BTreeMap<Name, Vec<Arc<Replica>>>,
     unstarted: Vec<Arc<Replica>>,
+    /// Partitions of repartition topics that turned out to have no archive.
+    declined: BTreeSet<Name>,
     /// Names whose last look failed, with the message already logged.
     failing: BTreeMap<Name, String>,
     rewrites: (u64, Instant),
@@ -70,6 +73,7 @@ impl Scanner {
             writer_name,
             replicas: BTreeMap::new(),
             unstarted: Vec::new(),
+            declined: BTreeSet::new(),
             failing: BTreeMap::new(),
             rewrites: (0, Instant::now()),
             broker_running: false,
@@ -160,8 +164,10 @@ impl Scanner {
 
     fn retire(&mut self, replica: &Arc<Replica>) {
         let name = (replica.id.topic.clone(), replica.id.index);
-        if let Some(replicas) = self.replicas.get_mut(&name).filter(|_| !self.context.settings.once)
-        {
+        let declined = replica.is_declined();
+        self.declined.extend(declined.then(|| name.clone()));
+        let forgets = declined || !self.context.settings.once;
+        if let Some(replicas) = self.replicas.get_mut(&name).filter(|_| forgets) {
             replicas.retain(|other| !Arc::ptr_eq(other, replica));
             if replicas.is_empty() {
                 self.replicas.remove(&name);
@@ -255,8 +261,10 @@ impl Scanner {
 
     /// Returns false if the look needs repeating soon.
     fn look(&mut self, name: &Name) -> Result<bool> {
-        let found =
-            if self.context.settings.topics.chooses(&name.0) { self.identify(name)? } else { None };
+        // A repartition topic is pinned until its worker has asked the store for an archive.
+        let choice = self.context.settings.topics.choice(&name.0);
+        let followed = choice != Choice::Excluded && !self.declined.contains(name);
+        let found = if followed { self.identify(name)? } else { None };
         if let Some((topic_id, created_at)) = found
             && !self
                 .replicas

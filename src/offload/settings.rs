@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use crate::archive::UploadSettings;
 use crate::cleanup::Policy;
-use crate::format::TopicName;
-use crate::globs::{Globs, Rules};
+use crate::globs::{Rules, TopicFilter};
 use crate::shred;
 
 #[derive(Clone, Debug)]
@@ -77,22 +76,4 @@ impl Settings {
 
 fn fingerprint(path: &Path) -> String {
     format!("{:016x}", crc_fast::crc64_nvme(path.as_os_str().as_encoded_bytes()))
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct TopicFilter {
-    /// `None` chooses every topic.
-    pub include: Option<Globs>,
-    pub exclude: Globs,
-    /// Whether topics that start with `__` can be chosen.
-    pub internal: bool,
-}
-
-impl TopicFilter {
-    pub fn chooses(&self, topic: &TopicName) -> bool {
-        let name = topic.as_str();
-        (self.internal || !name.starts_with("__"))
-            && self.include.as_ref().is_none_or(|globs| globs.matches(name))
-            && !self.exclude.matches(name)
-    }
 }

@@ -1,5 +1,6 @@
 //! How each replica stands, from memory alone, so that it can be told while the store is down.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
@@ -8,7 +9,7 @@ use std::time::Duration;
 use super::Offloader;
 use crate::archive::{Manifest, PartitionId};
 use crate::error::Error;
-use crate::format::Offset;
+use crate::format::{Offset, TopicName};
 use crate::runtime::lock;
 
 pub struct ReplicaStatus {
@@ -55,6 +56,11 @@ impl Offloader {
             }
         });
         each.collect()
+    }
+
+    /// The topics that have been on a log dir, and are left out for their names alone.
+    pub fn repartition_topics(&self) -> BTreeSet<TopicName> {
+        lock(&self.0.repartition_topics).clone()
     }
 
     /// Trouble that belongs to no one replica, as of now.

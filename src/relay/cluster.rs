@@ -1,10 +1,12 @@
 //! Where the brokers are, as learned from the replies that pass through.
 
 use std::collections::BTreeMap;
-use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
+use std::{fmt, io};
 
+use async_trait::async_trait;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -26,16 +28,35 @@ impl fmt::Display for NodeId {
     }
 }
 
+/// Opens connections to brokers.
+#[async_trait]
+pub trait Network: Send + Sync {
+    async fn connect(&self, address: &Address) -> io::Result<Box<dyn Stream>>;
+}
+
+pub struct Tcp(pub Option<TlsConnector>);
+
+#[async_trait]
+impl Network for Tcp {
+    async fn connect(&self, address: &Address) -> io::Result<Box<dyn Stream>> {
+        let socket = TcpStream::connect((address.host.as_str(), address.port)).await?;
+        crate::wire::tune(&socket)?;
+        let Some(tls) = &self.0 else { return Ok(Box::new(socket)) };
+        let name = ServerName::try_from(address.host.clone()).map_err(io::Error::other)?;
+        Ok(Box::new(tls.connect(name, socket).await?))
+    }
+}
+
 pub struct Cluster {
     bootstrap: Vec<Address>,
-    tls: Option<TlsConnector>,
+    network: Arc<dyn Network>,
     pub nodes: watch::Sender<BTreeMap<NodeId, Address>>,
     rotation: AtomicUsize,
 }
 
 impl Cluster {
-    pub fn new(bootstrap: Vec<Address>, tls: Option<TlsConnector>) -> Self {
-        Self { bootstrap, tls, nodes: watch::Sender::default(), rotation: AtomicUsize::new(0) }
+    pub fn new(bootstrap: Vec<Address>, network: Arc<dyn Network>) -> Self {
+        Self { bootstrap, network, nodes: watch::Sender::default(), rotation: AtomicUsize::new(0) }
     }
 
     pub fn learn(&self, found: impl IntoIterator<Item = (NodeId, Address)>) {
@@ -70,19 +91,7 @@ impl Cluster {
     }
 
     async fn dial(&self, address: &Address) -> Result<Upstream> {
-        let open = async {
-            let socket = TcpStream::connect((address.host.as_str(), address.port)).await?;
-            crate::wire::tune(&socket)?;
-            let stream: Box<dyn Stream> = match &self.tls {
-                None => Box::new(socket),
-                Some(tls) => {
-                    let name = ServerName::try_from(address.host.clone())
-                        .map_err(std::io::Error::other)?;
-                    Box::new(tls.connect(name, socket).await?)
-                }
-            };
-            Ok::<_, std::io::Error>(stream)
-        };
+        let open = self.network.connect(address);
         let opened = timeout(CONNECT_TIMEOUT, open).await.unwrap_or_else(|late| Err(late.into()));
         opened.map(Upstream::new).map_err(|cause| {
             metrics::counter!("frostline_upstream_errors_total").increment(1);

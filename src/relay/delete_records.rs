@@ -1,8 +1,9 @@
-//! DeleteRecords may mean "erase this" or only "free the disk", so a setting for each topic says
-//! whether it reaches the archive.
+//! DeleteRecords reaches the archive too, as under Kafka's own tiering, unless a topic's rule says
+//! that it only frees the broker's disk.
 
 use std::collections::{BTreeSet, HashMap};
 
+use futures::StreamExt;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 
@@ -12,6 +13,8 @@ use crate::error::Result;
 use crate::format::{Offset, PartitionIndex, TopicName};
 use crate::wire::{Reply, Request};
 
+const PARALLEL_TRIMS: usize = 16;
+
 impl Session {
     pub(super) async fn delete_records(&mut self, request: &Request) -> Result<Reply> {
         let asked: DeleteRecordsRequest = request.body()?;
@@ -20,73 +23,72 @@ impl Session {
                 t.partitions.iter().map(|p| ((t.name.as_str(), p.partition_index), p.offset))
             })
             .collect();
-        let relay = self.relay.clone();
-        let names = asked.topics.iter().filter_map(|topic| topic.name.parse().ok());
-        let trimming: BTreeSet<TopicName> =
-            names.filter(|name| relay.settings.delete_records_trims.of(name)).collect();
+        let relay = &*self.relay;
+        let trimming: BTreeSet<TopicName> = (asked.topics.iter())
+            .filter_map(|topic| topic.name.parse().ok())
+            .filter(|name| relay.settings.topics.chooses(name))
+            .filter(|name| relay.settings.delete_records_trims.of(name).unwrap_or(true))
+            .collect();
 
         // The same id before and after shows which topic the broker accepted this for.
         self.upstream.identify(trimming.clone()).await?;
         let earlier = self.upstream.ids.clone();
         let frame = self.upstream.exchange(&request.frame).await?;
-        let mut response: DeleteRecordsResponse = self.upstream.parse(&frame, request.version)?;
+        let mut response: DeleteRecordsResponse =
+            self.upstream.parse(frame.bytes, request.version)?;
         drop(frame.lease);
         self.upstream.identify(trimming.clone()).await?;
 
+        let mut trims = Vec::new();
         for topic in &mut response.topics {
-            let Ok(name) = topic.name.parse::<TopicName>() else { continue };
+            let Some(name) = topic.name.parse().ok().and_then(|name| trimming.get(&name)) else {
+                continue;
+            };
+            let topic_id = self.upstream.ids.get(name).filter(|&id| earlier.get(name) == Some(id));
             for answer in topic.partitions.iter_mut().filter(|answer| answer.error_code == 0) {
-                if !trimming.contains(&name) {
-                    tracing::warn!(
-                        topic = %name, partition = answer.partition_index,
-                        "DeleteRecords freed the broker's disk, and the archive keeps those records; \
-                         to trim it too, set delete_records_trims = true for this topic",
-                    );
-                    continue;
-                }
                 // Retention may have taken the broker further than the client asked. -1 asks for all.
-                let wanted =
-                    offsets.get(&(name.as_str(), answer.partition_index)).copied().unwrap_or(0);
-                let before = Offset(if wanted == -1 {
-                    answer.low_watermark
-                } else {
-                    wanted.min(answer.low_watermark)
-                });
-                let certain =
-                    self.upstream.ids.get(&name).filter(|&id| earlier.get(&name) == Some(id));
+                let before = match offsets.get(&(name.as_str(), answer.partition_index)) {
+                    Some(-1) => answer.low_watermark,
+                    wanted => wanted.copied().unwrap_or(0).min(answer.low_watermark),
+                };
                 let index = PartitionIndex(answer.partition_index);
                 let id =
-                    certain.map(|&topic_id| PartitionId { topic: name.clone(), topic_id, index });
-                if !relay.trim(id, before).await {
-                    (answer.error_code, answer.low_watermark) =
-                        (ResponseError::KafkaStorageError.code(), -1);
-                }
+                    topic_id.map(|&topic_id| PartitionId { topic: name.clone(), topic_id, index });
+                trims.push(async move {
+                    if !relay.trim(id, Offset(before)).await {
+                        answer.error_code = ResponseError::KafkaStorageError.code();
+                        answer.low_watermark = -1;
+                    }
+                });
             }
         }
+        futures::stream::iter(trims).buffer_unordered(PARALLEL_TRIMS).count().await;
         request.reply(&response)
     }
 }
 
 impl Relay {
+    /// Returns whether the records are known to be gone from the archive.
     async fn trim(&self, id: Option<PartitionId>, before: Offset) -> bool {
         let Some(id) = id else { return false };
-        let archive = &self.archived.catalog.archive;
+        let archive = &self.tiers.catalog.archive;
         let trim = async {
-            archive.prepare_for_writing().await?;
+            self.store_is_writable.get_or_try_init(|| archive.prepare_for_writing()).await?;
             // Created if need be, so that a sidecar that is behind never uploads those records.
-            let partition = archive.partition(id.clone());
-            let mut snapshot = partition.load_or_create(before, "").await?;
-            partition.commit(&mut snapshot, &[Change::Trim { before }]).await
+            archive.partition(id.clone()).amend(Change::Trim { before }, before).await
         };
         let result = trim.await;
-        self.archived.catalog.forget(&id);
+        self.tiers.catalog.forget(&id);
         match &result {
-            Ok(_) => {
-                tracing::info!(partition = %id, before = before.0, "DeleteRecords trimmed the archive")
-            }
-            Err(error) => {
-                tracing::error!(partition = %id, %error, "DeleteRecords could not trim the archive")
-            }
+            Ok(_) => tracing::info!(partition = %id, before = before.0, "DeleteRecords trimmed the archive"),
+            Err(error) => self.tiers.problems.report(
+                format_args!("DeleteRecords on {id}"),
+                None,
+                format_args!(
+                    "the archive still has its records below {before}: {error}; repeat the request, \
+                     or run `frostline trim`"
+                ),
+            ),
         }
         result.is_ok()
     }

@@ -13,7 +13,7 @@ use crate::wire::check_code;
 /// It has no credentials, so this fails on a listener that needs SASL.
 pub async fn committed_offsets(settings: &Settings) -> Result<Table> {
     let (cluster, mut table) =
-        (Cluster::new(settings.upstream.clone(), settings.tls.clone()), Table::new());
+        (Cluster::new(settings.upstream.clone(), settings.network.clone()), Table::new());
     let brokers = cluster.connect(None).await?.0.brokers().await?;
     cluster.learn(brokers.clone());
     for (node, _) in brokers {

@@ -3,36 +3,38 @@
 
 mod cluster;
 mod delete_records;
+mod draft;
 mod fetch;
 mod groups;
+mod hot_tier;
+mod listeners;
+mod live;
 mod offsets;
+mod ports;
 mod rewrite;
-mod seam;
 mod skim;
+mod triage;
 mod upstream;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use kafka_protocol::ResponseError;
-use kafka_protocol::messages::{ApiKey, ProduceRequest, SaslHandshakeResponse};
-use tokio::net::TcpListener;
-use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until};
-use tokio_rustls::TlsConnector;
+use bytes::Bytes;
+use kafka_protocol::messages::{ApiKey, ProduceRequest};
+use tokio::sync::OnceCell;
+use tokio::time::{Instant, sleep_until};
 
-use cluster::{Cluster, NodeId};
+use cluster::Cluster;
+pub use cluster::{Network, NodeId, Tcp};
 pub use groups::committed_offsets;
+use ports::Ports;
 pub use upstream::Upstream;
 
-use crate::broker::{Archived, Reader};
 use crate::error::{Error, Result};
-use crate::globs::Rules;
-use crate::wire::{
-    Address, Client, Gate, Reply, Request, SMALL_FRAME, bind, unsupported_api_versions,
-};
+use crate::globs::{Rules, TopicFilter};
+use crate::serve::tiered::{Reader, Tiers};
+use crate::wire::{Address, Client, Reply, Request, SMALL_FRAME, unsupported_api_versions};
 
 /// Produce requests go on to the broker without waiting for replies, for up to this many
 /// partitions. Those replies fit in the sockets' buffers, so neither side can block the other.
@@ -40,24 +42,37 @@ const MAX_UNANSWERED: usize = 256;
 
 pub struct Settings {
     pub upstream: Vec<Address>,
-    pub tls: Option<TlsConnector>,
+    pub network: Arc<dyn Network>,
     /// By default, the address that each client connected to.
     pub advertise: Option<Address>,
     /// Broker N is served on this port plus N. By default it is the port after the listener's.
     pub broker_port_base: Option<u16>,
+    /// Brokers that are served on other ports.
+    pub broker_ports: BTreeMap<NodeId, u16>,
     /// Brokers whose ports open at once, before any reply has named them.
-    pub broker_ids: Vec<i32>,
-    /// How long an offset may be in neither tier before it counts as a gap.
-    pub gap_wait: Duration,
-    pub delete_records_trims: Rules<bool>,
+    pub broker_ids: Vec<NodeId>,
+    /// The others pass straight through, whatever the store is doing.
+    pub topics: TopicFilter,
+    pub delete_records_trims: Rules<Option<bool>>,
 }
 
 pub struct Relay {
     settings: Settings,
-    archived: Archived,
+    tiers: Tiers,
     cluster: Cluster,
-    seams: seam::Seams,
+    topics: live::KnownTopics,
     listen: SocketAddr,
+    ports: Ports,
+    store_is_writable: OnceCell<()>,
+}
+
+/// After version 0 of the SASL handshake, tokens travel in frames without Kafka's headers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum BareTokens {
+    None,
+    Expected,
+    /// Only the mechanism knows how many there are, so they last until a frame is a request.
+    Possible,
 }
 
 struct Session {
@@ -67,90 +82,31 @@ struct Session {
     local: SocketAddr,
     /// Whether the broker has shown that it accepts this client.
     accepted: bool,
+    bare_tokens: BareTokens,
     /// Whether its last fetch needed the archive.
-    reads_cold: bool,
+    reads_archive: bool,
+    unwatched: live::Unwatched,
     /// Produce requests that the broker has, each with its number of partitions.
     unanswered: VecDeque<(Request, usize)>,
 }
 
 impl Relay {
-    pub fn new(settings: Settings, archived: Archived, listen: SocketAddr) -> Self {
-        let cluster = Cluster::new(settings.upstream.clone(), settings.tls.clone());
-        Self { settings, archived, cluster, seams: seam::Seams::default(), listen }
-    }
-
-    fn port_of(&self, node: NodeId) -> Result<u16> {
-        let base =
-            self.settings.broker_port_base.map_or(i32::from(self.listen.port()) + 1, i32::from);
-        u16::try_from(base.saturating_add(node.0)).map_err(|_| {
-            Error::usage(format_args!(
-                "broker {node} would be past port 65535; lower serve.broker_port_base"
-            ))
-        })
-    }
-
-    /// Returns only if a port that the settings name cannot be opened.
-    pub async fn serve(self, gate: Arc<Gate>, bootstrap: TcpListener) -> Result<()> {
-        let (relay, mut listeners) = (Arc::new(self), JoinSet::new());
-        let mut open = |listener, node| {
-            let relay = relay.clone();
-            let converse = move |client| converse(relay.clone(), client, node);
-            listeners.spawn(gate.clone().accept(listener, converse));
-        };
-        let listen = |node| bind(SocketAddr::new(relay.listen.ip(), relay.port_of(node)?));
-        let mut listening: BTreeSet<NodeId> =
-            relay.settings.broker_ids.iter().map(|&id| NodeId(id)).collect();
-        for &node in &listening {
-            open(listen(node)?, Some(node));
-        }
-        open(bootstrap, None);
-        let follow = async {
-            let mut changes = relay.cluster.nodes.subscribe();
-            loop {
-                let nodes: Vec<NodeId> = changes.borrow_and_update().keys().copied().collect();
-                for node in nodes {
-                    match (!listening.contains(&node)).then(|| listen(node)) {
-                        Some(Ok(listener)) => {
-                            tracing::info!(
-                                broker = node.0,
-                                port = relay.port_of(node).ok(),
-                                "relaying to a broker"
-                            );
-                            listening.insert(node);
-                            open(listener, Some(node));
-                        }
-                        Some(Err(error)) => {
-                            tracing::error!(broker = node.0, %error, "cannot relay to a broker")
-                        }
-                        None => {}
-                    }
-                }
-                let _ = tokio::time::timeout(Duration::from_secs(10), changes.changed()).await;
-            }
-        };
-        tokio::join!(follow, relay.discover()).0
-    }
-
-    /// Finds brokers before a client names them, which another proxy may already have done.
-    /// It has no credentials, so under SASL it fails, and then it seldom tries again.
-    async fn discover(&self) {
-        loop {
-            let pause = match self.cluster.connect(None).await {
-                Err(_) => 1,
-                Ok((mut upstream, _)) => match upstream.brokers().await {
-                    Ok(brokers) => {
-                        self.cluster.learn(brokers);
-                        10
-                    }
-                    Err(_) => 300,
-                },
-            };
-            sleep(Duration::from_secs(pause)).await;
+    pub fn new(settings: Settings, tiers: Tiers, listen: SocketAddr) -> Self {
+        let base = settings.broker_port_base.unwrap_or(listen.port().saturating_add(1));
+        Self {
+            cluster: Cluster::new(settings.upstream.clone(), settings.network.clone()),
+            ports: Ports { base, chosen: settings.broker_ports.clone() },
+            settings,
+            tiers,
+            topics: live::KnownTopics::default(),
+            listen,
+            store_is_writable: OnceCell::new(),
         }
     }
 }
 
-async fn converse(relay: Arc<Relay>, mut client: Client, node: Option<NodeId>) -> Result<()> {
+/// Serves one client until either side closes. `node` is the broker that it came for.
+pub async fn converse(relay: Arc<Relay>, mut client: Client, node: Option<NodeId>) -> Result<()> {
     let gate = client.gate.clone();
     // A silent client costs the broker nothing.
     match tokio::time::timeout_at(client.handshake_deadline, client.connection.has_more()).await {
@@ -167,7 +123,9 @@ async fn converse(relay: Arc<Relay>, mut client: Client, node: Option<NodeId>) -
         reader,
         local: client.local,
         accepted: false,
-        reads_cold: false,
+        bare_tokens: BareTokens::None,
+        reads_archive: false,
+        unwatched: live::Unwatched::default(),
         unanswered: VecDeque::new(),
     };
     loop {
@@ -184,7 +142,9 @@ async fn converse(relay: Arc<Relay>, mut client: Client, node: Option<NodeId>) -
             // With nothing unanswered, the broker has closed. That is how it reports a failed
             // acks=0 produce, and so must we.
             () = session.upstream.stirs() => {
-                if !session.answer_oldest(&mut client).await? {
+                if session.bare_tokens == BareTokens::Possible {
+                    client.send(Reply::of(session.upstream.receive().await?.bytes)).await?;
+                } else if !session.answer_oldest(&mut client).await? {
                     return Ok(());
                 }
                 continue;
@@ -200,6 +160,10 @@ async fn converse(relay: Arc<Relay>, mut client: Client, node: Option<NodeId>) -
             .connection
             .read_body(len, gate.limits.max_request_size, &gate.request_memory)
             .await?;
+        if session.is_bare_token(&frame.bytes) {
+            session.upstream.send(&frame.bytes).await?;
+            continue;
+        }
         let request = Request::parse(frame.bytes)?;
         if !reached && !is_greeting(request.api) {
             // The client has logged in, so the broker will now say where its broker is.
@@ -219,6 +183,17 @@ fn is_greeting(api: ApiKey) -> bool {
 }
 
 impl Session {
+    fn is_bare_token(&mut self, frame: &Bytes) -> bool {
+        let is_request =
+            || Request::parse(frame.clone()).is_ok_and(|it| rewrite::VERSIONS.check(&it).is_ok());
+        self.bare_tokens = match self.bare_tokens {
+            BareTokens::Expected => BareTokens::Possible,
+            BareTokens::Possible if !is_request() => BareTokens::Possible,
+            _ => BareTokens::None,
+        };
+        self.bare_tokens == BareTokens::Possible
+    }
+
     /// Only the broker knows whether a login is needed or complete, so it is asked something.
     async fn require_acceptance(&mut self) -> Result<()> {
         let refused = |_| Error::refused("the broker has not accepted this client's login");
@@ -275,11 +250,6 @@ impl Session {
         rewrite::VERSIONS.check(request)?;
         self.upstream.speak_as(&request.header);
         let reply = match request.api {
-            // Tokens would follow without Kafka's headers.
-            ApiKey::SaslHandshake if request.version == 0 => {
-                let code = ResponseError::UnsupportedVersion.code();
-                request.reply(&SaslHandshakeResponse::default().with_error_code(code))?
-            }
             ApiKey::Fetch => return self.fetch(request, client).await,
             ApiKey::ListOffsets => self.list_offsets(request).await?,
             ApiKey::DeleteRecords => self.delete_records(request).await?,

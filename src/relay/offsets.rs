@@ -1,117 +1,105 @@
-//! ListOffsets over both tiers. The broker answers from its own log without any error, so a
-//! client would otherwise never learn that older records exist.
+//! ListOffsets. The broker answers first, and the archive may then know of an earlier record.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use futures::StreamExt;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::list_offsets_response::ListOffsetsPartitionResponse;
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
-use super::{Relay, Session};
+use super::Session;
 use crate::archive::PartitionId;
-use crate::broker::{EARLIEST, MAX_TIMESTAMP, find, with_found};
 use crate::error::Result;
-use crate::format::{Offset, PartitionIndex, TopicName};
-use crate::replay::{Found, Isolation};
+use crate::format::{LeaderEpoch, Offset, PartitionIndex, Timestamp, TopicName};
+use crate::replay::Found;
+use crate::serve::tiered::{EARLIEST, HotAnswer, MAX_TIMESTAMP, Query, isolation, with_found};
 use crate::wire::{Reply, Request};
 
-/// After this the client is told to ask again. The loads go on, and it holds up its connection.
+/// The request holds up all others on its connection for this long at most.
 const STORE_PATIENCE: Duration = Duration::from_secs(5);
-const PARALLEL_SEARCHES: usize = 8;
+
+fn fail(answer: &mut ListOffsetsPartitionResponse, error: ResponseError) {
+    *answer = ListOffsetsPartitionResponse::default()
+        .with_partition_index(answer.partition_index)
+        .with_error_code(error.code());
+}
+
+fn found_in(answer: &ListOffsetsPartitionResponse) -> Option<Found> {
+    (answer.offset >= 0).then_some(Found {
+        offset: Offset(answer.offset),
+        timestamp: Timestamp(answer.timestamp),
+        leader_epoch: LeaderEpoch(answer.leader_epoch),
+    })
+}
 
 impl Session {
     pub(super) async fn list_offsets(&mut self, request: &Request) -> Result<Reply> {
         let asked: ListOffsetsRequest = request.body()?;
-        let queries: HashMap<(&str, i32), i64> = (asked.topics.iter())
+        let times: HashMap<(&str, i32), i64> = (asked.topics.iter())
             .flat_map(|t| {
                 t.partitions.iter().map(|p| ((t.name.as_str(), p.partition_index), p.timestamp))
             })
-            .filter(|&(_, query)| {
-                asked.replica_id.0 < 0 && matches!(query, EARLIEST | MAX_TIMESTAMP | 0..)
+            .filter(|&(_, time)| {
+                asked.replica_id.0 < 0 && matches!(time, EARLIEST | MAX_TIMESTAMP | 0..)
             })
             .collect();
         let frame = self.upstream.exchange(&request.frame).await?;
-        let mut response: ListOffsetsResponse = self.upstream.parse(&frame, request.version)?;
+        let mut response: ListOffsetsResponse =
+            self.upstream.parse(frame.bytes, request.version)?;
         drop(frame.lease);
 
         let mut open = Vec::new();
         for topic in &mut response.topics {
-            let Ok(name) = topic.name.parse::<TopicName>() else { continue };
+            let name = topic.name.parse::<TopicName>().ok();
+            let Some(name) = name.filter(|name| self.relay.settings.topics.chooses(name)) else {
+                continue;
+            };
             for answer in topic.partitions.iter_mut().filter(|answer| answer.error_code == 0) {
-                let query = queries.get(&(name.as_str(), answer.partition_index));
-                open.extend(query.map(|&query| (name.clone(), query, answer)));
+                let time = times.get(&(name.as_str(), answer.partition_index));
+                open.extend(time.map(|&time| (name.clone(), time, answer)));
             }
         }
-        self.upstream
-            .identify(open.iter().map(|(name, ..)| name.clone()).collect::<BTreeSet<_>>())
-            .await?;
-        let id_of =
-            |ids: &HashMap<_, _>, topic: &TopicName, answer: &ListOffsetsPartitionResponse| {
-                let (topic_id, index) = (*ids.get(topic)?, PartitionIndex(answer.partition_index));
-                Some(PartitionId { topic: topic.clone(), topic_id, index })
-            };
-        let timed = open.iter().filter(|(_, query, _)| *query != EARLIEST);
-        let timed: Vec<_> =
-            timed.filter_map(|(name, _, answer)| id_of(&self.upstream.ids, name, answer)).collect();
-        self.upstream.measure(&timed).await?;
-
-        let (relay, deadline, mut searches) =
-            (&self.relay, Instant::now() + STORE_PATIENCE, Vec::new());
-        for (name, query, answer) in open {
-            let known = id_of(&self.upstream.ids, &name, answer).and_then(|id| match query {
-                EARLIEST => Some((id, Offset(answer.offset))),
-                _ => self.upstream.bounds.get(&id).map(|bounds| (id, bounds.start)),
-            });
-            searches.push(async move {
-                let found = match known {
-                    Some((id, start)) => {
-                        timeout_at(deadline, relay.find_below(&id, query, start)).await
-                    }
-                    None => Ok(Err(ResponseError::NotLeaderOrFollower)),
-                };
-                match found.unwrap_or(Err(ResponseError::KafkaStorageError)) {
-                    Ok(Some(found))
-                        if query != MAX_TIMESTAMP || found.timestamp.0 >= answer.timestamp =>
-                    {
-                        *answer = with_found(answer.clone(), found, request.version);
-                    }
-                    Ok(_) => {}
-                    Err(error) => {
-                        (answer.error_code, answer.offset, answer.timestamp) =
-                            (error.code(), -1, -1)
-                    }
+        let names: BTreeSet<_> = open.iter().map(|(name, ..)| name.clone()).collect();
+        self.upstream.identify(names).await?;
+        let mut identified = Vec::new();
+        for (topic, time, answer) in open {
+            let index = PartitionIndex(answer.partition_index);
+            match self.upstream.ids.get(&topic) {
+                Some(&topic_id) => {
+                    identified.push((PartitionId { topic, topic_id, index }, time, answer))
                 }
-            });
+                None => fail(answer, ResponseError::NotLeaderOrFollower),
+            }
         }
-        futures::stream::iter(searches).buffer_unordered(PARALLEL_SEARCHES).count().await;
-        request.reply(&response)
-    }
-}
 
-impl Relay {
-    /// The archive's answer, if it lies before the broker's log.
-    async fn find_below(
-        &self,
-        id: &PartitionId,
-        query: i64,
-        start: Offset,
-    ) -> Result<Option<Found>, ResponseError> {
-        // With the whole log on the broker, even a store outage changes nothing.
-        if start == Offset::ZERO {
-            return Ok(None);
+        let timed = identified.iter().filter(|(_, time, _)| *time != EARLIEST);
+        let timed: Vec<_> = timed.map(|(id, ..)| id.clone()).collect();
+        let mut starts = self.upstream.list_offsets(&timed, EARLIEST).await?.into_iter();
+        let (mut queries, mut answers) = (Vec::new(), Vec::new());
+        for (id, time, answer) in identified {
+            let start = if time == EARLIEST { None } else { starts.next() };
+            match start.unwrap_or(Ok(Offset(answer.offset))) {
+                Ok(start) => {
+                    let hot =
+                        HotAnswer { found: found_in(answer), start, deleted_to: Offset::ZERO };
+                    queries.push(Query { id, time, hot: Some(hot) });
+                    answers.push(answer);
+                }
+                Err(error) => fail(answer, error),
+            }
         }
-        let history = self.archived.history(id, self.archived.catalog.recent()).await?;
-        if history.manifest.revision == 0 {
-            return Ok(None);
+        let isolation = isolation(asked.isolation_level);
+        let deadline = Instant::now() + STORE_PATIENCE;
+        let results =
+            self.relay.tiers.list_offsets(Some(&mut self.upstream), &queries, isolation, deadline);
+        for (answer, result) in answers.into_iter().zip(results.await?) {
+            match result {
+                Ok(Some(found)) => *answer = with_found(answer.clone(), found, request.version),
+                Ok(None) => {}
+                Err(error) => fail(answer, error),
+            }
         }
-        // The broker's last stable offset is never below its start, so isolation hides nothing here.
-        let found = find(&history, query, Isolation::ReadUncommitted).await?;
-        if found.is_none() && query >= 0 && self.awaits_sidecar(&history, start) {
-            return Err(ResponseError::KafkaStorageError);
-        }
-        Ok(found.filter(|found| found.offset < start))
+        request.reply(&response)
     }
 }

@@ -6,10 +6,11 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::Session;
 use super::upstream::endpoint;
+use super::{BareTokens, Session};
 use crate::error::Result;
-use crate::wire::{Address, Reply, Request, Versions, text};
+use crate::format::TopicId;
+use crate::wire::{Address, Frame, Reply, Request, Versions, text};
 
 /// Only versions whose replies are known to hold no address, or are rewritten here. Left out:
 /// what brokers and controllers say to each other, and share groups, whose fetches hide offsets.
@@ -95,62 +96,68 @@ fn overlap(offer: &mut ApiVersionsResponse) {
 
 impl Session {
     /// Notes a broker's real address, and puts the proxy's in its place.
-    pub(super) fn disguise(
-        &self,
-        node: BrokerId,
-        host: &mut StrBytes,
-        port: &mut i32,
-    ) -> Result<()> {
-        let Some((node, real)) = endpoint(node.0, host, *port) else { return Ok(()) };
+    pub(super) fn disguise(&self, node: BrokerId, host: &mut StrBytes, port: &mut i32) {
+        let Some((node, real)) = endpoint(node.0, host, *port) else { return };
         self.relay.cluster.learn([(node, real)]);
         let own = self.relay.settings.advertise.clone().unwrap_or(Address::from(self.local));
-        (*host, *port) = (text(own.host), self.relay.port_of(node)?.into());
-        Ok(())
+        (*host, *port) = (text(own.host), self.relay.ports.of(node).into());
     }
 
     /// Passes on the broker's next reply, which is decoded only if it can hold an address.
     pub(super) async fn relay_reply(&mut self, request: &Request) -> Result<Reply> {
         self.upstream.speak_as(&request.header);
-        let (frame, version) = (self.upstream.receive().await?, request.version);
+        let Frame { bytes: frame, lease } = self.upstream.receive().await?;
+        let version = request.version;
         let rewritten = match request.api {
             // A refusal is always in version 0.
-            ApiKey::ApiVersions if frame.bytes.get(4..6) == Some(&[0, 0]) => {
-                let mut offer = self.upstream.parse(&frame, version)?;
+            ApiKey::ApiVersions if frame.get(4..6) == Some(&[0, 0]) => {
+                let mut offer = self.upstream.parse(frame.clone(), version)?;
                 overlap(&mut offer);
                 request.reply(&offer)?
             }
             ApiKey::Metadata => {
-                let mut reply: MetadataResponse = self.upstream.parse(&frame, version)?;
+                let mut reply: MetadataResponse = self.upstream.parse(frame.clone(), version)?;
                 self.accepted |= !reply.brokers.is_empty();
+                for topic in reply.topics.iter().filter(|topic| topic.error_code == 0) {
+                    if let Some(name) = topic.name.as_ref().and_then(|name| name.parse().ok()) {
+                        self.relay.learn_topic(name, TopicId(topic.topic_id));
+                    }
+                }
                 for broker in &mut reply.brokers {
-                    self.disguise(broker.node_id, &mut broker.host, &mut broker.port)?;
+                    self.disguise(broker.node_id, &mut broker.host, &mut broker.port);
                 }
                 request.reply(&reply)?
             }
             ApiKey::DescribeCluster => {
-                let mut reply: DescribeClusterResponse = self.upstream.parse(&frame, version)?;
+                let mut reply: DescribeClusterResponse =
+                    self.upstream.parse(frame.clone(), version)?;
                 for broker in &mut reply.brokers {
-                    self.disguise(broker.broker_id, &mut broker.host, &mut broker.port)?;
+                    self.disguise(broker.broker_id, &mut broker.host, &mut broker.port);
                 }
                 request.reply(&reply)?
             }
             ApiKey::FindCoordinator => {
-                let mut reply: FindCoordinatorResponse = self.upstream.parse(&frame, version)?;
-                self.disguise(reply.node_id, &mut reply.host, &mut reply.port)?;
+                let mut reply: FindCoordinatorResponse =
+                    self.upstream.parse(frame.clone(), version)?;
+                self.disguise(reply.node_id, &mut reply.host, &mut reply.port);
                 for broker in &mut reply.coordinators {
-                    self.disguise(broker.node_id, &mut broker.host, &mut broker.port)?;
+                    self.disguise(broker.node_id, &mut broker.host, &mut broker.port);
                 }
                 request.reply(&reply)?
             }
             ApiKey::Produce if version >= 10 => {
-                let mut reply: ProduceResponse = self.upstream.parse(&frame, version)?;
+                let mut reply: ProduceResponse = self.upstream.parse(frame.clone(), version)?;
                 for broker in &mut reply.node_endpoints {
-                    self.disguise(broker.node_id, &mut broker.host, &mut broker.port)?;
+                    self.disguise(broker.node_id, &mut broker.host, &mut broker.port);
                 }
                 request.reply(&reply)?
             }
-            _ => Reply::of(frame.bytes),
+            ApiKey::SaslHandshake if version == 0 && frame.get(4..6) == Some(&[0, 0]) => {
+                self.bare_tokens = BareTokens::Expected;
+                Reply::of(frame)
+            }
+            _ => Reply::of(frame),
         };
-        Ok(Reply { leases: frame.lease.into_iter().collect(), ..rewritten })
+        Ok(rewritten.holding(lease))
     }
 }

@@ -3,6 +3,7 @@
 
 use kafka_protocol::ResponseError;
 
+use super::live::FetchedTopic;
 use crate::error::{Error, Result};
 use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::wire::Connection;
@@ -12,9 +13,6 @@ const WORTH_PASSING: usize = 32 << 10;
 const MAX_GATHERED: usize = 64 << 10;
 /// No client knows this tag, so each skips it.
 const UNKNOWN_TAG: u8 = 127;
-
-/// A response's topic: its name, or from version 13 its id.
-pub type Topic = (String, TopicId);
 
 pub struct Skim<'a> {
     from: &'a mut Connection,
@@ -39,7 +37,7 @@ impl<'a> Skim<'a> {
     pub async fn run(
         mut self,
         correlation_id: i32,
-        archive_start: impl Fn(&Topic, PartitionIndex) -> Option<Offset>,
+        mut archive_start: impl FnMut(FetchedTopic, PartitionIndex) -> Option<Offset>,
     ) -> Result<bool> {
         if i32::from_be_bytes(*self.field().await?) != correlation_id {
             return Err(Error::damaged("the broker answered another request"));
@@ -49,15 +47,18 @@ impl<'a> Skim<'a> {
         self.skip(if self.version >= 7 { 10 } else { 4 }).await?;
         let mut refused = false;
         for _ in 0..self.length::<4>().await? {
-            let mut topic = (String::new(), TopicId(uuid::Uuid::nil()));
+            let mut name = String::new();
+            let mut id = TopicId(uuid::Uuid::nil());
             if self.version >= 13 {
-                topic.1.0 = uuid::Uuid::from_bytes(*self.field().await?);
+                id.0 = uuid::Uuid::from_bytes(*self.field().await?);
             } else {
                 let len = self.length::<2>().await?.min(MAX_GATHERED);
-                topic.0 = String::from_utf8_lossy(self.take(len).await?).into_owned();
+                name = String::from_utf8_lossy(self.take(len).await?).into_owned();
             }
             for _ in 0..self.length::<4>().await? {
-                refused |= self.partition(|index| archive_start(&topic, index)).await?;
+                refused |= self
+                    .partition(|index| archive_start(FetchedTopic { name: &name, id }, index))
+                    .await?;
             }
             self.tags(false).await?;
         }
@@ -72,7 +73,7 @@ impl<'a> Skim<'a> {
 
     async fn partition(
         &mut self,
-        archive_start: impl Fn(PartitionIndex) -> Option<Offset>,
+        archive_start: impl FnOnce(PartitionIndex) -> Option<Offset>,
     ) -> Result<bool> {
         let index = PartitionIndex(i32::from_be_bytes(*self.field().await?));
         let error_code = self.field().await?;
@@ -192,8 +193,8 @@ mod tests {
         drop(broker);
         let [mut from, mut to] =
             [from, to].map(|stream| Connection::new(Box::new(stream), std::time::Duration::MAX));
-        let start = |topic: &Topic, _| {
-            (topic.0 == "orders" || topic.1.0.as_u128() == 9).then_some(Offset(3))
+        let start = |topic: FetchedTopic, _| {
+            (topic.name == "orders" || topic.id.0.as_u128() == 9).then_some(Offset(3))
         };
         let refused = Skim::new(&mut from, &mut to, frame.len(), version).run(7, start).await;
         let mut received = Vec::new();

@@ -4,21 +4,18 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use kafka_protocol::ResponseError;
-use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
-use kafka_protocol::messages::{
-    ListOffsetsRequest, MetadataRequest, MetadataResponse, RequestHeader, ResponseHeader,
-};
+use kafka_protocol::messages::{MetadataRequest, MetadataResponse, RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{self, Decodable, HeaderVersion};
 use tokio::time::{Instant, timeout};
 
 use super::NodeId;
+use super::hot_tier::Bounds;
 use crate::archive::PartitionId;
-use crate::broker::{EARLIEST, LATEST};
 use crate::error::{Error, Result};
-use crate::format::{Offset, TopicId, TopicName};
+use crate::format::{TopicId, TopicName};
 use crate::runtime::Budget;
+use crate::serve::tiered::Cleaner;
 use crate::wire::{
     Address, Connection, Frame, SMALL_FRAME, Stream, Trust, decode, encode_request, text,
 };
@@ -29,25 +26,17 @@ const QUESTION_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPLY_LEN: usize = 256 << 20;
 /// The first with topic ids in both directions, from Kafka 3.1.
 const METADATA_VERSION: i16 = 12;
-const MAX_REMEMBERED: usize = 100_000;
-
-/// A partition's offsets on the broker.
-#[derive(Clone, Copy, Debug)]
-pub struct Bounds {
-    pub start: Offset,
-    pub last_stable: Offset,
-    pub high_watermark: Offset,
-    pub asked_at: Instant,
-}
+pub const MAX_REMEMBERED: usize = 100_000;
 
 pub struct Upstream {
     pub connection: Connection,
-    memory: Budget,
+    pub memory: Budget,
     header: RequestHeader,
     /// What the broker last said on this connection.
     pub ids: HashMap<TopicName, TopicId>,
     pub names: HashMap<TopicId, TopicName>,
     pub bounds: HashMap<PartitionId, Bounds>,
+    pub cleaners: HashMap<TopicId, (Cleaner, Instant)>,
 }
 
 impl Upstream {
@@ -59,6 +48,7 @@ impl Upstream {
             ids: HashMap::new(),
             names: HashMap::new(),
             bounds: HashMap::new(),
+            cleaners: HashMap::new(),
         }
     }
 
@@ -81,13 +71,13 @@ impl Upstream {
     }
 
     pub async fn send(&mut self, frame: &Bytes) -> Result<()> {
-        self.connection.write(&[frame.clone().into()], None).await
+        self.connection.write(vec![frame.clone().into()], None).await
     }
 
     /// For a frame that may hold memory from `budget`, which a stalled broker must not keep.
     pub async fn send_borrowed(&mut self, frame: &Bytes, budget: &Budget) -> Result<()> {
         self.connection
-            .write(&[frame.clone().into()], Some(budget).filter(|_| frame.len() > SMALL_FRAME))
+            .write(vec![frame.clone().into()], Some(budget).filter(|_| frame.len() > SMALL_FRAME))
             .await
     }
 
@@ -117,8 +107,7 @@ impl Upstream {
         self.send(&encode_request(&self.header, request, version)?).await
     }
 
-    pub fn parse<T: Decodable + HeaderVersion>(&self, frame: &Frame, version: i16) -> Result<T> {
-        let mut bytes = frame.bytes.clone();
+    pub fn parse<T: Decodable + HeaderVersion>(&self, mut bytes: Bytes, version: i16) -> Result<T> {
         let header: ResponseHeader = decode(&mut bytes, T::header_version(version), Trust::Broker)?;
         if header.correlation_id != self.header.correlation_id {
             return Err(Error::damaged("the broker answered another request"));
@@ -133,7 +122,8 @@ impl Upstream {
     ) -> Result<T::Response> {
         self.request(request, version).await?;
         let answer = timeout(QUESTION_TIMEOUT, self.receive()).await;
-        self.parse(&answer.map_err(|_| Error::unavailable("the broker does not answer"))??, version)
+        let frame = answer.map_err(|_| Error::unavailable("the broker does not answer"))??;
+        self.parse(frame.into_bytes(), version)
     }
 
     async fn metadata(&mut self, topics: Vec<MetadataRequestTopic>) -> Result<MetadataResponse> {
@@ -179,7 +169,7 @@ impl Upstream {
             return Ok(());
         }
         if self.names.len() > MAX_REMEMBERED {
-            (self.ids, self.names) = Default::default();
+            (self.ids, self.names, self.cleaners) = Default::default();
         }
         for topic in self.metadata(topics).await?.topics {
             let name = topic.name.and_then(|name| name.parse::<TopicName>().ok());
@@ -194,81 +184,6 @@ impl Upstream {
             }
         }
         Ok(())
-    }
-
-    /// Updates `bounds`. Returns the broker's error for each partition that it has none for.
-    pub async fn measure(
-        &mut self,
-        partitions: &[PartitionId],
-    ) -> Result<HashMap<PartitionId, ResponseError>> {
-        let (asked_at, mut errors) = (Instant::now(), HashMap::new());
-        if partitions.is_empty() {
-            return Ok(errors);
-        }
-        if self.bounds.len() > MAX_REMEMBERED {
-            self.bounds.clear();
-        }
-        // In this order, each is at most the next even if the log moves meanwhile.
-        let starts = self.list_offsets(partitions, EARLIEST, 0).await?;
-        let stable = self.list_offsets(partitions, LATEST, 1).await?;
-        let latest = self.list_offsets(partitions, LATEST, 0).await?;
-        for (id, ((start, last_stable), high_watermark)) in
-            partitions.iter().zip(starts.into_iter().zip(stable).zip(latest))
-        {
-            match (start, last_stable, high_watermark) {
-                (Ok(start), Ok(last_stable), Ok(high_watermark)) => {
-                    self.bounds.insert(
-                        id.clone(),
-                        Bounds { start, last_stable, high_watermark, asked_at },
-                    );
-                }
-                (Err(error), ..) | (_, Err(error), _) | (.., Err(error)) => {
-                    self.bounds.remove(id);
-                    errors.insert(id.clone(), error);
-                }
-            }
-        }
-        Ok(errors)
-    }
-
-    async fn list_offsets(
-        &mut self,
-        partitions: &[PartitionId],
-        query: i64,
-        isolation_level: i8,
-    ) -> Result<Vec<Result<Offset, ResponseError>>> {
-        let topics = partitions.chunk_by(|left, right| left.topic == right.topic).map(|run| {
-            let each = run.iter().map(|id| {
-                ListOffsetsPartition::default()
-                    .with_partition_index(id.index.0)
-                    .with_timestamp(query)
-            });
-            ListOffsetsTopic::default()
-                .with_name(text(&run[0].topic).into())
-                .with_partitions(each.collect())
-        });
-        let request = ListOffsetsRequest::default()
-            .with_replica_id((-1).into())
-            .with_isolation_level(isolation_level)
-            .with_topics(topics.collect());
-        let response = self.ask(&request, 5).await?;
-        let answers: HashMap<_, _> = (response.topics.iter())
-            .flat_map(|topic| {
-                topic.partitions.iter().map(|p| ((topic.name.as_str(), p.partition_index), p))
-            })
-            .collect();
-        let offsets =
-            partitions.iter().map(|id| match answers.get(&(id.topic.as_str(), id.index.0)) {
-                Some(answer) if answer.error_code == 0 => Ok(Offset(answer.offset)),
-                Some(answer)
-                    if answer.error_code == ResponseError::TopicAuthorizationFailed.code() =>
-                {
-                    Err(ResponseError::TopicAuthorizationFailed)
-                }
-                // Every client takes this as a reason to find the leader and try again.
-                _ => Err(ResponseError::NotLeaderOrFollower),
-            });
-        Ok(offsets.collect())
     }
 }
 

@@ -3,26 +3,34 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::{FutureExt, StreamExt};
+
 use super::History;
-use crate::archive::{Archive, Entry, Freshness, Loads, Manifest, PartitionId, Topic};
+use crate::archive::{
+    Archive, Entry, Freshness, LoadCount, Loads, Manifest, PARALLEL_TOPIC_READS, PartitionId, Topic,
+};
 use crate::error::Result;
-use crate::format::TopicId;
+use crate::format::{TopicId, TopicName};
 use crate::shred::Keys;
 
 const MANIFEST_CACHE_BYTES: u64 = 256 << 20;
 const TOPIC_CACHE_BYTES: u64 = 16 << 20;
 
-/// How long a reader may go on with a manifest while the store does not answer. It must stay far
-/// below the time for which replaced objects are kept.
-const STALE_LIMIT: Duration = Duration::from_secs(30);
+/// How long a reader goes on with a cached file while its refresh is on the way. Short, because
+/// the records that it lists may have been deleted since.
+const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
+/// From then on a reader's topic is read as seldom as clients refresh their own metadata.
+const LONG_IDLE: Duration = Duration::from_secs(30);
+const IDLE_MANIFEST_INTERVAL: Duration = Duration::from_secs(40);
+const IDLE_TOPIC_INTERVAL: Duration = Duration::from_secs(300);
 
 pub struct Catalog {
     pub archive: Archive,
     keys: Option<Arc<Keys>>,
     refresh_interval: Duration,
-    all: Loads<(), Arc<Vec<Topic>>>,
-    named: Loads<String, Option<Topic>>,
-    names: moka::sync::Cache<TopicId, String>,
+    names: Loads<(), Arc<Vec<TopicName>>>,
+    topics: Loads<TopicName, Vec<Topic>>,
+    names_by_id: moka::sync::Cache<TopicId, TopicName>,
     manifests: Loads<PartitionId, Arc<Manifest>>,
 }
 
@@ -32,18 +40,23 @@ impl Catalog {
             archive,
             keys,
             refresh_interval,
-            all: Loads::new(TOPIC_CACHE_BYTES, |_| 0),
-            named: Loads::new(TOPIC_CACHE_BYTES, |_| size_of::<Topic>()),
-            names: moka::sync::Cache::new(100_000),
+            names: Loads::new(TOPIC_CACHE_BYTES, |_| 0),
+            topics: Loads::new(TOPIC_CACHE_BYTES, |topics| topics.len() * size_of::<Topic>()),
+            names_by_id: moka::sync::Cache::new(100_000),
             manifests: Loads::new(MANIFEST_CACHE_BYTES, |manifest| {
                 size_of::<Manifest>() + manifest.entries.len() * 2 * size_of::<Entry>()
             }),
         }
     }
 
+    fn refreshed_every(&self, interval: Duration) -> Freshness {
+        let refresh_after = interval.max(self.refresh_interval);
+        Freshness { refresh_after, usable_for: refresh_after + REFRESH_PATIENCE }
+    }
+
     /// For reading on: what is cached serves at once, and is refreshed behind the reader.
     pub fn relaxed(&self) -> Freshness {
-        Freshness { refresh_after: self.refresh_interval, usable_for: STALE_LIMIT }
+        self.refreshed_every(Duration::ZERO)
     }
 
     /// For answers that a client takes as final, such as the latest offset.
@@ -51,45 +64,94 @@ impl Catalog {
         Freshness::within(self.refresh_interval)
     }
 
-    pub async fn topics(&self) -> Result<Arc<Vec<Topic>>> {
-        let archive = self.archive.clone();
-        let load = || async move { archive.topics().await.map(Arc::new) };
-        self.all.get((), self.recent(), load).await
+    /// For the manifest of a reader that has waited at the end for `idle`. Each wait is twice as long
+    /// as all before it, up to a limit, because every look costs a request.
+    pub fn idle_manifest(&self, idle: Duration) -> Freshness {
+        self.refreshed_every(IDLE_MANIFEST_INTERVAL.min(idle / 3 * 2))
     }
 
-    pub async fn topic(&self, name: &str, freshness: Freshness) -> Result<Option<Topic>> {
-        let (archive, owned) = (self.archive.clone(), name.to_owned());
-        let load = || async move { archive.topic(&owned).await };
-        let topic = self.named.get(name.to_owned(), freshness, load).await?;
-        if let Some(topic) = topic.as_ref().filter(|topic| !self.names.contains_key(&topic.id)) {
-            self.names.insert(topic.id, topic.name.to_string());
+    pub fn idle_topic(&self, idle: Duration) -> Freshness {
+        if idle < LONG_IDLE {
+            self.idle_manifest(idle)
+        } else {
+            self.refreshed_every(IDLE_TOPIC_INTERVAL)
         }
-        Ok(topic)
+    }
+
+    /// For each name, the topics that have had it or why they cannot be read.
+    pub async fn topics_by_name(&self) -> Result<Vec<(TopicName, Result<Vec<Topic>>)>> {
+        let archive = self.archive.clone();
+        let load = || async move { archive.topic_names().await.map(Arc::new) };
+        let names = self.names.get((), self.recent(), load).await?;
+        let each = futures::stream::iter(names.to_vec()).map(|name| {
+            self.topics_named(name.clone(), self.recent()).map(|topics| (name, topics))
+        });
+        Ok(each.buffered(PARALLEL_TOPIC_READS).collect().await)
+    }
+
+    async fn topics_named(&self, name: TopicName, freshness: Freshness) -> Result<Vec<Topic>> {
+        let load = || {
+            let archive = self.archive.clone();
+            let names_by_id = self.names_by_id.clone();
+            let name = name.clone();
+            async move {
+                let topics = archive.find_topics(&name).await?;
+                topics.iter().for_each(|topic| names_by_id.insert(topic.id, name.clone()));
+                Ok(topics)
+            }
+        };
+        self.topics.get(name.clone(), freshness, load).await
+    }
+
+    pub async fn topic(&self, public_name: &str, freshness: Freshness) -> Result<Option<Topic>> {
+        Topic::by_public_name(public_name, |name| self.topics_named(name, freshness)).await
     }
 
     pub async fn topic_by_id(&self, id: TopicId, freshness: Freshness) -> Result<Option<Topic>> {
-        let name = match self.names.get(&id) {
-            Some(name) => name,
-            None => match self.topics().await?.iter().find(|topic| topic.id == id) {
-                Some(topic) => topic.name.to_string(),
-                None => return Ok(None),
-            },
-        };
-        // The name is usually cached already, and an earlier topic takes two more reads.
-        match self.topic(&name, freshness).await? {
-            Some(current) if current.id == id => Ok(Some(current)),
-            _ => self.topic(&format!("{name}.{id}"), freshness).await,
+        if let Some(name) = self.names_by_id.get(&id) {
+            let topics = self.topics_named(name, freshness).await?;
+            return Ok(topics.into_iter().find(|topic| topic.id == id));
         }
+        // The id may be in a file that cannot be read, so its absence needs them all.
+        let mut absent = Ok(None);
+        for (_, topics) in self.topics_by_name().await? {
+            match topics.map(|topics| topics.into_iter().find(|topic| topic.id == id)) {
+                Ok(None) => {}
+                Ok(found) => return Ok(found),
+                Err(error) => absent = Err(error),
+            }
+        }
+        absent
     }
 
     pub async fn history(&self, id: &PartitionId, freshness: Freshness) -> Result<History> {
+        self.history_since(id, freshness, LoadCount::default()).await
+    }
+
+    /// Names this moment, for `history_since`.
+    pub fn load_count(&self) -> LoadCount {
+        self.manifests.load_count()
+    }
+
+    /// With a manifest that was asked for after the moment `since`.
+    pub async fn history_since(
+        &self,
+        id: &PartitionId,
+        freshness: Freshness,
+        since: LoadCount,
+    ) -> Result<History> {
         let partition = self.archive.partition(id.clone());
         let load = || {
             let partition = partition.clone();
             async move { partition.manifest().await }
         };
-        let manifest = self.manifests.get(id.clone(), freshness, load).await?;
+        let manifest = self.manifests.get_since(id.clone(), freshness, since, load).await?;
         Ok(History::new(partition, manifest).with_keys(self.keys.clone()))
+    }
+
+    /// The manifest as last read, however long ago. It costs no request.
+    pub fn cached_manifest(&self, id: &PartitionId) -> Option<Arc<Manifest>> {
+        self.manifests.peek(id)
     }
 
     /// For a process that knows the manifest to have changed.

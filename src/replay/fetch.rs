@@ -7,7 +7,7 @@ use super::fates::Hidden;
 use super::{History, Isolation};
 use crate::archive::{Cached, Opened};
 use crate::error::{Error, Result};
-use crate::format::{Batch, BatchHeader, Offset, Outcome, ProducerId, batches, empty_batch};
+use crate::format::{Batch, BatchHeader, Offset, Outcome, ProducerId, batches, filler_batch};
 use crate::log::{Cut, Hints, Piece};
 
 #[derive(Clone, Copy, Debug)]
@@ -49,13 +49,13 @@ impl Located {
 
 #[derive(Clone, Debug, Default)]
 pub struct Fetched {
-    /// Whole batches. The first may begin before the offset that was asked for.
+    /// Whole batches, none of them empty. The first may begin before the offset that was asked for.
     pub records: Vec<Piece>,
-    /// Where the next read goes on. Zero if there are no records.
+    /// Where the next read goes on. Zero if this one made no progress.
     pub next_offset: Offset,
     /// Each aborted transaction among them, as its producer and first offset.
     pub aborted: Vec<(ProducerId, Offset)>,
-    /// How many records were replaced by empty batches because their outcome is unknown.
+    /// How many records were left out because their outcome is unknown.
     pub withheld: u64,
 }
 
@@ -64,9 +64,17 @@ fn unreadable_cache(cause: std::io::Error) -> Error {
 }
 
 impl Fetched {
-    /// An empty batch that moves a consumer over `offsets`.
+    /// For `offsets` that hold no record.
     pub fn skipping(offsets: Range<Offset>) -> Self {
-        let batch = empty_batch(offsets);
+        Self { next_offset: offsets.end, ..Self::default() }
+    }
+
+    /// Moves a client over `offsets`, which hold no record, where no later batch can.
+    pub fn filler(offsets: Range<Offset>) -> Self {
+        if offsets.is_empty() {
+            return Self::default();
+        }
+        let batch = filler_batch(offsets);
         Self {
             next_offset: batch.header.next_offset(),
             records: vec![batch.bytes.into()],
@@ -88,6 +96,12 @@ impl Fetched {
         loaded.into_iter().flat_map(batches).collect::<Result<_, _>>().map_err(Error::damaged)
     }
 
+    /// As far as they can be read. A broker's reply may end in the middle of one.
+    pub fn whole_batches(&self) -> Vec<Batch> {
+        let loaded = self.records.iter().map_while(|piece| piece.load().ok());
+        loaded.flat_map(batches).map_while(Result::ok).collect()
+    }
+
     /// The batches that a client hands to its application: no markers, and nothing aborted.
     pub fn visible(&self) -> Result<Vec<Batch>> {
         let (mut listed, mut aborting, mut shown) =
@@ -104,22 +118,23 @@ impl Fetched {
             }
             let hidden = header.has(BatchHeader::CONTROL)
                 || (header.awaits_marker() && aborting.contains(&header.producer_id));
-            shown.extend((!hidden && header.count > 0).then_some(batch));
+            shown.extend((!hidden).then_some(batch));
         }
         Ok(shown)
     }
 
-    /// The same reply with other batches, as many as fit.
+    /// The same reply with other batches, as many as fit. Empty ones are left out, because some
+    /// clients loop or panic on them.
     fn with_batches(self, batches: Vec<Batch>, limit: Limit) -> Self {
-        let (mut records, mut next_offset) = (Vec::new(), Offset::ZERO);
-        for batch in batches {
-            if (records.len() + batch.bytes.len()) as u64 > limit.bytes
-                && !(records.is_empty() && limit.at_least_one)
-            {
+        let mut records = Vec::new();
+        let mut next_offset = self.next_offset;
+        for batch in batches.iter().filter(|batch| batch.header.count > 0) {
+            let fits = (records.len() + batch.bytes.len()) as u64 <= limit.bytes;
+            if !(fits || records.is_empty() && limit.at_least_one) {
+                next_offset = batch.header.base_offset;
                 break;
             }
             records.extend_from_slice(&batch.bytes);
-            next_offset = batch.header.next_offset();
         }
         let records = Vec::from_iter((!records.is_empty()).then(|| Piece::Memory(records.into())));
         Self { records, next_offset, ..self }
@@ -127,24 +142,25 @@ impl Fetched {
 }
 
 impl History {
-    /// `offset` must not be below the start.
+    /// `offsets` must not begin below the start.
     pub async fn locate(
         &self,
-        offset: Offset,
+        offsets: Range<Offset>,
         isolation: Isolation,
         bytes: u64,
     ) -> Result<Located> {
-        let located = self.find_chunks(offset, isolation, bytes).await;
+        let located = self.find_chunks(offsets, isolation, bytes).await;
         self.partition.unless_collected(&self.manifest, located).await
     }
 
     async fn find_chunks(
         &self,
-        offset: Offset,
+        offsets: Range<Offset>,
         isolation: Isolation,
         bytes: u64,
     ) -> Result<Located> {
-        let end = self.end(isolation);
+        let offset = offsets.start;
+        let end = offsets.end.min(self.end(isolation));
         if offset >= end {
             return Ok(Located::End);
         }
@@ -168,7 +184,8 @@ impl History {
         Ok(Located::Chunks(Box::new(Chunks { opened, chunks, offsets, isolation })))
     }
 
-    /// Passes over a gap. A caller that minds gaps must look at `located` first.
+    /// Passes over a gap, and over offsets whose records were compacted, erased or withheld. It
+    /// then returns no records, and the caller reads on from `next_offset`.
     pub async fn read(&self, located: &Located, limit: Limit) -> Result<Fetched> {
         let found = match located {
             Located::End => return Ok(Fetched::default()),
@@ -196,12 +213,18 @@ impl History {
             // A batch can be larger open than sealed, so the limit is applied again.
             let opened = self.unseal(&fetched.batches()?).await?;
             fetched = fetched.with_batches(opened, limit);
+        } else if segment.cleaned {
+            // Kafka's cleaner leaves a producer's last batch behind as a bare header.
+            let batches = fetched.batches()?;
+            if batches.iter().any(|batch| batch.header.count == 0) {
+                fetched = fetched.with_batches(batches, limit);
+            }
         }
         Ok(fetched)
     }
 
     pub async fn fetch(&self, offset: Offset, isolation: Isolation, bytes: u64) -> Result<Fetched> {
-        let located = self.locate(offset, isolation, bytes).await?;
+        let located = self.locate(offset..Offset::MAX, isolation, bytes).await?;
         self.read(&located, Limit { bytes, at_least_one: true }).await
     }
 }
@@ -235,10 +258,8 @@ impl Chunks {
     fn hide(&self, mut fetched: Fetched, hidden: Hidden, limit: Limit) -> Result<Fetched> {
         if !hidden.undecided.is_empty() {
             let mut batches = fetched.batches()?;
-            for batch in batches.iter_mut().filter(|batch| hidden.is_undecided(&batch.header)) {
-                fetched.withheld += batch.header.count as u64;
-                *batch = empty_batch(batch.header.offsets());
-            }
+            let withheld = batches.extract_if(.., |batch| hidden.is_undecided(&batch.header));
+            fetched.withheld = withheld.map(|batch| batch.header.count as u64).sum();
             fetched = fetched.with_batches(batches, Limit { at_least_one: true, ..limit });
         }
         let all = &self.opened.index.transactions.aborted;

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::cluster::Cluster;
 use super::weather::Weather;
 use super::{Tally, tables};
@@ -19,6 +21,8 @@ pub struct Checker {
     weather: Weather,
     /// For each topic, the last manifest checked and the batches that it served.
     last: BTreeMap<TopicId, (Arc<Manifest>, Vec<Batch>)>,
+    /// Every offset that a manifest has listed as lost and accepted.
+    pub accepted: BTreeSet<(TopicId, Offset)>,
     pub tally: Tally,
 }
 
@@ -29,6 +33,7 @@ impl Checker {
             archive: bucket.historian(),
             weather,
             last: BTreeMap::new(),
+            accepted: BTreeSet::new(),
             tally: Tally::new(),
         }
     }
@@ -94,7 +99,7 @@ impl Checker {
         if cluster.was_unclean
             || topic_id != cluster.topic_id()
             || !manifest.gaps.is_empty()
-            || manifest.unreconciled
+            || manifest.may_lack_tombstones()
         {
             return;
         }
@@ -124,6 +129,8 @@ impl Checker {
         for (key, bytes) in manifests {
             let topic_id = key.split('/').nth(1).unwrap().parse().unwrap();
             let manifest: Arc<Manifest> = Arc::new(document::decode(&bytes).unwrap());
+            let accepted = manifest.accepted_gaps.iter().flat_map(|gap| gap.start.0..gap.end.0);
+            self.accepted.extend(accepted.map(|offset| (topic_id, Offset(offset))));
             let history = self.history(topic_id, manifest.clone());
             self.check_listed(&history).await;
             let served = consumer::stored(&history).await;
@@ -131,8 +138,16 @@ impl Checker {
                 self.check_table(&history, &served, cluster).await;
             }
             for batch in served.iter().filter(|_| !self.weather.keys) {
+                let committed = &cluster.committed[&topic_id];
+                // Where the archive starts, or a gap ends, may be the middle of a batch.
+                let is_part_of = |whole: &Bytes| {
+                    let whole = batches(whole.clone()).next().unwrap().unwrap();
+                    let offsets = batch.header.offsets();
+                    whole.header.offsets().contains(&offsets.start)
+                        && whole.within(offsets).unwrap() == *batch
+                };
                 assert!(
-                    cluster.committed[&topic_id].contains(&batch.bytes),
+                    committed.contains(&batch.bytes) || committed.iter().any(is_part_of),
                     "never committed: {:?}",
                     batch.header
                 );
@@ -292,7 +307,8 @@ impl Checker {
                 &format!("offset {}", batch.header.base_offset),
             )?;
         }
-        if self.weather.keys && manifest.gaps.is_empty() && !ahead {
+        let says_so = self.weather.expires_table() && manifest.may_lack_tombstones();
+        if self.weather.keys && manifest.gaps.is_empty() && !ahead && !says_so {
             let found =
                 tables::of_archive(&self.history(leader.id.topic_id, manifest.clone())).await;
             let mut expected = tables::of_log(log, manifest.offsets());

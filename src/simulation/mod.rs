@@ -1,4 +1,4 @@
-//! Runs the real offloader, maintainer and reader against a model of a replicated partition, under
+//! Runs the real offloader, maintainer and proxy against a model of a replicated partition, under
 //! paused time and injected faults. All chance comes from one seed, so a failure replays:
 //!
 //! ```text
@@ -7,6 +7,7 @@
 
 mod checks;
 mod cluster;
+mod consumers;
 mod tables;
 mod weather;
 mod world;
@@ -74,6 +75,12 @@ fn the_promises_hold_under_every_seed() {
             "collected",
             "mirrored",
             "reader overtaken",
+            "archive served",
+            "consumer told to retry",
+            "consumer reset",
+            "accepted gap passed",
+            "table from both tiers",
+            "table from the broker alone",
         ] {
             assert!(total.contains_key(name), "no seed reached {name:?}: {total:?}");
         }

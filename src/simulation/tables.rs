@@ -11,16 +11,17 @@ use crate::testing::consumer;
 
 pub type Table = BTreeMap<Bytes, Bytes>;
 
+/// Whether the batch in this place is outside any transaction, or in one that commits.
+pub fn commits(log: &[Batch], nth: usize) -> bool {
+    let header = log[nth].header;
+    let mut own = log[nth..].iter().filter(|later| later.header.producer_id == header.producer_id);
+    !header.awaits_marker()
+        || own.find_map(|later| later.marker().unwrap()) == Some(Outcome::Commit)
+}
+
 pub fn of_log(log: &[Batch], offsets: Range<Offset>) -> Table {
-    let commits = |nth: usize| {
-        let mut own = log[nth..]
-            .iter()
-            .filter(|later| later.header.producer_id == log[nth].header.producer_id);
-        !log[nth].header.awaits_marker()
-            || own.find_map(|later| later.marker().unwrap()) == Some(Outcome::Commit)
-    };
-    let shown =
-        (0..log.len()).filter(|&nth| !log[nth].header.has(BatchHeader::CONTROL) && commits(nth));
+    let shown = (0..log.len())
+        .filter(|&nth| !log[nth].header.has(BatchHeader::CONTROL) && commits(log, nth));
     let records = shown.flat_map(|nth| log[nth].records().unwrap()).map(Result::unwrap);
     consumer::table(records.filter(|record| offsets.contains(&record.offset)))
 }

@@ -18,6 +18,10 @@ pub struct Weather {
     pub compaction: bool,
     pub recreation: bool,
     pub trims: bool,
+    /// An operator accepts gaps, even those that a replica could still fill.
+    pub acceptance: bool,
+    /// Consumers may read the topic's configs.
+    pub configs_readable: bool,
     /// Records have keys, and the bucket compacts.
     pub keys: bool,
     pub maintenance: Option<Maintenance>,
@@ -53,8 +57,15 @@ impl Weather {
             compaction: random.random_ratio(if keys { 2 } else { 1 }, 5),
             recreation: random.random_ratio(1, 5),
             trims: random.random_ratio(1, 4),
+            acceptance: random.random_ratio(1, 4),
+            configs_readable: random.random_ratio(2, 3),
             faults_per_hundred: [0, 5, 20][random.random_range(0..3)],
         }
+    }
+
+    /// As under `cleanup.policy=compact,delete`.
+    pub fn expires_table(&self) -> bool {
+        self.keys && self.compaction && !self.unclean_elections
     }
 
     pub fn policies(&self) -> Rules<Policy> {

@@ -54,10 +54,9 @@ pub async fn offsets(history: &History, from: i64, isolation: Isolation) -> Vec<
     records(history, from, isolation).await.iter().map(|record| record.offset.0).collect()
 }
 
-/// Every archived batch, markers included, without the fillers that bridge holes.
+/// Every archived batch, markers included.
 pub async fn stored(history: &History) -> Vec<Batch> {
     let replies =
         replies(history, history.manifest.start_offset, Isolation::ReadUncommitted, 8 << 20).await;
-    let all = replies.into_iter().flat_map(|fetched| fetched.batches().unwrap());
-    all.filter(|batch| batch.header.leader_epoch.0 >= 0).collect()
+    replies.into_iter().flat_map(|fetched| fetched.batches().unwrap()).collect()
 }

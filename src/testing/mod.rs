@@ -19,7 +19,9 @@ pub mod minio;
 #[path = "../../tests/support/process.rs"]
 #[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
 pub mod process;
+pub mod proxy;
 pub mod store;
+pub mod upstream;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -121,7 +123,7 @@ impl Shelf {
         let mut writer = SegmentWriter::new(
             &partition,
             &self.uploads,
-            &partition.manifest().await.unwrap(),
+            &partition.load().await.unwrap().map(|it| it.manifest).unwrap_or_default(),
             Offset(offsets.start),
         );
         for batch in batches {

@@ -25,12 +25,25 @@ const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(1);
 /// How much of a file is in memory at a time, where it has to pass through TLS.
 const COPY_LEN: u64 = 256 << 10;
 
+/// Pieces in memory go out in runs of about this length, and each run is freed once it is sent.
+const RUN_LEN: usize = 256 << 10;
+
 pub trait Stream: Any + AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 pub struct Frame {
     pub bytes: Bytes,
     pub lease: Option<Lease>,
+}
+
+impl Frame {
+    /// Its bytes, which keep the lease for as long as any slice of them lives.
+    pub fn into_bytes(self) -> Bytes {
+        match self.lease {
+            Some(lease) => lease.attach(self.bytes),
+            None => self.bytes,
+        }
+    }
 }
 
 pub struct Connection {
@@ -92,21 +105,30 @@ impl Connection {
     }
 
     /// `borrowed` is the budget that the pieces are leased from, if any.
-    pub async fn write(&mut self, pieces: &[Piece], borrowed: Option<&Budget>) -> Result<()> {
+    pub async fn write(&mut self, pieces: Vec<Piece>, borrowed: Option<&Budget>) -> Result<()> {
         let length = u32::try_from(pieces.iter().map(Piece::len).sum::<u64>());
-        let length = length.map_err(Error::refused)?.to_be_bytes();
-        let mut gathered = vec![&length[..]];
+        let mut run = vec![Bytes::copy_from_slice(&length.map_err(Error::refused)?.to_be_bytes())];
+        let mut run_len = 0;
         for piece in pieces {
+            if run_len >= RUN_LEN || matches!(piece, Piece::File(..)) {
+                self.write_run(std::mem::take(&mut run), borrowed).await?;
+                run_len = 0;
+            }
             match piece {
-                Piece::Memory(bytes) => gathered.push(bytes),
-                Piece::File(..) => {
-                    self.write_all(&std::mem::take(&mut gathered), borrowed).await?;
-                    self.send_file(piece, borrowed).await?;
+                Piece::Memory(bytes) => {
+                    run_len += bytes.len();
+                    run.push(bytes);
                 }
+                Piece::File(..) => self.send_file(&piece, borrowed).await?,
             }
         }
-        self.write_all(&gathered, borrowed).await?;
+        self.write_run(run, borrowed).await?;
         paced(self.stream.flush(), self.stall_timeout, borrowed).await
+    }
+
+    async fn write_run(&mut self, run: Vec<Bytes>, borrowed: Option<&Budget>) -> Result<()> {
+        let parts: Vec<&[u8]> = run.iter().map(|bytes| &bytes[..]).collect();
+        self.write_all(&parts, borrowed).await
     }
 
     pub async fn read_exact(&mut self, into: &mut [u8]) -> Result<()> {

@@ -130,8 +130,8 @@ pub struct Client {
 
 impl Client {
     pub async fn send(&mut self, reply: Reply) -> Result<()> {
-        let borrowed = (!reply.leases.is_empty()).then_some(&self.gate.fetch_memory);
-        self.connection.write(&reply.pieces, borrowed).await
+        let borrowed = reply.holds_memory.then_some(&self.gate.fetch_memory);
+        self.connection.write(reply.pieces, borrowed).await
     }
 }
 
@@ -203,8 +203,18 @@ impl Gate {
                 }
             },
         };
+        Ok(Client { handshake_deadline, ..self.client(stream, peer, local) })
+    }
+
+    pub fn client(
+        self: Arc<Self>,
+        stream: Box<dyn Stream>,
+        peer: SocketAddr,
+        local: SocketAddr,
+    ) -> Client {
         let connection = Connection::new(stream, self.limits.stall_timeout);
-        Ok(Client { connection, peer, local, handshake_deadline, gate: self })
+        let handshake_deadline = Instant::now() + self.limits.handshake_timeout;
+        Client { connection, peer, local, handshake_deadline, gate: self }
     }
 }
 

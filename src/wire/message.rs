@@ -108,9 +108,15 @@ impl Request {
         let token = Bytes::copy_from_slice(&rand::random::<[u8; 16]>());
         let partitions = response.responses.iter_mut().flat_map(|topic| &mut topic.partitions);
         for (partition, runs) in partitions.zip(&records) {
+            // Clients this old do not know the error, and would not retry it.
+            if self.version <= 5 && partition.error_code == ResponseError::KafkaStorageError.code()
+            {
+                partition.error_code = ResponseError::NotLeaderOrFollower.code();
+            }
             partition.records = Some(if runs.is_empty() { Bytes::new() } else { token.clone() });
         }
         let (mut rest, compact) = (self.encode(&response, self.version)?, self.version >= 12);
+        let holds_memory = records.iter().flatten().any(|run| matches!(run, Piece::Memory(_)));
         let mut pieces = Vec::new();
         for runs in records.into_iter().filter(|runs| !runs.is_empty()) {
             let at = rest.windows(token.len()).position(|window| window == token);
@@ -121,7 +127,7 @@ impl Request {
             rest = rest.slice(at + token.len()..);
         }
         pieces.push(rest.into());
-        Ok(Reply { pieces, leases: Vec::new() })
+        Ok(Reply { pieces, holds_memory })
     }
 }
 
@@ -171,14 +177,24 @@ pub fn unsupported_api_versions(request: &Request, versions: &Versions) -> Resul
     Ok(Some(Reply::of(request.encode(&response, 0)?)))
 }
 
-/// A frame without its length, and the memory that it holds until it is sent.
+/// A frame without its length.
 pub struct Reply {
     pub pieces: Vec<Piece>,
-    pub leases: Vec<Lease>,
+    /// Whether any piece is leased from the memory for replies.
+    pub holds_memory: bool,
 }
 
 impl Reply {
     pub fn of(frame: Bytes) -> Self {
-        Self { pieces: vec![frame.into()], leases: Vec::new() }
+        Self { pieces: vec![frame.into()], holds_memory: false }
+    }
+
+    /// Keeps `lease` until the reply is sent.
+    pub fn holding(mut self, lease: Option<Lease>) -> Self {
+        if let Some((lease, Piece::Memory(last))) = lease.zip(self.pieces.last_mut()) {
+            *last = lease.attach(last.clone());
+            self.holds_memory = true;
+        }
+        self
     }
 }

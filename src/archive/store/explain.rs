@@ -59,7 +59,13 @@ pub fn explain(cause: Cause, advice: &Advice) -> Error {
         }
         _ => {
             return match cause {
-                Cause::NotFound { .. } => Error::new(ErrorKind::Missing, "it does not exist"),
+                Cause::NotFound { .. } if NO_SUCH_OBJECT.contains(&code) => {
+                    Error::new(ErrorKind::Missing, "it does not exist")
+                }
+                Cause::NotFound { .. } => Error::unavailable(format_args!(
+                    "something answered 404 ({code}), but not as the store does for a missing \
+                     object; check the endpoint, and any gateway in front of it"
+                )),
                 Cause::AlreadyExists { .. } | Cause::Precondition { .. } => {
                     Error::new(ErrorKind::Conflict, "another writer changed it first")
                 }
@@ -77,6 +83,9 @@ pub fn explain(cause: Cause, advice: &Advice) -> Error {
     };
     Error::refused(refusal)
 }
+
+/// A gateway with no route answers 404 too, so only these codes show that an object is absent.
+const NO_SUCH_OBJECT: &[&str] = &["NoSuchKey", "NoSuchVersion", "NoSuchUpload", "BlobNotFound"];
 
 const BAD_CREDENTIALS: &[&str] =
     &["InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "AuthenticationFailed"];

@@ -1,5 +1,6 @@
 //! Tries what a sidecar needs of the broker's machine.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,7 +11,8 @@ use super::{Report, Verdict};
 use crate::cli::count;
 use crate::config::{Size, Span};
 use crate::error::{Error, IoContext, Result};
-use crate::format::{Offset, Timestamp, names};
+use crate::format::{Offset, Timestamp, TopicName, names};
+use crate::globs::{Choice, repartition_note};
 use crate::log::{Disk, LogDir, OsDisk};
 use crate::offload::{Settings, check_log_dir};
 
@@ -19,6 +21,7 @@ const WATCH_LIMIT: &str = "/proc/sys/fs/inotify/max_user_watches";
 #[derive(Default)]
 struct Survey {
     partitions: u64,
+    repartition_topics: BTreeSet<TopicName>,
     /// A segment to try a link on.
     sample: Option<PathBuf>,
     /// Among partitions that retention has reached, the one whose oldest segment closed last.
@@ -47,6 +50,9 @@ pub fn check(settings: &Settings, local_retention: Option<Span>, report: &mut Re
         );
         if survey.partitions > 0 && log_dir.watermarks().is_ok_and(|found| found.file.is_none()) {
             report.note("log dir", Verdict::Warn, "it has no replication-offset-checkpoint, so nothing counts as committed; for a copy, use --assume-committed");
+        }
+        if let Some(note) = repartition_note(&survey.repartition_topics) {
+            report.note("topics", Verdict::Warn, note);
         }
         let own_file = Some(path.join(names::META_PROPERTIES)).filter(|file| file.exists());
         match survey.sample.or(own_file) {
@@ -90,9 +96,15 @@ pub fn check(settings: &Settings, local_retention: Option<Span>, report: &mut Re
 fn survey(settings: &Settings, log_dir: &LogDir) -> Result<Survey> {
     check_log_dir(settings, &OsDisk, log_dir)?;
     let (mut survey, now) = (Survey::default(), Timestamp::from(SystemTime::now()));
-    for partition in
-        log_dir.partitions()?.into_iter().filter(|(topic, _)| settings.topics.chooses(topic))
-    {
+    for partition in log_dir.partitions()? {
+        match settings.topics.choice(&partition.0) {
+            Choice::Chosen => {}
+            Choice::Excluded => continue,
+            Choice::Repartition => {
+                survey.repartition_topics.insert(partition.0);
+                continue;
+            }
+        }
         survey.partitions += 1;
         let files = log_dir.partition(&partition.0, partition.1).segments()?.unwrap_or_default();
         let Some(first) = files.first() else { continue };

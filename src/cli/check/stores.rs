@@ -37,7 +37,16 @@ pub async fn check(config: &Config, report: &mut Report) -> Result<()> {
     if report.judge(
         "conditional writes",
         if_denied,
-        archive.probe().await.map(|()| "the store takes writes, and honours their conditions"),
+        archive
+            .probe()
+            .await
+            .map(|()| "the store takes writes, and honours their conditions")
+            .map_err(|error| match config.serve.upstream.is_empty() {
+                true => error,
+                false => {
+                    error.remedy("DeleteRecords through the proxy needs this, to trim the archive")
+                }
+            }),
     ) {
         report.judge(
             "multipart uploads",

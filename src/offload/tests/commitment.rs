@@ -1,6 +1,7 @@
 //! What may be uploaded, and when.
 
 use super::*;
+use crate::globs::TopicFilter;
 
 #[tokio::test(start_paused = true)]
 async fn row_06_missing_metadata_and_bad_indexes_do_not_matter() {
@@ -252,7 +253,8 @@ fn internal_topics_are_left_out_unless_asked_for() {
         chosen(TopicFilter {
             include: Some(globs("audit.*")),
             exclude: globs("*.tmp"),
-            internal: false
+            internal: false,
+            ..TopicFilter::default()
         }),
         [false, true, false, false]
     );

@@ -21,6 +21,7 @@ use super::{Context, MAX_BACKOFF, STOP_GRACE, lineage};
 use crate::archive::{Change, Manifest, Partition, Shredding, Sighting, Snapshot};
 use crate::error::{ErrorKind, Result};
 use crate::format::{Offset, Position};
+use crate::globs::Choice;
 use crate::runtime::{blocking, lock};
 
 const ATTEMPTS_WITH_ONCE: u32 = 3;
@@ -32,6 +33,7 @@ enum Rest {
     UntilChanged,
     /// Until then, however the replica changes.
     StandingBy(Duration),
+    ForGood,
 }
 
 pub struct Worker {
@@ -101,6 +103,7 @@ impl Worker {
             drop(starting);
             *lock(&self.replica.failure) = round.as_ref().err().cloned();
             let rest = match round {
+                Ok(Rest::ForGood) => return,
                 Ok(rest) => rest,
                 Err(error) => {
                     failures += 1;
@@ -117,7 +120,7 @@ impl Worker {
             };
             failures = 0;
             match rest {
-                Rest::None => tokio::task::yield_now().await,
+                Rest::None | Rest::ForGood => tokio::task::yield_now().await,
                 Rest::StandingBy(pause) => sleep(pause).await,
                 _ if view != self.replica.view() => {}
                 _ if view.settled && (once || (!view.live && view.offers.is_empty())) => return,
@@ -128,6 +131,9 @@ impl Worker {
     }
 
     async fn round(&mut self) -> Result<Rest> {
+        if self.snapshot.is_none() && self.is_unarchived_repartition_topic().await? {
+            return blocking(|| self.replica.decline()).map(|()| Rest::ForGood);
+        }
         let mut manifest = self.manifest().await?;
         let view = self.replica.view();
         let follows = |manifest: &Manifest| manifest.lineage_with(&view.known.history).is_some();
@@ -182,6 +188,17 @@ impl Worker {
         }
         self.stage(&manifest, leads).await?;
         self.commit().await.map(|_| Rest::None)
+    }
+
+    /// Its name is only a guess at what a topic is, so an archive that exists goes on.
+    async fn is_unarchived_repartition_topic(&self) -> Result<bool> {
+        let topic = &self.replica.id.topic;
+        if self.context.settings.topics.choice(topic) != Choice::Repartition {
+            return Ok(false);
+        }
+        let archived = !self.context.archive.find_topics(topic).await?.is_empty();
+        lock(&self.context.repartition_topics).insert(topic.clone());
+        Ok(!archived)
     }
 
     fn poll_interval(&self) -> Duration {
@@ -266,7 +283,7 @@ impl Worker {
         if settings.once && view.settled {
             self.target.get_or_insert(view.known.high_watermark);
         }
-        let mut wanted = manifest.wanted();
+        let mut wanted = manifest.wanted_of(view.traceable_from);
         for change in &self.pending {
             let taken = match change {
                 Change::Add { staged, .. } => &staged.segment.offsets,

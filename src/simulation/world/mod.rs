@@ -9,26 +9,31 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Tally;
 use super::checks::Checker;
 use super::cluster::{Cluster, PRODUCERS};
+use super::consumers::Consumers;
 use super::weather::Weather;
 use crate::archive::Change;
 use crate::format::{Offset, Outcome};
 use crate::testing::ambient;
 use crate::testing::batches::marker;
 use crate::testing::disk::MemoryDisk;
+use crate::testing::proxy::Proxy;
 use crate::testing::store::Bucket;
+use crate::testing::upstream::{HotLog, ModelBroker};
 
 const STEPS: usize = 60;
 
-/// What the store is doing to every sidecar.
+/// What the store is doing to every process.
 #[derive(Default)]
 struct Climate {
     outage: AtomicBool,
+    /// The proxy is told that manifests do not exist.
+    vanished: AtomicBool,
     healed: AtomicBool,
     no_crashes: AtomicBool,
 }
@@ -45,6 +50,7 @@ pub struct World {
     /// What the maintainers and the reader have met.
     events: Arc<Mutex<Tally>>,
     checker: Checker,
+    consumers: Consumers,
 }
 
 impl World {
@@ -52,6 +58,9 @@ impl World {
         let mut random = StdRng::seed_from_u64(seed);
         let weather = Weather::draw(&mut random);
         let bucket = Bucket::default();
+        let broker = ModelBroker::new();
+        let proxy = Arc::new(Mutex::new(Proxy::new(&broker, bucket.archive())));
+        let journal = Arc::default();
         Self {
             random,
             began: Instant::now(),
@@ -59,6 +68,7 @@ impl World {
             climate: Arc::default(),
             cluster: Cluster::new(),
             checker: Checker::new(&bucket, weather),
+            consumers: Consumers { broker, proxy, bucket: bucket.clone(), weather, journal },
             bucket,
             sidecars: vec![None, None, None],
             maintainers: Default::default(),
@@ -69,11 +79,16 @@ impl World {
     pub async fn run(mut self) -> (Tally, u64) {
         (0..3).for_each(|broker| self.start_sidecar(broker));
         let reader = self.start_reader();
+        self.restart_proxy();
+        let random = StdRng::seed_from_u64(self.random.random());
+        let consumer = tokio::spawn(self.consumers.clone().follow(random));
         for _ in 0..STEPS {
             self.step().await;
             self.checker.check_new_manifests(&self.cluster).await;
         }
         self.heal().await;
+        self.let_consumer_finish(consumer).await;
+        self.checker.tally.append(&mut self.consumers.journal().tally);
         assert!(!reader.is_finished(), "the reader met damage");
         self.checker.tally.append(&mut self.events.lock().unwrap());
         let calls = self
@@ -84,7 +99,22 @@ impl World {
         (self.checker.tally, crc_fast::crc64_nvme(calls.collect::<String>().as_bytes()))
     }
 
+    /// Lets the proxy see the leader as it is now.
+    fn publish(&self) {
+        let leader = &self.cluster.replicas[self.cluster.leader];
+        let policy = if self.weather.compaction { "compact,delete" } else { "delete" };
+        *self.consumers.broker.log() = HotLog {
+            id: leader.id.clone(),
+            start: leader.start(),
+            high_watermark: leader.high_watermark,
+            batches: leader.segments.iter().flat_map(|(_, batches)| batches).cloned().collect(),
+            written: self.cluster.logs[self.cluster.leader].clone(),
+            policy: self.weather.configs_readable.then_some(policy),
+        };
+    }
+
     async fn pass(&mut self, millis: u64) {
+        self.publish();
         sleep(Duration::from_millis(millis)).await;
         let now = ambient(self.began, 0).now();
         self.cluster.replicas.iter().for_each(|replica| replica.disk.files().clock = now);
@@ -139,14 +169,18 @@ impl World {
                 self.cluster.recreate_topic();
                 *self.checker.tally.entry("recreated").or_default() += 1;
             }
-            29 if weather.trims => self.trim(),
+            29 if weather.trims => {
+                let end = cluster.replicas[cluster.leader].high_watermark;
+                let before = Offset(random.random_range(0..=end.0));
+                self.amend(Change::Trim { before });
+            }
             30..32 => {
                 if let Some(task) = self.sidecars[broker].take() {
                     task.abort();
                 }
             }
             // Where the broker's log is to put the table right, it has to keep its start.
-            32..36 if !(weather.keys && (weather.compaction || weather.unclean_elections)) => {
+            32..36 if !(weather.keys && weather.unclean_elections) => {
                 self.let_sidecar_see(broker).await;
                 self.cluster.replicas[broker].delete_before(Offset::MAX);
                 if self.random.random() {
@@ -157,25 +191,68 @@ impl World {
         }
         let pause = self.random.random_range(1..900);
         self.pass(pause).await;
+        self.trouble_consumers().await;
         if self.random.random_ratio(1, 3) {
             self.start_sidecar(broker);
             self.start_maintainer(broker % 2);
         }
     }
 
-    fn trim(&mut self) {
+    async fn trouble_consumers(&mut self) {
+        match self.random.random_range(0..20) {
+            0 => self.restart_proxy(),
+            1..4 => self.climate.vanished.store(self.random.random_ratio(1, 3), Relaxed),
+            4 if self.weather.acceptance => self.accept_gaps(),
+            5 if self.weather.expires_table() => self.check_table(3).await,
+            _ => {}
+        }
+    }
+
+    async fn check_table(&mut self, seconds: u64) {
+        let max_bytes = [1, 1 << 20][self.random.random_range(0..2)];
+        let check = self.consumers.check_table(&self.cluster, max_bytes);
+        // Waiting is always allowed.
+        let _ = timeout(Duration::from_secs(seconds), check).await;
+    }
+
+    fn accept_gaps(&mut self) {
+        let before = self.cluster.replicas[self.cluster.leader].start();
+        self.amend(Change::AcceptGaps { before });
+    }
+
+    /// An operator's command, which runs beside everything else and may fail.
+    fn amend(&mut self, change: Change) {
         let partition = self
             .archive(CancellationToken::new())
             .partition(self.cluster.replicas[self.cluster.leader].id.clone());
-        let before = Offset(
-            self.random
-                .random_range(0..=self.cluster.replicas[self.cluster.leader].high_watermark.0),
-        );
         tokio::spawn(async move {
             if let Ok(Some(mut snapshot)) = partition.load().await {
-                let _ = partition.commit(&mut snapshot, &[Change::Trim { before }]).await;
+                let _ = partition.commit(&mut snapshot, &[change]).await;
             }
         });
+    }
+
+    /// Once what is lost has been accepted, nothing may hold a consumer up.
+    async fn let_consumer_finish(&mut self, consumer: JoinHandle<()>) {
+        if self.weather.expires_table() {
+            self.check_table(30).await;
+        }
+        let end = Some((self.cluster.topic_id(), self.cluster.end()));
+        for waited in 0.. {
+            assert!(!consumer.is_finished(), "the consumer was misled");
+            let position = self.consumers.journal().position;
+            if position >= end {
+                break;
+            }
+            assert!(waited < 900, "the consumer is stuck at {position:?} ({:?})", self.weather);
+            if waited % 10 == 0 {
+                let before = self.cluster.end();
+                self.amend(Change::AcceptGaps { before });
+            }
+            self.pass(1000).await;
+        }
+        self.checker.check_new_manifests(&self.cluster).await;
+        self.consumers.check(&self.cluster, &self.checker.accepted);
     }
 
     async fn heal(&mut self) {

@@ -1,4 +1,4 @@
-//! Starts the real sidecars, maintainers and reader, each on a store that fails in its own way.
+//! Starts the real sidecars, maintainers, proxy and reader, each on a store that fails in its own way.
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,24 +18,38 @@ use crate::maintain::{self, Action, Maintainer};
 use crate::offload::{Offloader, Settings};
 use crate::replay::{History, Isolation};
 use crate::simulation::weather::Maintenance;
+use crate::testing::proxy::Proxy;
 use crate::testing::store::{Call, Fault};
 use crate::testing::{ambient, orders};
 
 impl World {
     pub(super) fn archive(&mut self, crash: CancellationToken) -> Archive {
+        self.archive_with(Some(crash))
+    }
+
+    /// The proxy has no `crash`. It is replaced instead, and it may find manifests gone.
+    fn archive_with(&mut self, crash: Option<CancellationToken>) -> Archive {
+        let is_proxy = crash.is_none();
+        let crash = crash.unwrap_or_default();
         let (climate, weather) = (self.climate.clone(), self.weather);
         let random = Mutex::new(StdRng::seed_from_u64(self.random.random()));
-        let faults = move |_: &Call| {
+        let faults = move |call: &Call| {
             let mut random = random.lock().unwrap();
             let pause = Duration::from_millis(random.random_range(1..4000));
             match random.random_range(0..10) {
                 _ if crash.is_cancelled() => Fault::Silence,
                 _ if climate.healed.load(Relaxed) => Fault::None,
                 _ if climate.outage.load(Relaxed) => Fault::Fail(ErrorKind::Unavailable),
+                _ if is_proxy
+                    && climate.vanished.load(Relaxed)
+                    && call.key.ends_with("manifest.json") =>
+                {
+                    Fault::Fail(ErrorKind::Missing)
+                }
                 _ if !random.random_ratio(weather.faults_per_hundred, 100) => {
                     Fault::Delay(pause / 200)
                 }
-                0 if !climate.no_crashes.load(Relaxed) => {
+                0 if !is_proxy && !climate.no_crashes.load(Relaxed) => {
                     crash.cancel();
                     if random.random() { Fault::Late(pause) } else { Fault::Silence }
                 }
@@ -48,6 +62,12 @@ impl World {
         };
         Archive::new(self.bucket.store(faults), ambient(self.began, self.random.random()), 1 << 20)
             .with_page_len(2)
+    }
+
+    /// Connections to the old one go on, as in a rolling restart.
+    pub(super) fn restart_proxy(&mut self) {
+        let archive = self.archive_with(None);
+        *self.consumers.proxy.lock().unwrap() = Proxy::new(&self.consumers.broker, archive);
     }
 
     pub(super) fn start_sidecar(&mut self, broker: usize) {

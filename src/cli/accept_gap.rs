@@ -1,0 +1,66 @@
+//! `frostline accept-gap`
+
+use std::ops::Range;
+
+use super::{choose_partition, say};
+use crate::archive::Change;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::format::Offset;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The topic
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
+    topic: String,
+    /// The partition
+    #[arg(long, value_name = "N")]
+    partition: i32,
+    /// Readers may pass what is missing below this offset
+    #[arg(long, value_name = "OFFSET", value_parser = clap::value_parser!(i64).range(0..i64::MAX))]
+    before: i64,
+    /// Do it; readers that have passed do not come back if the gap is filled later
+    #[arg(long)]
+    yes: bool,
+}
+
+fn list(gaps: &[Range<Offset>]) -> String {
+    let each: Vec<_> =
+        gaps.iter().map(|gap| format!("{} to {}", gap.start, gap.end + -1)).collect();
+    each.join(", ")
+}
+
+impl Arguments {
+    pub async fn run(self, config: &Config) -> Result<()> {
+        let partition = choose_partition(config, &self.topic, self.partition).await?;
+        let id = &partition.id;
+        let before = Offset(self.before);
+        let manifest = partition.find_manifest().await?.ok_or_else(|| {
+            Error::refused(format_args!("no sidecar has reached {id}, so it has no gap to accept"))
+        })?;
+        let missing = manifest.missing_before(before);
+        if missing.is_empty() {
+            return say(format_args!(
+                "{id} has no gap below {before} that is not accepted already."
+            ));
+        }
+        if !self.yes {
+            let beyond = match before > manifest.next_offset {
+                true => format!(
+                    "; the archive ends before {}, so make sure that the brokers start at {before} or \
+                     later, and that no sidecar has pinned the rest",
+                    manifest.next_offset
+                ),
+                false => String::new(),
+            };
+            return Err(Error::usage(format_args!(
+                "this would let readers of {id} pass the missing offsets {}{beyond}; add --yes to \
+                 go ahead",
+                list(&missing)
+            )));
+        }
+        partition.archive.prepare_for_writing().await?;
+        partition.amend(Change::AcceptGaps { before }, before).await?;
+        say(format_args!("Readers of {id} now pass the missing offsets {}.", list(&missing)))
+    }
+}

@@ -1,0 +1,3 @@
+//! What the proxy and Frostline's own listeners share.
+
+pub mod tiered;

@@ -1,0 +1,88 @@
+//! How far a reader may go in the archive, and what it meets there. No I/O.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::OnGap;
+use crate::archive::{Gap, Manifest};
+use crate::format::{Offset, Timestamp};
+use crate::replay::Isolation;
+
+/// A gap that has just shrunk is probably still being filled.
+const FILL_PAUSE: Duration = Duration::from_secs(10);
+
+/// What ends a stretch of the archive.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// The end of the log, or for `read_committed` a transaction that is still open.
+    End,
+    /// The hot tier carries on.
+    HotTier,
+    /// These offsets are listed as a gap, or a transaction's marker may lie among them.
+    Gap(Range<Offset>),
+    /// The archive ends before the hot tier starts. A sidecar's pins may hold what lies between.
+    NeitherTier(Range<Offset>),
+}
+
+/// One partition's archive, as readers may use it at one moment.
+pub struct Boundary<'a> {
+    pub manifest: &'a Manifest,
+    /// Where the hot tier takes over, if there is one.
+    pub hot_from: Option<Offset>,
+    pub on_gap: OnGap,
+    pub now: Timestamp,
+}
+
+impl Boundary<'_> {
+    /// The parts of a gap that readers must not pass.
+    fn impassable(&self, gap: &Gap) -> Vec<Range<Offset>> {
+        if gap.filled_at.is_some_and(|at| self.now.since(at) < FILL_PAUSE)
+            && self.on_gap == OnGap::Skip
+        {
+            vec![gap.offsets.clone()]
+        } else if self.on_gap == OnGap::Skip {
+            Vec::new()
+        } else {
+            self.manifest.unaccepted_in(gap)
+        }
+    }
+
+    /// Where a reader at `offset` must stop, and why. That may lie below `offset`.
+    pub fn stop(&self, offset: Offset, isolation: Isolation) -> (Offset, Stop) {
+        let manifest = self.manifest;
+        let committed = isolation == Isolation::ReadCommitted;
+        let end = if committed { manifest.last_stable_offset() } else { manifest.next_offset };
+        // Where several lie at one offset, the first listed counts.
+        let mut stops = Vec::from_iter(self.hot_from.map(|from| (from, Stop::HotTier)));
+        for gap in manifest.gaps.iter().filter(|gap| gap.offsets.end > offset) {
+            let Some(missing) = self.impassable(gap).into_iter().find(|part| part.end > offset)
+            else {
+                continue;
+            };
+            // Passing a transaction whose outcome the gap may yet supply would skip it for good.
+            let undecided =
+                gap.undecided.earliest().filter(|_| committed && offset < gap.offsets.start);
+            stops.push((undecided.unwrap_or(missing.start), Stop::Gap(missing)));
+        }
+        let at_end = match self.hot_from {
+            Some(from) if manifest.next_offset < from => {
+                Stop::NeitherTier(manifest.next_offset..from)
+            }
+            _ => Stop::End,
+        };
+        stops
+            .into_iter()
+            .chain([(end, at_end)])
+            .min_by_key(|&(at, _)| at)
+            .unwrap_or((end, Stop::End))
+    }
+
+    /// Missing offsets that a search by time passed on its way to `found`, or through the whole
+    /// archive if that is `None`. Timestamps need not rise, so any of them could be the answer.
+    pub fn missing_before(&self, found: Option<Offset>) -> Option<Stop> {
+        match self.stop(self.manifest.start_offset, Isolation::ReadUncommitted) {
+            (_, Stop::End | Stop::HotTier) => None,
+            (at, missing) => found.is_none_or(|found| at <= found).then_some(missing),
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! What the tier boundary needs of the tier that holds the newest records.
+
+use async_trait::async_trait;
+use kafka_protocol::ResponseError;
+
+use crate::archive::PartitionId;
+use crate::error::Result;
+use crate::format::Offset;
+use crate::replay::{Fetched, Isolation};
+
+/// A partition's offsets in the hot tier.
+#[derive(Clone, Copy, Debug)]
+pub struct HotOffsets {
+    /// Records below this are deleted from both tiers, even if the manifest does not say so yet.
+    /// Only the embedded log knows such an offset.
+    pub deleted_to: Offset,
+    pub start: Offset,
+    pub last_stable: Offset,
+    pub high_watermark: Offset,
+}
+
+impl HotOffsets {
+    pub fn end(&self, isolation: Isolation) -> Offset {
+        if isolation == Isolation::ReadCommitted { self.last_stable } else { self.high_watermark }
+    }
+}
+
+pub struct HotBatches {
+    /// Its last batch may be cut short, as in a broker's reply.
+    pub fetched: Fetched,
+    pub high_watermark: Offset,
+}
+
+/// Whether the hot tier may remove a tombstone whose older values are only in the archive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cleaner {
+    KeepsTombstones,
+    RemovesTombstones,
+    /// The client may not read the topic's configs.
+    Unknown,
+}
+
+/// An `Err` from these ends the client's connection.
+#[async_trait]
+pub trait HotTier: Send {
+    /// About `max_bytes` from `offset` on, and at least one batch if there is any. It does not wait.
+    async fn read(
+        &mut self,
+        id: &PartitionId,
+        offset: Offset,
+        isolation: Isolation,
+        max_bytes: u64,
+    ) -> Result<Result<HotBatches, ResponseError>>;
+
+    async fn cleaner(&mut self, id: &PartitionId) -> Result<Cleaner>;
+}

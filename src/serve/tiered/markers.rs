@@ -1,0 +1,80 @@
+//! A transaction can begin in the archive and end in the hot tier.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{HotOffsets, HotTier, Tiers};
+use crate::archive::PartitionId;
+use crate::error::Result;
+use crate::format::{Offset, Outcome, ProducerId};
+use crate::replay::{History, Isolation};
+
+pub(super) const SEARCH_STEP_BYTES: u64 = 1 << 20;
+
+/// By partition, and by the archive's end where each began.
+pub(super) struct Searches(moka::sync::Cache<(PartitionId, Offset), Search>);
+
+impl Default for Searches {
+    fn default() -> Self {
+        Self(moka::sync::Cache::new(10_000))
+    }
+}
+
+/// The markers of the archive's open transactions that were found in the hot tier.
+#[derive(Clone)]
+struct Search {
+    searched_to: Offset,
+    outcomes: BTreeMap<ProducerId, Outcome>,
+}
+
+impl Tiers {
+    /// Closes those of the archive's open transactions whose markers the hot tier has shown. It
+    /// searches one step further if any that began by `offset` is still open.
+    pub(super) async fn close_transactions(
+        &self,
+        history: &mut History,
+        offset: Offset,
+        hot: &mut dyn HotTier,
+        hot_offsets: HotOffsets,
+    ) -> Result<()> {
+        let end = history.manifest.next_offset;
+        let key = (history.partition.id.clone(), end);
+        let fresh = || Search { searched_to: end, outcomes: BTreeMap::new() };
+        let mut search = self.markers.0.get(&key).unwrap_or_else(fresh);
+        let mut open = history.manifest.open_transactions.0.iter();
+        let blocked = open
+            .any(|(producer, &first)| first <= offset && !search.outcomes.contains_key(producer));
+        if blocked && search.searched_to < hot_offsets.high_watermark {
+            search.step(history, hot).await?;
+            self.markers.0.insert(key, search.clone());
+        }
+        let outcome = |producer| search.outcomes.get(&producer).copied();
+        let open = &mut Arc::make_mut(&mut history.manifest).open_transactions;
+        open.take(|producer| outcome(producer) == Some(Outcome::Commit));
+        history.aborted_later = open.take(|producer| outcome(producer).is_some());
+        Ok(())
+    }
+}
+
+impl Search {
+    /// A broker's own list of aborts would be quicker, but a replica that joined after a
+    /// transaction began does not list it.
+    async fn step(&mut self, history: &History, hot: &mut dyn HotTier) -> Result<()> {
+        let id = &history.partition.id;
+        let read = hot.read(id, self.searched_to, Isolation::ReadUncommitted, SEARCH_STEP_BYTES);
+        let Ok(found) = read.await? else { return Ok(()) };
+        for batch in found.fetched.whole_batches() {
+            // The cleaner may have removed a marker from a hole. The sidecar decides such cases.
+            let contiguous = batch.header.base_offset <= self.searched_to;
+            let Some(marker) = batch.marker().ok().filter(|_| contiguous) else { break };
+            let producer = batch.header.producer_id;
+            if let Some(outcome) =
+                marker.filter(|_| history.manifest.open_transactions.0.contains_key(&producer))
+            {
+                self.outcomes.entry(producer).or_insert(outcome);
+            }
+            self.searched_to = batch.header.next_offset();
+        }
+        Ok(())
+    }
+}

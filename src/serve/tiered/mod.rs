@@ -1,0 +1,93 @@
+//! The tier boundary: where the archive meets the hot tier, which is an upstream broker or the
+//! embedded log. Every listener reads the archive through here, with or without a hot tier.
+//!
+//! One rule holds throughout. A reader moves past an offset only if it is known to hold no record,
+//! or an operator has accepted its loss. What is unknown gives an error that clients retry.
+
+mod boundary;
+mod fetch;
+mod hot;
+mod markers;
+mod offsets;
+mod problems;
+mod read;
+mod reader;
+mod reply;
+mod tombstones;
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+pub use fetch::{Answer, Round, Wanted};
+pub use hot::{Cleaner, HotBatches, HotOffsets, HotTier};
+pub use offsets::{EARLIEST, HotAnswer, LATEST, MAX_TIMESTAMP, Query, with_found};
+pub use problems::{Problems, error_code};
+pub use reader::Reader;
+pub use reply::{MAX_FETCH_BYTES, Outcome, RETRY_PAUSE, fill, isolation, wait_of};
+pub use tombstones::shows_cleaning;
+
+use crate::replay::{Catalog, ReadAhead};
+use crate::runtime::{Budget, Throttle};
+
+/// What a reader gets at a gap that nobody has accepted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnGap {
+    /// An error that it retries, until the gap is filled or accepted.
+    #[default]
+    Wait,
+    Skip,
+    /// An error that ends it.
+    Error,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ReadSettings {
+    pub on_gap: OnGap,
+    /// Bytes a second for each user, or for each client id at each address.
+    pub quota: Option<u64>,
+    pub read_ahead: u64,
+}
+
+pub struct Tiers {
+    pub catalog: Catalog,
+    pub problems: Arc<Problems>,
+    /// For replies.
+    pub memory: Budget,
+    /// The part of `memory` that may wait for the store. The rest is kept for live fetches.
+    archive_memory: Budget,
+    settings: ReadSettings,
+    ahead: ReadAhead,
+    quotas: moka::sync::Cache<String, Arc<Throttle>>,
+    markers: markers::Searches,
+    cleaning: tombstones::Checks,
+}
+
+impl Tiers {
+    pub fn new(catalog: Catalog, settings: ReadSettings, memory: Budget) -> Self {
+        Self {
+            catalog,
+            problems: Arc::default(),
+            archive_memory: memory.part(memory.bytes() / 4 * 3),
+            memory,
+            ahead: ReadAhead::new(settings.read_ahead),
+            settings,
+            quotas: moka::sync::Cache::new(100_000),
+            markers: markers::Searches::default(),
+            cleaning: tombstones::Checks::default(),
+        }
+    }
+
+    /// Chooses the quota that the connection's next reads count against.
+    pub fn identify(&self, reader: &mut Reader, user: Option<&str>, client_id: &str) {
+        reader.quota = self.settings.quota.map(|rate| {
+            let key =
+                user.map_or_else(|| format!("{} {client_id:.256}", reader.address), str::to_owned);
+            self.quotas.get_with(key, || Arc::new(Throttle::new(rate)))
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,162 @@
+//! ListOffsets over both tiers. A hot tier answers from its own log without any error, so a client
+//! would otherwise never learn that older records exist.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::list_offsets_response::ListOffsetsPartitionResponse;
+use tokio::time::{Instant, timeout_at};
+
+use super::tombstones::{Tombstones, Visitor};
+use super::{HotTier, Outcome, Tiers};
+use crate::archive::PartitionId;
+use crate::error::Result;
+use crate::format::{LeaderEpoch, Offset, Timestamp};
+use crate::replay::{Found, History, Isolation};
+
+pub const LATEST: i64 = -1;
+pub const EARLIEST: i64 = -2;
+pub const MAX_TIMESTAMP: i64 = -3;
+
+const PARALLEL_LOADS: usize = 64;
+/// A search holds a chunk in memory, so only this many run at once for one request.
+const PARALLEL_SEARCHES: usize = 8;
+
+const RETRY: ResponseError = Outcome::RETRY_ERROR;
+
+type Answer = Result<Option<Found>, ResponseError>;
+
+#[derive(Clone)]
+pub struct Query {
+    pub id: PartitionId,
+    /// A time, or one of the negative values above.
+    pub time: i64,
+    /// `None` on a bucket-only listener.
+    pub hot: Option<HotAnswer>,
+}
+
+/// What the hot tier says by itself. `start` is read after the search, so that the archive is
+/// searched for whatever was deleted meanwhile.
+#[derive(Clone, Copy)]
+pub struct HotAnswer {
+    pub found: Option<Found>,
+    pub start: Offset,
+    /// As in `HotOffsets`.
+    pub deleted_to: Offset,
+}
+
+enum Step {
+    Search(History),
+    Done(Answer),
+}
+
+impl Tiers {
+    /// An answer for each query, in order. At the deadline the client is told to ask again, while
+    /// the loads go on.
+    pub async fn list_offsets(
+        &self,
+        mut hot: Option<&mut (dyn HotTier + '_)>,
+        queries: &[Query],
+        isolation: Isolation,
+        deadline: Instant,
+    ) -> Result<Vec<Answer>> {
+        let loads: Vec<_> =
+            queries.iter().map(|query| timeout_at(deadline, self.load(query))).collect();
+        let steps: Vec<_> = futures::stream::iter(loads).buffered(PARALLEL_LOADS).collect().await;
+        let mut searches = Vec::new();
+        for (query, step) in queries.iter().zip(steps) {
+            let mut step = step.unwrap_or(Step::Done(Err(RETRY)));
+            if let (Step::Search(history), Some(hot), Some(answer)) = (&step, &mut hot, query.hot) {
+                let visitor = Visitor {
+                    id: &query.id,
+                    hot_start: answer.start,
+                    replaying: false,
+                    saw_cleaning: false,
+                    deadline,
+                };
+                match self.tombstones(&history.manifest, visitor, *hot).await? {
+                    Tombstones::Kept | Tombstones::Archived => {}
+                    Tombstones::Checking | Tombstones::Expected => step = Step::Done(Err(RETRY)),
+                    Tombstones::Missed => step = Step::Done(Ok(answer.found)),
+                }
+            }
+            searches.push(async move {
+                match step {
+                    Step::Done(answer) => answer,
+                    Step::Search(history) => {
+                        let search = self.search(query, &history, isolation);
+                        timeout_at(deadline, search).await.unwrap_or(Err(RETRY))
+                    }
+                }
+            });
+        }
+        Ok(futures::stream::iter(searches).buffered(PARALLEL_SEARCHES).collect().await)
+    }
+
+    pub async fn recent_history(&self, id: &PartitionId) -> Result<History, ResponseError> {
+        self.noted(id, self.catalog.history(id, self.catalog.recent()).await)
+    }
+
+    async fn load(&self, query: &Query) -> Step {
+        // With the whole log in the hot tier, even a store outage changes nothing.
+        if let Some(hot) =
+            query.hot.filter(|hot| hot.start <= hot.deleted_to || query.time == LATEST)
+        {
+            return Step::Done(Ok(hot.found));
+        }
+        let mut history = match self.recent_history(&query.id).await {
+            Ok(history) => history,
+            Err(error) => return Step::Done(Err(error)),
+        };
+        let Some(hot) = query.hot else { return Step::Search(history) };
+        if history.manifest.revision == 0 && self.problems.follows_outage(&query.id) {
+            return Step::Done(Err(RETRY));
+        } else if history.manifest.revision == 0 || history.manifest.start_offset >= hot.start {
+            return Step::Done(Ok(hot.found));
+        } else if history.manifest.start_offset < hot.deleted_to {
+            Arc::make_mut(&mut history.manifest).start_offset = hot.deleted_to;
+        }
+        Step::Search(history)
+    }
+
+    async fn search(&self, query: &Query, history: &History, isolation: Isolation) -> Answer {
+        let manifest = &history.manifest;
+        // A hot tier's last stable offset is never below its start, so it hides nothing here.
+        let isolation = if query.hot.is_some() { Isolation::ReadUncommitted } else { isolation };
+        let bound =
+            |offset, leader_epoch| Found { offset, timestamp: Timestamp::NONE, leader_epoch };
+        let found = match query.time {
+            LATEST => return Ok(Some(bound(history.end(isolation), manifest.leader_epoch))),
+            EARLIEST => {
+                let epoch = manifest.epochs.epoch_at(manifest.start_offset);
+                return Ok(Some(bound(manifest.start_offset, epoch.unwrap_or(LeaderEpoch::NONE))));
+            }
+            MAX_TIMESTAMP => history.latest_in_time(isolation).await,
+            time @ 0.. => history.seek(Timestamp(time), isolation).await,
+            _ => return Err(ResponseError::UnsupportedVersion),
+        };
+        let found = found
+            .map_err(|error| self.problems.failure(&query.id, Some(manifest.revision), &error))?;
+        let hot_from = query.hot.map(|hot| hot.start);
+        let found = found.filter(|found| hot_from.is_none_or(|from| found.offset < from));
+        let searched_to = found.filter(|_| query.time >= 0).map(|found| found.offset);
+        if let Some(missing) = self.boundary(manifest, hot_from).missing_before(searched_to) {
+            return Err(self.missing(history, &missing));
+        }
+        let both = found.into_iter().chain(query.hot.and_then(|hot| hot.found));
+        Ok(both.min_by_key(|found| {
+            (Reverse((query.time == MAX_TIMESTAMP).then_some(found.timestamp)), found.offset)
+        }))
+    }
+}
+
+pub fn with_found(
+    answer: ListOffsetsPartitionResponse,
+    found: Found,
+    version: i16,
+) -> ListOffsetsPartitionResponse {
+    let epoch = if version >= 4 { found.leader_epoch } else { LeaderEpoch::NONE };
+    answer.with_offset(found.offset.0).with_timestamp(found.timestamp.0).with_leader_epoch(epoch.0)
+}

@@ -1,0 +1,130 @@
+//! The real proxy in front of a model broker, and a client that speaks to it through memory.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::{FetchRequest, ListOffsetsRequest};
+
+use super::orders;
+use super::upstream::ModelBroker;
+use crate::archive::{Archive, PartitionId};
+use crate::format::{Offset, ProducerId};
+use crate::globs::{Rules, TopicFilter};
+use crate::relay::{self, Relay, Upstream};
+use crate::replay::{Catalog, Fetched, Isolation};
+use crate::serve::tiered::{Problems, ReadSettings, Tiers};
+use crate::wire::{Gate, Limits, text};
+
+pub const REFRESH_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Clone)]
+pub struct Proxy {
+    relay: Arc<Relay>,
+    gate: Arc<Gate>,
+    pub problems: Arc<Problems>,
+}
+
+pub struct Consumer {
+    connection: Upstream,
+    pub id: PartitionId,
+    pub isolation: Isolation,
+    pub max_bytes: i32,
+    /// Of Fetch. Below 13 it names the topic.
+    pub version: i16,
+}
+
+fn address() -> SocketAddr {
+    SocketAddr::from(([127, 0, 0, 1], 9092))
+}
+
+impl Proxy {
+    pub fn new(broker: &ModelBroker, archive: Archive) -> Self {
+        Self::with(broker, archive, ReadSettings::default(), TopicFilter::default())
+    }
+
+    pub fn with(
+        broker: &ModelBroker,
+        archive: Archive,
+        reads: ReadSettings,
+        topics: TopicFilter,
+    ) -> Self {
+        let gate = Gate::new(Limits::default(), None);
+        let catalog = Catalog::new(archive, None, REFRESH_INTERVAL);
+        let tiers = Tiers::new(catalog, reads, gate.fetch_memory.clone());
+        let settings = relay::Settings {
+            upstream: vec![address().into()],
+            network: Arc::new(broker.clone()),
+            advertise: None,
+            broker_port_base: None,
+            broker_ports: BTreeMap::new(),
+            broker_ids: Vec::new(),
+            topics,
+            delete_records_trims: Rules::always(None),
+        };
+        let problems = tiers.problems.clone();
+        Self { relay: Arc::new(Relay::new(settings, tiers, address())), gate, problems }
+    }
+
+    pub fn consumer(&self) -> Consumer {
+        let (near, far) = tokio::io::duplex(1 << 16);
+        let client = self.gate.clone().client(Box::new(far), address(), address());
+        tokio::spawn(relay::converse(self.relay.clone(), client, None));
+        Consumer {
+            connection: Upstream::new(Box::new(near)),
+            id: orders(0),
+            isolation: Isolation::ReadUncommitted,
+            max_bytes: 1 << 20,
+            version: 13,
+        }
+    }
+}
+
+fn check(error_code: i16) -> Result<(), ResponseError> {
+    ResponseError::try_from_code(error_code).map_or(Ok(()), Err)
+}
+
+impl Consumer {
+    pub async fn fetch(&mut self, offset: Offset) -> Result<Fetched, ResponseError> {
+        let partition = FetchPartition::default()
+            .with_fetch_offset(offset.0)
+            .with_partition_max_bytes(self.max_bytes);
+        let topic = match self.version {
+            13.. => FetchTopic::default().with_topic_id(self.id.topic_id.0),
+            _ => FetchTopic::default().with_topic(text(&self.id.topic).into()),
+        };
+        let request = FetchRequest::default()
+            .with_max_wait_ms(500)
+            .with_min_bytes(1)
+            .with_isolation_level((self.isolation == Isolation::ReadCommitted).into())
+            .with_topics(vec![topic.with_partitions(vec![partition])]);
+        let mut response = self.connection.ask(&request, self.version).await.unwrap();
+        let answer = response.responses.remove(0).partitions.remove(0);
+        check(answer.error_code)?;
+        let aborted = answer.aborted_transactions.into_iter().flatten();
+        let mut fetched = Fetched {
+            aborted: aborted
+                .map(|it| (ProducerId(it.producer_id.0), Offset(it.first_offset)))
+                .collect(),
+            records: answer.records.into_iter().map(Into::into).collect(),
+            ..Fetched::default()
+        };
+        let last = fetched.batches().unwrap().pop();
+        fetched.next_offset = last.map_or(offset, |last| last.header.next_offset());
+        Ok(fetched)
+    }
+
+    pub async fn list_offset(&mut self, time: i64) -> Result<Offset, ResponseError> {
+        let topic = ListOffsetsTopic::default()
+            .with_name(text(&self.id.topic).into())
+            .with_partitions(vec![ListOffsetsPartition::default().with_timestamp(time)]);
+        let request =
+            ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![topic]);
+        let answer = &self.connection.ask(&request, 5).await.unwrap().topics[0].partitions[0];
+        check(answer.error_code).map(|()| Offset(answer.offset))
+    }
+}
