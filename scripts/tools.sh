@@ -63,9 +63,39 @@ need_kafka() {
   javac -Xlint:all,-path,-processing -Werror -cp "$cache/kafka/libs/*" -d "$cache/kafka/classes" "$source"/*.java
 }
 
-need_franz() {
-  have go || die "go is missing: install Go 1.26 or later"
-  go -C "$root/tests/clients/franz" build -o "$cache/bin/franz" .
+need_go() { have go || die "go is missing: install Go 1.26 or later"; }
+
+need_node() { have node || die "node is missing: install Node.js, version 20.15 or later"; }
+
+# franz-go, sarama and kafka-go
+need_go_clients() {
+  need_go
+  go -C "$root/tests/clients/go" build -o "$cache/bin/franz" ./franz
+  go -C "$root/tests/clients/go" build -o "$cache/bin/read-with-go" ./read
+}
+
+need_kafkajs() {
+  local manifest=$root/tests/clients/node/package.json
+  need_node
+  cmp -s "$manifest" "$cache/node/installed.json" && return
+  have npm || die "npm is missing: install Node.js, version 20.15 or later"
+  echo "Installing kafkajs"
+  mkdir -p "$cache/node"
+  cp "$manifest" "$cache/node/package.json"
+  npm install --silent --no-audit --no-fund --ignore-scripts --no-package-lock --prefix "$cache/node"
+  cp "$manifest" "$cache/node/installed.json"
+}
+
+# Import it with PYTHONPATH=$FROSTLINE_TOOLS/python. This release does not load on Python 3.12 or later.
+need_kafka_python() {
+  have python3 || die "python3 is missing: install Python 3.11, with pip"
+  if [ ! -d "$cache/python/kafka_python-2.0.2.dist-info" ]; then
+    echo "Installing kafka-python"
+    python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
+      --target "$cache/python" kafka-python==2.0.2
+  fi
+  PYTHONPATH=$cache/python python3 -c 'import kafka' ||
+    die "kafka-python 2.0.2 does not load: put Python 3.11 first on PATH, as python3"
 }
 
 need_azurite() {
@@ -100,5 +130,5 @@ need_deploy_checkers() {
   pinned_from_conda docker-compose docker-compose=5.5.1
   pinned_from_conda kubectl kubernetes-client=1.34.3
   from_debian systemd-analyze systemd
-  have node || die "node is missing: install Node.js, version 20 or later"
+  need_node
 }

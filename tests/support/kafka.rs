@@ -11,9 +11,14 @@ use tempfile::TempDir;
 use super::process::{Process, free_ports, wait_for, wait_until};
 use super::wire::{Client, LATEST, text};
 
+/// Where `scripts/tools.sh` installs.
+pub fn tools_dir() -> PathBuf {
+    std::env::var_os("FROSTLINE_TOOLS")
+        .map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join(".cache"), PathBuf::from)
+}
+
 pub fn java(class: &str) -> Command {
-    let tools = std::env::var_os("FROSTLINE_TOOLS")
-        .map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join(".cache"), PathBuf::from);
+    let tools = tools_dir();
     assert!(
         tools.join("kafka/classes").is_dir(),
         "Kafka is not installed; run the tests with scripts/test"

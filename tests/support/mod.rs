@@ -12,6 +12,7 @@ pub mod logs;
 #[allow(dead_code, reason = "shared with the store's own tests, which use the rest")]
 pub mod minio;
 pub mod process;
+pub mod readers;
 pub mod tap;
 pub mod wire;
 
