@@ -7,6 +7,7 @@ mod support;
 mod clouds;
 mod cluster;
 mod commands;
+mod comparison;
 mod embedded;
 mod embedded_faults;
 mod lifecycle;

@@ -4,8 +4,14 @@ use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use kafka_protocol::messages::CreateTopicsRequest;
+use kafka_protocol::messages::alter_partition_reassignments_request::{
+    ReassignablePartition, ReassignableTopic,
+};
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
+use kafka_protocol::messages::{
+    AlterPartitionReassignmentsRequest, BrokerId, CreateTopicsRequest, ElectLeadersRequest,
+};
 use tempfile::TempDir;
 
 use super::process::{Process, free_ports, wait_for, wait_until};
@@ -39,9 +45,10 @@ pub fn tool(class: &str, arguments: &str) -> String {
 }
 
 pub struct Kafka {
-    dir: TempDir,
     first_port: u16,
     brokers: Vec<Option<Process>>,
+    /// Dropped after the brokers, whose logs would otherwise end with complaints that it has gone.
+    dir: TempDir,
 }
 
 impl Kafka {
@@ -142,6 +149,44 @@ impl Kafka {
         let found = self.client().metadata(Some(topic)).topics.remove(0).partitions;
         let leader = found.iter().find(|found| found.partition_index == partition)?.leader_id.0;
         (leader > 0 && self.brokers[leader as usize - 1].is_some()).then_some(leader)
+    }
+
+    /// Hands a partition to the next broker, by reordering its replicas and electing the preferred
+    /// one. That is much quicker than a restart. Every broker must be running.
+    pub fn move_leader(&self, topic: &str, partition: i32) {
+        let old_leader = wait_for("a leader", || self.leader(topic, partition));
+        let mut replicas: Vec<_> = self.ids().map(BrokerId).collect();
+        replicas.rotate_left(old_leader as usize);
+        let new_leader = replicas[0];
+        let reordered = ReassignablePartition::default()
+            .with_partition_index(partition)
+            .with_replicas(Some(replicas));
+        let reassignment = AlterPartitionReassignmentsRequest::default().with_topics(vec![
+            ReassignableTopic::default()
+                .with_name(text(topic).into())
+                .with_partitions(vec![reordered]),
+        ]);
+        assert_eq!(self.client().call(&reassignment, 0).responses[0].partitions[0].error_code, 0);
+
+        let elected = TopicPartitions::default()
+            .with_topic(text(topic).into())
+            .with_partitions(vec![partition]);
+        let election = ElectLeadersRequest::default().with_topic_partitions(Some(vec![elected]));
+        let knows = |id| {
+            let partitions =
+                Client::new(self.port(id)).metadata(Some(topic)).topics.remove(0).partitions;
+            partitions
+                .iter()
+                .any(|found| found.partition_index == partition && found.leader_id == new_leader)
+        };
+        wait_until("every broker to know the new leader", || {
+            // The election is refused while the new leader is out of sync.
+            self.client().call(&election, 2);
+            self.ids().all(knows)
+        });
+        wait_until("the new leader to answer", || {
+            Client::new(self.port(new_leader.0)).list_offset(topic, partition, LATEST).is_ok()
+        });
     }
 
     /// Segments are 1 MiB, the least that Kafka allows, unless `configs` says otherwise.

@@ -33,7 +33,7 @@ const NAMES: [&str; 6] = ["Java", LIBRDKAFKA, "franz-go", "sarama", KAFKA_GO, "k
 /// A client that delivers nothing for this long has stalled.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
     Earliest,
     Offset(i64),

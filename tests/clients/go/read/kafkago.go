@@ -20,6 +20,7 @@ func readWithKafkaGo(c command) {
 		Partition:             int(c.partition),
 		IsolationLevel:        isolation,
 		MaxWait:               2 * time.Second,
+		ReadLagInterval:       -1,
 		OffsetOutOfRangeError: true,
 		ErrorLogger:           kafka.LoggerFunc(failOnSkip),
 	})
