@@ -111,16 +111,16 @@ async function read(command) {
     maxWaitTimeInMs: 500,
   })
   let finished = false
-  let positioned = startKind === 'earliest'
+  let delivered = false
   consumer.on(consumer.events.CRASH, ({ payload }) => finished || payload.restart || fail(payload.error))
   consumer.on(consumer.events.GROUP_JOIN, ({ payload }) => {
     const others = payload.memberAssignment[topic].filter(other => other !== partition)
     if (others.length > 0) {
       consumer.pause([{ topic, partitions: others }])
     }
-    if (!positioned) {
+    // A consumer that restarts forgets a seek that it has not acted on.
+    if (startKind !== 'earliest' && !delivered) {
       consumer.seek({ topic, partition, offset })
-      positioned = true
     }
   })
   await consumer.connect()
@@ -131,6 +131,7 @@ async function read(command) {
       if (finished) {
         return
       }
+      delivered = true
       const at = batch.messages.findIndex(message => Number(message.offset) >= Number(last))
       const wanted = at < 0 ? batch.messages : batch.messages.slice(0, at + 1)
       process.stdout.write(wanted.map(message => `${format(message)}\n`).join(''))
