@@ -18,10 +18,12 @@ use super::cache::{Cached, ChunkCache, ChunkKey};
 use super::{Partition, Segment, SegmentIndex};
 use crate::error::{Error, Result};
 use crate::format::Offset;
-use crate::runtime::{Budget, lock};
+use crate::runtime::{Budget, Lease, lock};
 
 /// For chunks that are arriving. A request holds one at a time.
 const DOWNLOAD_BYTES: u64 = 64 << 20;
+/// For chunks that are being searched by time.
+const SEARCH_BYTES: u64 = 128 << 20;
 const MAX_FLIGHTS: usize = 16_384;
 /// Few enough to leave memory for the requests that a reader is waiting for.
 const REQUESTS_AHEAD: usize = 24;
@@ -34,6 +36,7 @@ pub struct Downloads {
     cache: ChunkCache,
     flights: Mutex<HashMap<ChunkKey, Flight>>,
     memory: Budget,
+    searches: Budget,
     ahead: Arc<Semaphore>,
     /// The least of late, and when it was seen.
     delay: Mutex<Option<(Duration, Instant)>>,
@@ -45,6 +48,7 @@ impl Downloads {
             cache,
             flights: Mutex::default(),
             memory: Budget::new(DOWNLOAD_BYTES),
+            searches: Budget::new(SEARCH_BYTES),
             ahead: Arc::new(Semaphore::new(REQUESTS_AHEAD)),
             delay: Mutex::default(),
         }
@@ -101,6 +105,11 @@ impl Opened {
 
     fn key(&self, at: usize) -> ChunkKey {
         ChunkKey(self.object, at)
+    }
+
+    /// Memory for searching one chunk. No download needs any of it, so a holder may wait for one.
+    pub async fn lease_for_search(&self, bytes: u64) -> Lease {
+        self.downloads().searches.lease(bytes).await
     }
 
     /// The chunk, if it is here already.

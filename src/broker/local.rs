@@ -8,7 +8,7 @@ use super::{EARLIEST, LATEST, MAX_TIMESTAMP, Outcome, Session, failure, find};
 use crate::archive::PartitionId;
 use crate::embedded::LocalPartition;
 use crate::error::{ErrorKind, Result};
-use crate::format::{LeaderEpoch, Offset, Record, Timestamp};
+use crate::format::{LeaderEpoch, Offset, Timestamp};
 use crate::log::Cut;
 use crate::replay::{Fetched, Found, History, Isolation, Limit};
 use crate::runtime::blocking;
@@ -99,7 +99,7 @@ impl Session<'_> {
             timestamp,
             leader_epoch: local.epochs.epoch_at(offset).unwrap_or(LeaderEpoch::NONE),
         };
-        let seek = |time| blocking(|| local.log.seek(time)).map_err(|error| failure(&error));
+        let seek = |time| blocking(|| local.log.seek_offset(time)).map_err(|error| failure(&error));
         // The local log is searched first. What it evicts meanwhile is then found in the archive.
         let on_disk = match query {
             LATEST => return Ok(Some(at(local.end(isolation), Timestamp::NONE))),
@@ -108,8 +108,8 @@ impl Session<'_> {
                 let found =
                     seek(if query < 0 { local.log.max_timestamp() } else { Timestamp(query) })?;
                 found
-                    .filter(|record| record.offset < local.end(isolation))
-                    .map(|Record { offset, timestamp, .. }| at(offset, timestamp))
+                    .filter(|&(offset, _)| offset < local.end(isolation))
+                    .map(|(offset, timestamp)| at(offset, timestamp))
             }
             _ => return Err(ResponseError::UnsupportedVersion),
         };

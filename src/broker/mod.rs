@@ -45,7 +45,7 @@ const EMBEDDED_APIS: &[(ApiKey, i16, i16)] = &[
 
 const APIS: &[(ApiKey, i16, i16)] = &[
     // Offered even where it is refused, or librdkafka would not read modern batches.
-    (ApiKey::Produce, 3, 12),
+    (ApiKey::Produce, 0, 12),
     (ApiKey::Fetch, 4, 18),
     (ApiKey::ListOffsets, 1, 7),
     (ApiKey::Metadata, 0, 13),

@@ -8,19 +8,53 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::{PartitionProduceResponse, TopicProduceResponse};
 use kafka_protocol::messages::{InitProducerIdResponse, ProduceRequest, ProduceResponse};
 
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinHandle;
 
 use super::Session;
 use super::topics::{Denial, verdict};
 use crate::embedded::LocalPartition;
 use crate::error::{Error, Result};
-use crate::format::{BatchHeader, Malformed, batches};
+use crate::format::{BatchHeader, Malformed, ORDINARY_JOB, batches};
 use crate::log::Refusal;
 use crate::runtime::{blocking, lock};
 use crate::wire::{Reply, Request};
 
 const READ_ONLY: &str =
     "This Frostline listener serves a read-only archive; produce to the Kafka cluster instead";
+
+/// Older ones are advertised too, as by Kafka 4, or librdkafka before 2.11.1 would not compress.
+const FIRST_VERSION: i16 = 3;
+
+/// The most that checking one of its batches takes.
+fn decoder_memory(produce: &ProduceRequest) -> usize {
+    let sent = produce.topic_data.iter().flat_map(|topic| &topic.partition_data);
+    let first_batches =
+        sent.filter_map(|partition| batches(partition.records.clone()?).next()?.ok());
+    first_batches.map(|batch| batch.scan_memory()).max().unwrap_or(0)
+}
+
+/// A request that waits for a decoder's memory blocks a thread, and the runtime has only so many.
+/// So most wait here instead, and those that need much memory wait apart from the others.
+async fn turn_to_decode(memory: usize) -> Option<SemaphorePermit<'static>> {
+    static ORDINARY: Semaphore = Semaphore::const_new(64);
+    static LARGE: Semaphore = Semaphore::const_new(4);
+    match memory {
+        0 => None,
+        1..=ORDINARY_JOB => ORDINARY.acquire().await.ok(),
+        _ => LARGE.acquire().await.ok(),
+    }
+}
+
+/// A client that predates KAFKA_STORAGE_ERROR would not retry it.
+fn as_of_version(denial: Denial, version: i16) -> Denial {
+    match denial {
+        Denial(ResponseError::KafkaStorageError, message) if version <= 3 => {
+            Denial(ResponseError::NotLeaderOrFollower, message)
+        }
+        other => other,
+    }
+}
 
 /// Ids are random, so none repeats after a restart or the loss of a disk. A read-only listener
 /// grants them too, so that an idempotent producer gets as far as the refusal.
@@ -33,7 +67,8 @@ impl From<Refusal> for Denial {
     fn from(refusal: Refusal) -> Self {
         let code = match refusal {
             Refusal::Storage(error) => return error.into(),
-            Refusal::TooLarge(_) => ResponseError::MessageTooLarge,
+            Refusal::TooLarge(_) | Refusal::TooLargeRecompressed => ResponseError::MessageTooLarge,
+            Refusal::Timestamp { .. } => ResponseError::InvalidTimestamp,
             Refusal::Corrupt(Malformed::Checksum) => ResponseError::CorruptMessage,
             Refusal::Corrupt(_) | Refusal::Invalid(_) => ResponseError::InvalidRecord,
             Refusal::OutOfOrder => ResponseError::OutOfOrderSequenceNumber,
@@ -45,12 +80,21 @@ impl From<Refusal> for Denial {
 
 impl Session<'_> {
     pub(super) async fn produce(&self, request: &Request) -> Result<Option<Reply>> {
+        if request.version < FIRST_VERSION {
+            return Err(Error::refused(format_args!(
+                "Produce version {} carries a message format from before Kafka 0.11; upgrade the \
+                 client",
+                request.version
+            )));
+        }
         let produce: ProduceRequest = request.body()?;
+        let turn = turn_to_decode(decoder_memory(&produce)).await;
         let each =
             produce.topic_data.iter().flat_map(|t| t.partition_data.iter().map(move |p| (t, p)));
         let appended: Vec<_> = blocking(|| {
             each.map(|(t, p)| self.append(&t.name, p.index, p.records.clone())).collect()
         });
+        drop(turn);
         let flushes: Vec<_> = appended
             .into_iter()
             .map(|result| {
@@ -71,6 +115,7 @@ impl Session<'_> {
                     // With no reply to carry the error, a broker closes the connection.
                     return Err(Error::refused(message));
                 }
+                let stored = stored.map_err(|denial| as_of_version(denial, request.version));
                 let ((error_code, message), header) = (verdict(&stored), stored.ok());
                 let appended_at = header.filter(|header| header.has(BatchHeader::LOG_APPEND_TIME));
                 let answer = PartitionProduceResponse::default()

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::key_map::Standing;
 use super::{Facts, KeyMap};
-use crate::format::{Batch, BatchHeader, Malformed, Offset, Record, Timestamp};
+use crate::format::{
+    Batch, BatchBuilder, BatchHeader, BlockingLease, Malformed, Offset, Record, Records, Timestamp,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Compaction {
@@ -63,37 +65,68 @@ impl Compaction {
         }
         let stamped = header.has(BatchHeader::DELETE_HORIZON);
         let expired = stamped && header.base_timestamp <= now && self.delete_retention.is_some();
-        let (mut kept, _) = sift(batch, keys, |_| expired)?;
-        kept.retain(|record| record.key.is_some());
-        let has_tombstone =
-            self.delete_retention.is_some() && kept.iter().any(|record| record.value.is_none());
-        if kept.is_empty() || (kept.len() == header.count as usize && has_tombstone == stamped) {
-            return Ok((!kept.is_empty()).then(|| batch.clone()));
+        let kept = sift(batch, keys, |record| {
+            record.key.is_none() || (record.value.is_none() && expired)
+        })?;
+        let has_tombstone = self.delete_retention.is_some() && kept.has_tombstone;
+        if kept.count == 0 || (kept.count == header.count && has_tombstone == stamped) {
+            return Ok((kept.count > 0).then(|| batch.clone()));
         }
         if has_tombstone != stamped {
             header.attributes ^= BatchHeader::DELETE_HORIZON;
             header.base_timestamp = now + self.delete_retention.unwrap_or_default();
         }
-        header.fill(&kept).map(Some)
+        kept.into_batch(header).map(Some)
     }
 }
 
-/// The records that are the latest of their key, without the tombstones that have `expired`. Also
-/// whether a record of a deleted key was left out.
+/// The records of one batch that stay. They are parsed again if the batch must be rewritten, as
+/// a batch can have tens of millions.
+pub(super) struct Kept {
+    pub count: i32,
+    pub has_tombstone: bool,
+    /// Whether a record was left out for another reason than a newer value.
+    pub erases: bool,
+    records: Records,
+    stays: Vec<bool>,
+    _lease: Option<BlockingLease<'static>>,
+}
+
+impl Kept {
+    pub fn into_batch(self, header: BatchHeader) -> Result<Batch, Malformed> {
+        let mut builder = BatchBuilder::new(header)?;
+        for (record, _) in self.records.zip(self.stays).filter(|&(_, stays)| stays) {
+            builder.push(&record?)?;
+        }
+        builder.finish()
+    }
+}
+
+/// Keeps the records that are the latest of their key, unless they are to be `dropped`.
 pub(super) fn sift(
     batch: &Batch,
     keys: &KeyMap,
-    expired: impl Fn(Offset) -> bool,
-) -> Result<(Vec<Record>, bool), Malformed> {
-    let (mut kept, mut erases) = (Vec::new(), false);
-    let records = batch.records()?.collect::<Result<Vec<_>, _>>()?;
-    for (standing, record) in keys.standings(&records).into_iter().zip(records) {
-        let is_tombstone = record.key.is_some() && record.value.is_none();
-        match standing {
-            Standing::Latest if !(is_tombstone && expired(record.offset)) => kept.push(record),
-            Standing::Outdated => {}
-            _ => erases = true,
+    dropped: impl Fn(&Record) -> bool,
+) -> Result<Kept, Malformed> {
+    let (mut records, _lease) = batch.records_in_turn()?;
+    let mut kept = Kept {
+        count: 0,
+        has_tombstone: false,
+        erases: false,
+        records: records.clone(),
+        stays: Vec::new(),
+        _lease,
+    };
+    while let run = records.next_run()?
+        && !run.is_empty()
+    {
+        for (standing, record) in keys.standings(&run).into_iter().zip(&run) {
+            let stays = standing == Standing::Latest && !dropped(record);
+            kept.stays.push(stays);
+            kept.count += i32::from(stays);
+            kept.has_tombstone |= stays && record.value.is_none();
+            kept.erases |= !stays && standing != Standing::Outdated;
         }
     }
-    Ok((kept, erases))
+    Ok(kept)
 }

@@ -77,9 +77,19 @@ impl KeyMap {
         if batch.header.last_offset() - base >= DELETED.into() {
             return Ok(false);
         }
-        let records = batch.records()?.collect::<Result<Vec<_>, _>>()?;
+        let (mut records, _lease) = batch.records_in_turn()?;
+        while let run = records.next_run()?
+            && !run.is_empty()
+        {
+            self.add_records(&run, base);
+        }
+        self.end = batch.header.next_offset();
+        Ok((self.tables.iter().map(HashTable::allocation_size).sum::<usize>() as u64) < self.memory)
+    }
+
+    fn add_records(&mut self, records: &[Record], base: Offset) {
         for (place, &Record { offset, ref value, .. }) in
-            self.locate(&records).into_iter().zip(&records)
+            self.locate(records).into_iter().zip(records)
         {
             let Some((table, digest)) = place else { continue };
             let latest = (offset - base) as u32 | if value.is_none() { DELETED } else { 0 };
@@ -95,8 +105,6 @@ impl KeyMap {
                 self.tombstones.get_or_insert(offset..offset).end = offset + 1;
             }
         }
-        self.end = batch.header.next_offset();
-        Ok((self.tables.iter().map(HashTable::allocation_size).sum::<usize>() as u64) < self.memory)
     }
 
     /// A record without a key has nothing to outdate it.

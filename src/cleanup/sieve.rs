@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::KeyMap;
 use super::compaction::sift;
-use crate::format::{Batch, BatchHeader, Malformed, Offset, Outcome, ProducerId};
+use crate::format::{Batch, BatchHeader, Malformed, Offset, Outcome, ProducerId, Record};
 
 /// Unless it erases something, a rewrite must save one part in this many.
 const WORTH_ONE_IN: u64 = 20;
@@ -71,18 +71,21 @@ impl<'a> Sieve<'a> {
     }
 
     fn thin(&mut self, batch: &Batch, fate: Fate) -> Result<Option<Batch>, Malformed> {
-        let expired = |offset| {
-            fate == Fate::Committed && self.expired.iter().any(|range| range.contains(&offset))
+        let is_expired_tombstone = |record: &Record| {
+            record.key.is_some()
+                && record.value.is_none()
+                && fate == Fate::Committed
+                && self.expired.iter().any(|range| range.contains(&record.offset))
         };
-        let (kept, erases) = sift(batch, self.keys, expired)?;
-        self.erases |= erases;
-        if batch.header.awaits_marker() && !kept.is_empty() {
+        let kept = sift(batch, self.keys, is_expired_tombstone)?;
+        self.erases |= kept.erases;
+        if batch.header.awaits_marker() && kept.count > 0 {
             self.surviving.insert(batch.header.producer_id);
         }
-        match kept.len() {
+        match kept.count {
             0 => Ok(None),
-            len if len == batch.header.count as usize => Ok(Some(batch.clone())),
-            _ => batch.header.fill(&kept).map(Some),
+            count if count == batch.header.count => Ok(Some(batch.clone())),
+            _ => kept.into_batch(batch.header).map(Some),
         }
     }
 }

@@ -62,6 +62,12 @@ impl SparseIndexes {
             && i32::try_from(self.len.0 + batch.len as u64).is_ok()
     }
 
+    /// Whether one more batch could make either index file longer than `max_bytes`.
+    pub fn is_full(&self, max_bytes: usize) -> bool {
+        // The time index gets a last entry when the segment closes.
+        (self.positions.len() + 1) * 8 > max_bytes || (self.times.len() + 2) * 12 > max_bytes
+    }
+
     pub fn append(&mut self, batch: &BatchHeader) {
         if batch.max_timestamp > self.largest.0 {
             self.largest = (batch.max_timestamp, batch.last_offset());

@@ -1,13 +1,18 @@
 //! Kafka's bytes and what they imply. Nothing here does I/O or trusts a length unchecked.
 
 mod batch;
+mod budget;
+mod builder;
 pub mod checkpoint;
 mod codec;
+mod decoder;
 pub mod document;
+mod encoder;
 mod epochs;
 pub mod index;
 pub mod names;
 mod record;
+mod scan;
 mod transactions;
 mod types;
 mod version;
@@ -15,10 +20,15 @@ mod version;
 pub use batch::{
     Batch, BatchHeader, HEADER_LEN, MAX_BATCH_LEN, batches, empty_batch, marker_batch,
 };
+pub use budget::{BlockingBudget, BlockingLease, CODEC_MEMORY, ORDINARY_JOB};
+pub use builder::BatchBuilder;
 pub use codec::Codec;
+pub use decoder::Decoder;
 pub use document::Document;
+pub use encoder::Compression;
 pub use epochs::{Commitment, EpochHistory, EpochRuns};
-pub use record::Record;
+pub use record::{Record, Records};
+pub use scan::RecordSummary;
 pub use transactions::{Aborted, OpenTransactions, Outcome, TransactionSummary};
 pub use types::{
     LeaderEpoch, Offset, PartitionIndex, Position, ProducerId, Timestamp, TopicId, TopicName,

@@ -3,10 +3,15 @@
 
 use bytes::{Buf, Bytes};
 
-use super::{Batch, BatchHeader, Malformed, Offset, Timestamp};
+use super::budget::ORDINARY_JOB;
+use super::{
+    Batch, BatchHeader, BlockingLease, CODEC_MEMORY, HEADER_LEN, Malformed, Offset, Timestamp,
+};
 
 /// A header takes two bytes on disk and 64 in memory, so their number needs its own limit.
-const MAX_HEADERS: usize = 1 << 20;
+pub(super) const MAX_HEADERS: usize = 1 << 20;
+/// Parsed records can be thirty times the size of their bytes, so few are held at once.
+const RUN_BYTES: usize = 256 << 10;
 
 /// One record, as a consumer sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,7 +40,7 @@ impl Record {
         }
     }
 
-    pub(crate) fn from_contents(
+    fn from_contents(
         offset: Offset,
         timestamp: Timestamp,
         mut fields: Bytes,
@@ -55,11 +60,12 @@ impl Record {
     }
 }
 
-fn stray_bytes() -> Malformed {
+pub(super) fn stray_bytes() -> Malformed {
     Malformed::invalid("stray bytes follow a record")
 }
 
 /// Parses one record at a time. Stops after the first error.
+#[derive(Clone)]
 pub struct Records {
     header: BatchHeader,
     body: Bytes,
@@ -69,6 +75,18 @@ pub struct Records {
 impl Records {
     pub(super) fn new(header: BatchHeader, body: Bytes) -> Self {
         Self { header, body, left: header.count }
+    }
+
+    /// The next few records. Empty at the end.
+    pub fn next_run(&mut self) -> Result<Vec<Record>, Malformed> {
+        let before = self.body.len();
+        let mut run = Vec::new();
+        while before - self.body.len() < RUN_BYTES
+            && let Some(record) = self.next()
+        {
+            run.push(record?);
+        }
+        Ok(run)
     }
 
     fn parse(&mut self) -> Result<Record, Malformed> {
@@ -117,31 +135,24 @@ fn nullable(bytes: &mut Bytes) -> Result<Option<Bytes>, Malformed> {
     }
 }
 
-impl BatchHeader {
-    /// A batch of `records` under this header's offsets, producer and codec.
-    pub fn fill(self, records: &[Record]) -> Result<Batch, Malformed> {
-        let times = || records.iter().map(|record| record.timestamp);
-        let base_timestamp = match self.has(Self::DELETE_HORIZON) {
-            true => self.base_timestamp,
-            false => times().next().unwrap_or(Timestamp::NONE),
-        };
-        let (mut body, mut fields) = (Vec::new(), Vec::new());
-        for record in records {
-            fields.clear();
-            fields.push(0);
-            put_varint(&mut fields, record.timestamp.0.wrapping_sub(base_timestamp.0));
-            put_varint(&mut fields, record.offset - self.base_offset);
-            record.put_contents(&mut fields);
-            put_nullable(&mut body, Some(&fields));
+impl Batch {
+    /// Like `records`, for background work. A batch that inflates to an unusual size waits until
+    /// it is the only one in the process, for as long as the lease lives.
+    pub fn records_in_turn(&self) -> Result<(Records, Option<BlockingLease<'static>>), Malformed> {
+        let codec = self.header.codec()?;
+        let body = self.bytes.slice(HEADER_LEN..);
+        if self.scan_memory() <= ORDINARY_JOB {
+            match codec.decompress_within(body, ORDINARY_JOB) {
+                Err(Malformed::TooLarge) => {}
+                inflated => return Ok((Records::new(self.header, inflated?), None)),
+            }
         }
-        let (max_timestamp, count) =
-            (times().max().unwrap_or(Timestamp::NONE), records.len() as i32);
-        Ok(Self { base_timestamp, max_timestamp, count, ..self }
-            .seal(&self.codec()?.compress(body)?))
+        let lease = CODEC_MEMORY.lease(usize::MAX);
+        Ok((self.records()?, Some(lease)))
     }
 }
 
-fn put_varint(out: &mut Vec<u8>, value: i64) {
+pub(super) fn put_varint(out: &mut Vec<u8>, value: i64) {
     let mut zigzag = ((value << 1) ^ (value >> 63)) as u64;
     while zigzag > 0x7f {
         out.push(zigzag as u8 | 0x80);

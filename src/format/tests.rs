@@ -190,3 +190,71 @@ proptest! {
         prop_assert_eq!(checkpoint::parse_epochs(&checkpoint::write_epochs(&history)), Ok(history));
     }
 }
+
+fn scanned(batch: &Batch) -> Result<Vec<(Offset, Timestamp, bool)>, Malformed> {
+    let mut seen = Vec::new();
+    batch.scan::<()>(|record| {
+        seen.push((record.offset, record.timestamp, record.has_key));
+        std::ops::ControlFlow::Continue(())
+    })?;
+    Ok(seen)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, ..seeded() })]
+
+    #[test]
+    fn a_scan_accepts_exactly_what_parsing_accepts(
+        codec in 0..5_usize,
+        edits in proptest::collection::vec((any::<proptest::sample::Index>(), any::<u8>()), 0..3),
+        extra in -2..3_isize,
+    ) {
+        let plain = build(header(0..3), Codec::None, &awkward(0));
+        let mut body = plain.bytes[HEADER_LEN..].to_vec();
+        edits.iter().for_each(|(at, byte)| *at.get_mut(&mut body) = *byte);
+        body.resize(body.len().saturating_add_signed(extra), 0);
+        let batch = plain.header.with_codec(Codec::ALL[codec]).seal(&compress(Codec::ALL[codec], &body));
+        let parsed = reparse(batch.bytes.clone()).ok().map(|records| {
+            records.iter().map(|r| (r.offset, r.timestamp, r.key.is_some())).collect::<Vec<_>>()
+        });
+        prop_assert_eq!(scanned(&batch).ok(), parsed);
+    }
+}
+
+#[test]
+fn a_scan_stops_at_the_same_cap() {
+    let mut start = Vec::new();
+    // The record's length, its attributes and deltas, a null key, and the value's length.
+    [300 << 20, 0, 0, 0, -1, 299 << 20].into_iter().for_each(|n| record::put_varint(&mut start, n));
+    let zeros = compress(Codec::Zstd, &vec![0; 1 << 20]).repeat(300);
+    let bytes = with_body(Codec::Zstd, &[compress(Codec::Zstd, &start), zeros].concat());
+    assert_eq!(scanned(&batches(bytes).next().unwrap().unwrap()), Err(Malformed::TooLarge));
+}
+
+#[test]
+fn a_decoders_memory_follows_the_largest_window_or_block() {
+    let zstd_with_window = |log| {
+        let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+        encoder.window_log(log).unwrap();
+        std::io::Write::write_all(&mut encoder, b"records").unwrap();
+        encoder.finish().unwrap()
+    };
+    let mebibytes = |codec, input: &[u8]| Decoder::memory(codec, input) >> 20;
+    assert_eq!(mebibytes(Codec::Zstd, &[21, 27, 20].map(zstd_with_window).concat()), 128);
+    assert_eq!(mebibytes(Codec::Zstd, &zstd_with_window(21)), 2);
+    assert_eq!(mebibytes(Codec::Snappy, &compress(Codec::Snappy, &vec![0; 5 << 20])), 5);
+    assert_eq!(mebibytes(Codec::Lz4, &compress(Codec::Lz4, &vec![0; 5 << 20])), 0);
+    assert_eq!(mebibytes(Codec::Lz4, &[0x04, 0x22, 0x4d, 0x18, 0x60, 0x70]), 12);
+}
+
+#[test]
+fn records_that_span_blocks_survive_any_recompression() {
+    let records: Vec<_> = (0..9).map(|nth| record(nth, nth, vec![nth as u8; 30_000])).collect();
+    for (from, to) in Codec::ALL.into_iter().flat_map(|from| Codec::ALL.map(|to| (from, to))) {
+        let batch = build(header(0..9), from, &records);
+        let stored = batch.recompress(to.into(), usize::MAX).unwrap().unwrap();
+        assert_eq!(stored, build(header(0..9), to, &records));
+        assert_eq!(reparse(stored.bytes), Ok(records.clone()));
+        assert_eq!(batch.recompress(to.into(), stored.header.len - 1), Ok(None));
+    }
+}

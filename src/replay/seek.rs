@@ -1,11 +1,16 @@
 //! Finding records by time. Timestamps need not rise with offsets, so each level of the archive
 //! records only its largest, and a search skips whatever is too old as a whole.
 
+use std::ops::ControlFlow;
+
 use super::{History, Isolation};
 use crate::archive::{Opened, Segment};
 use crate::error::{Error, Result};
-use crate::format::{LeaderEpoch, Offset, Timestamp, batches};
+use crate::format::{Batch, LeaderEpoch, Malformed, Offset, Timestamp, batches};
 use crate::runtime::blocking;
+
+/// Snappy shrinks a batch that inflates to the limit to this, however small it is sealed.
+const UNSEALED_BYTES: u64 = 12 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Found {
@@ -94,39 +99,65 @@ impl History {
         &self,
         opened: &Opened,
         chunk: usize,
-        mut time: Timestamp,
-        mut steps: usize,
+        time: Timestamp,
+        steps: usize,
         unseal: bool,
     ) -> Result<Option<Found>> {
-        let segment = &opened.segment;
-        let unreadable = |cause| self.partition.unreadable(segment, cause);
+        let unreadable = |cause| self.partition.unreadable(&opened.segment, cause);
+        let unseal = unseal && opened.segment.sealed;
+        let len = opened.index.chunks[chunk].len;
+        let memory = if unseal { 3 * len + UNSEALED_BYTES } else { len };
+        let _lease = opened.lease_for_search(memory).await;
         let bytes =
             opened.chunk(chunk..chunk + 1).await?.piece.load().map_err(Error::unavailable)?;
-        let mut all = batches(bytes).collect::<Result<Vec<_>, _>>().map_err(unreadable)?;
-        if unseal && segment.sealed {
-            all.retain(|batch| batch.header.max_timestamp >= time);
-            all = self.unseal(&all).await?;
-        }
-        let search = || {
-            let mut found = None;
-            for batch in all {
-                if batch.header.max_timestamp < time {
-                    continue;
-                }
-                for record in batch.records()? {
-                    let crate::format::Record { offset, timestamp, .. } = record?;
-                    if timestamp >= time && offset >= self.manifest.start_offset {
-                        let leader_epoch = batch.header.leader_epoch;
-                        found = Some(Found { offset, timestamp, leader_epoch });
-                        (time, steps) = (Timestamp(timestamp.0.saturating_add(1)), steps - 1);
-                        if steps == 0 {
-                            return Ok(found);
-                        }
+        let mut search = Search { start: self.manifest.start_offset, time, steps, found: None };
+        if unseal {
+            for batch in batches(bytes) {
+                let batch = batch.map_err(unreadable)?;
+                if search.wants(&batch) {
+                    for batch in self.unseal(&[batch]).await? {
+                        blocking(|| search.scan(&batch)).map_err(unreadable)?;
                     }
                 }
             }
-            Ok(found)
-        };
-        blocking(search).map_err(unreadable)
+        } else {
+            blocking(|| batches(bytes).try_for_each(|batch| search.scan(&batch?)))
+                .map_err(unreadable)?;
+        }
+        Ok(search.found)
+    }
+}
+
+/// How far `rising_times` has got.
+struct Search {
+    start: Offset,
+    time: Timestamp,
+    steps: usize,
+    found: Option<Found>,
+}
+
+impl Search {
+    fn wants(&self, batch: &Batch) -> bool {
+        self.steps > 0 && batch.header.max_timestamp >= self.time
+    }
+
+    fn scan(&mut self, batch: &Batch) -> Result<(), Malformed> {
+        if !self.wants(batch) {
+            return Ok(());
+        }
+        let leader_epoch = batch.header.leader_epoch;
+        let stopped = batch.scan(|record| {
+            if record.timestamp >= self.time && record.offset >= self.start {
+                self.found = Some(Found {
+                    offset: record.offset,
+                    timestamp: record.timestamp,
+                    leader_epoch,
+                });
+                self.time = Timestamp(record.timestamp.0.saturating_add(1));
+                self.steps -= 1;
+            }
+            if self.steps == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        stopped.map(drop)
     }
 }

@@ -10,13 +10,15 @@
 //! record opens only in its own place. This cipher stays safe if a nonce repeats, as it does in
 //! other topics. A record with no value was erased or dropped before its upload.
 
+use std::io::BufReader;
+
 use bytes::Bytes;
 
 use super::master::Key;
 use super::shard::SubjectId;
 use crate::archive::PartitionId;
 use crate::error::{Error, Result};
-use crate::format::{Codec, Malformed, Record};
+use crate::format::{BatchBuilder, Codec, Decoder, Malformed, Record};
 
 const COMPRESSED: u8 = 8;
 /// Shorter contents seldom shrink.
@@ -85,21 +87,38 @@ pub fn subject(sealed: &Record) -> Result<Option<SubjectId>, Malformed> {
         .transpose()
 }
 
-/// The record and its batch's codec, or `None` if another key sealed it.
+/// A record's key, value and headers: decrypted, but not inflated yet.
+pub struct Contents {
+    /// That of the record's batch on the broker.
+    pub codec: Codec,
+    is_compressed: bool,
+    bytes: Vec<u8>,
+}
+
+impl Contents {
+    /// Adds the record to a batch as a stream, because it may inflate to hundreds of megabytes.
+    pub fn push_to(&self, batch: &mut BatchBuilder, sealed: &Record) -> Result<(), Malformed> {
+        if !self.is_compressed {
+            return batch.push_contents(sealed, self.bytes.len(), &self.bytes[..]);
+        }
+        let stated = zstd::zstd_safe::get_frame_content_size(&self.bytes).ok().flatten();
+        let len = stated.and_then(|len| usize::try_from(len).ok());
+        let len = len.ok_or_else(|| Malformed::invalid("a record does not state its size"))?;
+        let decoder = Decoder::new(Codec::Zstd, &self.bytes)?;
+        batch.push_contents(sealed, len, BufReader::with_capacity(len.clamp(1, 32 << 10), decoder))
+    }
+}
+
+/// `None` if another key sealed it.
 pub fn open(
     partition: &PartitionId,
     sealed: &Record,
     key: &Key,
-) -> Result<Option<(Record, Codec)>, Malformed> {
+) -> Result<Option<Contents>, Malformed> {
     let (&form, encrypted) =
         sealed.value.as_deref().and_then(<[u8]>::split_first).ok_or(Malformed::Truncated)?;
     let (nonce, context) = place(partition, sealed, form);
-    let Some(contents) = key.decrypt(nonce, &context, encrypted) else { return Ok(None) };
-    let packing = if form & COMPRESSED == 0 { Codec::None } else { Codec::Zstd };
-    let record = Record::from_contents(
-        sealed.offset,
-        sealed.timestamp,
-        packing.decompress(contents.into())?,
-    )?;
-    Ok(Some((record, Codec::from_id((form & !COMPRESSED).into())?)))
+    let Some(bytes) = key.decrypt(nonce, &context, encrypted) else { return Ok(None) };
+    let codec = Codec::from_id((form & !COMPRESSED).into())?;
+    Ok(Some(Contents { codec, is_compressed: form & COMPRESSED != 0, bytes }))
 }

@@ -8,8 +8,15 @@ use super::keys::{Keys, Shards};
 use super::shard::{Entry, SubjectId};
 use crate::archive::PartitionId;
 use crate::error::{Error, Result};
-use crate::format::{Batch, BatchHeader, Codec, Malformed, Record};
+use crate::format::{
+    Batch, BatchBuilder, BatchHeader, BlockingLease, CODEC_MEMORY, Codec, Compression, Malformed,
+};
 use crate::runtime::blocking;
+
+/// Covers the window of the decoder for one sealed record.
+const RECORD_DECODER_MEMORY: usize = 1 << 20;
+/// Batches can be far larger open than sealed. Opening stops once they have grown by this much.
+const MAX_GROWTH: usize = 1 << 20;
 
 enum Opened {
     Batch(Batch),
@@ -17,47 +24,62 @@ enum Opened {
     Lacking(SubjectId),
 }
 
-fn sealed_records(batch: &Batch) -> Result<Vec<(SubjectId, Record)>, Malformed> {
-    let mut sealed = Vec::new();
-    if !batch.header.has(BatchHeader::CONTROL) {
+fn subjects(batches: &[Batch]) -> Result<Vec<SubjectId>, Malformed> {
+    let mut subjects = Vec::new();
+    for batch in batches.iter().filter(|batch| !batch.header.has(BatchHeader::CONTROL)) {
         for record in batch.records()? {
-            let record = record?;
-            sealed.extend(envelope::subject(&record)?.map(|subject| (subject, record)));
+            subjects.extend(envelope::subject(&record?)?);
         }
     }
-    Ok(sealed)
+    Ok(subjects)
+}
+
+/// Waits for the memory that compressing the batch again takes.
+fn begin(
+    sealed: &Batch,
+    codec: Codec,
+) -> Result<(BatchBuilder, BlockingLease<'static>), Malformed> {
+    let lease = CODEC_MEMORY.lease(match codec {
+        Codec::None => 0,
+        _ => Compression::from(codec).memory() + RECORD_DECODER_MEMORY + 2 * sealed.bytes.len(),
+    });
+    Ok((BatchBuilder::new(sealed.header.with_codec(codec))?, lease))
 }
 
 /// A batch that loses all of its records stays as an empty one, which moves a consumer on.
-fn open(
-    partition: &PartitionId,
-    batch: &Batch,
-    sealed: &[(SubjectId, Record)],
-    shards: &Shards,
-) -> Result<Opened, Malformed> {
+fn open(partition: &PartitionId, batch: &Batch, shards: &Shards) -> Result<Opened, Malformed> {
     if batch.header.has(BatchHeader::CONTROL) || batch.header.count == 0 {
         return Ok(Opened::Batch(batch.clone()));
     }
-    let (mut records, mut codec) = (Vec::with_capacity(sealed.len()), Codec::None);
-    'records: for (subject, record) in sealed {
+    // The batch's own codec is known only once a record is open.
+    let mut output = None;
+    'records: for record in batch.records()? {
+        let record = record?;
+        let Some(subject) = envelope::subject(&record)? else { continue };
         for entry in shards
             .get(&subject.shard())
             .into_iter()
-            .flat_map(|shard| shard.contents.entries(*subject))
+            .flat_map(|shard| shard.contents.entries(subject))
         {
             let Entry::Key(key) = entry else { continue 'records };
-            if let Some((opened, its_codec)) = envelope::open(partition, record, &key)? {
-                records.push(opened);
-                codec = its_codec;
+            if let Some(contents) = envelope::open(partition, &record, &key)? {
+                let (builder, _) = match &mut output {
+                    Some(output) => output,
+                    None => output.insert(begin(batch, contents.codec)?),
+                };
+                contents.push_to(builder, &record)?;
                 continue 'records;
             }
         }
-        return Ok(Opened::Lacking(*subject));
+        return Ok(Opened::Lacking(subject));
     }
-    batch.header.with_codec(codec).fill(&records).map(Opened::Batch)
+    let (builder, _lease) = output.map_or_else(|| begin(batch, Codec::None), Ok)?;
+    builder.finish().map(Opened::Batch)
 }
 
 impl Keys {
+    /// Opens the first batch, and those after it until they have grown too much. A caller that is
+    /// given fewer than it offered goes on after the last.
     pub async fn open(
         self: &Arc<Self>,
         partition: &PartitionId,
@@ -66,12 +88,8 @@ impl Keys {
         let unreadable = |cause| {
             Error::damaged(format_args!("a sealed batch is unreadable: {cause}")).at(partition)
         };
-        let sealed = batches
-            .iter()
-            .map(sealed_records)
-            .collect::<Result<Vec<_>, _>>()
-            .map_err(unreadable)?;
-        let subjects = || sealed.iter().flatten().map(|&(subject, _)| subject);
+        let all_subjects = subjects(batches).map_err(unreadable)?;
+        let subjects = || all_subjects.iter().copied();
         let mut shards = self.load(subjects().map(SubjectId::shard).collect(), false).await?;
         // A subject may be newer than its cached shard.
         let unknown = |subject: &SubjectId| {
@@ -81,11 +99,15 @@ impl Keys {
         shards.extend(self.load(reloaded.clone(), true).await?);
 
         let mut opened = Vec::with_capacity(batches.len());
+        let mut room = batches.iter().map(|batch| batch.bytes.len()).sum::<usize>() + MAX_GROWTH;
         loop {
             let lacking = blocking(|| {
-                for (batch, records) in batches.iter().zip(&sealed).skip(opened.len()) {
-                    match open(partition, batch, records, &shards)? {
-                        Opened::Batch(batch) => opened.push(batch),
+                while let Some(batch) = batches.get(opened.len()).filter(|_| room > 0) {
+                    match open(partition, batch, &shards)? {
+                        Opened::Batch(batch) => {
+                            room = room.saturating_sub(batch.bytes.len());
+                            opened.push(batch);
+                        }
                         Opened::Lacking(subject) => return Ok(Some(subject)),
                     }
                 }

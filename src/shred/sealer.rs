@@ -12,7 +12,7 @@ use super::shard::{Entry, Naming, Shard, ShardId, SubjectId};
 use super::{Rule, WithoutSubject};
 use crate::archive::PartitionId;
 use crate::error::{Error, Result};
-use crate::format::{Batch, BatchHeader, Codec, MAX_BATCH_LEN, Malformed, Record};
+use crate::format::{Batch, BatchBuilder, BatchHeader, Codec, MAX_BATCH_LEN, Malformed, Record};
 use crate::runtime::lock;
 
 const MAX_NEW_KEYS: usize = 500_000;
@@ -70,24 +70,40 @@ impl Sealer {
                 (batch.header.count == 0).then(|| batch.header.with_codec(Codec::None).seal(&[]));
             return Ok(Sealed::Batch(empty.unwrap_or_else(|| batch.clone())));
         }
-        let parsed = batch.records().and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        let (records, codec) = match parsed.and_then(|records| Ok((records, batch.header.codec()?)))
-        {
-            Ok(parsed) => parsed,
-            Err(cause) => return Ok(Sealed::Unusable(cause)),
+        Ok(self.seal_records(batch)?.unwrap_or_else(Sealed::Unusable))
+    }
+
+    /// The inner error is the batch's own fault.
+    fn seal_records(&mut self, batch: &Batch) -> Result<Result<Sealed, Malformed>> {
+        let begin = || {
+            let builder = BatchBuilder::new(batch.header.with_codec(Codec::None))?;
+            Ok((batch.header.codec()?, batch.records_in_turn()?, builder))
         };
-        let keys = records.iter().map(|record| self.key_of(record)).collect::<Result<Vec<_>>>()?;
-        if !self.wanted.is_empty() {
-            return Ok(Sealed::WantsKeys);
+        let (codec, (records, _lease), mut builder) = match begin() {
+            Ok(begun) => begun,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        for record in records {
+            let record = match record {
+                Ok(record) => record,
+                Err(cause) => return Ok(Err(cause)),
+            };
+            let sealed = match self.key_of(&record)? {
+                // The rest is read only to learn which other shards it needs.
+                _ if !self.wanted.is_empty() => continue,
+                Some(key) => self.packer.seal(&self.partition, &record, codec, key)?,
+                None => envelope::blank(&record),
+            };
+            if let Err(cause) = builder.push(&sealed) {
+                return Ok(Err(cause));
+            }
+            if builder.len() > MAX_BATCH_LEN {
+                return Ok(Err(Malformed::invalid("it would be too large once sealed")));
+            }
         }
-        let sealed = records.iter().zip(keys).map(|(record, key)| match key {
-            Some(key) => self.packer.seal(&self.partition, record, codec, key),
-            None => Ok(envelope::blank(record)),
-        });
-        Ok(match batch.header.with_codec(Codec::None).fill(&sealed.collect::<Result<Vec<_>>>()?) {
-            Ok(sealed) if sealed.bytes.len() <= MAX_BATCH_LEN => Sealed::Batch(sealed),
-            Ok(_) => Sealed::Unusable(Malformed::invalid("it would be too large once sealed")),
-            Err(cause) => Sealed::Unusable(cause),
+        Ok(match self.wanted.is_empty() {
+            true => builder.finish().map(Sealed::Batch),
+            false => Ok(Sealed::WantsKeys),
         })
     }
 

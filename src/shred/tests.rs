@@ -100,6 +100,22 @@ async fn row_05_every_field_survives_shredding() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn batches_that_grow_greatly_are_opened_a_few_at_a_time_and_none_is_skipped() {
+    let rig = Rig::new();
+    // About 600 KB each under snappy, and 500 bytes once sealed.
+    let large = |at| build(header(at..at + 1), Codec::Snappy, &[record(at, at, vec![0; 12 << 20])]);
+    let log = [0, 1, 2].map(large);
+    rig.upload(&log).await;
+    let history = rig.history(&rig.keys()).await;
+    let fetch = |offset| history.fetch(Offset(offset), ReadCommitted, 50 << 20);
+    let first = fetch(0).await.unwrap();
+    assert_eq!(first.next_offset, Offset(2));
+    assert!([first.batches().unwrap(), fetch(2).await.unwrap().batches().unwrap()].concat() == log);
+    let found = history.seek(Timestamp(2), ReadCommitted).await.unwrap();
+    assert_eq!(found.map(|found| found.offset), Some(Offset(2)));
+}
+
+#[tokio::test(start_paused = true)]
 async fn row_19_an_erased_subject_vanishes_from_a_shared_batch_and_an_outage_is_no_erasure() {
     let rig = Rig::new();
     let shared = keyed(0, 0, "xavier=1 yolanda=1 xavier=2 yolanda=2");

@@ -15,7 +15,15 @@ pub fn record(offset: i64, time: i64, value: impl Into<Bytes>) -> Record {
 }
 
 pub fn compress(codec: Codec, body: &[u8]) -> Vec<u8> {
-    codec.compress(body.to_vec()).unwrap()
+    match codec {
+        // One bare block, as librdkafka sends it.
+        Codec::Snappy => snap::raw::Encoder::new().compress_vec(body).unwrap(),
+        _ => {
+            let plain = header(0..1).seal(body);
+            let packed = plain.recompress(codec.into(), usize::MAX).unwrap().unwrap();
+            packed.bytes[crate::format::HEADER_LEN..].to_vec()
+        }
+    }
 }
 
 pub fn header(offsets: Range<i64>) -> BatchHeader {

@@ -81,9 +81,9 @@ fn kafkas_tools_work_with_their_default_settings() {
     assert_refused(
         &mut tool_command(
             "TopicCommand",
-            &format!("{server} --create --topic r --config flush.ms=1"),
+            &format!("{server} --create --topic r --config min.insync.replicas=2"),
         ),
-        "unknown topic config `flush.ms`",
+        "min.insync.replicas is \"2\", and must be 1, because",
     );
 
     piped(&mut tool_command("ConsoleProducer", &format!("{server} --topic fresh")), "one\ntwo\n");

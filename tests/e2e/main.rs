@@ -8,6 +8,7 @@ mod clouds;
 mod cluster;
 mod commands;
 mod embedded;
+mod embedded_configs;
 mod embedded_faults;
 mod lifecycle;
 mod limits;

@@ -67,3 +67,13 @@ pub fn files(dir: &Path, extension: &str) -> Vec<PathBuf> {
     found.sort();
     found
 }
+
+/// The header of `batch`, in front of a body that the codec with this id has compressed.
+pub fn with_body(batch: &[u8], codec: u8, body: &[u8]) -> Vec<u8> {
+    let mut bytes = [&batch[..61], body].concat();
+    bytes[8..12].copy_from_slice(&(49 + body.len() as u32).to_be_bytes());
+    bytes[22] |= codec;
+    let crc = crc_fast::crc32_iscsi(&bytes[21..]);
+    bytes[17..21].copy_from_slice(&crc.to_be_bytes());
+    bytes
+}

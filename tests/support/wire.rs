@@ -62,6 +62,13 @@ impl Client {
         Self(socket)
     }
 
+    /// A connection's first request must be small, so this one has made it.
+    pub fn greeted(port: u16) -> Self {
+        let mut client = Self::new(port);
+        client.call(&ApiVersionsRequest::default(), 0);
+        client
+    }
+
     pub fn send<T: Request>(&mut self, request: &T, version: i16) -> std::io::Result<()> {
         let mut frame = Vec::new();
         let header =

@@ -3,37 +3,28 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::config_keys::Values;
 use crate::cleanup::{Compaction, Retention};
-use crate::error::{Error, Result};
-use crate::format::MAX_BATCH_LEN;
-
-/// Every key, with its default. Unlike a broker's, the default is to keep records for ever.
-const DEFAULTS: [(&str, &str); 16] = [
-    ("cleanup.policy", "delete"),
-    ("compression.type", "producer"),
-    ("delete.retention.ms", "86400000"),
-    ("local.retention.bytes", "-1"),
-    ("local.retention.ms", "86400000"),
-    ("max.compaction.lag.ms", "9223372036854775807"),
-    ("max.message.bytes", "1048588"),
-    ("message.timestamp.type", "CreateTime"),
-    ("min.cleanable.dirty.ratio", "0.5"),
-    ("min.compaction.lag.ms", "0"),
-    ("min.insync.replicas", "1"),
-    ("remote.storage.enable", "true"),
-    ("retention.bytes", "-1"),
-    ("retention.ms", "-1"),
-    ("segment.bytes", "134217728"),
-    ("segment.ms", "604800000"),
-];
+use crate::error::Result;
+use crate::format::{Codec, Compression};
 
 /// How a [`Log`](super::Log) rolls, expires and compacts.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LogConfig {
     pub(crate) segment_bytes: u64,
     pub(crate) segment_age: Duration,
+    pub(crate) segment_jitter: Duration,
+    pub(crate) index_bytes: usize,
     pub(crate) max_batch_bytes: usize,
+    pub(crate) max_inflated_record_bytes: usize,
+    /// `None` keeps each producer's.
+    pub(crate) compression: Option<Compression>,
+    pub(crate) flush_messages: i64,
+    pub(crate) flushes_by_time: bool,
     pub(crate) log_append_time: bool,
+    /// How far a record's time may lie from the present.
+    pub(crate) max_millis_before: i64,
+    pub(crate) max_millis_after: i64,
     pub(crate) retention: Retention,
     pub(crate) local_retention: Retention,
     pub(crate) compaction: Option<Compaction>,
@@ -46,83 +37,66 @@ pub struct LogConfig {
 impl LogConfig {
     /// Takes Kafka's topic configs, such as `("segment.bytes", "1048576")`, over the defaults.
     pub fn parse<'a>(settings: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
-        let mut values: BTreeMap<_, _> =
-            DEFAULTS.map(|(key, value)| (key, value.to_owned())).into();
-        for (key, value) in settings {
-            *values.get_mut(key).ok_or_else(|| unknown(key))? = value.trim().to_owned();
-        }
-        let wrong = |key: &str, wanted: &str| {
-            Error::usage(format_args!("{key} is {:.40?}, and must be {wanted}", values[key]))
-        };
-        let number = |key: &str, min: i64, max: i64| {
-            let parsed = values[key].parse().ok().filter(|number| (min..=max).contains(number));
-            parsed.ok_or_else(|| wrong(key, &format!("a whole number from {min} to {max}")))
-        };
-        let one_of = |key: &str, choices: &[&str]| {
-            choices
-                .iter()
-                .position(|&choice| choice == values[key])
-                .ok_or_else(|| wrong(key, &choices.join(" or ")))
-        };
-        let time = |key, min| {
-            number(key, min, i64::MAX).map(|millis| Duration::from_millis(millis as u64))
-        };
-        // -1 is no limit. For the local keys -2 means the topic's own retention, which applies anyway.
-        let retention = |age, bytes, min| -> Result<Retention> {
-            let limit = |key| number(key, min, i64::MAX).map(|limit| u64::try_from(limit).ok());
+        let values = Values::check(settings)?;
+        let number = |key| values.get::<i64>(key);
+        let size = |key| number(key).map(|bytes| bytes as usize);
+        let time = |key| number(key).map(|millis| Duration::from_millis(millis as u64));
+        // A negative limit is none. For the local keys -2 means the topic's own retention, which
+        // applies anyway.
+        let retention = |age, bytes| -> Result<Retention> {
+            let limit = |key| number(key).map(|limit| u64::try_from(limit).ok());
             Ok(Retention { age: limit(age)?.map(Duration::from_millis), bytes: limit(bytes)? })
         };
-        for fixed in [
-            ("compression.type", "producer"),
-            ("min.insync.replicas", "1"),
-            ("remote.storage.enable", "true"),
-        ] {
-            one_of(fixed.0, &[fixed.1])?;
-        }
-        let policies: Vec<&str> = values["cleanup.policy"].split(',').map(str::trim).collect();
-        if policies.iter().any(|policy| !["delete", "compact"].contains(policy)) {
-            return Err(wrong("cleanup.policy", "delete, compact or compact,delete"));
-        }
-        let ratio = values["min.cleanable.dirty.ratio"]
-            .parse()
-            .ok()
-            .filter(|ratio| (0.0..=1.0).contains(ratio));
-        let (max_lag, segment_age) = (time("max.compaction.lag.ms", 1)?, time("segment.ms", 1)?);
-        let compaction = Compaction {
-            min_dirty_ratio: ratio
-                .ok_or_else(|| wrong("min.cleanable.dirty.ratio", "from 0 to 1"))?,
-            min_lag: time("min.compaction.lag.ms", 0)?,
-            max_lag: Some(max_lag),
-            delete_retention: Some(time("delete.retention.ms", 0)?),
+        // As in Kafka 3, the one older key stands in for each of the two that is not set.
+        let tolerance = |key| -> Result<i64> {
+            Ok(match number(key)? {
+                i64::MAX => number("message.timestamp.difference.max.ms").unwrap_or(i64::MAX),
+                millis => millis,
+            })
         };
-        let (compacts, deletes) = (policies.contains(&"compact"), policies.contains(&"delete"));
-        let (total, local) = (
-            retention("retention.ms", "retention.bytes", -1)?,
-            retention("local.retention.ms", "local.retention.bytes", -2)?,
-        );
+        let has_policy = |name| values.list("cleanup.policy").any(|policy| policy == name);
+        let compacts = has_policy("compact");
+        let max_lag = time("max.compaction.lag.ms")?;
+        let segment_age = time("segment.ms")?;
+        let compaction = Compaction {
+            min_dirty_ratio: values.get("min.cleanable.dirty.ratio")?,
+            min_lag: time("min.compaction.lag.ms")?,
+            max_lag: Some(max_lag),
+            delete_retention: Some(time("delete.retention.ms")?),
+        };
+        let total = retention("retention.ms", "retention.bytes")?;
+        let local = retention("local.retention.ms", "local.retention.bytes")?;
         Ok(Self {
-            segment_bytes: number("segment.bytes", 14, i32::MAX.into())? as u64,
+            segment_bytes: size("segment.bytes")? as u64,
             segment_age: if compacts { segment_age.min(max_lag) } else { segment_age },
-            max_batch_bytes: number("max.message.bytes", 0, MAX_BATCH_LEN as i64)? as usize,
-            log_append_time: one_of("message.timestamp.type", &["CreateTime", "LogAppendTime"])?
-                == 1,
-            retention: if deletes { total } else { Retention::default() },
+            segment_jitter: time("segment.jitter.ms")?,
+            index_bytes: size("segment.index.bytes")?,
+            max_batch_bytes: size("max.message.bytes")?,
+            max_inflated_record_bytes: size("max.decompressed.message.bytes")?,
+            compression: compression(&values)?,
+            flush_messages: number("flush.messages")?,
+            flushes_by_time: number("flush.ms")? < i64::MAX,
+            log_append_time: values.text("message.timestamp.type") == "LogAppendTime",
+            max_millis_before: tolerance("message.timestamp.before.max.ms")?,
+            max_millis_after: tolerance("message.timestamp.after.max.ms")?,
+            retention: if has_policy("delete") { total } else { Retention::default() },
             // The cleaner must see every older value before it can drop a tombstone.
             local_retention: if compacts { Retention::default() } else { local },
             compaction: compacts.then_some(compaction),
             cleaner_memory: 128 << 20,
-            values,
+            values: values.0,
         })
     }
 }
 
-fn unknown(key: &str) -> Error {
-    let nearest = DEFAULTS
-        .iter()
-        .map(|(known, _)| known)
-        .min_by_key(|known| strsim::levenshtein(known, &format!("{key:.80}")));
-    Error::usage(format_args!(
-        "unknown topic config `{key:.80}`; the nearest is `{}`",
-        nearest.unwrap_or(&"")
-    ))
+fn compression(values: &Values) -> Result<Option<Compression>> {
+    let at = |codec, level| Compression { codec, level: Some(level) };
+    Ok(Some(match values.text("compression.type") {
+        "uncompressed" => Codec::None.into(),
+        "gzip" => at(Codec::Gzip, values.get("compression.gzip.level")?),
+        "snappy" => Codec::Snappy.into(),
+        "lz4" => Codec::Lz4.into(),
+        "zstd" => at(Codec::Zstd, values.get("compression.zstd.level")?),
+        _ => return Ok(None),
+    }))
 }

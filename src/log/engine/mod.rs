@@ -5,6 +5,7 @@
 
 mod cleaner;
 mod config;
+mod config_keys;
 mod producers;
 mod read;
 mod recovery;
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 pub use config::LogConfig;
 use producers::Producers;
 use segment::Segment;
+use validate::Checked;
 pub use validate::Refusal;
 
 use super::{lock_dir, sync_dir, write_durably};
@@ -74,6 +76,12 @@ impl State {
             .zip(self.segments().skip(1))
             .map(|(segment, next)| segment.facts(next.base))
             .collect()
+    }
+
+    /// Whether the active segment should roll by age.
+    fn is_old(&self, config: &LogConfig, now: Timestamp) -> bool {
+        let jitter = config.segment_jitter.min(config.segment_age).mul_f64(self.active.jitter);
+        now.since(self.active.first_written_at) >= config.segment_age.saturating_sub(jitter)
     }
 
     fn healthy(&self) -> Result<()> {
@@ -190,7 +198,22 @@ impl Log {
         now: Timestamp,
     ) -> Result<BatchHeader, Refusal> {
         let config = self.config();
-        let mut header = validate::check(batch, &config, now)?;
+        let checked = validate::check(batch, &config, now)?;
+        let header = self.write(checked, &config, now)?;
+        let unflushed = header.next_offset() - self.offsets().end;
+        if unflushed >= config.flush_messages {
+            self.flush()?;
+        }
+        Ok(header)
+    }
+
+    fn write(
+        &self,
+        checked: Checked,
+        config: &LogConfig,
+        now: Timestamp,
+    ) -> Result<BatchHeader, Refusal> {
+        let mut header = checked.header;
         let state = &mut *lock(&self.state);
         state.healthy()?;
         if let Some(base_offset) = state.saved.producers.check(&header)? {
@@ -198,12 +221,13 @@ impl Log {
         }
         (header.base_offset, header.leader_epoch) = (state.active.next_offset, self.leader_epoch);
         let full = state.active.len() + header.len as u64 > config.segment_bytes
+            || state.active.indexes.is_full(config.index_bytes)
             || !state.active.indexes.can_hold(&header);
-        if full || now.since(state.active.first_written_at) >= config.segment_age {
+        if full || state.is_old(config, now) {
             self.roll(state)?;
         }
-        let (batch, active) =
-            (header.seal(&batch.bytes[crate::format::HEADER_LEN..]), &mut state.active);
+        let batch = header.seal(&checked.records);
+        let active = &mut state.active;
         if active.len() == 0 {
             active.first_written_at = now;
         }
@@ -262,8 +286,12 @@ impl Log {
         self.save(state).and_then(|()| state.active.write_indexes(&self.dir))
     }
 
-    /// Rolls by age, applies retention, and compacts if that is due. Call it now and then.
+    /// Rolls by age, applies retention, and compacts if that is due. It also flushes if `flush.ms`
+    /// is set. Call it now and then.
     pub fn maintain(&self, now: Timestamp) -> Result<()> {
+        if self.config().flushes_by_time {
+            self.flush()?;
+        }
         self.roll_if_old(now)?;
         if let Some(offset) = self.expired_to(self.config().retention, now) {
             self.delete_before(offset)?;
@@ -278,8 +306,9 @@ impl Log {
     }
 
     pub(crate) fn roll_if_old(&self, now: Timestamp) -> Result<()> {
-        let (age, state) = (self.config().segment_age, &mut *lock(&self.state));
-        if now.since(state.active.first_written_at) >= age { self.roll(state) } else { Ok(()) }
+        let config = self.config();
+        let state = &mut *lock(&self.state);
+        if state.is_old(&config, now) { self.roll(state) } else { Ok(()) }
     }
 
     /// Deletes the records below `offset`, or all that are flushed if it lies past them.

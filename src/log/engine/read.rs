@@ -1,11 +1,18 @@
 //! Reading, through the page cache and without holding the log's lock.
 
+use std::ops::ControlFlow;
+
 use super::Log;
 use super::segment::{Cursor, Segment};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::{Batch, BatchHeader, Offset, ProducerId, Record, Timestamp};
+use crate::format::{
+    Batch, BatchHeader, BlockingBudget, Malformed, Offset, ProducerId, Record, Timestamp,
+};
 use crate::log::{Cut, Hints, Piece};
 use crate::runtime::lock;
+
+/// For stored batches that are being searched by time. A holder may wait for `CODEC_MEMORY`.
+static SEARCH_MEMORY: BlockingBudget = BlockingBudget::new();
 
 impl Log {
     /// Records from `offset` on: about `max_bytes` of them, and at least one if there is any.
@@ -133,20 +140,44 @@ impl Log {
 
     /// The first record at or after `time`.
     pub fn seek(&self, time: Timestamp) -> Result<Option<Record>> {
+        self.search(time, |batch, offset, _| {
+            let (mut records, _lease) = batch.records_in_turn()?;
+            let found = records.find(|record| record.as_ref().map_or(true, |r| r.offset == offset));
+            found.unwrap_or(Err(Malformed::Truncated))
+        })
+    }
+
+    /// The offset and time of the same record, found without holding an inflated batch.
+    pub(crate) fn seek_offset(&self, time: Timestamp) -> Result<Option<(Offset, Timestamp)>> {
+        self.search(time, |_, offset, timestamp| Ok((offset, timestamp)))
+    }
+
+    fn search<T>(
+        &self,
+        time: Timestamp,
+        answer: impl FnOnce(&Batch, Offset, Timestamp) -> Result<T, Malformed>,
+    ) -> Result<Option<T>> {
         let offsets = self.offsets();
         let cursors: Vec<Cursor> = (lock(&self.state).segments())
             .filter(|segment| segment.indexes.max_timestamp() >= time)
             .map(|segment| segment.cursor(segment.indexes.offset_of(time).max(offsets.start)))
             .collect();
-        for batch in cursors.into_iter().flatten() {
-            let batch = batch?;
-            if batch.header.max_timestamp < time {
-                continue;
-            }
-            for record in batch.records().map_err(Error::damaged)? {
-                let record = record.map_err(Error::damaged)?;
-                if record.timestamp >= time && offsets.contains(&record.offset) {
-                    return Ok(Some(record));
+        for cursor in cursors {
+            let _lease = SEARCH_MEMORY.lease(cursor.memory);
+            for batch in cursor {
+                let batch = batch?;
+                if batch.header.max_timestamp < time {
+                    continue;
+                }
+                let found = batch.scan(|record| {
+                    match record.timestamp >= time && offsets.contains(&record.offset) {
+                        true => ControlFlow::Break(record),
+                        false => ControlFlow::Continue(()),
+                    }
+                });
+                if let Some(record) = found.map_err(Error::damaged)? {
+                    let answer = answer(&batch, record.offset, record.timestamp);
+                    return answer.map(Some).map_err(Error::damaged);
                 }
             }
         }

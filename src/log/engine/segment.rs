@@ -21,6 +21,9 @@ pub struct Segment {
     pub written_at: Timestamp,
     /// When the first of its tombstones may be removed.
     pub horizon: Option<Timestamp>,
+    pub largest_batch: usize,
+    /// The share of `segment.jitter.ms` by which it rolls early.
+    pub jitter: f64,
 }
 
 impl Segment {
@@ -40,6 +43,8 @@ impl Segment {
             first_written_at: written_at,
             written_at,
             horizon: None,
+            largest_batch: 0,
+            jitter: rand::random(),
         })
     }
 
@@ -51,6 +56,7 @@ impl Segment {
     pub fn note(&mut self, batch: &BatchHeader) {
         self.indexes.append(batch);
         self.next_offset = batch.next_offset();
+        self.largest_batch = self.largest_batch.max(batch.len);
         if batch.has(BatchHeader::DELETE_HORIZON) {
             self.horizon = Some(
                 self.horizon.map_or(batch.base_timestamp, |known| known.min(batch.base_timestamp)),
@@ -97,7 +103,9 @@ impl Segment {
     pub fn cursor(&self, offset: Offset) -> Cursor {
         let reader =
             BatchReader::new(self.file.clone(), self.indexes.position_of(offset), self.base);
-        Cursor { reader, path: self.path.clone(), from: offset, len: Position(self.len()) }
+        // A reader holds one buffer while it fills the next.
+        let memory = 2 * self.largest_batch.max(1 << 20);
+        Cursor { reader, path: self.path.clone(), from: offset, len: Position(self.len()), memory }
     }
 }
 
@@ -115,6 +123,8 @@ pub struct Cursor {
     path: PathBuf,
     from: Offset,
     len: Position,
+    /// The most that it holds at once.
+    pub memory: usize,
 }
 
 impl Iterator for Cursor {

@@ -253,6 +253,92 @@ fn an_interrupted_swap_is_finished_or_forgotten() {
     }
 }
 
+#[test]
+fn flush_messages_and_flush_ms_sync_without_being_asked() {
+    let dir = tempfile::tempdir().unwrap();
+    let log = open(dir.path(), &[("flush.messages", "3"), ("flush.ms", "1000")]);
+    let append = |_| log.append(&[record(0, 0, "v")], at(0)).map(|_| log.offsets().end.0).unwrap();
+    assert_eq!([(); 4].map(append), [0, 0, 3, 3]);
+    log.maintain(at(1)).unwrap();
+    assert_eq!(log.offsets().end, Offset(4));
+}
+
+#[test]
+fn a_segment_rolls_before_an_index_passes_segment_index_bytes() {
+    let dir = tempfile::tempdir().unwrap();
+    let log = open(dir.path(), &[("segment.index.bytes", "60")]);
+    (0..20).for_each(|second| put(&log, "k", Some(&"v".repeat(5000)), second));
+    log.checkpoint().unwrap();
+    let len = |path: &PathBuf, kind| fs::metadata(path.with_extension(kind)).unwrap().len();
+    assert_eq!(logs(dir.path()).len(), 4);
+    assert!(logs(dir.path()).iter().all(|log| len(log, "index").max(len(log, "timeindex")) <= 60));
+}
+
+#[test]
+fn jitter_rolls_a_segment_early_by_its_own_share() {
+    let dir = tempfile::tempdir().unwrap();
+    let log = open(dir.path(), &[("segment.ms", "100000"), ("segment.jitter.ms", "40000")]);
+    put(&log, "k", Some("v"), 0);
+    lock(&log.state).active.jitter = 0.5;
+    let after = |seconds| log.maintain(at(seconds)).map(|()| logs(dir.path()).len()).unwrap();
+    assert_eq!([after(79), after(80)], [1, 2]);
+}
+
+#[test]
+fn timestamps_are_limited_only_where_a_topic_asks() {
+    let takes = |settings: &[(&str, &str)]| {
+        let dir = tempfile::tempdir().unwrap();
+        let log = open(dir.path(), settings);
+        [i64::MIN, -1, 989, 990, 1020, 1021, i64::MAX]
+            .map(|time| u8::from(log.append(&[record(0, time, "v")], Timestamp(1000)).is_ok()))
+    };
+    let before = ("message.timestamp.before.max.ms", "10");
+    assert_eq!(takes(&[]), [1; 7]);
+    assert_eq!(takes(&[before, ("message.timestamp.after.max.ms", "20")]), [0, 1, 0, 1, 1, 0, 0]);
+    assert_eq!(
+        takes(&[before, ("message.timestamp.difference.max.ms", "20")]),
+        [0, 1, 0, 1, 1, 0, 0]
+    );
+    assert_eq!(takes(&[before, ("message.timestamp.type", "LogAppendTime")]), [1; 7]);
+}
+
+#[test]
+fn compression_type_stores_every_field_under_its_own_codec_and_level() {
+    for (name, codec, level) in [
+        ("uncompressed", Codec::None, "3"),
+        ("gzip", Codec::Gzip, "3"),
+        ("snappy", Codec::Snappy, "3"),
+        ("lz4", Codec::Lz4, "3"),
+        ("zstd", Codec::Zstd, "-5"),
+        ("zstd", Codec::Zstd, "22"),
+    ] {
+        let dir = tempfile::tempdir().unwrap();
+        let log =
+            open(dir.path(), &[("compression.type", name), ("compression.zstd.level", level)]);
+        for sent in Codec::ALL {
+            let stored = log.append_batch(&build(header(0..3), sent, &awkward(0)), at(0)).unwrap();
+            assert_eq!(stored.codec(), Ok(codec));
+        }
+        log.flush().unwrap();
+        assert_eq!(everything(&log), [0, 3, 6, 9, 12].map(awkward).concat());
+    }
+}
+
+#[test]
+fn compaction_reaches_every_record_of_an_unusually_large_batch() {
+    let dir = tempfile::tempdir().unwrap();
+    let log = open(dir.path(), &COMPACT);
+    let records: Vec<_> = (0..180)
+        .map(|nth| Record {
+            key: Some(vec![nth as u8 % 7].into()),
+            ..record(nth, 0, vec![0; 100_000])
+        })
+        .collect();
+    log.append_batch(&build(header(0..180), Codec::Lz4, &records), at(0)).unwrap();
+    log.maintain(at(1)).unwrap();
+    assert!(everything(&log) == records[173..]);
+}
+
 #[derive(Clone, Debug)]
 enum Action {
     Append(Vec<(u8, bool)>),
@@ -331,7 +417,9 @@ proptest! {
             prop_assert_eq!(table(&read), table(expected));
             prop_assert!(compacts || read == expected);
             let time = at(second / 2);
-            prop_assert_eq!(log.seek(time).unwrap(), read.into_iter().find(|record| record.timestamp >= time));
+            let first = read.into_iter().find(|record| record.timestamp >= time);
+            prop_assert_eq!(log.seek_offset(time).unwrap(), first.as_ref().map(|record| (record.offset, record.timestamp)));
+            prop_assert_eq!(log.seek(time).unwrap(), first);
         }
     }
 }

@@ -1,13 +1,24 @@
 //! What a producer's batch must be before the log takes it.
 
+use std::ops::ControlFlow;
+
+use bytes::Bytes;
+
 use super::LogConfig;
 use crate::error::Error;
-use crate::format::{Batch, BatchHeader, Malformed, Timestamp};
+use crate::format::{
+    Batch, BatchHeader, BlockingLease, CODEC_MEMORY, Codec, Compression, HEADER_LEN, Malformed,
+    RecordSummary, Timestamp,
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error("the batch has {0} bytes, which is more than max.message.bytes")]
     TooLarge(usize),
+    #[error("the batch has more than max.message.bytes under the topic's compression.type")]
+    TooLargeRecompressed,
+    #[error("a record's timestamp, {}, is further from now than {key} allows", .timestamp.0)]
+    Timestamp { timestamp: Timestamp, key: &'static str },
     #[error("the batch is unusable: {0}")]
     Corrupt(#[from] Malformed),
     #[error("{0}")]
@@ -20,8 +31,16 @@ pub enum Refusal {
     Storage(#[from] Error),
 }
 
-/// The header to store the batch under, with its true largest time.
-pub fn check(batch: &Batch, config: &LogConfig, now: Timestamp) -> Result<BatchHeader, Refusal> {
+/// A batch as it is to be stored.
+pub struct Checked {
+    /// With the true largest time.
+    pub header: BatchHeader,
+    pub records: Bytes,
+    /// Pays for `records` if they were recompressed.
+    _lease: Option<BlockingLease<'static>>,
+}
+
+pub fn check(batch: &Batch, config: &LogConfig, now: Timestamp) -> Result<Checked, Refusal> {
     let mut header = batch.header;
     if header.len > config.max_batch_bytes {
         return Err(Refusal::TooLarge(header.len));
@@ -36,20 +55,69 @@ pub fn check(batch: &Batch, config: &LogConfig, now: Timestamp) -> Result<BatchH
     {
         return Err(Refusal::Invalid("the batch's header is not one that a producer may send"));
     }
+    let codec = header.codec()?;
+    let mut expected = header.base_offset;
+    let mut inflated_len = 0;
     header.max_timestamp = Timestamp::NONE;
-    for (record, nth) in batch.records()?.zip(0..) {
-        let record = record?;
-        if record.offset != header.base_offset + nth {
-            return Err(Refusal::Invalid("the batch's records are not numbered in order"));
+    let refusal = batch.scan(|record| {
+        if record.offset != expected {
+            let reason = "the batch's records are not numbered in order";
+            return ControlFlow::Break(Refusal::Invalid(reason));
         }
-        if record.key.is_none() && config.compaction.is_some() {
-            return Err(Refusal::Invalid("a compacted topic cannot take a record without a key"));
-        }
+        expected = expected + 1;
+        // Its length takes up to ten bytes more.
+        inflated_len += record.len + 10;
         header.max_timestamp = header.max_timestamp.max(record.timestamp);
+        refuse(&record, codec, config, now).map_or(ControlFlow::Continue(()), ControlFlow::Break)
+    })?;
+    if let Some(refusal) = refusal {
+        return Err(refusal);
     }
     if config.log_append_time {
-        (header.attributes, header.max_timestamp) =
-            (header.attributes | BatchHeader::LOG_APPEND_TIME, now);
+        header.attributes |= BatchHeader::LOG_APPEND_TIME;
+        header.max_timestamp = now;
     }
-    Ok(header)
+    match config.compression.filter(|wanted| wanted.codec != codec) {
+        None => Ok(Checked { header, records: batch.bytes.slice(HEADER_LEN..), _lease: None }),
+        Some(wanted) => {
+            let checked = Batch { header, bytes: batch.bytes.clone() };
+            recompress(&checked, wanted, inflated_len, config.max_batch_bytes)
+        }
+    }
+}
+
+fn refuse(
+    record: &RecordSummary,
+    codec: Codec,
+    config: &LogConfig,
+    now: Timestamp,
+) -> Option<Refusal> {
+    let timestamp = record.timestamp;
+    if !record.has_key && config.compaction.is_some() {
+        Some(Refusal::Invalid("a compacted topic cannot take a record without a key"))
+    } else if codec != Codec::None && record.len > config.max_inflated_record_bytes {
+        Some(Refusal::Invalid("a record is larger than max.decompressed.message.bytes"))
+    } else if config.log_append_time || timestamp == Timestamp::NONE {
+        None
+    } else if now.0.saturating_sub(timestamp.0) > config.max_millis_before {
+        Some(Refusal::Timestamp { timestamp, key: "message.timestamp.before.max.ms" })
+    } else if timestamp.0.saturating_sub(now.0) > config.max_millis_after {
+        Some(Refusal::Timestamp { timestamp, key: "message.timestamp.after.max.ms" })
+    } else {
+        None
+    }
+}
+
+fn recompress(
+    batch: &Batch,
+    wanted: Compression,
+    inflated_len: usize,
+    max_len: usize,
+) -> Result<Checked, Refusal> {
+    // The output is copied as it grows, and again when it gets its offsets.
+    let output = 2 * inflated_len.min(max_len);
+    let lease = CODEC_MEMORY.lease(batch.scan_memory() + wanted.memory() + output);
+    let stored = batch.recompress(wanted, max_len)?.ok_or(Refusal::TooLargeRecompressed)?;
+    let records = stored.bytes.slice(HEADER_LEN..);
+    Ok(Checked { header: stored.header, records, _lease: Some(lease) })
 }
