@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -101,6 +102,19 @@ struct Queue(Arc<()>);
 /// Borrowed bytes, given back when dropped.
 pub struct Lease {
     _permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Lease {
+    /// The same bytes, which now hold this lease until the last copy of them is dropped.
+    pub fn attach(self, bytes: Bytes) -> Bytes {
+        struct Leased(Bytes, #[expect(dead_code, reason = "held for its drop")] Lease);
+        impl AsRef<[u8]> for Leased {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        Bytes::from_owner(Leased(bytes, self))
+    }
 }
 
 impl Budget {

@@ -54,9 +54,16 @@ pub async fn measure(
 ) -> Result<Vec<Lag>> {
     let mut readers: BTreeMap<PartitionId, Vec<(&String, Offset)>> = BTreeMap::new();
     for (group, committed) in groups.iter().flatten() {
-        for ((topic, index), at) in committed {
-            let id = PartitionId { topic: topic.clone(), topic_id: at.topic_id, index: *index };
-            readers.entry(id).or_default().push((group, at.offset));
+        // A group may have read an earlier topic under both of its names.
+        let mut furthest = BTreeMap::new();
+        for ((name, index), at) in committed {
+            let Some(topic) = name.topic(at.topic_id) else { continue };
+            let id = PartitionId { topic, topic_id: at.topic_id, index: *index };
+            let offset = furthest.entry(id).or_insert(at.offset);
+            *offset = at.offset.max(*offset);
+        }
+        for (id, offset) in furthest {
+            readers.entry(id).or_default().push((group, offset));
         }
     }
     let (mut lags, now) = (BTreeMap::new(), archive.ambient.now());

@@ -185,8 +185,8 @@ impl<'a> Session<'a> {
             ApiKey::LeaveGroup => self.leave_group(request),
             ApiKey::OffsetCommit => self.commit_offsets(request).await,
             ApiKey::OffsetFetch => self.fetch_offsets(request).await,
-            ApiKey::ListGroups => self.list_groups(request),
-            ApiKey::DescribeGroups => self.describe_groups(request),
+            ApiKey::ListGroups => self.list_groups(request).await,
+            ApiKey::DescribeGroups => self.describe_groups(request).await,
             ApiKey::DeleteGroups => self.delete_groups(request),
             _ => match &self.broker.embedded {
                 Some(embedded) => crate::runtime::blocking(|| self.administer(embedded, request)),

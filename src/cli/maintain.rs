@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{KnownGroups, SMALL_CACHE, become_service, count, open_archive, say};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::groups::Table;
+use crate::groups::{ServedName, Table};
 use crate::log::{OsDisk, lock_dir};
 use crate::maintain::{Action, Maintainer, Outcome, Settings};
 
@@ -74,11 +74,12 @@ impl Arguments {
             let (Action::Expire { offsets, .. }, Some(id)) = (action, &outcome.partition) else {
                 continue;
             };
+            let names = ServedName::all(&id.topic, id.topic_id);
             for (group, committed) in groups.iter().flatten() {
-                let here = committed.get(&(id.topic.clone(), id.index));
-                if let Some(at) =
-                    here.filter(|at| at.topic_id == id.topic_id && at.offset < offsets.end)
-                {
+                let here = names.iter().filter_map(|name| committed.get(&(name.clone(), id.index)));
+                let unread =
+                    here.filter(|at| at.topic_id == id.topic_id && at.offset < offsets.end);
+                if let Some(at) = unread.max_by_key(|at| at.offset) {
                     let (first, last) = (at.offset.max(offsets.start), offsets.end + -1);
                     say(format_args!(
                         "{name}:   group {group:?} has not read offsets {first} to {last}"

@@ -8,9 +8,17 @@ use kafka_protocol::ResponseError;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use super::MAX_STRING_LEN;
+
 const MAX_MEMBERS: usize = 1000;
 const MAX_PROTOCOLS: usize = 32;
 const MAX_METADATA_BYTES: usize = 1 << 20;
+/// What a member and a protocol take beside their names and metadata.
+const MEMBER_OVERHEAD: usize = 1024;
+const PROTOCOL_OVERHEAD: usize = 128;
+
+/// Says whether the group's members may come to hold this many bytes.
+pub type Fits<'a> = &'a dyn Fn(usize) -> bool;
 
 pub struct Join {
     /// Empty for a new member.
@@ -24,6 +32,23 @@ pub struct Join {
     pub protocols: Vec<(String, Bytes)>,
     pub session_timeout: Duration,
     pub rebalance_timeout: Duration,
+    /// The request stays in memory while the member waits for the others.
+    pub request_len: usize,
+}
+
+impl Join {
+    fn names(&self) -> impl Iterator<Item = &String> {
+        let protocols = self.protocols.iter().map(|(name, _)| name);
+        [&self.client_id, &self.protocol_type].into_iter().chain(&self.instance_id).chain(protocols)
+    }
+
+    fn bytes(&self) -> usize {
+        let names: usize = self.names().map(String::len).sum();
+        let metadata: usize =
+            self.protocols.iter().map(|(_, metadata)| PROTOCOL_OVERHEAD + metadata.len()).sum();
+        // The id is a key too.
+        MEMBER_OVERHEAD + 2 * self.member_id.len() + self.request_len.max(names + metadata)
+    }
 }
 
 #[derive(Default)]
@@ -32,8 +57,6 @@ pub struct Joined {
     pub generation: i32,
     pub protocol: String,
     pub leader: String,
-    /// For the leader alone: each member's id, instance id and metadata.
-    pub members: Vec<(String, Option<String>, Bytes)>,
 }
 
 pub struct Member {
@@ -41,10 +64,14 @@ pub struct Member {
     pub assignment: Bytes,
     seen_at: Instant,
     joining: Option<oneshot::Sender<Joined>>,
-    syncing: Option<oneshot::Sender<Bytes>>,
+    syncing: Option<oneshot::Sender<()>>,
 }
 
 impl Member {
+    fn bytes(&self) -> usize {
+        self.join.bytes() + self.assignment.len()
+    }
+
     pub fn metadata(&self, protocol: &str) -> Option<Bytes> {
         self.join
             .protocols
@@ -64,17 +91,28 @@ enum Phase {
     Syncing(Instant),
 }
 
-/// A waiter whose sender is dropped must join again.
+/// A waiter whose sender is dropped must join again. Waiters are not sent metadata or assignments,
+/// which they would keep in memory after the group has let go of them.
 #[derive(Default)]
 pub struct Group {
-    pub members: BTreeMap<String, Member>,
+    pub members: BTreeMap<String, Box<Member>>,
     pub protocol: String,
     generation: i32,
     leader: String,
     phase: Phase,
+    bytes: usize,
 }
 
 impl Group {
+    /// What its members hold.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn protocol_type(&self) -> &str {
+        self.members.values().next().map_or("consumer", |member| &member.join.protocol_type)
+    }
+
     pub fn state(&self) -> &'static str {
         match self.phase {
             _ if self.members.is_empty() => "Empty",
@@ -87,9 +125,12 @@ impl Group {
     pub fn join(
         &mut self,
         mut join: Join,
+        fits: Fits,
         now: Instant,
     ) -> Result<oneshot::Receiver<Joined>, ResponseError> {
-        if join.protocols.len() > MAX_PROTOCOLS {
+        if join.protocols.len() > MAX_PROTOCOLS
+            || join.names().any(|name| name.len() > MAX_STRING_LEN)
+        {
             return Err(ResponseError::InvalidRequest);
         }
         let same_instance = |member: &Member| {
@@ -122,10 +163,15 @@ impl Group {
         {
             return Err(ResponseError::InvalidRequest);
         }
-        self.members.retain(|_, member| !same_instance(member));
+        let others_bytes: usize = others().map(|other| other.bytes()).sum();
         if join.member_id.is_empty() {
             join.member_id = format!("{:.200}-{}", join.client_id, uuid::Uuid::new_v4());
         }
+        if !fits(others_bytes + join.bytes()) {
+            return Err(ResponseError::CoordinatorNotAvailable);
+        }
+        self.bytes = others_bytes + join.bytes();
+        self.members.retain(|_, member| !same_instance(member));
         let (sender, receiver) = oneshot::channel();
         let member = Member {
             join,
@@ -134,7 +180,7 @@ impl Group {
             joining: Some(sender),
             syncing: None,
         };
-        self.members.insert(member.join.member_id.clone(), member);
+        self.members.insert(member.join.member_id.clone(), Box::new(member));
         self.rebalance(now);
         Ok(receiver)
     }
@@ -176,21 +222,11 @@ impl Group {
             (leader.join.member_id.clone(), protocol.cloned().unwrap_or_default());
         (self.generation, self.phase) =
             (self.generation.wrapping_add(1) & i32::MAX, Phase::Syncing(self.deadline(now)));
-        let listed = self.members.iter().map(|(id, m)| {
-            (id.clone(), m.join.instance_id.clone(), m.metadata(&self.protocol).unwrap_or_default())
-        });
-        let mut listed: Vec<_> = listed.collect();
         for (id, member) in &mut self.members {
-            let members = if *id == self.leader { std::mem::take(&mut listed) } else { Vec::new() };
             let (protocol, leader) = (self.protocol.clone(), self.leader.clone());
             member.seen_at = now;
-            let joined = Joined {
-                member_id: id.clone(),
-                generation: self.generation,
-                protocol,
-                leader,
-                members,
-            };
+            let joined =
+                Joined { member_id: id.clone(), generation: self.generation, protocol, leader };
             member.joining.take().map(|waiter| waiter.send(joined));
         }
     }
@@ -227,23 +263,48 @@ impl Group {
         &mut self,
         id: &str,
         generation: i32,
-        mut assignments: BTreeMap<String, Bytes>,
+        assignments: &BTreeMap<&str, &[u8]>,
+        fits: Fits,
         now: Instant,
-    ) -> Result<oneshot::Receiver<Bytes>, ResponseError> {
+    ) -> Result<oneshot::Receiver<()>, ResponseError> {
         self.heartbeat(id, None, generation, now)?;
+        if self.phase != Phase::Stable && id == self.leader {
+            self.assign(assignments, fits, now)?;
+        }
         let (sender, receiver) = oneshot::channel();
         self.members.entry(id.to_owned()).and_modify(|member| member.syncing = Some(sender));
-        if self.phase != Phase::Stable && id == self.leader {
-            self.phase = Phase::Stable;
-            for (id, member) in &mut self.members {
-                (member.assignment, member.seen_at) =
-                    (assignments.remove(id).unwrap_or_default(), now);
-            }
-        }
         for member in self.members.values_mut().filter(|_| self.phase == Phase::Stable) {
-            member.syncing.take().map(|waiter| waiter.send(member.assignment.clone()));
+            member.syncing.take().map(|waiter| waiter.send(()));
         }
         Ok(receiver)
+    }
+
+    fn assign(
+        &mut self,
+        assignments: &BTreeMap<&str, &[u8]>,
+        fits: Fits,
+        now: Instant,
+    ) -> Result<(), ResponseError> {
+        let assigned = |id: &str| assignments.get(id).copied().unwrap_or_default();
+        let bytes =
+            self.members.iter().map(|(id, member)| member.join.bytes() + assigned(id).len()).sum();
+        if !fits(bytes) {
+            return Err(ResponseError::CoordinatorNotAvailable);
+        }
+        self.bytes = bytes;
+        self.phase = Phase::Stable;
+        for (id, member) in &mut self.members {
+            member.assignment = Bytes::copy_from_slice(assigned(id));
+            member.seen_at = now;
+        }
+        Ok(())
+    }
+
+    /// What a member was assigned in a generation, unless it has joined again since.
+    pub fn assignment(&self, id: &str, generation: i32) -> Result<&Bytes, ResponseError> {
+        let member = self.members.get(id).filter(|member| member.joining.is_none());
+        let member = member.filter(|_| generation == self.generation);
+        member.map(|member| &member.assignment).ok_or(ResponseError::RebalanceInProgress)
     }
 
     /// A client that assigns its own partitions may commit only while the group has no members.
@@ -294,6 +355,7 @@ impl Group {
     fn remove(&mut self, goes: impl Fn(&str, &Member) -> bool, now: Instant) -> bool {
         let removed = self.members.extract_if(.., |id, member| goes(id, member)).count() > 0;
         if removed {
+            self.bytes = self.members.values().map(|member| member.bytes()).sum();
             self.rebalance(now);
         }
         removed
@@ -315,15 +377,23 @@ mod tests {
             protocols: vec![(protocol.into(), Bytes::new())],
             session_timeout: Duration::from_secs(10),
             rebalance_timeout: Duration::from_secs(60),
+            request_len: 0,
         }
     }
 
+    const ANY: Fits = &|_| true;
+
     fn with_one_member(instance: Option<&str>, now: Instant) -> (Group, String) {
         let mut group = Group::default();
-        let id =
-            group.join(member("", instance, "range"), now).unwrap().try_recv().unwrap().member_id;
-        let mut synced = group.sync(&id, 1, [(id.clone(), "all".into())].into(), now).unwrap();
-        assert_eq!(synced.try_recv().unwrap(), "all");
+        let id = group
+            .join(member("", instance, "range"), ANY, now)
+            .unwrap()
+            .try_recv()
+            .unwrap()
+            .member_id;
+        let mut synced = group.sync(&id, 1, &[(&*id, &b"all"[..])].into(), ANY, now).unwrap();
+        synced.try_recv().unwrap();
+        assert_eq!(group.assignment(&id, 1).unwrap(), "all");
         (group, id)
     }
 
@@ -332,7 +402,7 @@ mod tests {
         for (heartbeats, seconds) in [(false, 11), (true, 60)] {
             let start = Instant::now();
             let (mut group, first) = with_one_member(None, start);
-            let mut second = group.join(member("", None, "range"), start).unwrap();
+            let mut second = group.join(member("", None, "range"), ANY, start).unwrap();
             for elapsed in 1..=seconds {
                 assert!(second.try_recv().is_err(), "at {elapsed} s");
                 let now = start + Duration::from_secs(elapsed);
@@ -343,7 +413,9 @@ mod tests {
                 );
                 group.tick(now);
             }
-            assert_eq!(second.try_recv().unwrap().members.len(), 1);
+            let joined = second.try_recv().unwrap();
+            assert_eq!(Vec::from_iter(group.members.keys()), [&joined.leader]);
+            assert_eq!(joined.leader, joined.member_id);
             assert_eq!(
                 group.allow_commit(&first, None, 1, start),
                 Err(ResponseError::UnknownMemberId)
@@ -356,14 +428,14 @@ mod tests {
         let now = Instant::now();
         let (mut group, old) = with_one_member(Some("pod-1"), now);
         assert_eq!(
-            group.join(member("", None, "sticky"), now).err(),
+            group.join(member("", None, "sticky"), ANY, now).err(),
             Some(ResponseError::InconsistentGroupProtocol)
         );
         assert_eq!(group.allow_commit("", None, -1, now), Err(ResponseError::UnknownMemberId));
         assert_eq!(group.allow_commit(&old, None, 0, now), Err(ResponseError::IllegalGeneration));
         assert_eq!(
             group
-                .join(member("", Some("pod-1"), "range"), now)
+                .join(member("", Some("pod-1"), "range"), ANY, now)
                 .unwrap()
                 .try_recv()
                 .unwrap()
@@ -374,5 +446,24 @@ mod tests {
             group.heartbeat(&old, Some("pod-1"), 1, now),
             Err(ResponseError::FencedInstanceId)
         );
+    }
+
+    #[test]
+    fn what_does_not_fit_changes_nothing() {
+        let now = Instant::now();
+        let (mut group, id) = with_one_member(None, now);
+        let held = group.bytes();
+        let no_growth: Fits = &|bytes| bytes <= held;
+        let full = Some(ResponseError::CoordinatorNotAvailable);
+        assert_eq!(group.join(member("", None, "range"), no_growth, now).err(), full);
+        assert_eq!(group.state(), "Stable");
+
+        group.join(member(&id, None, "range"), no_growth, now).unwrap();
+        let mut assign =
+            |bytes: &[u8]| group.sync(&id, 2, &[(&*id, bytes)].into(), no_growth, now).err();
+        assert_eq!([assign(b"more"), assign(b"all")], [full, None]);
+        assert_eq!(group.bytes(), held);
+        group.leave(&id, None, now).unwrap();
+        assert_eq!(group.bytes(), 0);
     }
 }

@@ -49,7 +49,7 @@ pub async fn committed_offsets(settings: &Settings) -> Result<Table> {
                         );
                         let committed =
                             Committed { topic_id, offset, leader_epoch, metadata: String::new() };
-                        ((name.clone(), PartitionIndex(found.partition_index)), committed)
+                        ((name.clone().into(), PartitionIndex(found.partition_index)), committed)
                     },
                 );
                 table.entry(group.group_id.to_string()).or_default().extend(each);

@@ -10,6 +10,7 @@ mod commands;
 mod embedded;
 mod embedded_configs;
 mod embedded_faults;
+mod embedded_limits;
 mod lifecycle;
 mod limits;
 mod operate;
