@@ -1,5 +1,6 @@
 //! DescribeConfigs and DescribeAcls, which Kafka's tools and MirrorMaker ask before they read.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -56,7 +57,10 @@ pub fn describe_acls(request: &Request) -> Result<Reply> {
 
 impl Session<'_> {
     pub(super) async fn describe_configs(&self, request: &Request) -> Result<Reply> {
-        let asked: DescribeConfigsRequest = request.body()?;
+        let mut asked: DescribeConfigsRequest = request.body()?;
+        // Each answer is far larger than its question.
+        let mut seen = HashSet::new();
+        asked.resources.retain(|it| seen.insert((it.resource_type, it.resource_name.clone())));
         let results: Vec<_> =
             asked.resources.into_iter().map(|it| self.describe_resource(it)).collect();
         let results = futures::stream::iter(results).buffered(PARALLEL_TOPIC_READS).collect().await;

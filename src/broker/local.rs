@@ -9,7 +9,7 @@ use super::Session;
 use crate::archive::PartitionId;
 use crate::embedded::{Embedded, LocalPartition};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::{LeaderEpoch, Offset, Record, Timestamp};
+use crate::format::{LeaderEpoch, Offset, Timestamp};
 use crate::log::Cut;
 use crate::replay::{Fetched, Found, Isolation, Limit};
 use crate::runtime::blocking;
@@ -68,7 +68,8 @@ impl LocalPartition {
             timestamp,
             leader_epoch: self.epochs.epoch_at(offset).unwrap_or(LeaderEpoch::NONE),
         };
-        let seek = |time| blocking(|| self.log.seek(time)).map_err(|error| self.failure(&error));
+        let seek =
+            |time| blocking(|| self.log.seek_offset(time)).map_err(|error| self.failure(&error));
         let found = match time {
             LATEST | EARLIEST => None,
             MAX_TIMESTAMP => seek(self.log.max_timestamp())?,
@@ -80,7 +81,7 @@ impl LocalPartition {
             LATEST => Some(at(offsets.end(isolation), Timestamp::NONE)),
             EARLIEST => Some(at(offsets.start, Timestamp::NONE)),
             _ => found
-                .map(|Record { offset, timestamp, .. }| at(offset, timestamp))
+                .map(|(offset, timestamp)| at(offset, timestamp))
                 .filter(|found| found.offset < offsets.end(isolation)),
         };
         Ok(HotAnswer { found, start: offsets.start, deleted_to: offsets.deleted_to })

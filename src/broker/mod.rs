@@ -44,7 +44,7 @@ const EMBEDDED_APIS: &[(ApiKey, i16, i16)] = &[
 
 const APIS: &[(ApiKey, i16, i16)] = &[
     // Offered even where it is refused, or librdkafka would not read modern batches.
-    (ApiKey::Produce, 3, 12),
+    (ApiKey::Produce, 0, 12),
     (ApiKey::Fetch, 4, 18),
     (ApiKey::ListOffsets, 1, 7),
     (ApiKey::Metadata, 0, 13),
@@ -181,8 +181,8 @@ impl Session<'_> {
             ApiKey::LeaveGroup => self.leave_group(request),
             ApiKey::OffsetCommit => self.commit_offsets(request).await,
             ApiKey::OffsetFetch => self.fetch_offsets(request).await,
-            ApiKey::ListGroups => self.list_groups(request),
-            ApiKey::DescribeGroups => self.describe_groups(request),
+            ApiKey::ListGroups => self.list_groups(request).await,
+            ApiKey::DescribeGroups => self.describe_groups(request).await,
             ApiKey::DeleteGroups => self.delete_groups(request),
             ApiKey::DescribeConfigs => self.describe_configs(request).await,
             ApiKey::DescribeAcls => configs::describe_acls(request),

@@ -16,6 +16,7 @@ use kafka_protocol::messages::{
     ListOffsetsRequest, ListOffsetsResponse, OffsetForLeaderEpochRequest,
     OffsetForLeaderEpochResponse,
 };
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::{Named, Session, epochs};
@@ -23,11 +24,13 @@ use crate::archive::PARALLEL_TOPIC_READS;
 use crate::error::Result;
 use crate::format::{EpochRuns, LeaderEpoch};
 use crate::replay::Isolation;
-use crate::serve::tiered::{HotTier, Query, isolation, with_found};
+use crate::serve::tiered::{EARLIEST, HotTier, LATEST, Query, isolation, with_found};
 use crate::wire::{Reply, Request};
 
 /// Below the 30 seconds after which clients give up on a request.
 const STORE_PATIENCE: Duration = Duration::from_secs(20);
+/// A search of the embedded log holds a thread while it waits for memory.
+static LOCAL_SEARCHES: Semaphore = Semaphore::const_new(64);
 
 impl Session<'_> {
     pub(super) async fn list_offsets(&self, request: &Request) -> Result<Reply> {
@@ -75,6 +78,8 @@ impl Session<'_> {
     ) -> Result<Query, ResponseError> {
         let id = self.partition(Named::Name(topic), asked.partition_index).await?;
         let local = self.local(&id, LeaderEpoch(asked.current_leader_epoch))?;
+        let is_search = local.is_some() && !matches!(asked.timestamp, EARLIEST | LATEST);
+        let _turn = if is_search { LOCAL_SEARCHES.acquire().await.ok() } else { None };
         let hot = local.map(|local| local.find(asked.timestamp, isolation)).transpose()?;
         Ok(Query { id, time: asked.timestamp, hot })
     }

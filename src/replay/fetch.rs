@@ -210,8 +210,13 @@ impl History {
             fetched = found.hide(fetched, hidden, limit)?;
         }
         if segment.sealed {
-            // A batch can be larger open than sealed, so the limit is applied again.
-            let opened = self.unseal(&fetched.batches()?).await?;
+            // A batch can be larger open than sealed, so the last ones may be left for later, and
+            // the limit is applied again.
+            let sealed = fetched.batches()?;
+            let opened = self.unseal(&sealed).await?;
+            if let Some(left) = sealed.get(opened.len()) {
+                fetched.next_offset = left.header.base_offset;
+            }
             fetched = fetched.with_batches(opened, limit);
         } else if segment.cleaned {
             // Kafka's cleaner leaves a producer's last batch behind as a bare header.

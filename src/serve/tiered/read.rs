@@ -16,7 +16,7 @@ use crate::error::{ErrorKind, Result};
 use crate::format::Offset;
 use crate::log::Piece;
 use crate::replay::{Fetched, History, Isolation, Limit, Located};
-use crate::runtime::lock;
+use crate::runtime::{Lease, lock};
 
 /// How long records that are ready wait for other partitions' downloads.
 const LINGER: Duration = Duration::from_millis(20);
@@ -188,11 +188,15 @@ impl Tiers {
             left.bytes -= taken;
             (Limit { bytes, at_least_one }, taken)
         };
-        let leases = [
-            self.archive_memory.lease(located.bytes()).await,
-            self.memory.lease(located.bytes()).await,
-        ];
+        let mut leases = self.lease(located.bytes()).await;
         let mut fetched = stretch.history.read(located, limit).await?;
+        // Sealed batches can grow when they are opened.
+        if fetched.len() > located.bytes() {
+            drop(leases);
+            leases = self.lease(fetched.len()).await;
+            let left = &mut *lock(allowance);
+            left.bytes = left.bytes.saturating_sub(fetched.len() - taken);
+        }
         if fetched.records.is_empty() {
             let left = &mut *lock(allowance);
             left.bytes += taken;
@@ -207,6 +211,10 @@ impl Tiers {
             *bytes = leases.into_iter().fold(bytes.clone(), |bytes, lease| lease.attach(bytes));
         }
         Ok(fetched)
+    }
+
+    async fn lease(&self, bytes: u64) -> [Lease; 2] {
+        [self.archive_memory.lease(bytes).await, self.memory.lease(bytes).await]
     }
 }
 
