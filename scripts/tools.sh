@@ -63,6 +63,16 @@ need_kafka() {
   javac -Xlint:all,-path,-processing -Werror -cp "$cache/kafka/libs/*" -d "$cache/kafka/classes" "$source"/*.java
 }
 
+need_mirror_maker() {
+  local pom=$root/tests/clients/mirror/pom.xml
+  cmp -s "$pom" "$cache/mirror/pom.xml" && return
+  echo "Installing MirrorMaker"
+  rm -rf "$cache/mirror"
+  mvn --batch-mode --quiet --file "$pom" dependency:copy-dependencies \
+    -DoutputDirectory="$cache/mirror"
+  cp "$pom" "$cache/mirror/pom.xml"
+}
+
 need_go() { have go || die "go is missing: install Go 1.26 or later"; }
 
 need_node() { have node || die "node is missing: install Node.js, version 20.15 or later"; }

@@ -19,6 +19,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("frostline_archive_served_bytes_total", "Archived bytes sent to consumers."),
     ("frostline_throttled_fetches_total", "Fetches that a quota held back."),
     ("frostline_gap_reads_total", "Fetches that met a gap."),
+    ("frostline_holes_passed_total", "Fetches moved over offsets that have no later batch."),
     ("frostline_seam_waits_total", "Fetches that waited for offsets in neither tier."),
     (
         "frostline_withheld_records_total",

@@ -236,3 +236,6 @@ impl Session<'_> {
         topic.partition(PartitionIndex(index)).ok_or(ResponseError::UnknownTopicOrPartition)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -38,9 +38,11 @@ impl Draft {
     }
 
     pub fn len_without(&self, places: &[Place]) -> u64 {
-        let left_out =
-            places.iter().flat_map(|&(topic, partition)| &self.records[topic][partition]);
-        self.len() - left_out.map(Piece::len).sum::<u64>()
+        self.len() - self.records_at(places).map(Piece::len).sum::<u64>()
+    }
+
+    fn records_at(&self, places: &[Place]) -> impl Iterator<Item = &Piece> {
+        places.iter().flat_map(|&(topic, partition)| &self.records[topic][partition])
     }
 
     pub fn set(&mut self, (topic, partition): Place, outcome: Outcome) {
@@ -69,12 +71,14 @@ impl Draft {
         self.error_codes().any(|code| code == Outcome::RETRY_ERROR.code())
     }
 
-    /// Whether the broker has already used the one batch that may be too large.
-    pub fn exceeds_limits_of(&self, fetch: &FetchRequest) -> bool {
+    /// Whether the broker has already used the one batch that may be too large, outside `places`.
+    pub fn exceeds_limits_of(&self, fetch: &FetchRequest, places: &[Place]) -> bool {
         let limits =
             fetch.topics.iter().flat_map(|topic| &topic.partitions).map(|p| p.partition_max_bytes);
         let limit = limits.max().unwrap_or(0).min(fetch.max_bytes).max(0) as u64;
-        self.records.iter().flatten().flatten().any(|run| run.len() > limit)
+        let exceeds = |run: &&Piece| run.len() > limit;
+        self.records.iter().flatten().flatten().filter(exceeds).count()
+            > self.records_at(places).filter(exceeds).count()
     }
 
     pub fn into_reply(self, request: &Request) -> Result<Reply> {

@@ -104,7 +104,7 @@ impl Session {
             isolation: draft.isolation,
             max_bytes: (fetch.max_bytes.max(0) as u64).saturating_sub(live_bytes),
             // Even beside live records, or a busy live partition would starve a large archived batch.
-            may_exceed: !draft.exceeds_limits_of(fetch),
+            may_exceed: !draft.exceeds_limits_of(fetch, &places),
             deadline: match live_bytes {
                 0 if draft.replaced + places.len() >= asked => deadline,
                 0 => deadline.min(Instant::now() + LIVE_POLL),

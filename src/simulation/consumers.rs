@@ -61,11 +61,14 @@ impl Consumers {
         consumer
     }
 
-    /// Where the archive really starts. Without a manifest it has nothing.
-    fn archive_start(&self, id: &PartitionId) -> Offset {
+    /// What the bucket really holds.
+    pub fn manifest(&self, id: &PartitionId) -> Option<Manifest> {
         let key = format!("{}/{}/{}/manifest.json", id.topic, id.topic_id, id.index);
-        let stored = self.bucket.contents().objects.get(&key).cloned();
-        stored.map_or(Offset::MAX, |it| document::decode::<Manifest>(&it).unwrap().start_offset)
+        self.bucket.contents().objects.get(&key).map(|stored| document::decode(stored).unwrap())
+    }
+
+    fn archive_start(&self, id: &PartitionId) -> Offset {
+        self.manifest(id).map_or(Offset::MAX, |manifest| manifest.start_offset)
     }
 
     /// Whether readers may be told that the log begins at `offset`. `earlier` is the archive's

@@ -18,7 +18,7 @@ use crate::globs::{Rules, TopicFilter};
 use crate::relay::{self, Relay, Upstream};
 use crate::replay::{Catalog, Fetched, Isolation};
 use crate::serve::tiered::{Problems, ReadSettings, Tiers};
-use crate::wire::{Gate, Limits, text};
+use crate::wire::{Client, Gate, Limits, text};
 
 pub const REFRESH_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -30,7 +30,7 @@ pub struct Proxy {
 }
 
 pub struct Consumer {
-    connection: Upstream,
+    pub connection: Upstream,
     pub id: PartitionId,
     pub isolation: Isolation,
     pub max_bytes: i32,
@@ -71,17 +71,23 @@ impl Proxy {
     }
 
     pub fn consumer(&self) -> Consumer {
-        let (near, far) = tokio::io::duplex(1 << 16);
-        let client = self.gate.clone().client(Box::new(far), address(), address());
+        let (consumer, client) = connect(&self.gate);
         tokio::spawn(relay::converse(self.relay.clone(), client, None));
-        Consumer {
-            connection: Upstream::new(Box::new(near)),
-            id: orders(0),
-            isolation: Isolation::ReadUncommitted,
-            max_bytes: 1 << 20,
-            version: 13,
-        }
+        consumer
     }
+}
+
+/// Both ends of a connection, for a consumer of partition 0 of `orders`.
+pub fn connect(gate: &Arc<Gate>) -> (Consumer, Client) {
+    let (near, far) = tokio::io::duplex(1 << 16);
+    let consumer = Consumer {
+        connection: Upstream::new(Box::new(near)),
+        id: orders(0),
+        isolation: Isolation::ReadUncommitted,
+        max_bytes: 1 << 20,
+        version: 13,
+    };
+    (consumer, gate.clone().client(Box::new(far), address(), address()))
 }
 
 fn check(error_code: i16) -> Result<(), ResponseError> {

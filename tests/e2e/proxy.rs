@@ -7,7 +7,7 @@ use kafka_protocol::ResponseError::{KafkaStorageError, OffsetOutOfRange};
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, DeleteTopicsRequest};
 
 use crate::limits::{BUDGETS, weather_a_crowd};
-use crate::support::clients::{COMMITTED, brief, kcat_read};
+use crate::support::clients::{COMMITTED, kcat_read};
 use crate::support::frostline::{Frostline, Service};
 use crate::support::kafka::Kafka;
 use crate::support::logs::{batch, offsets_in, write_segment};
@@ -17,7 +17,7 @@ use crate::support::tap::Tap;
 use crate::support::wire::{Client, EARLIEST, LATEST, fetch_request, len, produce_request, text};
 
 /// One broker for the tests that overlap in time. Each has its own topics and its own archive.
-fn broker() -> Arc<Kafka> {
+pub fn broker() -> Arc<Kafka> {
     static SHARED: Mutex<Weak<Kafka>> = Mutex::new(Weak::new());
     let mut shared = SHARED.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
     let kafka = shared.upgrade().unwrap_or_else(|| Arc::new(Kafka::start(1)));
@@ -61,7 +61,7 @@ fn produced(offset: i64) -> Vec<u8> {
 }
 
 /// A connection to broker 1's port.
-fn through(proxy: &Service) -> Client {
+pub fn through(proxy: &Service) -> Client {
     Client::new(proxy.port).metadata(None);
     Client::new(proxy.port + 2)
 }
@@ -224,28 +224,6 @@ fn row_22_only_the_overlap_of_versions_is_offered() {
 }
 
 #[test]
-fn row_31_an_offset_in_neither_tier_waits_for_a_bounded_time_and_never_resets() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
-    tiered(&kafka, &frostline, "limbo", 1, (0..100, 20), 300..302);
-    let mut patient = frostline.proxy(kafka.port(1), "gap_wait = '1h'");
-    let mut client = through(&patient);
-    assert_eq!(client.fetch("limbo", 0, 150).error_code, KafkaStorageError.code());
-    assert_eq!(client.list_offset("limbo", 0, 1_700_000_000_150), Err(KafkaStorageError.code()));
-    patient.process.wait_for_log("in neither tier");
-
-    let bounded = frostline.proxy(kafka.port(1), "gap_wait = '1s'");
-    let read = kcat_read(bounded.port, "limbo", COMMITTED, "-o 150 -X auto.offset.reset=error");
-    assert_eq!(brief(&read), [300, 301].map(|offset| format!("0 {offset} {offset:020}")));
-
-    let logs = frostline.path(&format!("logs-{}", kafka.topic_id("limbo")));
-    write_segment(&logs.join("limbo-0"), 100..300, 20);
-    frostline.import(&logs);
-    wait_until("the late upload", || {
-        offsets_in(&client.fetch("limbo", 0, 150).records).first() == Some(&150)
-    });
-}
-
-#[test]
 fn row_32_a_recreated_topic_never_gets_the_old_ones_archive() {
     let (kafka, frostline) = (broker(), Frostline::on_disk());
     tiered(&kafka, &frostline, "reborn", 1, (0..10, 20), 10..12);
@@ -265,30 +243,16 @@ fn row_32_a_recreated_topic_never_gets_the_old_ones_archive() {
 }
 
 #[test]
-fn delete_records_trims_the_archive_only_where_asked_and_only_as_accepted() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
-    ["kept", "erased"]
-        .into_iter()
-        .for_each(|topic| tiered(&kafka, &frostline, topic, 1, (0..20, 20), 10..30));
-    let mut proxy =
-        frostline.proxy(kafka.port(1), "[[topics]]\nmatch = 'eras*'\ndelete_records_trims = true");
-    let mut client = through(&proxy);
-    assert_eq!(
-        (client.delete_records("kept", 0, 15), client.list_offset("kept", 0, EARLIEST)),
-        (0, Ok(0))
-    );
-    proxy.process.wait_for_log("delete_records_trims = true");
-    // Refused by the broker, below its start, inside the archive, and past the archive's end.
-    for (before, error, start) in
-        [(99, OffsetOutOfRange.code(), 0), (4, 0, 4), (15, 0, 15), (-1, 0, 30)]
+fn a_topic_that_is_not_archived_does_not_depend_on_the_store() {
+    let (kafka, mut minio) = (broker(), Minio::start());
+    let frostline = Frostline::on(&minio);
+    tiered(&kafka, &Frostline::on_disk(), "scratch", 1, (0..1, 20), 10..12);
+    minio.kill();
+    for filter in ["exclude_topics = ['scr*']", "topics = ['orders']", "[offload]\ntopics = ['a']"]
     {
-        client.fetch("erased", 0, 0);
-        assert_eq!(
-            (client.delete_records("erased", 0, before), client.list_offset("erased", 0, EARLIEST)),
-            (error, Ok(start))
-        );
-        assert_eq!(frostline.listed("erased", "start_offset"), [start]);
-        assert_eq!(client.fetch("erased", 0, start - 1).error_code, OffsetOutOfRange.code());
+        let proxy = frostline.proxy(kafka.port(1), filter);
+        assert_eq!(kcat_read(proxy.port, "scratch", COMMITTED, "-o beginning").len(), 2);
+        assert_eq!(through(&proxy).delete_records("scratch", 0, 10), 0);
     }
 }
 

@@ -5,13 +5,13 @@ use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
+use kafka_protocol::ResponseError::KafkaStorageError;
 use kafka_protocol::records::Record;
 
 use crate::support::clients::kcat;
 use crate::support::frostline::Frostline;
 use crate::support::logs::{encode, files, record, write_segment};
 use crate::support::process::{Process, free_ports, wait_until};
-use crate::support::wire::Client;
 
 const CONFIG: &str = "[shred]\nkey_store = 'file://keys'\nmaster_key_file = 'master.key'\n\
                       [[topics]]\nmatch = 'users'\nshred_by = 'key'\n\
@@ -82,6 +82,12 @@ fn write_sample(frostline: &Frostline) {
             .err
             .contains("offsets 7 to 7")
     );
+    // A second gap, which readers may pass.
+    write_segment(&frostline.path("logs/accepted-0"), 0..1, 20);
+    write_segment(&frostline.path("logs/accepted-0"), 5..6, 20);
+    frostline.run("offload --log-dir logs --data-dir import --once --tail --assume-committed");
+    frostline.ok("accept-gap --topic accepted --partition 0 --before 5 --yes");
+    std::fs::remove_dir_all(frostline.path("logs/accepted-0")).unwrap();
     frostline.spawn("maintain --once", &format!("{CONFIG}[maintain]\nmerge_below = 0")).finish();
     frostline.spawn("erase --subject ada --yes", CONFIG).finish();
 
@@ -102,7 +108,7 @@ fn write_sample(frostline: &Frostline) {
     std::fs::rename(frostline.path("away"), frostline.path("store")).unwrap();
 }
 
-fn check_sample(frostline: &Frostline) {
+fn check_sample(frostline: &Frostline, format: u32) {
     let verified = frostline.run("verify --deep");
     assert!(
         verified.err.contains("found 1 problem")
@@ -122,13 +128,21 @@ fn check_sample(frostline: &Frostline) {
     ] {
         assert_eq!(read(server.port, &format!("-C -t {topic}")), expected);
     }
+    if format >= 2 {
+        assert_eq!(
+            read(server.port, "-C -t accepted"),
+            format!("0:NULL={:020} 5:NULL={:020} ", 0, 5)
+        );
+    }
+    assert_eq!(server.client().fetch("paged", 0, 7).error_code, KafkaStorageError.code());
+    frostline.ok("accept-gap --topic paged --partition 0 --before 8 --yes");
     let committed: String = (0..330)
         .chain([331])
         .filter(|&offset| offset != 7)
         .map(|offset| format!("{offset}:NULL={offset:020} "))
         .collect();
     assert_eq!(read(server.port, "-C -t paged"), committed);
-    assert_eq!(Client::new(server.port).list_offset("paged", 0, 1_700_000_000_100), Ok(100));
+    assert_eq!(server.client().list_offset("paged", 0, 1_700_000_000_100), Ok(100));
 
     let (_node, port) = embedded(frostline);
     produce(port, "orders", "new=1");
@@ -176,7 +190,7 @@ fn what_this_version_writes_makes_a_sample() {
         frostline.dir.path(),
         &members,
     );
-    check_sample(&frostline);
+    check_sample(&frostline, u32::MAX);
 }
 
 #[test]
@@ -186,6 +200,7 @@ fn every_released_sample_opens_whole() {
     for sample in samples {
         let frostline = Frostline::on_disk();
         tar("-xzf", &sample, frostline.dir.path(), &[]);
-        check_sample(&frostline);
+        let name = sample.file_name().unwrap().to_str().unwrap();
+        check_sample(&frostline, name["format-".len()..name.find('.').unwrap()].parse().unwrap());
     }
 }

@@ -105,6 +105,53 @@ fn a_bucket_only_listener_has_its_own_users() {
 }
 
 #[test]
+fn an_earlier_topic_of_a_name_needs_a_grant_of_its_own() {
+    let frostline = Frostline::on_disk();
+    let ids = ["AAAAAAAAAAAAAAAAAAAAAQ", "AAAAAAAAAAAAAAAAAAAAAg"];
+    for id in ids {
+        let dir = frostline.path(&format!("{id}/audit-0"));
+        write_segment(&dir, 0..5, 20);
+        std::fs::write(dir.join("partition.metadata"), format!("version: 0\ntopic_id: {id}"))
+            .unwrap();
+        frostline.import(&frostline.path(id));
+    }
+    let earlier = format!("audit.{}", ids[0]);
+    let grants = [
+        ("audit", false),
+        ("audit.*", false),
+        ("audit', 'audit.*", false),
+        ("*.*", false),
+        ("audit*", true),
+        ("*", true),
+        (&earlier, true),
+    ];
+    let users = grants.iter().enumerate().map(|(nth, (grant, _))| {
+        format!("[[serve.users]]\nname = 'user{nth}'\npassword = 'p'\nread = ['{grant}']\n")
+    });
+    let server = frostline.serve(&users.collect::<String>());
+    let mut by_id = fetch_request("", [(0, 0)]);
+    by_id.topics[0].topic_id =
+        frostline.serve("").client().metadata(Some(&earlier)).topics[0].topic_id;
+    for (nth, (grant, allowed)) in grants.into_iter().enumerate() {
+        let mut client = server.client().log_in(&format!("user{nth}"), "p");
+        let codes = [
+            client.fetch(&earlier, 0, 0).error_code,
+            client.call(&by_id, 13).responses[0].partitions[0].error_code,
+            client.list_offset(&earlier, 0, EARLIEST).err().unwrap_or(0),
+            client.metadata(Some(&earlier)).topics[0].error_code,
+        ];
+        assert_eq!(
+            codes,
+            [if allowed { 0 } else { TopicAuthorizationFailed.code() }; 4],
+            "{grant}"
+        );
+        let listed = client.metadata(None).topics;
+        let is_earlier = |name: &str| name == earlier;
+        assert_eq!(listed.iter().any(|it| is_earlier(it.name.as_ref().unwrap())), allowed);
+    }
+}
+
+#[test]
 fn row_24_the_broker_authorises_each_archived_read() {
     let frostline = Frostline::on_disk();
     let [ca, key, both] = certificate(frostline.dir.path());

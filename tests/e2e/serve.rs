@@ -1,15 +1,14 @@
 //! The bucket-only server.
 
 use kafka_protocol::ResponseError::{
-    CorruptMessage, FencedLeaderEpoch, OffsetOutOfRange, UnknownLeaderEpoch,
-    UnknownTopicOrPartition,
+    CorruptMessage, FencedLeaderEpoch, OffsetOutOfRange, UnknownTopicOrPartition,
 };
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
 use kafka_protocol::messages::{FetchResponse, OffsetForLeaderEpochRequest};
 
-use crate::support::clients::{COMMITTED, Java, UNCOMMITTED, brief, kcat_read};
+use crate::support::clients::{Java, UNCOMMITTED, brief, kcat_read};
 use crate::support::frostline::Frostline;
 use crate::support::logs::{batch, files, offsets_in, write_segment};
 use crate::support::process::wait_until;
@@ -17,26 +16,6 @@ use crate::support::wire::{Client, fetch_request, len, text};
 
 fn lines(offsets: impl Iterator<Item = i64>) -> Vec<String> {
     offsets.map(|offset| format!("0 {offset} {offset:020}")).collect()
-}
-
-#[test]
-fn stock_clients_pass_a_gap_with_a_warning_or_stop_at_it() {
-    let frostline = Frostline::on_disk();
-    [0..10, 500..510]
-        .into_iter()
-        .for_each(|offsets| drop(write_segment(&frostline.path("logs/orders-0"), offsets, 20)));
-    frostline.run("offload --log-dir logs --once --tail --assume-committed");
-    let (mut server, expected) = (frostline.serve(""), lines((0..10).chain(500..510)));
-    assert_eq!(brief(&kcat_read(server.port, "orders", COMMITTED, "-o beginning")), expected);
-    assert_eq!(
-        brief(
-            &Java::start("Consume", server.port, "orders", &[]).ask("read read_committed earliest")
-        ),
-        expected
-    );
-    server.process.wait_for_log("passed a gap");
-    let strict = frostline.serve("on_gap = 'error'");
-    assert_eq!(Client::new(strict.port).fetch("orders", 0, 10).error_code, CorruptMessage.code());
 }
 
 #[test]
@@ -106,7 +85,9 @@ fn leader_epochs_are_answered_as_a_broker_would() {
     frostline.import(&frostline.path("logs"));
     let server = frostline.serve("");
     let mut client = Client::new(server.port);
-    assert_eq!(client.metadata(Some("orders")).topics[0].partitions[0].leader_epoch, 5);
+    // Clients ignore metadata whose epoch is below that of a record that they have read.
+    let claimed = client.metadata(Some("orders")).topics[0].partitions[0].leader_epoch;
+    assert!(claimed >= 5);
     let mut end_of = |epoch, current| {
         let asked = OffsetForLeaderPartition::default()
             .with_leader_epoch(epoch)
@@ -123,13 +104,25 @@ fn leader_epochs_are_answered_as_a_broker_would() {
         (answer.error_code, answer.leader_epoch, answer.end_offset)
     };
     assert_eq!(
-        [1, 2, 3, 5, 6].map(|epoch| end_of(epoch, 5)),
+        [1, 2, 3, 5, claimed + 1].map(|epoch| end_of(epoch, claimed)),
         [(0, 1, 0), (0, 2, 4), (0, 2, 4), (0, 5, 9), (0, -1, -1)]
     );
-    assert_eq!(
-        [end_of(2, 4).0, end_of(2, 6).0],
-        [FencedLeaderEpoch.code(), UnknownLeaderEpoch.code()]
-    );
+
+    // An unclean election reuses offsets 7 and 8. A client must hear of it before it reads on.
+    let dir = frostline.path("logs/orders-0");
+    let mut reused = batch(7, 30);
+    reused[15] = 8;
+    let log: Vec<_> = (0..7).flat_map(in_epoch).chain(reused).collect();
+    std::fs::write(dir.join(format!("{:020}.log", 0)), log).unwrap();
+    std::fs::write(dir.join("leader-epoch-checkpoint"), "0\n3\n2 0\n5 4\n8 7\n").unwrap();
+    frostline.run("offload --log-dir logs --once --tail --assume-committed");
+    let mut stale = fetch_request("orders", [(0, 7)]);
+    stale.topics[0].partitions[0].current_leader_epoch = claimed;
+    let mut other = Client::new(server.port);
+    wait_until("the fence", || other.fetch_all(&stale)[0].error_code == FencedLeaderEpoch.code());
+    let raised = other.metadata(Some("orders")).topics[0].partitions[0].leader_epoch;
+    assert_eq!([end_of(5, claimed).0, end_of(5, raised).0], [FencedLeaderEpoch.code(), 0]);
+    assert_eq!(end_of(5, raised), (0, 5, 7));
 }
 
 #[test]

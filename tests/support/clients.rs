@@ -1,9 +1,9 @@
-//! Stock clients: Kafka's Java producer and consumer, and librdkafka through kcat.
+//! Stock clients: Kafka's Java producer and consumer, librdkafka through kcat, and kafka-python.
 
 use std::io::Write;
 use std::process::Command;
 
-use super::kafka::java;
+use super::kafka::{java, tools_dir};
 use super::process::Process;
 
 pub const COMMITTED: &str = "read_committed";
@@ -91,4 +91,12 @@ pub fn kcat_read(port: u16, topic: &str, isolation: &str, more: &str) -> Vec<Str
         )
     });
     by_partition(&lines.collect::<String>())
+}
+
+/// Runs `tests/clients/python/read.py`. Arguments are split at spaces.
+pub fn python_read(port: u16, arguments: &str) -> Process {
+    let mut python = Command::new("python3");
+    python.env("PYTHONPATH", tools_dir().join("python"));
+    python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/python/read.py"));
+    Process::spawn(python.arg(port.to_string()).args(arguments.split(' ')))
 }

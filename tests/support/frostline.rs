@@ -8,6 +8,7 @@ use tempfile::TempDir;
 
 use super::minio::{Minio, http_get};
 use super::process::{Process, free_ports, wait_until};
+use super::wire::Client;
 
 pub struct Frostline {
     pub dir: TempDir,
@@ -38,6 +39,17 @@ pub struct Service {
 }
 
 impl Service {
+    pub fn client(&self) -> Client {
+        Client::new(self.port)
+    }
+
+    #[track_caller]
+    pub fn wait_for_status(&self, words: &str) {
+        wait_until(&format!("status to say {words:?}"), || {
+            http_get(self.port - 1, "/status.json").unwrap().contains(words)
+        });
+    }
+
     /// The sum of the series that start with `name`.
     pub fn metric(&self, name: &str) -> f64 {
         let page = http_get(self.port - 1, "/metrics").unwrap();

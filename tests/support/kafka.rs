@@ -86,12 +86,34 @@ impl Kafka {
                 settings(port + 2),
             );
             std::fs::write(kafka.config(id), config).unwrap();
-            Process::spawn(java("kafka.tools.StorageTool").args(["format", "-t", "ZnJvc3RsaW5lLXRlc3RzIQ", "-c"]).arg(kafka.config(id)))
+            kafka.format(id)
         });
         formats.collect::<Vec<_>>().into_iter().for_each(|format| drop(format.finish()));
         kafka.ids().for_each(|id| kafka.launch(id));
         kafka.ids().for_each(|id| kafka.wait_for_broker(id));
         kafka
+    }
+
+    /// Adds a broker that is no controller, and that the other methods here do not know.
+    pub fn join(&self, id: i32, settings: &str) -> Process {
+        let first = std::fs::read_to_string(self.config(1)).unwrap();
+        let own = format!(
+            "process.roles=broker\nnode.id={id}\nlisteners=PLAINTEXT://127.0.0.1:{}\nlog.dirs={}",
+            free_ports(1),
+            self.log_dir(id).display()
+        );
+        std::fs::write(self.config(id), format!("{first}{own}\n{settings}")).unwrap();
+        self.format(id).finish();
+        let mut broker = Process::spawn(java("kafka.Kafka").arg(self.config(id)));
+        broker.wait_while_alive("the broker to join", |_| {
+            self.client().metadata(None).brokers.iter().any(|broker| broker.node_id.0 == id)
+        });
+        broker
+    }
+
+    fn format(&self, id: i32) -> Process {
+        let arguments = ["format", "-t", "ZnJvc3RsaW5lLXRlc3RzIQ", "-c"];
+        Process::spawn(java("kafka.tools.StorageTool").args(arguments).arg(self.config(id)))
     }
 
     pub fn ids(&self) -> std::ops::RangeInclusive<i32> {

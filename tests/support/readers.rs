@@ -56,6 +56,10 @@ pub fn digest(value: &[u8]) -> u32 {
     crc_fast::crc32_iso_hdlc(value)
 }
 
+pub fn offsets_of(records: &[Record]) -> Vec<i64> {
+    records.iter().map(|record| record.offset).collect()
+}
+
 pub struct Reader {
     name: &'static str,
     /// kcat runs once for each read. The others are replaced only after a failure.

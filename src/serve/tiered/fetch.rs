@@ -305,5 +305,8 @@ async fn read_on(
 }
 
 fn move_reader_over(stretch: &Stretch) -> Outcome {
+    if !stretch.offsets.is_empty() {
+        counter!("frostline_holes_passed_total").increment(1);
+    }
     Outcome::Fetched(Fetched::filler(stretch.offsets.clone()))
 }

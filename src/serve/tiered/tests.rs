@@ -1,1 +1,394 @@
+//! What a consumer gets through the proxy, in front of a model broker and under paused time.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use kafka_protocol::ResponseError::{self, *};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::*;
+use crate::archive::{Archive, Change};
+use crate::error::ErrorKind;
+use crate::format::{Batch, Offset, Outcome, Record};
+use crate::globs::TopicFilter;
+use crate::offload::Offloader;
+use crate::replay::Isolation;
+use crate::testing::batches::{header, keyed, marker, plain, tens, transactional};
+use crate::testing::broker::ModelReplica;
+use crate::testing::proxy::{Consumer, Proxy};
+use crate::testing::store::{Call, Fault};
+use crate::testing::upstream::ModelBroker;
+use crate::testing::{Shelf, add, ambient, consumer, orders, until};
+
+const MANIFEST: &str = "orders/AAAAAAAAAAAAAAAAAAAAAQ/0/manifest.json";
+
+struct Rig {
+    shelf: Shelf,
+    broker: ModelBroker,
+}
+
+/// What a consumer had got when it reached the end or gave up, and what held it up last.
+struct Reading {
+    records: Vec<Record>,
+    position: i64,
+    error: Option<ResponseError>,
+}
+
+impl Rig {
+    /// The broker has had `log`, and has deleted what lies below `start`.
+    fn new(log: &[Batch], start: i64) -> Self {
+        let broker = ModelBroker::new();
+        broker.log().append(log);
+        broker.log().delete_before(start);
+        Self { shelf: Shelf::new(), broker }
+    }
+
+    fn archive(&self, faults: impl Fn(&Call) -> Fault + Send + Sync + 'static) -> Archive {
+        Archive::new(self.shelf.bucket.store(faults), ambient(self.shelf.began, 1), 1 << 20)
+    }
+
+    fn proxy(&self) -> Proxy {
+        Proxy::new(&self.broker, self.archive(|_| Fault::None))
+    }
+
+    fn proxy_that(&self, on_gap: OnGap) -> Proxy {
+        let reads = ReadSettings { on_gap, ..ReadSettings::default() };
+        Proxy::with(&self.broker, self.archive(|_| Fault::None), reads, TopicFilter::default())
+    }
+
+    async fn segment(&self, batches: &[Batch], offsets: std::ops::Range<i64>) {
+        let staged = self.shelf.stage(&orders(0), batches, offsets).await;
+        self.shelf.commit(&orders(0), &[add(staged)]).await;
+    }
+
+    async fn accept_gaps(&self, before: i64) {
+        self.shelf.commit(&orders(0), &[Change::AcceptGaps { before: Offset(before) }]).await;
+    }
+
+    /// Retries as a stock client does, for up to `seconds`.
+    async fn read(&self, consumer: &mut Consumer, from: i64, seconds: u64) -> Reading {
+        let give_up_at = Instant::now() + Duration::from_secs(seconds);
+        let mut reading = Reading { records: Vec::new(), position: from, error: None };
+        while reading.position < self.broker.log().end().0 && Instant::now() < give_up_at {
+            let result = consumer.fetch(Offset(reading.position)).await;
+            reading.error = result.as_ref().err().copied();
+            let fetched = match result {
+                Ok(fetched) => fetched,
+                Err(KafkaStorageError) => {
+                    sleep(Duration::from_secs(1)).await;
+                    continue;
+                }
+                Err(_) => break,
+            };
+            assert!(fetched.batches().unwrap().iter().all(|batch| batch.header.count > 0));
+            let all = consumer::visible(&fetched).into_iter().flat_map(|it| it.records().unwrap());
+            let new = all.map(Result::unwrap).filter(|record| record.offset.0 >= reading.position);
+            reading.records.extend(new.collect::<Vec<_>>());
+            reading.position = fetched.next_offset.0;
+        }
+        reading
+    }
+
+    /// The keys that a new consumer ends up with, and where it was told to start.
+    async fn table(&self, proxy: &Proxy) -> (i64, String) {
+        let mut consumer = proxy.consumer();
+        consumer.max_bytes = 1;
+        let start = loop {
+            match consumer.list_offset(EARLIEST).await {
+                Ok(start) => break start.0,
+                Err(error) => assert_eq!(error, KafkaStorageError),
+            }
+            sleep(Duration::from_secs(1)).await;
+        };
+        let reading = self.read(&mut consumer, start, 60).await;
+        assert_eq!(reading.position, self.broker.log().end().0);
+        let values = consumer::table(reading.records).into_values();
+        (start, values.map(|it| it.escape_ascii().to_string()).collect::<Vec<_>>().join(" "))
+    }
+}
+
+impl Reading {
+    fn offsets(&self) -> Vec<i64> {
+        self.records.iter().map(|record| record.offset.0).collect()
+    }
+
+    #[track_caller]
+    fn assert_waits_at(&self, offset: i64) {
+        assert_eq!((self.position, self.error), (offset, Some(KafkaStorageError)));
+    }
+}
+
+#[track_caller]
+fn assert_reports(proxy: &Proxy, words: &str) {
+    let problems = proxy.problems.current();
+    assert!(problems.iter().any(|problem| problem.contains(words)), "{problems:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_consumer_outwaits_a_long_outage_and_gets_what_was_pinned() {
+    // The outage may strike the proxy too, or only the sidecar.
+    for proxy_is_cut_off in [true, false] {
+        let rig = Rig::new(&tens(0..100, 0), 90);
+        let outage = Arc::new(AtomicBool::new(false));
+        let faults = |applies: bool| {
+            let outage = outage.clone();
+            move |_: &Call| match applies && outage.load(Relaxed) {
+                true => Fault::Fail(ErrorKind::Unavailable),
+                false => Fault::None,
+            }
+        };
+        let mut replica = ModelReplica::new();
+        replica.segment(&tens(0..30, 0));
+        let (disk, settings) = (replica.disk.clone(), replica.sidecar_settings());
+        let sidecar = Offloader::new(rig.archive(faults(true)), None, disk, settings).unwrap();
+        let sidecar = tokio::spawn(async move { sidecar.run(CancellationToken::new()).await });
+        until("the upload", async || {
+            replica.checkpoint();
+            rig.shelf.history().await.manifest.next_offset == Offset(30)
+        })
+        .await;
+        let proxy = Proxy::new(&rig.broker, rig.archive(faults(proxy_is_cut_off)));
+        let mut consumer = proxy.consumer();
+        rig.read(&mut consumer, 0, 5).await.assert_waits_at(30);
+
+        outage.store(true, Relaxed);
+        replica.segment(&tens(30..90, 0));
+        for _ in 0..5 {
+            replica.checkpoint();
+            rig.read(&mut consumer, 30, 3).await.assert_waits_at(30);
+        }
+        replica.delete_before(Offset(90));
+        replica.purge();
+        rig.read(&mut consumer, 30, 1800).await.assert_waits_at(30);
+        assert_eq!(consumer.list_offset(1050).await, Err(KafkaStorageError));
+
+        outage.store(false, Relaxed);
+        assert_eq!(rig.read(&mut consumer, 30, 60).await.offsets(), Vec::from_iter(30..100));
+        sidecar.abort();
+    }
+}
+
+async fn with_a_gap() -> Rig {
+    let rig = Rig::new(&tens(0..310, 0), 300);
+    rig.shelf.add(&tens(0..100, 0)).await;
+    rig.shelf.gap(100..200).await;
+    rig.shelf.add(&tens(200..300, 0)).await;
+    rig
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_consumer_waits_at_a_gap_and_gets_what_fills_it() {
+    let rig = with_a_gap().await;
+    let proxy = rig.proxy();
+    let mut consumer = proxy.consumer();
+    rig.read(&mut consumer, 0, 60).await.assert_waits_at(100);
+    rig.read(&mut consumer, 150, 5).await.assert_waits_at(150);
+    assert_reports(&proxy, "offsets 100 to 199, which are a gap");
+    assert_eq!(rig.read(&mut consumer, 200, 5).await.offsets(), Vec::from_iter(200..310));
+    // A missing record could be the first that is this late.
+    for (time, answer) in [(1050, Ok(Offset(50))), (1150, Err(KafkaStorageError))] {
+        assert_eq!(consumer.list_offset(time).await, answer);
+    }
+
+    rig.shelf.add(&tens(100..150, 0)).await;
+    rig.read(&mut consumer, 100, 60).await.assert_waits_at(150);
+    rig.shelf.add(&tens(150..200, 0)).await;
+    assert_eq!(rig.read(&mut consumer, 150, 60).await.offsets(), Vec::from_iter(150..310));
+    assert_eq!(proxy.problems.current(), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_an_operator_lets_consumers_pass_a_gap() {
+    let rig = with_a_gap().await;
+    let around = Vec::from_iter((0..100).chain(200..310));
+    let skipping = rig.read(&mut rig.proxy_that(OnGap::Skip).consumer(), 0, 15).await;
+    assert_eq!(skipping.offsets(), around);
+    let ended = rig.read(&mut rig.proxy_that(OnGap::Error).consumer(), 0, 5).await;
+    assert_eq!((ended.position, ended.error), (100, Some(CorruptMessage)));
+
+    rig.accept_gaps(150).await;
+    rig.read(&mut rig.proxy().consumer(), 100, 5).await.assert_waits_at(100);
+    rig.accept_gaps(200).await;
+    for on_gap in [OnGap::Wait, OnGap::Error] {
+        let mut consumer = rig.proxy_that(on_gap).consumer();
+        assert_eq!(rig.read(&mut consumer, 0, 5).await.offsets(), around);
+        assert_eq!(consumer.list_offset(1150).await, Ok(Offset(200)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hole_that_no_sidecar_lists_stops_even_those_who_skip_until_it_is_accepted() {
+    let rig = Rig::new(&tens(0..310, 0), 300);
+    rig.shelf.add(&tens(0..100, 0)).await;
+    let proxy = rig.proxy_that(OnGap::Skip);
+    rig.read(&mut proxy.consumer(), 0, 600).await.assert_waits_at(100);
+    assert_reports(&proxy, "accept-gap --before 300");
+    rig.accept_gaps(300).await;
+    let reading = rig.read(&mut rig.proxy().consumer(), 0, 5).await;
+    assert_eq!(reading.offsets(), Vec::from_iter((0..100).chain(300..310)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn read_committed_waits_for_a_marker_that_a_gap_may_hold() {
+    let log = [
+        plain(0..2, 0),
+        transactional(1, 2..4),
+        plain(4..6, 0),
+        marker(1, 6, Outcome::Commit),
+        plain(7..9, 0),
+        plain(9..10, 0),
+    ];
+    let rig = Rig::new(&log, 9);
+    rig.shelf.add(&log[..3]).await;
+    rig.shelf.gap(6..7).await;
+    rig.shelf.add(&log[4..5]).await;
+    let mut consumer = rig.proxy().consumer();
+    consumer.isolation = Isolation::ReadCommitted;
+    rig.read(&mut consumer, 0, 5).await.assert_waits_at(2);
+    rig.shelf.add(&log[3..4]).await;
+    assert_eq!(rig.read(&mut consumer, 2, 5).await.offsets(), [2, 3, 4, 5, 7, 8, 9]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_manifest_that_has_vanished_or_gone_back_is_not_an_empty_archive() {
+    let rig = Rig::new(&tens(0..110, 0), 100);
+    rig.shelf.add(&tens(0..50, 0)).await;
+    let older = rig.shelf.bucket.contents().objects[MANIFEST].clone();
+    rig.shelf.add(&tens(50..100, 0)).await;
+    let served = rig.proxy();
+    assert_eq!(rig.read(&mut served.consumer(), 0, 5).await.position, 110);
+
+    let whole = rig.shelf.bucket.contents().objects.remove(MANIFEST).unwrap();
+    sleep(Duration::from_secs(2)).await;
+    for proxy in [&served, &rig.proxy()] {
+        let mut consumer = proxy.consumer();
+        rig.read(&mut consumer, 10, 120).await.assert_waits_at(10);
+        assert_eq!(consumer.list_offset(EARLIEST).await, Err(KafkaStorageError));
+        assert_reports(proxy, "manifest.json: it is gone");
+    }
+    // As if the store were no longer mounted.
+    let objects = std::mem::take(&mut rig.shelf.bucket.contents().objects);
+    rig.read(&mut served.consumer(), 10, 120).await.assert_waits_at(10);
+    rig.shelf.bucket.contents().objects = objects;
+    rig.shelf.bucket.contents().objects.insert(MANIFEST.into(), older);
+    rig.read(&mut served.consumer(), 10, 5).await.assert_waits_at(10);
+    assert_reports(&served, "gone back from revision");
+
+    rig.shelf.bucket.contents().objects.insert(MANIFEST.into(), whole);
+    assert_eq!(rig.read(&mut served.consumer(), 10, 5).await.offsets(), Vec::from_iter(10..110));
+}
+
+#[tokio::test(start_paused = true)]
+async fn out_of_range_takes_a_manifest_that_was_read_after_the_client_asked() {
+    let rig = Rig::new(&tens(0..110, 0), 100);
+    let mut consumer = rig.proxy().consumer();
+    assert_eq!(rig.read(&mut consumer, 10, 5).await.error, Some(OffsetOutOfRange));
+    // No time passes, so the cache still says that there is no archive.
+    rig.shelf.add(&tens(0..100, 0)).await;
+    assert_eq!(rig.read(&mut consumer, 10, 5).await.offsets(), Vec::from_iter(10..110));
+    rig.shelf.trim(20).await;
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(rig.read(&mut consumer, 10, 5).await.error, Some(OffsetOutOfRange));
+}
+
+#[tokio::test(start_paused = true)]
+async fn clients_too_old_to_know_a_storage_error_get_one_that_they_retry() {
+    let rig = with_a_gap().await;
+    for (version, error) in
+        [(4, NotLeaderOrFollower), (5, NotLeaderOrFollower), (6, KafkaStorageError)]
+    {
+        let mut consumer = rig.proxy().consumer();
+        consumer.version = version;
+        assert_eq!(consumer.fetch(Offset(100)).await.unwrap_err(), error);
+    }
+}
+
+/// `a` is set at offset 0 and deleted at 3. The broker has expired the value, and cleaned the
+/// tombstone away. The archive has the first `archived` batches.
+async fn with_a_cleaned_tombstone(policy: Option<&'static str>, archived: usize) -> Rig {
+    let log = ["a=1", "b=1", "c=1", "a", "d=1", "e=1"];
+    let log: Vec<_> = log.into_iter().zip(0..).map(|(text, at)| keyed(0, at, text)).collect();
+    let rig = Rig::new(&log, 2);
+    rig.broker.log().policy = policy;
+    rig.broker.log().batches.retain(|batch| batch.header.base_offset.0 != 3);
+    rig.shelf.add(&log[..archived]).await;
+    rig
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tombstone_that_only_the_archive_still_has_is_served() {
+    for policy in [Some("compact,delete"), None] {
+        let rig = with_a_cleaned_tombstone(policy, 5).await;
+        assert_eq!(rig.table(&rig.proxy()).await, (0, "b=1 c=1 d=1 e=1".into()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_archive_that_may_have_missed_a_tombstone_is_not_shown() {
+    for policy in [Some("compact,delete"), None] {
+        for archived in [2, 3] {
+            let rig = with_a_cleaned_tombstone(policy, archived).await;
+            let proxy = rig.proxy();
+            assert_eq!(rig.table(&proxy).await, (2, "c=1 d=1 e=1".into()));
+            assert_eq!(rig.read(&mut proxy.consumer(), 0, 60).await.error, Some(OffsetOutOfRange));
+            assert_reports(&proxy, "may have missed a tombstone");
+        }
+    }
+    let rig = with_a_cleaned_tombstone(Some("compact,delete"), 1).await;
+    rig.accept_gaps(2).await;
+    assert_eq!(rig.table(&rig.proxy()).await, (2, "c=1 d=1 e=1".into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fetch_in_a_hole_gets_the_next_batch_that_exists() {
+    let one = |offset| plain(offset..offset + 1, 0);
+    let rig = Rig::new(&Vec::from_iter((0..12).map(one)), 10);
+    rig.segment(&[one(0)], 0..3).await;
+    rig.segment(&[], 3..5).await;
+    rig.segment(&[header(5..6).fill(&[]).unwrap(), one(6)], 5..10).await;
+    let mut consumer = rig.proxy().consumer();
+    for (offset, next) in [(1, 6), (3, 6), (5, 6), (7, 10), (9, 10)] {
+        let fetched = consumer.fetch(Offset(offset)).await.unwrap();
+        assert_eq!(fetched.batches().unwrap()[0], one(next), "from {offset}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_that_the_filters_leave_out_never_waits_for_the_store() {
+    let globs = |pattern: &str| vec![pattern.to_owned()].try_into().unwrap();
+    let filters = [
+        ("orders", TopicFilter { exclude: globs("ord*"), ..TopicFilter::default() }),
+        ("orders", TopicFilter { include: Some(globs("audit")), ..TopicFilter::default() }),
+        ("__consumer_offsets", TopicFilter::default()),
+        ("counts-by-key-repartition", TopicFilter::default()),
+    ];
+    for ((name, topics), version) in filters.iter().flat_map(|it| [(it, 12), (it, 13)]) {
+        let rig = Rig::new(&tens(0..30, 0), 20);
+        let (reads, archive) = (ReadSettings::default(), rig.archive(|_| Fault::Silence));
+        let mut consumer = Proxy::with(&rig.broker, archive, reads, topics.clone()).consumer();
+        (consumer.id.topic, consumer.version) = (name.parse().unwrap(), version);
+        rig.broker.log().id = consumer.id.clone();
+        assert_eq!(consumer.list_offset(EARLIEST).await, Ok(Offset(20)));
+        assert_eq!(consumer.list_offset(0).await, Ok(Offset(20)));
+        assert_eq!(consumer.fetch(Offset(0)).await.unwrap_err(), OffsetOutOfRange);
+        assert_eq!(rig.read(&mut consumer, 20, 1).await.position, 30);
+        assert_eq!(rig.shelf.bucket.take_calls().len(), 0, "{name}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_consumer_that_idles_at_the_brokers_end_costs_few_store_requests() {
+    let rig = Rig::new(&tens(0..30, 0), 20);
+    rig.shelf.add(&tens(0..30, 0)).await;
+    let mut consumer = rig.proxy().consumer();
+    rig.read(&mut consumer, 0, 5).await;
+    rig.shelf.bucket.take_calls();
+    let began = Instant::now();
+    while began.elapsed() < Duration::from_secs(600) {
+        consumer.fetch(Offset(30)).await.unwrap();
+    }
+    let calls = rig.shelf.bucket.take_calls().len();
+    assert!(calls < 600 / 20, "{calls}");
+}

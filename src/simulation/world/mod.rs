@@ -244,7 +244,7 @@ impl World {
             if position >= end {
                 break;
             }
-            assert!(waited < 900, "the consumer is stuck at {position:?} ({:?})", self.weather);
+            assert!(waited < 900, "the consumer is stuck at {position:?}: {}", self.describe());
             if waited % 10 == 0 {
                 let before = self.cluster.end();
                 self.amend(Change::AcceptGaps { before });
@@ -253,6 +253,13 @@ impl World {
         }
         self.checker.check_new_manifests(&self.cluster).await;
         self.consumers.check(&self.cluster, &self.checker.accepted);
+    }
+
+    fn describe(&self) -> String {
+        let hot = self.consumers.broker.log().clone();
+        let offsets: Vec<_> = hot.batches.iter().map(|batch| batch.header.base_offset.0).collect();
+        let manifest = self.consumers.manifest(&hot.id);
+        format!("the broker has {offsets:?} from {}, {manifest:?}, {:?}", hot.start, self.weather)
     }
 
     async fn heal(&mut self) {
