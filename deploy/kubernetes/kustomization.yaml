@@ -12,7 +12,7 @@ patches:
 images:
   - name: frostline
     newName: registry.example.com/frostline
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 configMapGenerator:
   - name: frostline-store

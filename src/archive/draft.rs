@@ -125,7 +125,9 @@ impl<'a> Draft<'a> {
         let remaining = [before, after].into_iter().filter(|gap| !gap.offsets.is_empty());
         manifest.gaps.splice(at..at, remaining);
         let place = self.partition.unfold(&mut manifest.entries, offsets.start).await?;
-        manifest.unreconciled |= segment.cleaned && place > 0;
+        let bytes_before = manifest.entries[..place].iter().map(|it| it.extent().bytes).sum();
+        manifest.unreconciled |=
+            segment.cleaned && place > 0 && staged.cleaned_with_bytes != Some(bytes_before);
         manifest.entries.insert(place, Entry::Segment(segment));
         if closed { self.carry(open, offsets.end).await } else { Ok(()) }
     }
@@ -199,7 +201,8 @@ impl<'a> Draft<'a> {
         let mut kept = self.partition.walk(&kept, |_| true);
         while let Some(segment) = kept.next().await? {
             let transactions = transactions_of(self.partition, &segment).await?.unwrap_or_default();
-            self.add(&Staged { segment, transactions, epochs: EpochRuns::default() }).await?;
+            let epochs = EpochRuns::default();
+            self.add(&Staged { segment, transactions, epochs, cleaned_with_bytes: None }).await?;
         }
         Ok(())
     }

@@ -26,6 +26,8 @@ pub struct Staged {
     pub segment: Segment,
     pub transactions: TransactionSummary,
     pub epochs: EpochRuns,
+    /// If the archive has just this many bytes before it, it lacks no tombstone for them.
+    pub cleaned_with_bytes: Option<u64>,
 }
 
 pub struct SegmentWriter {
@@ -194,6 +196,11 @@ impl SegmentWriter {
             aborted: OpenTransactions::default(),
             undecided: OpenTransactions::default(),
         };
-        Ok(Staged { segment, transactions: self.index.transactions, epochs: self.epochs })
+        Ok(Staged {
+            segment,
+            transactions: self.index.transactions,
+            epochs: self.epochs,
+            cleaned_with_bytes: None,
+        })
     }
 }

@@ -53,8 +53,8 @@ async fn metadata_for_many_topics_is_quick_and_reads_no_manifest() {
         let (request, began) = (MetadataRequest::default().with_topics(asked), Instant::now());
         let topics = serve(&shelf).connection.ask(&request, 12).await.unwrap().topics;
         assert_eq!(topics.iter().filter(|topic| topic.partitions.len() == 1).count(), 1500);
-        assert!(began.elapsed() < Duration::from_secs(5), "{:?}", began.elapsed());
         println!("{:?}", began.elapsed());
+        assert!(began.elapsed() < Duration::from_secs(5), "{:?}", began.elapsed());
         assert!(shelf.bucket.take_calls().iter().all(|call| !call.key.ends_with("manifest.json")));
     }
 }
@@ -75,7 +75,7 @@ async fn an_idle_consumer_costs_few_requests_and_still_gets_new_records() {
         };
         requests_in(30).await;
         let (at_first, later) = (requests_in(60).await, requests_in(600).await);
-        println!("{at_first} and {later}");
+        println!("{:.3} requests a second", later as f64 / 600.0);
         assert!(at_first < 60 / 20 && later < 600 / 20, "{at_first} and {later}");
 
         shelf.add(&tens(10..20, 0)).await;

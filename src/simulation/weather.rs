@@ -22,8 +22,9 @@ pub struct Weather {
     pub acceptance: bool,
     /// Consumers may read the topic's configs.
     pub configs_readable: bool,
-    /// Records have keys, and the bucket compacts.
+    /// Records have keys, and cleaners go by them.
     pub keys: bool,
+    pub bucket_compacts: bool,
     pub maintenance: Option<Maintenance>,
     pub faults_per_hundred: u32,
 }
@@ -49,11 +50,14 @@ impl Weather {
             grace: Duration::from_secs([0, 1, 6][random.random_range(0..3)]),
         });
         let keys = maintenance.is_some() && random.random();
+        let unclean_elections = random.random();
         Self {
             maintenance,
             keys,
+            // Only a mirror repairs what a cleaner did for records that an election then undoes.
+            bucket_compacts: keys && (unclean_elections || random.random()),
             lossless: random.random(),
-            unclean_elections: random.random(),
+            unclean_elections,
             compaction: random.random_ratio(if keys { 2 } else { 1 }, 5),
             recreation: random.random_ratio(1, 5),
             trims: random.random_ratio(1, 4),
@@ -73,7 +77,11 @@ impl Weather {
             self.maintenance.map(|maintenance| maintenance.retention).unwrap_or_default();
         Rules::always(Policy {
             retention,
-            ..if self.keys { compacting(Duration::from_secs(2)) } else { Policy::default() }
+            ..if self.bucket_compacts {
+                compacting(Duration::from_secs(2))
+            } else {
+                Policy::default()
+            }
         })
     }
 }

@@ -10,8 +10,8 @@ use crate::proxy::{broker, tiered};
 use crate::support::clients::{COMMITTED, kcat_read, python_read};
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::kafka::{Kafka, tool, tools_dir};
-use crate::support::logs::{batch, write_segment};
-use crate::support::process::{Process, free_ports, wait_until};
+use crate::support::logs::{batch, offsets_in, write_segment};
+use crate::support::process::{Process, free_ports};
 use crate::support::wire::{Client, LATEST, text};
 
 fn archive_of_orders() -> Frostline {
@@ -134,7 +134,7 @@ fn a_follower_with_a_large_id_serves_the_archive_to_its_rack() {
         let mut kcat = Process::spawn(kcat.args(["-o", "beginning"]));
         assert!(kcat.wait().success());
         assert_eq!(kcat.stdout(), String::from_iter((0..20).map(|offset| format!("{offset}\n"))));
-        assert!(kcat.stderr().contains("/100001: Fetch topic racked [0] at offset 5"));
+        assert!(kcat.stderr().contains("/100001: Fetch topic racked [0] at offset 19"));
     };
     read(&listen);
 
@@ -148,6 +148,9 @@ fn a_follower_with_a_large_id_serves_the_archive_to_its_rack() {
     ports.sort();
     assert_eq!(ports, [(1, port + 2), (100_001, follower_port)]);
     read(&format!("127.0.0.1:{port}"));
+    // A consumer that seeks back, or is overtaken, stays with the follower.
+    let mut at_follower = Client::new(follower_port);
+    assert_eq!(offsets_in(&at_follower.fetch("racked", 0, 5).records), Vec::from_iter(5..15));
 }
 
 #[test]
@@ -186,6 +189,6 @@ fn every_name_that_kafka_allows_works_in_every_command() {
     frostline.ok("maintain --once");
     for name in names {
         frostline.ok(&format!("remove --yes --topic {name}"));
+        assert_eq!(frostline.listed(name, "segments"), [0]);
     }
-    wait_until("an empty archive", || frostline.ok("ls --json").trim() == "[]");
 }

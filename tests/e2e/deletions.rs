@@ -114,13 +114,18 @@ fn a_tombstone_that_the_broker_cleans_away_still_deletes_its_key() {
     drop(absent_sidecar);
     std::fs::remove_dir_all(absent.path("sidecar-broker-1")).unwrap();
     assert_eq!(kafka.client().delete_records("table", 0, 2), 0);
+    put("c", Some("1"));
     wait_until("the values to expire", || {
         files(&kafka.log_dir(1).join("table-0"), "log").len() == 1
     });
-    put("c", Some("1"));
     put("a", None);
     steady.wait_for_archive("table", &[4]);
     put("d", Some("1"));
+    // The cleaner's first pass dates the tombstone, and its second removes it.
+    let checkpoint = kafka.log_dir(1).join("cleaner-offset-checkpoint");
+    wait_until("a first pass", || {
+        std::fs::read_to_string(&checkpoint).is_ok_and(|text| text.contains("table 0 4"))
+    });
     put("e", Some("1"));
     wait_until("the cleaner", || read(kafka.port(1), "table") == "c=1 d=1 e=1 ");
 

@@ -219,3 +219,24 @@ async fn shredding_is_refused_on_a_clear_archive_and_under_another_key_store() {
             .contains("correct shred.key_store")
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_first_copy_of_a_cleaned_log_is_trusted_unless_the_cleaner_ran_meanwhile() {
+    for cleaner_runs in [false, true] {
+        let (rig, mut replica) = (Rig::new(), ModelReplica::new());
+        replica.segment(&[keyed(0, 0, "a=1"), keyed(0, 1, "b=1")]);
+        // Offset 3 was cleaned away before any sidecar saw it.
+        let second = [keyed(0, 2, "c=1"), keyed(0, 4, "a"), keyed(0, 5, "d=1")];
+        if !cleaner_runs {
+            replica.segment(&second);
+        }
+        let _sidecar = rig.start(&replica);
+        if cleaner_runs {
+            rig.reach(&[&replica], 2).await;
+            replica.clean(1, |batch| batch.header.base_offset == Offset(1));
+            replica.segment(&[second[0].clone(), second[2].clone()]);
+        }
+        rig.reach(&[&replica], 6).await;
+        assert_eq!(rig.manifest().await.may_lack_tombstones(), cleaner_runs);
+    }
+}

@@ -1,6 +1,7 @@
 //! Carries out one replica's plan: upload, commit, stand by, and try again.
 
 mod announce;
+mod first_copy;
 mod mirroring;
 mod staging;
 
@@ -12,6 +13,8 @@ use futures::future::OptionFuture;
 use metrics::counter;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
+
+use first_copy::FirstCopy;
 
 use super::pins::FileKey;
 use super::plan::{Barren, Next, View};
@@ -55,6 +58,7 @@ pub struct Worker {
     target: Option<Offset>,
     /// Whether the next upload has holes, and so must be part of a mirror.
     met_holes: bool,
+    first_copy: Option<FirstCopy>,
     mirror_failures: u32,
     may_mirror_at: Instant,
 }
@@ -77,6 +81,7 @@ impl Worker {
             standby: Standby::default(),
             target: None,
             met_holes: false,
+            first_copy: None,
             mirror_failures: 0,
             may_mirror_at: Instant::now(),
         }
@@ -250,6 +255,7 @@ impl Worker {
         }
         lock(&self.context.progress).partitions += 1;
         self.warn_if_kept_whole(&snapshot.manifest);
+        self.first_copy = FirstCopy::begin(&snapshot.manifest);
         Ok(self.snapshot.insert(snapshot).manifest.clone())
     }
 

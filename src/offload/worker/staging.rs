@@ -89,6 +89,16 @@ impl Worker {
                 self.resume = resume.map(|position| (offer.key, position));
                 staged.segment.undecided =
                     blocking(|| self.orphaned_transactions(manifest, &staged))?;
+                if staged.segment.cleaned && self.first_copy.is_some() {
+                    // The earlier files must be seen after this one was read.
+                    blocking(|| replica.look())?;
+                }
+                self.first_copy
+                    .take_if(|copy| !copy.goes_on_with(&staged.segment, &replica.view()));
+                if let Some(copy) = &mut self.first_copy {
+                    staged.cleaned_with_bytes = Some(copy.bytes);
+                    copy.add(&staged.segment, &offer);
+                }
                 let rank = view.rank_at(staged.segment.offsets.start);
                 self.pending.push(Change::Add { staged: staged.into(), replica: rank });
             }
