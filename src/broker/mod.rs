@@ -112,15 +112,13 @@ impl Broker {
         // A client that never says anything gets no more time than one that never logs in.
         let mut greeted = false;
         loop {
-            let (gate, admitted) = (client.gate.clone(), greeted && session.access.is_granted());
-            let (deadline, limit, setting) = match admitted {
-                true => (
-                    Instant::now() + gate.limits.idle_timeout,
-                    gate.limits.max_request_size,
-                    "idle",
-                ),
-                false => (client.handshake_deadline, SMALL_FRAME, "handshake"),
+            let (gate, granted) = (client.gate.clone(), session.access.is_granted());
+            let (deadline, setting) = match greeted && granted {
+                true => (Instant::now() + gate.limits.idle_timeout, "idle"),
+                false => (client.handshake_deadline, "handshake"),
             };
+            // Where no login is needed, some clients begin with a large Produce.
+            let limit = if granted { gate.limits.max_request_size } else { SMALL_FRAME };
             let receive = async {
                 if !client.connection.has_more().await {
                     return Ok(None);

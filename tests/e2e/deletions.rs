@@ -106,7 +106,8 @@ fn a_tombstone_that_the_broker_cleans_away_still_deletes_its_key() {
     };
     // One archive is kept up throughout. The other's sidecar is away while the tombstone exists.
     let (steady, absent) = (Frostline::on_disk(), Frostline::on_disk());
-    let start = |frostline: &Frostline| frostline.sidecar(&kafka.log_dir(1), "max_lag = '0s'");
+    let eager = "max_lag = '0s'\ntakeover_after = '1s'";
+    let start = |frostline: &Frostline| frostline.sidecar(&kafka.log_dir(1), eager);
     let (_steady_sidecar, absent_sidecar) = (start(&steady), start(&absent));
     put("a", Some("1"));
     put("b", Some("1"));

@@ -47,7 +47,7 @@ fn what_kafka_has_cleaned_reads_the_same_from_the_bucket() {
         ("segment.ms", "60000"),
         ("min.cleanable.dirty.ratio", "0"),
         // Too small for the cleaner to merge two segments.
-        ("segment.index.bytes", "24"),
+        ("internal.segment.bytes", "500"),
     ];
     kafka.create_topic("cleaned", 1, &configs);
     produce(&kafka, "cleaned", "a b c d h | h e f g i | z");

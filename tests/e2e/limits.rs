@@ -74,17 +74,15 @@ fn each_limit_closes_only_the_client_that_passes_it() {
     assert!(silent.is_closed());
     idle.metadata(None);
     assert!(idle.is_closed());
-    let mut hasty = Client::new(server.port);
-    hasty.0.write_all(&100_000_u32.to_be_bytes()).unwrap();
-    assert!(hasty.is_closed());
-    for reason in [
-        "serve.max_connections",
-        "serve.handshake_timeout",
-        "serve.idle_timeout",
-        "over the limit of 65536",
-    ] {
+    for reason in ["serve.max_connections", "serve.handshake_timeout", "serve.idle_timeout"] {
         server.process.wait_for_log(reason);
     }
+
+    let mut guarded = frostline.serve("[[serve.users]]\nname = 'ana'\npassword = 'p'");
+    let mut hasty = guarded.client();
+    hasty.0.write_all(&100_000_u32.to_be_bytes()).unwrap();
+    assert!(hasty.is_closed());
+    guarded.process.wait_for_log("over the limit of 65536");
 }
 
 #[test]

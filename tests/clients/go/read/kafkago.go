@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"log"
 	"strings"
 	"time"
@@ -35,7 +36,8 @@ func readWithKafkaGo(c command) {
 	for {
 		fetched, err := reader.ReadMessage(context.Background())
 		// The Reader hands retriable errors to the application, and goes on by itself.
-		if code, ok := err.(kafka.Error); ok && code.Temporary() {
+		var code kafka.Error
+		if errors.As(err, &code) && code.Temporary() {
 			log.Print(err)
 			continue
 		}
