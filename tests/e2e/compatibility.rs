@@ -38,7 +38,8 @@ fn kafkas_tools_describe_an_archived_topic() {
 #[test]
 #[ignore = "needs MirrorMaker's own jars; scripts/test --long installs them and runs it"]
 fn long_mirror_maker_copies_an_archive_to_a_broker() {
-    let (kafka, frostline) = (Kafka::start(1), archive_of_orders());
+    let kafka = Kafka::start_with(1, |_| "log.retention.ms=-1".to_owned());
+    let frostline = archive_of_orders();
     let server = frostline.serve("");
     // As in docs/serve.md, with what a cluster of one broker needs.
     let settings = format!(

@@ -54,7 +54,9 @@ fn what_kafka_has_cleaned_reads_the_same_from_the_bucket() {
     wait_until("the cleaner", || {
         offsets_in(&kafka.client().fetch("cleaned", 0, 4).records)[0] == 5
     });
-    assert_eq!(files(&kafka.log_dir(1).join("cleaned-0"), "log").len(), 3);
+    let dir = kafka.log_dir(1).join("cleaned-0");
+    wait_until("the original files to go", || files(&dir, "deleted").is_empty());
+    assert_eq!(files(&dir, "log").len(), 3);
     let _sidecar = frostline.sidecar(&kafka.log_dir(1), "max_lag = '0s'\ntopics = ['cleaned']");
     frostline.wait_for_archive("cleaned", &[11]);
     let server = frostline.serve("");
