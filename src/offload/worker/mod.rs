@@ -108,7 +108,6 @@ impl Worker {
             drop(starting);
             *lock(&self.replica.failure) = round.as_ref().err().cloned();
             let rest = match round {
-                Ok(Rest::ForGood) => return,
                 Ok(rest) => rest,
                 Err(error) => {
                     failures += 1;
@@ -125,7 +124,8 @@ impl Worker {
             };
             failures = 0;
             match rest {
-                Rest::None | Rest::ForGood => tokio::task::yield_now().await,
+                Rest::ForGood => return,
+                Rest::None => tokio::task::yield_now().await,
                 Rest::StandingBy(pause) => sleep(pause).await,
                 _ if view != self.replica.view() => {}
                 _ if view.settled && (once || (!view.live && view.offers.is_empty())) => return,

@@ -36,14 +36,10 @@ pub struct Boundary<'a> {
 impl Boundary<'_> {
     /// The parts of a gap that readers must not pass.
     fn impassable(&self, gap: &Gap) -> Vec<Range<Offset>> {
-        if gap.filled_at.is_some_and(|at| self.now.since(at) < FILL_PAUSE)
-            && self.on_gap == OnGap::Skip
-        {
-            vec![gap.offsets.clone()]
-        } else if self.on_gap == OnGap::Skip {
-            Vec::new()
-        } else {
-            self.manifest.unaccepted_in(gap)
+        let filling = gap.filled_at.is_some_and(|at| self.now.since(at) < FILL_PAUSE);
+        match self.on_gap {
+            OnGap::Skip if !filling => Vec::new(),
+            _ => self.manifest.unaccepted_in(gap),
         }
     }
 

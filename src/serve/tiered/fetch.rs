@@ -208,18 +208,9 @@ impl Tiers {
                 Tombstones::Checking => return answered(Outcome::Later),
                 Tombstones::Expected => return answered(Outcome::RETRY),
                 Tombstones::Missed => {
-                    let catalog = &self.catalog;
-                    let again = catalog.history_since(id, catalog.relaxed(), position.loads_before);
-                    return match timeout_at(round.deadline, again)
-                        .await
-                        .map(|it| self.noted(id, it))
-                    {
-                        Ok(Ok(now)) if now.manifest.revision == manifest.revision => {
-                            Ok(Plan::Answered(Answer::hot_tier_alone(wanted)))
-                        }
-                        Ok(Err(error)) => answered(Outcome::Failed(error)),
-                        _ => answered(Outcome::Later),
-                    };
+                    let answer = self.hide_archive(wanted, position, &manifest);
+                    let in_time = timeout_at(round.deadline, answer).await;
+                    return Ok(Plan::Answered(in_time.unwrap_or(Answer::bare(Outcome::Later))));
                 }
             };
             if *offset >= from {
@@ -242,6 +233,22 @@ impl Tiers {
         let (end, stop) = self.boundary(&history.manifest, hot_from).stop(*offset, round.isolation);
         let stretch = Stretch { history, offsets: *offset..end, max_bytes: wanted.max_bytes };
         Ok(Plan::Read(Box::new(stretch), stop))
+    }
+
+    /// It may reset the client, so `manifest` must still be current.
+    async fn hide_archive(
+        &self,
+        wanted: &Wanted,
+        position: &Position,
+        manifest: &Manifest,
+    ) -> Answer {
+        let (catalog, id) = (&self.catalog, &wanted.id);
+        let again = catalog.history_since(id, catalog.relaxed(), position.loads_before).await;
+        match self.noted(id, again) {
+            Ok(now) if now.manifest.revision == manifest.revision => Answer::hot_tier_alone(wanted),
+            Ok(_) => Answer::bare(Outcome::Later),
+            Err(error) => Answer::bare(Outcome::Failed(error)),
+        }
     }
 
     pub(super) fn boundary<'a>(

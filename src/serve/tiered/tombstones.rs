@@ -49,9 +49,24 @@ impl Default for Checks {
 
 #[derive(Clone, Copy)]
 enum Check {
-    Scanning { at: Offset, until: Offset, spent: Duration },
-    Uncleaned { holds_until: Instant },
-    Incomplete { since: Instant },
+    Scanning(Scan),
+    /// The next reader starts again.
+    Interrupted,
+    /// A client that may not read cannot be misled. It must not disturb another's scan.
+    Denied,
+    Uncleaned {
+        holds_until: Instant,
+    },
+    Incomplete {
+        since: Instant,
+    },
+}
+
+#[derive(Clone, Copy)]
+struct Scan {
+    at: Offset,
+    until: Offset,
+    spent: Duration,
 }
 
 /// What is known of one reader that wants a partition's history.
@@ -110,56 +125,64 @@ impl Tiers {
             Some(Check::Uncleaned { holds_until }) if Instant::now() < holds_until => {
                 return Ok(sound);
             }
-            Some(check @ Check::Scanning { .. }) => check,
-            _ => Check::Scanning {
+            Some(check @ Check::Scanning(_)) => check,
+            _ => Check::Scanning(Scan {
                 at: manifest.next_offset,
                 until: Offset::MAX,
                 spent: Duration::ZERO,
-            },
+            }),
         };
-        while let Check::Scanning { at, until, spent } = check {
-            let began = Instant::now();
-            let read = hot.read(visitor.id, at, Isolation::ReadUncommitted, SEARCH_STEP_BYTES);
-            let found = match read.await? {
-                Ok(found) => found,
-                // Only a client that may read can be misled.
-                Err(ResponseError::TopicAuthorizationFailed) => return Ok(sound),
-                // Either the hot tier is behind the archive, or its start has just moved.
-                Err(ResponseError::OffsetOutOfRange) if at == manifest.next_offset => {
-                    let start =
-                        hot.read(visitor.id, visitor.hot_start, Isolation::ReadUncommitted, 1);
-                    return Ok(if start.await?.is_ok() { sound } else { Tombstones::Checking });
-                }
-                Err(_) => {
-                    self.cleaning.0.invalidate(&key);
-                    return Ok(Tombstones::Checking);
-                }
-            };
-            let batches = found.fetched.whole_batches();
-            let until = until.min(found.high_watermark);
-            let spent = spent + began.elapsed();
-            let last = batches.last().map(|last| last.header);
-            // Without a sign of compaction, a whole scan would tax every replay of every topic.
-            let now = self.catalog.archive.ambient.now();
-            let young = !compacts && last.is_some_and(|last| now.since(last.max_timestamp) < YOUNG);
-            check = match last.map(|last| last.next_offset()) {
-                _ if shows_cleaning(&batches, at) => Check::Incomplete { since: Instant::now() },
-                None if at < until => Check::Incomplete { since: Instant::now() },
-                Some(at) if at < until && !young => Check::Scanning { at, until, spent },
-                _ => Check::Uncleaned { holds_until: Instant::now() + spent * SCAN_HOLDS_FOR },
-            };
+        while let Check::Scanning(scan) = check {
+            check = self.scan_once(scan, &visitor, compacts, hot).await?;
             if Instant::now() >= visitor.deadline {
                 break;
             }
         }
-        self.cleaning.0.insert(key, check);
+        if !matches!(check, Check::Denied) {
+            self.cleaning.0.insert(key, check);
+        }
         Ok(match check {
-            Check::Scanning { .. } => Tombstones::Checking,
-            Check::Uncleaned { .. } => sound,
+            Check::Scanning(_) | Check::Interrupted => Tombstones::Checking,
+            Check::Uncleaned { .. } | Check::Denied => sound,
             Check::Incomplete { since } if since.elapsed() < UPLOAD_PATIENCE => {
                 Tombstones::Expected
             }
             Check::Incomplete { .. } => self.missed(manifest, visitor.id),
+        })
+    }
+
+    /// Looks for the cleaner's work in the next part of what only the hot tier has.
+    async fn scan_once(
+        &self,
+        Scan { at, until, spent }: Scan,
+        visitor: &Visitor<'_>,
+        compacts: bool,
+        hot: &mut dyn HotTier,
+    ) -> Result<Check> {
+        let began = Instant::now();
+        let mut read =
+            async |at, bytes| hot.read(visitor.id, at, Isolation::ReadUncommitted, bytes).await;
+        let found = match read(at, SEARCH_STEP_BYTES).await? {
+            Ok(found) => found,
+            Err(ResponseError::TopicAuthorizationFailed) => return Ok(Check::Denied),
+            // If its start has not moved, the hot tier is behind the archive.
+            Err(ResponseError::OffsetOutOfRange) if read(visitor.hot_start, 1).await?.is_ok() => {
+                return Ok(Check::Uncleaned { holds_until: began });
+            }
+            Err(_) => return Ok(Check::Interrupted),
+        };
+        let batches = found.fetched.whole_batches();
+        let until = until.min(found.high_watermark);
+        let spent = spent + began.elapsed();
+        let last = batches.last().map(|last| last.header);
+        // Without a sign of compaction, a whole scan would tax every replay of every topic.
+        let now = self.catalog.archive.ambient.now();
+        let young = !compacts && last.is_some_and(|last| now.since(last.max_timestamp) < YOUNG);
+        Ok(match last.map(|last| last.next_offset()) {
+            _ if shows_cleaning(&batches, at) => Check::Incomplete { since: Instant::now() },
+            None if at < until => Check::Incomplete { since: Instant::now() },
+            Some(at) if at < until && !young => Check::Scanning(Scan { at, until, spent }),
+            _ => Check::Uncleaned { holds_until: Instant::now() + spent * SCAN_HOLDS_FOR },
         })
     }
 
