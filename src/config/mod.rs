@@ -54,13 +54,19 @@ impl Config {
     }
 }
 
-/// Rewrites "unknown field `x`, expected one of `a`, `b`" to name the nearest key.
+/// Rewrites "unknown field `x`, expected one of `a`, `b`" to name a key that is near.
 fn suggest(message: &str) -> Option<String> {
     let mut quoted = message.strip_prefix("unknown field ")?.split('`').skip(1).step_by(2);
     let unknown = quoted.next()?;
     let likeness =
         |known: &&str| (strsim::jaro_winkler(&unknown.to_lowercase(), known) * 1000.0) as u32;
-    Some(format!("unknown key `{unknown}`; the nearest here is `{}`", quoted.max_by_key(likeness)?))
+    Some(match quoted.max_by_key(likeness).filter(|nearest| likeness(nearest) > 700) {
+        Some(nearest) => format!("unknown key `{unknown}`; the nearest here is `{nearest}`"),
+        None => format!(
+            "unknown key `{unknown}`; remove it, or see config.example.toml for every key, and \
+             CHANGELOG.md for those that have gone"
+        ),
+    })
 }
 
 #[cfg(test)]

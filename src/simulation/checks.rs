@@ -9,7 +9,7 @@ use super::cluster::Cluster;
 use super::weather::Weather;
 use super::{Tally, tables};
 use crate::archive::{Archive, Entry, Manifest, PartitionId};
-use crate::format::{Batch, BatchHeader, Offset, Outcome, TopicId, batches, document};
+use crate::format::{Batch, BatchHeader, Offset, Outcome, Record, TopicId, batches, document};
 use crate::maintain::{Finding, verify};
 use crate::replay::{History, Isolation};
 use crate::testing::store::Bucket;
@@ -81,8 +81,6 @@ impl Checker {
     /// Where records have keys, the bucket may drop any that do not change the table.
     async fn check_table(&mut self, history: &History, served: &[Batch], cluster: &Cluster) {
         let (manifest, topic_id) = (&history.manifest, history.partition.id.topic_id);
-        let records =
-            |batch: &Batch| batch.records().unwrap().map(Result::unwrap).collect::<Vec<_>>();
         let all = || cluster.committed.get(&topic_id).into_iter().flatten();
         for thinned in served.iter().filter(|batch| {
             cluster.committed.get(&topic_id).is_none_or(|all| !all.contains(&batch.bytes))
@@ -302,8 +300,14 @@ impl Checker {
                 && batch.header.next_offset() > manifest.trimmed_to
         }) {
             let cleaned = cluster.cleaned.contains(&(leader.id.topic_id, batch.header.base_offset));
+            let in_parts = || {
+                let offsets = batch.header.offsets();
+                let parts = served.iter().filter(|part| offsets.contains(&part.header.base_offset));
+                let wanted = batch.within(manifest.trimmed_to..Offset::MAX).unwrap();
+                parts.flat_map(records).eq(records(&wanted))
+            };
             require(
-                served.contains(batch) || cleaned || self.weather.keys,
+                served.contains(batch) || in_parts() || cleaned || self.weather.keys,
                 &format!("offset {}", batch.header.base_offset),
             )?;
         }
@@ -367,6 +371,10 @@ impl Checker {
         }
         require(self.bucket.keys(".garbage").is_empty(), "a note of garbage")
     }
+}
+
+fn records(batch: &Batch) -> Vec<Record> {
+    batch.records().unwrap().map(Result::unwrap).collect()
 }
 
 fn offsets_of(batches: &[Batch]) -> BTreeSet<Offset> {

@@ -49,16 +49,20 @@ impl Weather {
             },
             grace: Duration::from_secs([0, 1, 6][random.random_range(0..3)]),
         });
-        let keys = maintenance.is_some() && random.random();
-        let unclean_elections = random.random();
+        // Left to chance, this mix would be too rare.
+        let expires_table = random.random_ratio(1, 6);
+        let keys = expires_table || (maintenance.is_some() && random.random());
+        let unclean_elections = !expires_table && random.random();
         Self {
             maintenance,
             keys,
             // Only a mirror repairs what a cleaner did for records that an election then undoes.
-            bucket_compacts: keys && (unclean_elections || random.random()),
+            bucket_compacts: keys
+                && maintenance.is_some()
+                && (unclean_elections || random.random()),
             lossless: random.random(),
             unclean_elections,
-            compaction: random.random_ratio(if keys { 2 } else { 1 }, 5),
+            compaction: expires_table || random.random_ratio(if keys { 2 } else { 1 }, 5),
             recreation: random.random_ratio(1, 5),
             trims: random.random_ratio(1, 4),
             acceptance: random.random_ratio(1, 4),

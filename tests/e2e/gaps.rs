@@ -102,7 +102,7 @@ fn row_31_an_offset_in_neither_tier_waits_until_it_arrives_or_is_accepted() {
         assert_eq!(offsets_of(&reader.finish()), Vec::from_iter((90..200).chain(300..302)));
     });
     frostline.ok("verify");
-    assert_fails(frostline.run_with("ls", "[serve]\ngap_wait = '5m'"), 2, "gap_wait");
+    assert_fails(frostline.run_with("ls", "[serve]\ngap_wait = '5m'"), 2, "`gap_wait`; remove it");
 }
 
 #[test]

@@ -20,16 +20,20 @@ fn assert_served_beside_slow_consumers(topic: &str, offset: i64, connect: impl F
     wait_until("a large reply", || {
         eager.fetch_all(&everything).iter().map(len).sum::<usize>() > 15 << 20
     });
-    let _slow = Vec::from_iter((0..8).map(|_| {
+    let slow = Vec::from_iter((0..8).map(|_| {
         let mut client = connect();
         client.send(&everything.clone().with_max_wait_ms(60_000), 12).unwrap();
         let mut length = [0; 4];
         client.0.read_exact(&mut length).unwrap();
-        assert!(u32::from_be_bytes(length) > 1 << 20);
-        client
+        (client, u32::from_be_bytes(length) as usize)
     }));
     let answers = connect().fetch_all(&everything.with_max_wait_ms(60_000));
     assert!(answers.iter().map(len).sum::<usize>() > 1 << 20);
+    // Nor was room made by closing any of them.
+    for (mut client, length) in slow {
+        assert!(length > 1 << 20);
+        client.0.read_exact(&mut vec![0; length]).unwrap();
+    }
 }
 
 #[test]

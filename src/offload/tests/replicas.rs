@@ -184,3 +184,32 @@ async fn a_replica_that_copied_a_compacted_log_is_no_divergence() {
     rig.reach(&[&copy], 50).await;
     assert_eq!(rig.stored().await, [log, tens(40..50, 4)].concat());
 }
+
+#[tokio::test(start_paused = true)]
+async fn below_a_first_manifest_only_another_replicas_log_start_adds_records() {
+    let rig = Rig::new();
+    let starting_at = |log_start: i64| {
+        let replica = with_segments(&[0, 100]);
+        let epochs = format!("0\n1\n0 {log_start}\n");
+        replica.disk.files().write(&replica.dir().join(names::LEADER_EPOCHS), epochs.as_bytes());
+        replica
+    };
+    let (purged, behind) = (starting_at(55), starting_at(22));
+    let offsets = async || {
+        consumer::offsets(
+            &rig.history(&orders(0)).await,
+            rig.manifest().await.start_offset.0,
+            Isolation::ReadCommitted,
+        )
+        .await
+    };
+    let _first = rig.start(&purged);
+    rig.reach(&[&purged], 100).await;
+    run_for(&[&purged], 60).await;
+    assert_eq!(offsets().await, Vec::from_iter(55..100));
+    let _second = rig.start(&behind);
+    run_for(&[&purged, &behind], 60).await;
+    assert_eq!(offsets().await, Vec::from_iter(22..100));
+    let manifest = rig.manifest().await;
+    assert_eq!((manifest.trimmed_to, manifest.gaps.len()), (Offset::ZERO, 0));
+}

@@ -203,7 +203,7 @@ impl World {
             0 => self.restart_proxy(),
             1..4 => self.climate.vanished.store(self.random.random_ratio(1, 3), Relaxed),
             4 if self.weather.acceptance => self.accept_gaps(),
-            5 if self.weather.expires_table() => self.check_table(3).await,
+            5..7 if self.weather.expires_table() => self.check_table(3).await,
             _ => {}
         }
     }
