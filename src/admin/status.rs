@@ -44,7 +44,7 @@ pub struct Row {
     pub local: Option<Span>,
     pub pending: Vec<Span>,
     pub gaps: Vec<Span>,
-    /// The parts of `gaps` that readers may pass.
+    /// The parts of `gaps` that readers may pass, and any offsets past the archive's end.
     #[serde(default)]
     pub accepted_gaps: Vec<Span>,
     pub archived_bytes: u64,
@@ -110,11 +110,7 @@ impl Row {
             local: None,
             pending: Vec::new(),
             gaps,
-            accepted_gaps: manifest
-                .iter()
-                .flat_map(|known| &known.accepted_gaps)
-                .map(span)
-                .collect(),
+            accepted_gaps: manifest.iter().flat_map(|known| known.accepted()).map(span).collect(),
             archived_bytes: manifest.map_or(0, |known| known.size().1),
             unarchived_bytes: 0,
             oldest_unarchived_seconds: 0,

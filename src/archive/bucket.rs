@@ -94,7 +94,13 @@ impl Archive {
 
     /// Fails unless there is an archive, so that a mistyped prefix does not look like an empty one.
     pub async fn require(&self) -> Result<()> {
-        if self.exists().await? {
+        self.exists().await?;
+        self.require_seen()
+    }
+
+    /// The same, by what this process has read so far.
+    pub fn require_seen(&self) -> Result<()> {
+        if self.seen.has_marker() {
             return Ok(());
         }
         let error = Error::new(ErrorKind::Missing, "there is no Frostline archive here");

@@ -33,7 +33,7 @@ pub enum Change {
     Trim {
         before: Offset,
     },
-    /// Lets readers pass what is missing below this offset. Past the archive's end it lists a gap.
+    /// Lets readers pass what is missing below this offset, which may lie past the archive's end.
     AcceptGaps {
         before: Offset,
     },

@@ -52,9 +52,7 @@ impl<'a> Draft<'a> {
                 Change::Trim { before } | Change::Expire { before, .. } => {
                     self.trim(*before).await?
                 }
-                Change::AcceptGaps { before } => {
-                    self.manifest.accept_gaps_before(*before, self.now)
-                }
+                Change::AcceptGaps { before } => self.manifest.accept_gaps_before(*before),
                 Change::Clear => {
                     self.trim(self.manifest.next_offset).await?;
                     self.manifest.divergences.clear();

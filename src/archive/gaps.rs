@@ -29,13 +29,31 @@ impl Manifest {
     /// The offsets below `before` that the archive lacks, and that nobody has accepted yet. Those
     /// past its end count too.
     pub fn missing_before(&self, before: Offset) -> Vec<Range<Offset>> {
-        let all = self.unaccepted_gaps().into_iter().chain([self.next_offset..Offset::MAX]);
+        let accepted_to = self.accepted_past_end.as_ref().map_or(self.next_offset, |it| it.end);
+        let all = self.unaccepted_gaps().into_iter().chain([accepted_to..Offset::MAX]);
         all.map(|gap| gap.start..gap.end.min(before)).filter(|gap| !gap.is_empty()).collect()
     }
 
-    pub(super) fn accept_gaps_before(&mut self, before: Offset, now: Timestamp) {
-        if self.next_offset < before {
-            self.skip_to(before, now);
+    /// All that readers may pass, in order.
+    pub fn accepted(&self) -> impl Iterator<Item = &Range<Offset>> {
+        self.accepted_gaps.iter().chain(&self.accepted_past_end)
+    }
+
+    /// As readers see it in front of a hot tier that starts at `hot_start`: what is accepted between
+    /// the two is a gap like any other. `None` if that changes nothing.
+    pub fn bridged_to(&self, hot_start: Offset, now: Timestamp) -> Option<Self> {
+        let end = self.accepted_past_end.as_ref()?.end.min(hot_start);
+        (end > self.next_offset).then(|| {
+            let mut bridged = self.clone();
+            bridged.skip_to(end, now);
+            bridged.clip_accepted_gaps();
+            bridged
+        })
+    }
+
+    pub(super) fn accept_gaps_before(&mut self, before: Offset) {
+        if self.accepted_past_end.as_ref().map_or(self.next_offset, |it| it.end) < before {
+            self.accepted_past_end = Some(self.next_offset..before);
         }
         self.accepted_gaps.retain_mut(|accepted| {
             accepted.start = accepted.start.max(before);
@@ -47,7 +65,8 @@ impl Manifest {
 
     /// An acceptance ends with its gap, so that it cannot cover a later loss of the same offsets.
     pub(super) fn clip_accepted_gaps(&mut self) {
-        let accepted = std::mem::take(&mut self.accepted_gaps);
+        let mut accepted = std::mem::take(&mut self.accepted_gaps);
+        accepted.extend(self.accepted_past_end.take_if(|it| it.start != self.next_offset));
         let overlaps = self.gaps.iter().flat_map(|Gap { offsets, .. }| {
             accepted.iter().map(|it| it.start.max(offsets.start)..it.end.min(offsets.end))
         });

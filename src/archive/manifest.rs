@@ -37,6 +37,10 @@ pub struct Manifest {
     /// The parts of gaps that an operator lets readers pass, in order. Since version 2.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub accepted_gaps: Vec<Range<Offset>>,
+    /// Offsets from the end on that readers may pass if the hot tier lacks them too. It lasts only
+    /// until the end moves, so that too large a range cannot cover later losses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub accepted_past_end: Option<Range<Offset>>,
     pub divergences: Vec<Divergence>,
     pub fence: Fence,
     /// Rises when records below the end are added or exchanged for others.
@@ -57,7 +61,11 @@ impl Document for Manifest {
     const KIND: FileKind = FileKind::MANIFEST;
 
     fn version(&self) -> u32 {
-        if self.accepted_gaps.is_empty() && self.tombstones_missed_below.is_none() { 1 } else { 2 }
+        if self.accepted().next().is_none() && self.tombstones_missed_below.is_none() {
+            1
+        } else {
+            2
+        }
     }
 }
 
@@ -381,6 +389,10 @@ impl Manifest {
             && rising(self.entries.iter().map(|entry| entry.extent().offsets).collect())
             && self.gaps.first().is_none_or(|gap| gap.offsets.start >= self.start_offset)
             && rising(self.accepted_gaps.clone())
+            && self
+                .accepted_past_end
+                .iter()
+                .all(|it| it.start == self.next_offset && it.start < it.end)
             && rising(self.gaps.iter().map(|gap| gap.offsets.clone()).collect());
         ordered.then_some(()).ok_or_else(|| Error::damaged("its offsets are out of order"))
     }

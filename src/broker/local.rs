@@ -1,5 +1,6 @@
 //! The embedded log as the hot tier.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -103,6 +104,13 @@ impl HotTier for &Embedded {
         let high_watermark = local.offsets().high_watermark;
         let read = local.read(offset, isolation, Limit { bytes: max_bytes, at_least_one: true });
         Ok(read.map(|fetched| HotBatches { fetched, high_watermark }))
+    }
+
+    fn evicted(&self, id: &PartitionId) -> Range<Offset> {
+        let Some(local) = self.partition(id) else { return Range::default() };
+        let offsets = local.offsets();
+        // Its first epoch starts where this data directory began.
+        local.epochs.start().unwrap_or(offsets.start).max(offsets.deleted_to)..offsets.start
     }
 
     /// Its cleaner holds every tombstone for as long as older records are evicted.

@@ -45,22 +45,25 @@ impl Arguments {
             ));
         }
         if !self.yes {
-            let beyond = match before > manifest.next_offset {
-                true => format!(
-                    "; the archive ends before {}, so make sure that the brokers start at {before} or \
-                     later, and that no sidecar has pinned the rest",
-                    manifest.next_offset
-                ),
-                false => String::new(),
-            };
             return Err(Error::usage(format_args!(
-                "this would let readers of {id} pass the missing offsets {}{beyond}; add --yes to \
-                 go ahead",
-                list(&missing)
+                "this would let readers of {id} pass the missing offsets {}{}; add --yes to go ahead",
+                list(&missing),
+                match before > manifest.next_offset {
+                    true => ", so make sure that no sidecar has pinned them",
+                    false => "",
+                }
             )));
         }
         partition.archive.prepare_for_writing().await?;
         partition.amend(Change::AcceptGaps { before }, before).await?;
-        say(format_args!("Readers of {id} now pass the missing offsets {}.", list(&missing)))
+        say(format_args!("Readers of {id} now pass the missing offsets {}.", list(&missing)))?;
+        if before > manifest.next_offset {
+            say(format_args!(
+                "From {} on, that holds only for what the brokers lack too, and until a sidecar \
+                 next adds to the archive.",
+                manifest.next_offset
+            ))?;
+        }
+        Ok(())
     }
 }

@@ -30,7 +30,7 @@ struct Row {
     segments: u64,
     bytes: u64,
     gaps: Vec<(Offset, Offset)>,
-    /// The parts of `gaps` that readers may pass.
+    /// The parts of `gaps` that readers may pass, and any offsets past the archive's end.
     accepted_gaps: Vec<(Offset, Offset)>,
     /// Offsets that an unclean election reused.
     divergences: Vec<(Offset, Offset)>,
@@ -49,7 +49,7 @@ async fn row(archive: &Archive, topic: &Topic, id: PartitionId) -> Result<Row> {
         segments,
         bytes,
         gaps: manifest.gaps.iter().map(|gap| (gap.offsets.start, gap.offsets.end)).collect(),
-        accepted_gaps: manifest.accepted_gaps.iter().map(|gap| (gap.start, gap.end)).collect(),
+        accepted_gaps: manifest.accepted().map(|gap| (gap.start, gap.end)).collect(),
         divergences: manifest
             .divergences
             .iter()
@@ -70,12 +70,15 @@ impl Arguments {
     }
 }
 
+fn spans(all: &[(Offset, Offset)]) -> String {
+    let each: Vec<_> = all.iter().map(|&(first, next)| format!("{first}-{}", next + -1)).collect();
+    if each.is_empty() { "none".to_owned() } else { each.join(", ") }
+}
+
 fn table(rows: &[Row]) -> Result<()> {
     let mut lines =
         vec![["TOPIC", "PARTITION", "START", "NEXT", "SEGMENTS", "SIZE", "GAPS"].map(String::from)];
     lines.extend(rows.iter().map(|row| {
-        let gaps: Vec<_> =
-            row.gaps.iter().map(|&(first, next)| format!("{first}-{}", next + -1)).collect();
         [
             row.topic.clone(),
             row.partition.to_string(),
@@ -83,11 +86,10 @@ fn table(rows: &[Row]) -> Result<()> {
             row.next_offset.to_string(),
             row.segments.to_string(),
             Size(row.bytes).to_string(),
-            match row.accepted_gaps.len() {
-                _ if gaps.is_empty() => "none".to_owned(),
-                0 => gaps.join(", "),
-                _ if row.accepted_gaps == row.gaps => format!("{} (accepted)", gaps.join(", ")),
-                _ => format!("{} (partly accepted)", gaps.join(", ")),
+            match (spans(&row.gaps), spans(&row.accepted_gaps)) {
+                (gaps, _) if row.accepted_gaps.is_empty() => gaps,
+                (gaps, accepted) if gaps == accepted => format!("{gaps}; all accepted"),
+                (gaps, accepted) => format!("{gaps}; accepted: {accepted}"),
             },
         ]
     }));

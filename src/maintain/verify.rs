@@ -139,7 +139,7 @@ impl Check<'_> {
         let findings = &mut self.report.findings;
         let unaccepted = manifest.unaccepted_gaps().into_iter();
         findings.extend(unaccepted.map(|gap| Finding::Gap { offsets: (gap.start, gap.end) }));
-        let accepted = manifest.accepted_gaps.iter();
+        let accepted = manifest.accepted();
         findings.extend(accepted.map(|gap| Finding::AcceptedGap { offsets: (gap.start, gap.end) }));
         covered.extend(manifest.gaps.iter().map(|gap| gap.offsets.clone()));
         covered.sort_by_key(|range| range.start);

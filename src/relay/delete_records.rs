@@ -55,9 +55,12 @@ impl Session {
                 let id =
                     topic_id.map(|&topic_id| PartitionId { topic: name.clone(), topic_id, index });
                 trims.push(async move {
-                    if !relay.trim(id, Offset(before)).await {
-                        answer.error_code = ResponseError::KafkaStorageError.code();
-                        answer.low_watermark = -1;
+                    match relay.trim(id, Offset(before)).await {
+                        Some(start) => answer.low_watermark = answer.low_watermark.min(start.0),
+                        None => {
+                            answer.error_code = ResponseError::KafkaStorageError.code();
+                            answer.low_watermark = -1;
+                        }
                     }
                 });
             }
@@ -68,11 +71,13 @@ impl Session {
 }
 
 impl Relay {
-    /// Returns whether the records are known to be gone from the archive.
-    async fn trim(&self, id: Option<PartitionId>, before: Offset) -> bool {
-        let Some(id) = id else { return false };
+    /// Returns the archive's start, if the records are known to be gone from it.
+    async fn trim(&self, id: Option<PartitionId>, before: Offset) -> Option<Offset> {
+        let id = id?;
         let archive = &self.tiers.catalog.archive;
         let trim = async {
+            // Under a wrong prefix, a new archive would be trimmed in place of the real one.
+            archive.require().await?;
             self.store_is_writable.get_or_try_init(|| archive.prepare_for_writing()).await?;
             // Created if need be, so that a sidecar that is behind never uploads those records.
             archive.partition(id.clone()).amend(Change::Trim { before }, before).await
@@ -90,6 +95,6 @@ impl Relay {
                 ),
             ),
         }
-        result.is_ok()
+        result.ok().map(|manifest| manifest.start_offset)
     }
 }

@@ -2,6 +2,7 @@
 //! on the client's own connection. Each question works on a follower too.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -195,6 +196,10 @@ impl HotTier for Upstream {
         fetched.next_offset = last.map_or(Offset::ZERO, |last| last.header.next_offset());
         let high_watermark = Offset(answer.high_watermark);
         Ok(check(Some(answer.error_code)).map(|()| HotBatches { fetched, high_watermark }))
+    }
+
+    fn evicted(&self, _: &PartitionId) -> Range<Offset> {
+        Range::default()
     }
 
     async fn cleaner(&mut self, id: &PartitionId) -> Result<Cleaner> {

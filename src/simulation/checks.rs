@@ -127,7 +127,7 @@ impl Checker {
         for (key, bytes) in manifests {
             let topic_id = key.split('/').nth(1).unwrap().parse().unwrap();
             let manifest: Arc<Manifest> = Arc::new(document::decode(&bytes).unwrap());
-            let accepted = manifest.accepted_gaps.iter().flat_map(|gap| gap.start.0..gap.end.0);
+            let accepted = manifest.accepted().flat_map(|gap| gap.start.0..gap.end.0);
             self.accepted.extend(accepted.map(|offset| (topic_id, Offset(offset))));
             let history = self.history(topic_id, manifest.clone());
             self.check_listed(&history).await;

@@ -65,7 +65,7 @@ impl Weather {
             compaction: expires_table || random.random_ratio(if keys { 2 } else { 1 }, 5),
             recreation: random.random_ratio(1, 5),
             trims: random.random_ratio(1, 4),
-            acceptance: random.random_ratio(1, 4),
+            acceptance: random.random(),
             configs_readable: random.random_ratio(2, 3),
             faults_per_hundred: [0, 5, 20][random.random_range(0..3)],
         }

@@ -55,6 +55,11 @@ fn delete_records_fails_while_the_archive_cannot_be_trimmed() {
     minio.kill();
     assert_eq!(client.delete_records("stubborn", 0, 15), KafkaStorageError.code());
     proxy.wait_for_status("the archive still has its records below 15");
+    let astray = Frostline::on_disk();
+    let on_the_wrong_store = astray.proxy(kafka.port(1), "");
+    let refused = through(&on_the_wrong_store).delete_records("stubborn", 0, 15);
+    assert_eq!(refused, KafkaStorageError.code());
+    assert!(files(&astray.path("store"), "json").is_empty());
     minio.resume();
     wait_until("a repeat to succeed", || client.delete_records("stubborn", 0, 15) == 0);
     assert_eq!(frostline.listed("stubborn", "start_offset"), [15]);

@@ -10,9 +10,9 @@ use crate::proxy::{broker, through, tiered};
 use crate::support::clients::{COMMITTED, brief, kcat_read};
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::http::{Server, reply};
-use crate::support::logs::{files, offsets_in, write_segment};
+use crate::support::logs::{batch, files, offsets_in, write_segment};
 use crate::support::minio::Minio;
-use crate::support::process::wait_until;
+use crate::support::process::{free_ports, wait_until};
 use crate::support::readers::{Reader, Start, in_parallel, offsets_of};
 use crate::support::wire::{Client, EARLIEST, len};
 
@@ -169,4 +169,28 @@ fn a_manifest_that_vanishes_stops_consumers_until_it_is_back() {
             offsets_in(&client.fetch("vanishing", 0, 10).records).first() == Some(&10)
         });
     }
+}
+
+#[test]
+fn the_embedded_log_knows_that_it_evicted_what_a_new_store_lacks() {
+    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let start = || {
+        let small = "segment.bytes = 200\nlocal.retention.bytes = 200\n[offload]\nmax_lag = '0s'";
+        frostline.embedded(port, small)
+    };
+    let mut node = start();
+    node.client().metadata(Some("orders"));
+    (0..10).for_each(|_| node.client().produce("orders", 0, batch(0, 100)));
+    wait_until("eviction", || files(&frostline.path("data/log/orders-0"), "log").len() < 4);
+    assert!(node.process.terminate().success());
+    std::fs::remove_dir_all(frostline.path("store")).unwrap();
+
+    let node = start();
+    frostline.wait_for_archive("orders", &[10]);
+    let mut client = node.client();
+    assert_eq!(client.fetch("orders", 0, 0).error_code, KafkaStorageError.code());
+    assert_eq!(client.list_offset("orders", 0, EARLIEST), Err(KafkaStorageError.code()));
+    node.wait_for_status("were archived and evicted");
+    frostline.ok("trim --topic orders --partition 0 --before 9 --yes");
+    wait_until("the trim", || client.list_offset("orders", 0, EARLIEST).is_ok());
 }

@@ -135,7 +135,7 @@ fn a_stopped_store_shows_as_a_backlog_on_the_page_in_status_and_in_the_metrics()
     minio.resume();
     frostline.ok("trim --topic payments --partition 0 --before 3000 --yes");
     frostline.wait_for_archive("orders", &[8000, 6000]);
-    assert!(frostline.ok("status").starts_with("The archive has no gaps."));
+    assert!(frostline.ok("status").starts_with("The archive has no gaps that stop readers."));
     wait_until("the sidecar to hear of the trim", || {
         frostline.run(&ask).out.starts_with("The archive is keeping up")
     });

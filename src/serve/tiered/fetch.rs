@@ -1,5 +1,6 @@
 //! Decides which tier answers each partition of a fetch, and joins their records up.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use futures::future::join_all;
@@ -163,6 +164,11 @@ impl Tiers {
         id: &PartitionId,
         loaded: Result<History>,
     ) -> Result<History, ResponseError> {
+        // A mistyped prefix or a lost mount says nothing of what was archived.
+        let loaded = loaded.and_then(|history| match history.manifest.revision {
+            0 => self.catalog.archive.require_seen().map(|()| history),
+            _ => Ok(history),
+        });
         let history = loaded.map_err(|error| self.problems.manifest_failed(id, &error))?;
         self.problems.manifest_read(id, history.manifest.revision);
         Ok(history)
@@ -178,8 +184,15 @@ impl Tiers {
     ) -> Result<Plan> {
         let Wanted { id, offset, .. } = wanted;
         let answered = |outcome| Ok(Plan::Answered(Answer::bare(outcome)));
+        if let Some(hot) = wanted.hot {
+            self.bridge(&mut history, hot.start);
+        }
         let manifest = history.manifest.clone();
         if !wanted.is_within(&manifest) {
+            let evicted = hot.map(|hot| hot.evicted(id)).unwrap_or_default();
+            if self.lost_of(&history, evicted).contains(offset) {
+                return answered(Outcome::RETRY);
+            }
             let may_arrive = *offset >= manifest.trimmed_to && self.problems.follows_outage(id);
             return match Answer::hot_tier_alone(wanted) {
                 Answer { outcome: Some(_), .. } if may_arrive => answered(Outcome::RETRY),
@@ -233,6 +246,31 @@ impl Tiers {
         let (end, stop) = self.boundary(&history.manifest, hot_from).stop(*offset, round.isolation);
         let stretch = Stretch { history, offsets: *offset..end, max_bytes: wanted.max_bytes };
         Ok(Plan::Read(Box::new(stretch), stop))
+    }
+
+    pub(super) fn bridge(&self, history: &mut History, hot_start: Offset) {
+        let now = self.catalog.archive.ambient.now();
+        if let Some(bridged) = history.manifest.bridged_to(hot_start, now) {
+            history.manifest = Arc::new(bridged);
+        }
+    }
+
+    /// The part of `evicted` that lies before the archive and was never trimmed. Status names it.
+    pub(super) fn lost_of(&self, history: &History, evicted: Range<Offset>) -> Range<Offset> {
+        let manifest = &history.manifest;
+        let archived_from = if manifest.revision > 0 { manifest.start_offset } else { Offset::MAX };
+        let lost = evicted.start.max(manifest.trimmed_to)..evicted.end.min(archived_from);
+        if !lost.is_empty() {
+            let message = format_args!(
+                "offsets {} to {} were archived and evicted, and this store does not have them; \
+                 put the right store back, or run `frostline trim --before {}` if they are lost",
+                lost.start,
+                lost.end + -1,
+                lost.end
+            );
+            self.problems.report(&history.partition.id, Some(manifest.revision), message);
+        }
+        lost
     }
 
     /// It may reset the client, so `manifest` must still be current.

@@ -1,5 +1,7 @@
 //! What the tier boundary needs of the tier that holds the newest records.
 
+use std::ops::Range;
+
 use async_trait::async_trait;
 use kafka_protocol::ResponseError;
 
@@ -51,6 +53,9 @@ pub trait HotTier: Send {
         isolation: Isolation,
         max_bytes: u64,
     ) -> Result<Result<HotBatches, ResponseError>>;
+
+    /// Offsets that it let go of only because the archive had them. A broker knows of none.
+    fn evicted(&self, id: &PartitionId) -> Range<Offset>;
 
     async fn cleaner(&mut self, id: &PartitionId) -> Result<Cleaner>;
 }

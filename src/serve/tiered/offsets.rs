@@ -2,6 +2,7 @@
 //! would otherwise never learn that older records exist.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 
 use futures::StreamExt;
@@ -62,8 +63,11 @@ impl Tiers {
         isolation: Isolation,
         deadline: Instant,
     ) -> Result<Vec<Answer>> {
-        let loads: Vec<_> =
-            queries.iter().map(|query| timeout_at(deadline, self.load(query))).collect();
+        let loads = queries.iter().map(|query| {
+            let evicted = hot.as_ref().map(|hot| hot.evicted(&query.id)).unwrap_or_default();
+            timeout_at(deadline, self.load(query, evicted))
+        });
+        let loads: Vec<_> = loads.collect();
         let steps: Vec<_> = futures::stream::iter(loads).buffered(PARALLEL_LOADS).collect().await;
         let mut searches = Vec::new();
         for (query, step) in queries.iter().zip(steps) {
@@ -99,7 +103,7 @@ impl Tiers {
         self.noted(id, self.catalog.history(id, self.catalog.recent()).await)
     }
 
-    async fn load(&self, query: &Query) -> Step {
+    async fn load(&self, query: &Query, evicted: Range<Offset>) -> Step {
         // With the whole log in the hot tier, even a store outage changes nothing.
         if let Some(hot) =
             query.hot.filter(|hot| hot.start <= hot.deleted_to || query.time == LATEST)
@@ -111,7 +115,10 @@ impl Tiers {
             Err(error) => return Step::Done(Err(error)),
         };
         let Some(hot) = query.hot else { return Step::Search(history) };
-        if history.manifest.revision == 0 && self.problems.follows_outage(&query.id) {
+        self.bridge(&mut history, hot.start);
+        if !self.lost_of(&history, evicted).is_empty()
+            || (history.manifest.revision == 0 && self.problems.follows_outage(&query.id))
+        {
             return Step::Done(Err(RETRY));
         } else if history.manifest.revision == 0 || history.manifest.start_offset >= hot.start {
             return Step::Done(Ok(hot.found));

@@ -231,6 +231,39 @@ async fn a_hole_that_no_sidecar_lists_stops_even_those_who_skip_until_it_is_acce
 }
 
 #[tokio::test(start_paused = true)]
+async fn accepting_too_much_moves_no_end_and_covers_no_later_loss() {
+    let rig = Rig::new(&tens(0..600, 0), 300);
+    rig.shelf.add(&tens(0..100, 0)).await;
+    rig.accept_gaps(1_000_000).await;
+    assert_eq!(rig.shelf.history().await.manifest.next_offset, Offset(100));
+    let mut consumer = rig.proxy().consumer();
+    let around = Vec::from_iter((0..100).chain(300..600));
+    assert_eq!(rig.read(&mut consumer, 0, 5).await.offsets(), around);
+
+    // A sidecar lists the hole and carries on, and then misses more.
+    rig.shelf.gap(100..300).await;
+    rig.shelf.add(&tens(300..400, 0)).await;
+    rig.broker.log().delete_before(500);
+    rig.read(&mut rig.proxy().consumer(), 0, 60).await.assert_waits_at(400);
+    rig.shelf.gap(400..500).await;
+    rig.read(&mut rig.proxy().consumer(), 0, 60).await.assert_waits_at(400);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_without_any_archive_says_nothing_of_old_offsets() {
+    let rig = Rig::new(&tens(0..110, 0), 100);
+    let marker = std::mem::take(&mut rig.shelf.bucket.contents().objects);
+    let proxy = rig.proxy();
+    let mut consumer = proxy.consumer();
+    rig.read(&mut consumer, 50, 120).await.assert_waits_at(50);
+    assert_eq!(consumer.list_offset(EARLIEST).await, Err(KafkaStorageError));
+    assert_reports(&proxy, "there is no Frostline archive here");
+    assert_eq!(rig.read(&mut consumer, 100, 5).await.position, 110);
+    rig.shelf.bucket.contents().objects = marker;
+    assert_eq!(rig.read(&mut consumer, 50, 60).await.error, Some(OffsetOutOfRange));
+}
+
+#[tokio::test(start_paused = true)]
 async fn read_committed_waits_for_a_marker_that_a_gap_may_hold() {
     let log = [
         plain(0..2, 0),

@@ -202,8 +202,8 @@ impl World {
         match self.random.random_range(0..20) {
             0 => self.restart_proxy(),
             1..4 => self.climate.vanished.store(self.random.random_ratio(1, 3), Relaxed),
-            4 if self.weather.acceptance => self.accept_gaps(),
-            5..7 if self.weather.expires_table() => self.check_table(3).await,
+            7..10 if self.weather.acceptance => self.accept_gaps(),
+            4..7 if self.weather.expires_table() => self.check_table(3).await,
             _ => {}
         }
     }
