@@ -17,6 +17,8 @@ use self::profiles::{COMPACTED, WHOLE};
 use self::writer::Writer;
 use crate::support::frostline::{Frostline, Service};
 use crate::support::kafka::Kafka;
+use crate::support::logs::files;
+use crate::support::process::wait_until;
 use crate::support::readers::Reader;
 use crate::support::wire::LATEST;
 
@@ -71,7 +73,7 @@ fn compare(seed: u64, readers: &mut [Reader]) -> Vec<String> {
     assert_archive_ends_before(&frostline, COMPACTED, &profiles.ends());
     drop(proxy);
 
-    let sidecars = start_sidecars(&frostline, &kafka);
+    let sidecars = [1, 2].map(|broker| start_sidecar(&frostline, &kafka, broker));
     frostline.wait_for_archive(ARCHIVED, &events.ends());
     frostline.wait_for_archive(COMPACTED, &profiles.ends());
     let server = frostline.serve("");
@@ -98,7 +100,12 @@ fn write(
 ) {
     // The broker cleans these before a sidecar sees them, so the archive has holes too.
     (0..4).for_each(|_| profiles.write_segment(writer));
-    let sidecars = start_sidecars(frostline, kafka);
+    // A first copy proves that it missed no tombstone only if one sidecar makes it, of one moment.
+    let cleaned = kafka.log_dir(1).join(format!("{COMPACTED}-0"));
+    wait_until("the cleaner's originals to go", || files(&cleaned, "deleted").is_empty());
+    let first = start_sidecar(frostline, kafka, 1);
+    frostline.wait_for_archive(COMPACTED, &profiles.ends());
+    let sidecars = [first, start_sidecar(frostline, kafka, 2)];
 
     events.write_round(writer);
     frostline.wait_for_archive(COMPACTED, &profiles.ends());
@@ -124,10 +131,10 @@ fn write(
     events.delete_prefix();
 }
 
-fn start_sidecars(frostline: &Frostline, kafka: &Kafka) -> Vec<Service> {
+fn start_sidecar(frostline: &Frostline, kafka: &Kafka, broker: i32) -> Service {
     let settings =
         format!("topics = ['{ARCHIVED}', '{COMPACTED}']\nmax_lag = '0s'\ntakeover_after = '2s'");
-    kafka.ids().map(|id| frostline.sidecar(&kafka.log_dir(id), &settings)).collect()
+    frostline.sidecar(&kafka.log_dir(broker), &settings)
 }
 
 fn assert_archive_ends_before(frostline: &Frostline, topic: &str, log_ends: &[i64]) {
