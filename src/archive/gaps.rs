@@ -29,9 +29,13 @@ impl Manifest {
     /// The offsets below `before` that the archive lacks, and that nobody has accepted yet. Those
     /// past its end count too.
     pub fn missing_before(&self, before: Offset) -> Vec<Range<Offset>> {
-        let accepted_to = self.accepted_past_end.as_ref().map_or(self.next_offset, |it| it.end);
-        let all = self.unaccepted_gaps().into_iter().chain([accepted_to..Offset::MAX]);
+        let all = self.unaccepted_gaps().into_iter().chain([self.end_with_accepted()..Offset::MAX]);
         all.map(|gap| gap.start..gap.end.min(before)).filter(|gap| !gap.is_empty()).collect()
+    }
+
+    /// The archive's end, or that of the accepted offsets after it.
+    fn end_with_accepted(&self) -> Offset {
+        self.accepted_past_end.as_ref().map_or(self.next_offset, |it| it.end)
     }
 
     /// All that readers may pass, in order.
@@ -52,7 +56,7 @@ impl Manifest {
     }
 
     pub(super) fn accept_gaps_before(&mut self, before: Offset) {
-        if self.accepted_past_end.as_ref().map_or(self.next_offset, |it| it.end) < before {
+        if self.end_with_accepted() < before {
             self.accepted_past_end = Some(self.next_offset..before);
         }
         self.accepted_gaps.retain_mut(|accepted| {

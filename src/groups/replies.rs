@@ -1,9 +1,8 @@
 //! Memory for replies that copy what groups hold, and that a short request can make very large.
 
 use crate::runtime::{Budget, Lease};
+use crate::wire::SMALL_FRAME;
 
-/// Every connection is allowed this much anyway.
-const SMALL_REPLY: usize = 64 << 10;
 /// Larger replies have a budget of their own, so that they do not hold up consumers.
 const ORDINARY_REPLY: usize = 4 << 20;
 
@@ -26,7 +25,8 @@ impl ReplyMemory {
     /// Waits until a reply of `measure()` bytes is paid for. It is measured again after a wait,
     /// because nothing may be copied before then.
     pub async fn allow(&self, measure: impl Fn() -> usize) -> Allowance {
-        let mut allowance = Allowance { bytes: SMALL_REPLY, lease: None };
+        // Every connection is allowed a small frame anyway.
+        let mut allowance = Allowance { bytes: SMALL_FRAME, lease: None };
         while let needed = measure()
             && needed > allowance.bytes
         {

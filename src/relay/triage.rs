@@ -54,9 +54,9 @@ impl Session {
         let mut ids = BTreeSet::new();
         for answers in &draft.response.responses {
             let topic = FetchedTopic { name: &answers.topic, id: TopicId(answers.topic_id) };
-            let has_lost_records =
+            let has_deleted_records =
                 |it: &PartitionData| it.error_code == 0 && it.log_start_offset != 0;
-            if answers.partitions.iter().any(has_lost_records) && !self.relay.knows(topic) {
+            if answers.partitions.iter().any(has_deleted_records) && !self.relay.knows(topic) {
                 match topic.name.parse::<TopicName>() {
                     Ok(name) => names.insert(name),
                     Err(_) => ids.insert(topic.id),
