@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
+use crate::cleanup::missed_tombstones;
 use crate::cli::{SMALL_CACHE, open_archive, open_keys};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Offset, PartitionIndex, Record};
@@ -54,10 +55,12 @@ impl Reader {
         Ok(Self(Catalog::new(archive, open_keys(&config.0)?, Duration::from_secs(1))))
     }
 
-    /// Each topic's name and number of partitions.
+    /// Each topic's name and number of partitions. One whose archive cannot be read is listed with
+    /// none, and reading it gives the cause.
     pub async fn topics(&self) -> Result<Vec<(String, i32)>> {
         let topics = self.0.archive.topics().await?;
-        Ok(topics.iter().map(|topic| (topic.public_name(), topic.partitions)).collect())
+        let found = topics.found.iter().map(|topic| (topic.public_name(), topic.partitions));
+        Ok(found.chain(topics.unreadable.iter().map(|(name, _)| (name.to_string(), 0))).collect())
     }
 
     /// From the partition's start to its first open transaction, or its end.
@@ -81,6 +84,9 @@ impl Reader {
                 history.manifest.start_offset
             );
             return Err(Error::new(ErrorKind::Missing, message).at(&history.partition.id));
+        }
+        if let Some(end) = history.manifest.doubted_below().filter(|&end| offset <= end) {
+            return Err(Error::refused(missed_tombstones(end)).at(&history.partition.id));
         }
         let fetched = history.fetch(offset, Isolation::ReadCommitted, max_bytes).await?;
         let mut records = Vec::new();

@@ -1,6 +1,12 @@
 //! Patterns that choose topics.
 
+use std::collections::{BTreeSet, HashSet, VecDeque};
+
 use globset::{Glob, GlobSet};
+use regex_automata::hybrid::dfa::DFA;
+use regex_automata::nfa::thompson;
+use regex_automata::util::{start, syntax};
+use regex_automata::{Anchored, MatchKind};
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
@@ -22,6 +28,67 @@ impl TryFrom<Vec<String>> for Globs {
         let set = globs.and_then(GlobSet::new).map_err(Error::usage)?;
         Ok(Self { patterns, set })
     }
+}
+
+impl std::fmt::Display for Globs {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{:?}", self.patterns.join(","))
+    }
+}
+
+/// Far more than patterns of the usual kinds need.
+const MAX_STATES: usize = 20_000;
+
+/// The first of `patterns` that is the first match of no topic name.
+pub fn first_unreachable(patterns: &[&str]) -> Option<usize> {
+    let is_hidden = |later: usize| {
+        let hides =
+            |earlier: &&str| unreached(&[earlier, patterns[later]]).is_ok_and(|it| it.contains(&1));
+        patterns[..later].iter().any(hides)
+    };
+    match unreached(patterns) {
+        Ok(unreached) => unreached.first().copied(),
+        // Together they are too intricate, so each is held against the others one by one.
+        Err(undecided) => undecided.into_iter().find(|&nth| is_hidden(nth)),
+    }
+}
+
+/// Follows every name through one automaton of all the patterns. `Err` if it had to stop early.
+fn unreached(patterns: &[&str]) -> Result<BTreeSet<usize>, BTreeSet<usize>> {
+    let mut unreached = BTreeSet::from_iter(0..patterns.len());
+    let search = |unreached: &mut BTreeSet<usize>| {
+        let globs: Vec<Glob> =
+            patterns.iter().map(|it| Glob::new(it).ok()).collect::<Option<_>>()?;
+        let config = DFA::config()
+            .match_kind(MatchKind::All)
+            .cache_capacity(64 << 20)
+            .minimum_cache_clear_count(Some(0));
+        let automaton = (DFA::builder().configure(config))
+            .syntax(syntax::Config::new().utf8(false))
+            .thompson(thompson::Config::new().utf8(false))
+            .build_many(&Vec::from_iter(globs.iter().map(Glob::regex)))
+            .ok()?;
+        let cache = &mut automaton.create_cache();
+        let start =
+            automaton.start_state(cache, &start::Config::new().anchored(Anchored::Yes)).ok()?;
+        let (mut queue, mut seen) = (VecDeque::from([start]), HashSet::new());
+        while let Some(state) = queue.pop_front().filter(|_| !unreached.is_empty()) {
+            for byte in (0..=u8::MAX).filter(|&byte| TopicName::allows(byte)) {
+                let next = automaton.next_state(cache, state, byte).ok()?;
+                if next.is_dead() || !seen.insert(next) {
+                    continue;
+                }
+                queue.push_back(next);
+                let end = automaton.next_eoi_state(cache, next).ok()?;
+                let matches = if end.is_match() { automaton.match_len(cache, end) } else { 0 };
+                let first = (0..matches).map(|nth| automaton.match_pattern(cache, end, nth)).min();
+                first.map(|pattern| unreached.remove(&pattern.as_usize()));
+            }
+            (seen.len() < MAX_STATES).then_some(())?;
+        }
+        Some(())
+    };
+    if search(&mut unreached).is_some() { Ok(unreached) } else { Err(unreached) }
 }
 
 impl Globs {

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::lag::{self, Lag};
@@ -24,6 +24,8 @@ const LAG_AGE: Freshness =
 /// Well within a scrape's time. The load goes on for the next.
 const PATIENCE: Duration = Duration::from_secs(3);
 
+const REREAD_PAUSE: Duration = Duration::from_secs(5);
+
 type GroupSource = Box<dyn Fn() -> BoxFuture<'static, Vec<Table>> + Send + Sync>;
 
 pub struct Board {
@@ -34,6 +36,7 @@ pub struct Board {
     groups: OnceLock<(GroupSource, Rules<Policy>)>,
     readers: OnceLock<Arc<Problems>>,
     serving: AtomicBool,
+    reread_at: tokio::sync::Mutex<Instant>,
     bucket: Loads<(), Arc<Status>>,
     lags: Loads<(), Arc<Vec<Lag>>>,
 }
@@ -50,6 +53,7 @@ impl Board {
             groups,
             readers: OnceLock::new(),
             serving,
+            reread_at: Instant::now().into(),
             bucket,
             lags,
         })
@@ -69,6 +73,16 @@ impl Board {
 
     pub fn show_readers(&self, problems: &Arc<Problems>) {
         self.readers.get_or_init(|| problems.clone());
+    }
+
+    /// False if there is no sidecar here. Asking often costs no more requests than asking seldom.
+    pub(super) async fn reread_manifests(&self) -> bool {
+        let Some(offloader) = self.offloader.get() else { return false };
+        let mut allowed_at = self.reread_at.lock().await;
+        sleep_until(*allowed_at).await;
+        offloader.reread_manifests();
+        *allowed_at = Instant::now() + REREAD_PAUSE;
+        true
     }
 
     /// For a role that needs nothing more to do its work.
@@ -100,9 +114,9 @@ impl Board {
             return Arc::new(crate::runtime::blocking(|| Status::of_sidecar(archive, offloader)));
         }
         let owned = archive.clone();
-        let load = self
-            .bucket
-            .get((), BUCKET_AGE, || async move { Status::of_bucket(&owned).await.map(Arc::new) });
+        let policies = self.groups.get().map(|(_, policies)| policies.clone()).unwrap_or_default();
+        let load = || async move { Status::of_bucket(&owned, &policies).await.map(Arc::new) };
+        let load = self.bucket.get((), BUCKET_AGE, load);
         let trouble = match timeout(PATIENCE, load).await {
             Ok(Ok(status)) => return status,
             Ok(Err(error)) => error.to_string(),

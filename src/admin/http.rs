@@ -1,4 +1,4 @@
-//! The admin address. Every route only reads.
+//! The admin address. No route changes anything.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -73,6 +73,10 @@ type Answer = (StatusCode, &'static str, String);
 async fn answer(method: &Method, uri: &Uri, metrics: &PrometheusHandle, board: &Board) -> Answer {
     let plain = |status, text: &str| (status, TEXT, format!("{text}\n"));
     match uri.path() {
+        "/reread" if method == Method::POST => match board.reread_manifests().await {
+            true => plain(StatusCode::OK, "ok"),
+            false => plain(StatusCode::NOT_FOUND, "no sidecar runs here"),
+        },
         _ if ![Method::GET, Method::HEAD].contains(method) => {
             plain(StatusCode::METHOD_NOT_ALLOWED, "this address only reads")
         }
@@ -121,21 +125,38 @@ fn respond((status, content_type, body): Answer) -> Response<Full<Bytes>> {
 
 /// Asks a running process.
 pub async fn fetch_status(address: &Address) -> Result<Status> {
+    let body = ask(address, Method::GET, "/status.json").await;
+    let status = body.and_then(|body| Ok(serde_json::from_slice(&body)?));
+    status.map_err(|cause| {
+        Error::unavailable(format_args!("no status from {address}: {cause}; check that Frostline is running, with that admin address"))
+    })
+}
+
+/// Has a running sidecar read its manifests again.
+pub async fn request_reread(address: &Address) -> Result<()> {
+    let answer = ask(address, Method::POST, "/reread").await;
+    answer.map(drop).map_err(|cause| {
+        Error::unavailable(format_args!("no sidecar answers at {address}: {cause}"))
+    })
+}
+
+async fn ask(
+    address: &Address,
+    method: Method,
+    path: &str,
+) -> Result<Bytes, Box<dyn std::error::Error + Send + Sync>> {
     let ask = async {
         let socket = TcpStream::connect((address.host.as_str(), address.port)).await?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
         tokio::spawn(connection);
-        let request = Request::get("/status.json")
-            .header(header::HOST, address.to_string())
-            .body(Empty::<Bytes>::new())?;
-        let body = Limited::new(sender.send_request(request).await?.into_body(), MAX_STATUS_LEN)
-            .collect()
-            .await?;
-        Ok::<_, Box<dyn std::error::Error + Send + Sync>>(serde_json::from_slice(&body.to_bytes())?)
+        let request =
+            Request::builder().method(method).uri(path).header(header::HOST, address.to_string());
+        let reply = sender.send_request(request.body(Empty::<Bytes>::new())?).await?;
+        if !reply.status().is_success() {
+            return Err(reply.status().to_string().into());
+        }
+        Ok(Limited::new(reply.into_body(), MAX_STATUS_LEN).collect().await?.to_bytes())
     };
-    let answer = timeout(REQUEST_TIMEOUT, ask).await.unwrap_or_else(|late| Err(late.into()));
-    answer.map_err(|cause| {
-        Error::unavailable(format_args!("no status from {address}: {cause}; check that Frostline is running, with that admin address"))
-    })
+    timeout(REQUEST_TIMEOUT, ask).await?
 }

@@ -58,7 +58,7 @@ pub async fn measure(
         let mut furthest = BTreeMap::new();
         for ((name, index), at) in committed {
             let Some(topic) = name.topic(at.topic_id) else { continue };
-            let id = PartitionId { topic, topic_id: at.topic_id, index: *index };
+            let id = PartitionId::new(topic, at.topic_id, *index);
             let offset = furthest.entry(id).or_insert(at.offset);
             *offset = at.offset.max(*offset);
         }

@@ -9,5 +9,5 @@ mod series;
 mod status;
 
 pub use board::Board;
-pub use http::{fetch_status, start};
+pub use http::{fetch_status, request_reread, start};
 pub use status::Status;

@@ -8,8 +8,10 @@ use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use crate::archive::{Archive, Manifest, PartitionId};
+use crate::cleanup::{AWAITS_RULE, Policy, missed_tombstones};
 use crate::error::Result;
 use crate::format::{Offset, PartitionIndex, TopicId};
+use crate::globs::Rules;
 use crate::offload::{Offloader, ReplicaStatus};
 use crate::words::size;
 
@@ -52,6 +54,9 @@ pub struct Row {
     pub oldest_unarchived_seconds: u64,
     pub pinned_bytes: u64,
     pub problems: Vec<String>,
+    /// Shown among the status's own.
+    #[serde(skip)]
+    notes: Vec<String>,
 }
 
 /// What a stretch of a partition's bar shows.
@@ -72,15 +77,19 @@ pub fn time(seconds: u64) -> String {
     humantime::format_duration(Duration::from_secs(seconds)).to_string()
 }
 
-fn gap_problem(gaps: &[Range<Offset>]) -> Option<String> {
+fn gap_problem(manifest: &Manifest) -> Option<String> {
     const SHOWN: usize = 3;
+    let gaps = manifest.unaccepted_gaps();
+    let first = manifest.gap_at(gaps.first()?.start)?;
     let missing = gaps.iter().map(|gap| gap.end - gap.start).fold(0, i64::saturating_add);
     let shown = gaps.iter().take(SHOWN).map(|gap| format!("{} to {}", gap.start, gap.end + -1));
     let shown: Vec<_> = shown.chain((gaps.len() > SHOWN).then(|| "and more".to_owned())).collect();
     Some(format!(
-        "{missing} offsets are missing from the archive: {}; if no replica has them, run \
-         `frostline accept-gap --before {}`",
+        "{missing} offsets are missing from the archive: {}. Those from {} {}; if no replica has \
+         them, run `frostline accept-gap --before {}`",
         shown.join(", "),
+        gaps.first()?.start,
+        first.cause,
         gaps.last()?.end
     ))
 }
@@ -89,17 +98,21 @@ impl Row {
     fn new(topic: String, id: &PartitionId, manifest: Option<&Manifest>) -> Self {
         let gaps: Vec<Span> =
             manifest.iter().flat_map(|known| &known.gaps).map(|gap| span(&gap.offsets)).collect();
-        let unaccepted = manifest.map(Manifest::unaccepted_gaps).unwrap_or_default();
-        let mut problems = Vec::from_iter(gap_problem(&unaccepted));
+        let mut problems = Vec::from_iter(manifest.and_then(gap_problem));
+        let mut notes = Vec::new();
         if let Some(manifest) = manifest {
-            let reused = manifest.divergences.last().map(|last| last.offsets.start);
-            problems.extend(
-                reused.map(|offset| format!("an unclean election reused offsets from {offset}")),
-            );
-            let doubted = manifest.unreconciled && manifest.cleaning.is_some();
-            problems.extend(doubted.then(|| {
-                "a deleted key may show until a sidecar has mirrored the broker's log".to_owned()
-            }));
+            for divergence in &manifest.divergences {
+                let name = divergence.public_name(id);
+                if divergence.detached {
+                    notes.push(format!(
+                        "{id} has begun again; its earlier records are read as topic {name}"
+                    ));
+                } else {
+                    let offset = divergence.offsets.start;
+                    problems.push(format!("an unclean election reused offsets from {offset}; the earlier records are read as topic {name}"));
+                }
+            }
+            problems.extend(manifest.doubted_below().map(missed_tombstones));
         }
         Self {
             topic,
@@ -116,6 +129,7 @@ impl Row {
             oldest_unarchived_seconds: 0,
             pinned_bytes: 0,
             problems,
+            notes,
         }
     }
 
@@ -139,6 +153,7 @@ impl Row {
                 .unproved
                 .then(|| "the broker's checkpoint has not shown yet what is committed".to_owned()),
         );
+        row.problems.extend(replica.awaits_cleanup_rule.then(|| AWAITS_RULE.to_owned()));
         row.problems.extend(replica.failure.map(|error| error.to_string()));
         row
     }
@@ -227,7 +242,7 @@ impl Status {
             unarchived_bytes,
             oldest_unarchived_seconds: oldest,
             problems,
-            notes: Vec::new(),
+            notes: partitions.iter().flat_map(|row| row.notes.clone()).collect(),
             partitions,
         }
     }
@@ -244,26 +259,24 @@ impl Status {
     /// Adds what only this process knows.
     pub(super) fn with(self, problems: Vec<String>, notes: Vec<String>) -> Self {
         let problems = [self.problems, problems].concat();
+        let notes = [self.notes, notes].concat();
         Self { notes, ..Self::new(self.store, self.sees_broker, problems, self.partitions) }
     }
 
-    pub async fn of_bucket(archive: &Archive) -> Result<Self> {
+    pub async fn of_bucket(archive: &Archive, policies: &Rules<Policy>) -> Result<Self> {
         archive.require().await?;
-        let mut topics = Vec::new();
-        let mut problems = Vec::new();
-        for named in archive.topics_by_name().await? {
-            match named {
-                Ok(named) => topics.extend(named),
-                Err(error) => problems.push(error.to_string()),
-            }
-        }
-        let named: Vec<_> = topics
-            .iter()
+        let topics = archive.topics().await?;
+        let problems = topics.unreadable.iter().map(|(_, error)| error.to_string()).collect();
+        let named: Vec<_> = (topics.found.iter())
             .flat_map(|topic| topic.partition_ids().map(|id| (topic.public_name(), id)))
             .collect();
         let rows = futures::stream::iter(named).map(|(name, id)| async move {
-            let loaded = archive.partition(id.clone()).find_manifest().await;
-            let mut row = Row::new(name, &id, loaded.as_ref().ok().and_then(Option::as_deref));
+            let loaded = archive.partition(id.clone()).checked_manifest().await;
+            let manifest = loaded.as_ref().ok().and_then(Option::as_deref);
+            let mut row = Row::new(name, &id, manifest);
+            let awaits_rule =
+                manifest.is_some_and(|it| it.awaits_cleanup_rule(&policies.of(&id.topic)));
+            row.problems.extend(awaits_rule.then(|| AWAITS_RULE.to_owned()));
             row.problems.extend(loaded.err().map(|error| error.to_string()));
             row
         });

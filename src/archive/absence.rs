@@ -5,13 +5,13 @@
 //! or a careless delete gives it too. Nothing else may show that the file was ever there: neither
 //! this process's memory, nor the objects that are written after it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::{Archive, Manifest, Partition, PartitionId, Topic, topic};
+use super::{Archive, Found, Manifest, Partition, PartitionId, Snapshot, Topic, TopicFile, topic};
 use crate::error::{Error, Result};
-use crate::format::TopicName;
+use crate::format::{TopicId, TopicName};
 use crate::runtime::lock;
 
 /// What this process has read of files that Frostline never deletes.
@@ -20,6 +20,9 @@ pub struct Seen {
     marker: AtomicBool,
     topics: Mutex<BTreeSet<TopicName>>,
     revisions: Mutex<HashMap<PartitionId, u64>>,
+    /// Partitions whose objects' names were compared with their manifest's revision.
+    listed: Mutex<HashSet<PartitionId>>,
+    copies_read: Mutex<HashSet<PartitionId>>,
 }
 
 impl Seen {
@@ -39,10 +42,12 @@ impl Seen {
         lock(&self.topics).clone()
     }
 
-    pub fn note_manifest(&self, id: &PartitionId, manifest: &Manifest) {
-        let revisions = &mut *lock(&self.revisions);
-        let known = revisions.entry(id.clone()).or_default();
-        *known = manifest.revision.max(*known);
+    pub fn note_revision(&self, id: &PartitionId, revision: u64) {
+        if revision > 0 {
+            let revisions = &mut *lock(&self.revisions);
+            let known = revisions.entry(id.clone()).or_default();
+            *known = revision.max(*known);
+        }
     }
 
     fn revision(&self, id: &PartitionId) -> u64 {
@@ -53,8 +58,8 @@ impl Seen {
 impl Archive {
     pub(super) fn vanished(&self, key: &str, what_happened: impl std::fmt::Display) -> Error {
         Error::unavailable(what_happened).at(self.store.url_of(key)).remedy(
-            "check the store's endpoint or mount, or put the file back; if you did this on \
-             purpose, restart this process",
+            "check the store's endpoint or mount, or run `frostline repair`; a process that was \
+             running when you removed the archive on purpose needs a restart",
         )
     }
 
@@ -65,7 +70,7 @@ impl Archive {
         if !found.is_empty() {
             return Ok(found);
         }
-        if !was_seen && !self.has_segments(name).await? {
+        if !was_seen && !self.has_traces(name).await? {
             return self.exists().await.map(|_| found);
         }
         // A sidecar may have written it and a first segment since the read above.
@@ -78,10 +83,35 @@ impl Archive {
         Ok(found)
     }
 
-    /// A trim can create a manifest before any sidecar has written `topic.json`, so only other
-    /// objects show that one did.
-    pub async fn has_segments(&self, name: &TopicName) -> Result<bool> {
-        let mut directories = vec![topic::directory(name)];
+    /// Whether an object shows that `topic.json` was written. A manifest does not, because a trim
+    /// can create one before any sidecar has seen the topic.
+    pub async fn has_traces(&self, name: &TopicName) -> Result<bool> {
+        let copy = self.examine::<TopicFile>(&topic::copy_key(name)).await?;
+        Ok(!matches!(copy, Found::Absent) || self.has_segments(topic::directory(name)).await?)
+    }
+
+    /// The ids under this name that have records, and are none of `topics`.
+    pub async fn unlisted_topic_ids(
+        &self,
+        name: &TopicName,
+        topics: &[Topic],
+    ) -> Result<Vec<TopicId>> {
+        let directory = topic::directory(name);
+        let mut unlisted = Vec::new();
+        for id in self.store.list(&directory).await?.directories {
+            let Ok(id) = id.parse::<TopicId>() else { continue };
+            if topics.iter().all(|topic| topic.id != id)
+                && self.has_segments(format!("{directory}/{id}")).await?
+            {
+                unlisted.push(id);
+            }
+        }
+        Ok(unlisted)
+    }
+
+    /// For a topic's directory, or that of one of its ids.
+    async fn has_segments(&self, directory: String) -> Result<bool> {
+        let mut directories = vec![directory];
         while let Some(directory) = directories.pop() {
             let listing = self.store.list(&directory).await?;
             if listing.objects.iter().any(|object| object.name.ends_with(".log")) {
@@ -101,7 +131,7 @@ impl Partition {
     /// The manifest, or `None` if the partition never had one.
     pub async fn find_manifest(&self) -> Result<Option<Arc<Manifest>>> {
         let archive = &self.archive;
-        let seen = archive.seen.revision(&self.id);
+        let seen = archive.seen.revision(&self.stored_as);
         let mut found = self.load().await?;
         if found.is_none() && seen == 0 {
             if archive.store.list(&self.directory).await?.objects.is_empty() {
@@ -111,13 +141,64 @@ impl Partition {
             found = self.load().await?;
         }
         let what_happened = match found.map(|snapshot| snapshot.manifest) {
-            Some(manifest) if manifest.revision >= seen => return Ok(Some(manifest)),
+            Some(manifest) if manifest.revision >= seen => {
+                return self.history_in(manifest).await.map(Some);
+            }
             Some(manifest) => {
                 format!("it has gone back from revision {seen} to {}", manifest.revision)
             }
             None => "it is gone, but the partition had an archive".to_owned(),
         };
         Err(archive.vanished(&self.manifest_key(), what_happened))
+    }
+
+    /// The same for a server, whose first read also asks the copy. Later ones go by what it has seen.
+    pub async fn find_manifest_to_serve(&self) -> Result<Option<Arc<Manifest>>> {
+        let seen = &self.archive.seen;
+        if !lock(&seen.copies_read).contains(&self.stored_as) {
+            let (copy, found) = tokio::try_join!(self.read_copy(), self.find_manifest())?;
+            seen.note_revision(&self.stored_as, copy.revision);
+            if found.is_some() {
+                lock(&seen.copies_read).insert(self.stored_as.clone());
+            }
+            // Usually a copy that is ahead only shows that a commit came between the two reads.
+            if found.as_ref().map_or(0, |manifest| manifest.revision) >= copy.revision {
+                return Ok(found);
+            }
+        }
+        self.find_manifest().await
+    }
+
+    /// The stored manifest, for a caller that writes or judges by it. `None` if the partition never
+    /// had one, and `Damaged` if it is lost or was rolled back.
+    pub async fn find_snapshot(&self) -> Result<Option<Snapshot>> {
+        let seen = &self.archive.seen;
+        // All evidence is older than the manifest that it is held against.
+        let mut revision = seen.revision(&self.stored_as);
+        if !lock(&seen.listed).contains(&self.stored_as) {
+            revision = revision.max(self.objects().await?.latest_revision());
+        }
+        let copy = self.read_copy().await?;
+        let Some(snapshot) = self.load().await? else {
+            if revision == 0 && !copy.is_ahead_of(&Manifest::default()) {
+                return self.archive.exists().await.map(|_| None);
+            }
+            let error = Error::damaged("it is gone, but the partition had an archive");
+            return Err(self.archive.blame(&self.manifest_key(), error));
+        };
+        if snapshot.manifest.revision < revision || copy.is_ahead_of(&snapshot.manifest) {
+            return Err(self.rolled_back());
+        }
+        lock(&seen.listed).insert(self.stored_as.clone());
+        Ok(Some(Snapshot { copy: Some(copy), ..snapshot }))
+    }
+
+    /// Like `manifest`, but it also pays for the requests that show a rollback.
+    pub async fn checked_manifest(&self) -> Result<Option<Arc<Manifest>>> {
+        match self.find_snapshot().await? {
+            Some(snapshot) => self.history_in(snapshot.manifest).await.map(Some),
+            None => Ok(None),
+        }
     }
 
     /// The manifest, or an empty one if no sidecar has reached this partition yet.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::absence::Seen;
 use super::chunks::Downloads;
 use super::store::{Condition, Store, Version};
-use super::{ChunkCache, Entry, Loads, Partition, PartitionId, SegmentIndex};
+use super::{ChunkCache, Entry, Found, Loads, Partition, PartitionId, SegmentIndex};
 use crate::error::{Error, ErrorKind, IfPresent, Result};
 use crate::format::{Document, FileKind, document};
 use crate::runtime::Ambient;
@@ -21,6 +21,12 @@ const METADATA_CACHE_BYTES: u64 = 32 << 20;
 #[derive(Serialize, Deserialize)]
 struct Marker {
     format: String,
+}
+
+impl Marker {
+    fn new() -> Self {
+        Self { format: "frostline".into() }
+    }
 }
 
 impl Document for Marker {
@@ -78,7 +84,8 @@ impl Archive {
     }
 
     pub fn partition(&self, id: PartitionId) -> Partition {
-        Partition::new(self.clone(), id)
+        let stored_under = id.set_aside.map_or(id.topic_id, |place| place.topic_id);
+        Partition::new(self.clone(), id, stored_under)
     }
 
     /// Whether a writer has been here. Fails if it used a newer format, or the marker has vanished.
@@ -114,8 +121,7 @@ impl Archive {
         let exists = self.exists().await?;
         self.probe().await?;
         if !exists {
-            let marker = Marker { format: "frostline".into() };
-            match self.write(MARKER, &marker, Condition::Absent).await {
+            match self.write(MARKER, &Marker::new(), Condition::Absent).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => self.require().await?,
                 other => drop(other?),
             }
@@ -123,36 +129,19 @@ impl Archive {
         Ok(())
     }
 
-    /// Fails unless the store honours conditional writes.
-    pub async fn probe(&self) -> Result<()> {
-        let key = format!("=probe-{}", self.ambient.token());
-        let verdict = self.try_conditions(&key).await;
-        if verdict.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Unsupported) {
-            // An uploader's policy may well forbid deletes, and then a few bytes stay behind.
-            let _ = self.store.delete(&key).await;
-        }
-        verdict
-    }
-
-    async fn try_conditions(&self, key: &str) -> Result<()> {
-        let put = |text: &'static str, condition| self.store.put(key, vec![text.into()], condition);
-        let first = put("1", Condition::Absent).await?;
-        put("2", Condition::Unchanged(first.clone())).await?;
-        for broken in [Condition::Absent, Condition::Unchanged(first)] {
-            match put("3", broken).await {
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
-                Err(error) => return Err(error),
-                Ok(_) => {
-                    let message = "the store ignores conditional writes, so two writers could \
-                                   lose each other's data; use one that honours If-Match and \
-                                   If-None-Match";
-                    return Err(
-                        Error::new(ErrorKind::Unsupported, message).at(self.store.url_of(""))
-                    );
-                }
+    /// Writes the marker again if it is damaged, or if topics have outlived it. Returns whether.
+    pub async fn repair_marker(&self) -> Result<bool> {
+        let found = self.examine::<Marker>(MARKER).await?;
+        let mut is_needed = matches!(found, Found::Damaged(_));
+        if matches!(found, Found::Absent) {
+            for name in self.topic_names().await? {
+                is_needed = is_needed || self.has_traces(&name).await?;
             }
         }
-        Ok(())
+        if is_needed {
+            self.write(MARKER, &Marker::new(), found.condition()).await?;
+        }
+        Ok(is_needed)
     }
 
     pub async fn read<T: Document>(&self, key: &str) -> Result<Option<(T, Version)>> {
@@ -178,10 +167,10 @@ impl Archive {
     }
 
     /// Names the object behind an error, and what to do if it is damaged.
-    pub(super) fn blame(&self, key: &str, error: Error) -> Error {
+    pub fn blame(&self, key: &str, error: Error) -> Error {
         match error.at(self.store.url_of(key)) {
             error if error.kind() == ErrorKind::Damaged => {
-                error.remedy("put the object back from a backup or an earlier version")
+                error.remedy("run `frostline repair`, or put the object back from a backup")
             }
             error => error,
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Cleaned, Manifest, Segment, Staged};
+use super::{Cleaned, DivergenceId, GapCause, Manifest, Scope, Segment, Staged};
 use crate::format::{EpochHistory, LeaderEpoch, Offset};
 
 #[derive(Clone)]
@@ -13,6 +13,8 @@ pub enum Change {
         from: String,
         to: String,
     },
+    /// Voids the whole commit unless this is still the manifest's writer.
+    OnlyAs(String),
     /// `replica` is the newest epoch that the sender knows to be committed.
     Add {
         staged: Arc<Staged>,
@@ -22,7 +24,10 @@ pub enum Change {
     Gap {
         offsets: Range<Offset>,
         replica: Option<LeaderEpoch>,
+        cause: GapCause,
     },
+    /// Turns a damaged segment into a gap, which a replica can fill.
+    Withdraw(Arc<Segment>),
     /// Adopts a lineage, if the manifest is still at the revision that was `examined`. The
     /// `superseded` offsets are set aside, with the whole segment that holds the first.
     Follow {
@@ -30,6 +35,14 @@ pub enum Change {
         examined: u64,
         superseded: Option<Range<Offset>>,
     },
+    /// Sets everything aside and begins again at `start`, on the same condition as `Follow`.
+    Restart {
+        lineage: EpochHistory,
+        examined: u64,
+        start: Offset,
+    },
+    /// Changes a history that was set aside.
+    InSetAside(DivergenceId, Vec<Change>),
     Trim {
         before: Offset,
     },
@@ -52,8 +65,15 @@ pub enum Change {
     },
     /// Notes that the broker compacts the partition.
     BrokerCompacts,
-    /// Notes whether the bucket does.
-    Compacts(bool),
+    /// Notes how far the cleaner has got on a broker whose log starts at `log_start`.
+    BrokerCleaned {
+        to: Offset,
+        log_start: Offset,
+    },
+    /// Only the embedded log can tell that compaction was turned off.
+    BrokerStoppedCleaning,
+    /// Notes what the bucket compacts.
+    Compacts(Scope),
     Rewrite(Arc<Rewrite>),
     Mirror(Arc<Mirror>),
 }
@@ -99,6 +119,7 @@ impl Change {
             Self::Add { staged, .. } => fenced(&staged.segment),
             Self::Rewrite(rewrite) => rewrite.replacements.iter().any(|each| fenced(&each.segment)),
             Self::Mirror(mirror) => mirror.segments.iter().any(|staged| fenced(&staged.segment)),
+            Self::InSetAside(_, changes) => changes.iter().any(|each| each.is_fenced(manifest)),
             _ => false,
         }
     }
@@ -109,8 +130,14 @@ impl Change {
         };
         match self {
             Self::Claim { from, to } => manifest.writer == *from && from != to,
+            Self::OnlyAs(writer) => manifest.writer == *writer,
+            Self::Withdraw(_) => true,
+            Self::InSetAside(id, _) => manifest.divergences.iter().any(|each| each.id() == *id),
             Self::Trim { before } => *before > manifest.trimmed_to,
-            Self::AcceptGaps { before } => !manifest.missing_before(*before).is_empty(),
+            Self::AcceptGaps { before } => {
+                !manifest.missing_before(*before).is_empty()
+                    || manifest.doubted_below().is_some_and(|end| end <= *before)
+            }
             Self::Expire { before, generation } => {
                 *before > manifest.trimmed_to && *generation == manifest.generation
             }
@@ -121,9 +148,16 @@ impl Change {
                 *below > manifest.fence.below || *examined > manifest.fence.raised_at
             }
             Self::BrokerCompacts => !manifest.broker_compacts,
-            Self::Compacts(compacts) => *compacts != manifest.cleaning.is_some(),
-            Self::Follow { examined, .. } => *examined == manifest.revision,
-            Self::Gap { offsets, replica } => {
+            Self::BrokerCleaned { to, .. } => {
+                manifest.scope_under(&Default::default()) == Scope::FollowingBroker
+                    && manifest.broker_cleaning.is_none_or(|known| known.to < *to)
+            }
+            Self::BrokerStoppedCleaning => manifest.broker_cleaning.is_some(),
+            Self::Compacts(scope) => !manifest.notes_scope(*scope),
+            Self::Follow { examined, .. } | Self::Restart { examined, .. } => {
+                *examined == manifest.revision
+            }
+            Self::Gap { offsets, replica, .. } => {
                 // A replica whose log is empty has no epoch to be judged by.
                 offsets.contains(&manifest.next_offset)
                     && (replica.is_none() || !manifest.outranks(*replica))

@@ -14,7 +14,7 @@ use siphasher::sip128::SipHasher13;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 
-use super::cache::{Cached, ChunkCache, ChunkKey};
+use super::cache::{Cached, ChunkCache, ChunkKey, Source};
 use super::{Partition, Segment, SegmentIndex};
 use crate::error::{Error, Result};
 use crate::format::Offset;
@@ -33,7 +33,7 @@ const DELAY_MEMORY: Duration = Duration::from_secs(10);
 type Flight = Shared<oneshot::Receiver<Result<Cached>>>;
 
 pub struct Downloads {
-    cache: ChunkCache,
+    pub(super) cache: ChunkCache,
     flights: Mutex<HashMap<ChunkKey, Flight>>,
     memory: Budget,
     searches: Budget,
@@ -88,6 +88,14 @@ impl Partition {
         let key = self.key(&segment.name, "log");
         let (url, local) = (self.archive.store.url_of(&key), self.archive.store.local_path(&key));
         let object = SipHasher13::new().hash(url.as_bytes()).as_u128();
+        if local.is_none() {
+            self.archive.caches.chunks.cache.note_source(object, || Source {
+                partition: if self.id.set_aside.is_some() { &self.id } else { &self.stored_as }
+                    .clone(),
+                name: segment.name.clone(),
+                last_offset: segment.offsets.end + -1,
+            });
+        }
         Ok(Opened {
             partition: self.clone(),
             index: self.index(&segment).await?,

@@ -3,18 +3,19 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::manifest::{Divergence, Fence, Gap, earliest};
+use super::manifest::earliest;
 use super::{
-    Change, Cleaning, Entry, Manifest, Mirror, Partition, Replacement, Rewrite, Segment, Staged,
+    Change, Divergence, DivergenceId, Entry, Fence, Gap, GapCause, Manifest, Mirror, Partition,
+    Replacement, Rewrite, Segment, Staged,
 };
 use crate::error::{ErrorKind, Result};
 use crate::format::{
-    EpochRuns, Offset, OpenTransactions, ProducerId, Timestamp, TransactionSummary,
+    EpochHistory, EpochRuns, Offset, OpenTransactions, ProducerId, Timestamp, TransactionSummary,
 };
 
 pub(super) struct Draft<'a> {
     partition: &'a Partition,
-    manifest: Manifest,
+    pub manifest: Manifest,
     now: Timestamp,
 }
 
@@ -32,23 +33,33 @@ impl<'a> Draft<'a> {
         for change in changes {
             if !change.applies(&self.manifest) {
                 // Later changes were planned on top of this one.
-                if matches!(change, Change::Follow { .. } | Change::Claim { .. }) {
-                    break;
+                match change {
+                    Change::OnlyAs(_) => return Ok(None),
+                    Change::Follow { .. } | Change::Restart { .. } | Change::Claim { .. } => break,
+                    _ => continue,
                 }
-                continue;
             }
-            changed = true;
             match change {
+                Change::OnlyAs(_) => continue,
                 Change::Claim { to, .. } => self.manifest.writer.clone_from(to),
                 Change::Add { staged, .. } => {
-                    if staged.segment.offsets.start < self.manifest.next_offset {
+                    let offsets = &staged.segment.offsets;
+                    if offsets.start < self.manifest.next_offset {
                         self.manifest.begin_generation();
                         // It may hold values whose tombstones a later, cleaned segment lacks.
-                        self.manifest.unreconciled |= self.manifest.broker_compacts;
+                        if self.has_cleaned_segment_from(offsets.end).await? {
+                            self.manifest.doubt_below(offsets.end);
+                        }
                     }
                     self.add(staged).await?;
                 }
-                Change::Gap { offsets, .. } => self.manifest.skip_to(offsets.end, self.now),
+                Change::Gap { offsets, cause, .. } => {
+                    self.manifest.skip_to(offsets.end, *cause, self.now)
+                }
+                Change::Withdraw(segment) if self.withdraw(segment).await? => {}
+                Change::InSetAside(id, changes) if self.change_set_aside(*id, changes).await? => {}
+                Change::InSetAside(..) => continue,
+                Change::Restart { lineage, start, .. } => self.restart(lineage, *start).await?,
                 Change::Trim { before } | Change::Expire { before, .. } => {
                     self.trim(*before).await?
                 }
@@ -62,13 +73,14 @@ impl<'a> Draft<'a> {
                     *fence = Fence { below: fence.below.max(*below), raised_at: *revision + 1 };
                 }
                 Change::BrokerCompacts => self.manifest.broker_compacts = true,
-                Change::Compacts(compacts) => {
-                    self.manifest.cleaning = compacts.then(Cleaning::default);
-                    self.manifest.begin_generation();
+                Change::BrokerCleaned { to, log_start } => {
+                    self.manifest.note_broker_cleaning(*to, *log_start)
                 }
+                Change::BrokerStoppedCleaning => self.manifest.broker_cleaning = None,
+                Change::Compacts(scope) => self.manifest.note_scope(*scope),
                 Change::Rewrite(rewrite) if self.rewrite(rewrite).await? => {}
                 Change::Mirror(mirror) if self.mirror(mirror).await? => {}
-                Change::Rewrite(_) | Change::Mirror(_) => return Ok(None),
+                Change::Rewrite(_) | Change::Mirror(_) | Change::Withdraw(_) => return Ok(None),
                 Change::Follow { lineage, superseded, .. } => {
                     self.manifest.lineage = lineage.clone();
                     if let Some(offsets) = superseded {
@@ -76,6 +88,7 @@ impl<'a> Draft<'a> {
                     }
                 }
             }
+            changed = true;
             self.manifest.clip_accepted_gaps();
             let Manifest { leader_epoch, lineage, epochs, .. } = &mut self.manifest;
             *leader_epoch =
@@ -92,7 +105,7 @@ impl<'a> Draft<'a> {
     async fn add(&mut self, staged: &Staged) -> Result<()> {
         let offsets = staged.segment.offsets.clone();
         if offsets.end > self.manifest.next_offset {
-            self.manifest.skip_to(offsets.end, self.now);
+            self.manifest.skip_to(offsets.end, GapCause::Gone, self.now);
         }
         let manifest = &mut self.manifest;
         if offsets.start < manifest.start_offset {
@@ -124,8 +137,9 @@ impl<'a> Draft<'a> {
         manifest.gaps.splice(at..at, remaining);
         let place = self.partition.unfold(&mut manifest.entries, offsets.start).await?;
         let bytes_before = manifest.entries[..place].iter().map(|it| it.extent().bytes).sum();
-        manifest.unreconciled |=
-            segment.cleaned && place > 0 && staged.cleaned_with_bytes != Some(bytes_before);
+        if segment.cleaned && place > 0 && staged.cleaned_with_bytes != Some(bytes_before) {
+            manifest.doubt_below(offsets.start);
+        }
         manifest.entries.insert(place, Entry::Segment(segment));
         if closed { self.carry(open, offsets.end).await } else { Ok(()) }
     }
@@ -151,8 +165,86 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    async fn trim(&mut self, before: Offset) -> Result<()> {
+    async fn has_cleaned_segment_from(&self, offset: Offset) -> Result<bool> {
+        let entries = &self.manifest.entries;
+        let compacted = self.manifest.broker_compacts;
+        let mut walk = self.partition.walk(entries, |it| compacted && it.offsets.end > offset);
+        while let Some(segment) = walk.next().await? {
+            if segment.cleaned {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// False if it is no longer listed.
+    async fn withdraw(&mut self, segment: &Segment) -> Result<bool> {
+        let Range { start, end } = segment.offsets;
+        let at = self.partition.unfold(&mut self.manifest.entries, end + -1).await?;
         let manifest = &mut self.manifest;
+        let Some(Entry::Segment(listed)) = manifest.entries.get(at) else { return Ok(false) };
+        if listed.name != segment.name {
+            return Ok(false);
+        }
+        let since = listed.open_since.unwrap_or(start);
+        let mut undecided = self.partition.open_after(&manifest.entries, since..start).await?;
+        undecided.merge(&listed.aborted);
+        undecided.merge(&listed.undecided);
+        manifest.entries.remove(at);
+        manifest.lose(start..end, undecided, self.now);
+        Ok(true)
+    }
+
+    /// False if nothing applied.
+    async fn change_set_aside(&mut self, id: DivergenceId, changes: &[Change]) -> Result<bool> {
+        let history = self.partition.set_aside_in(&self.manifest, id).await?;
+        let mut draft = Draft::new(self.partition, history);
+        let Some(history) = Box::pin(draft.apply(changes)).await? else { return Ok(false) };
+        let divergences = &mut self.manifest.divergences;
+        if history.offsets().is_empty() {
+            divergences.retain(|divergence| divergence.id() != id);
+        } else if let Some(divergence) = divergences.iter_mut().find(|it| it.id() == id) {
+            divergence.store(history);
+        }
+        Ok(true)
+    }
+
+    async fn restart(&mut self, lineage: &EpochHistory, start: Offset) -> Result<()> {
+        let mut divergences = self.manifest.divergences.clone();
+        for divergence in divergences.iter_mut().filter(|divergence| !divergence.detached) {
+            divergence.store(self.partition.set_aside_in(&self.manifest, divergence.id()).await?);
+            divergence.detached = true;
+        }
+        let old = std::mem::take(&mut self.manifest);
+        self.manifest = Manifest {
+            revision: old.revision,
+            writer: old.writer.clone(),
+            trimmed_to: start,
+            start_offset: start,
+            next_offset: start,
+            leader_epoch: old.leader_epoch,
+            lineage: lineage.clone(),
+            fence: old.fence,
+            generation: old.generation,
+            broker_compacts: old.broker_compacts,
+            kept_whole: old.kept_whole,
+            cleaning: old.cleaning.clone(),
+            ..Manifest::default()
+        };
+        self.manifest.begin_generation();
+        if !old.entries.is_empty() {
+            let epoch = lineage.latest().unwrap_or_default();
+            divergences.push(Divergence::detaching(old, epoch, self.now));
+        }
+        self.manifest.divergences = divergences;
+        Ok(())
+    }
+
+    pub async fn trim(&mut self, before: Offset) -> Result<()> {
+        let manifest = &mut self.manifest;
+        if before <= manifest.trimmed_to {
+            return Ok(());
+        }
         manifest.trimmed_to = before;
         manifest.start_offset = manifest.start_offset.max(before);
         if before >= manifest.next_offset {
@@ -167,14 +259,17 @@ impl<'a> Draft<'a> {
             }
             !gap.offsets.is_empty()
         });
-        manifest.divergences.retain(|divergence| divergence.offsets.end > before);
-        manifest.unreconciled &= !manifest.entries.is_empty();
-        manifest.tombstones_missed_below.take_if(|below| *below <= before);
+        manifest.clip_accepted_gaps();
+        manifest.divergences.retain(|it| it.detached || it.offsets.end > before);
+        let passed = manifest.tombstones_missed_below.is_some_and(|below| below <= before);
+        if passed || manifest.entries.is_empty() {
+            manifest.end_doubt();
+        }
         if let Some(cleaning) = &mut manifest.cleaning {
             cleaning.tombstones.retain(|held| held.offsets.end > before);
         }
 
-        manifest.epochs.remove(Offset::ZERO..before);
+        manifest.epochs.forget_before(before);
         manifest.lineage.forget_before(before);
         Ok(())
     }
@@ -183,16 +278,22 @@ impl<'a> Draft<'a> {
         let (diverges_at, old_end) = (superseded.start, self.manifest.next_offset);
         let kept = self.partition.unfold(&mut self.manifest.entries, superseded.end).await?;
         let kept = self.manifest.entries.split_off(kept);
-        // Compaction may have dropped records in favour of those that are now superseded.
-        self.manifest.unreconciled |= self.manifest.cleaning.is_some();
         let entries = self.rewind(diverges_at).await?;
         let manifest = &mut self.manifest;
-
+        // Compaction may have dropped records in favour of those that are now superseded.
+        if manifest.cleaning.is_some() {
+            manifest.doubt_below(diverges_at);
+        }
+        if let Some(cleaned) = &mut manifest.broker_cleaning {
+            cleaned.to = cleaned.to.min(diverges_at);
+        }
         manifest.divergences.push(Divergence {
             offsets: diverges_at..superseded.end.min(old_end),
             leader_epoch: manifest.lineage.latest().unwrap_or_default(),
             found_at: self.now,
             entries,
+            detached: false,
+            manifest: None,
         });
         manifest.epochs.remove(manifest.next_offset..superseded.end);
         // What already followed the new leader is added again, to inherit the right transactions.
@@ -212,7 +313,8 @@ impl<'a> Draft<'a> {
         let (end, open) = match self.manifest.entries.get(at) {
             Some(Entry::Segment(segment)) if segment.offsets.start <= offset => {
                 let since = segment.open_since.unwrap_or(segment.offsets.start);
-                (segment.offsets.start, self.retrace(since..segment.offsets.start).await?)
+                let before = since..segment.offsets.start;
+                (before.end, self.partition.open_after(&self.manifest.entries, before).await?)
             }
             _ => (offset, self.manifest.open_before(offset)),
         };
@@ -277,7 +379,7 @@ impl<'a> Draft<'a> {
             self.add(&staged).await?;
         }
         let manifest = &mut self.manifest;
-        manifest.unreconciled = false;
+        manifest.end_doubt();
         let keeps_older_records = manifest.start_offset < mirror.log_start;
         manifest.tombstones_missed_below = keeps_older_records.then_some(mirror.log_start);
         Ok(true)
@@ -316,13 +418,24 @@ impl<'a> Draft<'a> {
             .map(|(producer, _)| producer)
             .collect())
     }
+}
+
+impl Partition {
+    /// `manifest` with those of `changes` that apply. Only new pages are written.
+    pub async fn draft(&self, manifest: &Manifest, changes: &[Change]) -> Result<Option<Manifest>> {
+        Draft::new(self, manifest.clone()).apply(changes).await
+    }
 
     /// The transactions open at the end of `offsets`, if none of them began before it.
-    async fn retrace(&self, offsets: Range<Offset>) -> Result<OpenTransactions> {
+    pub async fn open_after(
+        &self,
+        entries: &[Entry],
+        offsets: Range<Offset>,
+    ) -> Result<OpenTransactions> {
         let mut open = OpenTransactions::default();
-        let mut walk = self.partition.walk(&self.manifest.entries, |e| e.overlaps(&offsets));
+        let mut walk = self.walk(entries, |extent| extent.overlaps(&offsets));
         while let Some(segment) = walk.next().await? {
-            let transactions = transactions_of(self.partition, &segment).await?.unwrap_or_default();
+            let transactions = transactions_of(self, &segment).await?.unwrap_or_default();
             open.take(|producer| segment.undecided.0.contains_key(&producer));
             open.close(&transactions);
             open.merge(&transactions.open);

@@ -1,12 +1,82 @@
-//! Which offsets of a manifest's gaps an operator has accepted as lost.
+//! Offsets that the archive lacks, why it does, and which of them an operator has accepted as lost.
 
+use std::fmt;
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::Manifest;
-use super::manifest::Gap;
-use crate::format::{Offset, Timestamp};
+use crate::format::{Offset, OpenTransactions, Timestamp};
+
+/// Offsets that one replica could not supply. Another may still have them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gap {
+    pub offsets: Range<Offset>,
+    /// Transactions open at its start. Their markers may lie inside.
+    pub undecided: OpenTransactions,
+    pub listed_at: Timestamp,
+    /// When a replica last filled part of it.
+    pub filled_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "GapCause::is_gone")]
+    pub cause: GapCause,
+}
+
+impl Gap {
+    pub fn new(offsets: Range<Offset>, listed_at: Timestamp) -> Self {
+        let undecided = OpenTransactions::default();
+        Self { offsets, undecided, listed_at, filled_at: None, cause: GapCause::Gone }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GapCause {
+    #[default]
+    Gone,
+    OldFormat,
+    DamagedOnBroker,
+    KafkaTieredStorage,
+    DamagedInBucket,
+}
+
+impl GapCause {
+    fn is_gone(&self) -> bool {
+        *self == Self::Gone
+    }
+}
+
+/// To follow the words "these offsets".
+impl fmt::Display for GapCause {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Gone => "were gone before they could be archived",
+            Self::OldFormat => {
+                "have a message format from before Kafka 0.11, which Frostline does not read"
+            }
+            Self::DamagedOnBroker => "are damaged on a broker's disk",
+            Self::KafkaTieredStorage => {
+                "are in the broker's log but not on its disk, as under Kafka's own tiered storage"
+            }
+            Self::DamagedInBucket => "were damaged or lost in the bucket",
+        })
+    }
+}
 
 impl Manifest {
+    /// Lists `offsets`, whose objects are damaged and no longer in `entries`, as a gap.
+    pub fn lose(&mut self, offsets: Range<Offset>, undecided: OpenTransactions, now: Timestamp) {
+        let offsets = offsets.start.max(self.start_offset)..offsets.end;
+        // What a replica supplies may hold values whose tombstones the bucket has removed.
+        if self.cleaning.is_some() {
+            self.doubt_below(offsets.end);
+        }
+        self.begin_generation();
+        self.gaps.retain(|gap| !offsets.contains(&gap.offsets.start));
+        let at = self.gaps.partition_point(|gap| gap.offsets.start < offsets.start);
+        let cause = GapCause::DamagedInBucket;
+        self.gaps.insert(at, Gap { undecided, cause, ..Gap::new(offsets, now) });
+    }
+
     /// The parts of `gap` that readers must not pass, in order.
     pub fn unaccepted_in(&self, gap: &Gap) -> Vec<Range<Offset>> {
         let mut parts = Vec::new();
@@ -24,6 +94,12 @@ impl Manifest {
 
     pub fn unaccepted_gaps(&self) -> Vec<Range<Offset>> {
         self.gaps.iter().flat_map(|gap| self.unaccepted_in(gap)).collect()
+    }
+
+    /// Those of them that were archived once.
+    pub fn damaged_offsets(&self) -> Vec<Range<Offset>> {
+        let damaged = self.gaps.iter().filter(|gap| gap.cause == GapCause::DamagedInBucket);
+        damaged.flat_map(|gap| self.unaccepted_in(gap)).collect()
     }
 
     /// The offsets below `before` that the archive lacks, and that nobody has accepted yet. Those
@@ -49,13 +125,14 @@ impl Manifest {
         let end = self.accepted_past_end.as_ref()?.end.min(hot_start);
         (end > self.next_offset).then(|| {
             let mut bridged = self.clone();
-            bridged.skip_to(end, now);
+            bridged.skip_to(end, GapCause::Gone, now);
             bridged.clip_accepted_gaps();
             bridged
         })
     }
 
     pub(super) fn accept_gaps_before(&mut self, before: Offset) {
+        self.missed_tombstones_accepted |= self.doubted_below().is_some_and(|end| end <= before);
         if self.end_with_accepted() < before {
             self.accepted_past_end = Some(self.next_offset..before);
         }

@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::Cleaning;
-use crate::cleanup::{Facts, Policy};
+use super::{BrokerCleaning, Cleaning, Divergence, Gap, GapCause};
+use crate::cleanup::Facts;
 use crate::error::{Error, Result};
 use crate::format::{
     Document, EpochHistory, EpochRuns, FileKind, LeaderEpoch, Offset, OpenTransactions, Timestamp,
@@ -33,6 +33,9 @@ pub struct Manifest {
     pub lineage: EpochHistory,
     /// Transactions without a marker at `next_offset`.
     pub open_transactions: OpenTransactions,
+    /// In a history that was set aside, those that will never get one.
+    #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
+    pub abandoned_transactions: OpenTransactions,
     pub gaps: Vec<Gap>,
     /// The parts of gaps that an operator lets readers pass, in order. Since version 2.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -48,10 +51,19 @@ pub struct Manifest {
     pub broker_compacts: bool,
     /// The broker's log may say otherwise of a key, because a tombstone was gone before its upload.
     pub unreconciled: bool,
-    /// Records below this may belong to deleted keys: the broker had removed them and their
-    /// tombstones, so its log could not put them right. Since version 2.
+    /// Records below this may belong to deleted keys, whose tombstones the archive never got.
+    /// Since version 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tombstones_missed_below: Option<Offset>,
+    /// An operator lets readers see those records all the same. Since version 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub missed_tombstones_accepted: bool,
+    /// What the bucket compacts where no rule decides. Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub broker_cleaning: Option<BrokerCleaning>,
+    /// A rule has said that the bucket does not follow the broker's cleaner. Since version 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub kept_whole: bool,
     /// Present if the bucket compacts the partition.
     pub cleaning: Option<Cleaning>,
     pub entries: Vec<Entry>,
@@ -61,11 +73,14 @@ impl Document for Manifest {
     const KIND: FileKind = FileKind::MANIFEST;
 
     fn version(&self) -> u32 {
-        if self.accepted().next().is_none() && self.tombstones_missed_below.is_none() {
-            1
-        } else {
-            2
-        }
+        let needs_version_2 = self.accepted().next().is_some()
+            || self.tombstones_missed_below.is_some()
+            || self.missed_tombstones_accepted
+            || self.broker_cleaning.is_some()
+            || self.kept_whole
+            || self.cleaning.as_ref().is_some_and(|cleaning| cleaning.follows_broker)
+            || self.divergences.iter().any(|divergence| divergence.manifest.is_some());
+        if needs_version_2 { 2 } else { 1 }
     }
 }
 
@@ -75,32 +90,6 @@ pub struct Fence {
     pub below: u64,
     /// Objects that only earlier revisions list may have been deleted.
     pub raised_at: u64,
-}
-
-/// Offsets that were gone from a replica before they were archived. Another may still have them.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gap {
-    pub offsets: Range<Offset>,
-    /// Transactions open at its start. Their markers may lie inside.
-    pub undecided: OpenTransactions,
-    pub listed_at: Timestamp,
-    /// When a replica last filled part of it.
-    pub filled_at: Option<Timestamp>,
-}
-
-impl Gap {
-    pub fn new(offsets: Range<Offset>, listed_at: Timestamp) -> Self {
-        Self { offsets, undecided: OpenTransactions::default(), listed_at, filled_at: None }
-    }
-}
-
-/// An unclean election reused archived offsets. `entries` holds what was there before.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Divergence {
-    pub offsets: Range<Offset>,
-    pub leader_epoch: LeaderEpoch,
-    pub found_at: Timestamp,
-    pub entries: Vec<Entry>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,6 +114,9 @@ pub struct Segment {
     /// Its records are sealed under their subjects' keys.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub sealed: bool,
+    /// How many of those have no subject, so that no erase reaches them. 0.1.0 did not count.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub without_subject: Option<u64>,
     /// The broker's cleaner got here first, so tombstones and markers may be missing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub cleaned: bool,
@@ -157,6 +149,7 @@ impl Segment {
         self.dates =
             facts().map(|each| each.oldest()).min().zip(facts().map(|each| each.newest()).max());
         self.sealed = sources.iter().any(|source| source.sealed);
+        self.without_subject = sources.iter().map(|source| source.without_subject).sum();
         self.cleaned = sources.iter().any(|source| source.cleaned);
         self.open_since = sources.first().and_then(|first| first.open_since);
         for source in sources {
@@ -175,6 +168,14 @@ pub struct Page {
     pub name: ObjectName,
     pub level: u8,
     pub extent: Extent,
+}
+
+impl Page {
+    /// Whether `entries` can be its contents. Falling levels rule out a cycle.
+    pub(super) fn lists(&self, entries: &[Entry]) -> bool {
+        Extent::of(entries).as_ref() == Some(&self.extent)
+            && entries.iter().all(|entry| entry.level() < self.level)
+    }
 }
 
 impl Document for Vec<Entry> {
@@ -203,6 +204,11 @@ impl ObjectName {
     pub fn new(base: Option<Offset>, revision: u64, token: &str) -> Self {
         let base = base.map_or(String::new(), |base| format!("{base:020}-"));
         Self(format!("{base}{revision}x{token}"))
+    }
+
+    /// A segment's first offset.
+    pub fn base(&self) -> Option<Offset> {
+        self.0.split_once('-')?.0.parse().ok().map(Offset)
     }
 
     /// The manifest's revision when the object was staged.
@@ -287,37 +293,15 @@ impl Manifest {
         self.gaps.iter().find(|gap| gap.offsets.contains(&offset))
     }
 
-    /// A maintainer notes compaction here, so another process needs no `policy` of its own.
-    pub fn is_compacted_under(&self, policy: &Policy) -> bool {
-        policy.compaction.is_some() || (self.cleaning.is_some() && !policy.never_compacts)
-    }
-
-    /// Whether a broker's log that starts at `log_start`, and is cleaned below `cleaned_to`, may lack
-    /// a tombstone that the archive holds and has yet to apply to its own older records.
-    pub fn owes_tombstones(&self, log_start: Offset, cleaned_to: Offset) -> bool {
-        let applied_to = self.cleaning.as_ref().map_or(Offset::ZERO, |done| done.checked_to);
-        self.start_offset < log_start
-            && applied_to.max(log_start) < cleaned_to.min(self.next_offset)
-    }
-
-    /// Whether the broker's cleaner may have removed a tombstone whose older values are archived.
-    pub fn may_lack_tombstones(&self) -> bool {
-        self.unreconciled || self.tombstones_missed_below.is_some()
-    }
-
-    /// What compaction has found out no longer holds, so it starts again.
-    pub(super) fn begin_generation(&mut self) {
-        self.generation += 1;
-        self.cleaning = self.cleaning.take().map(|_| Cleaning::default());
-    }
-
     /// Moves the end to `end`, leaving a gap.
-    pub fn skip_to(&mut self, end: Offset, now: Timestamp) {
+    pub fn skip_to(&mut self, end: Offset, cause: GapCause, now: Timestamp) {
         let start = std::mem::replace(&mut self.next_offset, end);
         let undecided = std::mem::take(&mut self.open_transactions);
         match self.gaps.last_mut() {
-            Some(last) if last.offsets.end == start => last.offsets.end = end,
-            _ => self.gaps.push(Gap { undecided, ..Gap::new(start..end, now) }),
+            Some(last) if last.offsets.end == start && last.cause == cause => {
+                last.offsets.end = end
+            }
+            _ => self.gaps.push(Gap { undecided, cause, ..Gap::new(start..end, now) }),
         }
     }
 
@@ -354,6 +338,15 @@ impl Manifest {
         };
         lineage.forget_before(self.trimmed_to);
         (lineage != self.lineage).then_some(lineage)
+    }
+
+    /// Where the partition must begin again under `lineage`, if its newer leader has reused offsets
+    /// from 0, or from below the trim. Nothing of the archive belongs to that leader's log then.
+    pub fn restart_under(&self, lineage: &EpochHistory) -> Option<Offset> {
+        let &(old_epoch, old_start) = self.lineage.entries().last()?;
+        let &(_, start) = lineage.entries().iter().find(|&&(epoch, _)| epoch > old_epoch)?;
+        let reused = start <= old_start || Some(start) < self.epochs.end();
+        (reused && (start == Offset::ZERO || start < self.trimmed_to)).then_some(start)
     }
 
     /// Whether the archive follows a newer leader than the one a replica knows.
@@ -394,6 +387,7 @@ impl Manifest {
                 .iter()
                 .all(|it| it.start == self.next_offset && it.start < it.end)
             && rising(self.gaps.iter().map(|gap| gap.offsets.clone()).collect());
-        ordered.then_some(()).ok_or_else(|| Error::damaged("its offsets are out of order"))
+        ordered.then_some(()).ok_or_else(|| Error::damaged("its offsets are out of order"))?;
+        self.divergences.iter().filter_map(|it| it.manifest.as_deref()).try_for_each(Self::check)
     }
 }

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::bucket::MAX_METADATA_LEN;
-use super::draft::Draft;
-use super::manifest::{Extent, ObjectName, Page};
-
+use super::copy::CopyState;
+use super::manifest::{ObjectName, Page};
 use super::store::{Condition, Version};
-use super::{Archive, Change, Entry, Freshness, Manifest, Segment, SegmentIndex, topic};
+use super::{Archive, Change, Entry, Freshness, Manifest, Segment, SegmentIndex, SetAside, topic};
 use crate::error::{Error, ErrorKind, IfPresent, Result};
 use crate::format::{Offset, PartitionIndex, TopicId, TopicName};
 
@@ -21,6 +20,15 @@ pub struct PartitionId {
     pub topic: TopicName,
     pub topic_id: TopicId,
     pub index: PartitionIndex,
+    /// For a history that was set aside, which `topic_id` then stands for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub set_aside: Option<SetAside>,
+}
+
+impl PartitionId {
+    pub fn new(topic: TopicName, topic_id: TopicId, index: PartitionIndex) -> Self {
+        Self { topic, topic_id, index, set_aside: None }
+    }
 }
 
 impl fmt::Display for PartitionId {
@@ -33,46 +41,62 @@ impl fmt::Display for PartitionId {
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     pub manifest: Arc<Manifest>,
-    version: Version,
+    pub(super) version: Version,
+    /// `None` until the manifest's copy has been read.
+    pub(super) copy: Option<CopyState>,
 }
 
 #[derive(Clone)]
 pub struct Partition {
     pub archive: Archive,
+    /// As the caller names it.
     pub id: PartitionId,
+    /// As its objects were stored and sealed.
+    pub stored_as: PartitionId,
     pub directory: String,
 }
 
 impl Partition {
-    pub(super) fn new(archive: Archive, id: PartitionId) -> Self {
-        let directory = format!("{}/{}/{}", topic::directory(&id.topic), id.topic_id, id.index);
-        Self { archive, id, directory }
+    pub(super) fn new(archive: Archive, id: PartitionId, stored_under: TopicId) -> Self {
+        let directory = format!("{}/{stored_under}/{}", topic::directory(&id.topic), id.index);
+        let stored_as = PartitionId::new(id.topic.clone(), stored_under, id.index);
+        Self { archive, id, stored_as, directory }
+    }
+
+    /// The partition whose manifest lists this one: itself, unless it is a history set aside.
+    pub fn current(&self) -> Self {
+        Self { id: self.stored_as.clone(), ..self.clone() }
     }
 
     pub fn key(&self, name: &ObjectName, extension: &str) -> String {
         format!("{}/{name}.{extension}", self.directory)
     }
 
-    pub(super) fn manifest_key(&self) -> String {
+    pub fn manifest_key(&self) -> String {
         format!("{}/manifest.json", self.directory)
     }
 
-    /// `None` is only the store's word. A reader needs `find_manifest`.
+    /// `None` is only the store's word. A reader needs `find_manifest`, and a writer `find_snapshot`.
     pub async fn load(&self) -> Result<Option<Snapshot>> {
         let key = self.manifest_key();
         let Some((manifest, version)) = self.archive.read::<Manifest>(&key).await? else {
             return Ok(None);
         };
         manifest.check().map_err(|error| self.archive.blame(&key, error))?;
-        self.archive.seen.note_manifest(&self.id, &manifest);
-        Ok(Some(Snapshot { manifest: Arc::new(manifest), version }))
+        self.archive.seen.note_revision(&self.stored_as, manifest.revision);
+        Ok(Some(Snapshot { manifest: Arc::new(manifest), version, copy: None }))
     }
 
-    /// Loads the manifest, or creates one that is empty at `start`.
+    /// Loads the manifest, or creates one that is empty at `start` if there has never been any.
     pub async fn load_or_create(&self, start: Offset, writer: &str) -> Result<Snapshot> {
-        if let Some(snapshot) = self.load().await? {
-            return Ok(snapshot);
+        match self.find_snapshot().await? {
+            Some(snapshot) => Ok(snapshot),
+            None => self.create(start, writer).await,
         }
+    }
+
+    /// Only after `find_snapshot` has found none.
+    pub async fn create(&self, start: Offset, writer: &str) -> Result<Snapshot> {
         let empty = Manifest {
             writer: writer.to_owned(),
             start_offset: start,
@@ -80,19 +104,19 @@ impl Partition {
             ..Manifest::default()
         };
         match self.write(empty, self.archive.ambient.token(), Condition::Absent).await {
-            Ok(snapshot) => Ok(snapshot),
+            Ok(snapshot) => Ok(Snapshot { copy: Some(CopyState::ABSENT), ..snapshot }),
             Err(error) => self.load().await?.ok_or(error),
         }
     }
 
     pub async fn refresh(&self, known: &mut Snapshot) -> Result<()> {
+        let revision = known.manifest.revision;
         match self.load().await? {
-            Some(found) if found.manifest.revision >= known.manifest.revision => *known = found,
+            Some(found) if found.version == known.version => {}
+            Some(found) if found.manifest.revision > revision => *known = found,
             _ => {
-                let message = format_args!(
-                    "it was deleted or rolled back after revision {}",
-                    known.manifest.revision
-                );
+                let message =
+                    format_args!("it was deleted or rolled back after revision {revision}");
                 return Err(self.archive.blame(&self.manifest_key(), Error::damaged(message)));
             }
         }
@@ -104,9 +128,17 @@ impl Partition {
     /// to repeat a commit whose outcome is unknown. Returns true if this call is known to have
     /// written.
     pub async fn commit(&self, known: &mut Snapshot, changes: &[Change]) -> Result<bool> {
+        let written = self.write_changes(known, changes).await?;
+        if written && let Err(error) = self.back_up(known).await {
+            tracing::debug!(%error, "the next commit will bring the manifest's copy up to date");
+        }
+        Ok(written)
+    }
+
+    async fn write_changes(&self, known: &mut Snapshot, changes: &[Change]) -> Result<bool> {
         for _ in 0..COMMIT_ATTEMPTS {
             let base = known.manifest.clone();
-            let manifest = match Draft::new(self, Manifest::clone(&base)).apply(changes).await {
+            let manifest = match self.draft(&base, changes).await {
                 Ok(Some(manifest)) => manifest,
                 Ok(None) => return Ok(false),
                 Err(error) if error.kind() == ErrorKind::Damaged => {
@@ -119,11 +151,15 @@ impl Partition {
                 }
                 Err(error) => return Err(error),
             };
+            // This also keeps a commit from building on a manifest that was rolled back.
+            if base.revision > 1 || known.copy.is_none() {
+                self.back_up(known).await?;
+            }
             let (commit_id, condition) =
                 (self.archive.ambient.token(), Condition::Unchanged(known.version.clone()));
             let failure = match self.write(manifest, commit_id.clone(), condition).await {
                 Ok(written) => {
-                    *known = written;
+                    *known = Snapshot { copy: known.copy.take(), ..written };
                     return Ok(true);
                 }
                 Err(failure) => failure,
@@ -143,9 +179,27 @@ impl Partition {
     /// Commits one change that needs no sidecar. A partition without a manifest gets one that is
     /// empty at `start`, but a manifest that has vanished is never replaced.
     pub async fn amend(&self, change: Change, start: Offset) -> Result<Arc<Manifest>> {
-        self.find_manifest().await?;
         let mut snapshot = self.load_or_create(start, "").await?;
-        self.commit(&mut snapshot, &[change]).await.map(|_| snapshot.manifest)
+        self.commit(&mut snapshot, &self.address(vec![change])).await?;
+        // Once the caller has been told, `repair` must not undo it.
+        self.back_up(&mut snapshot).await?;
+        self.history_in(snapshot.manifest).await
+    }
+
+    /// Changes to this history, as changes to the manifest that lists it.
+    pub fn address(&self, changes: Vec<Change>) -> Vec<Change> {
+        match self.id.set_aside {
+            Some(place) => vec![Change::InSetAside(place.divergence, changes)],
+            None => changes,
+        }
+    }
+
+    /// This history's own manifest, from the stored one that lists it.
+    pub async fn history_in(&self, stored: Arc<Manifest>) -> Result<Arc<Manifest>> {
+        match self.id.set_aside {
+            Some(place) => self.set_aside_in(&stored, place.divergence).await.map(Arc::new),
+            None => Ok(stored),
+        }
     }
 
     /// What looks like damage to a reader of an old revision may be a collector's work. That is a
@@ -158,14 +212,14 @@ impl Partition {
     }
 
     pub async fn check_not_collected(&self, read: &Manifest) -> Result<()> {
-        if self.manifest().await?.fence.raised_at <= read.revision {
+        if self.current().manifest().await?.fence.raised_at <= read.revision {
             return Ok(());
         }
         let error = Error::new(ErrorKind::Conflict, "its objects were replaced during the read");
         Err(error.at(&self.id).remedy("try again, or raise maintain.delete_grace"))
     }
 
-    async fn write(
+    pub async fn write(
         &self,
         manifest: Manifest,
         commit_id: String,
@@ -174,7 +228,8 @@ impl Partition {
         let manifest = Manifest { revision: manifest.revision + 1, commit_id, ..manifest };
         manifest.check().map_err(|error| error.at("refusing to write a manifest"))?;
         let version = self.archive.write(&self.manifest_key(), &manifest, condition).await?;
-        Ok(Snapshot { manifest: Arc::new(manifest), version })
+        self.archive.seen.note_revision(&self.stored_as, manifest.revision);
+        Ok(Snapshot { manifest: Arc::new(manifest), version, copy: None })
     }
 
     pub async fn page(&self, page: &Page) -> Result<Arc<Vec<Entry>>> {
@@ -184,10 +239,7 @@ impl Partition {
             async move {
                 let found = archive.read::<Vec<Entry>>(&key).await?;
                 let (entries, _) = found.ok_or_else(|| archive.blame(&key, missing()))?;
-                // Falling levels rule out a cycle.
-                if Extent::of(&entries) != Some(page.extent)
-                    || entries.iter().any(|entry| entry.level() >= page.level)
-                {
+                if !page.lists(&entries) {
                     return Err(archive.blame(&key, mismatched()));
                 }
                 Ok(Arc::new(entries))

@@ -87,6 +87,8 @@ async fn a_name_moves_only_forward_and_only_on_a_live_directorys_word() {
             created_at: Timestamp(created_at),
             live,
             shredding: None,
+            shredding_is_sure: false,
+            continues_stand_in: false,
         };
         archive.register(&sighting).await?;
         archive.topic("orders").await.map(|topic| topic.unwrap().id)

@@ -4,7 +4,6 @@
 use std::ops::Range;
 
 use super::manifest::{Extent, ObjectName, Page};
-use super::store::Condition;
 use super::{Entry, Partition, Segment};
 use crate::error::Result;
 use crate::format::Offset;
@@ -85,9 +84,7 @@ impl Partition {
             let contents = &entries[run.clone()];
             let Some(extent) = Extent::of(contents) else { return Ok(()) };
             let name = ObjectName::new(None, revision, &self.archive.ambient.token());
-            self.archive
-                .write(&self.key(&name, "page"), &contents.to_vec(), Condition::Always)
-                .await?;
+            self.write_page(&name, &contents.to_vec()).await?;
             let level = levels[run.start].saturating_add(1);
             entries.splice(run, [Entry::Page(Page { name, level, extent })]);
         }

@@ -3,19 +3,15 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use crc_fast::{CrcAlgorithm, Digest};
 use tokio::task::JoinSet;
 
 use super::manifest::ObjectName;
-use super::segment_index::{CHUNK_LEN, Chunk};
 use super::store::{Part, len_of};
 use super::unsent::Unsent;
 use super::uploads::OpenUpload;
-use super::{Manifest, Partition, Segment, SegmentIndex, Uploads};
+use super::{Indexer, Manifest, Partition, Segment, Uploads};
 use crate::error::{Error, Result};
-use crate::format::{
-    Batch, EpochRuns, Malformed, Offset, OpenTransactions, Position, Timestamp, TransactionSummary,
-};
+use crate::format::{Batch, EpochRuns, Malformed, Offset, Position, TransactionSummary};
 
 /// Keeps an index to a few megabytes, even for a log of nothing but aborts.
 pub const MAX_TRANSACTION_ENTRIES: usize = 100_000;
@@ -34,12 +30,7 @@ pub struct SegmentWriter {
     partition: Partition,
     uploads: Arc<Uploads>,
     name: ObjectName,
-    base: Offset,
-    next_offset: Offset,
-    records: i64,
-    index: SegmentIndex,
-    chunk_digest: Digest,
-    epochs: EpochRuns,
+    indexer: Indexer,
     unsent: Unsent,
     sent: Position,
     // Declared before `upload`, so that a drop stops the parts before it abandons the upload.
@@ -54,12 +45,7 @@ impl SegmentWriter {
             name: ObjectName::new(Some(base), on.revision, &partition.archive.ambient.token()),
             partition: partition.clone(),
             uploads: uploads.clone(),
-            base,
-            next_offset: base,
-            records: 0,
-            index: SegmentIndex::default(),
-            chunk_digest: Digest::new(CrcAlgorithm::Crc32Iscsi),
-            epochs: EpochRuns::default(),
+            indexer: Indexer::new(base),
             unsent: Unsent::default(),
             sent: Position(0),
             parts: JoinSet::new(),
@@ -69,20 +55,20 @@ impl SegmentWriter {
     }
 
     pub fn next_offset(&self) -> Offset {
-        self.next_offset
+        self.indexer.next_offset
     }
 
     pub fn epochs(&self) -> &EpochRuns {
-        &self.epochs
+        &self.indexer.epochs
     }
 
     pub fn has_holes(&self) -> bool {
-        self.records < self.next_offset - self.base
+        self.indexer.has_holes()
     }
 
     /// Whether the segment should end here.
     pub fn is_full(&self) -> bool {
-        self.index.transactions.entries() >= MAX_TRANSACTION_ENTRIES
+        self.indexer.index.transactions.entries() >= MAX_TRANSACTION_ENTRIES
     }
 
     /// Whether to call `flush` before appending more.
@@ -92,37 +78,12 @@ impl SegmentWriter {
 
     /// Takes a checked batch that follows the last one. An error leaves the segment as it was.
     pub fn append(&mut self, batch: &Batch) -> Result<(), Malformed> {
-        self.note(batch).map(|()| self.unsent.copy(&batch.bytes))
+        self.indexer.note(batch).map(|()| self.unsent.copy(&batch.bytes))
     }
 
     /// The same without a copy, for a caller that appends every batch that it reads.
     pub fn append_shared(&mut self, batch: &Batch) -> Result<(), Malformed> {
-        self.note(batch).map(|()| self.unsent.share(&batch.bytes))
-    }
-
-    fn note(&mut self, batch: &Batch) -> Result<(), Malformed> {
-        self.index.transactions.append(batch)?;
-        let (header, len) = (&batch.header, batch.bytes.len() as u64);
-        self.next_offset = header.next_offset();
-        self.records += i64::from(header.count);
-        self.epochs.add(header.leader_epoch, header.base_offset.max(self.base)..self.next_offset);
-
-        let mut chunk = self.index.chunks.pop_if(|last| last.len + len <= CHUNK_LEN);
-        let chunk = chunk.get_or_insert_with(|| {
-            self.chunk_digest.reset();
-            let (position, max_timestamp) = (Position(self.index.log_len()), Timestamp::NONE);
-            Chunk { position, len: 0, next_offset: self.base, max_timestamp, crc: 0 }
-        });
-        self.chunk_digest.update(&batch.bytes);
-        self.index.chunks.push(Chunk {
-            position: chunk.position,
-            len: chunk.len + len,
-            next_offset: self.next_offset,
-            max_timestamp: chunk.max_timestamp.max(header.max_timestamp),
-            crc: self.chunk_digest.finalize() as u32,
-        });
-
-        Ok(())
+        self.indexer.note(batch).map(|()| self.unsent.share(&batch.bytes))
     }
 
     /// Sends the full parts. Waits while the memory budget is spent.
@@ -181,26 +142,7 @@ impl SegmentWriter {
             upload.complete(self.receipts).await?;
         }
         let key = self.partition.key(&self.name, "indexes");
-        self.uploads.put(&key, vec![self.index.encode()]).await?;
-        let times = self.index.chunks.iter().map(|chunk| chunk.max_timestamp);
-        let segment = Segment {
-            name: self.name,
-            offsets: self.base..end,
-            bytes: self.index.log_len(),
-            max_timestamp: times.max().unwrap_or(Timestamp::NONE),
-            uploaded_at: self.partition.archive.ambient.now(),
-            dates: None,
-            sealed: false,
-            cleaned: self.records < end - self.base,
-            open_since: None,
-            aborted: OpenTransactions::default(),
-            undecided: OpenTransactions::default(),
-        };
-        Ok(Staged {
-            segment,
-            transactions: self.index.transactions,
-            epochs: self.epochs,
-            cleaned_with_bytes: None,
-        })
+        self.uploads.put(&key, vec![self.indexer.index.encode()]).await?;
+        Ok(self.indexer.finish(self.name, end, self.partition.archive.ambient.now()))
     }
 }

@@ -107,15 +107,11 @@ impl HotTier for &Embedded {
     }
 
     fn evicted(&self, id: &PartitionId) -> Range<Offset> {
-        let Some(local) = self.partition(id) else { return Range::default() };
-        let offsets = local.offsets();
-        // Its first epoch starts where this data directory began.
-        local.epochs.start().unwrap_or(offsets.start).max(offsets.deleted_to)..offsets.start
+        self.partition(id).map(|local| local.evicted()).unwrap_or_default()
     }
 
-    /// Its cleaner holds every tombstone for as long as older records are evicted.
     async fn cleaner(&mut self, _: &PartitionId) -> Result<Cleaner> {
-        Ok(Cleaner::KeepsTombstones)
+        Ok(Cleaner::Own)
     }
 }
 

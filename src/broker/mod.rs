@@ -185,7 +185,11 @@ impl Session<'_> {
             ApiKey::DescribeConfigs => self.describe_configs(request).await,
             ApiKey::DescribeAcls => configs::describe_acls(request),
             _ => match &self.broker.embedded {
-                Some(embedded) => crate::runtime::blocking(|| self.administer(embedded, request)),
+                Some(embedded) => {
+                    let reply = crate::runtime::blocking(|| self.administer(embedded, request));
+                    embedded.topics_saved().await;
+                    reply
+                }
                 None => Err(Error::refused("this listener is read-only")),
             },
         };

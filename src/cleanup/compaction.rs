@@ -17,6 +17,18 @@ pub struct Compaction {
     pub delete_retention: Option<Duration>,
 }
 
+impl Default for Compaction {
+    fn default() -> Self {
+        const DAY: Duration = Duration::from_secs(86_400);
+        Self {
+            min_dirty_ratio: 0.5,
+            min_lag: Duration::ZERO,
+            max_lag: Some(7 * DAY),
+            delete_retention: Some(DAY),
+        }
+    }
+}
+
 impl Compaction {
     /// The segments that end by `first_dirty`, and those after them that are old enough to clean.
     pub fn divide<'a>(

@@ -16,10 +16,20 @@ use std::ops::Range;
 
 use crate::format::{Offset, Timestamp};
 
-pub const KEPT_WHOLE: &str = "the broker compacts this partition and the bucket keeps it whole, so its tombstones \
-                              erase nothing there; if they should, set cleanup = \"compact\" for the topic";
+pub const AWAITS_RULE: &str = "the broker compacts it, and the bucket keeps its older or shredded \
+    records, deleted keys' values among them; give the topic a rule with cleanup = \"compact\" to \
+    compact those too, or cleanup = \"delete\" to keep everything";
 
-/// What the bucket does with a topic. The default keeps everything.
+/// For an archive whose records below `end` may lack their tombstones.
+pub fn missed_tombstones(end: Offset) -> String {
+    format!(
+        "the archive may have missed a tombstone, so records below offset {end} may belong to \
+         deleted keys; give sidecars cleanup = \"compact\" for the topic to mirror the broker's log, \
+         or trim to that offset, or let readers see them with `frostline accept-gap --before {end}`"
+    )
+}
+
+/// What the bucket does with a topic. By default nothing expires, and compaction follows the broker.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Policy {
     pub retention: Retention,

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::{choose_partition, say};
 use crate::archive::Change;
+use crate::cleanup::missed_tombstones;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::format::Offset;
@@ -39,15 +40,23 @@ impl Arguments {
             Error::refused(format_args!("no sidecar has reached {id}, so it has no gap to accept"))
         })?;
         let missing = manifest.missing_before(before);
-        if missing.is_empty() {
-            return say(format_args!(
-                "{id} has no gap below {before} that is not accepted already."
-            ));
+        let doubted = manifest.doubted_below();
+        let mut effects = Vec::from_iter(
+            (!missing.is_empty()).then(|| format!("pass the missing offsets {}", list(&missing))),
+        );
+        effects.extend(
+            doubted.filter(|&end| end <= before).map(|end| {
+                format!("see records below offset {end} that may belong to deleted keys")
+            }),
+        );
+        if effects.is_empty() {
+            say(format_args!("{id} has no gap below {before} that is not accepted already."))?;
+            return doubted.map_or(Ok(()), |end| Err(Error::refused(missed_tombstones(end))));
         }
+        let effects = effects.join(", and ");
         if !self.yes {
             return Err(Error::usage(format_args!(
-                "this would let readers of {id} pass the missing offsets {}{}; add --yes to go ahead",
-                list(&missing),
+                "this would let readers of {id} {effects}{}; add --yes to go ahead",
                 match before > manifest.next_offset {
                     true => ", so make sure that no sidecar has pinned them",
                     false => "",
@@ -56,7 +65,7 @@ impl Arguments {
         }
         partition.archive.prepare_for_writing().await?;
         partition.amend(Change::AcceptGaps { before }, before).await?;
-        say(format_args!("Readers of {id} now pass the missing offsets {}.", list(&missing)))?;
+        say(format_args!("Readers of {id} now {effects}."))?;
         if before > manifest.next_offset {
             say(format_args!(
                 "From {} on, that holds only for what the brokers lack too, and until a sidecar \

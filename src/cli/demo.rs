@@ -44,7 +44,7 @@ pub async fn run() -> Result<()> {
         (Some(dir.path().join("data")), Some(StoreUrl::File(dir.path().join("bucket"))));
     let config = Config { data_dir, store, ..Config::parse(CONFIG)? };
     let archive = open_archive(&config, SMALL_CACHE)?;
-    let node = Node::start(config, &crate::admin::Board::new(stop.clone(), false)).await?;
+    let node = Node::start(config, &crate::admin::Board::new(stop.clone(), false), false).await?;
     let (embedded, address) = node
         .embedded
         .clone()

@@ -1,10 +1,10 @@
 //! `frostline ls`
 
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use serde::Serialize;
 
-use super::{choose_topics, say, say_json};
-use crate::archive::{Archive, PartitionId, Topic};
+use super::{choose_topics, fail_with, say, say_json};
+use crate::archive::{Archive, Manifest, PartitionId, Topic};
 use crate::config::{Config, Size};
 use crate::error::Result;
 use crate::format::{Offset, PartitionIndex, TopicId};
@@ -36,13 +36,24 @@ struct Row {
     divergences: Vec<(Offset, Offset)>,
 }
 
-async fn row(archive: &Archive, topic: &Topic, id: PartitionId) -> Result<Row> {
-    let manifest = archive.partition(id.clone()).manifest().await?;
+/// The partition, and then each history that it has set aside.
+async fn rows_of(archive: &Archive, topic: &Topic, id: PartitionId) -> Result<Vec<Row>> {
+    let partition = archive.partition(id.clone());
+    let manifest = partition.checked_manifest().await?.unwrap_or_default();
+    let mut rows = vec![row(topic, id.index, &manifest)];
+    for divergence in &manifest.divergences {
+        let history = partition.set_aside_in(&manifest, divergence.id()).await?;
+        rows.push(row(&topic.displaced(divergence.place(&id)), id.index, &history));
+    }
+    Ok(rows)
+}
+
+fn row(topic: &Topic, partition: PartitionIndex, manifest: &Manifest) -> Row {
     let (segments, bytes) = manifest.size();
-    Ok(Row {
+    Row {
         topic: topic.public_name(),
-        topic_id: id.topic_id,
-        partition: id.index,
+        topic_id: topic.id,
+        partition,
         start_offset: manifest.start_offset,
         next_offset: manifest.next_offset,
         last_stable_offset: manifest.last_stable_offset(),
@@ -55,18 +66,23 @@ async fn row(archive: &Archive, topic: &Topic, id: PartitionId) -> Result<Row> {
             .iter()
             .map(|d| (d.offsets.start, d.offsets.end))
             .collect(),
-    })
+    }
 }
 
 impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
         let (archive, topics) = choose_topics(config, self.topic.as_deref()).await?;
         let mut loads = Vec::new();
-        for topic in &topics {
-            loads.extend(topic.partition_ids().map(|id| row(&archive, topic, id)));
+        for topic in &topics.found {
+            loads.extend(topic.archived_ids().map(|id| rows_of(&archive, topic, id)));
         }
-        let rows: Vec<Row> = futures::stream::iter(loads).buffered(16).try_collect().await?;
-        if self.json { say_json(&rows) } else { table(&rows) }
+        let mut errors = Vec::from_iter(topics.unreadable.into_iter().map(|(_, error)| error));
+        let mut rows = Vec::new();
+        for found in futures::stream::iter(loads).buffered(16).collect::<Vec<_>>().await {
+            rows.extend(found.map_err(|error| errors.push(error)).unwrap_or_default());
+        }
+        if self.json { say_json(&rows) } else { table(&rows) }?;
+        fail_with(errors)
     }
 }
 

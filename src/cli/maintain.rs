@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{KnownGroups, SMALL_CACHE, become_service, count, open_archive, say};
+use super::{KnownGroups, SMALL_CACHE, become_service, count, fail_with, open_archive, say};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::groups::{ServedName, Table};
@@ -20,11 +20,11 @@ pub struct Arguments {
 }
 
 /// A maintainer, and what keeps its journal from other processes.
-pub fn open(config: &Config, dry_run: bool) -> Result<(Maintainer, impl Send + use<>)> {
-    let (settings, own) =
-        (Settings { dry_run, ..config.maintain()? }, config.data_dir().join("maintain"));
+pub fn open(config: &Config, settings: Settings) -> Result<(Maintainer, impl Send + use<>)> {
+    let own = config.data_dir().join("maintain");
     // A second maintainer on one data directory does without a journal that outlasts it.
-    let held = (config.data_dir.is_some() && !dry_run).then(|| lock_dir(&own).ok()).flatten();
+    let held =
+        (config.data_dir.is_some() && !settings.dry_run).then(|| lock_dir(&own).ok()).flatten();
     let scratch = held.is_none().then(tempfile::tempdir).transpose().map_err(Error::unavailable)?;
     let journal = scratch.as_ref().map_or(own, |dir| dir.path().to_owned()).join("uploads");
     Ok((
@@ -35,22 +35,23 @@ pub fn open(config: &Config, dry_run: bool) -> Result<(Maintainer, impl Send + u
 
 impl Arguments {
     pub async fn run(self, config: Config) -> Result<()> {
-        let ((maintainer, _journal), board) =
-            (open(&config, self.dry_run)?, become_service(&config).await?);
+        let (maintainer, _journal) =
+            open(&config, Settings { dry_run: self.dry_run, ..config.maintain()? })?;
+        let board = become_service(&config).await?;
         let (stop, groups) = (&board.stop, KnownGroups::new(&config)?);
         if !self.once && !self.dry_run {
             board.show_archive(&maintainer.archive);
             groups.show(&board, &config)?;
             board.set_serving();
             tracing::info!(store = %config.store()?, "maintaining");
-            return stop.run_until_cancelled(maintainer.run()).await.unwrap_or(Ok(()));
+            return stop.run_until_cancelled(Arc::new(maintainer).run()).await.unwrap_or(Ok(()));
         }
         let groups = if self.dry_run { groups.read().await } else { Vec::new() };
         let (mut partitions, mut changed, mut errors) = (0, 0, Vec::new());
         let round = maintainer.round(|outcome| {
             (partitions, changed) =
                 (partitions + 1, changed + u64::from(!outcome.actions.is_empty()));
-            errors.extend(outcome.errors.iter().map(|error| format!("{}: {error}", outcome.name)));
+            errors.extend(outcome.errors.iter().map(|error| error.clone().at(&outcome.name)));
             self.print(&outcome, &groups)
         });
         stop.run_until_cancelled(round)
@@ -63,7 +64,7 @@ impl Arguments {
                 "No consumer groups are known. Give the --data-dir of a server, or set serve.upstream.",
             )?;
         }
-        if errors.is_empty() { Ok(()) } else { Err(Error::refused(errors.join("\nerror: "))) }
+        fail_with(errors)
     }
 
     fn print(&self, outcome: &Outcome, groups: &[Table]) -> Result<()> {
@@ -71,7 +72,9 @@ impl Arguments {
         outcome.warnings.iter().for_each(|warning| tracing::warn!(partition = %name, "{warning}"));
         for action in &outcome.actions {
             say(format_args!("{name}: {}{action}", if self.dry_run { "would " } else { "" }))?;
-            let (Action::Expire { offsets, .. }, Some(id)) = (action, &outcome.partition) else {
+            let (Action::Expire { offsets, set_aside: None, .. }, Some(id)) =
+                (action, &outcome.partition)
+            else {
                 continue;
             };
             let names = ServedName::all(&id.topic, id.topic_id);

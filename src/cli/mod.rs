@@ -8,6 +8,7 @@ mod ls;
 mod maintain;
 mod offload;
 mod remove;
+mod repair;
 mod restore;
 mod run;
 mod serve;
@@ -29,7 +30,7 @@ use service::{KnownGroups, become_service};
 use tracing_subscriber::EnvFilter;
 
 use crate::archive::store::{Options, Store, StoreUrl};
-use crate::archive::{Archive, Partition, Topic};
+use crate::archive::{Archive, Partition, Topic, Topics};
 use crate::config::{Config, LogFormat};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{PartitionIndex, Timestamp};
@@ -40,6 +41,8 @@ use crate::words::count;
 
 /// Enough for commands that read each chunk once, and a few requests ahead.
 pub(crate) const SMALL_CACHE: u64 = 128 << 20;
+
+const KEY_STORE_PREFIX: &str = "FROSTLINE_KEY_STORE_";
 
 /// Years of Kafka history in object storage, with no broker plugin
 #[derive(Parser)]
@@ -93,6 +96,8 @@ enum Command {
     Ls(ls::Arguments),
     /// Check manifests against objects; exits 1 on damage or gaps
     Verify(verify::Arguments),
+    /// Rebuild lost or damaged manifests, indexes and topic files; a dry run without --yes
+    Repair(repair::Arguments),
     /// Write partitions back as Kafka log directories
     Restore(restore::Arguments),
     /// Move a partition's start forward in the archive
@@ -167,6 +172,7 @@ impl Cli {
             }
             Command::Ls(arguments) => arguments.run(&config).await,
             Command::Verify(arguments) => arguments.run(&config).await,
+            Command::Repair(arguments) => arguments.run(config).await,
             Command::Restore(arguments) => arguments.run(&config).await,
             Command::Trim(arguments) => arguments.run(&config).await,
             Command::AcceptGap(arguments) => arguments.run(&config).await,
@@ -192,10 +198,13 @@ fn start_logging(format: LogFormat, level: Option<&str>) -> Result<()> {
     .map_err(Error::usage)
 }
 
+fn variables() -> Vec<(String, String)> {
+    let all = std::env::vars_os();
+    all.filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+}
+
 fn open_store(url: &StoreUrl, options: &Options) -> Result<Store> {
-    let variables = std::env::vars_os()
-        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    Store::open(url, &variables.collect::<Vec<_>>(), options)
+    Store::open(url, &variables(), options)
 }
 
 pub(crate) fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {
@@ -209,31 +218,52 @@ pub(crate) fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive>
 pub(crate) fn open_keys(config: &Config) -> Result<Option<Arc<Keys>>> {
     let Some(settings) = config.keys()? else { return Ok(None) };
     // The archive's class and encryption key may not exist in the key store's cloud.
-    let store = open_store(
-        &settings.store,
-        &Options { deadlines: config.storage()?.deadlines, ..Options::default() },
-    )?;
+    let options = Options { storage_class: None, encryption_key: None, ..config.storage()? };
+    // If it has any variables of its own it takes no others, so that two identities never mix.
+    let own = variables()
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.strip_prefix(KEY_STORE_PREFIX)?.to_owned(), value)));
+    let store = match Vec::from_iter(own) {
+        own if own.is_empty() => open_store(&settings.store, &options)?,
+        own => Store::open(&settings.store, &own, &options).map_err(|error| {
+            error
+                .remedy(format_args!("for the key store, each name begins with {KEY_STORE_PREFIX}"))
+        })?,
+    };
     Ok(Some(Keys::new(store, Ambient::system(), settings.masters, settings.erase_delay)))
 }
 
 /// The topic of that name, or all of them.
-async fn choose_topics(config: &Config, name: Option<&str>) -> Result<(Archive, Vec<Topic>)> {
+async fn choose_topics(config: &Config, name: Option<&str>) -> Result<(Archive, Topics)> {
     let archive = open_archive(config, SMALL_CACHE)?;
     archive.require().await?;
     let topics = match name {
         None => archive.topics().await?,
-        Some(name) => vec![archive.topic(name).await?.ok_or_else(|| {
-            Error::refused(format_args!(
-                "the archive has no topic {name}; `frostline ls` lists them"
-            ))
-        })?],
+        Some(name) => {
+            let topic = archive.topic(name).await?.ok_or_else(|| no_topic(name))?;
+            Topics { found: vec![topic], unreadable: Vec::new() }
+        }
     };
     Ok((archive, topics))
 }
 
+fn no_topic(name: &str) -> Error {
+    Error::refused(format_args!("the archive has no topic {name}; `frostline ls` lists them"))
+}
+
+/// For a command that has done what it could for the other topics.
+fn fail_with(errors: impl IntoIterator<Item = Error>) -> Result<()> {
+    let messages: Vec<String> = errors.into_iter().map(|error| error.to_string()).collect();
+    if messages.is_empty() { Ok(()) } else { Err(Error::refused(messages.join("\nerror: "))) }
+}
+
 async fn choose_partition(config: &Config, topic: &str, index: i32) -> Result<Partition> {
     let (archive, topics) = choose_topics(config, Some(topic)).await?;
-    let id = topics.iter().find_map(|topic| topic.partition(PartitionIndex(index)));
+    let id = topics
+        .found
+        .iter()
+        .flat_map(Topic::archived_ids)
+        .find(|id| id.index == PartitionIndex(index));
     id.map(|id| archive.partition(id))
         .ok_or_else(|| Error::refused(format_args!("{topic} has no partition {index}")))
 }

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{SMALL_CACHE, become_service, count, open_archive, open_keys, progress_bar, say};
+use super::{
+    SMALL_CACHE, become_service, count, fail_with, open_archive, open_keys, progress_bar, say,
+};
 use crate::config::{Config, Size, Span};
 use crate::error::{Error, Result};
 use crate::log::{OsDisk, lock_dir};
@@ -67,13 +69,10 @@ impl Arguments {
             count(done.partitions, "partition"),
             started.elapsed().as_secs_f64(),
         ))?;
-        match done.problems.iter().map(Error::to_string).collect::<Vec<_>>() {
-            _ if stop.is_cancelled() => {
-                Err(Error::unavailable("stopped early; run it again to carry on"))
-            }
-            problems if problems.is_empty() => Ok(()),
-            problems => Err(Error::refused(problems.join("\nerror: "))),
+        if stop.is_cancelled() {
+            return Err(Error::unavailable("stopped early; run it again to carry on"));
         }
+        fail_with(done.problems)
     }
 }
 

@@ -1,6 +1,7 @@
 //! `frostline remove`
 
 use super::{choose_topics, count, say};
+use crate::archive::Divergence;
 use crate::config::{Config, Size};
 use crate::error::{Error, Result};
 use crate::maintain::remove;
@@ -19,8 +20,9 @@ impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
         let (archive, topics) = choose_topics(config, Some(&self.topic)).await?;
         let partitions: Vec<_> = topics
+            .found
             .iter()
-            .flat_map(|topic| topic.partition_ids())
+            .flat_map(|topic| topic.archived_ids())
             .map(|id| archive.partition(id))
             .collect();
         let (place, mut bytes) =
@@ -29,10 +31,13 @@ impl Arguments {
             let mut last_upload = None;
             for partition in &partitions {
                 let manifest = partition.manifest().await?;
+                let set_aside = manifest.divergences.iter().map(Divergence::bytes).sum::<u64>();
                 let last =
                     partition.segment_at(&manifest.entries, manifest.next_offset + -1).await?;
-                (bytes, last_upload) =
-                    (bytes + manifest.size().1, last_upload.max(last.map(|last| last.uploaded_at)));
+                (bytes, last_upload) = (
+                    bytes + manifest.size().1 + set_aside,
+                    last_upload.max(last.map(|last| last.uploaded_at)),
+                );
             }
             let written = last_upload
                 .map(|at| format!(", last written {}", super::date(at)))

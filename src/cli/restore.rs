@@ -4,13 +4,16 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{choose_topics, count, open_keys, progress_bar, say};
+use super::{choose_topics, count, fail_with, open_keys, progress_bar, say};
+use crate::archive::{Partition, Topics};
+use crate::cleanup::missed_tombstones;
 use crate::config::{Config, Size, parse_time};
 use crate::error::{Error, Result};
 use crate::format::{Offset, Timestamp, TopicId};
 use crate::log::{LogDir, OsDisk, lock_dir};
 use crate::maintain::{Restore, Restored};
 use crate::replay::History;
+use crate::shred::Keys;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -64,9 +67,10 @@ impl Arguments {
             keep_epochs: self.keep_epochs,
             segment_bytes: self.segment_bytes.0,
         };
-        let (archive, mut topics) = choose_topics(config, self.topic.as_deref()).await?;
+        let (archive, Topics { found: mut topics, unreadable }) =
+            choose_topics(config, self.topic.as_deref()).await?;
         topics.retain(|topic| topic.current || self.topic.is_some());
-        let mut ids: Vec<_> = topics.iter().flat_map(|topic| topic.partition_ids()).collect();
+        let mut ids: Vec<_> = topics.iter().flat_map(|topic| topic.archived_ids()).collect();
         if let Some(absent) =
             self.partitions.iter().find(|&&n| !ids.iter().any(|id| id.index.0 == n))
         {
@@ -88,29 +92,51 @@ impl Arguments {
                 sealed.public_name()
             )));
         }
-        let (_lock, mut gaps) = (lock_dir(&self.into)?, 0);
+        let _lock = lock_dir(&self.into)?;
+        let mut errors = Vec::from_iter(unreadable.into_iter().map(|(_, error)| error));
         for id in ids {
-            let history =
-                History::load(archive.partition(id.clone())).await?.with_keys(keys.clone());
-            let bar = progress_bar("{msg} {wide_bar} {percent}%, {eta} left")
-                .with_message(id.to_string());
-            let advance = move |done, total| {
-                bar.update(|state| (state.set_len(total), state.set_pos(done)).1)
-            };
-            let restored = restore.run(&history, &self.into, advance).await?;
-            let is_accepted = |gap: &&Range<Offset>| {
-                let mut accepted = history.manifest.accepted_gaps.iter();
-                accepted.any(|it| it.start <= gap.start && gap.end <= it.end)
-            };
-            gaps += restored.gaps.iter().filter(|gap| !is_accepted(gap)).count() as u64;
-            say(format_args!("{id}: {}", describe(&restored)))?;
+            // By default its directory gets the id that the brokers know.
+            let topic = topics.iter().find(|topic| topic.id == id.topic_id);
+            let mut partition = archive.partition(id);
+            partition.id.topic_id =
+                topic.and_then(|it| it.broker_id).unwrap_or(partition.id.topic_id);
+            errors.extend(self.restore(&restore, partition, keys.clone()).await.err());
         }
-        match gaps {
-            0 => Ok(()),
-            _ => Err(Error::damaged(format_args!(
+        fail_with(errors)
+    }
+
+    async fn restore(
+        &self,
+        restore: &Restore,
+        partition: Partition,
+        keys: Option<Arc<Keys>>,
+    ) -> Result<()> {
+        let id = partition.id.clone();
+        let manifest = partition.checked_manifest().await?.unwrap_or_default();
+        let history = History::new(partition, manifest.clone()).with_keys(keys);
+        let bar =
+            progress_bar("{msg} {wide_bar} {percent}%, {eta} left").with_message(id.to_string());
+        let advance =
+            move |done, total| bar.update(|state| (state.set_len(total), state.set_pos(done)).1);
+        let restored = restore.run(&history, &self.into, advance).await?;
+        say(format_args!("{id}: {}", describe(&restored)))?;
+        let is_accepted = |gap: &&Range<Offset>| {
+            manifest.accepted_gaps.iter().any(|it| it.start <= gap.start && gap.end <= it.end)
+        };
+        let gaps = restored.gaps.iter().filter(|gap| !is_accepted(gap)).count() as u64;
+        if gaps > 0 {
+            let message = format_args!(
                 "all that the archive holds is restored, around {}",
                 count(gaps, "gap")
-            ))),
+            );
+            return Err(Error::damaged(message).at(id));
+        }
+        match manifest.doubted_below().filter(|&end| restored.offsets.start < end) {
+            Some(end) => {
+                Err(Error::damaged(missed_tombstones(end))
+                    .at(format_args!("{id} is restored, but")))
+            }
+            None => Ok(()),
         }
     }
 }

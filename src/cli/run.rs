@@ -2,34 +2,43 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{SMALL_CACHE, become_service, maintain, open_archive, open_keys, serve};
 use crate::admin::Board;
 use crate::archive::store::StoreUrl;
 use crate::config::Config;
-use crate::embedded::Embedded;
-use crate::error::{Error, Result};
+use crate::embedded::{self, Embedded};
+use crate::error::{Error, IoContext, Result};
 use crate::globs::TopicFilter;
-use crate::log::{OsDisk, lock_dir};
+use crate::log::{Disk, OsDisk, lock_dir};
 use crate::offload::{Offloader, Settings};
 use crate::runtime::blocking;
+
+/// How long the embedded log's start and stop wait for the store.
+const STORE_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Arguments {
     #[command(flatten)]
     serve: serve::Arguments,
+    /// Let the embedded log give up evicted records that the store does not have
+    #[arg(long)]
+    archive_is_lost: bool,
 }
 
 impl Arguments {
     pub async fn run(self, mut config: Config) -> Result<()> {
         self.serve.apply(&mut config)?;
         let board = become_service(&config).await?;
-        Node::start(config, &board).await?.finish().await
+        Node::start(config, &board, self.archive_is_lost).await?.finish().await
     }
 }
 
@@ -43,7 +52,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub async fn start(mut config: Config, board: &Board) -> Result<Self> {
+    pub async fn start(mut config: Config, board: &Board, archive_is_lost: bool) -> Result<Self> {
         let stop = board.stop.clone();
         let (offloads, relays) =
             (!config.offload.log_dirs.is_empty(), !config.serve.upstream.is_empty());
@@ -63,11 +72,13 @@ impl Node {
             let stop = node.stop.clone();
             node.roles.spawn(async move { offloader.run(stop).await });
         } else if !relays {
-            node.embed(&mut config, board).await?;
+            node.embed(&mut config, board, archive_is_lost).await?;
         }
-        if config.maintain.is_some() {
-            let (maintainer, journal) = maintain::open(&config, false)?;
-            node.spawn(async move { maintainer.run().await.map(|()| drop(journal)) });
+        if node.embedded.is_some() {
+            // It has started its own maintainer.
+        } else if config.maintain.is_some() {
+            let (maintainer, journal) = maintain::open(&config, config.maintain()?)?;
+            node.spawn(async move { Arc::new(maintainer).run().await.map(|()| drop(journal)) });
         } else if config.policies()?.0.iter().any(|(_, policy)| {
             policy.retention != Default::default() || policy.compaction.is_some()
         }) {
@@ -89,12 +100,31 @@ impl Node {
         );
     }
 
-    async fn embed(&mut self, config: &mut Config, board: &Board) -> Result<()> {
-        let (settings, default_store) =
-            (config.embedded(), StoreUrl::File(config.data_dir().join("archive")));
-        config.store.get_or_insert(default_store);
+    async fn embed(
+        &mut self,
+        config: &mut Config,
+        board: &Board,
+        archive_is_lost: bool,
+    ) -> Result<()> {
+        let settings = embedded::Settings { archive_is_lost, ..config.embedded() };
+        if config.store.is_none() {
+            let dir = config.data_dir().join("archive");
+            OsDisk.create_dir(&dir).doing("create", &dir)?;
+            config.store = Some(StoreUrl::File(dir));
+        }
         config.offload.log_dirs = vec![settings.dir.clone()];
         let offload = config.offload()?;
+        let upkeep = match config.maintain {
+            Some(_) => config.maintain()?,
+            // It is the only writer, so what it lets go of need not wait for others' uploads.
+            None => crate::maintain::Settings {
+                interval: Duration::from_secs(30),
+                delete_grace: Duration::from_secs(60),
+                ..config.maintain()?
+            },
+        };
+        let archive = open_archive(config, SMALL_CACHE)?;
+        let embedded = Embedded::open(settings, archive.clone()).await?;
         let offload = Settings {
             // This is the only copy of every topic, and DeleteRecords reaches both of its tiers.
             topics: TopicFilter {
@@ -102,28 +132,37 @@ impl Node {
                 rules: vec!["*-repartition".to_owned()].try_into()?,
                 ..offload.topics
             },
-            // There is no other replica to stand by for.
-            takeover_after: Default::default(),
+            only_writer: Some(embedded.writer()),
             ..offload
         };
-        let archive = open_archive(config, SMALL_CACHE)?;
-        let embedded = Embedded::open(settings, archive.clone()).await?;
-        let (offloader, stop) = (
-            Offloader::new(archive, open_keys(config)?, Arc::new(OsDisk), offload)?,
-            self.stop.clone(),
-        );
+        let offloader = Offloader::new(archive, open_keys(config)?, Arc::new(OsDisk), offload)?;
         board.show_offloader(&offloader);
-        let [local, tiers, checked] = [(); 3].map(|()| embedded.clone());
-        let sound = CancellationToken::new();
-        let released = sound.clone();
+        let (maintainer, journal) = maintain::open(config, upkeep)?;
+        // A wrong store is refused before any client can write, unless it is slow to answer.
+        let claimer = embedded.clone();
+        let mut claim = async move { claimer.claim_archive().await }.boxed().shared();
+        timeout(STORE_PATIENCE, &mut claim).await.unwrap_or(Ok(()))?;
+
+        let (local, log, stop) = (embedded.clone(), embedded.clone(), self.stop.clone());
         self.spawn(async move { local.tend_locally().map(Ok).await });
-        self.spawn(async move { released.cancelled().then(|()| tiers.tend_tiers()).map(Ok).await });
         self.roles.spawn(async move {
-            let Some(verdict) = stop.run_until_cancelled(checked.check_archive()).await else {
-                return Ok(());
+            let _journal = journal;
+            let Some(claimed) = stop.run_until_cancelled(claim).await else { return Ok(()) };
+            claimed?;
+            let maintain = AbortOnDropHandle::new(tokio::spawn(Arc::new(maintainer).run()));
+            let tiers = log.clone();
+            let tier =
+                AbortOnDropHandle::new(tokio::spawn(async move { tiers.tend_tiers().await }));
+            let lost = tokio::select! {
+                result = offloader.run(stop.clone()) => return result,
+                ended = maintain => return ended.map_err(Error::unavailable)?,
+                ended = tier => return ended.map_err(Error::unavailable),
+                lost = log.lose_archive() => lost,
             };
-            verdict.map(|()| sound.cancel())?;
-            offloader.run(stop).await
+            tracing::error!("{lost}");
+            offloader.note_trouble(&lost);
+            stop.cancelled().await;
+            Err(lost)
         });
         self.embedded = Some(embedded);
         Ok(())
@@ -136,6 +175,9 @@ impl Node {
             self.stop.cancel();
             result = result.and(ended.map_err(Error::unavailable).and_then(|role| role));
         }
-        result.and(self.embedded.map_or(Ok(()), |embedded| blocking(|| embedded.close())))
+        let Some(embedded) = self.embedded else { return result };
+        let closed = blocking(|| embedded.close());
+        let _ = timeout(STORE_PATIENCE, embedded.release_archive()).await;
+        result.and(closed)
     }
 }

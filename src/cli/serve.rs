@@ -2,9 +2,12 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, join_all};
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{KnownGroups, become_service, open_keys, open_store};
 use crate::admin::Board;
@@ -14,11 +17,15 @@ use crate::config::Config;
 use crate::embedded::Embedded;
 use crate::error::{Error, ErrorKind, Result};
 use crate::groups::Groups;
-use crate::relay::Relay;
+use crate::relay::{self, Relay};
 use crate::replay::Catalog;
 use crate::runtime::{Ambient, blocking};
 use crate::serve::tiered::Tiers;
 use crate::wire::{Address, Gate, bind};
+
+/// A sidecar that was started at the same moment has marked the prefix by then.
+const SIDECAR_START: Duration = Duration::from_secs(5);
+const PURGE_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -66,11 +73,12 @@ pub async fn listen(
     board: &Board,
     embedded: Option<Arc<Embedded>>,
 ) -> Result<(SocketAddr, BoxFuture<'static, Result<()>>)> {
-    let (address, relay) = (config.listen().resolve().await?, config.relay()?);
+    let address = config.listen().resolve().await?;
+    let relay = relay_at(config, address).await?;
     let authenticator = if relay.is_none() { config.authenticator(address)? } else { None };
     let gate = Gate::new(config.limits()?, config.tls()?);
     if config.serve.tls.is_none() && !address.ip().is_loopback() {
-        tracing::warn!("without [serve.tls], records and passwords cross the network in clear");
+        tracing::warn!("without [serve.tls], records cross the network in clear");
     }
     let store = open_store(config.store()?, &config.storage()?)?;
     let cache = match config.data_dir {
@@ -83,9 +91,8 @@ pub async fn listen(
     if let Some(embedded) = &embedded {
         archive = archive.remembering_with(&embedded.archive);
     } else {
-        match archive.exists().await {
-            Ok(true) => {}
-            Ok(false) => tracing::warn!(store = %config.store()?, "there is no archive here yet"),
+        match await_archive(&archive, !config.offload.log_dirs.is_empty()).await {
+            Ok(()) => {}
             // Live traffic must not depend on the store.
             Err(error) if relay.is_some() && error.kind() == ErrorKind::Unavailable => {
                 tracing::warn!(%error, "cannot read the archive yet");
@@ -94,6 +101,7 @@ pub async fn listen(
         }
     }
     board.show_archive(&archive);
+    let purge = AbortOnDropHandle::new(tokio::spawn(purge_cache(archive.clone())));
     let catalog = Catalog::new(archive, open_keys(config)?, config.refresh_interval());
     let tiers = Tiers::new(catalog, config.reads()?, gate.fetch_memory.clone());
     board.show_readers(&tiers.problems);
@@ -137,5 +145,41 @@ pub async fn listen(
     };
     board.set_serving();
     tracing::info!(%address, "listening");
-    Ok((address, serve))
+    Ok((address, serve.inspect(move |_| drop(purge)).boxed()))
+}
+
+/// The proxy's settings, if it has an upstream and may listen at `address`.
+pub async fn relay_at(config: &Config, address: SocketAddr) -> Result<Option<relay::Settings>> {
+    let Some(settings) = config.relay()? else { return Ok(None) };
+    let settings = relay::Settings { exposure: config.exposure(address).await?, ..settings };
+    if settings.exposure.requires_login {
+        // Each connection is held to this too, in case no broker answers now.
+        let greetings = settings.upstream.iter().map(|broker| relay::greet(&settings, broker));
+        if join_all(greetings).await.iter().flatten().any(|greeting| !greeting.needs_login) {
+            return Err(Error::usage(relay::NEEDS_CONSENT));
+        }
+    }
+    Ok(Some(settings))
+}
+
+/// A mistyped prefix must not pass for an archive that has no topics yet.
+async fn await_archive(archive: &Archive, config_has_sidecar: bool) -> Result<()> {
+    let deadline = Instant::now() + SIDECAR_START;
+    while !archive.exists().await? {
+        if config_has_sidecar {
+            tracing::warn!("there is no archive here yet, until this config's sidecar has started");
+            break;
+        } else if Instant::now() >= deadline {
+            return archive.require_seen();
+        }
+        sleep(SIDECAR_START / 20).await;
+    }
+    Ok(())
+}
+
+async fn purge_cache(archive: Archive) {
+    loop {
+        archive.purge_cache().await;
+        sleep(PURGE_INTERVAL).await;
+    }
 }

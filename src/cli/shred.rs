@@ -6,8 +6,8 @@ use std::sync::Arc;
 use base64::Engine;
 use serde::Serialize;
 
-use super::{SMALL_CACHE, count, date, open_archive, open_keys, say, say_json};
-use crate::archive::Topic;
+use super::{SMALL_CACHE, count, date, fail_with, open_archive, open_keys, say, say_json};
+use crate::archive::{Archive, Topic, Topics};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::shred::{Erasure, Keys};
@@ -36,10 +36,33 @@ struct Receipt {
     key_store: String,
     key_store_id: String,
     key_destroyed: bool,
+    /// The key store may keep what was overwritten, so the key is hidden and not destroyed.
+    key_recoverable: bool,
     erased_at: String,
     effective_by: String,
     topics: Vec<String>,
     topics_not_shredded: Vec<String>,
+    topics_unreadable: Vec<String>,
+    /// Sealed under the shared key, which no erase destroys.
+    records_without_subject: u64,
+    /// Those of 0.1.0, which did not count such records.
+    segments_not_counted: u64,
+}
+
+impl Receipt {
+    async fn count_without_subject(&mut self, archive: &Archive, topic: &Topic) -> Result<()> {
+        for partition in topic.partition_ids().map(|id| archive.partition(id)) {
+            let manifest = partition.manifest().await?;
+            let set_aside = manifest.divergences.iter().map(|divergence| &divergence.entries);
+            for entries in set_aside.chain([&manifest.entries]).collect::<Vec<_>>() {
+                for segment in partition.segments(entries).await? {
+                    self.records_without_subject += segment.without_subject.unwrap_or(0);
+                    self.segments_not_counted += u64::from(segment.without_subject.is_none());
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
 fn keys(config: &Config) -> Result<Arc<Keys>> {
@@ -77,8 +100,9 @@ impl Erase {
             // With neither store there, a mistyped URL would earn a receipt.
             archive.require().await?;
         }
+        let Topics { found, mut unreadable } = archive.topics().await?;
         let (sealed, clear): (Vec<_>, Vec<_>) =
-            archive.topics().await?.into_iter().partition(|topic| topic.shredding.is_some());
+            found.into_iter().partition(|topic| topic.shredding.is_some());
         check_sealed_under(&keys, id.as_ref(), &sealed)?;
         if !self.yes {
             return Err(Error::usage(format_args!(
@@ -87,19 +111,30 @@ impl Erase {
             )));
         }
         let Erasure { subject_id, erased_at, destroyed_key } = keys.erase(&subject).await?;
+        let soft_delete = keys.check_soft_delete().await.err();
         let [topics, topics_not_shredded] =
-            [sealed, clear].map(|all| all.iter().map(|topic| topic.public_name()).collect());
-        let receipt = Receipt {
+            [&sealed, &clear].map(|all| all.iter().map(|topic| topic.public_name()).collect());
+        let mut receipt = Receipt {
             subject_id,
             key_store: keys.url(),
             key_store_id: keys.prepare().await?,
-            key_destroyed: destroyed_key,
+            key_destroyed: destroyed_key && soft_delete.is_none(),
+            key_recoverable: soft_delete.is_some(),
             erased_at: date(erased_at),
             effective_by: date(archive.ambient.now() + keys.erase_delay),
             topics,
             topics_not_shredded,
+            topics_unreadable: Vec::new(),
+            records_without_subject: 0,
+            segments_not_counted: 0,
         };
-        if self.json { say_json(&receipt) } else { receipt.print() }
+        for topic in &sealed {
+            let counted = receipt.count_without_subject(&archive, topic).await;
+            unreadable.extend(counted.err().map(|error| (topic.name.clone(), error)));
+        }
+        receipt.topics_unreadable = unreadable.iter().map(|(name, _)| name.to_string()).collect();
+        if self.json { say_json(&receipt) } else { receipt.print() }?;
+        fail_with(soft_delete.into_iter().chain(unreadable.into_iter().map(|(_, error)| error)))
     }
 }
 
@@ -107,7 +142,14 @@ impl Receipt {
     fn print(&self) -> Result<()> {
         let list =
             |names: &[String]| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-        let key = if self.key_destroyed {
+        let mut without_subject = count(self.records_without_subject, "record");
+        if self.segments_not_counted > 0 {
+            without_subject +=
+                &format!(", and any in {}", count(self.segments_not_counted, "older segment"));
+        }
+        let key = if self.key_recoverable {
+            "hidden from readers, but the key store may still hold it"
+        } else if self.key_destroyed {
             "destroyed"
         } else {
             "none found: it was erased before, or has no archived record under this exact spelling"
@@ -120,6 +162,8 @@ impl Receipt {
             ("Effective by", self.effective_by.clone()),
             ("Topics", list(&self.topics)),
             ("Not shredded", list(&self.topics_not_shredded)),
+            ("Unreadable", list(&self.topics_unreadable)),
+            ("No subject", without_subject),
             (
                 "Not reached",
                 "the brokers' disks, backups of the key store, and what consumers already hold"

@@ -16,7 +16,9 @@ impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
         let status = match (&config.admin.listen, &config.store) {
             (Some(address), _) => fetch_status(address).await?,
-            (None, Some(_)) => Status::of_bucket(&open_archive(config, SMALL_CACHE)?).await?,
+            (None, Some(_)) => {
+                Status::of_bucket(&open_archive(config, SMALL_CACHE)?, &config.policies()?).await?
+            }
             (None, None) => {
                 return Err(Error::usage(
                     "name a running process with --admin, or a bucket with --store",

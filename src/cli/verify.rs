@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::{SMALL_CACHE, choose_topics, count, open_archive, progress_bar, say, say_json};
 use crate::archive::{Archive, Topic};
+use crate::cleanup::missed_tombstones;
 use crate::config::{Config, Size};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Offset, PartitionIndex};
@@ -35,7 +36,9 @@ impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
         let mut rows = Vec::new();
         let (archive, topics) = match &self.topic {
-            Some(name) => choose_topics(config, Some(name)).await?,
+            Some(name) => {
+                choose_topics(config, Some(name)).await.map(|(it, topics)| (it, topics.found))?
+            }
             None => {
                 let archive = open_archive(config, SMALL_CACHE)?;
                 let topics = readable_topics(&archive, &mut rows).await?;
@@ -45,9 +48,9 @@ impl Arguments {
         let bar = progress_bar("{wide_bar} {pos} of {len} partitions");
         bar.set_length(topics.iter().map(|topic| topic.partitions as u64).sum());
         for topic in &topics {
-            for id in topic.partition_ids() {
-                let (partition, report) =
-                    (Some(id.index), verify(&archive.partition(id), self.deep).await?);
+            for id in topic.archived_ids() {
+                let partition = Some(id.index);
+                let report = verify(&archive.partition(id), self.deep).await.or_else(unreadable)?;
                 rows.push(Row { topic: topic.public_name(), partition, report });
                 bar.inc(1);
             }
@@ -63,27 +66,35 @@ impl Arguments {
     }
 }
 
-/// A topic whose `topic.json` is damaged or lost is a finding, and the others are still checked.
+fn damage(message: impl ToString) -> Report {
+    let findings = vec![Finding::Damage { offsets: None, message: message.to_string() }];
+    Report { findings, ..Report::default() }
+}
+
+/// An outage ends the run. Anything else concerns one file, and the rest is still checked.
+fn unreadable(error: Error) -> Result<Report> {
+    if error.kind() == ErrorKind::Unavailable { Err(error) } else { Ok(damage(error)) }
+}
+
 async fn readable_topics(archive: &Archive, rows: &mut Vec<Row>) -> Result<Vec<Topic>> {
     archive.require().await?;
     let mut topics = Vec::new();
     for name in archive.topic_names().await? {
-        let message = match archive.topics_named(&name).await {
-            Ok(found) if !found.is_empty() => {
+        let place = archive.store.url_of(name.as_str());
+        let report = match archive.topics_named(&name).await {
+            Ok(found) if found.is_empty() && !archive.has_traces(&name).await? => continue,
+            Ok(found) if found.is_empty() => damage(format_args!(
+                "{place} has no topic.json, so none of it can be read; run `frostline repair`"
+            )),
+            Ok(found) => {
+                let unlisted = archive.unlisted_topic_ids(&name, &found).await?;
                 topics.extend(found);
-                continue;
+                let Some(id) = unlisted.first() else { continue };
+                damage(format_args!(
+                    "{place}/topic.json does not list {id}, which has records; run `frostline repair`"
+                ))
             }
-            Ok(_) if !archive.has_segments(&name).await? => continue,
-            Ok(_) => format!(
-                "{} has no topic.json, so none of it can be read",
-                archive.store.url_of(name.as_str())
-            ),
-            Err(error) if error.kind() == ErrorKind::Damaged => error.to_string(),
-            Err(error) => return Err(error),
-        };
-        let report = Report {
-            findings: vec![Finding::Damage { offsets: None, message }],
-            ..Report::default()
+            Err(error) => unreadable(error)?,
         };
         rows.push(Row { topic: name.to_string(), partition: None, report });
     }
@@ -102,12 +113,25 @@ fn print(rows: &[Row], deep: bool) -> Result<()> {
                 Finding::Damage { offsets: Some(offsets), message } => {
                     format!("DAMAGE      {place}, {}: {message}", range(*offsets))
                 }
-                Finding::Gap { offsets } => format!("GAP         {place}, {}", range(*offsets)),
+                Finding::Gap { offsets, cause } => {
+                    format!("GAP         {place}, {} {cause}", range(*offsets))
+                }
+                Finding::MissedTombstones { offsets } => {
+                    format!("TOMBSTONES  {place}: {}", missed_tombstones(offsets.1))
+                }
+                Finding::Recoverable { offsets, object, hidden } => format!(
+                    "{} {place}, {}: `frostline repair` can list {object}",
+                    if *hidden { "RECOVERABLE" } else { "recoverable" },
+                    range(*offsets)
+                ),
                 Finding::AcceptedGap { offsets } => {
                     format!("accepted    {place}, a gap at {}", range(*offsets))
                 }
-                Finding::Superseded { offsets, object } => {
-                    format!("superseded  {place}, {}: {object}", range(*offsets))
+                Finding::Superseded { offsets, object, read_as } => {
+                    format!(
+                        "superseded  {place}, {}, read as topic {read_as}: {object}",
+                        range(*offsets)
+                    )
                 }
                 Finding::Orphan { object, bytes } => {
                     format!("orphan      {place}: {object} ({})", Size(*bytes))

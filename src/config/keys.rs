@@ -6,12 +6,13 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::values::{BrokerId, Cleanup, Limit, Pattern};
+use super::values::{BrokerId, Cleanup, Limit, Pattern, Subject};
 use super::{Size, Span};
 use crate::archive::store::StoreUrl;
 use crate::globs::Globs;
+use crate::offload::FreeSpace;
 use crate::serve::tiered::OnGap;
-use crate::shred::{ShredBy, WithoutSubject};
+use crate::shred::WithoutSubject;
 use crate::wire::{Address, Secret};
 
 #[derive(Debug, Default, Deserialize)]
@@ -37,6 +38,7 @@ pub struct Storage {
     pub min_rate: Option<Size>,
     pub class: Option<String>,
     pub encryption_key: Option<String>,
+    pub unquoted_etags: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -50,8 +52,8 @@ pub struct Offload {
     pub takeover_after: Option<Span>,
     pub rescan_interval: Option<Span>,
     pub pin_dirs: Vec<PathBuf>,
-    pub pin_limit: Option<Size>,
-    pub min_free_space: Option<Size>,
+    pub pin_limit: Option<Limit<Size>>,
+    pub min_free_space: Option<FreeSpace>,
     pub parallel_partitions: Option<NonZeroUsize>,
     pub part_size: Option<Size>,
     pub upload_memory: Option<Size>,
@@ -75,6 +77,7 @@ pub struct Serve {
     pub exclude_topics: Option<Globs>,
     pub internal_topics: Option<bool>,
     pub allow_anonymous: bool,
+    pub allow_plaintext_passwords: bool,
     pub max_connections: Option<NonZeroUsize>,
     pub max_request_size: Option<Size>,
     pub request_memory: Option<Size>,
@@ -179,7 +182,7 @@ pub struct Topic {
     pub min_cleanable_dirty_ratio: Option<f64>,
     pub min_compaction_lag: Option<Span>,
     pub max_compaction_lag: Option<Limit<Span>>,
-    pub shred_by: Option<ShredBy>,
+    pub shred_by: Option<Subject>,
     pub without_subject: Option<WithoutSubject>,
     pub delete_records_trims: Option<bool>,
 }

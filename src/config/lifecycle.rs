@@ -6,26 +6,29 @@ use super::settings::{bytes, require, resolved, time};
 use super::{Config, Span, keys};
 use crate::archive::store::StoreUrl;
 use crate::cleanup::{Compaction, Merging, Policy, Retention};
-use crate::error::Result;
-use crate::globs::Rules;
+use crate::error::{Error, Result};
+use crate::globs::{Rules, first_unreachable};
 use crate::maintain;
 use crate::shred::{self, Masters};
 
-const DAY: Duration = Duration::from_secs(86_400);
-
 impl keys::Topic {
+    fn subject(&self) -> Option<shred::ShredBy> {
+        self.shred_by.clone()?.0
+    }
+
     fn policy(&self) -> Result<Policy> {
         let retention = Retention {
             age: self.retention.and_then(|limit| limit.0).map(|span| span.0),
             bytes: self.retention_bytes.and_then(|limit| limit.0).map(|size| size.0),
         };
+        let default = Compaction::default();
         let compaction = Compaction {
-            min_dirty_ratio: self.min_cleanable_dirty_ratio.unwrap_or(0.5),
-            min_lag: time(self.min_compaction_lag, Duration::ZERO),
+            min_dirty_ratio: self.min_cleanable_dirty_ratio.unwrap_or(default.min_dirty_ratio),
+            min_lag: time(self.min_compaction_lag, default.min_lag),
             max_lag: self
                 .max_compaction_lag
-                .map_or(Some(7 * DAY), |limit| limit.0.map(|span| span.0)),
-            delete_retention: Some(time(self.delete_retention, DAY)),
+                .map_or(default.max_lag, |limit| limit.0.map(|span| span.0)),
+            delete_retention: self.delete_retention.map(|span| span.0).or(default.delete_retention),
         };
         let (compacts, deletes) =
             self.cleanup.map_or((false, true), |cleanup| (cleanup.compacts, cleanup.deletes));
@@ -50,7 +53,7 @@ impl keys::Topic {
             "max_compaction_lag must be at least min_compaction_lag",
         )?;
         require(
-            !compacts || self.shred_by.is_none(),
+            !compacts || self.subject().is_none(),
             "shred_by cannot go together with compaction, which must read the keys; choose one",
         )?;
         Ok(Policy {
@@ -78,6 +81,26 @@ impl Config {
         each.collect::<Result<_>>().map(Rules)
     }
 
+    /// A rule that never applies was meant to do something, perhaps to seal a topic.
+    pub(super) fn check_rules(&self) -> Result<()> {
+        let patterns: Vec<&str> =
+            self.topics.iter().map(|topic| topic.pattern.0.as_str()).collect();
+        if let Some(nth) = first_unreachable(&patterns) {
+            let cause = match first_unreachable(&patterns[nth..=nth]) {
+                Some(_) => {
+                    "it matches no legal topic name; write one pattern, such as \"orders.*\" or \"{a,b}\""
+                }
+                None => {
+                    "an earlier rule matches every topic that it does, and the first match wins; move it up"
+                }
+            };
+            return Err(
+                Error::usage(cause).at(format_args!("[[topics]] with match = {:?}", patterns[nth]))
+            );
+        }
+        self.policies().and(self.shredding()).map(drop)
+    }
+
     pub fn policies(&self) -> Result<Rules<Policy>> {
         self.rules(keys::Topic::policy)
     }
@@ -95,20 +118,22 @@ impl Config {
         each.collect()
     }
 
-    pub fn shredding(&self) -> Result<Rules<Option<shred::Rule>>> {
+    pub fn shredding(&self) -> Result<Rules<shred::Choice>> {
         self.rules(|topic| {
             require(
-                topic.shred_by.is_some() || topic.without_subject.is_none(),
+                topic.subject().is_some() || topic.without_subject.is_none(),
                 "without_subject has no effect without shred_by",
             )?;
             require(
-                topic.shred_by.is_none() || self.shred.is_some(),
+                topic.subject().is_none() || self.shred.is_some(),
                 "shred_by needs a [shred] table with key_store and master_key_file",
             )?;
-            Ok(topic.shred_by.clone().map(|by| shred::Rule {
-                by,
-                without_subject: topic.without_subject.unwrap_or_default(),
-            }))
+            let without_subject = topic.without_subject.unwrap_or_default();
+            Ok(match topic.subject() {
+                Some(by) => shred::Choice::Sealed(shred::Rule { by, without_subject }),
+                None if topic.shred_by.is_some() => shred::Choice::Clear,
+                None => shred::Choice::Unsaid,
+            })
         })
     }
 
@@ -119,6 +144,7 @@ impl Config {
             policies: self.policies()?,
             interval: time(keys.interval, default.interval),
             delete_grace: time(keys.delete_grace, default.delete_grace),
+            sweep_interval: time(keys.delete_grace, default.sweep_interval),
             merging: Merging {
                 below: bytes(keys.merge_below, default.merging.below),
                 up_to: bytes(keys.merge_up_to, default.merging.up_to),

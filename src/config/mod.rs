@@ -23,13 +23,13 @@ impl Config {
                 path.display()
             ))
         })?;
-        let checked = |config: Self| config.policies().and(config.shredding()).map(|_| config);
-        Self::parse(&text).and_then(checked).map_err(|error| error.at(path.display()))
+        Self::parse(&text).map_err(|error| error.at(path.display()))
     }
 
     /// Errors give the line's number and key but never its value, which may be a password.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::parse_with(text, &|name| std::env::var(name).ok())
+        let config = Self::parse_with(text, &|name| std::env::var(name).ok())?;
+        config.check_rules().map(|()| config)
     }
 
     fn parse_with(text: &str, variables: spelling::Variables) -> Result<Self> {

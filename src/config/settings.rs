@@ -16,6 +16,9 @@ use crate::relay::{self, NodeId};
 use crate::serve::tiered::ReadSettings;
 use crate::wire::{Address, Authenticator, Limits, Secret, User, tls};
 
+const PLAINTEXT: &str = "passwords would cross the network in clear; add [serve.tls], or set \
+                         serve.allow_plaintext_passwords = true if that is meant";
+
 pub(super) fn bytes(value: Option<Size>, default: u64) -> u64 {
     value.map_or(default, |size| size.0)
 }
@@ -57,6 +60,7 @@ impl Config {
             deadlines,
             storage_class: class.clone(),
             encryption_key: encryption_key.clone(),
+            unquoted_etags: self.storage.unquoted_etags,
         })
     }
 
@@ -72,6 +76,7 @@ impl Config {
             auto_create_topics: keys.auto_create_topics.unwrap_or(true),
             partitions: keys.partitions.map_or(1, |count| count.get().into()),
             topic_defaults,
+            archive_is_lost: false,
         }
     }
 
@@ -87,8 +92,8 @@ impl Config {
             max_lag: time(keys.max_lag, default.max_lag),
             takeover_after: time(keys.takeover_after, default.takeover_after),
             rescan_interval: time(keys.rescan_interval, default.rescan_interval),
-            pin_limit: bytes(keys.pin_limit, default.pin_limit),
-            min_free_space: bytes(keys.min_free_space, default.min_free_space),
+            pin_limit: keys.pin_limit.and_then(|limit| limit.0).map(|size| size.0),
+            min_free_space: keys.min_free_space.unwrap_or(default.min_free_space),
             parallel_partitions: keys
                 .parallel_partitions
                 .map_or(default.parallel_partitions, |n| n.get().min(1024)),
@@ -220,7 +225,32 @@ impl Config {
         require(!keys.allow_anonymous, "choose either serve.allow_anonymous or [[serve.users]]")?;
         let names: BTreeSet<_> = keys.users.iter().map(|user| &user.name).collect();
         require(names.len() == keys.users.len(), "two of [[serve.users]] have the same name")?;
-        Ok(Some(Authenticator::new(keys.users.iter().map(user).collect::<Result<_>>()?)))
+        let users = keys.users.iter().map(user).collect::<Result<_>>()?;
+        require(
+            listen.ip().is_loopback() || keys.tls.is_some() || keys.allow_plaintext_passwords,
+            PLAINTEXT,
+        )?;
+        Ok(Some(Authenticator::new(users)))
+    }
+
+    /// What a proxy at `listen` must hold its clients to. Off loopback, nothing passes without consent.
+    pub async fn exposure(&self, listen: SocketAddr) -> Result<relay::Exposure> {
+        let keys = &self.serve;
+        let mut is_plaintext = !listen.ip().is_loopback() && keys.tls.is_none();
+        for broker in keys.upstream.iter().filter(|_| keys.upstream_tls.is_none()) {
+            is_plaintext |= !broker.resolve().await.is_ok_and(|it| it.ip().is_loopback());
+        }
+        let exposure = relay::Exposure {
+            requires_login: !listen.ip().is_loopback() && !keys.allow_anonymous,
+            refuses_passwords: is_plaintext && !keys.allow_plaintext_passwords,
+        };
+        require(
+            !(exposure.requires_login && exposure.refuses_passwords),
+            "off loopback, the proxy needs to be told what it may expose. If the brokers need no login, set \
+             serve.allow_anonymous = true, which lets anyone who reaches it do what they allow this host. If \
+             they do, add [serve.tls] and [serve.upstream_tls], or set serve.allow_plaintext_passwords = true",
+        )?;
+        Ok(exposure)
     }
 
     /// `None` without an upstream.
@@ -266,6 +296,7 @@ impl Config {
             broker_port_base: keys.broker_port_base,
             broker_ports,
             broker_ids: keys.broker_ids.iter().map(|id| NodeId(id.0)).collect(),
+            exposure: relay::Exposure::default(),
             topics: self.proxied_topics()?,
             delete_records_trims: self.rules(|topic| Ok(topic.delete_records_trims))?,
         }))

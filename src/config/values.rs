@@ -9,6 +9,8 @@ use serde::de::{self, Deserialize, Deserializer};
 use crate::error::{Error, Result};
 use crate::format::Timestamp;
 use crate::globs::Globs;
+use crate::offload::FreeSpace;
+use crate::shred::ShredBy;
 
 /// A number of bytes: `512`, `"64MiB"`, `"1.5 GB"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +151,33 @@ impl FromStr for Pattern {
     }
 }
 
+/// A size, or a share of the disk: `"5%"`.
+impl FromStr for FreeSpace {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let Some(number) = text.trim().strip_suffix('%') else {
+            return text.parse().map(|Size(bytes)| Self::Bytes(bytes));
+        };
+        let percent = number.trim().parse().ok().filter(|it| (0.0..100.0).contains(it));
+        percent
+            .map(Self::Percent)
+            .ok_or_else(|| Error::usage("write a share below 100%, such as \"5%\""))
+    }
+}
+
+/// What names a record's subject, or `"none"`.
+#[derive(Clone, Debug)]
+pub struct Subject(pub Option<ShredBy>);
+
+impl FromStr for Subject {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        (text != "none").then(|| text.parse()).transpose().map(Self)
+    }
+}
+
 /// Lets a bare number reach `FromStr`, which accepts it or says what to write.
 fn through_text<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
     input: D,
@@ -170,7 +199,17 @@ macro_rules! deserialize_through_text {
     )*};
 }
 
-deserialize_through_text!(Size, Span, Limit<Size>, Limit<Span>, Cleanup, Pattern, BrokerId);
+deserialize_through_text!(
+    Size,
+    Span,
+    Limit<Size>,
+    Limit<Span>,
+    Cleanup,
+    Pattern,
+    BrokerId,
+    FreeSpace,
+    Subject
+);
 
 /// Milliseconds since 1970, a date in UTC, or an RFC 3339 time with its offset.
 pub fn parse_time(text: &str) -> Result<Timestamp> {

@@ -1,16 +1,22 @@
 //! The embedded log's topics: a log dir like a broker's, which the ordinary offloader tiers.
 
+mod claim;
 mod open;
+mod ownership;
 mod tiering;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
+
+use ownership::{Ownership, State, Topics};
 
 use crate::archive::{Archive, PartitionId, Topic};
 use crate::error::{Error, ErrorKind, IoContext, Result};
@@ -18,7 +24,9 @@ use crate::format::{
     Document, EpochHistory, FileKind, LeaderEpoch, Offset, PartitionIndex, TopicId, TopicName,
     checkpoint, document, names,
 };
-use crate::log::{Log, LogConfig, PartitionDir, sync_dir, write_durably};
+use crate::log::{
+    Disk, Log, LogConfig, OsDisk, PartitionDir, private_file, sync_dir, write_durably,
+};
 use crate::runtime::lock;
 
 /// Keeps a real cluster's sidecars and this log out of each other's topics.
@@ -35,6 +43,8 @@ pub struct Settings {
     pub auto_create_topics: bool,
     pub partitions: i32,
     pub topic_defaults: Configs,
+    /// Gives up evicted records that the store lacks, in place of refusing to start.
+    pub archive_is_lost: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -42,13 +52,32 @@ struct Registry {
     topics: BTreeMap<TopicName, Definition>,
     /// Topics whose directories may not all be gone yet.
     deleted: BTreeSet<TopicId>,
+    /// Names this data directory in the bucket.
+    #[serde(default)]
+    log_id: String,
+    /// Whether it has ever owned a prefix.
+    #[serde(default)]
+    has_owned: bool,
+    /// Topics of an earlier data directory, whose archives' ends are not known yet.
+    #[serde(default)]
+    awaited: BTreeMap<TopicName, Definition>,
+    /// Those that must not come back from the bucket.
+    #[serde(default)]
+    deleted_names: BTreeSet<TopicName>,
+}
+
+impl Registry {
+    fn for_bucket(&self) -> Topics {
+        let existing = self.topics.clone().into_iter().chain(self.awaited.clone()).collect();
+        Topics { existing, deleted: self.deleted_names.clone() }
+    }
 }
 
 impl Document for Registry {
     const KIND: FileKind = FileKind::TOPIC_REGISTRY;
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Definition {
     id: TopicId,
     partitions: i32,
@@ -61,6 +90,8 @@ pub struct LocalPartition {
     pub epochs: EpochHistory,
     /// The log's end when it was opened.
     opened_at: Offset,
+    /// Whether its manifest, if it has one, is known to name this log as its writer.
+    is_claimed: AtomicBool,
     /// For syncs that nobody waits for: one runs, and one more may stand in line.
     pub background_sync: (AtomicBool, Mutex<()>),
 }
@@ -73,6 +104,8 @@ pub struct Embedded {
     partitions: Mutex<BTreeMap<TopicName, Vec<Arc<LocalPartition>>>>,
     /// Fires when more records can be read.
     pub flushed: Notify,
+    ownership: Arc<Ownership>,
+    _keeper: AbortOnDropHandle<()>,
 }
 
 impl Embedded {
@@ -119,7 +152,7 @@ impl Embedded {
     /// `Conflict` if the name is taken.
     pub fn create(&self, name: &TopicName, partitions: i32, configs: Configs) -> Result<()> {
         let registry = &mut *lock(&self.registry);
-        if registry.topics.contains_key(name) {
+        if registry.topics.contains_key(name) || registry.awaited.contains_key(name) {
             return Err(Error::new(
                 ErrorKind::Conflict,
                 format_args!("Topic '{name}' already exists."),
@@ -127,7 +160,7 @@ impl Embedded {
         }
         // Kafka avoids ids whose text starts with a dash, which tools would take for a flag.
         let id = TopicId(uuid::Uuid::from_u128(uuid::Uuid::new_v4().as_u128() & u128::MAX >> 1));
-        self.define(registry, name, Definition { id, partitions, configs })
+        self.define(registry, name, Definition { id, partitions, configs }, &[])
     }
 
     /// Changes a topic's configs, or raises its number of partitions.
@@ -140,11 +173,19 @@ impl Embedded {
         let missing = || Error::new(ErrorKind::Missing, format_args!("there is no topic {name}"));
         let mut topic = registry.topics.get(name).cloned().ok_or_else(missing)?;
         change(&mut topic.partitions, &mut topic.configs)?;
-        self.define(registry, name, topic)
+        self.define(registry, name, topic, &[])
     }
 
     /// Directories come first. After a crash, the next start adopts those that are not registered.
-    fn define(&self, registry: &mut Registry, name: &TopicName, topic: Definition) -> Result<()> {
+    /// `starts` has the epoch and offset of each partition that continues an archive.
+    fn define(
+        &self,
+        registry: &mut Registry,
+        name: &TopicName,
+        topic: Definition,
+        starts: &[(LeaderEpoch, Offset)],
+    ) -> Result<()> {
+        self.check_not_lost()?;
         let config = self.log_config(&topic.configs)?;
         let mut partitions = lock(&self.partitions).get(name).cloned().unwrap_or_default();
         let existing = partitions.len();
@@ -153,14 +194,11 @@ impl Embedded {
                 "the embedded log holds at most {MAX_PARTITIONS} partitions"
             )));
         }
-        let id = |index| PartitionId {
-            topic: name.clone(),
-            topic_id: topic.id,
-            index: PartitionIndex(index),
-        };
+        let id = |index| PartitionId::new(name.clone(), topic.id, PartitionIndex(index));
         let mut created = 0;
         let added = (existing as i32..topic.partitions).try_for_each(|index| {
-            create_dir(&self.settings.dir, &id(index), LeaderEpoch(0), Offset::ZERO)?;
+            let (epoch, start) = starts.get(index as usize).copied().unwrap_or_default();
+            create_dir(&self.settings.dir, &id(index), epoch, start)?;
             created = index + 1;
             partitions.push(open_partition(
                 &self.settings.dir,
@@ -171,7 +209,9 @@ impl Embedded {
             Ok(())
         });
         let before = registry.topics.insert(name.clone(), topic.clone());
-        if let Err(error) = added.and_then(|()| save(&self.settings.dir, registry)) {
+        let awaited = registry.awaited.remove_entry(name);
+        if let Err(error) = added.and_then(|()| self.save(registry)) {
+            registry.awaited.extend(awaited);
             registry.topics.remove(name);
             registry.topics.extend(before.map(|before| (name.clone(), before)));
             (existing as i32..created)
@@ -190,20 +230,48 @@ impl Embedded {
         if registry.topics.get(&topic.name).is_none_or(|known| known.id != topic.id) {
             return Ok(());
         }
+        self.check_not_lost()?;
         let definition = registry.topics.remove(&topic.name);
+        registry.deleted_names.insert(topic.name.clone());
         registry.deleted.insert(topic.id);
         let partitions = lock(&self.partitions).remove(&topic.name).unwrap_or_default();
         // Watermarks first, or a later topic of this name would be held to this one's.
-        if let Err(error) = self.write_watermarks().and_then(|()| save(dir, registry)) {
+        if let Err(error) = self.write_watermarks().and_then(|()| self.save(registry)) {
             registry.deleted.remove(&topic.id);
             registry.topics.extend(definition.map(|definition| (topic.name.clone(), definition)));
             lock(&self.partitions).insert(topic.name.clone(), partitions);
             return Err(error);
         }
-        partitions.iter().for_each(|partition| partition.log.retire());
+        partitions.iter().for_each(|partition| {
+            partition.log.retire(Error::unavailable("the topic was deleted"))
+        });
         partitions.iter().try_for_each(|partition| remove_dir(dir, &partition.id))?;
         registry.deleted.remove(&topic.id);
         Ok(())
+    }
+
+    fn save(&self, registry: &Registry) -> Result<()> {
+        write(&self.settings.dir.join(REGISTRY), &document::encode(registry)?)?;
+        self.ownership.topics.send_replace(Arc::new(registry.for_bucket()));
+        Ok(())
+    }
+
+    /// The name that its manifests must have as their writer.
+    pub fn writer(&self) -> String {
+        self.ownership.writer()
+    }
+
+    /// Gives the bucket a moment to hear of a change to the topics.
+    pub async fn topics_saved(&self) {
+        self.ownership.saved().await;
+    }
+
+    fn check_not_lost(&self) -> Result<()> {
+        if let State::Lost(error) = &*self.ownership.state.borrow() {
+            Err(error.clone())
+        } else {
+            Ok(())
+        }
     }
 
     fn watermarks(&self) -> checkpoint::PartitionOffsets {
@@ -213,12 +281,24 @@ impl Embedded {
             .collect()
     }
 
-    /// The caller holds `registry`. The offloader reads this file, and so does recovery.
+    /// The caller holds `registry`. The offloader reads these files, and recovery the watermarks.
     fn write_watermarks(&self) -> Result<()> {
-        write(
-            &self.settings.dir.join(names::HIGH_WATERMARKS),
-            checkpoint::write_offsets(&self.watermarks()).as_bytes(),
-        )
+        // The cleaner's comes first, so that no record of a compacted topic is uploaded without it.
+        let compacted =
+            self.all_partitions().into_iter().filter(|it| it.log.config().compaction.is_some());
+        let cleaned =
+            compacted.map(|it| ((it.id.topic.clone(), it.id.index), it.log.first_dirty()));
+        let checkpoints = [
+            (names::CLEANER_OFFSETS, cleaned.collect()),
+            (names::HIGH_WATERMARKS, self.watermarks()),
+        ];
+        let written = checkpoints.map(|(name, offsets)| {
+            write_checkpoint(
+                &self.settings.dir.join(name),
+                checkpoint::write_offsets(&offsets).as_bytes(),
+            )
+        });
+        written.into_iter().collect()
     }
 }
 
@@ -231,6 +311,9 @@ fn describe(partitions: &[Arc<LocalPartition>]) -> Option<Topic> {
         current: true,
         cluster_id: None,
         shredding: None,
+        awaits_subject: false,
+        broker_id: None,
+        set_aside: None,
     })
 }
 
@@ -242,15 +325,22 @@ fn write(path: &Path, contents: &[u8]) -> Result<()> {
     write_durably(path, contents).doing("write", path)
 }
 
-fn save(dir: &Path, registry: &Registry) -> Result<()> {
-    write(&dir.join(REGISTRY), &document::encode(registry)?)
+/// A full disk has no room for a second file, and only uploads that go by this one can make any.
+fn write_checkpoint(path: &Path, contents: &[u8]) -> Result<()> {
+    write(path, contents).or_else(|error| {
+        let in_place = private_file().open(path).and_then(|mut file| {
+            file.write_all(contents)?;
+            file.set_len(contents.len() as u64)
+        });
+        in_place.map_err(|_| error)
+    })
 }
 
 /// Built under a name that is no partition's, so that it appears whole or not at all.
 fn create_dir(log_dir: &Path, id: &PartitionId, epoch: LeaderEpoch, start: Offset) -> Result<()> {
     let (staging, path) =
         (log_dir.join(format!("{}-future", uuid::Uuid::new_v4())), log_dir.join(id.to_string()));
-    fs::create_dir_all(&staging).doing("create", &staging)?;
+    OsDisk.create_dir(&staging).doing("create", &staging)?;
     let mut epochs = EpochHistory::default();
     epochs.observe(epoch, start);
     write(
@@ -284,6 +374,7 @@ fn open_partition(
         id,
         epochs,
         opened_at: log.offsets().end,
+        is_claimed: AtomicBool::new(false),
         log,
         background_sync: Default::default(),
     }))

@@ -1,34 +1,55 @@
 //! Starting up: from the data directory, or from the bucket alone if that is empty.
 
 use std::collections::BTreeMap;
-
 use std::sync::{Arc, Mutex};
 
+use tokio_util::task::AbortOnDropHandle;
+
+use super::ownership::{Ownership, Topics};
 use super::{
-    CLUSTER_ID, Definition, Embedded, REGISTRY, Registry, Settings, create_dir, open_partition,
-    remove_dir, save, write,
+    CLUSTER_ID, Definition, Embedded, REGISTRY, Registry, Settings, open_partition, remove_dir,
+    write,
 };
 use crate::archive::{Archive, PartitionId};
-use crate::error::{Error, IoContext, Result};
-use crate::format::{LeaderEpoch, PartitionIndex, TopicId, document, names};
+use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::format::{PartitionIndex, TopicId, document, names};
 use crate::log::{Disk, LogDir, OsDisk};
 use crate::runtime::{blocking, lock};
 
 impl Embedded {
     /// The first start needs the store, to learn what it already holds. Later ones do not.
     pub async fn open(settings: Settings, archive: Archive) -> Result<Arc<Self>> {
-        let (dir, path) = (settings.dir.clone(), settings.dir.join(REGISTRY));
-        std::fs::create_dir_all(&dir).doing("create", &dir)?;
-        let registry = match OsDisk.read(&path)? {
-            Some((bytes, _)) => {
-                document::decode(&bytes).map_err(|error| error.at(path.display()))?
-            }
-            None => continue_archive(&settings, &archive).await?,
+        let path = settings.dir.join(REGISTRY);
+        OsDisk.create_dir(&settings.dir).doing("create", &settings.dir)?;
+        let stored = OsDisk.read(&path)?.map(|(bytes, _)| document::decode::<Registry>(&bytes));
+        let is_first_start = stored.is_none();
+        let mut registry =
+            stored.transpose().map_err(|it| it.at(path.display()))?.unwrap_or_default();
+        if registry.log_id.is_empty() {
+            registry.log_id = archive.ambient.token();
+        }
+        let ownership = Arc::new(Ownership::new(archive.clone(), registry.log_id.clone()));
+        let keeper = AbortOnDropHandle::new(tokio::spawn(ownership.clone().keep()));
+        if is_first_start {
+            let Topics { existing, deleted } = take_over(&settings, &archive, &ownership).await?;
+            (registry.awaited, registry.deleted_names) = (existing, deleted);
+            registry.has_owned = true;
+        }
+        let embedded = Self {
+            settings,
+            archive,
+            registry: Mutex::new(registry),
+            partitions: Mutex::default(),
+            flushed: Default::default(),
+            ownership,
+            _keeper: keeper,
         };
-        let (registry, partitions, flushed) =
-            (Mutex::new(registry), Mutex::default(), Default::default());
-        let embedded = Self { settings, archive, registry, partitions, flushed };
         blocking(|| embedded.load())?;
+        if is_first_start {
+            for error in embedded.continue_awaited().await {
+                tracing::error!(%error, "this topic cannot be used until its archive can be read");
+            }
+        }
         Ok(Arc::new(embedded))
     }
 
@@ -46,11 +67,20 @@ impl Embedded {
         for (topic, index) in log_dir.partitions()? {
             let found = log_dir.partition(&topic, index).topic_id()?;
             let topic_id = found.map_or(TopicId::stand_in(&topic), |(id, _)| id);
-            if registry.deleted.contains(&topic_id) {
-                remove_dir(dir, &PartitionId { topic, topic_id, index })?;
+            // A topic that is still awaited has taken no record.
+            let is_unfinished = registry.awaited.get(&topic).is_some_and(|it| it.id == topic_id)
+                && log_dir
+                    .partition(&topic, index)
+                    .segments()?
+                    .iter()
+                    .flatten()
+                    .all(|it| it.stat.len == 0);
+            if registry.deleted.contains(&topic_id) || is_unfinished {
+                remove_dir(dir, &PartitionId::new(topic, topic_id, index))?;
                 continue;
             }
-            let unknown = Definition { id: topic_id, partitions: 0, configs: BTreeMap::new() };
+            let configs = registry.awaited.remove(&topic).map(|it| it.configs).unwrap_or_default();
+            let unknown = Definition { id: topic_id, partitions: 0, configs };
             let known = registry.topics.entry(topic.clone()).or_insert(unknown);
             known.partitions = known.partitions.max(index.0.saturating_add(1));
             if known.id != topic_id {
@@ -74,7 +104,7 @@ impl Embedded {
                 let durable = watermarks.get(&(topic.clone(), index)).copied().unwrap_or_default();
                 open_partition(
                     dir,
-                    PartitionId { topic: topic.clone(), topic_id: known.id, index },
+                    PartitionId::new(topic.clone(), known.id, index),
                     config.clone(),
                     durable,
                 )
@@ -82,41 +112,55 @@ impl Embedded {
             let partitions = partitions.collect::<Result<_>>()?;
             lock(&self.partitions).insert(topic.clone(), partitions);
         }
-        save(dir, registry).and_then(|()| self.write_watermarks())
+        self.ownership.topics.send_replace(Arc::new(registry.for_bucket()));
+        match self.save(registry).and(self.write_watermarks()) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                tracing::warn!(%error, "starting all the same, since uploads make room");
+                Ok(())
+            }
+            other => other,
+        }
     }
 }
 
-/// Starts each archived partition where its archive ends. Records that were never archived had
-/// those offsets too, so the new ones get a new epoch, by which consumers can tell.
-async fn continue_archive(settings: &Settings, archive: &Archive) -> Result<Registry> {
-    let (dir, mut registry) = (&settings.dir, Registry::default());
+/// Takes the prefix for an empty data directory, and returns the topics that it is to continue.
+async fn take_over(
+    settings: &Settings,
+    archive: &Archive,
+    ownership: &Ownership,
+) -> Result<Topics> {
     archive.exists().await?;
-    let topics = archive.topics().await?;
-    if let Some(topic) =
-        topics.iter().find(|topic| topic.cluster_id.as_ref().is_some_and(|id| id != CLUSTER_ID))
-    {
-        let error =
-            Error::refused("it is a Kafka cluster's archive; give the embedded log its own prefix");
-        return Err(error.at(archive.store.url_of(topic.name.as_str())));
-    }
-    // A topic's own configs are lost, and it may have been exempt from the default retention.
+    let archived = archive.topics().await?;
+    super::claim::refuse_a_cluster(archive, &archived.found)?;
+    archive.prepare_for_writing().await?;
+    // A topic that the record lacks has lost its configs, and may have been exempt from retention.
     let limits = ["retention.ms", "retention.bytes"]
         .into_iter()
         .filter(|key| settings.topic_defaults.contains_key(*key));
     let configs: BTreeMap<_, _> = limits.map(|key| (key.to_owned(), "-1".to_owned())).collect();
-    for topic in topics.iter().filter(|topic| topic.current) {
-        tracing::warn!(topic = %topic.name, "configs are not in the archive; it keeps everything until you set them again");
-        let definition =
-            Definition { id: topic.id, partitions: topic.partitions, configs: configs.clone() };
-        registry.topics.insert(topic.name.clone(), definition);
-    }
-    for id in topics.iter().filter(|topic| topic.current).flat_map(|topic| topic.partition_ids()) {
-        if !dir.join(id.to_string()).exists() {
-            let manifest = archive.partition(id.clone()).manifest().await?;
-            let epoch = LeaderEpoch(manifest.leader_epoch.0.saturating_add(1));
-            blocking(|| create_dir(dir, &id, epoch, manifest.next_offset))?;
-            tracing::info!(partition = %id, offset = manifest.next_offset.0, "continuing where the archive ends");
+    let choose = |recorded: Option<&Topics>| {
+        let mut topics = recorded.cloned().unwrap_or_default();
+        for topic in archived.found.iter().filter(|topic| topic.current) {
+            match topics.existing.get_mut(&topic.name) {
+                Some(known) if known.id == topic.id => {
+                    known.partitions = known.partitions.max(topic.partitions)
+                }
+                None if !topics.deleted.contains(&topic.name) => {
+                    tracing::warn!(topic = %topic.name, "its configs are not in the archive; it keeps everything until you set them again");
+                    let definition = Definition {
+                        id: topic.id,
+                        partitions: topic.partitions,
+                        configs: configs.clone(),
+                    };
+                    topics.existing.insert(topic.name.clone(), definition);
+                }
+                _ => {}
+            }
         }
+        topics
+    };
+    for (name, error) in &archived.unreadable {
+        tracing::error!(topic = %name, %error, "cannot read this topic's archive");
     }
-    Ok(registry)
+    ownership.acquire(choose).await
 }

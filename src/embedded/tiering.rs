@@ -1,6 +1,7 @@
 //! The embedded log's chores: checkpoints, rolling, retention over both tiers, and compaction.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -8,14 +9,14 @@ use tokio::time::{Instant, sleep};
 use super::{Embedded, LocalPartition};
 use crate::archive::{Change, PartitionId, Snapshot};
 use crate::cleanup::{Facts, Retention};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::Offset;
 use crate::log::Log;
 use crate::runtime::{blocking, lock};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 const TIERING_INTERVAL: Duration = Duration::from_millis(500);
-const MAX_BACKOFF: Duration = Duration::from_secs(15);
+pub(super) const MAX_BACKOFF: Duration = Duration::from_secs(15);
 
 impl Embedded {
     /// Needs no store, so an outage stops none of it.
@@ -24,6 +25,9 @@ impl Embedded {
         loop {
             // One partition's failure must not keep the others' watermarks from the offloader.
             let result = blocking(|| {
+                if self.check_not_lost().is_err() {
+                    return Ok(());
+                }
                 let each: Vec<_> = self
                     .all_partitions()
                     .iter()
@@ -61,37 +65,16 @@ impl Embedded {
         each.into_iter().fold(self.write_watermarks(), Result::and)
     }
 
-    /// Waits for the store, and fails if an archive is ahead of its log, as it is when the data
-    /// directory comes from an old backup. Nothing may be uploaded or evicted before this passes.
-    pub async fn check_archive(&self) -> Result<()> {
-        for partition in self.all_partitions() {
-            let mut failures = 0;
-            let manifest = loop {
-                match self.archive.partition(partition.id.clone()).manifest().await {
-                    Ok(manifest) => break manifest,
-                    Err(error) => {
-                        tracing::warn!(%error, "cannot use the store yet; keeping everything locally")
-                    }
-                }
-                failures += 1;
-                sleep(self.archive.ambient.backoff(failures, MAX_BACKOFF)).await;
-            };
-            if manifest.next_offset > partition.opened_at
-                || manifest.outranks(partition.epochs.latest())
-            {
-                return Err(Error::refused(format_args!(
-                    "{}: the archive reaches offset {} in epoch {}, which this data directory knows nothing of; start \
-                     with an empty one to continue from the archive",
-                    partition.id, manifest.next_offset, manifest.leader_epoch
-                )));
-            }
-        }
-        Ok(())
-    }
-
     pub async fn tend_tiers(&self) {
         let mut known: HashMap<PartitionId, (Option<Snapshot>, u32, Instant)> = HashMap::new();
+        let mut continue_at = Instant::now();
         loop {
+            if Instant::now() >= continue_at {
+                for error in self.continue_awaited().await {
+                    tracing::warn!(%error, "cannot continue a topic; will try again");
+                }
+                continue_at = Instant::now() + MAX_BACKOFF;
+            }
             let partitions = self.all_partitions();
             known.retain(|id, _| self.partition(id).is_some());
             for partition in partitions {
@@ -116,6 +99,9 @@ impl Embedded {
     }
 
     async fn tier(&self, local: &LocalPartition, known: &mut Option<Snapshot>) -> Result<()> {
+        if !local.is_claimed.load(Relaxed) {
+            self.claim(local).await?;
+        }
         let (log, remote) = (&local.log, self.archive.partition(local.id.clone()));
         let (config, now, (closed, active_bytes)) =
             (log.config(), self.archive.ambient.now(), log.facts());
@@ -123,8 +109,13 @@ impl Embedded {
         let closed_to = closed.last().map_or(log.offsets().start, |last| last.offsets.end);
         let behind = |snapshot: &Snapshot| held_to(snapshot, log.offsets().start) < closed_to;
         if known.as_ref().map_or(closed_to > Offset::ZERO, behind) {
-            *known = remote.load().await?;
+            match known {
+                Some(snapshot) => remote.refresh(snapshot).await?,
+                None => *known = remote.find_snapshot().await?,
+            }
         }
+        // Another writer's records at these offsets are not this log's.
+        known.take_if(|snapshot| snapshot.manifest.writer != self.writer());
         let Some(snapshot) = known else { return Ok(()) };
 
         if config.retention != Retention::default() {
@@ -140,10 +131,19 @@ impl Embedded {
             let expired = config.retention.expired_to(&all, active_bytes, now);
             expired.map_or(Ok(()), |offset| blocking(|| log.delete_before(offset)))?;
         }
-        remote.commit(snapshot, &[Change::Trim { before: log.trimmed_to() }]).await?;
+        let trim = [Change::OnlyAs(self.writer()), Change::Trim { before: log.trimmed_to() }];
+        remote.commit(snapshot, &trim).await?;
 
-        let held = held_to(snapshot, log.offsets().start);
         let surplus = config.local_retention.expired_to(&closed, active_bytes, now);
+        let evictable_to = surplus.min(Some(held_to(snapshot, log.offsets().start)));
+        if closed.first().is_some_and(|first| Some(first.offsets.end) <= evictable_to) {
+            // The bucket must still have what it had when the manifest was last read.
+            remote.refresh(snapshot).await?;
+        }
+        if snapshot.manifest.writer != self.writer() {
+            return Ok(());
+        }
+        let held = held_to(snapshot, log.offsets().start);
         // Compaction waits for the archive too, so that the archive gets every record.
         blocking(|| {
             surplus

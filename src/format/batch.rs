@@ -216,12 +216,32 @@ impl Batch {
         Some(BatchHeader { last_offset_delta, ..self.header }.seal(&self.bytes[HEADER_LEN..]))
     }
 
+    /// A copy under another producer id, with a new CRC. So the old one must have been checked.
+    pub fn with_producer_id(&self, producer_id: ProducerId) -> Self {
+        BatchHeader { producer_id, ..self.header }.seal(&self.bytes[HEADER_LEN..])
+    }
+
     /// A copy under another leader epoch. The CRC does not cover the epoch, so it still holds.
     pub fn with_leader_epoch(&self, leader_epoch: LeaderEpoch) -> Self {
         let mut bytes = self.bytes.to_vec();
         bytes[LENGTH_END..MAGIC_AT].copy_from_slice(&leader_epoch.0.to_be_bytes());
         Self { header: BatchHeader { leader_epoch, ..self.header }, bytes: bytes.into() }
     }
+}
+
+/// The length and last offset of the message with magic 0 or 1 that `bytes` begin with. A compressed
+/// one carries the offset of the last message inside it.
+pub fn old_message(mut bytes: &[u8]) -> Option<(usize, Offset)> {
+    let is_old = matches!(bytes.get(MAGIC_AT), Some(0 | 1));
+    let offset = Offset(bytes.try_get_i64().ok()?);
+    let len = (bytes.try_get_u32().ok()? as usize).saturating_add(LENGTH_END);
+    (is_old && (MAGIC_AT + 1..=MAX_BATCH_LEN).contains(&len)).then_some((len, offset))
+}
+
+/// Whether such a message, given whole, passes its CRC-32, which covers all from the magic on.
+pub fn old_message_is_sound(message: &[u8]) -> bool {
+    let crc = crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32IsoHdlc, &message[MAGIC_AT..]) as u32;
+    message[LENGTH_END..MAGIC_AT] == crc.to_be_bytes()
 }
 
 /// Splits bytes into batches, without checking their CRCs. Stops after the first error.

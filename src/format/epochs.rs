@@ -146,6 +146,17 @@ impl EpochRuns {
             && after.is_none_or(|(_, run)| offsets.end <= run.0)
     }
 
+    /// Drops what lies below `start`, but for the newest run's last offset. That shows how far the
+    /// old leaders wrote, should a new one reuse their offsets.
+    pub fn forget_before(&mut self, start: Offset) {
+        let last = self.end().map_or(start, |end| end + -1);
+        self.remove(Offset::ZERO..start.min(last));
+    }
+
+    pub fn end(&self) -> Option<Offset> {
+        self.0.values().next_back().map(|&(_, next)| next)
+    }
+
     /// Drops `offsets`, which must not lie in the middle of one run.
     pub fn remove(&mut self, offsets: Range<Offset>) {
         self.0.retain(|_, (first, next)| {

@@ -7,7 +7,11 @@ pub const CLEANER_OFFSETS: &str = "cleaner-offset-checkpoint";
 pub const LEADER_EPOCHS: &str = "leader-epoch-checkpoint";
 pub const PARTITION_METADATA: &str = "partition.metadata";
 pub const META_PROPERTIES: &str = "meta.properties";
+/// A broker removes it when it stops cleanly.
 pub const LOCK: &str = ".lock";
+pub const CLEAN_SHUTDOWN: &str = ".kafka_cleanshutdown";
+/// A broker with Kafka's own tiered storage keeps this in its first log dir.
+pub const REMOTE_INDEX_CACHE: &str = "remote-log-index-cache";
 
 /// The partition that a live replica's directory holds. Directories that end in `-delete`,
 /// `-future` or `-stray` are not live, and the controller's own log is not a topic.

@@ -88,6 +88,24 @@ impl Sub for Position {
     }
 }
 
+impl ProducerId {
+    /// A cluster counts ids up from 0, and never gets this far.
+    const RESTORE_STEP: i64 = 1 << 52;
+
+    /// The id that a restore writes in its place. No two share one, however often that is repeated.
+    pub fn restored(self) -> Self {
+        self.moved_by(Self::RESTORE_STEP)
+    }
+
+    pub fn before_restore(self) -> Self {
+        self.moved_by(-Self::RESTORE_STEP)
+    }
+
+    fn moved_by(self, step: i64) -> Self {
+        if self.0 < 0 { self } else { Self(self.0.wrapping_add(step) & i64::MAX) }
+    }
+}
+
 impl LeaderEpoch {
     /// Kafka's mark for an unknown epoch.
     pub const NONE: Self = Self(-1);
@@ -123,6 +141,10 @@ impl From<SystemTime> for Timestamp {
 pub struct TopicName(String);
 
 impl TopicName {
+    pub(crate) fn allows(byte: u8) -> bool {
+        byte.is_ascii_alphanumeric() || b"._-".contains(&byte)
+    }
+
     /// The name as text.
     pub fn as_str(&self) -> &str {
         &self.0
@@ -133,8 +155,7 @@ impl FromStr for TopicName {
     type Err = Malformed;
 
     fn from_str(name: &str) -> Result<Self, Malformed> {
-        let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        if matches!(name, "" | "." | "..") || name.len() > 249 || !name.bytes().all(legal) {
+        if matches!(name, "" | "." | "..") || name.len() > 249 || !name.bytes().all(Self::allows) {
             return Err(Malformed::invalid(format_args!(
                 "{name:.300?} is not a topic name: use up to 249 letters, digits, '.', '_' and '-'"
             )));
@@ -166,6 +187,10 @@ impl TopicId {
     pub(crate) fn stand_in(topic: &TopicName) -> Self {
         let hash = crc_fast::crc64_nvme(topic.0.as_bytes());
         Self(Uuid::from_u64_pair(u64::from_be_bytes(*b"stand-in"), hash))
+    }
+
+    pub(crate) fn is_stand_in(self) -> bool {
+        self.0.as_bytes().starts_with(b"stand-in")
     }
 }
 

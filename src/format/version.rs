@@ -13,11 +13,12 @@ pub struct FileKind {
 impl FileKind {
     // In the bucket.
     pub const MARKER: Self = Self { name: "archive marker", newest: 1 };
-    pub const TOPIC: Self = Self { name: "topic file", newest: 1 };
+    pub const TOPIC: Self = Self { name: "topic file", newest: 2 };
     pub const MANIFEST: Self = Self { name: "manifest", newest: 2 };
     pub const PAGE: Self = Self { name: "manifest page", newest: 1 };
     pub const INDEXES: Self = Self { name: "segment index", newest: 1 };
     pub const GARBAGE: Self = Self { name: "garbage note", newest: 1 };
+    pub const EMBEDDED: Self = Self { name: "embedded log's record", newest: 1 };
 
     // In the key store.
     pub const KEYS: Self = Self { name: "key file", newest: 1 };
@@ -28,7 +29,8 @@ impl FileKind {
     pub const LOG_STATE: Self = Self { name: "log state", newest: 1 };
     pub const TOPIC_REGISTRY: Self = Self { name: "topic registry", newest: 1 };
     pub const GROUP_OFFSET: Self = Self { name: "group offset", newest: 1 };
-    pub const RESTORE: Self = Self { name: "restore progress", newest: 1 };
+    pub const RESTORE: Self = Self { name: "restore progress", newest: 2 };
+    pub const CACHED: Self = Self { name: "cached object's source", newest: 1 };
 
     pub fn check(self, version: u32) -> Result<()> {
         let Self { name, newest } = self;

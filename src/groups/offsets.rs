@@ -169,6 +169,7 @@ impl Offsets {
             ("segment.bytes", "8388608"),
             ("max.message.bytes", "134217728"),
         ];
+        OsDisk.create_dir(dir).doing("create", dir)?;
         let (log, mut table) = (Log::open(dir, LogConfig::parse(config)?)?, Table::new());
         let mut records = log.read(log.offsets().start, 1 << 20)?;
         while let Some(next) = records.last().map(|last| last.offset + 1) {

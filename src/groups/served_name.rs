@@ -4,17 +4,13 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::archive::Topic;
 use crate::format::{Malformed, TopicId, TopicName};
 
 /// It can be 23 characters longer than a [`TopicName`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ServedName(String);
-
-fn split(name: &str) -> Option<(TopicName, TopicId)> {
-    let (topic, id) = name.rsplit_once('.')?;
-    topic.parse().ok().zip(id.parse().ok())
-}
 
 impl ServedName {
     /// Both names that a topic can be read by in its time.
@@ -28,7 +24,7 @@ impl ServedName {
 
     /// The name that the topic with this id is archived under.
     pub fn topic(&self, id: TopicId) -> Option<TopicName> {
-        match split(&self.0) {
+        match Topic::split_name(&self.0) {
             Some((topic, named)) if named == id => Some(topic),
             _ => self.0.parse().ok(),
         }
@@ -39,7 +35,7 @@ impl FromStr for ServedName {
     type Err = Malformed;
 
     fn from_str(name: &str) -> Result<Self, Malformed> {
-        if split(name).is_none() {
+        if Topic::split_name(name).is_none() {
             name.parse::<TopicName>()?;
         }
         Ok(Self(name.to_owned()))

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use super::{Disk, Stat};
+use super::{Disk, Stat, reader};
 use crate::error::{Error, IfPresent, IoContext, Result};
 use crate::format::checkpoint::{self, PartitionOffsets};
 use crate::format::names::{self, Stage};
 use crate::format::{
-    EpochHistory, Malformed, Offset, PartitionIndex, Timestamp, TopicId, TopicName,
+    EpochHistory, HEADER_LEN, Malformed, Offset, PartitionIndex, Position, Timestamp, TopicId,
+    TopicName,
 };
 use crate::runtime::lock;
 
@@ -55,6 +56,25 @@ impl LogDir {
         Ok(held.if_present()?.unwrap_or(false))
     }
 
+    pub fn has(&self, name: &str) -> Result<bool> {
+        let path = self.path.join(name);
+        Ok(self.disk.stat(&path).doing("read", &path).if_present()?.is_some())
+    }
+
+    /// Where a log starts whose oldest records are only in Kafka's own tiered storage. A broker keeps
+    /// the epochs of its whole log. In a copied directory, files may just have been left out.
+    pub fn remote_from(
+        &self,
+        first_epoch_start: Option<Offset>,
+        files: &[SegmentFile],
+    ) -> Result<Option<Offset>> {
+        let start = first_epoch_start
+            .filter(|&start| files.first().is_some_and(|first| start < first.base));
+        let is_tiered = start.is_some()
+            && (self.broker_is_running()? || self.has(names::REMOTE_INDEX_CACHE)?);
+        Ok(start.filter(|_| is_tiered))
+    }
+
     pub fn watermarks(&self) -> Result<Watermarks> {
         self.refresh(&self.watermarks, names::HIGH_WATERMARKS)
     }
@@ -85,6 +105,8 @@ pub struct Identity {
     /// The id and when it was written, unless the directory has none.
     pub topic: Option<(TopicId, Timestamp)>,
     pub epochs: EpochHistory,
+    /// When either of them last changed.
+    pub changed_at: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -92,6 +114,7 @@ pub struct SegmentFile {
     pub base: Offset,
     pub stage: Stage,
     pub path: PathBuf,
+    /// Its `len` is 0 if it is preallocated and has no batch yet.
     pub stat: Stat,
 }
 
@@ -115,8 +138,10 @@ impl PartitionDir {
     pub fn identity(&self) -> Result<Identity> {
         let path = self.path.join(names::LEADER_EPOCHS);
         let epochs = read_text(&*self.disk, &path, checkpoint::parse_epochs)?;
+        let topic = self.topic_id()?;
+        let changed_at = epochs.as_ref().map(|(_, stat)| stat.modified).max(topic.map(|it| it.1));
         let epochs = epochs.map(|(epochs, _)| epochs).unwrap_or_default();
-        Ok(Identity { topic: self.topic_id()?, epochs })
+        Ok(Identity { topic, epochs, changed_at: changed_at.unwrap_or_default() })
     }
 
     /// The `.log` files by base offset, or `None` if the directory is gone.
@@ -139,7 +164,13 @@ impl PartitionDir {
     fn segment(&self, name: &str) -> Result<Option<SegmentFile>> {
         let Some((base, stage)) = names::parse_segment_file(name) else { return Ok(None) };
         let path = self.path.join(name);
-        let stat = self.disk.stat(&path).doing("read", &path)?;
+        let mut stat = self.disk.stat(&path).doing("read", &path)?;
+        if stat.allocated < stat.len {
+            let head = self.disk.open(&path).and_then(|file| file.read_at(Position(0), HEADER_LEN));
+            if reader::is_blank(&head.doing("read", &path)?) {
+                stat.len = 0;
+            }
+        }
         Ok(Some(SegmentFile { base, stage, path, stat }))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -23,7 +23,15 @@ pub struct FileId(pub u64);
 pub struct Stat {
     pub id: FileId,
     pub len: u64,
+    /// What it takes of the disk. With `log.preallocate`, that is far less than its length.
+    pub allocated: u64,
     pub modified: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Space {
+    pub free: u64,
+    pub total: u64,
 }
 
 pub trait ReadAt: Send + Sync {
@@ -39,7 +47,10 @@ pub trait Disk: Send + Sync {
     fn open(&self, path: &Path) -> io::Result<Arc<dyn ReadAt>>;
     /// Whether another process holds a POSIX lock on the file. Never takes the lock.
     fn is_locked(&self, path: &Path) -> io::Result<bool>;
-    fn free_space(&self, dir: &Path) -> io::Result<u64>;
+    /// Whether removing this name would free the file's space.
+    fn is_last_link(&self, path: &Path) -> io::Result<bool>;
+    fn space(&self, dir: &Path) -> io::Result<Space>;
+    /// Creates a directory of Frostline's own, or makes an existing one private.
     fn create_dir(&self, dir: &Path) -> io::Result<()>;
     fn link(&self, original: &Path, link: &Path) -> io::Result<()>;
     /// Replaces a file atomically. If `durable`, it and its directory reach the disk first.
@@ -64,7 +75,12 @@ pub struct OsDisk;
 
 fn stat_of(metadata: &fs::Metadata) -> io::Result<Stat> {
     let modified = metadata.modified()?.into();
-    Ok(Stat { id: FileId(metadata.ino()), len: metadata.len(), modified })
+    Ok(Stat {
+        id: FileId(metadata.ino()),
+        len: metadata.len(),
+        allocated: metadata.blocks() * 512,
+        modified,
+    })
 }
 
 impl ReadAt for File {
@@ -112,13 +128,24 @@ impl Disk for OsDisk {
         Ok(rustix::process::fcntl_getlk(File::open(path)?, &wanted)?.is_some())
     }
 
-    fn free_space(&self, dir: &Path) -> io::Result<u64> {
-        let usage = rustix::fs::statvfs(dir)?;
-        Ok(usage.f_bavail.saturating_mul(usage.f_frsize))
+    fn is_last_link(&self, path: &Path) -> io::Result<bool> {
+        Ok(fs::metadata(path)?.nlink() == 1)
+    }
+
+    /// As `df` counts: without the blocks that are reserved for root.
+    fn space(&self, dir: &Path) -> io::Result<Space> {
+        let disk = rustix::fs::statvfs(dir)?;
+        let used = disk.f_blocks.saturating_sub(disk.f_bfree).saturating_mul(disk.f_frsize);
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+        Ok(Space { free, total: used.saturating_add(free) })
     }
 
     fn create_dir(&self, dir: &Path) -> io::Result<()> {
-        fs::create_dir_all(dir)
+        create_private_dirs(dir)?;
+        if fs::metadata(dir)?.mode() & 0o077 != 0 {
+            fs::set_permissions(dir, fs::Permissions::from_mode(0o700))?;
+        }
+        Ok(())
     }
 
     fn link(&self, original: &Path, link: &Path) -> io::Result<()> {
@@ -130,7 +157,7 @@ impl Disk for OsDisk {
             return write_durably(path, contents);
         }
         let temporary = path.with_added_extension("tmp");
-        fs::write(&temporary, contents)?;
+        create_private_file(&temporary)?.write_all(contents)?;
         fs::rename(&temporary, path)
     }
 
@@ -143,10 +170,25 @@ impl Disk for OsDisk {
     }
 }
 
+/// Records are for their owner alone, whatever the umask. Directories that exist stay as they are.
+fn create_private_dirs(dir: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
+pub fn private_file() -> fs::OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true).mode(0o600);
+    options
+}
+
+pub fn create_private_file(path: &Path) -> io::Result<File> {
+    private_file().create(true).truncate(true).open(path)
+}
+
 /// Replaces a file so that a power cut leaves either the old contents or the new.
 pub fn write_durably(path: &Path, contents: &[u8]) -> io::Result<()> {
     let temporary = path.with_added_extension("tmp");
-    let mut file = File::create(&temporary)?;
+    let mut file = create_private_file(&temporary)?;
     file.write_all(contents)?;
     file.sync_all()?;
     fs::rename(&temporary, path)?;
@@ -159,9 +201,9 @@ pub fn sync_dir(dir: &Path) -> io::Result<()> {
 
 /// Creates `dir` and claims it for this process until the returned file is dropped.
 pub fn lock_dir(dir: &Path) -> Result<File> {
-    fs::create_dir_all(dir).doing("create", dir)?;
+    create_private_dirs(dir).doing("create", dir)?;
     let path = dir.join(".frostline-lock");
-    let file = File::create(&path).doing("create", &path)?;
+    let file = create_private_file(&path).doing("create", &path)?;
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(fs::TryLockError::Error(cause)) => Err(cause).doing("lock", &path),

@@ -7,8 +7,11 @@ mod piece;
 mod reader;
 mod writer;
 
-pub use dir::{Identity, LogDir, PartitionDir, SegmentFile};
-pub use disk::{Disk, FileId, OsDisk, ReadAt, Stat, lock_dir, sync_dir, write_durably};
+pub use dir::{Identity, LogDir, PartitionDir, SegmentFile, Watermarks};
+pub use disk::{
+    Disk, FileId, OsDisk, ReadAt, Space, Stat, create_private_file, lock_dir, private_file,
+    sync_dir, write_durably,
+};
 pub use engine::{Log, LogConfig, Refusal};
 pub use piece::{Cut, Hints, Piece, WORTH_SENDING};
 pub use reader::{BadBatch, BatchReader, Step};

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::write_durably;
+use super::{create_private_file, write_durably};
 use crate::error::{Error, IoContext, Result};
 use crate::format::index::{SparseIndexes, put_txn_index_entry};
 use crate::format::{
@@ -16,6 +16,8 @@ use crate::format::{
 /// All that a writer needs to carry on after the segments it has closed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Written {
+    #[serde(default)]
+    pub first_offset: Option<Offset>,
     pub next_offset: Option<Offset>,
     pub open: OpenTransactions,
     epochs: EpochHistory,
@@ -63,7 +65,8 @@ impl PartitionWriter {
         let active = self.active.insert(active);
         active.log.write_all(&batch.bytes).doing("write in", &self.dir)?;
         active.indexes.append(header);
-        let Written { next_offset, open, epochs } = &mut self.written;
+        let Written { first_offset, next_offset, open, epochs } = &mut self.written;
+        first_offset.get_or_insert(header.base_offset);
         if let Some(aborted) = open.follow(batch, marker) {
             let last_stable = open.earliest().unwrap_or(header.next_offset());
             put_txn_index_entry(&mut active.txn_index, &aborted, last_stable);
@@ -79,7 +82,8 @@ impl PartitionWriter {
 
     fn create(&self, base: Offset) -> Result<Active> {
         let path = self.path(base, "log");
-        let log = BufWriter::with_capacity(1 << 20, File::create(&path).doing("create", &path)?);
+        let log =
+            BufWriter::with_capacity(1 << 20, create_private_file(&path).doing("create", &path)?);
         Ok(Active { base, log, indexes: SparseIndexes::new(base), txn_index: Vec::new() })
     }
 

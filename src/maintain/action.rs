@@ -7,13 +7,15 @@ use std::time::Duration;
 use metrics::counter;
 
 use crate::cleanup::{Expiry, Retention};
-use crate::format::Offset;
-use crate::words::{count, size};
+use crate::format::{Offset, TopicId};
+use crate::words::{count, size, span};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     Expire {
         offsets: Range<Offset>,
+        /// The id of the displaced history that they belong to, if they do.
+        set_aside: Option<TopicId>,
         segments: u64,
         bytes: u64,
         reason: Expiry,
@@ -64,18 +66,15 @@ impl Action {
     }
 }
 
-fn span(offsets: &Range<Offset>) -> String {
-    format!("offsets {} to {}", offsets.start, offsets.end + -1)
-}
-
 impl fmt::Display for Action {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Expire { offsets, segments, bytes, reason, retention } => {
+            Self::Expire { offsets, set_aside, segments, bytes, reason, retention } => {
                 write!(
                     out,
-                    "expire {} ({}, {}): ",
+                    "expire {}{} ({}, {}): ",
                     span(offsets),
+                    set_aside.map(|id| format!(" of the earlier history {id}")).unwrap_or_default(),
                     count(*segments, "segment"),
                     size(*bytes)
                 )?;

@@ -29,15 +29,7 @@ fn overlap(left: &Range<Offset>, right: &Range<Offset>) -> bool {
 
 impl Visit<'_> {
     pub async fn compact(&mut self) -> Result<()> {
-        let noted = self.manifest().cleaning.is_some();
-        match self.policy.compaction {
-            Some(_) if !noted => self.commit(Change::Compacts(true)).await?,
-            None if noted && self.policy.never_compacts => {
-                self.commit(Change::Compacts(false)).await?
-            }
-            _ => {}
-        }
-        let Some(policy) = self.policy.compaction else { return Ok(()) };
+        let Some(policy) = self.compaction() else { return Ok(()) };
         // New uploads wait for the next round, so that a busy partition cannot keep the turn.
         let (stable, mut goal) = (self.manifest().last_stable_offset(), None);
         while self.pass(&policy, stable, &mut goal).await? {}
@@ -53,31 +45,36 @@ impl Visit<'_> {
         goal: &mut Option<Offset>,
     ) -> Result<bool> {
         let (maintainer, manifest, now) = (self.maintainer, self.manifest(), self.now());
-        let (history, segments) =
-            (History::new(self.partition.clone(), manifest.clone()), self.segments().await?);
-        // Another maintainer may have turned compaction off.
-        let Some(done) =
-            manifest.cleaning.clone().or(maintainer.settings.dry_run.then(Default::default))
-        else {
+        let history = History::new(self.partition.clone(), manifest.clone());
+        let follows = self.policy.compaction.is_none();
+        // Another maintainer may have noted another scope.
+        let noted = manifest.cleaning.clone().filter(|done| done.follows_broker == follows);
+        let Some(done) = noted.or(maintainer.settings.dry_run.then(Default::default)) else {
             return Ok(false);
         };
-        let (first_dirty, stable) = (
-            done.first_dirty.max(manifest.start_offset),
-            stable.min(manifest.last_stable_offset()),
-        );
-        let closed: Vec<Facts> = segments
-            .iter()
-            .map(Segment::facts)
-            .filter(|facts| facts.offsets.end <= stable)
+        let stable = stable.min(manifest.last_stable_offset());
+        let reach = match manifest.broker_cleaning {
+            _ if !follows => Offset::ZERO..Offset::MAX,
+            Some(cleaned) if manifest.has_older_history() => cleaned.from..cleaned.to,
+            Some(cleaned) => Offset::ZERO..cleaned.to,
+            None => return Ok(false),
+        };
+        let mut segments = self.segments().await?;
+        segments.retain(|it| reach.contains(&it.offsets.start) && it.offsets.end <= stable);
+        let Some(first) = segments.first() else { return Ok(false) };
+        let start = first.offsets.start.max(manifest.start_offset);
+        let first_dirty = done.first_dirty.max(start);
+        let closed: Vec<Facts> = (segments.iter().map(Segment::facts))
+            .map(|it| Facts { offsets: it.offsets.start..it.offsets.end.min(reach.end), ..it })
             .collect();
         let held = policy.delete_retention.unwrap_or(Duration::MAX);
-        let expired = done.expired(held, manifest.gaps.first().map(|gap| gap.offsets.start), now);
-        *goal = goal.filter(|&end| first_dirty < end && end <= stable).or(policy.due(
-            &closed,
-            first_dirty,
-            None,
-            now,
-        ));
+        // A tombstone stays while older records that this pass cannot reach may hold its key.
+        let first_gap = manifest.gaps.first().map(|gap| gap.offsets.start);
+        let unreached = if reach.start > Offset::ZERO { Some(Offset::ZERO) } else { first_gap };
+        let expired = done.expired(held, unreached, now);
+        *goal = goal
+            .filter(|&end| first_dirty < end && end <= stable.min(reach.end))
+            .or(policy.due(&closed, first_dirty, None, now));
 
         // A sidecar may be waiting for the archive's own tombstones to be applied.
         let held = if manifest.unreconciled { Duration::ZERO } else { held };
@@ -90,9 +87,9 @@ impl Visit<'_> {
             || (goal.is_none() && to_check.is_none() && expired.is_empty())
         {
             let end = goal.or(expired.last().map(|offsets| offsets.end));
-            self.outcome.actions.extend(
-                end.map(|end| Action::CompactionDue { offsets: manifest.start_offset..end }),
-            );
+            self.outcome
+                .actions
+                .extend(end.map(|end| Action::CompactionDue { offsets: start..end }));
             return Ok(false);
         }
 
@@ -154,7 +151,7 @@ impl Visit<'_> {
             .await?;
         if goal.is_some() || rewritten > 0 {
             self.outcome.actions.push(Action::Compact {
-                offsets: manifest.start_offset..keys.end,
+                offsets: start..keys.end,
                 rewritten,
                 saved_bytes,
             });

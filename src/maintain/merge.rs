@@ -9,14 +9,18 @@ use super::visit::Visit;
 use crate::archive::{
     Change, MAX_TRANSACTION_ENTRIES, Partition, Replacement, Rewrite, Segment, SegmentWriter,
 };
+use crate::cleanup::Policy;
 use crate::error::{ErrorKind, Result};
 use crate::format::{Batch, Offset};
 
 const PARALLEL_READS: usize = 4;
 
 impl Visit<'_> {
-    pub async fn merge(&mut self) -> Result<()> {
-        let (manifest, segments) = (self.manifest(), self.segments().await?);
+    pub fn mergeable<'a>(&self, segments: &'a [Segment]) -> Vec<&'a [Segment]> {
+        let manifest = self.manifest();
+        let policy = Policy { compaction: self.compaction(), ..self.policy };
+        let followed_from = manifest.broker_cleaning.map_or(Offset::ZERO, |cleaned| cleaned.from);
+        let is_older = |segment: &Segment| segment.offsets.start < followed_from;
         let first_dirty = manifest.cleaning.as_ref().map_or(Offset::ZERO, |done| done.first_dirty);
         let is_dirty = |segment: &Segment| segment.offsets.end > first_dirty;
         // An index would pair a transaction that lost its marker with the producer's next one.
@@ -24,16 +28,22 @@ impl Visit<'_> {
             left.offsets.end == right.offsets.start
                 && right.undecided.is_empty()
                 && is_dirty(left) == is_dirty(right)
+                && is_older(left) == is_older(right)
         };
         let mut groups = Vec::new();
         for run in segments.chunk_by(joinable) {
             let (facts, dirty) =
                 (Vec::from_iter(run.iter().map(Segment::facts)), is_dirty(&run[0]));
             let growing = !dirty || run[run.len() - 1].offsets.end == manifest.next_offset;
-            let found =
-                self.maintainer.settings.merging.groups(&facts, &self.policy, dirty, growing);
+            let found = self.maintainer.settings.merging.groups(&facts, &policy, dirty, growing);
             groups.extend(found.into_iter().map(|group| &run[group]));
         }
+        groups
+    }
+
+    pub async fn merge(&mut self) -> Result<()> {
+        let segments = self.segments().await?;
+        let groups = self.mergeable(&segments);
         let (mut merged, mut into, mut bytes, mut result) = (0, 0, 0, Ok(()));
         for mut group in groups {
             while group.len() > 1 {

@@ -5,6 +5,7 @@ mod action;
 mod collect;
 mod compact;
 mod merge;
+mod repair;
 mod restore;
 mod round;
 mod verify;
@@ -12,6 +13,7 @@ mod visit;
 
 pub use action::Action;
 pub use collect::remove;
+pub use repair::{Repair, Step};
 pub use restore::{Restore, Restored};
 pub use round::{Maintainer, Outcome, Settings};
 pub use verify::{Finding, Report, verify};

@@ -7,7 +7,6 @@ use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use crate::archive::PartitionId;
@@ -58,6 +57,12 @@ struct Progress {
     copied_to: Offset,
     written: Written,
     generation: u64,
+    /// 0.1.0 kept them as they were. Since version 2.
+    #[serde(default)]
+    moves_producer_ids: bool,
+    /// Only the rename remains. Since version 2.
+    #[serde(default)]
+    finished: bool,
 }
 
 impl Document for Progress {
@@ -65,6 +70,12 @@ impl Document for Progress {
 }
 
 impl Restore {
+    /// A new cluster hands out the ids that the archived batches carry, and would then drop a new
+    /// producer's records as repeats. The cluster that wrote them never hands them out again.
+    fn moves_producer_ids(&self) -> bool {
+        !self.keep_epochs || self.topic_id.is_some()
+    }
+
     /// `advance` is told how many offsets are done, of how many.
     pub async fn run(
         &self,
@@ -84,9 +95,19 @@ impl Restore {
         // A broker refuses to start over this name, which is better than serving half a log.
         let work = into.join(work_dir_name(id));
         let mut progress = match self.saved(&work, id)? {
-            Some(progress) => progress,
+            Some(progress) if progress.moves_producer_ids == self.moves_producer_ids() => progress,
+            Some(_) => {
+                remove_unfinished(&work, None)?;
+                self.begin(history, &work).await?
+            }
             None => self.begin(history, &work).await?,
         };
+        // Fails if a directory with anything in it has taken the name meanwhile.
+        let publish =
+            || fs::rename(&work, &target).and_then(|()| sync_dir(into)).doing("create", &target);
+        if progress.finished {
+            return publish().map(|()| progress.restored);
+        }
         remove_unfinished(&work, progress.written.next_offset)?;
         let mut writer =
             PartitionWriter::new(work.clone(), self.segment_bytes, progress.written.clone());
@@ -95,31 +116,29 @@ impl Restore {
 
         let mut end =
             progress.restored.offsets.end.max(writer.written().next_offset.unwrap_or_default());
-        let mut restored = progress.restored.clone();
-        let open: Vec<_> = writer.written().open.0.clone().into_iter().collect();
-        let mut markers = futures::stream::iter(open)
-            .then(|(producer, first)| closing_marker(history, producer, first))
-            .boxed();
-        while let Some(marker) = markers.next().await {
-            let (header, outcome) = marker?;
+        // The bounds were rounded to whole batches.
+        progress.restored.offsets = writer.written().first_offset.unwrap_or(end)..end;
+        for (producer_id, first) in writer.written().open.0.clone() {
+            let archived_id =
+                if self.moves_producer_ids() { producer_id.before_restore() } else { producer_id };
+            let (header, outcome) = closing_marker(history, archived_id, first).await?;
             let leader_epoch =
                 if self.keep_epochs { history.manifest.leader_epoch } else { LeaderEpoch(0) };
             blocking(|| {
                 writer.append(&marker_batch(
-                    BatchHeader { base_offset: end, leader_epoch, ..header },
+                    BatchHeader { base_offset: end, leader_epoch, producer_id, ..header },
                     outcome,
                 ))
             })?;
-            (end, restored.closed_transactions) = (end + 1, restored.closed_transactions + 1);
+            end = end + 1;
+            progress.restored.closed_transactions += 1;
         }
         blocking(|| {
             writer.finish(end, self.topic_id.unwrap_or(id.topic_id))?;
-            progress.restored.closed_transactions = restored.closed_transactions;
-            save(&work, &progress)?;
-            // Fails if a directory with anything in it has taken the name meanwhile.
-            fs::rename(&work, &target).and_then(|()| sync_dir(into)).doing("create", &target)
+            progress.finished = true;
+            save(&work, &progress).and_then(|()| publish())
         })?;
-        Ok(restored)
+        Ok(progress.restored)
     }
 
     fn saved(&self, dir: &Path, source: &PartitionId) -> Result<Option<Progress>> {
@@ -163,8 +182,10 @@ impl Restore {
             copied_to: from,
             written: Written::default(),
             generation: history.manifest.generation,
+            moves_producer_ids: self.moves_producer_ids(),
+            finished: false,
         };
-        fs::create_dir_all(work).doing("create", work)?;
+        OsDisk.create_dir(work).doing("create", work)?;
         if OsDisk.list(work).doing("list", work)?.iter().any(|name| !name.starts_with(PROGRESS)) {
             return Err(Error::refused("it holds files that no restore wrote; move it away")
                 .at(work.display()));
@@ -266,6 +287,14 @@ impl Restore {
             checkpoint(writer, progress, batch.header.base_offset, work)?;
         }
         progress.restored.bytes += batch.bytes.len() as u64;
+        let producer_id = batch.header.producer_id.restored();
+        let batch = match self.moves_producer_ids() && producer_id != batch.header.producer_id {
+            true => batch
+                .check_crc()
+                .map(|()| batch.with_producer_id(producer_id))
+                .map_err(Error::damaged)?,
+            false => batch,
+        };
         writer.append(&if self.keep_epochs {
             batch
         } else {

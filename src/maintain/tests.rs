@@ -129,7 +129,11 @@ async fn no_transaction_is_left_open_or_handed_to_the_wrong_marker() {
     let (restored, log) =
         restore(&shelf, Restore { to_offset: Some(Offset(13)), ..EVERYTHING }).await;
     let summary = log.iter().map(|batch| {
-        (batch.header.base_offset.0, batch.header.producer_id.0, batch.marker().unwrap())
+        (
+            batch.header.base_offset.0,
+            batch.header.producer_id.0 - (1 << 52),
+            batch.marker().unwrap(),
+        )
     });
     let expected = [
         (10, 1, None),

@@ -1,13 +1,13 @@
 //! Checks a partition's manifest against its objects.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use futures::StreamExt;
 use serde::Serialize;
 
-use super::collect::NOTE;
-use crate::archive::{Entry, Manifest, Partition, Segment, SegmentIndex};
+use crate::archive::{
+    Entry, GARBAGE_NOTE, GapCause, Manifest, Objects, Partition, Segment, SegmentIndex,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Malformed, Offset, TransactionSummary, batches};
 
@@ -24,15 +24,29 @@ pub enum Finding {
     /// The first offset missing, and the next one present.
     Gap {
         offsets: (Offset, Offset),
+        cause: GapCause,
+    },
+    /// Records at these offsets may belong to keys that the broker has deleted.
+    MissedTombstones {
+        offsets: (Offset, Offset),
+    },
+    /// No manifest lists this object, though it holds offsets that the archive lacks.
+    Recoverable {
+        offsets: (Offset, Offset),
+        object: String,
+        /// It lies before the archive's start, where no gap shows that anything is missing.
+        hidden: bool,
     },
     /// A gap that an operator lets readers pass.
     AcceptedGap {
         offsets: (Offset, Offset),
     },
-    /// Set aside after an unclean election, and kept.
+    /// Set aside for a newer leader's records, and kept.
     Superseded {
         offsets: (Offset, Offset),
         object: String,
+        /// The topic name that reads it.
+        read_as: String,
     },
     /// In no manifest: replaced, being uploaded, or left by a failed upload.
     Orphan {
@@ -45,7 +59,13 @@ pub enum Finding {
 
 impl Finding {
     pub fn is_problem(&self) -> bool {
-        matches!(self, Self::Damage { .. } | Self::Gap { .. })
+        matches!(
+            self,
+            Self::Damage { .. }
+                | Self::Gap { .. }
+                | Self::MissedTombstones { .. }
+                | Self::Recoverable { hidden: true, .. }
+        )
     }
 }
 
@@ -59,13 +79,16 @@ pub struct Report {
 struct Check<'a> {
     partition: &'a Partition,
     deep: bool,
-    /// Listed objects that nothing has claimed yet, with their sizes.
-    unclaimed: BTreeMap<String, u64>,
+    /// Objects that nothing has claimed yet.
+    unclaimed: Objects,
+    /// False if a page could not be read, so that its segments are among the unclaimed.
+    read_all_pages: bool,
     report: Report,
 }
 
 /// Damage is a finding. An error means that the check could not be made.
 pub async fn verify(partition: &Partition, deep: bool) -> Result<Report> {
+    let partition = &partition.current();
     for _ in 1..ATTEMPTS {
         match verify_once(partition, deep).await {
             Err(error) if error.kind() == ErrorKind::Conflict => {}
@@ -76,41 +99,25 @@ pub async fn verify(partition: &Partition, deep: bool) -> Result<Report> {
 }
 
 async fn verify_once(partition: &Partition, deep: bool) -> Result<Report> {
+    let unclaimed = Objects::default();
     let mut check =
-        Check { partition, deep, unclaimed: BTreeMap::new(), report: Report::default() };
+        Check { partition, deep, unclaimed, read_all_pages: true, report: Report::default() };
     // The manifest is read first, so all that it names was there before the listing began.
-    let Some(loaded) = check.note(None, partition.load().await)? else { return Ok(check.report) };
-    let listing = partition.archive.store.list(&partition.directory).await?;
-    let objects = listing
-        .objects
-        .into_iter()
-        .filter(|object| object.name != "manifest.json" && !object.name.ends_with(NOTE));
-    check.unclaimed =
-        objects.map(|o| (format!("{}/{}", partition.directory, o.name), o.len)).collect();
-    match loaded {
-        Some(snapshot) => {
-            check.manifest(&snapshot.manifest).await?;
+    match check.note(None, partition.checked_manifest().await)? {
+        None => {}
+        Some(None) => check.report.findings.push(Finding::NoManifest),
+        Some(Some(manifest)) => {
+            check.unclaimed = partition.objects().await?;
+            check.manifest(&manifest).await?;
             if check.report.findings.iter().any(|finding| matches!(finding, Finding::Damage { .. }))
             {
-                partition.check_not_collected(&snapshot.manifest).await?;
+                partition.check_not_collected(&manifest).await?;
+            }
+            if check.read_all_pages {
+                check.unlisted(&manifest).await?;
             }
         }
-        None if check.unclaimed.is_empty() || partition.load().await?.is_some() => {
-            check.unclaimed.clear();
-            check.report.findings.push(Finding::NoManifest);
-        }
-        None => {
-            let error =
-                Error::damaged("it holds objects but no manifest; put that back from a backup");
-            check.damage(None, &error.at(partition.archive.store.url_of(&partition.directory)));
-        }
     }
-    let orphans = check
-        .unclaimed
-        .iter()
-        .map(|(key, &bytes)| Finding::Orphan { object: check.url(key), bytes });
-    let orphans: Vec<_> = orphans.collect();
-    check.report.findings.extend(orphans);
     Ok(check.report)
 }
 
@@ -134,11 +141,39 @@ impl Check<'_> {
         }
     }
 
+    async fn unlisted(&mut self, manifest: &Manifest) -> Result<()> {
+        let partition = self.partition;
+        for (name, offsets) in partition.recoverable(manifest, &self.unclaimed).await? {
+            // Past the end, it is most likely an upload that is about to be committed.
+            if offsets.start < manifest.next_offset {
+                self.unclaimed.0.remove(&name);
+                self.report.findings.push(Finding::Recoverable {
+                    offsets: (offsets.start, offsets.end),
+                    object: self.url(&partition.key(&name, "log")),
+                    hidden: offsets.start < manifest.start_offset,
+                });
+            }
+        }
+        for (name, objects) in std::mem::take(&mut self.unclaimed.0) {
+            for (extension, object) in objects.into_iter().filter(|(it, _)| *it != GARBAGE_NOTE) {
+                let url = self.url(&partition.key(&name, extension));
+                self.report.findings.push(Finding::Orphan { object: url, bytes: object.len });
+            }
+        }
+        Ok(())
+    }
+
     async fn manifest(&mut self, manifest: &Manifest) -> Result<()> {
-        let mut covered = self.entries(&manifest.entries, false).await?;
+        let mut covered = self.entries(&manifest.entries, None).await?;
         let findings = &mut self.report.findings;
-        let unaccepted = manifest.unaccepted_gaps().into_iter();
-        findings.extend(unaccepted.map(|gap| Finding::Gap { offsets: (gap.start, gap.end) }));
+        for gap in &manifest.gaps {
+            let parts = manifest.unaccepted_in(gap).into_iter();
+            findings.extend(
+                parts.map(|it| Finding::Gap { offsets: (it.start, it.end), cause: gap.cause }),
+            );
+        }
+        let doubted = manifest.doubted_below().map(|end| (manifest.start_offset, end));
+        findings.extend(doubted.map(|offsets| Finding::MissedTombstones { offsets }));
         let accepted = manifest.accepted();
         findings.extend(accepted.map(|gap| Finding::AcceptedGap { offsets: (gap.start, gap.end) }));
         covered.extend(manifest.gaps.iter().map(|gap| gap.offsets.clone()));
@@ -159,13 +194,18 @@ impl Check<'_> {
             reached = range.end;
         }
         for divergence in &manifest.divergences {
-            self.entries(&divergence.entries, true).await?;
+            self.entries(&divergence.entries, Some(divergence.public_name(&self.partition.id)))
+                .await?;
         }
         Ok(())
     }
 
     /// Checks every segment, and returns the offsets that the entries stand for.
-    async fn entries(&mut self, entries: &[Entry], superseded: bool) -> Result<Vec<Range<Offset>>> {
+    async fn entries(
+        &mut self,
+        entries: &[Entry],
+        read_as: Option<String>,
+    ) -> Result<Vec<Range<Offset>>> {
         let (mut pending, mut covered): (Vec<_>, _) =
             (entries.iter().rev().cloned().collect(), Vec::new());
         let (partition, mut segments) = (self.partition, Vec::new());
@@ -173,10 +213,13 @@ impl Check<'_> {
             match entry {
                 Entry::Segment(segment) => segments.push(segment),
                 Entry::Page(page) => {
-                    self.unclaimed.remove(&partition.key(&page.name, "page"));
+                    self.unclaimed.0.remove(&page.name);
                     match self.note(Some(&page.extent.offsets), partition.page(&page).await)? {
                         Some(contents) => pending.extend(contents.iter().rev().cloned()),
-                        None => covered.push(page.extent.offsets),
+                        None => {
+                            self.read_all_pages = false;
+                            covered.push(page.extent.offsets);
+                        }
                     }
                 }
             }
@@ -188,10 +231,10 @@ impl Check<'_> {
         while let Some((index, segment)) = indexes.next().await {
             let index = self.note(Some(&segment.offsets), index)?;
             self.segment(&segment, index.as_deref()).await?;
-            if superseded {
+            if let Some(read_as) = read_as.clone() {
                 let object = self.url(&partition.key(&segment.name, "log"));
                 let offsets = (segment.offsets.start, segment.offsets.end);
-                self.report.findings.push(Finding::Superseded { offsets, object });
+                self.report.findings.push(Finding::Superseded { offsets, object, read_as });
             }
             covered.push(segment.offsets);
         }
@@ -201,9 +244,10 @@ impl Check<'_> {
     async fn segment(&mut self, segment: &Segment, index: Option<&SegmentIndex>) -> Result<()> {
         self.report.segments += 1;
         self.report.bytes += segment.bytes;
-        self.unclaimed.remove(&self.partition.key(&segment.name, "indexes"));
+        let len = self.unclaimed.get(&segment.name, "log").map(|object| object.len);
+        self.unclaimed.0.remove(&segment.name);
         let key = self.partition.key(&segment.name, "log");
-        let fault = match (self.unclaimed.remove(&key), index) {
+        let fault = match (len, index) {
             (None, _) => Some("the manifest lists it, but it does not exist".to_owned()),
             (Some(len), _) if len != segment.bytes => {
                 Some(format!("it has {len} bytes, and the manifest says {}", segment.bytes))
@@ -214,7 +258,10 @@ impl Check<'_> {
             _ => None,
         };
         if let Some(fault) = fault {
-            self.damage(Some(&segment.offsets), &Error::damaged(fault).at(self.url(&key)));
+            self.damage(
+                Some(&segment.offsets),
+                &self.partition.archive.blame(&key, Error::damaged(fault)),
+            );
         }
         Ok(())
     }

@@ -4,17 +4,28 @@ use std::sync::Arc;
 
 use super::collect::Sweep;
 use super::{Action, Maintainer, Outcome};
-use crate::archive::{Change, Manifest, Partition, Segment, Snapshot};
-use crate::cleanup::{Facts, KEPT_WHOLE, Policy};
+use crate::archive::{Change, Manifest, Partition, Scope, Segment, Snapshot, Topic};
+use crate::cleanup::{AWAITS_RULE, Compaction, Facts, Policy};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::Timestamp;
 use crate::runtime::lock;
 
-const UNRECONCILED: &str = "the broker's cleaner may have removed a tombstone before its upload, so a deleted key \
-                            may show until a sidecar has mirrored the broker's log";
+const UNRECONCILED: &str = "the broker's cleaner may have removed a tombstone before its upload, so \
+                            readers wait; `frostline verify` tells what to do";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    Expire,
+    Compact,
+    Merge,
+    Collect,
+    /// Leaves it to the visit that compacts and merges, if there will be one.
+    CollectUnlessRewriting,
+}
 
 pub(super) struct Visit<'a> {
     pub maintainer: &'a Maintainer,
+    pub topic: &'a Topic,
     pub partition: Partition,
     pub snapshot: Snapshot,
     pub policy: Policy,
@@ -22,30 +33,56 @@ pub(super) struct Visit<'a> {
 }
 
 impl Visit<'_> {
-    pub async fn run(mut self, sealed: bool) {
+    pub async fn run(mut self, steps: &[Step]) {
         let first_read = self.manifest();
-        if sealed && self.policy.compaction.take().is_some() {
+        let rewrites = steps.contains(&Step::Compact);
+        if self.topic.shredding.is_some() && self.policy.compaction.take().is_some() && !rewrites {
             let error = Error::refused(
                 "it is shredded, so it cannot be compacted; remove its cleanup setting",
             );
             self.outcome.errors.push(error);
         }
-        let compacts = first_read.is_compacted_under(&self.policy);
-        self.outcome.unreconciled = compacts && first_read.unreconciled;
-        self.outcome
-            .warnings
-            .extend((first_read.broker_compacts && !compacts).then_some(KEPT_WHOLE));
-        self.outcome.warnings.extend(self.outcome.unreconciled.then_some(UNRECONCILED));
-
         // A step that fails, say on a damaged segment, must not keep the later ones from running.
-        let result = self.expire().await;
-        self.settle(&first_read, result).await;
-        let result = self.compact().await;
-        self.settle(&first_read, result).await;
-        let result = self.merge().await;
-        self.settle(&first_read, result).await;
-        let result = self.collect().await;
-        self.settle(&first_read, result).await;
+        for step in steps {
+            let result = match step {
+                Step::Expire => {
+                    let result = self.expire().await;
+                    result.and(self.survey().await)
+                }
+                Step::Compact => self.compact().await,
+                Step::Merge => self.merge().await,
+                Step::CollectUnlessRewriting if self.outcome.needs_rewrite => Ok(()),
+                _ if !rewrites && self.maintainer.is_being_rewritten(&self.partition.id) => Ok(()),
+                Step::Collect | Step::CollectUnlessRewriting => self.collect().await,
+            };
+            self.settle(&first_read, result).await;
+        }
+    }
+
+    /// Notes what a rule has chosen, warns of what needs one, and tells whether a rewrite may be due.
+    async fn survey(&mut self) -> Result<()> {
+        let manifest = self.manifest();
+        let scope = manifest.scope_under(&self.policy);
+        if !manifest.notes_scope(scope) {
+            self.commit(Change::Compacts(scope)).await?;
+        }
+        self.outcome.unreconciled = manifest.doubted_below().is_some();
+        let warnings = &mut self.outcome.warnings;
+        warnings.extend(manifest.awaits_cleanup_rule(&self.policy).then_some(AWAITS_RULE));
+        warnings.extend(self.outcome.unreconciled.then_some(UNRECONCILED));
+        self.outcome.needs_rewrite =
+            self.compaction().is_some() || !self.mergeable(&self.segments().await?).is_empty();
+        Ok(())
+    }
+
+    /// How this maintainer compacts. `None` also where only another has the rule to go by.
+    pub fn compaction(&self) -> Option<Compaction> {
+        let manifest = &self.snapshot.manifest;
+        match manifest.scope_under(&self.policy) {
+            _ if self.topic.shredding.is_some() => None,
+            Scope::FollowingBroker => manifest.broker_cleaning.map(|_| Compaction::default()),
+            Scope::Everything | Scope::Nothing => self.policy.compaction,
+        }
     }
 
     /// Losing a race is no failure. The winner did the work, or the next round will.
@@ -70,7 +107,9 @@ impl Visit<'_> {
     pub async fn segments(&self) -> Result<Vec<Segment>> {
         let mut segments = self.partition.segments(&self.snapshot.manifest.entries).await?;
         for action in &self.outcome.actions {
-            if let Action::Expire { offsets, .. } = action {
+            if let Action::Expire { offsets, set_aside: None, .. } = action
+                && self.maintainer.settings.dry_run
+            {
                 segments.retain(|segment| segment.offsets.end > offsets.end);
             }
         }
@@ -88,18 +127,36 @@ impl Visit<'_> {
     }
 
     async fn expire(&mut self) -> Result<()> {
-        let (retention, manifest) = (self.policy.retention, self.manifest());
-        if retention == Default::default() {
+        if self.policy.retention == Default::default() {
             return Ok(());
         }
-        let facts: Vec<Facts> = self.segments().await?.iter().map(Segment::facts).collect();
+        let mut result = self.expire_history(self.partition.clone()).await;
+        // The others go when the current history's start passes them.
+        for divergence in self.manifest().divergences.iter().filter(|it| it.detached) {
+            for id in self.topic.displaced(divergence.place(&self.partition.id)).archived_ids() {
+                let history = self.maintainer.archive.partition(id);
+                result = result.and(self.expire_history(history).await);
+            }
+        }
+        result
+    }
+
+    async fn expire_history(&mut self, history: Partition) -> Result<()> {
+        let retention = self.policy.retention;
+        let manifest = history.history_in(self.manifest()).await?;
+        let segments = history.segments(&manifest.entries).await?;
+        let facts: Vec<Facts> = segments.iter().map(Segment::facts).collect();
         let expired: Vec<_> = facts.iter().zip(retention.expiries(&facts, 0, self.now())).collect();
         let Some((last, _)) = expired.last() else { return Ok(()) };
-        self.commit(Change::Expire { before: last.offsets.end, generation: manifest.generation })
-            .await?;
+        let expire = Change::Expire { before: last.offsets.end, generation: manifest.generation };
+        for change in history.address(vec![expire]) {
+            self.commit(change).await?;
+        }
+        let set_aside = history.id.set_aside.map(|place| place.served_id());
         let runs = expired.chunk_by(|left, right| left.1 == right.1).map(|run| Action::Expire {
             offsets: run[0].0.offsets.start.max(manifest.start_offset)
                 ..run[run.len() - 1].0.offsets.end,
+            set_aside,
             segments: run.len() as u64,
             bytes: run.iter().map(|(segment, _)| segment.bytes).sum(),
             reason: run[0].1,
@@ -110,7 +167,7 @@ impl Visit<'_> {
     }
 
     async fn collect(&mut self) -> Result<()> {
-        let (maintainer, id) = (self.maintainer, &self.partition.id);
+        let (maintainer, id) = (self.maintainer, &self.partition.id.clone());
         let mark = (self.snapshot.manifest.start_offset, self.snapshot.manifest.generation);
         let last = lock(&maintainer.sweep_at).get(id).copied();
         if self.outcome.actions.is_empty()
@@ -123,8 +180,11 @@ impl Visit<'_> {
             partition: &self.partition,
             grace: maintainer.settings.delete_grace,
             dry_run: maintainer.settings.dry_run,
+            deletes_recoverable: false,
         };
-        let next = sweep.run(&mut self.snapshot, &mut self.outcome.actions).await?;
+        let due = sweep.run(&mut self.snapshot, &mut self.outcome.actions).await?;
+        let next =
+            due.unwrap_or(Timestamp(i64::MAX)).min(self.now() + maintainer.settings.sweep_interval);
         lock(&maintainer.sweep_at).insert(id.clone(), (next, mark));
         Ok(())
     }

@@ -8,20 +8,17 @@ use super::Context;
 use super::replica::Standing;
 use crate::runtime::lock;
 
-/// `all` are the replicas of the log dir with this number.
-pub fn publish(context: &Context, number: usize, all: &[Standing]) {
+/// `all` are the replicas of the log dir with this number, whose pins may take `limit` bytes.
+pub fn publish(context: &Context, number: usize, all: &[Standing], limit: u64) {
     let sum = |field: fn(&Standing) -> u64| all.iter().map(field).sum::<u64>();
     let oldest = all.iter().filter_map(|standing| standing.waiting_since).min();
     let waited = oldest.map_or(Duration::ZERO, |since| context.archive.ambient.now().since(since));
     lock(&context.progress).backlog[number] = sum(|s| s.backlog_bytes);
-    let (pinned, limit, place) = (
-        sum(|s| s.pinned_bytes),
-        context.settings.pin_limit,
-        context.settings.log_dirs[number].display(),
-    );
+    let pinned = sum(|s| s.pinned_bytes);
+    let place = context.settings.log_dirs[number].display();
     let near_limit = (pinned > limit / 2).then(|| {
         format!(
-            "{place}: pins take {}% of offload.pin_limit, beyond which records are lost",
+            "{place}: pins take {}% of what offload.min_free_space and offload.pin_limit allow, beyond which records are lost",
             pinned * 100 / limit.max(1)
         )
     });
@@ -37,7 +34,7 @@ pub fn publish(context: &Context, number: usize, all: &[Standing]) {
         ("frostline_oldest_unarchived_seconds", waited.as_secs()),
         ("frostline_max_lag_seconds", context.settings.max_lag.as_secs()),
         ("frostline_pinned_bytes", sum(|s| s.pinned_bytes)),
-        ("frostline_pin_limit_bytes", context.settings.pin_limit),
+        ("frostline_pin_limit_bytes", limit),
         ("frostline_pins_held_open", sum(|s| s.held_open)),
         ("frostline_gap_offsets", sum(|s| s.gap_offsets)),
         ("frostline_divergences", sum(|s| s.divergences)),

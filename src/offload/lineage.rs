@@ -10,7 +10,7 @@ use super::plan::{Offer, View};
 use super::replica::Replica;
 use crate::archive::{Change, Manifest, Partition, SegmentWriter, Staged};
 use crate::error::{ErrorKind, Result};
-use crate::format::{BatchHeader, EpochHistory, Offset};
+use crate::format::{Batch, EpochHistory, Offset};
 use crate::runtime::blocking;
 
 /// The commit that makes the archive agree with `view`. Empty if it already does.
@@ -22,8 +22,16 @@ pub async fn follow(
     manifest: &Manifest,
 ) -> Result<Vec<Change>> {
     let Some(lineage) = manifest.lineage_with(&view.known.history) else { return Ok(Vec::new()) };
+    if let Some(start) = manifest.restart_under(&lineage) {
+        return Ok(vec![Change::Restart { lineage, examined: manifest.revision, start }]);
+    }
     let mut superseded = blocking(|| divergence(replica, &lineage, manifest))?;
     let (examined, newest) = (manifest.revision, lineage.latest());
+    if let Some(start) =
+        superseded.as_ref().map(|it| it.start).filter(|&it| it < manifest.trimmed_to)
+    {
+        return Ok(vec![Change::Restart { lineage, examined, start }]);
+    }
     let mut shared = None;
     if let Some(offsets) = &mut superseded {
         // The part of a segment that both histories share may be on no replica any more.
@@ -49,7 +57,7 @@ fn divergence(
     let disputes = manifest.epochs.disputes(lineage);
     let later = manifest.epochs.iter().find(|(epoch, _)| disputes.iter().all(|d| d.epoch < *epoch));
     for dispute in &disputes {
-        let differs = |_: &Offer, batch: &BatchHeader| match batch.leader_epoch {
+        let differs = |_: &Offer, Batch { header: batch, .. }: &Batch| match batch.leader_epoch {
             epoch if epoch >= dispute.epoch || !lineage.admits(epoch, batch.base_offset) => {
                 ControlFlow::Continue(())
             }

@@ -64,7 +64,7 @@ pub async fn stage(
                     (reached, resume) = (staged.segment.offsets.end, next);
                     segments.push(*staged);
                 }
-                Passed::Barren { damage: Some(error), .. } => return Err(error),
+                Passed::Barren { damage: Some((error, _)), .. } => return Err(error),
                 // The watermark may lie inside the last batch.
                 Passed::Barren { .. } if offer.committed_to < offer.end => break,
                 Passed::Barren { .. } => {

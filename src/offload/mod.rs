@@ -3,6 +3,8 @@
 //! A scanner for each log dir keeps every `Replica`'s pins and view current, whatever the store
 //! is doing. A worker for each replica turns that view into uploads and commits.
 
+mod checkpoint;
+mod continuity;
 mod gauges;
 mod lineage;
 mod mirror;
@@ -28,7 +30,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use scanner::check_log_dir;
-pub use settings::Settings;
+pub use settings::{FreeSpace, Settings};
 pub use status::ReplicaStatus;
 
 use crate::archive::{Archive, Uploads};
@@ -85,10 +87,13 @@ impl Context {
             None => lock(&self.troubles).remove(&place),
         };
     }
+
     fn shredding(&self, topic: &TopicName) -> Result<Option<(&Arc<Keys>, shred::Rule)>> {
         let keys = self.keys.as_ref().ok_or_else(|| Error::usage("shred_by needs a [shred] table"));
-        self.settings.shredding.of(topic).map(|rule| Ok((keys?, rule))).transpose()
+        let choice = shred::Choice::of(topic, &self.settings.shredding)?;
+        choice.rule().map(|rule| Ok((keys?, rule))).transpose()
     }
+
     fn report(&self, problem: Error) {
         let problems = &mut lock(&self.progress).problems;
         let known = problems.iter().any(|known| known.to_string() == problem.to_string());
@@ -134,6 +139,17 @@ impl Offloader {
         lock(&self.0.progress).clone()
     }
 
+    /// An idle partition's manifest is not read again otherwise, so this is how it hears of a repair.
+    pub fn reread_manifests(&self) {
+        let replicas: Vec<_> = lock(&self.0.replicas).iter().filter_map(Weak::upgrade).collect();
+        replicas.iter().for_each(|replica| replica.mark_stale());
+    }
+
+    /// Shows in status for as long as the process lives.
+    pub fn note_trouble(&self, error: &Error) {
+        self.0.set_trouble("start".into(), Some(error));
+    }
+
     /// Runs until `stop`, or with `once` until it has caught up.
     pub async fn run(&self, stop: CancellationToken) -> Result<()> {
         self.0.set_trouble("start".into(), None::<Error>);
@@ -176,9 +192,7 @@ impl Offloader {
         let Context { archive, settings, uploads, store_ready, .. } = &*self.0;
         let mut failures = 0;
         while let Err(error) = archive.prepare_for_writing().await {
-            // The probe's own write conflicts only if a reply was lost, so that is worth repeating.
-            let give_up = settings.once && (error.kind() != ErrorKind::Conflict || failures > 2);
-            if give_up || matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Usage) {
+            if settings.once || matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Usage) {
                 return error;
             }
             tracing::warn!(%error, "cannot use the store yet; pinning meanwhile");

@@ -9,7 +9,7 @@ use metrics::counter;
 use super::Context;
 use super::plan::{Offer, View};
 use super::replica::Replica;
-use crate::archive::{Manifest, Partition, SegmentWriter, Staged};
+use crate::archive::{GapCause, Manifest, Partition, SegmentWriter, Staged};
 use crate::error::{Error, Result};
 use crate::format::{Batch, Malformed, Offset, Position};
 use crate::log::{BadBatch, BatchReader, ReadAt, Step};
@@ -43,7 +43,7 @@ pub enum Passed {
     /// `resume` is where the next batch of the file starts, if that is known.
     Staged { staged: Box<Staged>, resume: Option<Position> },
     /// The file cannot supply these offsets, which start where the pass did.
-    Barren { offsets: Range<Offset>, damage: Option<Error> },
+    Barren { offsets: Range<Offset>, damage: Option<(Error, GapCause)> },
 }
 
 enum Stop {
@@ -61,7 +61,9 @@ impl Pass<'_> {
         let (start, uploads) = (self.offsets.start, &self.context.uploads);
         let writer = SegmentWriter::new(self.partition, uploads, self.manifest, start);
         let sealer = match self.context.shredding(&self.partition.id.topic)? {
-            Some((keys, rule)) => Some(Sealer::new(keys, rule, self.partition.id.clone()).await?),
+            Some((keys, rule)) => {
+                Some(Sealer::new(keys, rule, self.partition.stored_as.clone()).await?)
+            }
             None => None,
         };
         let mut output = Output { writer, sealer, held: None };
@@ -94,16 +96,25 @@ impl Pass<'_> {
         };
         if end > start {
             let resume = (place.1 == end).then_some(place.0);
-            let sealed =
-                OptionFuture::from(sealer.map(Sealer::finish)).await.transpose()?.is_some();
+            let without_subject =
+                OptionFuture::from(sealer.map(Sealer::finish)).await.transpose()?;
             let mut staged = writer.finish(end).await?;
-            staged.segment.sealed = sealed;
+            staged.segment.sealed = without_subject.is_some();
+            staged.segment.without_subject = without_subject;
             return Ok(Passed::Staged { staged: Box::new(staged), resume });
         }
         let damage = damage.map(|bad| {
             counter!("frostline_damaged_batches_total").increment(1);
-            let error = Error::damaged(bad).at(self.replica.describe(self.offer));
-            error.remedy("it stays out of the archive unless another replica supplies it")
+            let (cause, remedy) = match bad.cause {
+                Malformed::LegacyMagic(_) => {
+                    (GapCause::OldFormat, "copy those records with a consumer if you need them")
+                }
+                _ => (
+                    GapCause::DamagedOnBroker,
+                    "it stays out of the archive unless another replica supplies it",
+                ),
+            };
+            (Error::damaged(bad).at(self.replica.describe(self.offer)).remedy(remedy), cause)
         });
         Ok(Passed::Barren { offsets: start..unusable_to.max(start + 1), damage })
     }
@@ -112,7 +123,7 @@ impl Pass<'_> {
     fn may_end_early(&self, reached: Position, writer: &SegmentWriter) -> bool {
         let whole = self.offer.closed && reached.0 == self.offer.len;
         let current = self.view.settled && !self.manifest.outranks(self.view.rank());
-        whole && current && (self.view.compacted || writer.has_holes())
+        whole && current && (self.view.cleaned_to.is_some() || writer.has_holes())
     }
 
     fn reader(&self, file: &Arc<dyn ReadAt>, resume: Option<Position>) -> BatchReader {
@@ -121,7 +132,8 @@ impl Pass<'_> {
         let proved = resume.filter(|&position| {
             matches!(at(position).step(), Ok(Step::Good(b)) if b.header.base_offset == self.offsets.start)
         });
-        proved.map_or_else(|| BatchReader::new(file.clone(), Position(0), self.offer.key.base), at)
+        let from_start = || BatchReader::new(file.clone(), Position(0), self.offer.key.base);
+        proved.map_or_else(from_start, at).closed(self.offer.closed)
     }
 
     async fn copy(&self, reader: &mut BatchReader, output: &mut Output) -> Result<Stop> {

@@ -14,7 +14,7 @@ use crate::archive::PartitionId;
 use crate::error::{Error, IfPresent, IoContext, Result};
 use crate::format::names::Stage;
 use crate::format::{Document, FileKind, Offset, Timestamp, document};
-use crate::log::{Disk, FileId, ReadAt, SegmentFile};
+use crate::log::{Disk, FileId, ReadAt, SegmentFile, Stat};
 
 const STATE: &str = "state.json";
 
@@ -59,6 +59,9 @@ pub struct Tracked {
     /// Whether `end` is the base of its successor in the broker's log, and no mere bound.
     pub closed: bool,
     pub len: u64,
+    pub allocated: u64,
+    /// Whether the broker's directory has it, if only as `.deleted`.
+    listed: bool,
     /// Where it is, while it is part of the broker's log.
     pub live: Option<PathBuf>,
     hold: Hold,
@@ -95,9 +98,17 @@ impl Pins {
                 continue;
             };
             let (Ok(base), Ok(id)) = (base.parse(), id.parse()) else { continue };
-            let len = disk.stat(&dir.join(name)).doing("read", &dir.join(name))?.len;
-            let tracked =
-                Tracked { end: Offset::MAX, closed: false, len, live: None, hold: Hold::Linked };
+            let Stat { len, allocated, .. } =
+                disk.stat(&dir.join(name)).doing("read", &dir.join(name))?;
+            let tracked = Tracked {
+                end: Offset::MAX,
+                closed: false,
+                len,
+                allocated,
+                listed: false,
+                live: None,
+                hold: Hold::Linked,
+            };
             files.insert(FileKey { base: Offset(base), id: FileId(id) }, tracked);
         }
         Ok(Self {
@@ -135,14 +146,19 @@ impl Pins {
             let (end, closed) =
                 unchanged.map_or((Offset::MAX, newly_closed), |k| (k.end, k.closed));
             let hold = known.map_or(Hold::None, |known| known.hold);
-            self.files
-                .insert(key_of(file), Tracked { end, closed, len: file.stat.len, live, hold });
+            let Stat { len, allocated, .. } = file.stat;
+            self.files.insert(
+                key_of(file),
+                Tracked { end, closed, len, allocated, listed: true, live, hold },
+            );
         }
         for (key, mut kept) in before.into_iter().filter(|(_, file)| file.is_pinned()) {
+            kept.listed = false;
             if kept.live.take().is_some() {
                 // It may have changed after we last saw it.
-                let len = self.open_held(key, &kept).ok().and_then(|file| file.stat().ok());
-                if let Some(stat) = len.filter(|stat| stat.len != kept.len) {
+                let stat = self.open_held(key, &kept).ok().and_then(|file| file.stat().ok());
+                kept.allocated = stat.map_or(kept.allocated, |stat| stat.allocated);
+                if let Some(stat) = stat.filter(|stat| stat.len != kept.len) {
                     (kept.len, kept.end, kept.closed) = (stat.len, Offset::MAX, false);
                 }
             }
@@ -221,15 +237,21 @@ impl Pins {
         Ok(())
     }
 
-    /// The pins that cost disk space, oldest first.
+    /// The pins of files that the broker has let go of, oldest first.
     pub fn last_copies(&self) -> impl Iterator<Item = (FileKey, &Tracked)> {
         let files = self.files.iter().map(|(&key, file)| (key, file));
         files.filter(|(_, file)| file.is_pinned() && file.live.is_none())
     }
 
-    /// Gives up the oldest last copy, and returns its offsets and size.
+    /// Gives up the oldest pin that frees space, and returns its offsets and size. A broker keeps its
+    /// own link for a minute after it has let go of a file.
     pub fn drop_oldest(&mut self) -> Result<Option<(Range<Offset>, u64)>> {
-        let oldest = self.last_copies().next().map(|(key, file)| (key, file.end, file.len));
+        let frees_space = |&(key, file): &(FileKey, &Tracked)| {
+            !file.listed
+                && (file.is_held_open() || self.disk.is_last_link(&self.path(key)).unwrap_or(true))
+        };
+        let oldest =
+            self.last_copies().find(frees_space).map(|(key, file)| (key, file.end, file.allocated));
         let Some((key, end, len)) = oldest else { return Ok(None) };
         self.release(key, Hold::Dropped)?;
         counter!("frostline_pins_dropped_bytes_total").increment(len);

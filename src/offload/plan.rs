@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::pins::FileKey;
 use super::trust::Known;
-use crate::archive::Manifest;
+use crate::archive::{GapCause, Manifest};
 use crate::format::{BatchHeader, LeaderEpoch, Offset};
 
 /// A replica at one moment.
@@ -17,11 +17,18 @@ pub struct View {
     pub known: Known,
     /// Whether the offers are complete and `known` is current. Absence proves nothing otherwise.
     pub settled: bool,
-    pub compacted: bool,
+    /// How far the broker's cleaner has got, if it has been here.
+    pub cleaned_to: Option<Offset>,
+    /// Where the log starts, if Kafka's own tiered storage holds what lies before the first file.
+    pub remote_from: Option<Offset>,
+    /// Why a stopped broker's checkpoint is not believed.
+    pub doubt: Option<&'static str>,
     /// The broker no longer serves what lies below this.
     pub log_start: Offset,
     /// Where the epochs that were ever seen begin: the log start at the sidecar's first look.
     pub traceable_from: Offset,
+    /// Whether or not it has a committed record.
+    pub latest_epoch: Option<LeaderEpoch>,
     /// False if only pins remain.
     pub live: bool,
 }
@@ -31,6 +38,8 @@ pub struct View {
 pub struct Offer {
     pub key: FileKey,
     pub len: u64,
+    /// About how much of `len` is batches, and not the padding of `log.preallocate`.
+    pub used: u64,
     /// `Offset::MAX` for the active segment.
     pub end: Offset,
     /// Whether `end` was seen to be the next segment's base.
@@ -57,6 +66,7 @@ impl Offer {
 pub struct Barren {
     pub offer: Offer,
     pub offsets: Range<Offset>,
+    pub cause: Option<GapCause>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,6 +103,31 @@ impl View {
             .max(self.traceable_from)
     }
 
+    /// Whether it shows nothing of its log yet. A replica that is being added looks like this, before
+    /// it jumps to its leader's start.
+    pub fn is_blank(&self) -> bool {
+        self.latest_epoch.is_none()
+            && self.offers.iter().all(|it| it.len == 0 && it.key.base == Offset::ZERO)
+    }
+
+    /// The first part of `gap` that has one cause, and that cause.
+    pub fn first_cause(&self, gap: Range<Offset>, barren: &[Barren]) -> (Range<Offset>, GapCause) {
+        let in_files = barren.iter().filter_map(|hole| {
+            Some((hole.offsets.start..hole.offsets.end.min(hole.offer.end), hole.cause?))
+        });
+        let first_file = self.offers.first().map_or(Offset::MAX, |offer| offer.key.base);
+        let remote = self.remote_from.map(|from| (from..first_file, GapCause::KafkaTieredStorage));
+        let known = in_files.chain(remote).filter(|(offsets, _)| offsets.end > gap.start);
+        match known.min_by_key(|(offsets, _)| offsets.start) {
+            Some((offsets, cause)) if offsets.start <= gap.start => {
+                (gap.start..offsets.end.min(gap.end), cause)
+            }
+            later => {
+                (gap.start..later.map_or(gap.end, |it| it.0.start.min(gap.end)), GapCause::Gone)
+            }
+        }
+    }
+
     /// Whether a batch was committed and still belongs to this replica's log.
     pub fn vouches_for(&self, offer: &Offer, batch: &BatchHeader) -> bool {
         let (epoch, next) = (batch.leader_epoch, batch.next_offset());
@@ -121,7 +156,7 @@ impl View {
         let share = |offer: &Offer, range: &Range<Offset>| {
             let (base, end) = (offer.key.base, offer.committed_to);
             let lacking = (range.end.min(end) - range.start.max(base)).max(0);
-            (offer.len as f64 * lacking as f64 / (end - base).max(1) as f64) as u64
+            (offer.used as f64 * lacking as f64 / (end - base).max(1) as f64) as u64
         };
         self.offers.iter().flat_map(|offer| wanted.iter().map(move |r| share(offer, r))).sum()
     }

@@ -2,18 +2,20 @@
 
 use std::ops::{ControlFlow, Range};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::watch;
 
 use super::Context;
+use super::checkpoint::Checkpoints;
 use super::pins::{FileKey, PinState, Pins};
 use super::plan::{Offer, View};
 use super::trust::{Observation, Trust};
 use crate::archive::{Manifest, PartitionId};
 use crate::error::{Error, ErrorKind, IfPresent, IoContext, Result};
-use crate::format::names::Stage;
-use crate::format::{BatchHeader, Offset, Position, Timestamp, TopicId};
+use crate::format::names::{self, Stage};
+use crate::format::{Batch, Malformed, Offset, Position, Timestamp, TopicId};
 use crate::log::{BatchReader, Identity, LogDir, PartitionDir, ReadAt, SegmentFile, Stat, Step};
 use crate::runtime::lock;
 
@@ -34,6 +36,9 @@ pub struct Standing {
 struct State {
     trust: Trust,
     pins: Pins,
+    checkpoints: Checkpoints,
+    /// The cleaner's entry at the last look, believed or not.
+    cleaner_entry: Option<Offset>,
     /// As the worker last read it. Until then it is empty, and so wants everything.
     manifest: Arc<Manifest>,
     /// The checkpoint's entry at the last look, believed or not.
@@ -57,6 +62,10 @@ pub struct Replica {
     pub view: watch::Sender<Arc<View>>,
     /// Why the worker's last round failed, if it did.
     pub failure: Mutex<Option<Error>>,
+    /// Differs from `id` for a topic that was first archived without an id.
+    pub archived_as: Mutex<PartitionId>,
+    /// Whether the worker is to read the manifest again.
+    stale: AtomicBool,
 }
 
 struct Listing {
@@ -75,7 +84,13 @@ impl Replica {
         let state = State {
             trust: Trust::resuming(known),
             // Nothing deletes from a copy, and its last segment's pin would never be released.
-            pins: Pins::open(context.disk.clone(), pin_dir, !context.settings.assume_committed)?,
+            pins: Pins::open(
+                context.disk.clone(),
+                pin_dir,
+                !context.settings.assume_committed && !context.settings.only_gaps,
+            )?,
+            checkpoints: Checkpoints::default(),
+            cleaner_entry: None,
             manifest: Arc::default(),
             checkpointed: None,
             complete: false,
@@ -85,6 +100,7 @@ impl Replica {
         };
         let (dir, view) = (log_dir.partition(&id.topic, id.index), watch::Sender::default());
         Ok(Self {
+            archived_as: Mutex::new(id.clone()),
             id,
             created_at,
             log_dir,
@@ -93,6 +109,7 @@ impl Replica {
             state: Mutex::new(state),
             view,
             failure: Mutex::default(),
+            stale: AtomicBool::new(false),
         })
     }
 
@@ -110,6 +127,15 @@ impl Replica {
 
     pub fn manifest(&self) -> Arc<Manifest> {
         self.state().manifest.clone()
+    }
+
+    pub fn mark_stale(&self) {
+        self.stale.store(true, Relaxed);
+        self.view.send_modify(|_| {});
+    }
+
+    pub fn take_stale(&self) -> bool {
+        self.stale.swap(false, Relaxed)
     }
 
     pub fn link_failure(&self) -> Option<Error> {
@@ -135,8 +161,8 @@ impl Replica {
             && !self.context.settings.assume_committed
             && !self.is_incomplete()
             && seen.is_some_and(|seen| self.context.disk.stat(&self.dir.path).ok() == Some(seen))
-            && self.log_dir.is_compacted(&(self.id.topic.clone(), self.id.index)).ok()
-                == Some(view.compacted)
+            && self.log_dir.cleaned_to(&(self.id.topic.clone(), self.id.index)).ok()
+                == Some(self.state().cleaner_entry)
     }
 
     /// Notes what the archive holds, which releases the pins that it covers.
@@ -145,7 +171,8 @@ impl Replica {
         let missing =
             manifest.unaccepted_gaps().into_iter().map(|gap| (gap.end - gap.start) as u64);
         state.standing.gap_offsets = missing.sum();
-        state.standing.divergences = manifest.divergences.len() as u64;
+        state.standing.divergences =
+            manifest.divergences.iter().filter(|it| !it.detached).count() as u64;
         let changed =
             std::mem::replace(&mut state.manifest, manifest.clone()).revision != manifest.revision;
         drop(state);
@@ -191,6 +218,7 @@ impl Replica {
         // The watermark is read before the bytes, so all that it covers is in the files.
         let was_running = self.log_dir.broker_is_running()?;
         let before = self.log_dir.watermarks()?;
+        state.cleaner_entry = self.log_dir.cleaned_to(&partition)?;
         let listing = self.list()?;
         let broker_running = was_running || self.log_dir.broker_is_running()?;
         let files = listing.as_ref().map_or(&[][..], |listing| &listing.files);
@@ -198,13 +226,19 @@ impl Replica {
 
         let (mut vouched_below, mut log_start) = (Offset::ZERO, None);
         state.checkpointed = before.offsets.get(&partition).copied();
+        let mut doubt = None;
         if let Some(Listing { identity, .. }) = &listing {
+            let is_exact =
+                broker_running || settings.assume_committed || settings.only_writer.is_some();
+            if let Some(entry) = state.checkpointed.filter(|_| !is_exact) {
+                doubt = state.checkpoints.doubt(&self.log_dir, &before, entry, identity, files)?;
+            }
             let seen = Observation {
                 broker_running,
                 rewrites_before: before.rewrites,
                 high_watermark: (settings.assume_committed && !broker_running)
                     .then_some(Offset::MAX)
-                    .or(state.checkpointed),
+                    .or(state.checkpointed.filter(|_| doubt.is_none())),
                 epochs: identity.epochs.clone(),
                 rewrites_after: self.log_dir.watermarks()?.rewrites,
                 now: self.context.archive.ambient.now(),
@@ -229,7 +263,9 @@ impl Replica {
             .into_iter()
             .filter_map(|history| {
                 let lineage = state.manifest.lineage_with(history)?;
-                Some(state.manifest.epochs.disputes(&lineage).first()?.offsets.start..Offset::MAX)
+                let disputed =
+                    || Some(state.manifest.epochs.disputes(&lineage).first()?.offsets.start);
+                Some(state.manifest.restart_under(&lineage).or_else(disputed)?..Offset::MAX)
             });
         let first_log_start = state.trust.seen_epochs.start().unwrap_or_default();
         let wanted = disputed.chain(state.manifest.wanted_of(first_log_start));
@@ -260,7 +296,10 @@ impl Replica {
             offers: offers(&state.pins, proved, vouched_below),
             known: state.trust.known.clone(),
             settled: state.complete && (state.trust.settled || !live),
-            compacted: self.log_dir.is_compacted(&partition)?,
+            cleaned_to: state.checkpoints.cleaned_to(state.cleaner_entry, files),
+            remote_from: self.log_dir.remote_from(log_start, files)?,
+            doubt,
+            latest_epoch: state.trust.seen_epochs.latest(),
             live,
         };
         self.publish(state, view);
@@ -268,7 +307,32 @@ impl Replica {
             self.id.clone(),
             if live { state.trust.lasting() } else { &state.trust.known }.clone(),
         );
-        state.pins.save(PinState { partition, created_at: self.created_at, known })
+        match state.pins.save(PinState { partition, created_at: self.created_at, known }) {
+            // Uploads are what makes room on a full disk. The next look tries again.
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                tracing::debug!(%error, "cannot save what is known of the pins");
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    /// Where the broker's log starts, for a new archive. Messages from before Kafka 0.11 have no epoch,
+    /// so the epochs then begin after it.
+    pub fn log_start(&self, view: &View) -> Result<Offset> {
+        let start = view.first_offset();
+        let before = view.offers.iter().rfind(|offer| offer.key.base < start && offer.len > 0);
+        let mut follows_old_format = false;
+        if let Some((offer, Some(path))) = before.map(|offer| (offer, &offer.live)) {
+            let mut reader = BatchReader::new(self.open_live(offer)?, Position(0), offer.key.base);
+            if let Step::Bad(bad) = reader.step().doing("read", path)? {
+                follows_old_format =
+                    matches!(bad.cause, Malformed::LegacyMagic(_)) && bad.offsets.end >= start;
+            }
+        }
+        let first_file =
+            view.offers.first().map(|offer| offer.key.base).filter(|_| follows_old_format);
+        Ok(first_file.or(view.remote_from).unwrap_or(start).min(start))
     }
 
     fn publish(&self, state: &mut State, view: View) {
@@ -276,7 +340,7 @@ impl Replica {
         state.standing = Standing {
             backlog_bytes: view.backlog_bytes(&view.owed(&state.manifest)),
             waiting_since: view.known.committed_since(archived_to.max(view.first_offset())),
-            pinned_bytes: state.pins.last_copies().map(|(_, file)| file.len).sum(),
+            pinned_bytes: state.pins.last_copies().map(|(_, file)| file.allocated).sum(),
             held_open: state.pins.files.values().filter(|file| file.is_held_open()).count() as u64,
             ..state.standing
         };
@@ -319,7 +383,7 @@ impl Replica {
 
     /// Where a file is, for messages.
     pub fn describe(&self, offer: &Offer) -> String {
-        let name = crate::format::names::segment_file(offer.key.base, "log");
+        let name = names::segment_file(offer.key.base, "log");
         let pinned = if offer.live.is_some() { "" } else { " (deleted, and read from its pin)" };
         format!("{}{pinned}", self.dir.path.join(name).display())
     }
@@ -331,21 +395,21 @@ impl Replica {
     }
 
     /// Gives up the oldest pin that costs disk space, and returns its size.
-    pub fn drop_oldest_pin(&self) -> Result<u64> {
-        let Some((offsets, bytes)) = self.state().pins.drop_oldest()? else { return Ok(0) };
+    pub fn drop_oldest_pin(&self) -> Result<Option<u64>> {
+        let Some((offsets, bytes)) = self.state().pins.drop_oldest()? else { return Ok(None) };
         tracing::error!(
             partition = %self.id, first_offset = %offsets.start, bytes,
             "dropped a pin to protect the disk; unless another replica has these records they \
-             become a gap. Bring the store back, or raise offload.pin_limit",
+             become a gap. Bring the store back, or free space on this disk",
         );
-        self.look().map(|()| bytes)
+        self.look().map(|()| Some(bytes))
     }
 
     /// Shows `visit` the committed batches that overlap `offsets`, file by file.
     pub fn scan<T>(
         &self,
         offsets: Range<Offset>,
-        mut visit: impl FnMut(&Offer, &BatchHeader) -> ControlFlow<T>,
+        mut visit: impl FnMut(&Offer, &Batch) -> ControlFlow<T>,
     ) -> Result<Option<T>> {
         let view = self.view();
         for offer in view.offers.iter().filter(|offer| offer.overlaps(&offsets)) {
@@ -358,7 +422,7 @@ impl Replica {
                     Step::Good(batch) if batch.header.base_offset >= offsets.end => break,
                     Step::Good(batch) if batch.header.next_offset() > offsets.start => {
                         if view.vouches_for(offer, &batch.header)
-                            && let ControlFlow::Break(found) = visit(offer, &batch.header)
+                            && let ControlFlow::Break(found) = visit(offer, &batch)
                         {
                             return Ok(Some(found));
                         }
@@ -377,6 +441,7 @@ fn offers(pins: &Pins, high_watermark: Offset, vouched_below: Offset) -> Vec<Off
     let offers = usable.map(|(&key, file)| Offer {
         key,
         len: file.len,
+        used: if file.closed { file.len } else { file.len.min(file.allocated) },
         committed_to: file.end.min(high_watermark),
         end: file.end,
         closed: file.closed,

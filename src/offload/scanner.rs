@@ -55,8 +55,11 @@ impl Scanner {
         let pin_dir = settings.pin_dir(number);
         disk.create_dir(&pin_dir).doing("create", &pin_dir)?;
         let name_file = pin_dir.join("writer");
-        let writer_name = match disk.read(&name_file)? {
-            Some((name, _)) if !name.is_empty() => String::from_utf8_lossy(&name).into_owned(),
+        let writer_name = match (&settings.only_writer, disk.read(&name_file)?) {
+            (Some(name), _) => name.clone(),
+            (None, Some((name, _))) if !name.is_empty() => {
+                String::from_utf8_lossy(&name).into_owned()
+            }
             _ => {
                 let name = context.archive.ambient.token();
                 disk.replace(&name_file, name.as_bytes(), true).doing("write", &name_file)?;
@@ -108,7 +111,7 @@ impl Scanner {
     }
 
     fn add(&mut self, state: PinState) -> Result<()> {
-        let PartitionId { topic, topic_id, index } = state.partition.clone();
+        let PartitionId { topic, topic_id, index, .. } = state.partition.clone();
         let pin_dir = self.pin_dir.join(format!("{topic_id}={index}"));
         let replica =
             Arc::new(Replica::new(self.context.clone(), self.log_dir.clone(), pin_dir, state)?);
@@ -230,10 +233,10 @@ impl Scanner {
         }
         if !due.is_empty() || now >= self.gauges_at {
             self.gauges_at = now + Duration::from_secs(1);
-            self.limit_pins()?;
+            let room = self.limit_pins()?;
             let standings: Vec<_> =
                 self.replicas.values().flatten().map(|r| r.standing()).collect();
-            gauges::publish(&self.context, self.number, &standings);
+            gauges::publish(&self.context, self.number, &standings, room);
         }
         Ok(())
     }
@@ -273,7 +276,7 @@ impl Scanner {
                 .flatten()
                 .any(|known| known.id.topic_id == topic_id)
         {
-            let partition = PartitionId { topic: name.0.clone(), topic_id, index: name.1 };
+            let partition = PartitionId::new(name.0.clone(), topic_id, name.1);
             self.add(PinState { partition, created_at, known: Default::default() })?;
         }
         let mut complete = true;
@@ -304,26 +307,24 @@ impl Scanner {
         Ok(dir.topic_id()?.or(stand_in))
     }
 
-    /// Drops the oldest pin of whichever partition holds most, until the disk is safe.
-    fn limit_pins(&self) -> Result<()> {
-        let (settings, replicas) = (&self.context.settings, || self.replicas.values().flatten());
-        let pinned: u64 = replicas().map(|replica| replica.standing().pinned_bytes).sum();
-        if pinned == 0 {
-            return Ok(());
-        }
+    /// Drops the oldest pin of whichever partition holds most, until the disk is safe. Returns how
+    /// much pins may take.
+    fn limit_pins(&self) -> Result<u64> {
+        let mut replicas: Vec<_> = self.replicas.values().flatten().collect();
+        let pinned: u64 = replicas.iter().map(|replica| replica.standing().pinned_bytes).sum();
         let path = &self.log_dir.path;
-        let free = self.context.disk.free_space(path).doing("measure", path)?;
-        let mut excess = pinned
-            .saturating_sub(settings.pin_limit)
-            .max(settings.min_free_space.saturating_sub(free));
+        let disk = self.context.disk.space(path).doing("measure", path)?;
+        let room = self.context.settings.pin_room(disk, pinned);
+        let mut excess = pinned.saturating_sub(room);
         while excess > 0 {
-            let largest = replicas().max_by_key(|replica| replica.standing().pinned_bytes);
-            match largest.map(|replica| replica.drop_oldest_pin()).transpose()? {
-                None | Some(0) => break,
+            replicas.sort_by_cached_key(|replica| replica.standing().pinned_bytes);
+            let Some(largest) = replicas.last() else { break };
+            match largest.drop_oldest_pin()? {
                 Some(freed) => excess = excess.saturating_sub(freed),
+                None => drop(replicas.pop()),
             }
         }
-        Ok(())
+        Ok(room)
     }
 }
 

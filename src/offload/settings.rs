@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::archive::UploadSettings;
 use crate::cleanup::Policy;
 use crate::globs::{Rules, TopicFilter};
+use crate::log::Space;
 use crate::shred;
 
 #[derive(Clone, Debug)]
@@ -16,7 +17,7 @@ pub struct Settings {
     pub data_dir: PathBuf,
     pub topics: TopicFilter,
     pub policies: Rules<Policy>,
-    pub shredding: Rules<Option<shred::Rule>>,
+    pub shredding: Rules<shred::Choice>,
     /// Catch up without standing by, then return.
     pub once: bool,
     /// Upload the committed part of the active segment without waiting for `max_lag`.
@@ -31,13 +32,34 @@ pub struct Settings {
     pub commit_interval: Duration,
     pub watch: bool,
     /// For each log dir, the bytes that only pins keep on disk.
-    pub pin_limit: u64,
-    pub min_free_space: u64,
+    pub pin_limit: Option<u64>,
+    pub min_free_space: FreeSpace,
+    /// For the embedded log: the one writer that its manifests may have. Its checkpoints are exact.
+    pub only_writer: Option<String>,
+    /// For `repair`: fill gaps and nothing else.
+    pub only_gaps: bool,
     pub parallel_partitions: usize,
     pub uploads: UploadSettings,
 }
 
+/// What pins must leave free of a log dir's disk.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FreeSpace {
+    Bytes(u64),
+    Percent(f64),
+}
+
 impl Settings {
+    /// How many bytes pins may keep, of which they keep `pinned` now.
+    pub fn pin_room(&self, disk: Space, pinned: u64) -> u64 {
+        let floor = match self.min_free_space {
+            FreeSpace::Bytes(bytes) => bytes,
+            FreeSpace::Percent(percent) => (disk.total as f64 * percent / 100.0) as u64,
+        };
+        let room = pinned.saturating_add(disk.free).saturating_sub(floor);
+        room.min(self.pin_limit.unwrap_or(u64::MAX))
+    }
+
     pub fn new(log_dirs: Vec<PathBuf>, data_dir: PathBuf) -> Self {
         Self {
             log_dirs,
@@ -55,8 +77,10 @@ impl Settings {
             poll_interval: Duration::from_millis(250),
             commit_interval: Duration::from_secs(1),
             watch: true,
-            pin_limit: 20 << 30,
-            min_free_space: 1 << 30,
+            pin_limit: None,
+            min_free_space: FreeSpace::Percent(5.0),
+            only_writer: None,
+            only_gaps: false,
             parallel_partitions: 4,
             uploads: UploadSettings::default(),
         }

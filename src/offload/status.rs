@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::Offloader;
+use super::{Offloader, checkpoint};
 use crate::archive::{Manifest, PartitionId};
 use crate::error::Error;
 use crate::format::{Offset, TopicName};
@@ -29,6 +29,7 @@ pub struct ReplicaStatus {
     pub unproved: bool,
     pub pinned_bytes: u64,
     pub failure: Option<Error>,
+    pub awaits_cleanup_rule: bool,
 }
 
 impl Offloader {
@@ -42,16 +43,20 @@ impl Offloader {
             let live = view.offers.iter().find(|offer| offer.live.is_some());
             let waited = standing.waiting_since.map_or(Duration::ZERO, |since| now.since(since));
             ReplicaStatus {
-                id: replica.id.clone(),
+                id: lock(&replica.archived_as).clone(),
                 log_dir: replica.log_dir.path.clone(),
                 local: live.map(|first| first.key.base..end.max(first.key.base)),
                 pending: view.owed(&manifest),
                 unarchived_bytes: standing.backlog_bytes,
                 waited,
                 overdue: waited > settings.longest_wait(),
-                unproved: replica.is_unproved(),
+                unproved: replica.is_unproved() && view.doubt.is_none(),
                 pinned_bytes: standing.pinned_bytes,
-                failure: lock(&replica.failure).clone(),
+                failure: lock(&replica.failure)
+                    .clone()
+                    .or_else(|| view.doubt.map(|it| Error::refused(it).remedy(checkpoint::REMEDY))),
+                awaits_cleanup_rule: manifest
+                    .awaits_cleanup_rule(&settings.policies.of(&replica.id.topic)),
                 manifest: Some(manifest).filter(|manifest| manifest.revision > 0),
             }
         });

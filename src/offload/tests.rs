@@ -6,7 +6,7 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::*;
-use crate::archive::{Change, Manifest, PartitionId};
+use crate::archive::{Change, GapCause, Manifest, PartitionId, Scope};
 use crate::format::{Batch, Offset, Outcome, names};
 use crate::maintain::{Finding, verify};
 use crate::replay::{History, Isolation};

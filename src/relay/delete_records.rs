@@ -52,8 +52,7 @@ impl Session {
                     wanted => wanted.copied().unwrap_or(0).min(answer.low_watermark),
                 };
                 let index = PartitionIndex(answer.partition_index);
-                let id =
-                    topic_id.map(|&topic_id| PartitionId { topic: name.clone(), topic_id, index });
+                let id = topic_id.map(|&topic_id| PartitionId::new(name.clone(), topic_id, index));
                 trims.push(async move {
                     match relay.trim(id, Offset(before)).await {
                         Some(start) => answer.low_watermark = answer.low_watermark.min(start.0),
@@ -80,7 +79,7 @@ impl Relay {
             archive.require().await?;
             self.store_is_writable.get_or_try_init(|| archive.prepare_for_writing()).await?;
             // Created if need be, so that a sidecar that is behind never uploads those records.
-            archive.partition(id.clone()).amend(Change::Trim { before }, before).await
+            archive.locate(id.clone()).await?.amend(Change::Trim { before }, before).await
         };
         let result = trim.await;
         self.tiers.catalog.forget(&id);

@@ -122,7 +122,7 @@ impl Relay {
         let Some(topic_id) = topic_id.or_else(|| self.topics.ids.get(&name)) else {
             return Behind::UnknownTopic;
         };
-        let id = PartitionId { topic: name, topic_id, index };
+        let id = PartitionId::new(name, topic_id, index);
         let history = self.tiers.catalog.history(&id, INFORMATIVE).now_or_never();
         Behind::Archive(id, history.and_then(Result::ok).map(|history| history.manifest))
     }

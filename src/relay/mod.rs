@@ -4,6 +4,7 @@
 mod cluster;
 mod delete_records;
 mod draft;
+mod exposure;
 mod fetch;
 mod groups;
 mod hot_tier;
@@ -27,6 +28,7 @@ use tokio::time::{Instant, sleep_until};
 
 use cluster::Cluster;
 pub use cluster::{Network, NodeId, Tcp};
+pub use exposure::{Exposure, NEEDS_CONSENT, greet};
 pub use groups::committed_offsets;
 use ports::Ports;
 pub use upstream::Upstream;
@@ -51,6 +53,7 @@ pub struct Settings {
     pub broker_ports: BTreeMap<NodeId, u16>,
     /// Brokers whose ports open at once, before any reply has named them.
     pub broker_ids: Vec<NodeId>,
+    pub exposure: Exposure,
     /// The others pass straight through, whatever the store is doing.
     pub topics: TopicFilter,
     pub delete_records_trims: Rules<Option<bool>>,
@@ -82,6 +85,7 @@ struct Session {
     local: SocketAddr,
     /// Whether the broker has shown that it accepts this client.
     accepted: bool,
+    has_begun_login: bool,
     bare_tokens: BareTokens,
     /// Whether its last fetch needed the archive.
     reads_archive: bool,
@@ -123,6 +127,7 @@ pub async fn converse(relay: Arc<Relay>, mut client: Client, node: Option<NodeId
         reader,
         local: client.local,
         accepted: false,
+        has_begun_login: false,
         bare_tokens: BareTokens::None,
         reads_archive: false,
         unwatched: live::Unwatched::default(),
@@ -165,6 +170,7 @@ pub async fn converse(relay: Arc<Relay>, mut client: Client, node: Option<NodeId
             continue;
         }
         let request = Request::parse(frame.bytes)?;
+        session.relay.settings.exposure.check(&request, session.has_begun_login)?;
         if !reached && !is_greeting(request.api) {
             // The client has logged in, so the broker will now say where its broker is.
             session.require_acceptance().await?;

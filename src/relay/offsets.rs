@@ -67,7 +67,7 @@ impl Session {
             let index = PartitionIndex(answer.partition_index);
             match self.upstream.ids.get(&topic) {
                 Some(&topic_id) => {
-                    identified.push((PartitionId { topic, topic_id, index }, time, answer))
+                    identified.push((PartitionId::new(topic, topic_id, index), time, answer))
                 }
                 None => fail(answer, ResponseError::NotLeaderOrFollower),
             }

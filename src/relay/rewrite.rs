@@ -152,8 +152,11 @@ impl Session {
                 }
                 request.reply(&reply)?
             }
-            ApiKey::SaslHandshake if version == 0 && frame.get(4..6) == Some(&[0, 0]) => {
-                self.bare_tokens = BareTokens::Expected;
+            ApiKey::SaslHandshake if frame.get(4..6) == Some(&[0, 0]) => {
+                self.has_begun_login = true;
+                if version == 0 {
+                    self.bare_tokens = BareTokens::Expected;
+                }
                 Reply::of(frame)
             }
             _ => Reply::of(frame),

@@ -192,7 +192,7 @@ impl Session {
             match identity {
                 Some((topic, _)) if !topics.chooses(&topic) => {}
                 Some((topic, topic_id)) => {
-                    let id = PartitionId { topic, topic_id, index: candidate.index };
+                    let id = PartitionId::new(topic, topic_id, candidate.index);
                     identified.push((candidate, id));
                 }
                 None => draft.set(candidate.at, Outcome::Later),

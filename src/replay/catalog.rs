@@ -7,7 +7,8 @@ use futures::{FutureExt, StreamExt};
 
 use super::History;
 use crate::archive::{
-    Archive, Entry, Freshness, LoadCount, Loads, Manifest, PARALLEL_TOPIC_READS, PartitionId, Topic,
+    Archive, Entry, Freshness, LoadCount, Loads, Manifest, PARALLEL_TOPIC_READS, Partition,
+    PartitionId, Topic,
 };
 use crate::error::Result;
 use crate::format::{TopicId, TopicName};
@@ -31,7 +32,7 @@ pub struct Catalog {
     names: Loads<(), Arc<Vec<TopicName>>>,
     topics: Loads<TopicName, Vec<Topic>>,
     names_by_id: moka::sync::Cache<TopicId, TopicName>,
-    manifests: Loads<PartitionId, Arc<Manifest>>,
+    manifests: Loads<PartitionId, (Partition, Arc<Manifest>)>,
 }
 
 impl Catalog {
@@ -43,7 +44,7 @@ impl Catalog {
             names: Loads::new(TOPIC_CACHE_BYTES, |_| 0),
             topics: Loads::new(TOPIC_CACHE_BYTES, |topics| topics.len() * size_of::<Topic>()),
             names_by_id: moka::sync::Cache::new(100_000),
-            manifests: Loads::new(MANIFEST_CACHE_BYTES, |manifest| {
+            manifests: Loads::new(MANIFEST_CACHE_BYTES, |(_, manifest)| {
                 size_of::<Manifest>() + manifest.entries.len() * 2 * size_of::<Entry>()
             }),
         }
@@ -110,14 +111,17 @@ impl Catalog {
     pub async fn topic_by_id(&self, id: TopicId, freshness: Freshness) -> Result<Option<Topic>> {
         if let Some(name) = self.names_by_id.get(&id) {
             let topics = self.topics_named(name, freshness).await?;
-            return Ok(topics.into_iter().find(|topic| topic.id == id));
+            return Ok(Topic::by_id(topics, id));
         }
         // The id may be in a file that cannot be read, so its absence needs them all.
         let mut absent = Ok(None);
         for (_, topics) in self.topics_by_name().await? {
-            match topics.map(|topics| topics.into_iter().find(|topic| topic.id == id)) {
+            match topics.map(|topics| Topic::by_id(topics, id)) {
                 Ok(None) => {}
-                Ok(found) => return Ok(found),
+                Ok(Some(found)) => {
+                    self.names_by_id.insert(id, found.name.clone());
+                    return Ok(Some(found));
+                }
                 Err(error) => absent = Err(error),
             }
         }
@@ -140,18 +144,28 @@ impl Catalog {
         freshness: Freshness,
         since: LoadCount,
     ) -> Result<History> {
-        let partition = self.archive.partition(id.clone());
+        let known = self.manifests.peek(id).map(|(partition, _)| partition);
         let load = || {
-            let partition = partition.clone();
-            async move { partition.manifest().await }
+            let partition = known.unwrap_or_else(|| self.archive.partition(id.clone()));
+            async move {
+                if let Some(manifest) = partition.find_manifest_to_serve().await? {
+                    return Ok((partition, manifest));
+                }
+                let partition = partition.archive.locate(partition.id.clone()).await?;
+                let is_elsewhere = partition.stored_as.topic_id != partition.id.topic_id;
+                let manifest =
+                    if is_elsewhere { partition.manifest().await? } else { Arc::default() };
+                Ok((partition, manifest))
+            }
         };
-        let manifest = self.manifests.get_since(id.clone(), freshness, since, load).await?;
+        let (partition, manifest) =
+            self.manifests.get_since(id.clone(), freshness, since, load).await?;
         Ok(History::new(partition, manifest).with_keys(self.keys.clone()))
     }
 
     /// The manifest as last read, however long ago. It costs no request.
     pub fn cached_manifest(&self, id: &PartitionId) -> Option<Arc<Manifest>> {
-        self.manifests.peek(id)
+        self.manifests.peek(id).map(|(_, manifest)| manifest)
     }
 
     /// For a process that knows the manifest to have changed.

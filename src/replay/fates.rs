@@ -68,6 +68,7 @@ impl History {
             return Ok(hidden);
         }
         hidden.aborted.merge(&self.aborted_later);
+        hidden.undecided.merge(&self.manifest.abandoned_transactions);
         let end = segment.offsets.end;
         let mut walk = self.partition.walk(&self.manifest.entries, |extent| {
             extent.offsets.end > end && extent.hides_from.is_some_and(|from| from < read_end)

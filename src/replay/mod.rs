@@ -65,9 +65,10 @@ impl History {
             Error::refused("its records are sealed; give this process the [shred] table")
                 .at(&self.partition.id)
         };
-        self.keys.as_ref().ok_or_else(keyless)?.open(&self.partition.id, batches).await
+        self.keys.as_ref().ok_or_else(keyless)?.open(&self.partition.stored_as, batches).await
     }
 
+    #[cfg(test)]
     pub async fn load(partition: Partition) -> Result<Self> {
         let manifest = partition.manifest().await?;
         Ok(Self::new(partition, manifest))

@@ -6,6 +6,7 @@ mod keys;
 mod master;
 mod opener;
 mod sealer;
+mod search;
 mod shard;
 mod upkeep;
 
@@ -17,10 +18,12 @@ use serde::Deserialize;
 pub use keys::Keys;
 pub use master::Masters;
 pub use sealer::{Sealed, Sealer};
+pub use search::SubjectSearch;
 pub use upkeep::Erasure;
 
 use crate::error::{Error, Result};
-use crate::format::Record;
+use crate::format::{Record, TopicName};
+use crate::globs::Rules;
 
 /// Which part of a record names its subject.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -48,6 +51,39 @@ pub struct Rule {
     pub without_subject: WithoutSubject,
 }
 
+/// What a `[[topics]]` rule says of shredding.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Choice {
+    #[default]
+    Unsaid,
+    /// `shred_by = "none"`
+    Clear,
+    Sealed(Rule),
+}
+
+impl Choice {
+    /// The first rule that matches decides. One that forgets to say would leave the topic in clear
+    /// for good, though a later rule was meant to seal it.
+    pub fn of(topic: &TopicName, rules: &Rules<Self>) -> Result<Self> {
+        let mut matching = rules.0.iter().filter(|(pattern, _)| pattern.matches(topic.as_str()));
+        let Some((first, choice)) = matching.next() else { return Ok(Self::Unsaid) };
+        match matching.find(|(_, later)| *later != Self::Unsaid) {
+            Some((later, Self::Sealed(_))) if *choice == Self::Unsaid => {
+                Err(Error::refused(format_args!(
+                    "{topic} gets the rule with match = {first}, which has no shred_by, though the later \
+                 one with match = {later} has; move that one up, or give the first a shred_by, \
+                 which may be \"none\""
+                )))
+            }
+            _ => Ok(choice.clone()),
+        }
+    }
+
+    pub fn rule(self) -> Option<Rule> {
+        if let Self::Sealed(rule) = self { Some(rule) } else { None }
+    }
+}
+
 impl ShredBy {
     fn subject<'a>(&self, record: &'a Record) -> Option<&'a [u8]> {
         match self {
@@ -69,7 +105,7 @@ impl FromStr for ShredBy {
                 Ok(Self::Header(name.into()))
             }
             _ => Err(Error::usage(
-                "write \"key\" or \"header:NAME\", with no spaces around the name",
+                "write \"key\", \"none\" or \"header:NAME\", with no spaces around the name",
             )),
         }
     }

@@ -38,6 +38,8 @@ pub struct Sealer {
     wanted: BTreeSet<ShardId>,
     loads: usize,
     new: HashMap<SubjectId, Key>,
+    /// Records that were sealed under the shared key.
+    without_subject: u64,
 }
 
 impl Sealer {
@@ -55,6 +57,7 @@ impl Sealer {
             wanted,
             loads: 0,
             new,
+            without_subject: 0,
         })
     }
 
@@ -83,6 +86,7 @@ impl Sealer {
             Ok(begun) => begun,
             Err(cause) => return Ok(Err(cause)),
         };
+        let mut without_subject = 0;
         for record in records {
             let record = match record {
                 Ok(record) => record,
@@ -91,7 +95,10 @@ impl Sealer {
             let sealed = match self.key_of(&record)? {
                 // The rest is read only to learn which other shards it needs.
                 _ if !self.wanted.is_empty() => continue,
-                Some(key) => self.packer.seal(&self.partition, &record, codec, key)?,
+                Some(key) => {
+                    without_subject += u64::from(self.rule.by.subject(&record).is_none());
+                    self.packer.seal(&self.partition, &record, codec, key)?
+                }
                 None => envelope::blank(&record),
             };
             if let Err(cause) = builder.push(&sealed) {
@@ -102,7 +109,10 @@ impl Sealer {
             }
         }
         Ok(match self.wanted.is_empty() {
-            true => builder.finish().map(Sealed::Batch),
+            true => builder
+                .finish()
+                .inspect(|_| self.without_subject += without_subject)
+                .map(Sealed::Batch),
             false => Ok(Sealed::WantsKeys),
         })
     }
@@ -154,8 +164,9 @@ impl Sealer {
         Ok(())
     }
 
-    /// Stores the new keys. This must succeed before a manifest lists the segment.
-    pub async fn finish(self) -> Result<()> {
+    /// Stores the new keys, and returns how many records have no subject. This must succeed before a
+    /// manifest lists the segment.
+    pub async fn finish(self) -> Result<u64> {
         let mut by_shard: BTreeMap<ShardId, Vec<_>> = BTreeMap::new();
         self.new
             .iter()
@@ -171,6 +182,7 @@ impl Sealer {
             .buffer_unordered(PARALLEL_CALLS)
             .try_collect()
             .await
+            .map(|()| self.without_subject)
     }
 }
 

@@ -294,7 +294,8 @@ async fn twenty_thousand_subjects_cost_a_few_requests_for_each_shard() {
         keyed(0, base, &(base..base + 100).map(|n| format!("{n}=v")).collect::<Vec<_>>().join(" "))
     };
     rig.upload(&(0..20_000).step_by(100).map(batch).collect::<Vec<_>>()).await;
-    let uploading = rig.vault.take_calls().len();
+    let calls = rig.vault.take_calls();
+    let uploading = calls.iter().filter(|call| !call.key.starts_with("=probe-")).count();
     assert_eq!(rig.offsets(&rig.keys()).await.len(), 20_000);
     assert!(uploading <= 3 * 256 + 16 && rig.vault.take_calls().len() == 257, "{uploading}");
 }

@@ -66,6 +66,17 @@ impl Keys {
         kept.map(drop)
     }
 
+    /// Fails if the store's soft delete keeps what an erase overwrites, or may do so. It shows only
+    /// once something has been deleted there, as by `probe`.
+    pub async fn check_soft_delete(&self) -> Result<()> {
+        if !self.store.keeps_deleted().await? {
+            return Ok(());
+        }
+        let message = "the store has soft delete, so an erased key can be brought back; turn that off \
+                       for the key store, and wait out the time for which it was set";
+        Err(Error::refused(message).at(self.url()))
+    }
+
     /// Every shard exists before the root does, so that a missing one is never taken for empty.
     async fn create(&self) -> Result<()> {
         let create = |id: ShardId| async move {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::cluster::Cluster;
 use super::weather::Weather;
 use super::{Tally, tables};
-use crate::archive::{Archive, Entry, Manifest, PartitionId};
+use crate::archive::{Archive, Divergence, Entry, Manifest, PartitionId};
 use crate::format::{Batch, BatchHeader, Offset, Outcome, Record, TopicId, batches, document};
 use crate::maintain::{Finding, verify};
 use crate::replay::{History, Isolation};
@@ -21,6 +21,8 @@ pub struct Checker {
     weather: Weather,
     /// For each topic, the last manifest checked and the batches that it served.
     last: BTreeMap<TopicId, (Arc<Manifest>, Vec<Batch>)>,
+    /// Every manifest that was written on top of the one before it, by key.
+    revisions: BTreeMap<String, Vec<Bytes>>,
     /// Every offset that a manifest has listed as lost and accepted.
     pub accepted: BTreeSet<(TopicId, Offset)>,
     pub tally: Tally,
@@ -33,9 +35,18 @@ impl Checker {
             archive: bucket.historian(),
             weather,
             last: BTreeMap::new(),
+            revisions: BTreeMap::new(),
             accepted: BTreeSet::new(),
             tally: Tally::new(),
         }
+    }
+
+    /// The manifest as it was `age` commits ago, if the loss of all since then would leave a trace.
+    pub fn earlier_manifest(&self, key: &str, age: usize) -> Option<Bytes> {
+        let revisions = self.revisions.get(key)?;
+        let copy = self.bucket.contents().objects.get(&key.replace(".json", "-copy.json")).cloned();
+        let is_copied = copy.as_ref() == revisions.last();
+        revisions.iter().rev().nth(age).filter(|_| is_copied).cloned()
     }
 
     /// No object is deleted while a manifest lists it, and none is listed once it is deleted.
@@ -127,6 +138,12 @@ impl Checker {
         for (key, bytes) in manifests {
             let topic_id = key.split('/').nth(1).unwrap().parse().unwrap();
             let manifest: Arc<Manifest> = Arc::new(document::decode(&bytes).unwrap());
+            let last = self.last.get(&topic_id).map_or(0, |(last, _)| last.revision);
+            if self.weather.loses_manifests && manifest.revision <= last {
+                // One commit can land on a manifest that was rolled back. Its copy then stops the next.
+                continue;
+            }
+            self.revisions.entry(key).or_default().push(bytes);
             let accepted = manifest.accepted().flat_map(|gap| gap.start.0..gap.end.0);
             self.accepted.extend(accepted.map(|offset| (topic_id, Offset(offset))));
             let history = self.history(topic_id, manifest.clone());
@@ -179,13 +196,48 @@ impl Checker {
         after: &Manifest,
         held: &BTreeSet<Offset>,
     ) {
+        if self.weather.loses_manifests && after.revision > before.revision + 1 {
+            // A repair may lack a commit that landed after the harm, and was not copied yet.
+            let lost = offsets_of(served)
+                .into_iter()
+                .find(|it| *it >= after.trimmed_to && !held.contains(it));
+            return assert!(
+                lost.is_none() || self.weather.keys || self.weather.unclean_elections,
+                "a repair lost offset {lost:?}"
+            );
+        }
         assert_eq!(
             after.revision,
             before.revision + 1,
             "a write was not based on the one before it"
         );
+        if before.has_older_history()
+            && before.broker_compacts
+            && self.weather.follows_broker
+            && !self.weather.bucket_compacts
+        {
+            let older = after.trimmed_to..before.broker_cleaning.map_or(Offset::MAX, |it| it.from);
+            let lost =
+                offsets_of(served).into_iter().find(|it| older.contains(it) && !held.contains(it));
+            assert!(lost.is_none(), "older history lost offset {lost:?} by default");
+            self.count("older history kept", after.cleaning.is_some());
+        }
+        let restart = before.restart_under(&after.lineage);
+        self.count("restart", restart.is_some());
+        assert!(
+            restart.is_none() || self.weather.unclean_elections,
+            "a restart after clean elections"
+        );
+        if restart.is_some() {
+            let kept = after.divergences.last().map(|last| &last.entries);
+            return assert!(
+                before.entries.is_empty() || kept == Some(&before.entries),
+                "a history is lost"
+            );
+        }
         assert!(after.leader_epoch >= before.leader_epoch && after.trimmed_to >= before.trimmed_to);
-        let diverged = after.divergences.last().filter(|new| !before.divergences.contains(new));
+        let is_new = |new: &&Divergence| before.divergences.iter().all(|old| old.id() != new.id());
+        let diverged = after.divergences.last().filter(is_new);
         assert!(
             diverged.is_none() || self.weather.unclean_elections,
             "a divergence after clean elections"
@@ -288,6 +340,10 @@ impl Checker {
             })
         };
         let (manifest, served) = self.last.get(&leader.id.topic_id).ok_or("no manifest")?;
+        for &topic_id in self.last.keys().filter(|_| self.weather.loses_manifests) {
+            let partition = self.bucket.archive().partition(PartitionId { topic_id, ..orders(0) });
+            require(partition.find_snapshot().await.is_ok(), "a repair")?;
+        }
         // An unclean election can leave the log shorter than a trim or a gap of the old history.
         let ahead = self.weather.unclean_elections && manifest.next_offset > cluster.end();
         require(manifest.next_offset == cluster.end() || ahead, "the archive's end")?;
@@ -362,8 +418,14 @@ impl Checker {
                 !report.findings.iter().any(|finding| matches!(finding, Finding::Damage { .. })),
                 "{report:?}"
             );
-            let orphan =
-                report.findings.iter().find(|finding| matches!(finding, Finding::Orphan { .. }));
+            // An upload that reaches past the end may be its records' last copy, and stays.
+            let end = self.last[&topic_id].0.next_offset;
+            let is_garbage = |object: &str| {
+                let base = object.rsplit('/').next().unwrap().split('-').next().unwrap();
+                base.parse().map_or(true, |base| Offset(base) < end)
+            };
+            let orphan = (report.findings.iter())
+                .find(|it| matches!(it, Finding::Orphan { object, .. } if is_garbage(object)));
             require(
                 orphan.is_none() || self.weather.maintenance.is_none(),
                 &format!("{orphan:?}"),

@@ -128,6 +128,15 @@ impl Cluster {
         }
     }
 
+    /// It starts again at 0, under the same topic id.
+    pub fn replace_disk(&mut self, follower: usize) {
+        if follower != self.leader {
+            self.fall_behind(follower);
+            self.replicas[follower].restart_at(Offset::ZERO);
+            self.logs[follower].clear();
+        }
+    }
+
     pub fn elect(&mut self, random: &mut StdRng, unclean: bool) {
         let eligible = |&n: &usize| {
             self.in_sync.contains(&n) != unclean && self.replicas[n].id.topic_id == self.topic_id()

@@ -63,8 +63,15 @@ impl Consumers {
 
     /// What the bucket really holds.
     pub fn manifest(&self, id: &PartitionId) -> Option<Manifest> {
-        let key = format!("{}/{}/{}/manifest.json", id.topic, id.topic_id, id.index);
-        self.bucket.contents().objects.get(&key).map(|stored| document::decode(stored).unwrap())
+        let stored = |file| {
+            let key = format!("{}/{}/{}/{file}", id.topic, id.topic_id, id.index);
+            document::decode::<Manifest>(self.bucket.contents().objects.get(&key)?).ok()
+        };
+        // The copy tells the truth while an operator has harmed the manifest.
+        ["manifest.json", "manifest-copy.json"]
+            .into_iter()
+            .filter_map(stored)
+            .max_by_key(|it| it.revision)
     }
 
     fn archive_start(&self, id: &PartitionId) -> Offset {

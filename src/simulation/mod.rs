@@ -60,6 +60,9 @@ fn the_promises_hold_under_every_seed() {
         for name in [
             "crash",
             "divergence",
+            "restart",
+            "repaired",
+            "older history kept",
             "gap",
             "gap filled",
             "page",

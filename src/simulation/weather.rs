@@ -25,6 +25,10 @@ pub struct Weather {
     /// Records have keys, and cleaners go by them.
     pub keys: bool,
     pub bucket_compacts: bool,
+    /// No rule says whether it does.
+    pub follows_broker: bool,
+    /// Manifests are lost or rolled back, and an operator repairs them a while later.
+    pub loses_manifests: bool,
     pub maintenance: Option<Maintenance>,
     pub faults_per_hundred: u32,
 }
@@ -60,6 +64,8 @@ impl Weather {
             bucket_compacts: keys
                 && maintenance.is_some()
                 && (unclean_elections || random.random()),
+            follows_broker: keys && !unclean_elections && random.random(),
+            loses_manifests: random.random_ratio(1, 4),
             lossless: random.random(),
             unclean_elections,
             compaction: expires_table || random.random_ratio(if keys { 2 } else { 1 }, 5),
@@ -84,7 +90,7 @@ impl Weather {
             ..if self.bucket_compacts {
                 compacting(Duration::from_secs(2))
             } else {
-                Policy::default()
+                Policy { never_compacts: !self.follows_broker, ..Policy::default() }
             }
         })
     }

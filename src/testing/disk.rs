@@ -8,16 +8,20 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use bytes::Bytes;
 
 use crate::format::{Position, Timestamp};
-use crate::log::{Disk, FileId, ReadAt, Stat};
+use crate::log::{Disk, FileId, ReadAt, Space, Stat};
 use crate::runtime::lock;
 
 /// Where the model broker keeps its log dirs. A write there through `Disk` fails the test.
 pub const BROKER_ROOT: &str = "/kafka";
 
+pub const DISK_SIZE: u64 = 100 << 30;
+
 pub struct Inode {
     id: FileId,
     created: Timestamp,
     pub bytes: Mutex<Vec<u8>>,
+    /// Up to this length, zeros that take no space follow the bytes.
+    pub preallocated: Mutex<u64>,
 }
 
 #[derive(Default)]
@@ -69,7 +73,12 @@ impl Files {
         let bytes = Mutex::new(contents.to_vec());
         self.insert(
             path,
-            Some(Arc::new(Inode { id: FileId(self.inodes), created: self.clock, bytes })),
+            Some(Arc::new(Inode {
+                id: FileId(self.inodes),
+                created: self.clock,
+                bytes,
+                preallocated: Mutex::default(),
+            })),
         );
     }
 
@@ -119,11 +128,16 @@ impl ReadAt for Inode {
     fn read_at(&self, position: Position, len: usize) -> io::Result<Bytes> {
         let bytes = lock(&self.bytes);
         let rest = bytes.get(position.0 as usize..).unwrap_or_default();
-        Ok(Bytes::copy_from_slice(&rest[..len.min(rest.len())]))
+        let mut read = rest[..len.min(rest.len())].to_vec();
+        let padded = (Position(*lock(&self.preallocated)) - position).min(len as u64);
+        read.resize(read.len().max(padded as usize), 0);
+        Ok(read.into())
     }
 
     fn stat(&self) -> io::Result<Stat> {
-        Ok(Stat { id: self.id, len: lock(&self.bytes).len() as u64, modified: self.created })
+        let allocated = lock(&self.bytes).len() as u64;
+        let len = allocated.max(*lock(&self.preallocated));
+        Ok(Stat { id: self.id, len, allocated, modified: self.created })
     }
 }
 
@@ -143,7 +157,7 @@ impl Disk for MemoryDisk {
     fn stat(&self, path: &Path) -> io::Result<Stat> {
         let (files, name) = (self.files(), path.to_str().unwrap());
         match files.dir_times.get(name).filter(|_| files.dirs.contains_key(name)) {
-            Some(&modified) => Ok(Stat { id: FileId(0), len: 0, modified }),
+            Some(&modified) => Ok(Stat { id: FileId(0), len: 0, allocated: 0, modified }),
             None => files.get(path)?.stat(),
         }
     }
@@ -156,8 +170,15 @@ impl Disk for MemoryDisk {
         Ok(self.files().locks.contains(path))
     }
 
-    fn free_space(&self, _: &Path) -> io::Result<u64> {
-        Ok(self.files().free_space.unwrap_or(u64::MAX))
+    fn is_last_link(&self, path: &Path) -> io::Result<bool> {
+        let files = self.files();
+        let id = files.get(path)?.id;
+        let inodes = files.dirs.values().flat_map(|dir| dir.values().flatten());
+        Ok(inodes.filter(|inode| inode.id == id).count() == 1)
+    }
+
+    fn space(&self, _: &Path) -> io::Result<Space> {
+        Ok(Space { free: self.files().free_space.unwrap_or(DISK_SIZE), total: DISK_SIZE })
     }
 
     fn create_dir(&self, dir: &Path) -> io::Result<()> {

@@ -29,7 +29,8 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use crate::archive::{
-    Archive, Change, PartitionId, SegmentWriter, Sighting, Staged, UploadSettings, Uploads,
+    Archive, Change, PartitionId, SegmentWriter, Sighting, Snapshot, Staged, UploadSettings,
+    Uploads,
 };
 use crate::cleanup::{Compaction, Policy};
 use crate::format::{Batch, Offset, PartitionIndex, Timestamp, TopicId};
@@ -58,11 +59,7 @@ pub fn topic_id(number: u128) -> TopicId {
 }
 
 pub fn orders(index: i32) -> PartitionId {
-    PartitionId {
-        topic: "orders".parse().unwrap(),
-        topic_id: topic_id(1),
-        index: PartitionIndex(index),
-    }
+    PartitionId::new("orders".parse().unwrap(), topic_id(1), PartitionIndex(index))
 }
 
 /// Compacts whatever is dirty, and holds tombstones for `delete_retention`.
@@ -89,7 +86,7 @@ pub async fn until(what: &str, condition: impl AsyncFn() -> bool) {
 pub struct Shelf {
     pub bucket: store::Bucket,
     pub archive: Archive,
-    uploads: Arc<Uploads>,
+    pub uploads: Arc<Uploads>,
     pub began: Instant,
 }
 
@@ -120,12 +117,9 @@ impl Shelf {
         offsets: std::ops::Range<i64>,
     ) -> Staged {
         let partition = self.archive.partition(id.clone());
-        let mut writer = SegmentWriter::new(
-            &partition,
-            &self.uploads,
-            &partition.load().await.unwrap().map(|it| it.manifest).unwrap_or_default(),
-            Offset(offsets.start),
-        );
+        let manifest = self.open(id).await.manifest;
+        let mut writer =
+            SegmentWriter::new(&partition, &self.uploads, &manifest, Offset(offsets.start));
         for batch in batches {
             writer.append(batch).unwrap();
             writer.flush().await.unwrap();
@@ -133,18 +127,24 @@ impl Shelf {
         writer.finish(Offset(offsets.end)).await.unwrap()
     }
 
-    pub async fn commit(&self, id: &PartitionId, changes: &[Change]) {
-        let partition = self.archive.partition(id.clone());
+    /// As a sidecar begins.
+    async fn open(&self, id: &PartitionId) -> Snapshot {
         let sighting = Sighting {
             partition: id.clone(),
             cluster_id: None,
             created_at: Timestamp(0),
             live: true,
             shredding: None,
+            shredding_is_sure: false,
+            continues_stand_in: false,
         };
         self.archive.register(&sighting).await.unwrap();
-        let mut snapshot = partition.load_or_create(Offset::ZERO, "test").await.unwrap();
-        partition.commit(&mut snapshot, changes).await.unwrap();
+        self.archive.partition(id.clone()).load_or_create(Offset::ZERO, "test").await.unwrap()
+    }
+
+    pub async fn commit(&self, id: &PartitionId, changes: &[Change]) {
+        let mut snapshot = self.open(id).await;
+        self.archive.partition(id.clone()).commit(&mut snapshot, changes).await.unwrap();
     }
 
     /// Adds one segment that spans these batches.
@@ -160,7 +160,11 @@ impl Shelf {
 
     pub async fn gap(&self, offsets: std::ops::Range<i64>) {
         let offsets = Offset(offsets.start)..Offset(offsets.end);
-        self.commit(&orders(0), &[Change::Gap { offsets, replica: None }]).await;
+        self.commit(
+            &orders(0),
+            &[Change::Gap { offsets, replica: None, cause: Default::default() }],
+        )
+        .await;
     }
 
     pub async fn trim(&self, before: i64) {

@@ -63,6 +63,7 @@ impl Proxy {
             broker_port_base: None,
             broker_ports: BTreeMap::new(),
             broker_ids: Vec::new(),
+            exposure: relay::Exposure::default(),
             topics,
             delete_records_trims: Rules::always(None),
         };

@@ -56,7 +56,7 @@ pub struct Contents {
     pub calls: Vec<Call>,
     /// Every manifest that was stored, in order.
     pub manifests: Vec<(String, Bytes)>,
-    /// Each deleted object, and the manifest that was current beside it then.
+    /// Each deleted object, and the manifest's copy that lay beside it then.
     pub attic: BTreeMap<String, (Bytes, Option<Bytes>)>,
     pub ignores_conditions: bool,
 }
@@ -230,7 +230,7 @@ impl Backend for Client {
             let bytes = found(all.objects.remove(key))?;
             let beside = key
                 .rsplit_once('/')
-                .and_then(|(dir, _)| all.objects.get(&format!("{dir}/manifest.json")));
+                .and_then(|(dir, _)| all.objects.get(&format!("{dir}/manifest-copy.json")));
             all.attic.insert(key.to_owned(), (bytes, beside.cloned()));
             Ok(())
         })

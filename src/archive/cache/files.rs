@@ -19,13 +19,13 @@ use super::{Cached, ChunkKey, Shelf, direct, note_read, put};
 use crate::archive::segment_index::Chunk;
 use crate::error::{IoContext, Result};
 use crate::format::{Offset, Position};
-use crate::log::{Piece, lock_dir};
+use crate::log::{Disk, OsDisk, Piece, Space, lock_dir, private_file};
 use crate::runtime::{blocking, lock};
 
 const EXTENSION: &str = "chunk";
-/// The cache leaves this much of its disk free, or a tenth of a small one. It is more than a sidecar
-/// leaves by default, so that chunks go before pins do.
-const KEEP_FREE: u64 = 2 << 30;
+/// The cache leaves one part in this many of its disk free. That is more than a sidecar leaves by
+/// default, so that chunks go before pins do.
+const KEEP_FREE_ONE_IN: u64 = 16;
 const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
 /// How long after its last use a file is taken to be in the page cache still.
 const RESIDENT_FOR: Duration = Duration::from_secs(30);
@@ -51,10 +51,8 @@ pub struct Files {
 }
 
 fn spare(dir: &Path) -> io::Result<i64> {
-    let disk = rustix::fs::statvfs(dir)?;
-    let [size, free] =
-        [disk.f_blocks, disk.f_bavail].map(|count| count.saturating_mul(disk.f_frsize));
-    Ok(free.checked_signed_diff(KEEP_FREE.min(size / 10)).unwrap_or(i64::MAX))
+    let Space { free, total } = OsDisk.space(dir)?;
+    Ok(free.checked_signed_diff(total / KEEP_FREE_ONE_IN).unwrap_or(i64::MAX))
 }
 
 fn parse_name(name: &str) -> Option<ChunkKey> {
@@ -65,6 +63,7 @@ fn parse_name(name: &str) -> Option<ChunkKey> {
 impl Files {
     /// Takes over the files that an earlier process left, the oldest first in line to go.
     pub fn open(dir: &Path, capacity: u64) -> Result<Self> {
+        OsDisk.create_dir(dir).doing("create", dir)?;
         let files = Self {
             _lock: lock_dir(dir)?,
             dir: dir.to_owned(),
@@ -140,14 +139,14 @@ impl Files {
     ) -> Option<File> {
         let path = self.path(&key);
         let written = self.fit_disk(chunk.piece.len()).and_then(|()| {
-            let file = File::options().read(true).write(true).create_new(true).open(&path)?;
+            let file = private_file().create_new(true).open(&path)?;
             self.admit(key, fill(&file, &chunk.piece.load()?)?, chunk.piece.len());
             Ok(file)
         });
         if written.is_err() {
             let _ = fs::remove_file(&path);
             // Somebody may have cleared the cache by removing it.
-            let _ = fs::create_dir_all(&self.dir);
+            let _ = OsDisk.create_dir(&self.dir);
         }
         match (self.failing.swap(written.is_err(), Relaxed), &written) {
             (false, Err(cause)) => {
@@ -167,6 +166,16 @@ impl Files {
     /// A reply that is being sent from one has it open.
     fn delete(&self, keys: &[ChunkKey]) {
         keys.iter().for_each(|key| drop(fs::remove_file(self.path(key))));
+    }
+
+    pub fn keys(&self) -> Vec<ChunkKey> {
+        lock(&self.shelf).keys().collect()
+    }
+
+    pub fn forget(&self, keys: &[ChunkKey]) {
+        keys.iter().for_each(|key| lock(&self.shelf).remove(key));
+        self.delete(keys);
+        self.publish_size();
     }
 
     fn publish_size(&self) {

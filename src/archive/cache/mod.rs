@@ -4,6 +4,7 @@ mod check;
 mod direct;
 mod files;
 mod slru;
+mod sources;
 mod write_behind;
 
 use std::io;
@@ -18,6 +19,8 @@ use self::check::{Checked, open_checked};
 pub(super) use self::direct::chunk_buffer;
 use self::files::Files;
 use self::slru::Slru;
+pub(super) use self::sources::Source;
+use self::sources::Sources;
 use self::write_behind::WriteBehind;
 use super::segment_index::Chunk;
 use crate::error::Result;
@@ -77,6 +80,7 @@ fn note_read<T>(shelf: &Shelf<T>, key: &ChunkKey, offsets: &Range<Offset>) {
 struct Disk {
     behind: Arc<WriteBehind>,
     files: Arc<Files>,
+    sources: Sources,
 }
 
 pub struct ChunkCache {
@@ -96,7 +100,8 @@ impl ChunkCache {
 
     pub fn on_disk(dir: &Path, capacity: u64) -> Result<Self> {
         let files = Arc::new(Files::open(dir, capacity)?);
-        let disk = Disk { behind: WriteBehind::new(files.clone()), files };
+        let disk =
+            Disk { behind: WriteBehind::new(files.clone()), files, sources: Sources::open(dir)? };
         Ok(Self { disk: Some(disk), ..Self::in_memory(SPILL_BYTES) })
     }
 

@@ -29,6 +29,10 @@ impl<K: Copy + Eq + Hash, V> Slru<K, V> {
         self.capacity - self.protected_bytes
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = K> {
+        self.probation.iter().chain(&self.protected).map(|(&key, _)| key)
+    }
+
     pub fn contains(&self, key: &K) -> bool {
         self.probation.contains(key) || self.protected.contains(key)
     }

@@ -2,18 +2,18 @@
 
 use async_trait::async_trait;
 use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, HeaderValue};
-use hyper::{Method, Request, StatusCode};
+use hyper::{Method, Request};
+use object_store::ClientConfigKey;
 use object_store::azure::{
     AzureAccessKey, AzureAuthorizer, AzureConfigKey as Key, AzureCredential, MicrosoftAzure,
     MicrosoftAzureBuilder,
 };
 use object_store::client::{HttpClient, HttpConnector, HttpRequestBody};
 use object_store::path::Path;
-use object_store::{ClientConfigKey, Error as Cause};
 use url::Url;
 
 use super::Options;
-use super::cloud::{Cloud, Provider, takes_class};
+use super::cloud::{Cloud, Provider, failed, send, takes_class};
 use super::explain::Advice;
 use super::settings::{self, Classes, Endpoint};
 use super::transport::{Transport, has_parameter};
@@ -51,25 +51,25 @@ impl Provider for Azure {
     async fn delete(&self, path: &Path) -> object_store::Result<()> {
         let mut url = self.container.clone();
         url.path_segments_mut().map_err(|()| failed("not a base URL"))?.extend(path.parts());
-        let request = Request::delete(url.as_str()).header(CONTENT_LENGTH, 0);
-        let mut request = request.body(HttpRequestBody::empty()).map_err(failed)?;
-        let credential = self.client.credentials().get_credential().await?;
-        AzureAuthorizer::new(&credential, &self.account).try_authorize(&mut request)?;
-        let reply = self.http.execute(request).await.map_err(failed)?;
-        let (status, body) = (reply.status(), reply.into_body().bytes().await.map_err(failed)?);
-        let text = format!("status code: {status}: {}", String::from_utf8_lossy(&body));
-        match status {
-            _ if status.is_success() => Ok(()),
-            StatusCode::NOT_FOUND => {
-                Err(Cause::NotFound { path: path.to_string(), source: text.into() })
-            }
-            _ => Err(failed(text)),
-        }
+        self.send(Method::DELETE, url).await.map(drop)
+    }
+
+    async fn keeps_deleted(&self, prefix: &str) -> object_store::Result<bool> {
+        let mut url = self.container.clone();
+        let query = [("restype", "container"), ("comp", "list"), ("include", "deleted")];
+        url.query_pairs_mut().extend_pairs(query).append_pair("prefix", prefix);
+        Ok(self.send(Method::GET, url).await?.contains("<Deleted>true</Deleted>"))
     }
 }
 
-fn failed(source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Cause {
-    Cause::Generic { store: "Azure", source: source.into() }
+impl Azure {
+    async fn send(&self, method: Method, url: Url) -> object_store::Result<String> {
+        let request = Request::builder().method(method).uri(url.as_str()).header(CONTENT_LENGTH, 0);
+        let mut request = request.body(HttpRequestBody::empty()).map_err(failed)?;
+        let credential = self.client.credentials().get_credential().await?;
+        AzureAuthorizer::new(&credential, &self.account).try_authorize(&mut request)?;
+        send(&self.http, request).await
+    }
 }
 
 pub fn open(
@@ -88,6 +88,12 @@ pub fn open(
     }
     let builder = builder.with_client_options(http_options.clone());
     let (account, endpoint) = locate(&builder)?;
+    let named =
+        [Key::AccessKey, Key::SasKey, Key::Token, Key::ClientSecret, Key::FederatedTokenFile];
+    if named.iter().all(|key| builder.get_config_value(key).is_none()) {
+        let ignored = ["AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_USERNAME"];
+        settings::refuse_ignored(variables, &ignored, ENDPOINT.credentials)?;
+    }
     let transport = transport(&builder, &account, options)?;
     let azure = Azure {
         http: transport.connect(&http_options).map_err(Error::usage)?,
@@ -101,7 +107,7 @@ pub fn open(
             .map_err(|cause| Error::usage(cause).remedy("check the AZURE_* variables"))?,
     };
     // The transport sets the tier, because the client cannot for a blob that is made of blocks.
-    Cloud::new(azure, prefix, None, options.deadlines)
+    Cloud::new(azure, prefix, None, options)
 }
 
 /// A connection string comes first, so that the other variables override it.

@@ -6,6 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::TryStreamExt;
+use http_body_util::{BodyExt, Limited};
+use object_store::client::{HttpClient, HttpRequest};
 use object_store::list::{PaginatedListOptions, PaginatedListResult, PaginatedListStore};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
@@ -16,8 +18,9 @@ use object_store::{
 use tokio::time::{Instant, sleep};
 
 use super::explain::{Advice, explain, status};
+use super::transport::MAX_REPLY_LEN;
 use super::{
-    Backend, Condition, Deadlines, Listing, Object, Part, Sink, Upload, Version, no_old_versions,
+    Backend, Condition, Listing, Object, Options, Part, Sink, Upload, Version, no_old_versions,
     too_long,
 };
 use crate::error::{Error, Result};
@@ -39,6 +42,32 @@ pub trait Provider: Send + Sync {
     async fn delete(&self, path: &Path) -> object_store::Result<()> {
         ObjectStoreExt::delete(self.client(), path).await
     }
+
+    /// Whether any object under `prefix` is soft-deleted. S3 has only versions.
+    async fn keeps_deleted(&self, _prefix: &str) -> object_store::Result<bool> {
+        Ok(false)
+    }
+}
+
+pub fn failed(source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> object_store::Error {
+    object_store::Error::Generic { store: "the store", source: source.into() }
+}
+
+/// For a request that the client has no method for. A failure reads as the client's own do.
+pub async fn send(http: &HttpClient, request: HttpRequest) -> object_store::Result<String> {
+    let path = request.uri().path().to_owned();
+    let reply = http.execute(request).await.map_err(failed)?;
+    let status = reply.status();
+    let body = Limited::new(reply.into_body(), MAX_REPLY_LEN).collect().await.map_err(failed)?;
+    let text = String::from_utf8_lossy(&body.to_bytes()).into_owned();
+    let source = || format!("status code: {status}: {text}").into();
+    match status {
+        _ if status.is_success() => Ok(text),
+        hyper::StatusCode::NOT_FOUND => {
+            Err(object_store::Error::NotFound { path, source: source() })
+        }
+        _ => Err(object_store::Error::Generic { store: "the store", source: source() }),
+    }
 }
 
 /// Everything else is small or often rewritten, which the colder classes charge extra for.
@@ -52,6 +81,7 @@ pub struct Cloud<P> {
     class: Option<&'static str>,
     /// How long a write waits for its turn. Less than its deadline, so that the error says why.
     patience: Duration,
+    unquoted_etags: bool,
 }
 
 impl<P: Provider> Cloud<P> {
@@ -59,10 +89,11 @@ impl<P: Provider> Cloud<P> {
         provider: P,
         prefix: &str,
         class: Option<&'static str>,
-        deadlines: Deadlines,
+        options: &Options,
     ) -> Result<Self> {
         let prefix = Path::parse(prefix).map_err(Error::usage)?;
-        Ok(Self { provider, prefix, class, patience: deadlines.base / 4 * 3 })
+        let patience = options.deadlines.base / 4 * 3;
+        Ok(Self { provider, prefix, class, patience, unquoted_etags: options.unquoted_etags })
     }
 
     fn client(&self) -> &P::Client {
@@ -164,11 +195,22 @@ impl<P: Provider> Backend for Cloud<P> {
         .await
     }
 
+    async fn keeps_deleted(&self) -> Result<bool> {
+        let prefix = if self.prefix.as_ref().is_empty() {
+            String::new()
+        } else {
+            format!("{}/", self.prefix)
+        };
+        self.provider.keeps_deleted(&prefix).await.map_err(Self::explain)
+    }
+
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {
         let mode = match condition {
             Condition::Always => PutMode::Overwrite,
             Condition::Absent => PutMode::Create,
             Condition::Unchanged(Version { e_tag, generation }) => {
+                let e_tag =
+                    e_tag.map(|tag| if self.unquoted_etags { tag.replace('"', "") } else { tag });
                 PutMode::Update(UpdateVersion { e_tag, version: generation })
             }
         };

@@ -4,7 +4,7 @@
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
@@ -136,12 +136,23 @@ fn staging_path(path: &Path, id: &str) -> PathBuf {
     parent(path).join(format!("{PRIVATE}{id}"))
 }
 
+/// The permissions that a new entry of `dir` may have. Its group has a share only if the directory is
+/// setgid, which is how an operator says that several users work in it.
+fn permitted(dir: &Path) -> io::Result<u32> {
+    Ok(if fs::metadata(dir)?.mode() & 0o2000 == 0 { 0o700 } else { 0o770 })
+}
+
+fn create_file(path: &Path) -> io::Result<File> {
+    let mode = permitted(parent(path))? & 0o666;
+    File::options().write(true).create(true).truncate(true).mode(mode).open(path)
+}
+
 fn create_dirs(dir: &Path) -> io::Result<()> {
     if dir.is_dir() {
         return Ok(());
     }
     create_dirs(parent(dir))?;
-    match fs::create_dir(dir) {
+    match fs::DirBuilder::new().mode(permitted(parent(dir))?).create(dir) {
         Err(cause) if !dir.is_dir() => Err(cause),
         _ => sync_dir(parent(dir)),
     }
@@ -150,7 +161,7 @@ fn create_dirs(dir: &Path) -> io::Result<()> {
 fn begin(path: &Path) -> Result<String> {
     create_dirs(parent(path)).doing("create", parent(path))?;
     let id = uuid::Uuid::new_v4().simple().to_string();
-    File::create_new(staging_path(path, &id)).doing("write in", parent(path))?;
+    create_file(&staging_path(path, &id)).doing("write in", parent(path))?;
     Ok(id)
 }
 
@@ -173,7 +184,7 @@ fn publish(staging: &Path, path: &Path) -> Result<()> {
 fn begin_checked(path: &Path, condition: &Condition) -> Result<(PathBuf, File)> {
     create_dirs(parent(path)).doing("create", parent(path))?;
     let lock_path = staging_path(path, "lock");
-    let lock = File::create(&lock_path).doing("create", &lock_path)?;
+    let lock = create_file(&lock_path).doing("create", &lock_path)?;
     lock.lock().doing("lock", &lock_path)?;
     let current = match fs::read(path).doing("read", path).if_present()? {
         Some(contents) => Condition::Unchanged(version_of(&[contents.into()])),
@@ -184,7 +195,7 @@ fn begin_checked(path: &Path, condition: &Condition) -> Result<(PathBuf, File)> 
     }
     let name = path.file_name().unwrap_or_default().display();
     let staging = staging_path(path, &format!("{name}.next"));
-    File::create(&staging).doing("create", &staging)?;
+    create_file(&staging).doing("create", &staging)?;
     Ok((staging, lock))
 }
 

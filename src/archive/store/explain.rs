@@ -23,7 +23,8 @@ pub fn explain(cause: Cause, advice: &Advice) -> Error {
     let (status, code) = (status(&cause), error_code(&text));
     let lasting = matches!(status, Some(400..=404 | 409));
     let about = |word| lasting && code.to_ascii_lowercase().contains(word);
-    if ["token request", "/latest/api/token"].iter().any(|words| text.contains(words)) {
+    // The text repeats the object's key. Each phrase has a space, which no topic name can.
+    if ["token request", "/latest/api/token "].iter().any(|words| text.contains(words)) {
         let kind = if lasting { ErrorKind::Refused } else { ErrorKind::Unavailable };
         let message = format_args!("cannot get credentials: {root:.300}; check {credentials}");
         return Error::new(kind, message);

@@ -3,6 +3,7 @@
 mod azure;
 mod cloud;
 mod directory;
+mod dry_run;
 mod explain;
 mod gcs;
 mod location;
@@ -89,6 +90,10 @@ pub trait Backend: Send + Sync {
     async fn get_overwritten(&self, _key: &str, _version: &Version, _limit: u64) -> Result<Bytes> {
         Err(no_old_versions())
     }
+    /// Whether it holds soft-deleted objects, as far as it tells.
+    async fn keeps_deleted(&self) -> Result<bool> {
+        Ok(false)
+    }
     /// Fails with `Conflict` if the condition does not hold.
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version>;
     async fn list(&self, prefix: &str) -> Result<Listing>;
@@ -122,6 +127,8 @@ pub struct Options {
     pub storage_class: Option<String>,
     /// Names the key that the store encrypts new objects with, in the cloud's own spelling.
     pub encryption_key: Option<String>,
+    /// For S3-like stores that compare `If-Match` with an ETag that has no quotes.
+    pub unquoted_etags: bool,
 }
 
 /// Listing a large partition and assembling a large object are slow without moving many bytes,
@@ -191,6 +198,10 @@ impl Store {
 
     pub async fn get_overwritten(&self, key: &str, version: &Version, limit: u64) -> Result<Bytes> {
         self.call("get", key, limit, self.backend.get_overwritten(key, version, limit)).await
+    }
+
+    pub async fn keeps_deleted(&self) -> Result<bool> {
+        self.call("list", "", SLOW_CALL_BYTES, self.backend.keeps_deleted()).await
     }
 
     pub async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {

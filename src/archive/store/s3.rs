@@ -57,12 +57,21 @@ pub fn open(
             builder = builder.with_config(key, value);
         }
     }
+    let is_set = |key| builder.get_config_value(&key).is_some();
+    if !is_set(Key::AccessKeyId) {
+        let ignored = ["AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_SHARED_CREDENTIALS_FILE"];
+        let instead = "the variables that `aws configure export-credentials --format env` prints";
+        settings::refuse_ignored(variables, &ignored, instead)?;
+    }
+    if !is_set(Key::AccessKeyId) && !is_set(Key::WebIdentityTokenFile) {
+        settings::refuse_ignored(variables, &["AWS_ROLE_ARN"], "AWS_WEB_IDENTITY_TOKEN_FILE too")?;
+    }
     check_endpoint(&builder)?;
     if let Some(key) = settings::encryption_key(options)? {
         builder = builder.with_sse_kms_encryption(key.to_str().map_err(Error::usage)?);
     }
     let client = builder.with_bucket_name(bucket).build().map_err(Error::usage)?;
-    Cloud::new(client, prefix, CLASSES.choose(options)?, options.deadlines)
+    Cloud::new(client, prefix, CLASSES.choose(options)?, options)
 }
 
 fn check_endpoint(builder: &AmazonS3Builder) -> Result<()> {

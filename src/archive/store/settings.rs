@@ -28,6 +28,20 @@ pub fn given(variables: &[(String, String)]) -> impl Iterator<Item = (&str, &str
     all.filter(|(_, value)| !value.is_empty())
 }
 
+/// The cloud's own tools choose an identity by these variables, and this client would use another.
+pub fn refuse_ignored(
+    variables: &[(String, String)],
+    ignored: &[&str],
+    instead: &str,
+) -> Result<()> {
+    match given(variables).find(|(name, _)| ignored.contains(name)) {
+        Some((name, _)) => Err(Error::usage(format_args!(
+            "Frostline cannot honour {name}, and would act as another identity; unset it, or set {instead}"
+        ))),
+        None => Ok(()),
+    }
+}
+
 pub fn is_on(flag: Option<String>) -> bool {
     flag.is_some_and(|flag| {
         ["1", "true", "on", "yes", "y"].contains(&flag.to_ascii_lowercase().as_str())

@@ -14,7 +14,7 @@ use object_store::client::{
 };
 
 /// Several times the longest page of a listing.
-const MAX_REPLY_LEN: usize = 32 << 20;
+pub const MAX_REPLY_LEN: usize = 32 << 20;
 
 type Amend = dyn Fn(&mut HttpRequest) -> object_store::Result<()> + Send + Sync;
 
@@ -60,18 +60,32 @@ impl HttpService for Connected {
             .map_err(|cause| HttpError::new(HttpErrorKind::Unknown, cause))?;
         let lists = has_parameter(&request, "list-type=2") || has_parameter(&request, "comp=list");
         let reads_object = request.method() == Method::GET && !lists;
+        let query = request.uri().query().unwrap_or_default();
+        let completes_upload = request.method() == Method::POST && query.starts_with("uploadId=");
         let reply = self.client.execute(request).await?;
         if reads_object && reply.status().is_success() {
             // Its reader has a limit of its own.
             return Ok(reply);
         }
-        Ok(reply.map(|body| {
+        let reply = reply.map(|body| {
             HttpResponseBody::new(Limited::new(body, MAX_REPLY_LEN).map_err(|cause| {
                 let too_long = |cause| HttpError::new_boxed(HttpErrorKind::Decode, cause);
                 cause.downcast().map_or_else(too_long, |cause| *cause)
             }))
-        }))
+        });
+        if completes_upload { without_error_words(reply).await } else { Ok(reply) }
     }
+}
+
+/// S3 can report an error under status 200, so the client searches this reply for two error codes.
+/// A success repeats the object's key, where a topic's name may hold either.
+async fn without_error_words(reply: HttpResponse) -> Result<HttpResponse, HttpError> {
+    let (head, body) = reply.into_parts();
+    let mut text = String::from_utf8_lossy(&body.bytes().await?).into_owned();
+    if text.contains("<CompleteMultipartUploadResult") {
+        text = text.replace("InternalError", "").replace("SlowDown", "");
+    }
+    Ok(HttpResponse::from_parts(head, text.into()))
 }
 
 pub fn has_parameter(request: &HttpRequest, parameter: &str) -> bool {

@@ -1,6 +1,7 @@
 //! Tries what a sidecar needs of the broker's machine.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -8,20 +9,26 @@ use std::time::{Duration, SystemTime};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Report, Verdict};
-use crate::cli::count;
+use crate::archive::GapCause;
 use crate::config::{Size, Span};
-use crate::error::{Error, IoContext, Result};
-use crate::format::{Offset, Timestamp, TopicName, names};
+use crate::error::{Error, IfPresent, IoContext, Result};
+use crate::format::names::{self, Stage};
+use crate::format::{HEADER_LEN, Malformed, Offset, Position, Timestamp, TopicName, old_message};
 use crate::globs::{Choice, repartition_note};
-use crate::log::{Disk, LogDir, OsDisk};
+use crate::log::{BatchReader, Disk, LogDir, OsDisk, SegmentFile, Step};
 use crate::offload::{Settings, check_log_dir};
+use crate::shred;
+use crate::words::{count, span};
 
+const MAX_OBSTACLES: usize = 20;
 const WATCH_LIMIT: &str = "/proc/sys/fs/inotify/max_user_watches";
 
 #[derive(Default)]
 struct Survey {
     partitions: u64,
     repartition_topics: BTreeSet<TopicName>,
+    /// What will keep records out of the archive.
+    obstacles: BTreeSet<String>,
     /// A segment to try a link on.
     sample: Option<PathBuf>,
     /// Among partitions that retention has reached, the one whose oldest segment closed last.
@@ -50,6 +57,14 @@ pub fn check(settings: &Settings, local_retention: Option<Span>, report: &mut Re
         );
         if survey.partitions > 0 && log_dir.watermarks().is_ok_and(|found| found.file.is_none()) {
             report.note("log dir", Verdict::Warn, "it has no replication-offset-checkpoint, so nothing counts as committed; for a copy, use --assume-committed");
+        }
+        for obstacle in survey.obstacles.iter().take(MAX_OBSTACLES) {
+            report.note("records", Verdict::Fail, obstacle);
+        }
+        if let Some(more) =
+            survey.obstacles.len().checked_sub(MAX_OBSTACLES).filter(|&more| more > 0)
+        {
+            report.note("records", Verdict::Fail, format_args!("and {more} more"));
         }
         if let Some(note) = repartition_note(&survey.repartition_topics) {
             report.note("topics", Verdict::Warn, note);
@@ -107,7 +122,20 @@ fn survey(settings: &Settings, log_dir: &LogDir) -> Result<Survey> {
         }
         survey.partitions += 1;
         let files = log_dir.partition(&partition.0, partition.1).segments()?.unwrap_or_default();
+        survey.obstacles.extend(
+            shred::Choice::of(&partition.0, &settings.shredding).err().map(|it| it.to_string()),
+        );
         let Some(first) = files.first() else { continue };
+        let dir = log_dir.partition(&partition.0, partition.1);
+        survey.obstacles.extend(old_format(&files)?);
+        if let Some(start) = log_dir.remote_from(dir.identity()?.epochs.start(), &files)? {
+            let cause = GapCause::KafkaTieredStorage;
+            survey.obstacles.insert(format!(
+                "{}: {} {cause}, so they become a gap unless they are archived already",
+                dir.path.display(),
+                span(&(start..first.base))
+            ));
+        }
         let file = match OsDisk.open(&first.path).doing("open", &first.path) {
             Err(error) if error.kind() == crate::ErrorKind::Missing => continue,
             other => other?,
@@ -128,6 +156,32 @@ fn survey(settings: &Settings, log_dir: &LogDir) -> Result<Survey> {
     Ok(survey)
 }
 
+/// A topic's format changes seldom, so each file's first message tells enough.
+fn old_format(files: &[SegmentFile]) -> Result<Option<String>> {
+    let mut found: Option<(&Path, Range<Offset>)> = None;
+    for file in files.iter().filter(|file| file.stage == Stage::Live) {
+        let Some(opened) = OsDisk.open(&file.path).doing("open", &file.path).if_present()? else {
+            continue;
+        };
+        if old_message(&opened.read_at(Position(0), HEADER_LEN).doing("read", &file.path)?)
+            .is_some()
+            && let Step::Bad(bad) =
+                BatchReader::new(opened, Position(0), file.base).step().doing("read", &file.path)?
+            && matches!(bad.cause, Malformed::LegacyMagic(_))
+        {
+            found.get_or_insert((&file.path, bad.offsets.clone())).1.end = bad.offsets.end;
+        }
+    }
+    Ok(found.map(|(path, offsets)| {
+        format!(
+            "{}: {} {}, so they become a gap; copy them with a consumer if you need them",
+            path.display(),
+            span(&offsets),
+            GapCause::OldFormat
+        )
+    }))
+}
+
 /// Uses the nearest directory that exists, so that it creates none under the wrong owner.
 fn link(file: &Path, pin_dir: &Path) -> Result<String> {
     let parent = pin_dir.ancestors().find(|dir| dir.is_dir()).unwrap_or(pin_dir);
@@ -146,16 +200,15 @@ fn link(file: &Path, pin_dir: &Path) -> Result<String> {
 }
 
 fn free_space(settings: &Settings, dir: &Path) -> Result<String> {
-    let (free, wanted) = (
-        OsDisk.free_space(dir).doing("measure", dir)?,
-        settings.pin_limit + settings.min_free_space,
-    );
-    let facts = format!("{} is free, and pins may take {}", Size(free), Size(settings.pin_limit));
-    if free >= wanted {
-        Ok(facts)
-    } else {
-        Err(Error::refused(facts)
-            .remedy("an outage would drop pins before pin_limit; free space, or lower that"))
+    let disk = OsDisk.space(dir).doing("measure", dir)?;
+    let room = settings.pin_room(disk, 0);
+    let facts = format!("{} is free, and pins may take {}", Size(disk.free), Size(room));
+    match settings.pin_limit {
+        _ if room == 0 => Err(Error::refused(facts)
+            .remedy("an outage would lose records; free space, or lower min_free_space")),
+        Some(limit) if room < limit => Err(Error::refused(facts)
+            .remedy("an outage would drop pins before pin_limit; free space, or lower that")),
+        _ => Ok(facts),
     }
 }
 

@@ -1,6 +1,8 @@
 //! `frostline check`: tries what the config's roles will need, and leaves nothing behind.
 
+mod cluster;
 mod disks;
+mod secrets;
 mod stores;
 
 use std::path::PathBuf;
@@ -11,12 +13,16 @@ use super::{count, say, say_json};
 use crate::config::{Config, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::blocking;
+use crate::wire::Address;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// One of the broker's log.dirs; repeat it for each
     #[arg(long = "log-dir", value_name = "DIR")]
     log_dirs: Vec<PathBuf>,
+    /// Brokers that a proxy is to stand in front of, separated by commas
+    #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+    upstream: Vec<Address>,
     /// The broker's shortest retention, now or planned [default: as its files show]
     #[arg(long, value_name = "DURATION")]
     local_retention: Option<Span>,
@@ -68,6 +74,9 @@ impl Arguments {
         if !self.log_dirs.is_empty() {
             config.offload.log_dirs = self.log_dirs;
         }
+        if !self.upstream.is_empty() {
+            config.serve.upstream = self.upstream;
+        }
         let offload =
             (!config.offload.log_dirs.is_empty()).then(|| config.offload()).transpose()?;
         let mut report = Report::default();
@@ -78,7 +87,9 @@ impl Arguments {
             listener(&config).await.map(|()| "its keys agree with each other"),
         );
         dedup_windows(&config, &mut report);
-        stores::check(&config, &mut report).await?;
+        secrets::check(&config, &mut report);
+        let topics = stores::check(&config, &mut report).await?;
+        cluster::check(&config, offload.as_ref(), &topics, &mut report).await;
         match &offload {
             Some(settings) => {
                 blocking(|| disks::check(settings, self.local_retention, &mut report))
@@ -113,8 +124,9 @@ async fn listener(config: &Config) -> Result<()> {
     let defaults = config.embedded().topic_defaults;
     crate::LogConfig::parse(defaults.iter().map(|(key, value)| (key.as_str(), value.as_str())))
         .map_err(|error| error.at("embedded.topic_defaults"))?;
-    if config.relay()?.is_none() {
-        config.authenticator(config.listen().resolve().await?)?;
+    let address = config.listen().resolve().await?;
+    if super::serve::relay_at(config, address).await?.is_none() {
+        config.authenticator(address)?;
     }
     Ok(())
 }

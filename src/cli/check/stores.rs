@@ -1,39 +1,45 @@
 //! Tries each kind of request on the store and the key store.
 
 use super::{Report, Verdict};
-use crate::archive::Archive;
 use crate::archive::store::{Condition, Part, Store};
+use crate::archive::{Topic, Topics};
 use crate::cli::{count, open_archive, open_keys};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, IfPresent, Result};
 use crate::format::Position;
-use crate::shred::Keys;
+use crate::shred::{Choice, Keys};
 
-pub async fn check(config: &Config, report: &mut Report) -> Result<()> {
+/// Returns the topics that the archive holds.
+pub async fn check(config: &Config, report: &mut Report) -> Result<Vec<Topic>> {
     let serves = config.serve.listen.is_some() || !config.serve.upstream.is_empty();
     let only_reads = serves && config.offload.log_dirs.is_empty() && config.maintain.is_none();
     let if_denied = if only_reads { Verdict::Warn } else { Verdict::Fail };
     let archive = match open_archive(config, 0) {
         Err(error) if error.kind() != ErrorKind::Usage => {
             report.note("store", Verdict::Fail, error);
-            return Ok(());
+            return Ok(Vec::new());
         }
         other => other?,
     };
     let (store, key) = (&archive.store, format!("=probe-{}", archive.ambient.token()));
+    let mut topics = Topics::default();
     let read = async {
-        Ok(match (archive.exists().await?, archive.topic_names().await?.len()) {
-            (true, topics) => format!(
-                "{} holds an archive of {}",
-                store.url_of(""),
-                count(topics as u64, "topic")
-            ),
-            (false, _) => format!("{} can be read, and holds no archive yet", store.url_of("")),
-        })
+        // Only a sidecar or the embedded log starts an archive.
+        let needs_archive = config.offload.log_dirs.is_empty() && !config.serve.upstream.is_empty();
+        if !archive.exists().await? && !needs_archive {
+            return Ok(format!("{} can be read, and holds no archive yet", store.url_of("")));
+        }
+        archive.require_seen()?;
+        topics = archive.topics().await?;
+        let names =
+            topics.found.iter().filter(|topic| topic.current).count() + topics.unreadable.len();
+        Ok(format!("{} holds an archive of {}", store.url_of(""), count(names as u64, "topic")))
     };
     if !report.judge("store", Verdict::Fail, read.await) {
-        return Ok(());
+        return Ok(Vec::new());
     }
+    let Topics { found: topics, unreadable } = topics;
+    unreadable.iter().for_each(|(_, error)| report.note("topics", Verdict::Fail, error));
     if report.judge(
         "conditional writes",
         if_denied,
@@ -68,20 +74,24 @@ pub async fn check(config: &Config, report: &mut Report) -> Result<()> {
     }
     if let Some(keys) = open_keys(config).transpose() {
         match keys {
-            Ok(keys)
-                if report.judge("key store", Verdict::Fail, matches(&keys, &archive).await) =>
-            {
+            Ok(keys) if report.judge("key store", Verdict::Fail, matches(&keys, &topics).await) => {
                 report.judge(
                     "key store writes",
                     if_denied,
                     keys.probe().await.map(|()| "it honours conditions, and keeps no old versions"),
+                );
+                let soft_delete = keys.check_soft_delete().await;
+                report.judge(
+                    "soft delete",
+                    Verdict::Fail,
+                    soft_delete.map(|()| "the key store shows none"),
                 );
             }
             Ok(_) => {}
             Err(error) => report.note("key store", Verdict::Fail, error),
         }
     }
-    shredding(config, &archive, report).await
+    shredding(config, &topics, report).map(|()| topics)
 }
 
 async fn upload(store: &Store, key: &str) -> Result<()> {
@@ -92,9 +102,9 @@ async fn upload(store: &Store, key: &str) -> Result<()> {
     sent.and(store.abort_upload(&upload).await.if_present()).map(drop)
 }
 
-async fn matches(keys: &Keys, archive: &Archive) -> Result<String> {
+async fn matches(keys: &Keys, topics: &[Topic]) -> Result<String> {
     let id = keys.id().await?;
-    crate::cli::shred::check_sealed_under(keys, id.as_ref(), &archive.topics().await?)?;
+    crate::cli::shred::check_sealed_under(keys, id.as_ref(), topics)?;
     Ok(format!(
         "{} {}",
         keys.url(),
@@ -103,29 +113,24 @@ async fn matches(keys: &Keys, archive: &Archive) -> Result<String> {
 }
 
 /// A sidecar would refuse a topic whose archive is sealed otherwise than its config says.
-async fn shredding(config: &Config, archive: &Archive, report: &mut Report) -> Result<()> {
+fn shredding(config: &Config, topics: &[Topic], report: &mut Report) -> Result<()> {
     if config.offload.log_dirs.is_empty() {
         return Ok(());
     }
     let (rules, chosen) = (config.shredding()?, config.offload()?.topics);
-    let topics = archive
-        .topics()
-        .await
-        .inspect_err(|error| report.note("store", Verdict::Fail, error))
-        .unwrap_or_default();
-    for topic in topics.iter().filter(|topic| topic.current && chosen.chooses(&topic.name)) {
+    let is_fixed =
+        |topic: &&Topic| topic.current && !topic.awaits_subject && chosen.chooses(&topic.name);
+    for topic in topics.iter().filter(is_fixed) {
+        // The log dirs' check reports a rule that hides another.
+        let Ok(choice) = Choice::of(&topic.name, &rules) else { continue };
         let recorded = topic.shredding.as_ref().map(|recorded| recorded.by.clone());
-        if recorded != rules.of(&topic.name).map(|rule| rule.by.to_string()) {
+        if recorded != choice.rule().map(|rule| rule.by.to_string()) {
             let wanted =
                 recorded.map_or("no shred_by".to_owned(), |by| format!("shred_by = {by:?}"));
-            report.note(
-                "shredding",
-                Verdict::Fail,
-                Error::refused(format_args!(
-                    "its archive was begun with {wanted}; give it the same"
-                ))
-                .at(&topic.name),
-            );
+            let error = Error::refused(format_args!(
+                "its archive was begun with {wanted}; give it the same"
+            ));
+            report.note("shredding", Verdict::Fail, error.at(&topic.name));
         }
     }
     Ok(())

@@ -56,9 +56,8 @@ impl Log {
         for group in groups(&closed, config.segment_bytes) {
             self.rewrite(group, &policy, &keys, now)?;
         }
-        let state = &mut *lock(&self.state);
-        state.saved.first_dirty = keys.end;
-        self.save(state)
+        lock(&self.state).saved.first_dirty = keys.end;
+        self.save(&lock(&self.writing))
     }
 
     fn cursors(&self, offsets: std::ops::Range<Offset>) -> Vec<Cursor> {
@@ -108,11 +107,11 @@ impl Log {
         sync_dir(&self.dir).doing("sync", &self.dir)?;
         rename(&swap, &live)?;
         output.path.clone_from(&live);
-        let indexed = output.write_indexes(&self.dir);
+        output.index_files(&self.dir).write();
         let closed = &mut lock(&self.state).closed;
         let first = closed.partition_point(|segment| segment.base < offsets.start);
         closed.splice(first..first + group.len(), [output]);
-        indexed
+        Ok(())
     }
 }
 

@@ -100,12 +100,17 @@ impl State {
     }
 }
 
+struct Writing;
+
 /// One partition. It can be shared between threads, and its methods block on the disk.
 pub struct Log {
     dir: PathBuf,
     config: Mutex<Arc<LogConfig>>,
     leader_epoch: LeaderEpoch,
+    /// Never held across disk work, because fetches take it on the runtime's own threads.
     state: Mutex<State>,
+    /// Held by whatever appends, rolls or saves.
+    writing: Mutex<Writing>,
     syncing: Mutex<()>,
     /// Held by whatever removes or replaces closed segments.
     cleaning: Mutex<()>,
@@ -138,6 +143,7 @@ impl Log {
             dir: dir.to_owned(),
             config: Mutex::new(Arc::new(config)),
             leader_epoch,
+            writing: Mutex::new(Writing),
             syncing: Mutex::new(()),
             cleaning: Mutex::new(()),
             _lock: held,
@@ -165,6 +171,11 @@ impl Log {
 
     pub(crate) fn trimmed_to(&self) -> Offset {
         lock(&self.state).saved.trimmed_to
+    }
+
+    /// Each key has one record below this.
+    pub(crate) fn first_dirty(&self) -> Offset {
+        lock(&self.state).saved.first_dirty
     }
 
     /// The closed segments, and the size of the active one.
@@ -214,29 +225,35 @@ impl Log {
         now: Timestamp,
     ) -> Result<BatchHeader, Refusal> {
         let mut header = checked.header;
-        let state = &mut *lock(&self.state);
-        state.healthy()?;
-        if let Some(base_offset) = state.saved.producers.check(&header)? {
-            return Ok(BatchHeader { base_offset, ..header });
-        }
-        (header.base_offset, header.leader_epoch) = (state.active.next_offset, self.leader_epoch);
-        let full = state.active.len() + header.len as u64 > config.segment_bytes
-            || state.active.indexes.is_full(config.index_bytes)
-            || !state.active.indexes.can_hold(&header);
-        if full || state.is_old(config, now) {
-            self.roll(state)?;
+        let writing = lock(&self.writing);
+        let must_roll = {
+            let state = lock(&self.state);
+            state.healthy()?;
+            if let Some(base_offset) = state.saved.producers.check(&header)? {
+                return Ok(BatchHeader { base_offset, ..header });
+            }
+            header.base_offset = state.active.next_offset;
+            header.leader_epoch = self.leader_epoch;
+            state.active.len() + header.len as u64 > config.segment_bytes
+                || state.active.indexes.is_full(config.index_bytes)
+                || !state.active.indexes.can_hold(&header)
+                || state.is_old(config, now)
+        };
+        if must_roll {
+            self.roll(&writing)?;
         }
         let batch = header.seal(&checked.records);
-        let active = &mut state.active;
-        if active.len() == 0 {
-            active.first_written_at = now;
-        }
-        if let Err(error) = active.append(&batch) {
+        let end = lock(&self.state).active.end();
+        if let Err(error) = end.write(&batch) {
             // Half a batch would hide every later one from recovery.
-            let (result, end) = (active.sync(), active.next_offset);
-            return Err(state.note_sync(result, end).err().unwrap_or(error).into());
+            return Err(self.sync_active(&writing).err().unwrap_or(error).into());
         }
-        active.written_at = now;
+        let state = &mut *lock(&self.state);
+        if state.active.len() == 0 {
+            state.active.first_written_at = now;
+        }
+        state.active.note(&batch.header);
+        state.active.written_at = now;
         state.saved.producers.note(&header);
         Ok(header)
     }
@@ -253,37 +270,53 @@ impl Log {
         lock(&self.state).note_sync(result, end)
     }
 
-    fn roll(&self, state: &mut State) -> Result<()> {
-        state.healthy()?;
-        if state.active.len() == 0 {
-            return Ok(());
-        }
-        self.save(state)?;
-        state.active.write_indexes(&self.dir)?;
-        let base = state.active.next_offset;
+    fn sync_active(&self, _: &Writing) -> Result<()> {
+        let end = lock(&self.state).active.end();
+        let result = end.sync();
+        lock(&self.state).note_sync(result, end.offset)
+    }
+
+    fn write_active_indexes(&self, _: &Writing) {
+        let files = lock(&self.state).active.index_files(&self.dir);
+        files.write();
+    }
+
+    fn roll(&self, writing: &Writing) -> Result<()> {
+        let base = match &*lock(&self.state) {
+            state if state.active.len() == 0 => return state.healthy(),
+            state => state.healthy().map(|()| state.active.next_offset)?,
+        };
+        self.save(writing)?;
+        self.write_active_indexes(writing);
         let next = Segment::open(self.dir.join(names::segment_file(base, "log")), base)?;
+        next.index_files(&self.dir).write();
+        let synced = sync_dir(&self.dir).doing("sync", &self.dir);
+        let state = &mut *lock(&self.state);
         state.closed.push(std::mem::replace(&mut state.active, next));
-        state.note_sync(sync_dir(&self.dir).doing("sync", &self.dir), base)?;
-        state.active.write_indexes(&self.dir)
+        state.note_sync(synced, base)
     }
 
-    fn save(&self, state: &mut State) -> Result<()> {
-        state.note_sync(state.active.sync(), state.active.next_offset)?;
-        state.saved.as_of = state.flushed;
+    fn save(&self, writing: &Writing) -> Result<()> {
+        self.sync_active(writing)?;
+        let contents = {
+            let state = &mut *lock(&self.state);
+            state.saved.as_of = state.flushed;
+            document::encode(&state.saved)?
+        };
         let path = self.dir.join(SAVED);
-        write_durably(&path, &document::encode(&state.saved)?).doing("write", &path)
+        write_durably(&path, &contents).doing("write", &path)
     }
 
-    /// Ends all changes, before the directory's name can pass to another log.
-    pub(crate) fn retire(&self) {
-        let _alone = lock(&self.cleaning);
-        lock(&self.state).failure = Some(Error::unavailable("the topic was deleted"));
+    /// Ends all changes. Each later one fails with `reason`.
+    pub(crate) fn retire(&self, reason: Error) {
+        let _alone = (lock(&self.cleaning), lock(&self.writing));
+        lock(&self.state).failure = Some(reason);
     }
 
     /// Flushes, and writes the active segment's indexes.
     pub(crate) fn checkpoint(&self) -> Result<()> {
-        let state = &mut *lock(&self.state);
-        self.save(state).and_then(|()| state.active.write_indexes(&self.dir))
+        let writing = lock(&self.writing);
+        self.save(&writing).map(|()| self.write_active_indexes(&writing))
     }
 
     /// Rolls by age, applies retention, and compacts if that is due. It also flushes if `flush.ms`
@@ -307,33 +340,41 @@ impl Log {
 
     pub(crate) fn roll_if_old(&self, now: Timestamp) -> Result<()> {
         let config = self.config();
-        let state = &mut *lock(&self.state);
-        if state.is_old(&config, now) { self.roll(state) } else { Ok(()) }
+        let is_old = || lock(&self.state).is_old(&config, now);
+        match is_old().then(|| lock(&self.writing)) {
+            Some(writing) if is_old() => self.roll(&writing),
+            _ => Ok(()),
+        }
     }
 
     /// Deletes the records below `offset`, or all that are flushed if it lies past them.
     pub fn delete_before(&self, offset: Offset) -> Result<()> {
-        let saved = {
+        {
             let state = &mut *lock(&self.state);
             state.saved.trimmed_to = state.saved.trimmed_to.max(offset.min(state.flushed));
-            self.save(state)
-        };
+        }
+        let saved = self.save(&lock(&self.writing));
         // On a full disk the new start can be saved only once the segments have made room.
         self.evict_before(self.trimmed_to())?;
-        saved.or_else(|_| self.save(&mut lock(&self.state)))
+        saved.or_else(|_| self.save(&lock(&self.writing)))
     }
 
     /// Removes the closed segments that end by `offset`, oldest first.
     pub(crate) fn evict_before(&self, offset: Offset) -> Result<()> {
         let _alone = lock(&self.cleaning);
         loop {
-            let state = &mut *lock(&self.state);
-            state.healthy()?;
-            if state.segments().nth(1).is_none_or(|next| next.base > offset) {
-                return Ok(());
-            }
-            segment::remove(&self.dir, state.closed[0].base)?;
-            state.closed.remove(0);
+            let base = {
+                let state = lock(&self.state);
+                state.healthy()?;
+                match state.segments().nth(1) {
+                    Some(next) if next.base <= offset => state.first_base(),
+                    _ => return Ok(()),
+                }
+            };
+            segment::remove(&self.dir, base)?;
+            // Closing the file is what frees its blocks, which can take long.
+            let evicted = lock(&self.state).closed.remove(0);
+            drop(evicted);
             sync_dir(&self.dir).doing("sync", &self.dir)?;
         }
     }

@@ -8,7 +8,7 @@ use super::{SAVED, Saved, State};
 use crate::error::{Error, IoContext, Result};
 use crate::format::names::{self, Stage};
 use crate::format::{Offset, Position, TransactionSummary, document};
-use crate::log::{BatchReader, Disk, OsDisk, Step, sync_dir};
+use crate::log::{BatchReader, Disk, OsDisk, Step, create_private_file, sync_dir};
 
 /// `durable` is an offset that is known to have been synced. Damage below it is never a torn write.
 pub fn recover(dir: &Path, durable: Offset) -> Result<State> {
@@ -38,7 +38,8 @@ pub fn recover(dir: &Path, durable: Offset) -> Result<State> {
             (batch.header.base_offset >= saved.as_of).then(|| saved.producers.note(&batch.header));
             transactions.append(batch).map_err(Error::damaged)
         })?;
-        segment.write_indexes(dir).map(|()| segment)
+        segment.index_files(dir).write();
+        Ok(segment)
     };
     for base in bases {
         closed.push(load(base, &closed, Offset::MAX)?);
@@ -50,7 +51,7 @@ pub fn recover(dir: &Path, durable: Offset) -> Result<State> {
             format_args!("it ends at offset {}, though {durable} was on disk", active.next_offset),
         ));
     }
-    active.sync()?;
+    active.end().sync()?;
     sync_dir(dir).doing("sync", dir)?;
     Ok(State { flushed: active.next_offset, closed, active, saved, transactions, failure: None })
 }
@@ -80,6 +81,8 @@ fn scan(
                 segment.note(&batch.header);
             }
             Step::End if segment.len() == len => return Ok(()),
+            // The padding of a broker's `log.preallocate`, which the caller cuts away.
+            Step::End if segment.next_offset >= torn_from && is_padding(segment)? => return Ok(()),
             Step::Bad(bad) => break bad.to_string(),
             _ => break format!("it has no usable batch at byte {}", segment.len()),
         }
@@ -91,9 +94,15 @@ fn scan(
     let copy = segment.path.with_added_extension("torn");
     let mut tail = &*segment.file;
     let kept = std::io::Seek::seek(&mut tail, std::io::SeekFrom::Start(segment.len()))
-        .and_then(|_| std::io::copy(&mut tail, &mut fs::File::create(&copy)?));
+        .and_then(|_| std::io::copy(&mut tail, &mut create_private_file(&copy)?));
     tracing::warn!(file = %segment.path.display(), bytes = len - segment.len(), %fault, copied = kept.is_ok(), "cut a torn tail");
     Ok(())
+}
+
+/// Whether the file has nothing but a hole after the block of its last batch.
+fn is_padding(segment: &Segment) -> Result<bool> {
+    let stat = crate::log::ReadAt::stat(&*segment.file).doing("read", &segment.path)?;
+    Ok(stat.allocated <= segment.len().next_multiple_of(4096) && stat.allocated < stat.len)
 }
 
 /// A `.swap` file is complete, and stands for every segment up to its last offset.

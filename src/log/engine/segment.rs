@@ -1,6 +1,7 @@
 //! One `.log` file, with its indexes in memory. They are written out when it closes.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use crate::cleanup::Facts;
 use crate::error::{Error, IfPresent, IoContext, Result};
 use crate::format::index::SparseIndexes;
 use crate::format::{Batch, BatchHeader, Offset, Position, Timestamp, names};
-use crate::log::{BatchReader, Step};
+use crate::log::{BatchReader, Step, create_private_file, private_file};
 
 pub struct Segment {
     pub base: Offset,
@@ -29,7 +30,7 @@ pub struct Segment {
 impl Segment {
     /// Opens or creates the file, and knows nothing of its contents yet.
     pub fn open(path: PathBuf, base: Offset) -> Result<Self> {
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
+        let file = private_file().create(true).truncate(false).open(&path);
         let file = file.doing("open", &path)?;
         let written_at =
             file.metadata().and_then(|meta| meta.modified()).doing("read", &path)?.into();
@@ -65,28 +66,24 @@ impl Segment {
     }
 
     pub fn append(&mut self, batch: &Batch) -> Result<()> {
-        self.file.write_all_at(&batch.bytes, self.len()).doing("write", &self.path)?;
-        self.note(&batch.header);
-        Ok(())
+        self.end().write(batch).map(|()| self.note(&batch.header))
     }
 
-    /// Drops whatever follows the last whole batch, and makes the rest durable.
-    pub fn sync(&self) -> Result<()> {
-        self.file.set_len(self.len()).and_then(|()| self.file.sync_data()).doing("sync", &self.path)
-    }
-
-    /// For Kafka's tools, and for a broker that is given this directory. They need no sync,
-    /// because the engine checks them against the log each time it opens.
-    pub fn write_indexes(&self, dir: &Path) -> Result<()> {
-        for (extension, contents) in
-            [("index", self.indexes.offset_index()), ("timeindex", self.indexes.time_index())]
-        {
-            let path = dir.join(names::segment_file(self.base, extension));
-            if fs::read(&path).ok().as_ref() != Some(&contents) {
-                fs::write(&path, contents).doing("write", &path)?;
-            }
+    pub fn end(&self) -> End {
+        End {
+            file: self.file.clone(),
+            path: self.path.clone(),
+            len: self.len(),
+            offset: self.next_offset,
         }
-        Ok(())
+    }
+
+    pub fn index_files(&self, dir: &Path) -> IndexFiles {
+        let path = |extension| dir.join(names::segment_file(self.base, extension));
+        IndexFiles([
+            (path("index"), self.indexes.offset_index()),
+            (path("timeindex"), self.indexes.time_index()),
+        ])
     }
 
     pub fn facts(&self, end: Offset) -> Facts {
@@ -106,6 +103,44 @@ impl Segment {
         // A reader holds one buffer while it fills the next.
         let memory = 2 * self.largest_batch.max(1 << 20);
         Cursor { reader, path: self.path.clone(), from: offset, len: Position(self.len()), memory }
+    }
+}
+
+/// Where a segment ends now, for disk work that must not hold the log's lock.
+pub struct End {
+    file: Arc<File>,
+    path: PathBuf,
+    len: u64,
+    pub offset: Offset,
+}
+
+impl End {
+    pub fn write(&self, batch: &Batch) -> Result<()> {
+        self.file.write_all_at(&batch.bytes, self.len).doing("write", &self.path)
+    }
+
+    /// Drops whatever follows the last whole batch, and makes the rest durable.
+    pub fn sync(&self) -> Result<()> {
+        self.file.set_len(self.len).and_then(|()| self.file.sync_data()).doing("sync", &self.path)
+    }
+}
+
+/// For Kafka's tools, and for a broker that is given this directory. The engine never reads them.
+pub struct IndexFiles([(PathBuf, Vec<u8>); 2]);
+
+impl IndexFiles {
+    /// A failure stops nothing, since a log on a full disk must still open and roll to be evicted.
+    pub fn write(self) {
+        for (path, contents) in self.0 {
+            if fs::read(&path).ok().as_ref() != Some(&contents)
+                && let Err(cause) =
+                    create_private_file(&path).and_then(|mut file| file.write_all(&contents))
+            {
+                // A broker rebuilds a missing index, but may trust a partial one.
+                let _ = fs::remove_file(&path);
+                tracing::debug!(file = %path.display(), %cause, "the next start will write this index");
+            }
+        }
     }
 }
 

@@ -118,7 +118,7 @@ fn a_retired_log_leaves_its_successors_files_alone() {
     let (dir, settings) = (root.path().join("t-0"), &COMPACT);
     let old = open(&dir, settings);
     (0..3).for_each(|second| put(&old, "k", Some("old"), second));
-    old.retire();
+    old.retire(Error::unavailable("the topic was deleted"));
     fs::remove_dir_all(&dir).unwrap();
     put(&open(&dir, settings), "k", Some("new"), 0);
     let attempts = [

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use tokio::time::advance;
 
 use super::*;
+use crate::archive::{Change, Replacement, Rewrite, Segment};
 use crate::cleanup::Retention;
 use crate::replay::Isolation::{ReadCommitted, ReadUncommitted};
 use crate::testing::batches::{record, sized};
@@ -101,10 +102,21 @@ async fn by_default_nothing_expires() {
 async fn an_unlisted_object_goes_after_the_grace_period_and_can_never_be_committed_then() {
     let (shelf, settings) = (Shelf::new(), settings(Policy::default()));
     shelf.add(&tens(0..10, 0)).await;
+    shelf.add(&tens(10..20, 0)).await;
     let [slow, stalled] = [
-        shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await,
-        shelf.stage(&orders(0), &tens(20..30, 0), 20..30).await,
+        shelf.stage(&orders(0), &tens(0..10, 0), 0..10).await.segment,
+        shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await.segment,
     ];
+    let names = async || {
+        let history = shelf.history().await;
+        history.partition.segments(&history.manifest.entries).await.unwrap()
+    };
+    let old = names().await;
+    let replace = |nth: usize, segment: &Segment| {
+        let replacements =
+            vec![Replacement { sources: vec![old[nth].clone()], segment: segment.clone() }];
+        Change::Rewrite(Arc::new(Rewrite { replacements, ..Rewrite::default() }))
+    };
     let foreign = format!("{}/notes.txt", shelf.archive.partition(orders(0)).directory);
     shelf.bucket.contents().objects.insert(foreign.clone(), "mine".into());
     assert!(
@@ -114,14 +126,17 @@ async fn an_unlisted_object_goes_after_the_grace_period_and_can_never_be_committ
 
     advance(HOUR - Duration::from_secs(1)).await;
     assert_eq!(round(&shelf, &settings).await, [""; 0]);
-    shelf.commit(&orders(0), &[add(slow)]).await;
+    shelf.commit(&orders(0), &[replace(0, &slow)]).await;
     advance(Duration::from_secs(1)).await;
     assert!(round(&shelf, &settings).await[0].starts_with("delete 2 unlisted objects"));
-    shelf.commit(&orders(0), &[add(stalled)]).await;
+    shelf.commit(&orders(0), &[replace(1, &stalled)]).await;
+    assert_eq!(names().await, [slow, old[1].clone()]);
     assert_eq!(
         consumer::offsets(&shelf.history().await, 0, ReadCommitted).await,
         Vec::from_iter(0..20)
     );
+    advance(HOUR).await;
+    assert!(round(&shelf, &settings).await[0].starts_with("delete 2 unlisted objects"));
     assert_eq!((shelf.bucket.keys(".garbage"), shelf.bucket.keys(".txt")), (vec![], vec![foreign]));
 }
 
@@ -142,7 +157,7 @@ async fn nothing_is_collected_around_a_damaged_page_or_a_manifest_that_is_lost_o
         let outcome = try_round(&shelf, &settings, |_| Fault::None).await.unwrap().remove(0);
         assert_eq!(
             (shelf.bucket.keys(".log").len(), outcome.errors.is_empty()),
-            (6, harm == "lost"),
+            (6, false),
             "{harm}: {outcome:?}"
         );
     }
@@ -228,7 +243,7 @@ async fn a_removed_partition_keeps_only_a_manifest_that_refuses_its_records() {
     assert!(remove(&shelf.archive.partition(orders(0))).await.unwrap() > 0);
     assert_eq!(
         shelf.bucket.keys("").len(),
-        ["frostline.json", "topic.json", "manifest.json"].len()
+        ["frostline.json", "topic.json", "its copy", "manifest.json", "its copy"].len()
     );
     shelf.add(&tens(50..60, 0)).await;
     shelf.add(&tens(60..70, 0)).await;

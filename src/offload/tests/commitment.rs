@@ -68,7 +68,7 @@ async fn row_16_and_28_a_recreated_topic_starts_afresh_and_distrusts_the_old_wat
     run_for(&[&replica], 30).await;
     assert_eq!(consumer::stored(&rig.history(&replica.id).await).await, [plain(0..50, 0)]);
     let topics = rig.bucket.archive().topics().await.unwrap();
-    let listed: Vec<_> = topics.iter().map(|topic| (topic.public_name(), topic.id)).collect();
+    let listed: Vec<_> = topics.found.iter().map(|topic| (topic.public_name(), topic.id)).collect();
     assert_eq!(
         listed,
         [("orders".into(), topic_id(2)), (format!("orders.{}", topic_id(1)), topic_id(1))]
@@ -82,6 +82,7 @@ async fn a_stopped_brokers_watermark_does_not_cover_what_it_writes_after_a_resta
     replica.high_watermark = Offset(1000);
     replica.checkpoint();
     replica.set_running(false);
+    replica.disk.files().write(&replica.log_dir.join(names::CLEAN_SHUTDOWN), &[]);
     let _sidecar = rig.start(&replica);
     rig.reach(&[], 10).await;
     replica.set_running(true);

@@ -58,7 +58,7 @@ async fn row_09_pins_outlast_an_outage_and_a_restart_up_to_their_limit() {
         (3 * segment, Some(0), vec![(100, 400)]),
     ] {
         let (rig, mut replica) = (Rig::new(), with_segments(&[0, 100]));
-        let settings = Settings { pin_limit, ..replica.sidecar_settings() };
+        let settings = Settings { pin_limit: Some(pin_limit), ..replica.sidecar_settings() };
         let mut sidecar = rig.start_with(&replica, settings.clone());
         rig.reach(&[&replica], 100).await;
         replica.disk.files().free_space = free_space;
@@ -127,7 +127,10 @@ async fn row_14_what_was_deleted_while_the_sidecar_was_down_is_an_exact_gap() {
     assert_eq!(rig.stored().await, [tens(0..100, 0), tens(300..400, 0)].concat());
     assert!(sidecar.problems().contains("offsets 100 to 299"));
     let report = verify(&rig.bucket.archive().partition(orders(0)), true).await.unwrap();
-    assert_eq!(report.findings, [Finding::Gap { offsets: (Offset(100), Offset(300)) }]);
+    assert_eq!(
+        report.findings,
+        [Finding::Gap { offsets: (Offset(100), Offset(300)), cause: GapCause::Gone }]
+    );
 }
 
 #[tokio::test(start_paused = true)]

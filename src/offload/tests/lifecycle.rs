@@ -9,7 +9,7 @@ use crate::testing::compacting;
 
 fn shredding(replica: &ModelReplica) -> Settings {
     let rule = Rule { by: ShredBy::Key, without_subject: Default::default() };
-    Settings { shredding: Rules::always(Some(rule)), ..replica.sidecar_settings() }
+    Settings { shredding: Rules::always(shred::Choice::Sealed(rule)), ..replica.sidecar_settings() }
 }
 
 /// A stopped broker, whose cleaner removed `ada` and its tombstone while no sidecar ran.
@@ -63,7 +63,7 @@ async fn a_bucket_that_keeps_a_topic_whole_keeps_it_until_a_maintainer_compacts_
     assert_eq!(keys_in(&history).await, ["ada", "bob", "cy", "old"]);
 
     let mut snapshot = history.partition.load().await.unwrap().unwrap();
-    history.partition.commit(&mut snapshot, &[Change::Compacts(true)]).await.unwrap();
+    history.partition.commit(&mut snapshot, &[Change::Compacts(Scope::Everything)]).await.unwrap();
     rig.once(&replica, replica.sidecar_settings()).await;
     let history = rig.history(&orders(0)).await;
     assert!(!history.manifest.unreconciled && keys_in(&history).await == ["bob", "cy", "old"]);
@@ -147,10 +147,14 @@ async fn a_mirror_keeps_the_outcome_of_transactions_that_began_before_the_broker
     let checked =
         Change::Rewrite(Arc::new(Rewrite { completes: Some(completes), ..Rewrite::default() }));
     partition
-        .commit(&mut partition.load().await.unwrap().unwrap(), &[Change::Compacts(true), checked])
+        .commit(
+            &mut partition.load().await.unwrap().unwrap(),
+            &[Change::Compacts(Scope::Everything), checked],
+        )
         .await
         .unwrap();
-    assert_eq!(rig.once(&replica, replica.sidecar_settings()).await.problems(), "");
+    let problems = rig.once(&replica, replica.sidecar_settings()).await.problems();
+    assert!(problems.contains("records below offset 2 may belong to deleted keys"), "{problems}");
     let history = rig.history(&orders(0)).await;
     assert!(!history.manifest.unreconciled && keys_in(&history).await == ["a", "kept"]);
 }
@@ -207,10 +211,11 @@ async fn shredding_is_refused_on_a_clear_archive_and_under_another_key_store() {
     assert!(rig.once(&replica, shredding(&replica)).await.problems().contains("archived in clear"));
 
     replica.recreate(topic_id(2));
-    replica.segment(&tens(0..10, 0));
+    let log = [keyed(0, 0, "ada=1 bob=1")];
+    replica.segment(&log);
     replica.checkpoint();
     rig.once(&replica, shredding(&replica)).await;
-    assert_eq!(consumer::stored(&rig.history(&replica.id).await).await, tens(0..10, 0));
+    assert_eq!(consumer::stored(&rig.history(&replica.id).await).await, log);
     rig.vault.contents().objects.clear();
     assert!(
         rig.once(&replica, shredding(&replica))

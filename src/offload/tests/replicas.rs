@@ -6,13 +6,16 @@ use super::*;
 async fn row_07_a_damaged_batch_is_named_and_a_healthy_replica_supplies_it() {
     let at = size(&tens(0..40, 0)) as usize;
     let last = size(&tens(0..90, 0)) as usize;
-    // A record's byte, a base offset in the middle, the last batch's base offset, a blanked header.
+    // A record's byte, a base offset in the middle, the last batch's base offset, a blanked header,
+    // a length and a magic.
     type Harm<'a> = &'a dyn Fn(&mut Vec<u8>);
-    let damages: [(Harm, _, _); 4] = [
+    let damages: [(Harm, _, _); 6] = [
         (&|bytes| bytes[at + 70] ^= 1, (40, 50), format!("byte {at} (offsets 40 to 49)")),
         (&|bytes| bytes[at + 7] ^= 4, (40, 50), format!("byte {at} (offsets 40 to 49)")),
         (&|bytes| bytes[last + 7] ^= 32, (90, 100), format!("byte {last} (offsets 90 and later)")),
-        (&|bytes| bytes[at..at + 100].fill(0), (40, 100), "offsets 40 to 99".to_owned()),
+        (&|bytes| bytes[at..at + 100].fill(0), (40, 50), format!("byte {at} (offsets 40 to 49)")),
+        (&|bytes| bytes[at + 10] ^= 1, (40, 50), format!("byte {at} (offsets 40 to 49)")),
+        (&|bytes| bytes[at + 16] = 1, (40, 50), format!("byte {at} (offsets 40 to 49)")),
     ];
     for (damage, gap, place) in damages {
         let (rig, [mut sick, healthy]) =
@@ -25,10 +28,7 @@ async fn row_07_a_damaged_batch_is_named_and_a_healthy_replica_supplies_it() {
         assert_eq!(rig.gaps().await, [gap]);
         let problems = sidecar.problems();
         assert!(problems.contains(&place), "{problems}");
-        assert!(
-            gap == (40, 100) || problems.contains("orders-0/00000000000000000000.log"),
-            "{problems}"
-        );
+        assert!(problems.contains("orders-0/00000000000000000000.log"), "{problems}");
         let _other = rig.start(&healthy);
         run_for(&[&sick, &healthy], 10).await;
         assert_eq!(rig.stored().await, tens(0..200, 0));

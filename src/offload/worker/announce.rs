@@ -1,18 +1,17 @@
 //! Tells the log, the metrics and a run's summary what a worker has committed.
 
-use std::ops::Range;
-
 use metrics::counter;
 
 use super::Worker;
-use crate::archive::{Change, Manifest, Staged};
+use crate::archive::{Change, Divergence, Manifest, Staged};
+use crate::cleanup::{AWAITS_RULE, missed_tombstones};
 use crate::error::Error;
 use crate::runtime::lock;
 
 impl Worker {
-    pub(super) fn warn_if_kept_whole(&self, manifest: &Manifest) {
-        if manifest.broker_compacts && !self.compacts(manifest) {
-            tracing::warn!(partition = %self.replica.id, "{}", crate::cleanup::KEPT_WHOLE);
+    pub(super) fn warn_if_rule_is_awaited(&self, manifest: &Manifest) {
+        if manifest.awaits_cleanup_rule(&self.policy()) {
+            tracing::warn!(partition = %self.replica.id, "{AWAITS_RULE}");
         }
     }
 
@@ -28,6 +27,13 @@ impl Worker {
 
     pub(super) fn announce(&self, changes: &[Change], before: &Manifest, after: &Manifest) {
         let partition = &self.replica.id;
+        let newly_doubted = after.doubted_below().filter(|_| before.doubted_below().is_none());
+        // Where the bucket compacts, a mirror comes next, and reports if it fails.
+        if let Some(end) = newly_doubted.filter(|_| !self.compacts(after) || !after.unreconciled) {
+            let error = Error::damaged(missed_tombstones(end)).at(partition);
+            tracing::error!("{error}");
+            self.context.report(error);
+        }
         for change in changes {
             match change {
                 Change::Add { staged, .. } => self.count_upload(staged),
@@ -35,24 +41,37 @@ impl Worker {
                     mirror.segments.iter().for_each(|staged| self.count_upload(staged));
                     tracing::info!(%partition, from = mirror.log_start.0, "the broker's cleaned log replaced the archive");
                 }
-                Change::BrokerCompacts => self.warn_if_kept_whole(after),
-                Change::Gap { offsets, .. } if after.gap_at(offsets.end + -1).is_some() => {
+                Change::BrokerCompacts => self.warn_if_rule_is_awaited(after),
+                Change::Gap { offsets, cause, .. } if after.gap_at(offsets.end + -1).is_some() => {
                     let (first, last) = (offsets.start.max(before.next_offset), offsets.end + -1);
                     let error = Error::damaged(format_args!(
-                        "{partition}: offsets {first} to {last} were gone before they could be \
-                         archived, and are now a gap; a replica that still has them will fill it"
+                        "{partition}: offsets {first} to {last} {cause}, and are now a gap, \
+                         unless another replica can fill it"
                     ));
                     tracing::error!(%partition, first = first.0, last = last.0, "{error}");
                     self.context.report(error);
                 }
-                Change::Follow { superseded: Some(Range { start: offset, .. }), .. }
-                    if after.divergences.len() > before.divergences.len() =>
-                {
+                Change::Follow { .. } | Change::Restart { .. } => {
+                    let is_new =
+                        |it: &&Divergence| before.divergences.iter().all(|old| old.id() != it.id());
+                    let Some(divergence) = after.divergences.last().filter(is_new) else {
+                        continue;
+                    };
+                    let event = match change {
+                        Change::Restart { start, .. } => {
+                            format!("the partition has begun again at offset {start}")
+                        }
+                        _ => format!(
+                            "an unclean election reused offsets from {}",
+                            divergence.offsets.start
+                        ),
+                    };
                     let error = Error::damaged(format_args!(
-                        "{partition}: an unclean election reused offsets from {offset}; the archive \
-                         follows the new leader, and `frostline verify` lists the superseded objects"
+                        "{partition}: {event}; the archive follows the new leader, and keeps the \
+                         earlier records as topic {}",
+                        divergence.public_name(&self.partition.id)
                     ));
-                    tracing::error!(%partition, offset = offset.0, "{error}");
+                    tracing::error!(%partition, "{error}");
                     self.context.report(error);
                 }
                 _ => {}

@@ -29,8 +29,10 @@ impl FirstCopy {
 
     /// Whether `segment` follows on, and the broker in `view` still has every earlier file.
     pub fn goes_on_with(&self, segment: &Segment, view: &View) -> bool {
-        let live = view.offers.iter().filter(|offer| offer.live.is_some());
-        self.end == segment.offsets.start && self.files.is_subset(&live.map(identity).collect())
+        let live =
+            || view.offers.iter().filter(|offer| offer.live.is_some()).map(identity).collect();
+        // Only a cleaned segment needs the proof, and a file that has gone does not come back.
+        self.end == segment.offsets.start && (!segment.cleaned || self.files.is_subset(&live()))
     }
 
     pub fn add(&mut self, segment: &Segment, source: &Offer) {

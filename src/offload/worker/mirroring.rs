@@ -5,8 +5,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Worker;
-use crate::archive::Manifest;
+use crate::archive::{Change, Manifest, Scope};
+use crate::cleanup::Policy;
 use crate::error::{Error, ErrorKind, Result};
+use crate::format::Offset;
 use crate::offload::mirror;
 use crate::offload::plan::View;
 
@@ -15,8 +17,39 @@ const MIRROR_ATTEMPTS: u32 = 3;
 const MIRROR_PAUSE: Duration = Duration::from_secs(600);
 
 impl Worker {
+    pub(super) fn policy(&self) -> Policy {
+        self.context.settings.policies.of(&self.replica.id.topic)
+    }
+
     pub(super) fn compacts(&self, manifest: &Manifest) -> bool {
-        manifest.is_compacted_under(&self.context.settings.policies.of(&self.replica.id.topic))
+        manifest.is_compacted_under(&self.policy())
+    }
+
+    /// What the manifest has yet to hear of the broker's cleaner, and of a rule that overrides it.
+    pub(super) fn cleaner_news(&self, view: &View, manifest: &Manifest) -> Vec<Change> {
+        let is_embedded = self.context.settings.only_writer.is_some();
+        let Some(to) = view.cleaned_to else {
+            let has_stopped = is_embedded && view.live && manifest.broker_cleaning.is_some();
+            return Vec::from_iter(has_stopped.then_some(Change::BrokerStoppedCleaning));
+        };
+        let mut changes =
+            Vec::from_iter((!manifest.broker_compacts).then_some(Change::BrokerCompacts));
+        if manifest.scope_under(&Policy::default()) != Scope::FollowingBroker {
+            return changes;
+        }
+        let is_shredded = self.topic.as_ref().is_some_and(|topic| topic.shredding.is_some());
+        let is_news = manifest.broker_cleaning.is_none_or(|known| known.to < to);
+        match manifest.scope_under(&self.policy()) {
+            Scope::FollowingBroker
+                if is_shredded || !is_news || manifest.outranks(view.latest_epoch) => {}
+            Scope::FollowingBroker => {
+                // The embedded log says so when it stops compacting, so its evictions hide nothing.
+                let log_start = if is_embedded { Offset::ZERO } else { view.log_start };
+                changes.push(Change::BrokerCleaned { to, log_start });
+            }
+            scope => changes.push(Change::Compacts(scope)),
+        }
+        changes
     }
 
     pub(super) async fn mirror(&mut self, view: &View) -> Result<()> {
@@ -41,7 +74,7 @@ impl Worker {
         if self.mirror_failures >= MIRROR_ATTEMPTS || failure.kind() != ErrorKind::Unavailable {
             (self.mirror_failures, self.may_mirror_at) = (0, Instant::now() + MIRROR_PAUSE);
             let error = failure.at(format_args!(
-                "{}: cannot mirror the broker's cleaned log, so a deleted key may show until a sidecar can",
+                "{}: cannot mirror the broker's cleaned log, so readers wait until a sidecar can",
                 self.replica.id
             ));
             tracing::error!("{error}");

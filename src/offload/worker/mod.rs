@@ -2,6 +2,7 @@
 
 mod announce;
 mod first_copy;
+mod joining;
 mod mirroring;
 mod staging;
 
@@ -20,12 +21,12 @@ use super::pins::FileKey;
 use super::plan::{Barren, Next, View};
 use super::replica::Replica;
 use super::turn::Standby;
-use super::{Context, MAX_BACKOFF, STOP_GRACE, lineage};
-use crate::archive::{Change, Manifest, Partition, Shredding, Sighting, Snapshot};
-use crate::error::{ErrorKind, Result};
+use super::{Context, MAX_BACKOFF, STOP_GRACE, checkpoint, lineage};
+use crate::archive::{Change, Manifest, Partition, Snapshot, Topic};
+use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Offset, Position};
-use crate::globs::Choice;
 use crate::runtime::{blocking, lock};
+use crate::shred::SubjectSearch;
 
 const ATTEMPTS_WITH_ONCE: u32 = 3;
 
@@ -44,8 +45,16 @@ pub struct Worker {
     replica: Arc<Replica>,
     partition: Partition,
     name: String,
+    /// `None` until it is registered.
+    topic: Option<Topic>,
     snapshot: Option<Snapshot>,
+    /// How far the records have been searched for a subject.
+    subject_search: Option<(Offset, SubjectSearch)>,
+    /// The log's first file when its records were last compared with the archive's.
+    compared: Option<FileKey>,
     read_at: Instant,
+    /// Whether `snapshot` must be read again before it is used.
+    is_stale: bool,
     may_commit_at: Instant,
     /// Uploaded, and kept through a failed commit so that nothing is uploaded twice.
     pending: Vec<Change>,
@@ -71,8 +80,12 @@ impl Worker {
             context,
             replica,
             name,
+            topic: None,
             snapshot: None,
+            subject_search: None,
+            compared: None,
             read_at: Instant::now(),
+            is_stale: false,
             may_commit_at: Instant::now(),
             pending: Vec::new(),
             barren: Vec::new(),
@@ -128,7 +141,12 @@ impl Worker {
                 Rest::None => tokio::task::yield_now().await,
                 Rest::StandingBy(pause) => sleep(pause).await,
                 _ if view != self.replica.view() => {}
-                _ if view.settled && (once || (!view.live && view.offers.is_empty())) => return,
+                _ if view.settled && (once || (!view.live && view.offers.is_empty())) => {
+                    let doubt = view.doubt.map(|it| Error::refused(it).remedy(checkpoint::REMEDY));
+                    return doubt
+                        .into_iter()
+                        .for_each(|it| self.context.report(it.at(&self.replica.id)));
+                }
                 Rest::For(pause) => drop(timeout(pause, changes.changed()).await),
                 Rest::UntilChanged => drop(changes.changed().await),
             }
@@ -136,11 +154,19 @@ impl Worker {
     }
 
     async fn round(&mut self) -> Result<Rest> {
-        if self.snapshot.is_none() && self.is_unarchived_repartition_topic().await? {
-            return blocking(|| self.replica.decline()).map(|()| Rest::ForGood);
+        if self.snapshot.is_none()
+            && let Some(rest) = self.join().await?
+        {
+            return Ok(rest);
         }
-        let mut manifest = self.manifest().await?;
         let view = self.replica.view();
+        if let Some(rest) = self.await_subject(&view).await? {
+            return Ok(rest);
+        }
+        let mut manifest = self.manifest();
+        if self.replica.take_stale() {
+            self.is_stale = true;
+        }
         let follows = |manifest: &Manifest| manifest.lineage_with(&view.known.history).is_some();
         let idle = matches!(self.next(&manifest), Next::Nothing | Next::Tail);
         // A last copy that this replica cannot upload is released once another has covered it.
@@ -148,16 +174,36 @@ impl Worker {
         let holding =
             view.offers.iter().any(|offer| offer.live.is_none()) || !manifest.gaps.is_empty();
         let doubted = manifest.unreconciled && self.compacts(&manifest);
-        if self.pending.is_empty() && (!idle || holding || doubted || follows(&manifest)) {
+        let is_barred = |it: &Manifest| {
+            self.context
+                .settings
+                .only_writer
+                .as_ref()
+                .is_some_and(|name| ![name.as_str(), ""].contains(&it.writer.as_str()))
+        };
+        let needs_news = !idle || holding || doubted || follows(&manifest) || is_barred(&manifest);
+        if self.is_stale || (self.pending.is_empty() && needs_news) {
             manifest = self.refresh().await?;
+        }
+        if let Some(name) =
+            self.context.settings.only_writer.clone().filter(|it| *it != manifest.writer)
+        {
+            self.pending.clear();
+            if !manifest.writer.is_empty() {
+                return Err(Error::unavailable("this embedded log does not own its archive"));
+            }
+            self.pending.push(Change::Claim { from: String::new(), to: name });
+        }
+        if self.pending.is_empty() {
+            self.pending = Vec::from_iter(self.recreation(&view, &manifest).await?);
         }
         if self.pending.is_empty() {
             let (context, replica) = (&self.context, &self.replica);
             self.pending =
                 lineage::follow(context, replica, &view, &self.partition, &manifest).await?;
         }
-        if self.pending.is_empty() && view.compacted && !manifest.broker_compacts {
-            self.pending.push(Change::BrokerCompacts);
+        if self.pending.is_empty() {
+            self.pending = self.cleaner_news(&view, &manifest);
         }
         if !self.pending.is_empty() {
             return self.commit().await.map(|_| Rest::None);
@@ -195,17 +241,6 @@ impl Worker {
         self.commit().await.map(|_| Rest::None)
     }
 
-    /// Its name is only a guess at what a topic is, so an archive that exists goes on.
-    async fn is_unarchived_repartition_topic(&self) -> Result<bool> {
-        let topic = &self.replica.id.topic;
-        if self.context.settings.topics.choice(topic) != Choice::Repartition {
-            return Ok(false);
-        }
-        let archived = !self.context.archive.find_topics(topic).await?.is_empty();
-        lock(&self.context.repartition_topics).insert(topic.clone());
-        Ok(!archived)
-    }
-
     fn poll_interval(&self) -> Duration {
         (self.context.settings.takeover_after / 4)
             .clamp(Duration::from_millis(250), Duration::from_secs(30))
@@ -226,48 +261,23 @@ impl Worker {
         self.commit().await.map(|_| Rest::None)
     }
 
-    /// The manifest as last read. The first call records the topic and the partition.
-    async fn manifest(&mut self) -> Result<Arc<Manifest>> {
-        if let Some(snapshot) = &self.snapshot {
-            return Ok(snapshot.manifest.clone());
-        }
-        let shredding = match self.context.shredding(&self.replica.id.topic)? {
-            Some((keys, rule)) => {
-                Some(Shredding { by: rule.by.to_string(), keys: keys.prepare().await? })
-            }
-            None => None,
-        };
-        let _slot = self.context.slots.acquire().await;
-        let view = self.replica.view();
-        let sighting = Sighting {
-            partition: self.replica.id.clone(),
-            cluster_id: blocking(|| self.replica.log_dir.cluster_id())?,
-            created_at: self.replica.created_at,
-            live: view.live,
-            shredding,
-        };
-        self.context.archive.register(&sighting).await?;
-        let snapshot = self.partition.load_or_create(view.first_offset(), &self.name).await?;
-        blocking(|| self.replica.learn(&snapshot.manifest))?;
-        self.read_at = Instant::now();
-        if snapshot.manifest.revision == 1 {
-            self.may_commit_at = self.read_at + self.context.settings.commit_interval;
-        }
-        lock(&self.context.progress).partitions += 1;
-        self.warn_if_kept_whole(&snapshot.manifest);
-        self.first_copy = FirstCopy::begin(&snapshot.manifest);
-        Ok(self.snapshot.insert(snapshot).manifest.clone())
+    /// As last read.
+    fn manifest(&self) -> Arc<Manifest> {
+        self.snapshot.as_ref().map(|snapshot| snapshot.manifest.clone()).unwrap_or_default()
     }
 
     async fn refresh(&mut self) -> Result<Arc<Manifest>> {
         if let Some(snapshot) = &mut self.snapshot {
-            if self.read_at.elapsed() >= Duration::from_millis(250) {
+            // After a failure the next round reads it again, even if it has nothing else to do.
+            self.is_stale |= self.read_at.elapsed() >= Duration::from_millis(250);
+            if self.is_stale {
                 self.partition.refresh(snapshot).await?;
                 self.read_at = Instant::now();
+                self.is_stale = false;
             }
             blocking(|| self.replica.learn(&snapshot.manifest))?;
         }
-        self.manifest().await
+        Ok(self.manifest())
     }
 
     fn tail_due_in(&self, manifest: &Manifest) -> Option<Duration> {
@@ -278,11 +288,11 @@ impl Worker {
 
     fn next(&mut self, manifest: &Manifest) -> Next {
         let (view, settings) = (self.replica.view(), &self.context.settings);
-        let same_grounds = (&view.known.history, view.settled, view.compacted)
+        let same_grounds = (&view.known.history, view.settled, view.cleaned_to.is_some())
             == (
                 &self.barren_view.known.history,
                 self.barren_view.settled,
-                self.barren_view.compacted,
+                self.barren_view.cleaned_to.is_some(),
             );
         self.barren.retain(|hole| same_grounds && view.offers.contains(&hole.offer));
         self.barren_view = view.clone();
@@ -301,6 +311,7 @@ impl Worker {
             wanted = wanted.into_iter().flat_map(rest).filter(|range| !range.is_empty()).collect();
         }
         wanted.retain(|range| self.target.is_none_or(|target| range.start < target));
+        wanted.retain(|range| !settings.only_gaps || manifest.gap_at(range.start).is_some());
         let overdue = !settings.once && self.tail_due_in(manifest) == Some(Duration::ZERO);
         view.next(&wanted, &self.barren, settings.tail || overdue)
     }
@@ -312,12 +323,19 @@ impl Worker {
         };
         sleep_until(self.may_commit_at).await;
         let before = snapshot.manifest.clone();
-        let result = self.partition.commit(snapshot, &self.pending).await;
+        let is_claim = matches!(self.pending[..], [Change::Claim { .. }]);
+        let guard =
+            self.context.settings.only_writer.clone().filter(|_| !is_claim).map(Change::OnlyAs);
+        let is_guarded = guard.is_some();
+        let changes = Vec::from_iter(guard.into_iter().chain(self.pending.iter().cloned()));
+        let result = self.partition.commit(snapshot, &changes).await;
         self.may_commit_at = Instant::now() + self.context.settings.commit_interval;
         let (after, written) = (snapshot.manifest.clone(), result?);
         self.read_at = Instant::now();
         let committed = std::mem::take(&mut self.pending);
-        if written || !committed.iter().any(|change| change.is_fenced(&after)) {
+        let is_refused = committed.iter().any(|change| change.is_fenced(&after))
+            || (is_guarded && after.writer != self.name);
+        if written || !is_refused {
             self.announce(&committed, &before, &after);
         }
         blocking(|| self.replica.learn(&after)).map(|()| written)

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::Worker;
 use crate::archive::{Change, Manifest, Staged};
 use crate::error::Result;
-use crate::format::{Offset, OpenTransactions};
+use crate::format::{Batch, Offset, OpenTransactions};
 use crate::offload::pass::{Pass, Passed};
 use crate::offload::plan::{Barren, Next, Offer, View};
 use crate::runtime::blocking;
@@ -46,7 +46,8 @@ impl Worker {
                     // A gap is a grave claim, so it must survive a second look.
                     blocking(|| self.replica.look())?;
                     if self.next(manifest) == Next::Gap(offsets.clone()) {
-                        self.pending.push(Change::Gap { offsets, replica: view.rank() });
+                        let (offsets, cause) = view.first_cause(offsets, &self.barren);
+                        self.pending.push(Change::Gap { offsets, replica: view.rank(), cause });
                     }
                 }
                 _ => break,
@@ -82,19 +83,20 @@ impl Worker {
             .any(|other| other.live.is_some() && other.key.base <= pass.offsets.start);
         let may_mirror = in_log && self.compacts(manifest) && Instant::now() >= self.may_mirror_at;
         match pass.run(resume).await? {
-            Passed::Staged { staged, .. } if staged.segment.cleaned && may_mirror => {
-                self.met_holes = true
-            }
             Passed::Staged { mut staged, resume } => {
-                self.resume = resume.map(|position| (offer.key, position));
-                staged.segment.undecided =
-                    blocking(|| self.orphaned_transactions(manifest, &staged))?;
                 if staged.segment.cleaned && self.first_copy.is_some() {
                     // The earlier files must be seen after this one was read.
                     blocking(|| replica.look())?;
                 }
                 self.first_copy
                     .take_if(|copy| !copy.goes_on_with(&staged.segment, &replica.view()));
+                if staged.segment.cleaned && may_mirror && self.first_copy.is_none() {
+                    self.met_holes = true;
+                    return Ok(());
+                }
+                self.resume = resume.map(|position| (offer.key, position));
+                staged.segment.undecided =
+                    blocking(|| self.orphaned_transactions(manifest, &staged))?;
                 if let Some(copy) = &mut self.first_copy {
                     staged.cleaned_with_bytes = Some(copy.bytes);
                     copy.add(&staged.segment, &offer);
@@ -103,8 +105,9 @@ impl Worker {
                 self.pending.push(Change::Add { staged: staged.into(), replica: rank });
             }
             Passed::Barren { mut offsets, damage } => {
-                if let Some(error) = damage {
-                    tracing::error!(partition = %replica.id, %error, "a local batch is damaged");
+                let (error, cause) = damage.unzip();
+                if let Some(error) = error {
+                    tracing::error!(partition = %replica.id, %error, "cannot archive a local batch");
                     context.report(error);
                 }
                 if view.settled
@@ -118,7 +121,7 @@ impl Worker {
                 if self.barren.len() >= MAX_BARREN {
                     offsets = offer.key.base..Offset::MAX;
                 }
-                self.barren.push(Barren { offer, offsets });
+                self.barren.push(Barren { offer, offsets, cause });
             }
         }
         Ok(())
@@ -143,7 +146,7 @@ impl Worker {
             open = manifest.open_before(start);
         }
         if let Some(first) = open.earliest() {
-            self.replica.scan(first..start, |offer, batch| {
+            self.replica.scan(first..start, |offer, Batch { header: batch, .. }| {
                 if offer.live.is_some()
                     && batch.awaits_marker()
                     && open.covers(batch.producer_id, batch.base_offset)

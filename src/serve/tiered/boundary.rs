@@ -22,6 +22,8 @@ pub enum Stop {
     Gap(Range<Offset>),
     /// The archive ends before the hot tier starts. A sidecar's pins may hold what lies between.
     NeitherTier(Range<Offset>),
+    /// Records below this offset may belong to deleted keys.
+    MissedTombstones(Offset),
 }
 
 /// One partition's archive, as readers may use it at one moment.
@@ -45,6 +47,16 @@ impl Boundary<'_> {
 
     /// Where a reader at `offset` must stop, and why. That may lie below `offset`.
     pub fn stop(&self, offset: Offset, isolation: Isolation) -> (Offset, Stop) {
+        // A reader right at the end of those records is likely to hold them.
+        match self.manifest.doubted_below() {
+            Some(end) if offset <= end && self.on_gap != OnGap::Skip => {
+                (offset, Stop::MissedTombstones(end))
+            }
+            _ => self.end_of_records(offset, isolation),
+        }
+    }
+
+    fn end_of_records(&self, offset: Offset, isolation: Isolation) -> (Offset, Stop) {
         let manifest = self.manifest;
         let committed = isolation == Isolation::ReadCommitted;
         let end = if committed { manifest.last_stable_offset() } else { manifest.next_offset };
@@ -76,7 +88,7 @@ impl Boundary<'_> {
     /// Missing offsets that a search by time passed on its way to `found`, or through the whole
     /// archive if that is `None`. Timestamps need not rise, so any of them could be the answer.
     pub fn missing_before(&self, found: Option<Offset>) -> Option<Stop> {
-        match self.stop(self.manifest.start_offset, Isolation::ReadUncommitted) {
+        match self.end_of_records(self.manifest.start_offset, Isolation::ReadUncommitted) {
             (_, Stop::End | Stop::HotTier) => None,
             (at, missing) => found.is_none_or(|found| at <= found).then_some(missing),
         }

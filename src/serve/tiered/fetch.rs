@@ -14,6 +14,7 @@ use super::reader::Position;
 use super::tombstones::{Tombstones, Visitor, shows_cleaning};
 use super::{HotOffsets, HotTier, OnGap, Outcome, Reader, Tiers};
 use crate::archive::{Manifest, PartitionId};
+use crate::cleanup::missed_tombstones;
 use crate::error::Result;
 use crate::format::Offset;
 use crate::replay::{Fetched, History, Isolation};
@@ -300,25 +301,30 @@ impl Tiers {
 
     /// Reports a reader that is stopped by missing offsets, and returns what it is told.
     pub(super) fn missing(&self, history: &History, stop: &Stop) -> ResponseError {
-        let (Stop::Gap(offsets) | Stop::NeitherTier(offsets)) = stop else {
-            return ResponseError::KafkaStorageError;
+        let stopped_at = |offsets: &Range<Offset>, cause: &str| {
+            format!(
+                "consumers are stopped at offsets {} to {}, which {cause}; if they are lost, run \
+                 `frostline accept-gap --before {}`",
+                offsets.start,
+                offsets.end + -1,
+                offsets.end
+            )
         };
-        let listed = matches!(stop, Stop::Gap(_));
-        let (series, cause) = match listed {
-            true => ("frostline_gap_reads_total", "are a gap, unless a replica's sidecar fills it"),
-            false => (
-                "frostline_seam_waits_total",
-                "are in neither tier, unless a sidecar has pinned them",
-            ),
+        let message = match stop {
+            Stop::End | Stop::HotTier => return ResponseError::KafkaStorageError,
+            Stop::Gap(offsets) => {
+                stopped_at(offsets, "are a gap, unless a replica's sidecar fills it")
+            }
+            Stop::NeitherTier(offsets) => {
+                stopped_at(offsets, "are in neither tier, unless a sidecar has pinned them")
+            }
+            Stop::MissedTombstones(end) => {
+                format!("consumers are stopped: {}", missed_tombstones(*end))
+            }
         };
-        counter!(series).increment(1);
-        let message = format_args!(
-            "consumers are stopped at offsets {} to {}, which {cause}; if they are lost, run \
-             `frostline accept-gap --before {}`",
-            offsets.start,
-            offsets.end + -1,
-            offsets.end
-        );
+        let listed = !matches!(stop, Stop::NeitherTier(_));
+        counter!(if listed { "frostline_gap_reads_total" } else { "frostline_seam_waits_total" })
+            .increment(1);
         self.problems.report(&history.partition.id, Some(history.manifest.revision), message);
         match self.settings.on_gap {
             OnGap::Error if listed => ResponseError::CorruptMessage,

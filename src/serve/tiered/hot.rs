@@ -36,6 +36,9 @@ pub struct HotBatches {
 /// Whether the hot tier may remove a tombstone whose older values are only in the archive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cleaner {
+    /// The embedded log's, which holds every tombstone for as long as older records are evicted.
+    Own,
+    /// The topic is not compacted now, though it may have been.
     KeepsTombstones,
     RemovesTombstones,
     /// The client may not read the topic's configs.

@@ -381,6 +381,8 @@ async fn a_fetch_in_a_hole_gets_the_next_batch_that_exists() {
     rig.segment(&[one(0)], 0..3).await;
     rig.segment(&[], 3..5).await;
     rig.segment(&[header(5..6).fill(&[]).unwrap(), one(6)], 5..10).await;
+    // Nothing shows that these holes hide no tombstone.
+    rig.accept_gaps(10).await;
     let mut consumer = rig.proxy().consumer();
     for (offset, next) in [(1, 6), (3, 6), (5, 6), (7, 10), (9, 10)] {
         let fetched = consumer.fetch(Offset(offset)).await.unwrap();

@@ -98,6 +98,7 @@ impl Tiers {
     ) -> Result<Tombstones> {
         let doubted = manifest.may_lack_tombstones();
         let cleaner = match hot.cleaner(visitor.id).await? {
+            Cleaner::Own => return Ok(Tombstones::Kept),
             _ if manifest.broker_compacts => Cleaner::RemovesTombstones,
             Cleaner::KeepsTombstones => return Ok(Tombstones::Kept),
             _ if doubted || visitor.saw_cleaning => Cleaner::RemovesTombstones,
@@ -189,7 +190,7 @@ impl Tiers {
     fn missed(&self, manifest: &Manifest, id: &PartitionId) -> Tombstones {
         let message = "the broker compacts it, and the archive may have missed a tombstone, so \
                        consumers get the broker's log alone; check that its sidecar is running, \
-                       or read the archive through a bucket-only listener";
+                       or see `frostline verify`";
         self.problems.report(id, Some(manifest.revision), message);
         Tombstones::Missed
     }

@@ -155,6 +155,9 @@ impl World {
             15..18 => cluster.fall_behind(broker),
             // A second one can revive records that the first made it right to let go of.
             18..20 if weather.unclean_elections && !(weather.lossless && cluster.was_unclean) => {
+                if random.random_ratio(1, 4) {
+                    cluster.replace_disk(broker);
+                }
                 cluster.elect(random, true)
             }
             20..22 => self.climate.outage.store(random.random_ratio(2, 3), Relaxed),
@@ -192,9 +195,36 @@ impl World {
         let pause = self.random.random_range(1..900);
         self.pass(pause).await;
         self.trouble_consumers().await;
+        self.trouble_manifests().await;
         if self.random.random_ratio(1, 3) {
             self.start_sidecar(broker);
             self.start_maintainer(broker % 2);
+        }
+    }
+
+    /// An operator harms the manifest by mistake, or repairs it.
+    async fn trouble_manifests(&mut self) {
+        if !self.weather.loses_manifests {
+            return;
+        }
+        self.checker.check_new_manifests(&self.cluster).await;
+        let key = self
+            .bucket
+            .archive()
+            .partition(self.cluster.replicas[self.cluster.leader].id.clone())
+            .manifest_key();
+        let (choice, age) = (self.random.random_range(0..16), self.random.random_range(1..6));
+        let older = self.checker.earlier_manifest(&key, age);
+        let mut contents = self.bucket.contents();
+        match (choice, older) {
+            (0, Some(_)) => drop(contents.objects.remove(&key)),
+            (1, Some(_)) => drop(contents.objects.insert(key, "{}".into())),
+            (2, Some(older)) => drop(contents.objects.insert(key, older)),
+            (3..7, _) => {
+                drop(contents);
+                self.start_repair();
+            }
+            _ => {}
         }
     }
 
@@ -226,7 +256,7 @@ impl World {
             .archive(CancellationToken::new())
             .partition(self.cluster.replicas[self.cluster.leader].id.clone());
         tokio::spawn(async move {
-            if let Ok(Some(mut snapshot)) = partition.load().await {
+            if let Ok(Some(mut snapshot)) = partition.find_snapshot().await {
                 let _ = partition.commit(&mut snapshot, &[change]).await;
             }
         });
@@ -272,7 +302,10 @@ impl World {
             .for_each(|follower| self.cluster.replicate(follower, usize::MAX));
         let mut verdict = Ok(());
         // Long enough for a silent call's deadline, a takeover and the pause after a failed mirror.
-        for _ in 0..900 {
+        for second in 0..900 {
+            if self.weather.loses_manifests && second % 10 == 0 {
+                self.start_repair();
+            }
             for broker in 0..3 {
                 self.start_maintainer(broker % 2);
                 self.start_sidecar(broker);

@@ -11,10 +11,10 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::World;
-use crate::archive::{Archive, UploadSettings};
+use crate::archive::{Archive, UploadSettings, Uploads};
 use crate::cleanup::Merging;
 use crate::error::ErrorKind;
-use crate::maintain::{self, Action, Maintainer};
+use crate::maintain::{self, Action, Maintainer, Repair, Step};
 use crate::offload::{Offloader, Settings};
 use crate::replay::{History, Isolation};
 use crate::simulation::weather::Maintenance;
@@ -46,6 +46,8 @@ impl World {
                 {
                     Fault::Fail(ErrorKind::Missing)
                 }
+                // The probe's dozens of calls would hardly ever all get through.
+                _ if call.key.starts_with("=probe-") => Fault::None,
                 _ if !random.random_ratio(weather.faults_per_hundred, 100) => {
                     Fault::Delay(pause / 200)
                 }
@@ -109,6 +111,7 @@ impl World {
         let settings = maintain::Settings {
             policies: self.weather.policies(),
             delete_grace: grace,
+            sweep_interval: grace,
             merging: Merging { below: 600, up_to: 1500 },
             // Room for a few keys, so that passes end early.
             cleaner_memory: 400,
@@ -119,9 +122,11 @@ impl World {
         let (archive, disk) = (self.archive(crash.clone()), self.maintainers[which].0.clone());
         let maintainer =
             Maintainer::new(archive.clone(), disk, "/uploads".into(), settings).unwrap();
+        let loses_manifests = self.weather.loses_manifests;
         let note = move |outcome: maintain::Outcome| {
             assert!(
-                outcome.errors.iter().all(|error| error.kind() != ErrorKind::Damaged),
+                loses_manifests
+                    || outcome.errors.iter().all(|error| error.kind() != ErrorKind::Damaged),
                 "{outcome:?}"
             );
             for action in outcome.actions {
@@ -148,11 +153,39 @@ impl World {
             ));
     }
 
+    /// It runs beside everything else, and may fail or die at any call.
+    pub(super) fn start_repair(&mut self) {
+        let crash = CancellationToken::new();
+        let (archive, events) = (self.archive(crash.clone()), self.events.clone());
+        let settings = UploadSettings { part_size: 400, ..UploadSettings::default() };
+        let disk = self.maintainers[0].0.clone();
+        let uploads = Uploads::open(archive.clone(), &settings, disk, "/repair".into()).unwrap();
+        let repair = Repair { archive, uploads, deep: false };
+        let work = async move {
+            let _ = repair.uploads.abort_abandoned().await;
+            for topic in repair.archive.topics().await?.found {
+                let partition = repair.archive.partition(topic.partition_ids().next().unwrap());
+                let mut steps = Vec::new();
+                repair.partition(&topic, &partition, &mut steps, &|_, _| {}).await?;
+                if steps.iter().any(|step| matches!(step, Step::ManifestFromCopy { .. })) {
+                    *events.lock().unwrap().entry("repaired").or_default() += 1;
+                }
+            }
+            Ok::<(), crate::Error>(())
+        };
+        tokio::spawn(async move { crash.run_until_cancelled(work).await });
+    }
+
     /// Reads from the start with a manifest that has grown old. Ends if it meets damage.
     pub(super) fn start_reader(&mut self) -> JoinHandle<()> {
         let (bucket, events, ambient) =
             (self.bucket.clone(), self.events.clone(), ambient(self.began, self.random.random()));
+        let loses_manifests = self.weather.loses_manifests;
         tokio::spawn(async move {
+            // It would meet the damage that an operator does on purpose.
+            if loses_manifests {
+                std::future::pending::<()>().await;
+            }
             loop {
                 let history = History::load(bucket.archive().partition(orders(0))).await.unwrap();
                 sleep(ambient.jitter(Duration::from_secs(4))).await;

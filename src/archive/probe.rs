@@ -1,0 +1,81 @@
+//! Proves that a store honours conditional writes, on which everything else rests.
+
+use futures::future::join_all;
+
+use super::Archive;
+use super::store::{Condition, Version};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Some stores check a condition and write later, which only overlapping writes can show.
+const RIVALS: usize = 8;
+const ROUNDS: usize = 3;
+/// Long enough for the writes to overlap in the store.
+const RIVAL_LEN: usize = 64 << 10;
+
+impl Archive {
+    pub async fn probe(&self) -> Result<()> {
+        let key = format!("=probe-{}", self.ambient.token());
+        let verdict = self.try_conditions(&key).await;
+        // An uploader's policy may well forbid deletes, and then a few bytes stay behind.
+        let _ = self.store.delete(&key).await;
+        verdict
+    }
+
+    async fn try_conditions(&self, key: &str) -> Result<()> {
+        let put = |text: &'static str, condition| self.store.put(key, vec![text.into()], condition);
+        let first = self.race(key, 0, Condition::Absent).await?;
+        let mut latest = first.clone();
+        for round in 1..ROUNDS {
+            latest = self.race(key, round, Condition::Unchanged(latest)).await?;
+        }
+        for broken in [Condition::Absent, Condition::Unchanged(first)] {
+            match put("", broken).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                Err(error) => return Err(error),
+                Ok(_) => return Err(self.unfit("ignores conditional writes")),
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends several writes under one condition that holds, and returns the version that won.
+    async fn race(&self, key: &str, round: usize, condition: Condition) -> Result<Version> {
+        let writes = (0..RIVALS).map(|rival| {
+            let body = vec![(round * RIVALS + rival) as u8; RIVAL_LEN];
+            self.store.put(key, vec![body.into()], condition.clone())
+        });
+        let (won, lost): (Vec<_>, Vec<_>) =
+            join_all(writes).await.into_iter().partition(Result::is_ok);
+        if won.len() > 1 {
+            return Err(self.unfit("ignores conditional writes that arrive together"));
+        }
+        let is_failure = |result: &Result<Version>| {
+            result.as_ref().is_err_and(|e| e.kind() != ErrorKind::Conflict)
+        };
+        if let Some(result) = won.into_iter().next().or(lost.into_iter().find(is_failure)) {
+            return result;
+        }
+        // A write that the client repeated is refused because of its own first try.
+        match (self.store.get(key, RIVAL_LEN as u64).await, condition) {
+            (Ok((body, version)), _) if body.first().is_some_and(|&it| usize::from(it) / RIVALS == round) => {
+                Ok(version)
+            }
+            (Err(error), _) if error.kind() != ErrorKind::Missing => Err(error),
+            (_, Condition::Unchanged(_)) => Err(Error::new(
+                ErrorKind::Unsupported,
+                "the store refuses a write whose If-Match is right; Ceph and some others do so when \
+                 the ETag is in quotes, so try storage.unquoted_etags = true",
+            )
+            .at(self.store.url_of(""))),
+            _ => Err(self.unfit("refuses to create an object that does not exist")),
+        }
+    }
+
+    fn unfit(&self, fault: &str) -> Error {
+        let message = format_args!(
+            "the store {fault}, so two writers could lose each other's data; use one that honours \
+             If-Match and If-None-Match"
+        );
+        Error::new(ErrorKind::Unsupported, message).at(self.store.url_of(""))
+    }
+}

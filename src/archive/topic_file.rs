@@ -1,0 +1,238 @@
+//! `topic.json`: which topic a name stands for now, and which it stood for before.
+
+use serde::{Deserialize, Serialize};
+
+use super::store::Condition;
+use super::{Archive, PartitionId, Topic, topic};
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::{Document, FileKind, Timestamp, TopicId, TopicName};
+
+/// More than a Kafka cluster holds. Keeps a stray directory name from costing memory.
+pub const MAX_PARTITIONS: i32 = 1_000_000;
+const ATTEMPTS: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TopicFile {
+    pub cluster_id: Option<String>,
+    pub current: Incarnation,
+    pub previous: Vec<Incarnation>,
+}
+
+impl Document for TopicFile {
+    const KIND: FileKind = FileKind::TOPIC;
+
+    fn version(&self) -> u32 {
+        if self.incarnations().any(|it| it.broker_id.is_some() || it.awaits_subject) {
+            2
+        } else {
+            1
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Incarnation {
+    pub topic_id: TopicId,
+    /// When the first replica that a sidecar saw of it was created.
+    pub created_at: Timestamp,
+    pub partitions: i32,
+    /// Fixed before the first upload, so that a topic's archive is sealed throughout or not at all.
+    pub shredding: Option<Shredding>,
+    /// No record has had the subject yet. So nothing is uploaded, and `shredding` can still be
+    /// corrected. Since version 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_subject: bool,
+    /// The id that an upgrade of the brokers gave a topic that had none. Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub broker_id: Option<TopicId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shredding {
+    /// As `shred_by` spells it.
+    pub by: String,
+    /// The id of the key store.
+    pub keys: String,
+}
+
+/// What a sidecar knows of a topic from one partition's directory.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub partition: PartitionId,
+    pub cluster_id: Option<String>,
+    pub created_at: Timestamp,
+    /// False if only pins remain.
+    pub live: bool,
+    pub shredding: Option<Shredding>,
+    /// Whether `shredding` is known to be right: a record has the subject, or a rule says "none".
+    pub shredding_is_sure: bool,
+    /// Whether this is the log of the current topic, which was archived without an id.
+    pub continues_stand_in: bool,
+}
+
+impl Incarnation {
+    fn has_id(&self, id: TopicId) -> bool {
+        self.topic_id == id || self.broker_id == Some(id)
+    }
+
+    fn update(&mut self, sighting: &Sighting) -> Result<()> {
+        self.partitions = self.partitions.max(sighting.partition.index.0 + 1);
+        if self.awaits_subject && sighting.shredding_is_sure {
+            self.shredding.clone_from(&sighting.shredding);
+            self.awaits_subject = false;
+        }
+        if self.awaits_subject && sighting.shredding.is_some() {
+            return Ok(());
+        }
+        agree(&self.shredding, &sighting.shredding)
+    }
+}
+
+impl TopicFile {
+    pub fn incarnations(&self) -> impl Iterator<Item = &Incarnation> {
+        std::iter::once(&self.current).chain(&self.previous)
+    }
+
+    /// The current one first.
+    pub fn topics(&self, name: &TopicName) -> Vec<Topic> {
+        let each = self.incarnations().map(|known| Topic {
+            name: name.clone(),
+            id: known.topic_id,
+            partitions: known.partitions.min(MAX_PARTITIONS),
+            current: known.topic_id == self.current.topic_id,
+            cluster_id: self.cluster_id.clone(),
+            shredding: known.shredding.clone(),
+            awaits_subject: known.awaits_subject,
+            broker_id: known.broker_id,
+            set_aside: None,
+        });
+        each.collect()
+    }
+}
+
+/// The file as it should be after `sighting`.
+fn record(file: Option<TopicFile>, sighting: &Sighting) -> Result<TopicFile> {
+    let PartitionId { topic_id, index, .. } = sighting.partition;
+    if index.0 >= MAX_PARTITIONS {
+        return Err(Error::refused(format_args!("partition {index} is beyond the limit")));
+    }
+    let seen = Incarnation {
+        topic_id,
+        created_at: sighting.created_at,
+        partitions: index.0 + 1,
+        shredding: sighting.shredding.clone(),
+        awaits_subject: sighting.shredding.is_some() && !sighting.shredding_is_sure,
+        broker_id: None,
+    };
+    let Some(mut file) = file else {
+        let cluster_id = sighting.cluster_id.clone();
+        return Ok(TopicFile { cluster_id, current: seen, previous: Vec::new() });
+    };
+    if let (Some(theirs), Some(ours)) = (&file.cluster_id, &sighting.cluster_id)
+        && theirs != ours
+    {
+        return Err(Error::refused(format_args!(
+            "it belongs to cluster {theirs}, and this log dir to cluster {ours}; \
+             give each cluster its own prefix"
+        )));
+    }
+    file.cluster_id = file.cluster_id.or_else(|| sighting.cluster_id.clone());
+    let is_known = file.incarnations().any(|known| known.has_id(topic_id));
+    if sighting.continues_stand_in && !is_known && file.current.topic_id.is_stand_in() {
+        file.current.broker_id.get_or_insert(topic_id);
+    }
+    if file.current.has_id(topic_id) {
+        return file.current.update(sighting).map(|()| file);
+    }
+    let at = match file.previous.iter().position(|known| known.has_id(topic_id)) {
+        Some(at) => at,
+        None => {
+            // A topic that is created again may take up shredding, but drop it only by a rule.
+            if seen.shredding.is_none() && !sighting.shredding_is_sure {
+                agree(&file.current.shredding, &None)?;
+            }
+            file.previous.push(seen);
+            file.previous.len() - 1
+        }
+    };
+    let known = &mut file.previous[at];
+    known.update(sighting)?;
+    // The times keep a broker that slept through the re-creation from turning the name back.
+    if sighting.live && known.created_at > file.current.created_at {
+        std::mem::swap(known, &mut file.current);
+    }
+    Ok(file)
+}
+
+fn agree(recorded: &Option<Shredding>, configured: &Option<Shredding>) -> Result<()> {
+    Err(Error::refused(match (recorded, configured) {
+        _ if recorded == configured => return Ok(()),
+        (Some(recorded), Some(ours)) if recorded.by == ours.by => format!(
+            "the topic is sealed under key store {}, and this one is {}; correct shred.key_store",
+            recorded.keys, ours.keys
+        ),
+        (Some(Shredding { by, .. }), _) => format!(
+            "the topic is shredded; give this sidecar shred_by = {by:?} for it, and a [shred] table"
+        ),
+        (None, _) => "the topic is archived in clear, which no erase could reach; remove its \
+                      shred_by, or archive it under a new prefix"
+            .to_owned(),
+    }))
+}
+
+impl Archive {
+    /// Returns the topic that the sighting belongs to.
+    pub async fn register(&self, sighting: &Sighting) -> Result<Topic> {
+        let PartitionId { topic: name, topic_id, .. } = &sighting.partition;
+        let file = self.edit_topic_file(name, |file| record(file, sighting).map(Some)).await?;
+        let topics = file.map(|file| file.topics(name)).unwrap_or_default();
+        let found =
+            topics.into_iter().find(|it| [Some(it.id), it.broker_id].contains(&Some(*topic_id)));
+        found.ok_or_else(|| Error::unavailable("the topic was not recorded"))
+    }
+
+    /// Makes the copy of `topic.json` the same as the file.
+    pub async fn back_up_topic(&self, name: &TopicName) -> Result<()> {
+        self.edit_topic_file(name, Ok).await.map(drop)
+    }
+
+    async fn edit_topic_file(
+        &self,
+        name: &TopicName,
+        edit: impl Fn(Option<TopicFile>) -> Result<Option<TopicFile>>,
+    ) -> Result<Option<TopicFile>> {
+        for _ in 0..ATTEMPTS {
+            match self.try_edit(name, &edit).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                other => return other,
+            }
+        }
+        self.try_edit(name, &edit).await
+    }
+
+    async fn try_edit(
+        &self,
+        name: &TopicName,
+        edit: impl Fn(Option<TopicFile>) -> Result<Option<TopicFile>>,
+    ) -> Result<Option<TopicFile>> {
+        let key = topic::key(name);
+        // The copy is read first, so that its condition keeps an older file from replacing it.
+        let copy = self.examine::<TopicFile>(&topic::copy_key(name)).await?;
+        let (before, version) = self.read::<TopicFile>(&key).await?.unzip();
+        // A new file in place of a lost one would forget earlier topics, and their shredding.
+        if before.is_none() && !self.find_topics(name).await?.is_empty() {
+            return Err(Error::new(ErrorKind::Conflict, "another writer created it first"));
+        }
+        let Some(after) = edit(before.clone()).map_err(|error| self.blame(&key, error))? else {
+            return Ok(None);
+        };
+        if before.as_ref() != Some(&after) {
+            self.write(&key, &after, version.map_or(Condition::Absent, Condition::Unchanged))
+                .await?;
+        }
+        if copy.sound() != Some(&after) {
+            self.write(&topic::copy_key(name), &after, copy.condition()).await?;
+        }
+        Ok(Some(after))
+    }
+}

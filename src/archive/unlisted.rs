@@ -1,0 +1,98 @@
+//! A partition's objects as the store lists them, and those among them that no manifest lists.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::bucket::MAX_METADATA_LEN;
+use super::store::Object;
+use super::{Entry, Manifest, ObjectName, Partition, SegmentIndex};
+use crate::error::{ErrorKind, IfPresent, Result};
+use crate::format::Offset;
+
+pub const GARBAGE_NOTE: &str = "garbage";
+pub const PAGE_COPY: &str = "page-copy";
+const EXTENSIONS: [&str; 5] = ["log", "indexes", "page", PAGE_COPY, GARBAGE_NOTE];
+
+/// By name, and then by extension.
+#[derive(Clone, Debug, Default)]
+pub struct Objects(pub BTreeMap<ObjectName, BTreeMap<&'static str, Object>>);
+
+impl Objects {
+    /// A revision that the manifest has had.
+    pub fn latest_revision(&self) -> u64 {
+        self.0.keys().filter_map(ObjectName::revision).max().unwrap_or(0)
+    }
+
+    pub fn get(&self, name: &ObjectName, extension: &str) -> Option<&Object> {
+        self.0.get(name)?.get(extension)
+    }
+}
+
+impl Partition {
+    /// Anything else in the directory is not ours to judge or delete.
+    pub async fn objects(&self) -> Result<Objects> {
+        let mut objects = Objects::default();
+        for object in self.archive.store.list(&self.directory).await?.objects {
+            let Some((name, extension)) = object.name.split_once('.') else { continue };
+            let name = ObjectName::try_from(name.to_owned()).ok();
+            let name = name.filter(|name| name.revision().is_some());
+            if let Some((name, extension)) =
+                name.zip(EXTENSIONS.iter().find(|it| **it == extension))
+            {
+                objects.0.entry(name).or_default().insert(extension, object);
+            }
+        }
+        Ok(objects)
+    }
+
+    /// Takes out of `objects` what `manifest` lists, in any of its histories.
+    pub async fn remove_listed(&self, manifest: &Manifest, objects: &mut Objects) -> Result<()> {
+        let superseded = manifest.divergences.iter().map(|divergence| &divergence.entries);
+        for entries in superseded.chain([&manifest.entries]).collect::<Vec<_>>() {
+            let mut walk = self.walk(entries, |_| true);
+            while let Some(entry) = walk.next_entry().await? {
+                objects.0.remove(match &entry {
+                    Entry::Segment(segment) => &segment.name,
+                    Entry::Page(page) => &page.name,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// An index that no manifest vouches for. `None` if it is absent or damaged.
+    pub async fn find_index(&self, name: &ObjectName) -> Result<Option<SegmentIndex>> {
+        let key = self.key(name, "indexes");
+        let found = self.archive.store.get(&key, MAX_METADATA_LEN).await;
+        match found.and_then(|(bytes, _)| SegmentIndex::decode(&bytes)).if_present() {
+            Err(error) if error.kind() == ErrorKind::Damaged => Ok(None),
+            other => other,
+        }
+    }
+
+    /// The `unlisted` segments that hold offsets which `manifest` lacks, each with the first run of
+    /// them. Such an object may be those records' last copy.
+    pub async fn recoverable(
+        &self,
+        manifest: &Manifest,
+        unlisted: &Objects,
+    ) -> Result<Vec<(ObjectName, Range<Offset>)>> {
+        let wanted = manifest.wanted();
+        let mut found = Vec::new();
+        for name in unlisted.0.keys().filter(|name| unlisted.get(name, "log").is_some()) {
+            let Some(base) = name.base() else { continue };
+            // One that begins among the last archived offsets was replaced, or lost a race.
+            let next = wanted.iter().find(|range| range.end > base);
+            let Some(lacking) = next.filter(|it| it.start <= base || it.end < Offset::MAX) else {
+                continue;
+            };
+            let index = self.find_index(name).await?;
+            let end = index.map_or(Some(base + 1), |it| Some(it.chunks.last()?.next_offset));
+            let held = base.max(lacking.start)..end.unwrap_or(base).min(lacking.end);
+            if !held.is_empty() {
+                found.push((name.clone(), held));
+            }
+        }
+        Ok(found)
+    }
+}

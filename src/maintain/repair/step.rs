@@ -1,0 +1,118 @@
+//! What a repair did, or in a dry run would do.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::archive::ObjectName;
+use crate::format::Offset;
+use crate::words::{count, span};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    Marker,
+    TopicFileFromCopy,
+    TopicFileFromDirectories {
+        topics: u64,
+        shredded: bool,
+    },
+    /// `fault` says what was wrong with the manifest.
+    ManifestFromCopy {
+        fault: &'static str,
+        revision: u64,
+    },
+    /// `known_to` is the revision that an older manifest still tells of.
+    ManifestFromObjects {
+        fault: &'static str,
+        known_to: Option<u64>,
+    },
+    PageFromCopy(ObjectName),
+    PageFromObjects(ObjectName, Range<Offset>),
+    Index(ObjectName),
+    /// Objects that no manifest listed now supply these offsets.
+    List {
+        offsets: Range<Offset>,
+        segments: u64,
+    },
+    /// These objects belong to an older leader's log.
+    SetAside {
+        offsets: Range<Offset>,
+        read_as: String,
+    },
+    /// The sound parts of a damaged segment are kept, and `lost` becomes a gap.
+    Salvage {
+        name: ObjectName,
+        lost: Vec<Range<Offset>>,
+    },
+    /// Rewrites that are newer than the manifest's copy are left out.
+    UndoRewrites(u64),
+    /// Compacted segments came back without the record of what was applied to them.
+    DoubtTombstones(Offset),
+}
+
+const REVIVES: &str = "Records that were trimmed, expired, compacted or superseded come back if their \
+                       objects were not deleted yet";
+
+impl fmt::Display for Step {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Marker => write!(out, "write frostline.json again"),
+            Self::TopicFileFromCopy => write!(out, "restore topic.json from its copy"),
+            Self::TopicFileFromDirectories { topics, shredded } => write!(
+                out,
+                "rebuild topic.json from the directories of {}. The one written last gets the \
+                 name, and is taken to be {}",
+                count(*topics, "topic id"),
+                if *shredded { "shredded as the config says" } else { "not shredded" }
+            ),
+            Self::ManifestFromCopy { fault, revision } => write!(
+                out,
+                "restore the manifest, which {fault}, from its copy of revision {revision}"
+            ),
+            Self::ManifestFromObjects { fault, known_to } => {
+                write!(
+                    out,
+                    "rebuild the manifest, which {fault} and has no usable copy. {REVIVES}"
+                )?;
+                if let Some(revision) = known_to {
+                    write!(out, ", unless revision {revision} knew of that")?;
+                }
+                write!(out, "; repeat any trim and any accept-gap")
+            }
+            Self::PageFromCopy(name) => write!(out, "restore {name}.page from its copy"),
+            Self::PageFromObjects(name, offsets) => write!(
+                out,
+                "rebuild {} from their objects, because {name}.page has no usable copy. {REVIVES}",
+                span(offsets)
+            ),
+            Self::Index(name) => write!(out, "rebuild {name}.indexes from its segment"),
+            Self::List { offsets, segments } => {
+                write!(out, "list {} from {}", span(offsets), count(*segments, "unlisted segment"))
+            }
+            Self::SetAside { offsets, read_as } => {
+                write!(out, "set aside an older leader's {}, as topic {read_as}", span(offsets))
+            }
+            Self::Salvage { name, lost } if lost.is_empty() => {
+                write!(out, "write the records of {name}.log again, none of which is damaged")
+            }
+            Self::Salvage { name, lost } => {
+                let lost: Vec<_> = lost.iter().map(span).collect();
+                write!(
+                    out,
+                    "keep what is sound of {name}.log, and list a gap at {}",
+                    lost.join(" and ")
+                )
+            }
+            Self::UndoRewrites(segments) => write!(
+                out,
+                "leave out {} that may have replaced listed ones. What they compacted away is back \
+                 until `frostline maintain` does so again",
+                count(*segments, "newer segment")
+            ),
+            Self::DoubtTombstones(end) => write!(
+                out,
+                "hold readers up, because records below offset {end} may belong to deleted keys; \
+                 `frostline verify` tells what to do"
+            ),
+        }
+    }
+}

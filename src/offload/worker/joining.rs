@@ -1,0 +1,194 @@
+//! Before a worker's first upload: which archive its replica belongs to, and where that starts.
+
+use std::ops::ControlFlow;
+
+use tokio::time::Instant;
+
+use super::{FirstCopy, Rest, Worker};
+use crate::archive::{Change, Manifest, PartitionId, Shredding, Sighting, Topic};
+use crate::error::{Error, Result};
+use crate::format::Offset;
+use crate::globs::Choice;
+use crate::offload::continuity::{self, Likeness};
+use crate::offload::plan::View;
+use crate::runtime::{blocking, lock};
+use crate::shred::{self, SubjectSearch};
+
+impl Worker {
+    /// Loads or creates the manifest. `Some` if that has to wait.
+    pub(super) async fn join(&mut self) -> Result<Option<Rest>> {
+        if self.is_unarchived_repartition_topic().await? {
+            return blocking(|| self.replica.decline()).map(|()| Some(Rest::ForGood));
+        }
+        let context = self.context.clone();
+        let _slot = context.slots.acquire().await;
+        if self.topic.is_none() {
+            let Some(continues_stand_in) = self.continues_stand_in().await? else {
+                return self.wait_for_likeness().map(Some);
+            };
+            self.register(false, continues_stand_in).await?;
+            lock(&self.context.progress).partitions += 1;
+        }
+        let view = self.replica.view();
+        let snapshot = match self.partition.find_snapshot().await? {
+            Some(snapshot) => snapshot,
+            None if context.settings.only_gaps => return Ok(Some(Rest::ForGood)),
+            None if view.is_blank() || (view.remote_from.is_some() && !view.settled) => {
+                return Ok(Some(Rest::UntilChanged));
+            }
+            None => {
+                self.partition
+                    .create(blocking(|| self.replica.log_start(&view))?, &self.name)
+                    .await?
+            }
+        };
+        blocking(|| self.replica.learn(&snapshot.manifest))?;
+        self.read_at = Instant::now();
+        if snapshot.manifest.revision == 1 {
+            self.may_commit_at = self.read_at + self.context.settings.commit_interval;
+        }
+        self.warn_if_rule_is_awaited(&snapshot.manifest);
+        self.first_copy = FirstCopy::begin(&snapshot.manifest);
+        self.snapshot = Some(snapshot);
+        Ok(None)
+    }
+
+    /// Its name is only a guess at what a topic is, so an archive that exists goes on.
+    async fn is_unarchived_repartition_topic(&self) -> Result<bool> {
+        let topic = &self.replica.id.topic;
+        if self.context.settings.topics.choice(topic) != Choice::Repartition {
+            return Ok(false);
+        }
+        let archived = !self.context.archive.find_topics(topic).await?.is_empty();
+        lock(&self.context.repartition_topics).insert(topic.clone());
+        Ok(!archived)
+    }
+
+    /// Whether this is a topic that was archived before it had an id. `None` if that is not known yet.
+    async fn continues_stand_in(&self) -> Result<Option<bool>> {
+        let (archive, id) = (&self.context.archive, &self.replica.id);
+        let topics = archive.topics_named(&id.topic).await?;
+        let is_known = topics.iter().any(|topic| topic.id == id.topic_id);
+        let has_no_id = |topic: &&Topic| topic.id.is_stand_in() && topic.broker_id.is_none();
+        let Some(archived) = topics.first().filter(has_no_id).filter(|_| !is_known) else {
+            return Ok(Some(false));
+        };
+        let verdict = continuity::continues(archive, &self.replica, archived).await?;
+        match verdict {
+            Some(true) => {
+                tracing::info!(partition = %id, topic_id = %id.topic_id, "the topic has been given an id; its archive continues")
+            }
+            Some(false) => {
+                tracing::warn!(partition = %id, "another topic has taken the name; the earlier one is now read as {}.{}", id.topic, archived.id)
+            }
+            None => {}
+        }
+        Ok(verdict)
+    }
+
+    fn wait_for_likeness(&self) -> Result<Rest> {
+        let view = self.replica.view();
+        if view.settled && view.known.high_watermark > view.first_offset() {
+            let error = Error::unavailable(
+                "its name was archived without a topic id, and nothing shows yet whether this is that topic",
+            );
+            return Err(error
+                .remedy("its records stay pinned until a replica of an archived partition does"));
+        }
+        Ok(Rest::For(self.poll_interval()))
+    }
+
+    async fn register(&mut self, found_subject: bool, continues_stand_in: bool) -> Result<()> {
+        let id = &self.replica.id;
+        let shredding = match self.context.shredding(&id.topic)? {
+            Some((keys, rule)) => {
+                Some(Shredding { by: rule.by.to_string(), keys: keys.prepare().await? })
+            }
+            None => None,
+        };
+        let choice = shred::Choice::of(&id.topic, &self.context.settings.shredding)?;
+        let sighting = Sighting {
+            partition: id.clone(),
+            cluster_id: blocking(|| self.replica.log_dir.cluster_id())?,
+            created_at: self.replica.created_at,
+            live: self.replica.view().live,
+            shredding,
+            shredding_is_sure: found_subject || choice == shred::Choice::Clear,
+            continues_stand_in,
+        };
+        let topic = self.context.archive.register(&sighting).await?;
+        let archived_as = PartitionId { topic_id: topic.id, ..id.clone() };
+        lock(&self.replica.archived_as).clone_from(&archived_as);
+        self.partition = self.context.archive.partition(archived_as);
+        self.topic = Some(topic);
+        Ok(())
+    }
+
+    /// A mistyped `shred_by` would seal every record under the key that no erase destroys. So a new
+    /// topic waits until one has the subject. `Some` for as long as it does.
+    pub(super) async fn await_subject(&mut self, view: &View) -> Result<Option<Rest>> {
+        let awaits = self.topic.as_ref().is_some_and(|topic| topic.awaits_subject);
+        let Some((_, rule)) = self.context.shredding(&self.replica.id.topic)?.filter(|_| awaits)
+        else {
+            return Ok(None);
+        };
+        let search =
+            self.subject_search.get_or_insert_with(|| (Offset::ZERO, SubjectSearch::new(rule.by)));
+        // One file at a time, so that a stop need not wait for all of them.
+        let ends = view.offers.iter().map(|offer| offer.committed_to).filter(|&end| end > search.0);
+        let mut found = false;
+        if let Some(end) = ends.min().filter(|_| view.settled) {
+            let visit = |_: &_, batch: &_| {
+                if search.1.finds_in(batch) {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                }
+            };
+            found = blocking(|| self.replica.scan(search.0..end, visit))?.is_some();
+            if !found {
+                search.0 = end;
+                return Ok(Some(Rest::None));
+            }
+        }
+        let Some(failure) = search.1.failure().map(Some).or(found.then_some(None)) else {
+            return Ok(Some(Rest::UntilChanged));
+        };
+        // Another partition may have had the subject.
+        self.register(found, false).await?;
+        match failure.filter(|_| self.topic.as_ref().is_some_and(|topic| topic.awaits_subject)) {
+            Some(error) => Err(error),
+            None => Ok(None),
+        }
+    }
+
+    /// Without topic ids, only the records show that a topic was deleted and created again.
+    pub(super) async fn recreation(
+        &mut self,
+        view: &View,
+        manifest: &Manifest,
+    ) -> Result<Option<Change>> {
+        let first_file = view.offers.iter().find(|offer| offer.live.is_some()).map(|it| it.key);
+        let has_records = view.settled && view.known.high_watermark > view.first_offset();
+        let shares_offsets = view.first_offset() < manifest.next_offset;
+        if !self.replica.id.topic_id.is_stand_in() || !has_records || first_file == self.compared {
+            return Ok(None);
+        }
+        let likeness = match shares_offsets {
+            true => {
+                continuity::compare_shared(&self.replica, view, &self.partition, manifest).await?
+            }
+            false => Likeness::Same,
+        };
+        if likeness != Likeness::OtherRecords {
+            self.compared = first_file;
+            return Ok(None);
+        }
+        let lineage = view.known.history.clone();
+        Ok(Some(Change::Restart {
+            lineage,
+            examined: manifest.revision,
+            start: view.first_offset(),
+        }))
+    }
+}
