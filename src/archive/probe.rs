@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result};
 const RIVALS: usize = 8;
 const ROUNDS: usize = 3;
 /// Long enough for the writes to overlap in the store.
-const RIVAL_LEN: usize = 64 << 10;
+const RIVAL_LEN: usize = 4 << 10;
 
 impl Archive {
     pub async fn probe(&self) -> Result<()> {

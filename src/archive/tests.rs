@@ -265,3 +265,15 @@ proptest! {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_probe_finds_a_store_that_checks_a_condition_and_writes_later() {
+    let bucket = Bucket::default();
+    bucket.archive().probe().await.unwrap();
+    bucket.contents().checks_early = true;
+    let error = bucket.archive().probe().await.unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Unsupported && error.to_string().contains("arrive together")
+    );
+    assert_eq!(bucket.keys(""), [""; 0]);
+}

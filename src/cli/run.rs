@@ -140,8 +140,8 @@ impl Node {
         let (maintainer, journal) = maintain::open(config, upkeep)?;
         // A wrong store is refused before any client can write, unless it is slow to answer.
         let claimer = embedded.clone();
-        let mut claim = async move { claimer.claim_archive().await }.boxed().shared();
-        timeout(STORE_PATIENCE, &mut claim).await.unwrap_or(Ok(()))?;
+        let claim = async move { claimer.claim_archive().await }.boxed().shared();
+        timeout(STORE_PATIENCE, claim.clone()).await.unwrap_or(Ok(()))?;
 
         let (local, log, stop) = (embedded.clone(), embedded.clone(), self.stop.clone());
         self.spawn(async move { local.tend_locally().map(Ok).await });

@@ -176,3 +176,65 @@ fn a_file_reads_as_people_type_it() {
         assert!(error.contains(expected), "{line}: {error}");
     }
 }
+
+#[test]
+fn a_rule_that_can_never_apply_is_an_error() {
+    let parse = |patterns: &[&str]| {
+        let rules = patterns.iter().map(|pattern| format!("[[topics]]\nmatch = '{pattern}'\n"));
+        Config::parse(&rules.collect::<String>()).err().map(|error| error.to_string())
+    };
+    let infixes = Vec::from_iter(('a'..='x').map(|letter| format!("*{letter}{letter}-*")));
+    let intricate = Vec::from_iter(infixes.iter().map(String::as_str).chain(["app.bb-c"]));
+    for hidden in [
+        &["*", "users.*"][..],
+        &["users.*", "users.eu"],
+        &["a", "a"],
+        &["a?", "b*", "{a1,b2}"],
+        &["[a-m]*", "[!a-m]*", "x"],
+        &["?*", "*"],
+        &intricate,
+    ] {
+        let (error, last) = (parse(hidden).unwrap(), hidden.last().unwrap());
+        assert!(error.contains(&format!("{last:?}: an earlier rule matches")), "{error}");
+    }
+    for illegal in ["a, b", "^a.*$", "a|b", ""] {
+        assert!(parse(&["x", illegal]).unwrap().contains("no legal topic name"), "{illegal}");
+    }
+    for sound in
+        [&["users.eu", "users.*", "*"][..], &["*.eu", "users.*"], &["a?", "a*"], &intricate[..24]]
+    {
+        assert_eq!(parse(sound), None);
+    }
+    let appended = format!("{EXAMPLE}\n[[topics]]\nmatch = 'users.*'\nshred_by = 'key'");
+    assert!(Config::parse(&appended).unwrap_err().to_string().contains("move it up"));
+}
+
+#[tokio::test]
+async fn off_loopback_anonymous_clients_and_clear_passwords_each_need_consent() {
+    let exposure = async |listen: &str, upstream: &str, more: &str| {
+        let config =
+            Config::parse(&format!("[serve]\nupstream = ['{upstream}:9092']\n{more}")).unwrap();
+        let found = config.exposure(format!("{listen}:1").parse().unwrap()).await;
+        found.ok().map(|it| (it.requires_login, it.refuses_passwords))
+    };
+    let tls = "tls = { cert_file = 'c', key_file = 'k' }";
+    for (listen, upstream, more, expected) in [
+        ("127.0.0.1", "127.0.0.1", "", Some((false, false))),
+        ("127.0.0.1", "192.0.2.1", "", Some((false, true))),
+        ("0.0.0.0", "127.0.0.1", "", None),
+        ("0.0.0.0", "127.0.0.1", "allow_anonymous = true", Some((false, true))),
+        ("0.0.0.0", "127.0.0.1", "allow_plaintext_passwords = true", Some((true, false))),
+        ("0.0.0.0", "127.0.0.1", tls, Some((true, false))),
+        ("0.0.0.0", "192.0.2.1", tls, None),
+        ("0.0.0.0", "192.0.2.1", &format!("{tls}\nupstream_tls = {{}}"), Some((true, false))),
+    ] {
+        assert_eq!(exposure(listen, upstream, more).await, expected, "{listen} {upstream} {more}");
+    }
+    let users = |more: &str, listen: &str| {
+        let config =
+            Config::parse(&format!("[serve]\n{more}\n[[serve.users]]\nname = 'a'\npassword = 'b'"));
+        config.unwrap().authenticator(listen.parse().unwrap()).is_ok()
+    };
+    assert!(!users("", "0.0.0.0:1") && users("", "127.0.0.1:1"));
+    assert!(users(tls, "0.0.0.0:1") && users("allow_plaintext_passwords = true", "0.0.0.0:1"));
+}

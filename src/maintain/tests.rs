@@ -16,17 +16,18 @@ use crate::testing::store::{Call, Fault};
 use crate::testing::{Shelf, ambient, orders};
 
 mod compaction;
+mod following;
 mod lifecycle;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-fn settings(policy: Policy) -> Settings {
+pub(super) fn settings(policy: Policy) -> Settings {
     let merging = Merging { below: 0, up_to: 0 };
     Settings { policies: Rules::always(policy), merging, delete_grace: HOUR, ..Settings::default() }
 }
 
 /// One round by a new process, whose calls meet `faults`.
-async fn try_round(
+pub(super) async fn try_round(
     shelf: &Shelf,
     settings: &Settings,
     faults: impl Fn(&Call) -> Fault + Send + Sync + 'static,
@@ -48,13 +49,13 @@ async fn try_round(
 }
 
 /// What a round did.
-async fn round(shelf: &Shelf, settings: &Settings) -> Vec<String> {
+pub(super) async fn round(shelf: &Shelf, settings: &Settings) -> Vec<String> {
     let outcome = try_round(shelf, settings, |_| Fault::None).await.unwrap().remove(0);
     assert!(outcome.errors.is_empty(), "{outcome:?}");
     outcome.actions.iter().map(Action::to_string).collect()
 }
 
-async fn findings(shelf: &Shelf) -> Vec<Finding> {
+pub(super) async fn findings(shelf: &Shelf) -> Vec<Finding> {
     verify(&shelf.bucket.archive().partition(orders(0)), true).await.unwrap().findings
 }
 

@@ -181,6 +181,9 @@ fn edit(replica: &ModelReplica, base: i64, change: impl FnOnce(&mut Vec<u8>)) {
 }
 
 mod commitment;
+mod disk;
 mod faults;
+mod histories;
 mod lifecycle;
 mod replicas;
+mod subjects;

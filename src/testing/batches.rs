@@ -102,3 +102,12 @@ pub fn awkward(base: i64) -> Vec<Record> {
         Record { key: Some("k".into()), headers, ..record(base + 2, 5, vec![0xff, 0, 0x80]) },
     ]
 }
+
+/// A message of magic 0 or 1, with no key and no value.
+pub fn old_message(offset: i64, magic: u8) -> Vec<u8> {
+    let time = vec![0; 8 * usize::from(magic)];
+    let body = [&[magic, 0][..], &time, &[0xff; 8]].concat();
+    let crc = crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32IsoHdlc, &body) as u32;
+    let len = body.len() as u32 + 4;
+    [&offset.to_be_bytes()[..], &len.to_be_bytes(), &crc.to_be_bytes(), &body].concat()
+}

@@ -59,6 +59,8 @@ pub struct Contents {
     /// Each deleted object, and the manifest's copy that lay beside it then.
     pub attic: BTreeMap<String, (Bytes, Option<Bytes>)>,
     pub ignores_conditions: bool,
+    /// It checks a condition when a write arrives, and not when it applies it.
+    pub checks_early: bool,
 }
 
 impl Contents {
@@ -188,11 +190,13 @@ impl Backend for Client {
 
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {
         let bytes = Bytes::from(data.concat());
+        let state = |all: &Contents, key: &str| {
+            all.objects.get(key).map_or(Condition::Absent, |old| Condition::Unchanged(version(old)))
+        };
+        let on_arrival =
+            Some(self.bucket.contents()).filter(|all| all.checks_early).map(|all| state(&all, key));
         self.call("put", key, bytes.len() as u64, move |all, key| {
-            let current = all
-                .objects
-                .get(key)
-                .map_or(Condition::Absent, |old| Condition::Unchanged(version(old)));
+            let current = on_arrival.unwrap_or_else(|| state(all, key));
             if condition != Condition::Always && condition != current && !all.ignores_conditions {
                 return Err(Error::new(ErrorKind::Conflict, "another writer changed it first"));
             }

@@ -20,13 +20,14 @@ pub struct Gcs {
 #[derive(Clone, Copy)]
 pub struct Rules {
     pub versioned: bool,
+    pub soft_deletes: bool,
     /// The least time between two changes to one object.
     pub write_interval: Duration,
 }
 
 impl Default for Rules {
     fn default() -> Self {
-        Self { versioned: false, write_interval: Duration::from_secs(1) }
+        Self { versioned: false, soft_deletes: false, write_interval: Duration::from_secs(1) }
     }
 }
 
@@ -89,6 +90,9 @@ impl Bucket {
         let (bucket, name) = path.as_ref().split_once('/').unwrap_or((path.as_ref(), ""));
         let upload = query.get("uploadId").map(|id| (name.to_owned(), id.clone()));
         match (request.method().as_str(), upload) {
+            ("GET", None) if path.as_ref() == "storage/v1/b/archive/o" => {
+                self.list_soft_deleted(&query)
+            }
             _ if bucket != "archive" => failure(404, "NoSuchBucket"),
             (_, Some(upload)) if !self.uploads.contains_key(&upload) => {
                 failure(404, "NoSuchUpload")
@@ -128,7 +132,7 @@ impl Bucket {
         }
         match self.live.remove(name) {
             None if data.is_none() => return failure(404, "NoSuchKey"),
-            Some(old) if self.rules.versioned => {
+            Some(old) if self.rules.versioned || self.rules.soft_deletes => {
                 self.noncurrent.insert((name.to_owned(), old.generation), old);
             }
             _ => {}
@@ -171,9 +175,10 @@ impl Bucket {
         let live = self.live.get(name);
         let found = match query.get("generation").map(|number| number.parse().unwrap()) {
             None => live,
-            Some(number) => live
-                .filter(|object| object.generation == number)
-                .or(self.noncurrent.get(&(name.to_owned(), number))),
+            Some(number) => live.filter(|object| object.generation == number).or(self
+                .noncurrent
+                .get(&(name.to_owned(), number))
+                .filter(|_| self.rules.versioned)),
         };
         let Some(object) = found else { return failure(404, "NoSuchKey") };
         let Some(range) = header(request, "range") else {
@@ -187,6 +192,16 @@ impl Bucket {
         let last = last.parse().unwrap_or(len).min(len - 1);
         let range = format!("bytes {first}-{last}/{len}");
         object.reply(206, &[("content-range", &range)], object.data.slice(first..=last))
+    }
+
+    /// The one request of the JSON API that it knows.
+    fn list_soft_deleted(&self, query: &Query) -> Response {
+        if !self.rules.soft_deletes || query["softDeleted"] != "true" {
+            return reply(400, &[], r#"{"error": {"code": 400}}"#);
+        }
+        let names = self.noncurrent.keys().filter(|(name, _)| name.starts_with(&query["prefix"]));
+        let items = Vec::from_iter(names.map(|(name, _)| serde_json::json!({ "name": name })));
+        reply(200, &[], serde_json::json!({ "items": items }).to_string())
     }
 
     fn list(&self, query: &Query) -> Response {

@@ -198,3 +198,20 @@ async fn what_a_replay_read_ahead_reaches_the_disk_and_serves_after_a_restart() 
     let history = on_disk(&shelf, dir.path(), 512).await;
     assert_eq!(read(&shelf, &history, 0..200, u64::MAX).await, [0; 0]);
 }
+
+#[tokio::test]
+async fn what_is_trimmed_or_removed_leaves_the_disk_even_after_a_restart() {
+    let (shelf, dir) = (shelf(2, 3).await, tempfile::tempdir().unwrap());
+    let files = || std::fs::read_dir(dir.path()).unwrap().count() - [".frostline-lock"].len();
+    read(&shelf, &on_disk(&shelf, dir.path(), 64).await, 0..6, u64::MAX).await;
+    std::fs::write(dir.path().join(format!("{:032x}-0.chunk", 7)), "from 0.1.0").unwrap();
+    let archive = on_disk(&shelf, dir.path(), 64).await.partition.archive;
+    archive.purge_cache().await;
+    assert_eq!(files(), 6 + 2);
+    shelf.trim(4).await;
+    archive.purge_cache().await;
+    assert_eq!(files(), 1 + 1);
+    crate::maintain::remove(&shelf.archive.partition(orders(0))).await.unwrap();
+    archive.purge_cache().await;
+    assert_eq!(files(), 0);
+}

@@ -165,6 +165,11 @@ impl Store {
         Self { backend, url: url.into(), local_root: None, deadlines }
     }
 
+    #[cfg(test)]
+    pub fn with_deadlines(self, deadlines: Deadlines) -> Self {
+        Self { deadlines, ..self }
+    }
+
     /// Where an object can be read as a file, with no need for a deadline.
     pub fn local_path(&self, key: &str) -> Option<std::path::PathBuf> {
         self.local_root.as_ref().map(|root| root.join(key))

@@ -119,6 +119,7 @@ async fn suite(store: Store) {
 }
 
 async fn real_suite(store: Store) {
+    assert!(!store.keeps_deleted().await.unwrap());
     suite(store.clone()).await;
     assert_eq!(kind(store.get("counter", 1).await), Some(ErrorKind::Damaged));
 }
@@ -156,7 +157,7 @@ fn minio() {
 #[tokio::test]
 async fn the_gcs_stand_in() {
     // At one write a second the counter alone would take 80. The limit has tests of its own.
-    let rules = Rules { write_interval: Duration::ZERO, versioned: false };
+    let rules = Rules { write_interval: Duration::ZERO, versioned: false, soft_deletes: false };
     let gcs = Gcs::start(rules);
     real_suite(open(&gcs.url("some/prefix"), &gcs.variables())).await;
     let gcs = Gcs::start(Rules { versioned: true, ..rules });

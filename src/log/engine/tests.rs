@@ -5,9 +5,13 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use proptest::prelude::*;
 
+use std::io::{Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+
 use super::*;
 use crate::error::ErrorKind;
 use crate::format::{Codec, ProducerId};
+use crate::log::private_file;
 use crate::testing::batches::{awkward, build, header, record};
 use crate::testing::seeded;
 
@@ -422,4 +426,29 @@ proptest! {
             prop_assert_eq!(log.seek(time).unwrap(), first);
         }
     }
+}
+
+#[test]
+fn a_fetch_does_not_wait_for_an_append_that_is_waiting_for_the_disk() {
+    let dir = tempfile::tempdir().unwrap();
+    let log = open(dir.path(), &[("segment.bytes", "100")]);
+    put(&log, "k", Some("1"), 0);
+    // The next roll writes its state through this name, and blocks until somebody reads the pipe.
+    let pipe = dir.path().join(SAVED).with_added_extension("tmp");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, 0o600.into()).unwrap();
+    let filler =
+        private_file().custom_flags(rustix::fs::OFlags::NONBLOCK.bits() as i32).open(&pipe);
+    let mut filler = filler.unwrap();
+    while filler.write(&[0; 4096]).is_ok() {}
+    std::thread::scope(|scope| {
+        let append = scope.spawn(|| log.roll_if_old(Timestamp(i64::MAX)));
+        while lock(&log.state).saved.as_of == Offset::ZERO {
+            std::thread::yield_now();
+        }
+        assert_eq!((log.read(Offset::ZERO, 1).unwrap().len(), log.offsets().end), (1, Offset(1)));
+        assert!(!append.is_finished());
+        filler.read_exact(&mut [0; 4096]).unwrap();
+        // A pipe cannot be synced.
+        assert!(append.join().unwrap().is_err());
+    });
 }

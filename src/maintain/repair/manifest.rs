@@ -166,9 +166,8 @@ impl Work<'_> {
     ) -> Result<()> {
         let mut deleted = self.partition.segments(&manifest.entries).await?;
         deleted.retain(|segment| objects.get(&segment.name, "log").is_none());
+        steps.extend((!deleted.is_empty()).then_some(Step::Unlist(deleted.len() as u64)));
         for segment in deleted {
-            let lost = vec![segment.offsets.clone()];
-            steps.push(Step::Salvage { name: segment.name.clone(), lost });
             self.apply(manifest, &[Change::Withdraw(Arc::new(segment))]).await?;
         }
         Ok(())

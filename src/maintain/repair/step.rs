@@ -33,6 +33,8 @@ pub enum Step {
         offsets: Range<Offset>,
         segments: u64,
     },
+    /// An older manifest lists this many segments that have been deleted since.
+    Unlist(u64),
     /// These objects belong to an older leader's log.
     SetAside {
         offsets: Range<Offset>,
@@ -88,6 +90,11 @@ impl fmt::Display for Step {
             Self::List { offsets, segments } => {
                 write!(out, "list {} from {}", span(offsets), count(*segments, "unlisted segment"))
             }
+            Self::Unlist(segments) => write!(
+                out,
+                "stop listing {} deleted since. Offsets that no other object holds become a gap",
+                count(*segments, "segment")
+            ),
             Self::SetAside { offsets, read_as } => {
                 write!(out, "set aside an older leader's {}, as topic {read_as}", span(offsets))
             }

@@ -9,7 +9,7 @@ use crate::archive::{Change, Replacement, Rewrite, Segment};
 use crate::cleanup::Retention;
 use crate::replay::Isolation::{ReadCommitted, ReadUncommitted};
 use crate::testing::batches::{record, sized};
-use crate::testing::{add, consumer};
+use crate::testing::consumer;
 
 fn keeping(age: Option<Duration>, bytes: Option<u64>) -> Settings {
     settings(Policy { retention: Retention { age, bytes }, ..Policy::default() })

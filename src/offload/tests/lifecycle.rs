@@ -61,6 +61,8 @@ async fn a_bucket_that_keeps_a_topic_whole_keeps_it_until_a_maintainer_compacts_
     let history = rig.history(&orders(0)).await;
     assert!(history.manifest.broker_compacts && history.manifest.unreconciled);
     assert_eq!(keys_in(&history).await, ["ada", "bob", "cy", "old"]);
+    let findings = verify(&history.partition, false).await.unwrap().findings;
+    assert_eq!(findings, [Finding::MissedTombstones { offsets: (Offset(0), Offset(3)) }]);
 
     let mut snapshot = history.partition.load().await.unwrap().unwrap();
     history.partition.commit(&mut snapshot, &[Change::Compacts(Scope::Everything)]).await.unwrap();
@@ -244,4 +246,22 @@ async fn the_first_copy_of_a_cleaned_log_is_trusted_unless_the_cleaner_ran_meanw
         rig.reach(&[&replica], 6).await;
         assert_eq!(rig.manifest().await.may_lack_tombstones(), cleaner_runs);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn by_default_a_missed_tombstone_is_put_right_unless_older_history_is_at_stake() {
+    let (rig, mut replica) = (Rig::new(), ModelReplica::new());
+    replica.set_running(false);
+    replica.segment(&[keyed(0, 0, "old=1"), keyed(0, 1, "ada=1")]);
+    replica.clean(1, |_| true);
+    replica.purge();
+    replica.checkpoint();
+    rig.once(&replica, replica.sidecar_settings()).await;
+    replica.segment(&[keyed(0, 2, "ada"), keyed(0, 3, "cy=1")]);
+    replica.clean(2, |batch| [0, 3].contains(&batch.header.base_offset.0));
+    replica.purge();
+    replica.checkpoint();
+    assert_eq!(rig.once(&replica, replica.sidecar_settings()).await.problems(), "");
+    let history = rig.history(&orders(0)).await;
+    assert!(history.manifest.doubted_below().is_none() && keys_in(&history).await == ["cy", "old"]);
 }

@@ -274,3 +274,96 @@ async fn a_write_whose_turn_never_comes_says_so_before_its_deadline() {
     assert_fails(written, ErrorKind::Unavailable, "limits the rate of requests (SlowDown)");
     assert!(server.seen().len() <= 18, "{} requests", server.seen().len());
 }
+
+#[tokio::test]
+async fn a_store_that_refuses_quoted_etags_is_named_and_can_be_used() {
+    let (mut stored, mut writes) = (None::<(usize, Bytes)>, 0);
+    let server = Server::start(move |request| {
+        let tag = stored.as_ref().map(|(number, _)| number.to_string());
+        let fails = header(request, "if-none-match").is_some() && tag.is_some()
+            || header(request, "if-match").is_some_and(|wanted| Some(wanted) != tag.as_deref());
+        match request.method().as_str() {
+            "PUT" if fails => return failure(412, "PreconditionFailed"),
+            "PUT" => (stored, writes) = (Some((writes, request.body().clone())), writes + 1),
+            "DELETE" => stored = None,
+            _ => {}
+        }
+        let (number, body) = stored.clone().unwrap_or_default();
+        let body = if request.method() == "GET" { body } else { Bytes::new() };
+        let headers = [
+            ("etag", &*format!("\"{number}\"")),
+            ("last-modified", "Tue, 29 Dec 2026 00:00:00 GMT"),
+        ];
+        reply(200, &headers, body)
+    });
+    let probe = async |unquoted_etags| {
+        let store =
+            open_at("s3", &server.url, &[], &Options { unquoted_etags, ..Options::default() });
+        Archive::new(store.unwrap(), Ambient::system(), 0).probe().await
+    };
+    assert_fails(probe(false).await, ErrorKind::Unsupported, "storage.unquoted_etags");
+    assert_eq!(server.seen().pop().unwrap().0.method(), "DELETE");
+    probe(true).await.unwrap();
+}
+
+#[tokio::test]
+async fn no_key_is_mistaken_for_an_error_and_no_error_for_a_success() {
+    let server = Server::start(|request| match request.uri().path() {
+        path if path.contains("broken") => {
+            reply(200, &[], "<Error><Code>InternalError</Code></Error>")
+        }
+        path if request.method() == "POST" => {
+            let fields = format!("<Key>{path}</Key><ETag>1</ETag>");
+            reply(
+                200,
+                &[],
+                format!("<CompleteMultipartUploadResult>{fields}</CompleteMultipartUploadResult>"),
+            )
+        }
+        _ => failure(404, "NoSuchKey"),
+    });
+    let store = open_at("s3", &server.url, &[], &Options::default()).unwrap();
+    let complete = async |key: &str| {
+        store.complete_upload(&Upload { key: key.into(), id: "1".into() }, vec!["1".into()]).await
+    };
+    for key in ["app.InternalErrors/0.log", "SlowDown/0.log", "latest/api/token/topic.json"] {
+        complete(key).await.unwrap();
+        assert_eq!(kind(store.get(key, 1).await), Some(ErrorKind::Missing));
+    }
+    assert_eq!(kind(complete("broken").await), Some(ErrorKind::Unavailable));
+}
+
+#[test]
+fn an_identity_that_would_be_ignored_is_refused() {
+    let open = |scheme, changes: &[(&str, &str)]| {
+        open_at(scheme, "http://127.0.0.1:1", changes, &Options::default())
+    };
+    for name in
+        ["AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_ROLE_ARN"]
+    {
+        // Keys in the environment come first in Amazon's own tools too.
+        assert!(open("s3", &[(name, "x")]).is_ok());
+        assert_fails(open("s3", &[(name, "x"), ("AWS_ACCESS_KEY_ID", "")]), ErrorKind::Usage, name);
+    }
+    let name = "GOOGLE_IMPERSONATE_SERVICE_ACCOUNT";
+    assert_fails(open("gs", &[(name, "x")]), ErrorKind::Usage, name);
+}
+
+#[tokio::test]
+async fn soft_delete_is_seen_where_the_store_lists_it() {
+    for (scheme, status, body, expected) in [
+        ("gs", 200, r#"{"items": [{"name": "root"}]}"#, Some(true)),
+        ("gs", 200, "{}", Some(false)),
+        ("gs", 400, "Soft delete policy is required", Some(false)),
+        ("gs", 403, "", None),
+        ("az", 200, "<Blob><Name>root</Name><Deleted>true</Deleted></Blob>", Some(true)),
+        ("az", 200, "<Blob><Name>root</Name></Blob>", Some(false)),
+        ("az", 403, "", None),
+    ] {
+        let server = Server::start(move |_| reply(status, &[], body));
+        let store = open_at(scheme, &server.url, &[], &Options::default()).unwrap();
+        assert_eq!(store.keeps_deleted().await.ok(), expected, "{scheme} {body}");
+        let query = server.seen()[0].0.uri().query().unwrap().to_owned();
+        assert!(query.contains("softDeleted=true") || query.contains("include=deleted"), "{query}");
+    }
+}

@@ -1,0 +1,90 @@
+//! Mistakes in `shred_by` that would put records where no erase reaches them.
+
+use super::*;
+use crate::format::{Codec, Record};
+use crate::globs::Rules;
+use crate::shred::{Choice, Rule};
+use crate::testing::batches::{build, header, record};
+
+fn sealed_by(text: &str) -> Choice {
+    Choice::Sealed(Rule { by: text.parse().unwrap(), without_subject: Default::default() })
+}
+
+fn with_rules(replica: &ModelReplica, rules: &[(&str, Choice)]) -> Settings {
+    let each = rules
+        .iter()
+        .map(|(pattern, choice)| (vec![pattern.to_string()].try_into().unwrap(), choice.clone()));
+    Settings { shredding: Rules(each.collect()), ..replica.sidecar_settings() }
+}
+
+fn with_headers(offset: i64, names: &[&'static str]) -> Batch {
+    let headers = names.iter().map(|&name| (name.into(), Some("ada".into()))).collect();
+    build(
+        header(offset..offset + 1),
+        Codec::Lz4,
+        &[Record { headers, ..record(offset, 0, "secret") }],
+    )
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_topic_stays_pinned_until_its_subject_is_found_or_corrected() {
+    let (rig, mut replica) = (Rig::new(), ModelReplica::new());
+    let log = [with_headers(0, &["trace"]), with_headers(1, &["trace", "userId"])];
+    replica.segment(&log[..1]);
+    replica.segment(&log[1..]);
+    let sidecar =
+        rig.start_with(&replica, with_rules(&replica, &[("*", sealed_by("header:userid"))]));
+    run_for(&[&replica], 30).await;
+    expire(&mut replica);
+    run_for(&[&replica], 30).await;
+    let failure = sidecar.offloader.replicas().remove(0).failure.unwrap().to_string();
+    assert!(
+        failure.contains("any of its 2 records, and the nearest header is \"userId\""),
+        "{failure}"
+    );
+    assert_eq!((rig.uploaded(), pins(&replica)), (0, 2));
+
+    drop(sidecar);
+    let _sidecar =
+        rig.start_with(&replica, with_rules(&replica, &[("*", sealed_by("header:userId"))]));
+    rig.reach(&[&replica], 2).await;
+    let history = rig.history(&orders(0)).await;
+    assert_eq!(consumer::offsets(&history, 0, Isolation::ReadCommitted).await, [0, 1]);
+    let segments = history.partition.segments(&history.manifest.entries).await.unwrap();
+    assert_eq!(Vec::from_iter(segments.iter().map(|it| it.without_subject)), [Some(1), Some(0)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_partitions_subject_lets_the_others_go_and_fixes_the_choice() {
+    let rig = Rig::new();
+    let mut replicas = [0, 1].map(|index| ModelReplica::on(Arc::default(), "a", orders(index)));
+    replicas[0].segment(&[with_headers(0, &[])]);
+    let start = |replica, by| rig.start_with(replica, with_rules(replica, &[("*", sealed_by(by))]));
+    replicas[1].segment(&[with_headers(0, &["user"])]);
+    let _first = start(&replicas[0], "header:user");
+    run_for(&[&replicas[0]], 30).await;
+    assert_eq!(rig.uploaded(), 0);
+    let second = start(&replicas[1], "header:user");
+    rig.reach(&[&replicas[0], &replicas[1]], 1).await;
+    drop(second);
+    let other = start(&replicas[1], "key");
+    run_for(&[&replicas[1]], 5).await;
+    assert!(
+        other.offloader.replicas()[0].failure.as_ref().unwrap().to_string().contains("header:user")
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_that_a_later_rule_would_seal_is_in_clear_only_if_the_first_says_so() {
+    let (rig, replica) = (Rig::new(), with_segments(&[0, 10]));
+    replica.checkpoint();
+    replica.set_running(false);
+    let rules = |first| with_rules(&replica, &[("*s", first), ("ord*", sealed_by("key"))]);
+    let problems = rig.once(&replica, rules(Choice::Unsaid)).await.problems();
+    assert!(
+        problems.contains("match = \"*s\", which has no shred_by") && rig.uploaded() == 0,
+        "{problems}"
+    );
+    assert_eq!(rig.once(&replica, rules(Choice::Clear)).await.problems(), "");
+    assert!(rig.bucket.holds(&plain(0..10, 0).bytes));
+}
