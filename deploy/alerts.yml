@@ -31,7 +31,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: >-
-            Pins for {{ $labels.log_dir }} fill {{ $value | humanizePercentage }} of pin_limit.
+            Pins for {{ $labels.log_dir }} fill {{ $value | humanizePercentage }} of their room.
           runbook: deploy/runbook.md#frostlinepinsnearlimit
 
       - alert: FrostlinePinsDropped
@@ -68,7 +68,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: >-
-            An unclean election replaced archived records of a partition in {{ $labels.log_dir }}.
+            A newer leader replaced archived records of a partition in {{ $labels.log_dir }}.
           runbook: deploy/runbook.md#frostlinedivergence
 
       - alert: FrostlineStoreErrors

@@ -73,6 +73,31 @@ need_mirror_maker() {
   cp "$pom" "$cache/mirror/pom.xml"
 }
 
+# Brokers that need ZooKeeper, for the tests of an upgrade.
+need_old_kafka() {
+  local version pom=$root/tests/clients/zookeeper/pom.xml
+  for version in 2.8.2 3.9.1; do
+    cmp -s "$pom" "$cache/kafka-$version/pom.xml" && continue
+    echo "Installing Apache Kafka $version"
+    rm -rf "$cache/kafka-$version"
+    mvn --batch-mode --quiet --file "$pom" dependency:copy-dependencies \
+      -Dkafka="$version" -DoutputDirectory="$cache/kafka-$version"
+    cp "$pom" "$cache/kafka-$version/pom.xml"
+  done
+}
+
+# The first breaks conditional writes that overlap, and the second does not.
+need_seaweedfs() {
+  local version
+  for version in 4.09 4.18; do
+    [ -x "$cache/conda/weed-$version/bin/weed" ] && continue
+    have micromamba || die "SeaweedFS is missing: install micromamba to get it from conda-forge"
+    echo "Installing SeaweedFS $version"
+    micromamba create --quiet --yes --prefix "$cache/conda/weed-$version" --channel conda-forge \
+      "seaweedfs=$version" >/dev/null
+  done
+}
+
 need_go() { have go || die "go is missing: install Go 1.26 or later"; }
 
 need_node() { have node || die "node is missing: install Node.js, version 20.15 or later"; }

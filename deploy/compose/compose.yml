@@ -5,6 +5,8 @@ services:
   kafka:
     image: apache/kafka:4.4.0
     environment:
+      # Without its own id, this cluster would pass for any other that runs the image.
+      CLUSTER_ID: ${CLUSTER_ID:?set it once, as deploy/README.md shows}
       KAFKA_NODE_ID: 1
       KAFKA_PROCESS_ROLES: broker,controller
       KAFKA_LISTENERS: PLAINTEXT://:9092,CONTROLLER://:9093

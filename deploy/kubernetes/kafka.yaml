@@ -38,6 +38,10 @@ spec:
         - name: kafka
           image: apache/kafka:4.4.0
           env:
+            # Without its own id, this cluster would pass for any other that runs the image.
+            - name: CLUSTER_ID
+              valueFrom:
+                configMapKeyRef: { name: kafka-cluster, key: id }
             - name: KAFKA_NODE_ID
               valueFrom:
                 fieldRef:

@@ -68,3 +68,34 @@ pub async fn greet(settings: &Settings, address: &Address) -> Result<Greeting> {
         cluster_id: metadata.and_then(|it| Some(it.cluster_id?.to_string())),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::Shelf;
+    use crate::testing::proxy::Proxy;
+    use crate::testing::upstream::ModelBroker;
+    use crate::wire::text;
+
+    #[tokio::test(start_paused = true)]
+    async fn each_connection_is_held_to_it_whatever_the_broker_allows() {
+        for (requires_login, refuses_passwords, mechanism, is_served) in [
+            (false, true, None, true),
+            (true, false, None, false),
+            (true, false, Some("PLAIN"), true),
+            (false, true, Some("PLAIN"), false),
+            (false, true, Some("OAUTHBEARER"), false),
+            (true, true, Some("GSSAPI"), true),
+        ] {
+            let (broker, shelf) = (ModelBroker::new(), Shelf::new());
+            let exposure = Exposure { requires_login, refuses_passwords };
+            let mut client = Proxy::exposed(&broker, shelf.archive, exposure).consumer().connection;
+            if let Some(mechanism) = mechanism {
+                let handshake = SaslHandshakeRequest::default().with_mechanism(text(mechanism));
+                assert_eq!(client.ask(&handshake, 1).await.is_ok(), is_served);
+            }
+            let request = MetadataRequest::default().with_topics(Some(Vec::new()));
+            assert_eq!(client.ask(&request, 4).await.is_ok(), is_served, "{exposure:?}");
+        }
+    }
+}

@@ -53,6 +53,20 @@ impl Proxy {
         reads: ReadSettings,
         topics: TopicFilter,
     ) -> Self {
+        Self::build(broker, archive, reads, topics, relay::Exposure::default())
+    }
+
+    pub fn exposed(broker: &ModelBroker, archive: Archive, exposure: relay::Exposure) -> Self {
+        Self::build(broker, archive, ReadSettings::default(), TopicFilter::default(), exposure)
+    }
+
+    fn build(
+        broker: &ModelBroker,
+        archive: Archive,
+        reads: ReadSettings,
+        topics: TopicFilter,
+        exposure: relay::Exposure,
+    ) -> Self {
         let gate = Gate::new(Limits::default(), None);
         let catalog = Catalog::new(archive, None, REFRESH_INTERVAL);
         let tiers = Tiers::new(catalog, reads, gate.fetch_memory.clone());
@@ -63,7 +77,7 @@ impl Proxy {
             broker_port_base: None,
             broker_ports: BTreeMap::new(),
             broker_ids: Vec::new(),
-            exposure: relay::Exposure::default(),
+            exposure,
             topics,
             delete_records_trims: Rules::always(None),
         };

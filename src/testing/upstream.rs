@@ -19,7 +19,7 @@ use kafka_protocol::messages::list_offsets_response::{
 use kafka_protocol::messages::metadata_response::{MetadataResponseBroker, MetadataResponseTopic};
 use kafka_protocol::messages::{
     ApiKey, DescribeConfigsResponse, FetchRequest, FetchResponse, ListOffsetsRequest,
-    ListOffsetsResponse, MetadataRequest, MetadataResponse,
+    ListOffsetsResponse, MetadataRequest, MetadataResponse, SaslHandshakeResponse,
 };
 use tokio::time::sleep;
 
@@ -198,6 +198,7 @@ impl ModelBroker {
                 ApiKey::ListOffsets => request.reply(&self.log().list_offsets(&request.body()?)),
                 ApiKey::Metadata => request.reply(&self.log().metadata(&request.body()?)),
                 ApiKey::DescribeConfigs => request.reply(&self.log().configs()),
+                ApiKey::SaslHandshake => request.reply(&SaslHandshakeResponse::default()),
                 other => panic!("the model does not answer {other:?}"),
             };
             connection.write(reply.unwrap().pieces, None).await?;

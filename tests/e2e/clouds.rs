@@ -3,10 +3,12 @@
 use crate::support::assert_same;
 use crate::support::azurite::Azurite;
 use crate::support::clients::{COMMITTED, brief, kcat_read};
-use crate::support::frostline::Frostline;
+use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::gcs::{Gcs, Rules};
 use crate::support::http::header;
 use crate::support::logs::write_segment;
+use crate::support::minio::Minio;
+use crate::support::seaweed::Seaweed;
 
 const IMPORT: &str = "offload --log-dir logs --once --tail --assume-committed";
 
@@ -61,6 +63,37 @@ fn azurite_holds_an_archive_with_only_its_segments_in_the_chosen_tier() {
         assert_eq!(tier == "Cool", name.ends_with(".log"), "{name}");
         assert!(!name.contains("=probe"), "{name} was not deleted");
     }
+}
+
+#[test]
+fn no_topic_name_passes_for_an_error_in_a_stores_reply() {
+    let minio = Minio::start();
+    let frostline = Frostline::on(&minio);
+    for topic in ["app.InternalErrors", "SlowDown", "NoSuchBucket.PreconditionFailed"] {
+        write_segment(&frostline.path(&format!("logs/{topic}-0")), 0..60, 100_000);
+    }
+    frostline.spawn(IMPORT, "[offload]\npart_size = '5MiB'").finish();
+    assert_eq!(minio.objects("archive").keys().filter(|key| key.ends_with(".log")).count(), 3);
+    assert!(frostline.ok("verify --deep").starts_with("Read 3 segments"));
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn long_seaweedfs_is_refused_in_the_version_that_checks_a_condition_and_writes_later() {
+    let on = |seaweed: &Seaweed| Frostline {
+        store: "s3://archive/kafka".into(),
+        variables: Minio::variables_for(&format!("http://127.0.0.1:{}", seaweed.port)),
+        ..Frostline::on_disk()
+    };
+    let unsound = Seaweed::start("4.09");
+    let frostline = on(&unsound);
+    write_segment(&frostline.path("logs/orders-0"), 0..3, 20);
+    for _ in 0..50 {
+        assert_fails(frostline.run(IMPORT), 1, "conditional writes that arrive together");
+    }
+    drop(unsound);
+    let sound = Seaweed::start("4.18");
+    offload_verify_and_serve(&on(&sound), "");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use serde_json::{Value, json};
 
 use crate::support::frostline::{Frostline, assert_fails};
-use crate::support::logs::{files, write_segment};
+use crate::support::logs::{batch, files, write_segment};
 use crate::support::minio::Minio;
 use crate::support::process::{free_ports, wait_until};
 
@@ -78,16 +78,22 @@ fn each_local_mistake_is_named() {
 fn an_old_message_format_is_named_and_the_rest_is_archived() {
     let frostline = Frostline::on_disk();
     let old = write_segment(&frostline.path("logs/orders-0"), 0..5, 20);
-    std::fs::write(old, [&[0; 11][..], &[22, 1, 2, 3, 4, 1], &[0; 17]].concat()).unwrap();
+    let body = [&[1][..], &[0; 9], &[0xff; 8]].concat();
+    let crc = crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32IsoHdlc, &body) as u32;
+    let message = |offset: i64| {
+        [&offset.to_be_bytes()[..], &[0, 0, 0, 22], &crc.to_be_bytes(), &body].concat()
+    };
+    std::fs::write(old, [message(0), message(1), message(2), batch(3, 20), batch(4, 20)].concat())
+        .unwrap();
     write_segment(&frostline.path("logs/orders-0"), 5..9, 20);
     assert_fails(
         frostline.run(IMPORT),
         1,
-        "00000000000000000000.log: the batch at byte 0 (offsets 0 and later) is unusable: it has magic 1",
+        "00000000000000000000.log: the batch at byte 0 (offsets 0 to 2) is unusable: it has magic 1",
     );
     assert_eq!(
         (frostline.listed("orders", "next_offset"), frostline.listed("orders", "gaps")),
-        (vec![json!(9)], vec![json!([[0, 5]])])
+        (vec![json!(9)], vec![json!([[0, 3]])])
     );
 }
 

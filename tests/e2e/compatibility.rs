@@ -105,6 +105,7 @@ fn a_follower_with_a_large_id_serves_the_archive_to_its_rack() {
         "replica.selector.class=org.apache.kafka.common.replica.RackAwareReplicaSelector";
     let kafka = Kafka::start_with(1, |_| format!("{selector}\nlog.retention.ms=-1"));
     let frostline = Frostline::on_disk();
+    frostline.start_archive();
     // The follower's port may be any, so this proxy has a loopback address to itself.
     let listen = format!("127.0.0.2:{}", free_ports(3));
     let upstream = format!("--upstream 127.0.0.1:{}", kafka.port(1));

@@ -56,7 +56,9 @@ fn delete_records_fails_while_the_archive_cannot_be_trimmed() {
     assert_eq!(client.delete_records("stubborn", 0, 15), KafkaStorageError.code());
     proxy.wait_for_status("the archive still has its records below 15");
     let astray = Frostline::on_disk();
+    astray.start_archive();
     let on_the_wrong_store = astray.proxy(kafka.port(1), "");
+    std::fs::remove_dir_all(astray.path("store")).unwrap();
     let refused = through(&on_the_wrong_store).delete_records("stubborn", 0, 15);
     assert_eq!(refused, KafkaStorageError.code());
     assert!(files(&astray.path("store"), "json").is_empty());

@@ -271,6 +271,7 @@ fn a_group_works_on_the_embedded_log() {
 #[test]
 fn a_group_works_on_the_bucket_alone() {
     let (frostline, port) = (Frostline::on_disk(), free_ports(1));
+    frostline.start_archive();
     let start = || {
         let mut process =
             frostline.spawn(&format!("serve --listen 127.0.0.1:{port} --data-dir reader"), "");

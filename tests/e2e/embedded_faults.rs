@@ -15,10 +15,11 @@ use crate::support::process::{Process, free_ports, wait_until};
 use crate::support::wire::{Client, EARLIEST, LATEST, produce_request};
 
 /// The records are dated 2023, so the limit by age is off.
-const SMALL: &str = "segment.bytes = 20000\nlocal.retention.bytes = 40000\nlocal.retention.ms = -1";
+pub const SMALL: &str =
+    "segment.bytes = 20000\nlocal.retention.bytes = 40000\nlocal.retention.ms = -1";
 
 #[track_caller]
-fn assert_holds(port: u16, offsets: std::ops::Range<i64>) {
+pub fn assert_holds(port: u16, offsets: std::ops::Range<i64>) {
     let expected: Vec<_> = offsets.map(|offset| format!("0 {offset} {offset:020}")).collect();
     assert_same(
         "the log",
@@ -27,7 +28,7 @@ fn assert_holds(port: u16, offsets: std::ops::Range<i64>) {
     );
 }
 
-fn fill(port: u16, offsets: std::ops::Range<i64>) {
+pub fn fill(port: u16, offsets: std::ops::Range<i64>) {
     let mut client = Client::new(port);
     client.metadata(Some("orders"));
     offsets.for_each(|offset| client.produce("orders", 0, batch(offset, 4000)));
@@ -156,7 +157,11 @@ fn nothing_is_evicted_during_an_outage_and_an_empty_disk_continues_from_the_buck
     assert!(!frostline.ok("verify --deep").contains("superseded"));
 
     let stale = frostline.run("run --listen 127.0.0.1:0 --data-dir backup");
-    assert!(stale.code == 1 && stale.err.contains("knows nothing of"), "{}", stale.err);
+    assert!(
+        stale.code == 1 && stale.err.contains("belongs to another data directory"),
+        "{}",
+        stale.err
+    );
 }
 
 #[test]

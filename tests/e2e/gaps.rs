@@ -172,25 +172,20 @@ fn a_manifest_that_vanishes_stops_consumers_until_it_is_back() {
 }
 
 #[test]
-fn the_embedded_log_knows_that_it_evicted_what_a_new_store_lacks() {
+fn the_embedded_log_knows_that_it_evicted_what_a_vanished_store_had() {
     let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
-    let start = || {
-        let small = "segment.bytes = 200\nlocal.retention.bytes = 200\n[offload]\nmax_lag = '0s'";
-        frostline.embedded(port, small)
-    };
-    let mut node = start();
+    let small = "segment.bytes = 200\nlocal.retention.bytes = 200\n[offload]\nmax_lag = '0s'";
+    let node = frostline.embedded(port, small);
     node.client().metadata(Some("orders"));
     (0..10).for_each(|_| node.client().produce("orders", 0, batch(0, 100)));
     wait_until("eviction", || files(&frostline.path("data/log/orders-0"), "log").len() < 4);
-    assert!(node.process.terminate().success());
-    std::fs::remove_dir_all(frostline.path("store")).unwrap();
-
-    let node = start();
     frostline.wait_for_archive("orders", &[10]);
+    std::fs::rename(frostline.path("store"), frostline.path("away")).unwrap();
+
     let mut client = node.client();
     assert_eq!(client.fetch("orders", 0, 0).error_code, KafkaStorageError.code());
     assert_eq!(client.list_offset("orders", 0, EARLIEST), Err(KafkaStorageError.code()));
-    node.wait_for_status("were archived and evicted");
-    frostline.ok("trim --topic orders --partition 0 --before 9 --yes");
-    wait_until("the trim", || client.list_offset("orders", 0, EARLIEST).is_ok());
+    node.wait_for_status("check the store's endpoint or mount");
+    std::fs::rename(frostline.path("away"), frostline.path("store")).unwrap();
+    wait_until("the store", || client.list_offset("orders", 0, EARLIEST) == Ok(0));
 }

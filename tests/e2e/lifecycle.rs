@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kafka_protocol::ResponseError::KafkaStorageError;
 use serde_json::{Value, json};
 
 use crate::support::assert_same;
@@ -98,9 +99,70 @@ fn a_compacted_topic_builds_the_same_table_from_the_bucket_and_forgets_deleted_k
         .ask(&format!("read {COMMITTED} earliest"));
     assert_eq!(by_java.len(), read(server.port, "profiles").len());
     frostline.ok("verify --deep");
-    let whole =
-        frostline.run_with("maintain --once", "[[topics]]\nmatch = '*'\ncleanup = 'delete'");
-    assert!(whole.err.contains("its tombstones erase nothing there"), "{}", whole.err);
+}
+
+#[test]
+fn with_no_rule_the_bucket_follows_the_brokers_cleaner_but_spares_older_history() {
+    const EAGER: &str = "[maintain]\ndelete_grace = '0s'";
+    let kafka = Kafka::start_with(1, |_| "log.cleaner.backoff.ms=100".into());
+    let (frostline, broker) = (Frostline::on_disk(), kafka.port(1));
+    let eager =
+        [("min.cleanable.dirty.ratio", "0"), ("delete.retention.ms", "1"), ("segment.ms", "200")];
+    kafka.create_topic("profiles", 1, &[&eager[..], &[("cleanup.policy", "compact")]].concat());
+    kafka.create_topic("ledger", 1, &eager);
+    let mut sidecar = frostline.sidecar(&kafka.log_dir(1), "max_lag = '0s'");
+    let archived = |topic| frostline.wait_for_archive(topic, &kafka.offsets(topic, 1, LATEST));
+    let has_value = |topic: &str, key: &str| {
+        let objects = files(&frostline.path(&format!("store/{topic}")), "log");
+        objects.iter().any(|path| holds(&std::fs::read(path).unwrap(), &format!("{key}=")))
+    };
+    let forget = |producer: &mut Java, topic, key: &str| {
+        wait_until("the broker to forget the key", || {
+            script(producer, "put none 100 20 10");
+            !read(broker, topic).iter().any(|line| line.contains(key))
+        })
+    };
+    let [mut profiles, mut ledger] = ["profiles", "ledger"].map(|topic| {
+        let mut producer = Java::start("Produce", broker, topic, &[]);
+        script(&mut producer, "put none 0 10 10");
+        archived(topic);
+        producer
+    });
+
+    script(&mut profiles, "put none 3 1 0");
+    forget(&mut profiles, "profiles", "user-00003");
+    wait_until("the bucket to forget it too", || {
+        script(&mut profiles, "put none 100 20 10");
+        frostline.spawn("maintain --once", EAGER).finish();
+        !has_value("profiles", "user-00003")
+    });
+    assert!(has_value("profiles", "user-00004"));
+
+    // A policy that is set by mistake, and a tombstone that no sidecar sees.
+    assert!(sidecar.process.terminate().success());
+    let alter = "--alter --topic ledger --add-config cleanup.policy=compact";
+    tool("ConfigCommand", &format!("--bootstrap-server 127.0.0.1:{broker} {alter}"));
+    script(&mut ledger, "put none 3 1 0");
+    forget(&mut ledger, "ledger", "user-00003");
+    let sidecar = frostline.sidecar(&kafka.log_dir(1), "max_lag = '0s'");
+    archived("ledger");
+    sidecar.wait_for_status("give the topic a rule");
+    frostline.spawn("maintain --once", EAGER).finish();
+    assert!(has_value("ledger", "user-00003"));
+    let verified = frostline.run("verify");
+    assert!(
+        verified.code == 1 && verified.out.contains("TOMBSTONES  ledger-0"),
+        "{}",
+        verified.out
+    );
+    let server = frostline.serve("refresh_interval = '0s'");
+    assert_eq!(server.client().fetch("ledger", 0, 0).error_code, KafkaStorageError.code());
+
+    drop(sidecar);
+    let rule = "[[topics]]\nmatch = 'ledger'\ncleanup = 'compact'";
+    let _sidecar = frostline.sidecar(&kafka.log_dir(1), &format!("max_lag = '0s'\n{rule}"));
+    wait_until("the mirror", || frostline.run("verify").code == 0);
+    assert_same("the table", &table(server.port, "ledger"), &table(broker, "ledger"));
 }
 
 #[test]

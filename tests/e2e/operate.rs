@@ -9,34 +9,13 @@ use serde_json::{Value, json};
 use crate::support::browser;
 use crate::support::clients::kcat;
 use crate::support::frostline::{Frostline, assert_fails};
-use crate::support::logs::{files, write_segment};
+use crate::support::kafka::Kafka;
+use crate::support::logs::{commit, files, write_master_key, write_segment};
 use crate::support::minio::{Minio, http_get};
 use crate::support::process::{Process, free_ports, wait_for, wait_until};
 
 fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
-}
-
-/// As a broker would leave it: closed segments of 1,000 records, an empty active one, a watermark.
-fn commit(logs: &Path, partitions: &[(&str, i32, &[i64])]) {
-    let mut checkpoint = format!("0\n{}\n", partitions.len());
-    for (topic, index, bases) in partitions {
-        let (dir, end) = (logs.join(format!("{topic}-{index}")), bases[bases.len() - 1] + 1000);
-        for offsets in bases.iter().map(|&base| base..base + 1000).chain(std::iter::once(end..end))
-        {
-            if dir
-                .join(format!("{:020}.log", offsets.start))
-                .metadata()
-                .ok()
-                .is_none_or(|file| file.len() == 0)
-            {
-                write_segment(&dir, offsets, 200);
-            }
-        }
-        checkpoint += &format!("{topic} {index} {end}\n");
-    }
-    std::fs::write(logs.join("next"), checkpoint).unwrap();
-    std::fs::rename(logs.join("next"), logs.join("replication-offset-checkpoint")).unwrap();
 }
 
 #[test]
@@ -311,7 +290,7 @@ fn check_passes_a_sound_set_up_and_gives_each_fault_its_remedy() {
         1,
         "on the log dir's mount",
     );
-    std::fs::write(frostline.path("master.key"), format!("{}=", "A".repeat(43))).unwrap();
+    write_master_key(&frostline.path("master.key"), 0);
     let versioned = format!(
         "[shred]\nkey_store = '{}'\nmaster_key_file = 'master.key'",
         minio.create_bucket("keys", true)
@@ -320,6 +299,55 @@ fn check_passes_a_sound_set_up_and_gives_each_fault_its_remedy() {
     assert_fails(frostline.run_with(check, "[offload]\nmax_lag = 600"), 2, "line 2, max_lag");
     frostline.set("AWS_SECRET_ACCESS_KEY", "wrong");
     says(&frostline, check, "", 1, "rejects the credentials");
+}
+
+#[test]
+fn check_fails_a_dead_upstream_an_open_cluster_and_another_clusters_prefix() {
+    let (frostline, kafka) = (Frostline::on_disk(), Kafka::start(1));
+    let (broker, log_dir) = (kafka.port(1), kafka.log_dir(1));
+    let proxy = format!("check --upstream 127.0.0.1:{broker}");
+    let fails = |arguments: &str, config: &str, cause: &str| {
+        let ran = frostline.run_with(arguments, config);
+        let failed = ran.out.lines().any(|line| line.starts_with("FAIL") && line.contains(cause));
+        assert!(ran.code == 1 && failed, "{cause}: {}{}", ran.out, ran.err);
+    };
+    fails(&proxy, "", "no archive");
+    frostline.start_archive();
+    frostline.ok(&proxy);
+    let nowhere = format!("127.0.0.1:{}", free_ports(1));
+    fails(&format!("{proxy},{nowhere}"), "", &nowhere);
+
+    let open = "[serve]\nlisten = '0.0.0.0:0'\nallow_plaintext_passwords = true";
+    fails(&proxy, open, "the brokers need no login");
+    let serve = format!("serve --upstream 127.0.0.1:{broker}");
+    assert_fails(frostline.run_with(&serve, open), 2, "the brokers need no login");
+
+    commit(&frostline.path("logs"), &[("orders", 0, &[0])]);
+    std::fs::write(frostline.path("logs/meta.properties"), "cluster.id=another\n").unwrap();
+    frostline.import(&frostline.path("logs"));
+    for arguments in [proxy, format!("check --log-dir {}", log_dir.display())] {
+        fails(&arguments, "", "give each cluster its own prefix");
+    }
+}
+
+#[test]
+fn preallocated_segments_count_as_what_they_take() {
+    let frostline = Frostline::on_disk();
+    let (logs, store) = (frostline.path("logs"), frostline.path("store"));
+    commit(&logs, &Vec::from_iter((0..40).map(|index| ("orders", index, &[0][..]))));
+    for active in files(&logs, "log").iter().filter(|it| it.ends_with("00000000000000001000.log")) {
+        std::fs::File::create(active).unwrap().set_len(1 << 30).unwrap();
+        std::fs::write(active.with_file_name("leader-epoch-checkpoint"), "0\n1\n0 0\n").unwrap();
+    }
+    std::fs::write(&store, "an outage").unwrap();
+    let sidecar = frostline.sidecar(&logs, "pin_limit = '20GiB'");
+    wait_until("the backlog", || sidecar.metric("frostline_unarchived_bytes") >= 40.0 * 270_000.0);
+    assert!(sidecar.metric("frostline_unarchived_bytes") < 20e6);
+    (0..40).for_each(|nth| std::fs::remove_dir_all(logs.join(format!("orders-{nth}"))).unwrap());
+    wait_until("the pins", || sidecar.metric("frostline_pinned_bytes") >= 40.0 * 270_000.0);
+    assert!(sidecar.metric("frostline_pinned_bytes") < 20e6);
+    std::fs::remove_file(store).unwrap();
+    frostline.wait_for_archive("orders", &[1000; 40]);
 }
 
 #[test]

@@ -197,6 +197,7 @@ fn row_21_large_batches_take_turns_within_the_memory_budget() {
 #[test]
 fn row_22_only_the_overlap_of_versions_is_offered() {
     let (kafka, frostline) = (broker(), Frostline::on_disk());
+    frostline.start_archive();
     let proxy = frostline.proxy(kafka.port(1), "");
     let [theirs, ours] = [kafka.port(1), proxy.port].map(|port| {
         Client::new(port).call(

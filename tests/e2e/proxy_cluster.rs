@@ -61,6 +61,7 @@ fn every_client_reads_from_offset_zero_into_live_traffic() {
         "upstream = [{}]\n",
         kafka.ids().map(|id| format!("'127.0.0.1:{}',", kafka.port(id))).collect::<String>()
     );
+    frostline.start_archive();
     // Slow enough that the leader moves and the proxy restarts while clients are in the archive.
     let mut proxy = frostline.serve(&format!("{upstream}archive_read_quota = '1KiB'"));
     let (port, server) = (proxy.port, format!("--bootstrap-server 127.0.0.1:{}", proxy.port));

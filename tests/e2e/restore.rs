@@ -1,10 +1,13 @@
 //! The steps in docs/restore.md, from one real broker to another.
 
+use kafka_protocol::records::Record;
+
 use crate::support::assert_same;
 use crate::support::clients::{COMMITTED, Java, UNCOMMITTED, kcat_read};
 use crate::support::frostline::Frostline;
 use crate::support::kafka::{Kafka, tool};
-use crate::support::logs::files;
+use crate::support::logs::{encode, files, record};
+use crate::support::process::wait_until;
 use crate::support::wire::{Client, LATEST};
 
 #[test]
@@ -56,6 +59,7 @@ fn row_25_and_30_a_new_broker_serves_a_restored_topic_and_takes_new_writes() {
             .args(["--files", &indexes.join(",")]),
     );
     assert!(checker.wait().success() && checker.stdout().contains("lastStableOffset"));
+    assert!(checker.stdout().contains("producerId: 450359962737"), "{}", checker.stdout());
     assert!(
         !checker.stderr().to_lowercase().contains("mismatch")
             && !checker.stderr().contains("out of order"),
@@ -88,4 +92,59 @@ fn row_25_and_30_a_new_broker_serves_a_restored_topic_and_takes_new_writes() {
         )
         .contains("orders:0:0")
     );
+}
+
+#[test]
+fn it_prints_the_range_that_it_wrote() {
+    let frostline = Frostline::on_disk();
+    let batch = |base| {
+        let numbered =
+            |offset| Record { sequence: offset as i32, producer_id: 1, ..record(offset, 20) };
+        encode(&Vec::from_iter((base..base + 50).map(numbered)))
+    };
+    std::fs::create_dir_all(frostline.path("logs/orders-0")).unwrap();
+    let segment = frostline.path("logs/orders-0/00000000000000000000.log");
+    std::fs::write(segment, [0, 50, 100, 150].map(batch).concat()).unwrap();
+    frostline.import(&frostline.path("logs"));
+    let report = frostline.ok("restore --into restored --from-time 1700000000070 --to-offset 120");
+    assert!(report.starts_with("orders-0: offsets 50 to 149,"), "{report}");
+    assert!(frostline.path("restored/orders-0/00000000000000000050.log").exists());
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn long_a_replica_that_is_added_after_a_restore_takes_no_new_record_for_a_repeat() {
+    let (frostline, old) = (Frostline::on_disk(), Kafka::start(1));
+    let send_three = |port| {
+        let mut producer = Java::start("Produce", port, "orders", &[]);
+        (0..3).for_each(|_| drop(producer.ask("send none 1 1 10")));
+        producer.all()
+    };
+    old.create_topic("orders", 1, &[]);
+    send_three(old.port(1));
+    let sidecar = frostline.sidecar(&old.log_dir(1), "max_lag = '0s'");
+    frostline.wait_for_archive("orders", &[3]);
+    drop((sidecar, old));
+
+    // The control keeps its producer ids, to show that this is the situation that loses records.
+    for (keeps_ids, end) in [(true, 3), (false, 6)] {
+        let mut new = Kafka::start(1);
+        new.create_topic("orders", 1, &[]);
+        let (dir, id) = (new.log_dir(1).join("orders-0"), new.topic_id("orders"));
+        new.stop(1);
+        let metadata = std::fs::read(dir.join("partition.metadata")).unwrap();
+        std::fs::remove_dir_all(&dir).unwrap();
+        let flags = if keeps_ids { "--keep-epochs".into() } else { format!("--topic-id {id}") };
+        frostline
+            .ok(&format!("restore --topic orders {flags} --into {}", new.log_dir(1).display()));
+        std::fs::write(dir.join("partition.metadata"), metadata).unwrap();
+        new.restart(1);
+        let _second = new.join(2, "");
+        new.reassign("orders", 0, vec![2.into()]);
+        wait_until("the new replica to lead", || {
+            new.client().metadata(Some("orders")).topics[0].partitions[0].leader_id == 2
+        });
+        assert_eq!(send_three(new.port(1)).len(), 3);
+        assert_eq!(kcat_read(new.port(1), "orders", COMMITTED, "-o beginning").len(), end);
+    }
 }

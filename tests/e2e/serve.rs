@@ -21,6 +21,7 @@ fn lines(offsets: impl Iterator<Item = i64>) -> Vec<String> {
 #[test]
 fn new_topics_and_segments_appear_during_a_long_poll() {
     let frostline = Frostline::on_disk();
+    frostline.start_archive();
     let (server, logs) = (frostline.serve(""), frostline.path("logs"));
     let mut client = Client::new(server.port);
     assert_eq!(client.fetch("orders", 0, 0).error_code, UnknownTopicOrPartition.code());

@@ -79,10 +79,16 @@ impl Frostline {
 
     /// Arguments are split at spaces. No variable of the test's own environment reaches it.
     pub fn spawn(&self, arguments: &str, config: &str) -> Process {
+        self.spawn_under(&[], arguments, config)
+    }
+
+    /// `wrapper` is a command that runs the rest of its arguments.
+    pub fn spawn_under(&self, wrapper: &[&str], arguments: &str, config: &str) -> Process {
         let file = self.path(&format!("{:x}.toml", rand::random::<u64>()));
         std::fs::write(&file, config).unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_frostline"));
-        command.current_dir(&self.dir).env_clear().envs(self.variables.clone());
+        let words = [wrapper, &[env!("CARGO_BIN_EXE_frostline")]].concat();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).current_dir(&self.dir).env_clear().envs(self.variables.clone());
         Process::spawn(
             command.args(arguments.split(' ')).args(["--store", &self.store, "--config"]).arg(file),
         )
@@ -107,6 +113,12 @@ impl Frostline {
             "offload --log-dir {} --once --tail --assume-committed",
             log_dir.display()
         ))
+    }
+
+    /// As a first sidecar would, for a server that starts before it.
+    pub fn start_archive(&self) {
+        std::fs::create_dir_all(self.path("nothing")).unwrap();
+        self.import(&self.path("nothing"));
     }
 
     /// `offload` holds further keys for that table.

@@ -173,6 +173,18 @@ impl Kafka {
         (leader > 0 && self.brokers[leader as usize - 1].is_some()).then_some(leader)
     }
 
+    pub fn reassign(&self, topic: &str, partition: i32, replicas: Vec<BrokerId>) {
+        let assigned = ReassignablePartition::default()
+            .with_partition_index(partition)
+            .with_replicas(Some(replicas));
+        let reassignment = AlterPartitionReassignmentsRequest::default().with_topics(vec![
+            ReassignableTopic::default()
+                .with_name(text(topic).into())
+                .with_partitions(vec![assigned]),
+        ]);
+        assert_eq!(self.client().call(&reassignment, 0).responses[0].partitions[0].error_code, 0);
+    }
+
     /// Hands a partition to the next broker, by reordering its replicas and electing the preferred
     /// one. That is much quicker than a restart. Every broker must be running.
     pub fn move_leader(&self, topic: &str, partition: i32) {
@@ -180,16 +192,7 @@ impl Kafka {
         let mut replicas: Vec<_> = self.ids().map(BrokerId).collect();
         replicas.rotate_left(old_leader as usize);
         let new_leader = replicas[0];
-        let reordered = ReassignablePartition::default()
-            .with_partition_index(partition)
-            .with_replicas(Some(replicas));
-        let reassignment = AlterPartitionReassignmentsRequest::default().with_topics(vec![
-            ReassignableTopic::default()
-                .with_name(text(topic).into())
-                .with_partitions(vec![reordered]),
-        ]);
-        assert_eq!(self.client().call(&reassignment, 0).responses[0].partitions[0].error_code, 0);
-
+        self.reassign(topic, partition, replicas);
         let elected = TopicPartitions::default()
             .with_topic(text(topic).into())
             .with_partitions(vec![partition]);

@@ -1,8 +1,11 @@
 //! Log dirs without a broker, written by the protocol crate's encoder and not by our own.
 
+use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use base64::prelude::*;
 use bytes::Bytes;
 use kafka_protocol::records::{
     Compression, Record, RecordBatchDecoder, RecordBatchEncoder, RecordEncodeOptions, TimestampType,
@@ -52,9 +55,38 @@ pub fn offsets_in(records: &Option<Bytes>) -> Vec<i64> {
 pub fn write_segment(partition_dir: &Path, offsets: std::ops::Range<i64>, bytes: usize) -> PathBuf {
     std::fs::create_dir_all(partition_dir).unwrap();
     let path = partition_dir.join(format!("{:020}.log", offsets.start));
-    let mut file = std::fs::File::create(&path).unwrap();
+    let mut file = File::create(&path).unwrap();
     offsets.for_each(|offset| file.write_all(&batch(offset, bytes)).unwrap());
     path
+}
+
+/// As a broker would leave it: closed segments of 1,000 records, an empty active one, a watermark.
+pub fn commit(logs: &Path, partitions: &[(&str, i32, &[i64])]) {
+    let mut checkpoint = format!("0\n{}\n", partitions.len());
+    for (topic, index, bases) in partitions {
+        let (dir, end) = (logs.join(format!("{topic}-{index}")), bases[bases.len() - 1] + 1000);
+        for offsets in bases.iter().map(|&base| base..base + 1000).chain(std::iter::once(end..end))
+        {
+            if dir
+                .join(format!("{:020}.log", offsets.start))
+                .metadata()
+                .ok()
+                .is_none_or(|file| file.len() == 0)
+            {
+                write_segment(&dir, offsets, 200);
+            }
+        }
+        checkpoint += &format!("{topic} {index} {end}\n");
+    }
+    std::fs::write(logs.join("next"), checkpoint).unwrap();
+    std::fs::rename(logs.join("next"), logs.join("replication-offset-checkpoint")).unwrap();
+}
+
+/// 32 bytes of `fill`, for its owner alone.
+pub fn write_master_key(path: &Path, fill: u8) {
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(path).unwrap();
+    writeln!(file, "{}", BASE64_STANDARD.encode([fill; 32])).unwrap();
 }
 
 /// Every file below `dir` with this extension, sorted.

@@ -18,8 +18,8 @@ use testcontainers::{Container, GenericImage, ImageExt};
 use super::http::{send, variables};
 use super::process::{Process, free_ports, wait_until};
 
-const USER: &str = "frostline-test";
-const PASSWORD: &str = "frostline-test-secret";
+pub const USER: &str = "frostline-test";
+pub const PASSWORD: &str = "frostline-test-secret";
 
 pub struct Minio {
     process: Option<Process>,
@@ -78,21 +78,12 @@ impl Minio {
 
     /// Makes a further bucket, and returns its URL.
     pub fn create_bucket(&self, name: &str, versioned: bool) -> String {
-        self.put(name, "");
+        put(self.port, name, "");
         if versioned {
             let on = "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>";
-            self.put(&format!("{name}?versioning="), on);
+            put(self.port, &format!("{name}?versioning="), on);
         }
         format!("s3://{name}")
-    }
-
-    fn put(&self, path: &str, body: &str) {
-        let request = hyper::Request::put(format!("http://127.0.0.1:{}/{path}", self.port));
-        let request = request.header("content-length", body.len());
-        let mut request = request.body(body.to_owned().into()).unwrap();
-        let key = AwsCredential { key_id: USER.into(), secret_key: PASSWORD.into(), token: None };
-        AwsAuthorizer::new(&key, "s3", "us-east-1").try_authorize(&mut request, None).unwrap();
-        send(&request);
     }
 
     /// Every object in a bucket, by key, as a plain S3 client sees it.
@@ -130,6 +121,16 @@ impl Minio {
             ("AWS_SECRET_ACCESS_KEY", PASSWORD),
         ])
     }
+}
+
+/// A signed request, for what a store client does not offer.
+pub fn put(port: u16, path: &str, body: &str) {
+    let request = hyper::Request::put(format!("http://127.0.0.1:{port}/{path}"));
+    let request = request.header("content-length", body.len());
+    let mut request = request.body(body.to_owned().into()).unwrap();
+    let key = AwsCredential { key_id: USER.into(), secret_key: PASSWORD.into(), token: None };
+    AwsAuthorizer::new(&key, "s3", "us-east-1").try_authorize(&mut request, None).unwrap();
+    send(&request);
 }
 
 fn container(port: u16) -> Container<GenericImage> {

@@ -13,8 +13,10 @@ pub mod logs;
 pub mod minio;
 pub mod process;
 pub mod readers;
+pub mod seaweed;
 pub mod tap;
 pub mod wire;
+pub mod zookeeper;
 
 use std::path::Path;
 

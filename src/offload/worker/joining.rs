@@ -168,20 +168,21 @@ impl Worker {
         view: &View,
         manifest: &Manifest,
     ) -> Result<Option<Change>> {
-        let first_file = view.offers.iter().find(|offer| offer.live.is_some()).map(|it| it.key);
+        let files = || view.offers.iter().filter(|offer| offer.live.is_some()).map(|it| it.key);
         let has_records = view.settled && view.known.high_watermark > view.first_offset();
-        let shares_offsets = view.first_offset() < manifest.next_offset;
-        if !self.replica.id.topic_id.is_stand_in() || !has_records || first_file == self.compared {
+        if !self.replica.id.topic_id.is_stand_in() || !has_records {
             return Ok(None);
         }
-        let likeness = match shares_offsets {
+        let is_same_log = files().any(|file| Some(file) == self.compared);
+        let shares_offsets = view.first_offset() < manifest.next_offset;
+        let likeness = match shares_offsets && !is_same_log {
             true => {
                 continuity::compare_shared(&self.replica, view, &self.partition, manifest).await?
             }
             false => Likeness::Same,
         };
         if likeness != Likeness::OtherRecords {
-            self.compared = first_file;
+            self.compared = files().next_back();
             return Ok(None);
         }
         let lineage = view.known.history.clone();

@@ -50,7 +50,7 @@ pub struct Worker {
     snapshot: Option<Snapshot>,
     /// How far the records have been searched for a subject.
     subject_search: Option<(Offset, SubjectSearch)>,
-    /// The log's first file when its records were last compared with the archive's.
+    /// The newest file of the log whose records were compared with the archive's.
     compared: Option<FileKey>,
     read_at: Instant,
     /// Whether `snapshot` must be read again before it is used.
