@@ -10,7 +10,8 @@ use kafka_protocol::messages::{self as kafka, ApiKey};
 
 use crate::archive::{Manifest, SegmentIndex};
 use crate::format::{
-    BatchHeader, HEADER_LEN, Offset, TransactionSummary, batches, crc32c, document,
+    BatchHeader, HEADER_LEN, MetadataRecord, Offset, Record, TransactionSummary, batches, crc32c,
+    document,
 };
 use crate::runtime::Budget;
 use crate::wire::{Authenticator, Connection, Request};
@@ -81,7 +82,11 @@ pub fn batch(input: &[u8]) -> usize {
             (Ok(sealed.header), Ok(()))
         );
         let _ = transactions.append(&sealed);
-        sealed.records().map_or(0, |records| records.flatten().count())
+        sealed.records().map_or(0, |records| {
+            let parse =
+                |it: &Record| drop(MetadataRecord::parse(it.value.clone().unwrap_or_default()));
+            records.flatten().inspect(parse).count()
+        })
     });
     each.sum()
 }

@@ -70,7 +70,7 @@ pub enum Change {
         to: Offset,
         log_start: Offset,
     },
-    /// Only the embedded log can tell that compaction was turned off.
+    /// The topic's policy no longer includes compaction.
     BrokerStoppedCleaning,
     /// Notes what the bucket compacts.
     Compacts(Scope),

@@ -24,8 +24,8 @@ pub struct Cleaning {
     pub follows_broker: bool,
 }
 
-/// The offsets that were archived after a sidecar first saw the broker's cleaner at work, and that
-/// the cleaner has since been over.
+/// The offsets that were archived while the broker was known to compact the topic, and that
+/// its cleaner has since been over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerCleaning {
     pub from: Offset,

@@ -73,13 +73,17 @@ impl Session<'_> {
         }
         let tiers = &self.broker.tiers;
         let mut described = Vec::new();
-        for (name, topics) in tiers.catalog.topics_by_name().await? {
+        let all = tiers.catalog.topics_by_name().await?;
+        let store_answers = all.iter().any(|(_, topics)| topics.is_ok());
+        for (name, topics) in all {
             match topics {
                 Ok(topics) => described.extend(visible(topics)),
-                // Left out, it would look deleted to a consumer that subscribes by pattern.
                 Err(error) if self.access.has(Right::See, name.as_str()) => {
                     let error = tiers.problems.failure(&name, None, &error);
-                    described.push(failed(error).with_name(Some(text(name).into())));
+                    // An error here fails some clients' whole listing. So the topic is only named,
+                    // with no partitions, and whoever asks for it gets the error.
+                    let entry = if store_answers { Default::default() } else { failed(error) };
+                    described.push(entry.with_name(Some(text(name).into())));
                 }
                 Err(_) => {}
             }

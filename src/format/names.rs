@@ -7,6 +7,8 @@ pub const CLEANER_OFFSETS: &str = "cleaner-offset-checkpoint";
 pub const LEADER_EPOCHS: &str = "leader-epoch-checkpoint";
 pub const PARTITION_METADATA: &str = "partition.metadata";
 pub const META_PROPERTIES: &str = "meta.properties";
+/// A KRaft broker keeps its copy in its first log dir, unless `metadata.log.dir` is set.
+pub const METADATA_LOG: &str = "__cluster_metadata-0";
 /// A broker removes it when it stops cleanly.
 pub const LOCK: &str = ".lock";
 pub const CLEAN_SHUTDOWN: &str = ".kafka_cleanshutdown";
@@ -42,6 +44,11 @@ pub fn parse_segment_file(name: &str) -> Option<(Offset, Stage)> {
     };
     let base = digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))?;
     Some((Offset(base), stage))
+}
+
+/// The offset that a snapshot of the metadata log ends before.
+pub fn parse_snapshot(name: &str) -> Option<Offset> {
+    name.strip_suffix(".checkpoint")?.split_once('-')?.0.parse().ok().map(Offset)
 }
 
 pub fn segment_file(base: Offset, extension: &str) -> String {

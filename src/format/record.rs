@@ -116,12 +116,16 @@ impl Iterator for Records {
 }
 
 fn varint(bytes: &mut Bytes) -> Result<i64, Malformed> {
-    let mut zigzag = 0_u64;
+    unsigned_varint(bytes).map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+pub(super) fn unsigned_varint(bytes: &mut Bytes) -> Result<u64, Malformed> {
+    let mut value = 0_u64;
     for shift in (0..70).step_by(7) {
         let byte = bytes.try_get_u8()?;
-        zigzag |= u64::from(byte & 0x7f) << shift;
+        value |= u64::from(byte & 0x7f) << shift;
         if byte < 0x80 {
-            return Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
+            return Ok(value);
         }
     }
     Err(Malformed::invalid("a varint runs past ten bytes"))

@@ -126,8 +126,13 @@ pub struct PartitionDir {
 
 impl PartitionDir {
     pub fn at(path: &Path) -> Self {
-        Self { disk: Arc::new(super::OsDisk), path: path.to_owned() }
+        Self::on(Arc::new(super::OsDisk), path.to_owned())
     }
+
+    pub fn on(disk: Arc<dyn Disk>, path: PathBuf) -> Self {
+        Self { disk, path }
+    }
+
     pub fn topic_id(&self) -> Result<Option<(TopicId, Timestamp)>> {
         let parse = |text: &str| (!text.is_empty()).then(|| checkpoint::parse_topic_id(text));
         let path = self.path.join(names::PARTITION_METADATA);

@@ -3,6 +3,7 @@
 mod dir;
 mod disk;
 mod engine;
+mod metadata;
 mod piece;
 mod reader;
 mod writer;
@@ -13,6 +14,7 @@ pub use disk::{
     sync_dir, write_durably,
 };
 pub use engine::{Log, LogConfig, Refusal};
+pub use metadata::MetadataLog;
 pub use piece::{Cut, Hints, Piece, WORTH_SENDING};
 pub use reader::{BadBatch, BatchReader, Step};
 pub use writer::{PartitionWriter, Written};

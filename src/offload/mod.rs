@@ -36,8 +36,8 @@ pub use status::ReplicaStatus;
 use crate::archive::{Archive, Uploads};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::TopicName;
-use crate::log::Disk;
-use crate::runtime::lock;
+use crate::log::{Disk, MetadataLog};
+use crate::runtime::{blocking, lock};
 use crate::shred::{self, Keys};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
@@ -75,6 +75,7 @@ struct Context {
     store_ready: CancellationToken,
     progress: Mutex<Progress>,
     replicas: Mutex<Vec<Weak<replica::Replica>>>,
+    metadata_logs: Mutex<Vec<MetadataLog>>,
     repartition_topics: Mutex<BTreeSet<TopicName>>,
     /// A message for each place that is in trouble now.
     troubles: Mutex<BTreeMap<String, String>>,
@@ -92,6 +93,18 @@ impl Context {
         let keys = self.keys.as_ref().ok_or_else(|| Error::usage("shred_by needs a [shred] table"));
         let choice = shred::Choice::of(topic, &self.settings.shredding)?;
         choice.rule().map(|rule| Ok((keys?, rule))).transpose()
+    }
+
+    /// Whether the topic's own `cleanup.policy` includes compaction, if a log dir tells.
+    fn topic_compacts(&self, topic: &TopicName) -> Option<bool> {
+        let ask = |log: &mut MetadataLog| {
+            // The cleaner's checkpoint still tells, later. That only compacts less.
+            let found = log.compacts(topic);
+            found
+                .inspect_err(|error| tracing::debug!(%error, "cannot read the metadata log"))
+                .ok()?
+        };
+        blocking(|| lock(&self.metadata_logs).iter_mut().find_map(ask))
     }
 
     fn report(&self, problem: Error) {
@@ -114,6 +127,7 @@ impl Offloader {
         settings: Settings,
     ) -> Result<Self> {
         let journal = settings.data_dir.join("uploads");
+        let metadata_logs = settings.log_dirs.iter().map(|dir| MetadataLog::new(disk.clone(), dir));
         Ok(Self(Arc::new(Context {
             uploads: Uploads::open(archive.clone(), &settings.uploads, disk.clone(), journal)?,
             slots: Semaphore::new(settings.parallel_partitions.max(1)),
@@ -124,6 +138,7 @@ impl Offloader {
                 ..Progress::default()
             }),
             replicas: Mutex::default(),
+            metadata_logs: Mutex::new(metadata_logs.collect()),
             repartition_topics: Mutex::default(),
             troubles: Mutex::new(
                 [("start".into(), "uploads have not begun; the log says why".into())].into(),

@@ -103,6 +103,24 @@ pub fn awkward(base: i64) -> Vec<Record> {
     ]
 }
 
+/// A record of a KRaft metadata log. Each string has fewer than 127 bytes.
+fn metadata(offset: i64, head: &[u8], strings: &[Option<&str>]) -> Batch {
+    let mut value = head.to_vec();
+    for string in strings {
+        value.push(string.map_or(0, |it| it.len() as u8 + 1));
+        value.extend(string.unwrap_or_default().bytes());
+    }
+    build(header(offset..offset + 1), Codec::None, &[record(offset, 0, value)])
+}
+
+pub fn topic_created(offset: i64) -> Batch {
+    metadata(offset, &[1, 2, 0], &[Some("orders")])
+}
+
+pub fn cleanup_policy(offset: i64, policy: Option<&str>) -> Batch {
+    metadata(offset, &[1, 4, 0, 2], &[Some("orders"), Some("cleanup.policy"), policy])
+}
+
 /// A message of magic 0 or 1, with no key and no value.
 pub fn old_message(offset: i64, magic: u8) -> Vec<u8> {
     let time = vec![0; 8 * usize::from(magic)];

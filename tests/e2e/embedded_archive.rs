@@ -55,7 +55,7 @@ fn a_mistyped_store_is_refused_by_the_log_and_by_a_server() {
     frostline.store = format!("{right}e");
     let run = "run --listen 127.0.0.1:0 --data-dir data";
     assert_fails(frostline.run(run), 1, "it lacks offsets 0 to 11 of orders-0");
-    assert_fails(frostline.run("serve --listen 127.0.0.1:0"), 1, "no archive");
+    assert_fails(frostline.run("serve --listen 127.0.0.1:0"), 1, "no Frostline archive");
     assert!(!frostline.path("storee").exists());
 
     let typo = std::mem::replace(&mut frostline.store, right);

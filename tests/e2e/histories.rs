@@ -120,7 +120,7 @@ fn long_what_only_kafkas_own_tiering_holds_is_a_gap_that_says_so() {
     let tiered =
         [("remote.storage.enable", "true"), ("retention.ms", "-1"), ("local.retention.bytes", "1")];
     kafka.create_topic("orders", 1, &tiered);
-    (0..5).for_each(|offset| kafka.client().produce("orders", 0, batch(offset, 400_000)));
+    (0..5).for_each(|_| kafka.client().produce("orders", 0, batch(0, 400_000)));
     let first = log_dir.join("orders-0/00000000000000000002.log");
     wait_until("the broker to tier", || !first.exists());
 

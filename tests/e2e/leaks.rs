@@ -11,7 +11,7 @@ use crate::embedded_faults::{SMALL, fill};
 use crate::support::clients::{COMMITTED, kcat_read};
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::gcs::{Gcs, Rules};
-use crate::support::logs::{commit, encode, files, record, write_master_key};
+use crate::support::logs::{commit, encode, files, record, write_master_key, write_segment};
 use crate::support::minio::Minio;
 use crate::support::process::{free_ports, wait_until};
 
@@ -31,9 +31,9 @@ fn pins_caches_directory_stores_and_the_embedded_log_are_their_owners_alone() {
     let minio = Minio::start();
     let (remote, local, port) = (Frostline::on(&minio), Frostline::on_disk(), free_ports(2) + 1);
     commit(&remote.path("logs"), &[("orders", 0, &[0])]);
-    // As 0.1.0 left it.
-    std::fs::create_dir_all(remote.path("sidecar-logs/pins")).unwrap();
-    let _sidecar = remote.sidecar(&remote.path("logs"), "");
+    // Not committed, so it stays pinned.
+    write_segment(&remote.path("logs/orders-0"), 1000..1001, 20);
+    let mut sidecar = remote.sidecar(&remote.path("logs"), "");
     remote.wait_for_archive("orders", &[1000]);
     let server = remote.serve_with("--data-dir server", "");
     kcat_read(server.port, "orders", COMMITTED, "-o beginning");
@@ -44,11 +44,18 @@ fn pins_caches_directory_stores_and_the_embedded_log_are_their_owners_alone() {
     fill(port, 0..10);
     local.wait_for_archive("orders", &[8]);
 
-    let dirs = ["sidecar-logs/pins", "server", "restored"].map(|name| remote.path(name));
+    let dirs = ["sidecar-logs", "server", "restored"].map(|name| remote.path(name));
     for dir in dirs.into_iter().chain(["data", "store"].map(|name| local.path(name))) {
         assert!(dir.is_dir());
         assert_eq!(shared(&dir), [] as [PathBuf; 0]);
     }
+
+    // What 0.1.0 left open is closed at the next start.
+    sidecar.process.kill();
+    let pins = remote.path("sidecar-logs/pins").read_dir().unwrap().next().unwrap().unwrap().path();
+    std::fs::set_permissions(&pins, PermissionsExt::from_mode(0o755)).unwrap();
+    let _sidecar = remote.sidecar(&remote.path("logs"), "");
+    wait_until("the pins to be private", || shared(&pins).is_empty());
 }
 
 #[test]

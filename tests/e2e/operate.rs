@@ -311,7 +311,7 @@ fn check_fails_a_dead_upstream_an_open_cluster_and_another_clusters_prefix() {
         let failed = ran.out.lines().any(|line| line.starts_with("FAIL") && line.contains(cause));
         assert!(ran.code == 1 && failed, "{cause}: {}{}", ran.out, ran.err);
     };
-    fails(&proxy, "", "no archive");
+    fails(&proxy, "", "no Frostline archive");
     frostline.start_archive();
     frostline.ok(&proxy);
     let nowhere = format!("127.0.0.1:{}", free_ports(1));

@@ -29,6 +29,7 @@ fn history_outlives_a_lost_manifest_a_restarted_sidecar_and_maintenance() {
         lost.iter().for_each(|name| std::fs::remove_file(&stored(&frostline, name)[0]).unwrap());
         std::fs::remove_dir_all(logs.join("orders-0")).unwrap();
         commit(&logs, &[("orders", 0, &[2000])]);
+        std::fs::write(logs.join("orders-0/leader-epoch-checkpoint"), "0\n1\n0 2000\n").unwrap();
 
         let sidecar = frostline.sidecar(&logs, "takeover_after = '1s'");
         sidecar.wait_for_status("frostline repair");
@@ -94,7 +95,9 @@ fn a_damaged_topic_file_affects_only_its_own_topic() {
 
     let server = frostline.serve("");
     let topics = server.client().metadata(None).topics;
-    let sound = topics.iter().filter(|topic| topic.error_code == 0);
+    let sound = topics.iter().filter(|topic| !topic.partitions.is_empty());
+    assert!(topics.iter().all(|topic| topic.error_code == 0));
+    assert_ne!(server.client().metadata(Some("orders")).topics[0].error_code, 0);
     assert_eq!(
         Vec::from_iter(sound.map(|topic| topic.name.as_deref().unwrap().as_str())),
         ["payments"]

@@ -34,8 +34,9 @@ impl Seaweed {
             command.arg(format!("-{part}.port.grpc={}", port + 1));
         }
         let mut process = Process::spawn(&mut command);
-        process.wait_while_alive("SeaweedFS to listen", |_| {
-            http_get(port, "/archive/x").is_some_and(|reply| reply.contains("AccessDenied"))
+        process.wait_while_alive("SeaweedFS and its volume server", |_| {
+            let says = |port, path, word| http_get(port, path).is_some_and(|it| it.contains(word));
+            says(port, "/archive/x", "AccessDenied") && says(port + 2, "/dir/assign", "\"fid\"")
         });
         put(port, "archive", "");
         Self { _process: process, _dir: dir, port }

@@ -265,3 +265,21 @@ async fn by_default_a_missed_tombstone_is_put_right_unless_older_history_is_at_s
     let history = rig.history(&orders(0)).await;
     assert!(history.manifest.doubted_below().is_none() && keys_in(&history).await == ["cy", "old"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn only_what_is_archived_while_the_metadata_log_says_compact_is_followed() {
+    let (rig, mut replica) = (Rig::new(), ModelReplica::new());
+    let log_dir = replica.dir().with_file_name(names::METADATA_LOG);
+    let _sidecar = rig.start(&replica);
+    let mut metadata = Vec::new();
+    let steps =
+        [("compact", Some(0)), ("compact", Some(0)), ("delete", None), ("compact", Some(30))];
+    for (nth, (policy, follows_from)) in (0..).zip(steps) {
+        metadata.extend(crate::testing::batches::cleanup_policy(nth, Some(policy)).bytes);
+        let file = log_dir.join(names::segment_file(Offset::ZERO, "log"));
+        replica.disk.files().write(&file, &metadata);
+        replica.segment(&tens(nth * 10..nth * 10 + 10, 0));
+        rig.reach(&[&replica], nth * 10 + 10).await;
+        assert_eq!(rig.manifest().await.broker_cleaning.map(|it| it.from.0), follows_from);
+    }
+}

@@ -37,11 +37,12 @@ impl Worker {
         if manifest.scope_under(&Policy::default()) != Scope::FollowingBroker {
             return changes;
         }
-        let is_shredded = self.topic.as_ref().is_some_and(|topic| topic.shredding.is_some());
         let is_news = manifest.broker_cleaning.is_none_or(|known| known.to < to);
         match manifest.scope_under(&self.policy()) {
             Scope::FollowingBroker
-                if is_shredded || !is_news || manifest.outranks(view.latest_epoch) => {}
+                if !is_news
+                    || !self.may_speak_for_broker(view, manifest)
+                    || self.context.topic_compacts(&self.replica.id.topic) == Some(false) => {}
             Scope::FollowingBroker => {
                 // The embedded log says so when it stops compacting, so its evictions hide nothing.
                 let log_start = if is_embedded { Offset::ZERO } else { view.log_start };
@@ -50,6 +51,27 @@ impl Worker {
             scope => changes.push(Change::Compacts(scope)),
         }
         changes
+    }
+
+    /// Asked before each upload, so that a topic which is compacted from its creation has no older
+    /// history, and one that no longer is gets some.
+    pub(super) fn policy_news(&self, view: &View, manifest: &Manifest) -> Option<Change> {
+        let follows = manifest.scope_under(&self.policy()) == Scope::FollowingBroker;
+        if !follows || !view.live || !self.may_speak_for_broker(view, manifest) {
+            return None;
+        }
+        match (self.context.topic_compacts(&self.replica.id.topic)?, manifest.broker_cleaning) {
+            (true, None) => {
+                Some(Change::BrokerCleaned { to: Offset::ZERO, log_start: Offset::ZERO })
+            }
+            (false, Some(_)) => Some(Change::BrokerStoppedCleaning),
+            _ => None,
+        }
+    }
+
+    fn may_speak_for_broker(&self, view: &View, manifest: &Manifest) -> bool {
+        let is_shredded = self.topic.as_ref().is_some_and(|topic| topic.shredding.is_some());
+        !is_shredded && !manifest.outranks(view.latest_epoch)
     }
 
     pub(super) async fn mirror(&mut self, view: &View) -> Result<()> {

@@ -237,6 +237,10 @@ impl Worker {
         if start >= manifest.next_offset && !leads {
             return self.stand_by(&manifest).await;
         }
+        if leads && let Some(change) = self.policy_news(&view, &manifest) {
+            self.pending.push(change);
+            return self.commit().await.map(|_| Rest::None);
+        }
         self.stage(&manifest, leads).await?;
         self.commit().await.map(|_| Rest::None)
     }

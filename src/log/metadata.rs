@@ -1,0 +1,157 @@
+//! Follows a broker's copy of the KRaft metadata log, for the topics that have a `cleanup.policy` of
+//! their own. The cleaner's checkpoint shows a compacted topic only after its first uploads.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{BatchReader, Disk, FileId, PartitionDir, Step};
+use crate::error::{Error, IoContext, Result};
+use crate::format::names::{self, Stage};
+use crate::format::{Batch, BatchHeader, Malformed, MetadataRecord, Offset, Position, TopicName};
+
+pub struct MetadataLog {
+    dir: PartitionDir,
+    disk: Arc<dyn Disk>,
+    read: Option<Replayed>,
+}
+
+#[derive(Default)]
+struct Replayed {
+    compacts: HashMap<TopicName, bool>,
+    next_offset: Offset,
+    /// Where `next_offset` is.
+    resume: Option<(FileId, Position)>,
+}
+
+impl MetadataLog {
+    pub fn new(disk: Arc<dyn Disk>, log_dir: &Path) -> Self {
+        let dir = PartitionDir::on(disk.clone(), log_dir.join(names::METADATA_LOG));
+        Self { dir, disk, read: None }
+    }
+
+    /// `None` if the topic has never had a policy of its own, or there is no metadata log here.
+    pub fn compacts(&mut self, topic: &TopicName) -> Result<Option<bool>> {
+        let mut files = self.dir.segments()?.unwrap_or_default();
+        files.retain(|file| file.stage == Stage::Live);
+        let Some(first) = files.first() else { return Ok(None) };
+        let was_truncated = |read: &Replayed| {
+            let (id, position) = read.resume.unzip();
+            files.iter().any(|it| Some(it.stat.id) == id && Some(Position(it.stat.len)) < position)
+        };
+        // After a failure, the next call starts again from a snapshot.
+        let mut read = match self.read.take() {
+            Some(read) if read.next_offset >= first.base && !was_truncated(&read) => read,
+            _ => self.snapshot()?,
+        };
+        if read.next_offset < first.base {
+            return Ok(None);
+        }
+        let from = files.partition_point(|file| file.base <= read.next_offset) - 1;
+        for file in &files[from..] {
+            let position = read.resume.filter(|it| it.0 == file.stat.id).map(|it| it.1);
+            let (position, next_offset) =
+                self.replay(&file.path, position.unwrap_or_default(), &mut read)?;
+            read.resume = Some((file.stat.id, position));
+            read.next_offset = read.next_offset.max(next_offset);
+        }
+        Ok(self.read.insert(read).compacts.get(topic).copied())
+    }
+
+    fn snapshot(&self) -> Result<Replayed> {
+        let names = self.disk.list(&self.dir.path).doing("list", &self.dir.path)?;
+        let snapshots = names.iter().filter_map(|it| Some((names::parse_snapshot(it)?, it)));
+        let mut read = Replayed::default();
+        if let Some((end, name)) = snapshots.max() {
+            self.replay(&self.dir.path.join(name), Position(0), &mut read)?;
+            read.next_offset = end;
+        }
+        Ok(read)
+    }
+
+    /// Returns the position and offset that it reached.
+    fn replay(
+        &self,
+        path: &Path,
+        from: Position,
+        read: &mut Replayed,
+    ) -> Result<(Position, Offset)> {
+        let file = self.disk.open(path).doing("open", path)?;
+        let mut reader = BatchReader::new(file, from, Offset::ZERO);
+        loop {
+            let reached = reader.place();
+            match reader.step().doing("read", path)? {
+                Step::Good(batch) if batch.header.base_offset < read.next_offset => {}
+                Step::Good(batch) => {
+                    read.apply(&batch).map_err(|it| Error::damaged(it).at(path.display()))?
+                }
+                Step::End => return Ok(reached),
+                // The broker is writing it.
+                Step::Bad(bad) if bad.cause == Malformed::Truncated => return Ok(reached),
+                Step::Bad(bad) => return Err(Error::damaged(bad).at(path.display())),
+            }
+        }
+    }
+}
+
+impl Replayed {
+    fn apply(&mut self, batch: &Batch) -> Result<(), Malformed> {
+        if batch.header.has(BatchHeader::CONTROL) {
+            return Ok(());
+        }
+        let (records, _lease) = batch.records_in_turn()?;
+        for record in records {
+            match MetadataRecord::parse(record?.value.unwrap_or_default())? {
+                Some(MetadataRecord::TopicCreated(topic)) => self.compacts.remove(&topic),
+                Some(MetadataRecord::CleanupPolicy { topic, compacts }) => {
+                    self.compacts.insert(topic, compacts)
+                }
+                None => None,
+            };
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::batches::{cleanup_policy, topic_created};
+    use crate::testing::disk::MemoryDisk;
+    use crate::testing::orders;
+
+    #[test]
+    fn it_follows_appends_rolls_snapshots_and_a_topic_that_is_created_again() {
+        let disk = Arc::new(MemoryDisk::default());
+        let mut log = MetadataLog::new(disk.clone(), Path::new("/logs"));
+        let mut compacts = || log.compacts(&orders(0).topic).unwrap();
+        let path = |name: &str| Path::new("/logs").join(names::METADATA_LOG).join(name);
+        let segment = |base| path(&names::segment_file(Offset(base), "log"));
+        assert_eq!(compacts(), None);
+
+        let mut bytes = Vec::new();
+        for (batch, expected) in [
+            (topic_created(0), None),
+            (cleanup_policy(1, Some("delete, compact")), Some(true)),
+            (cleanup_policy(2, Some("delete")), Some(false)),
+            (cleanup_policy(3, Some("compact")), Some(true)),
+            (topic_created(4), None),
+        ] {
+            let before = compacts();
+            for (part, expected) in [(&batch.bytes[..65], before), (&batch.bytes[65..], expected)] {
+                bytes.extend_from_slice(part);
+                disk.files().write(&segment(0), &bytes);
+                assert_eq!(compacts(), expected);
+            }
+        }
+        disk.files().write(&segment(5), &cleanup_policy(5, None).bytes);
+        assert_eq!(compacts(), Some(false));
+
+        [0, 5].map(|base| disk.files().remove(&segment(base)).unwrap());
+        disk.files().write(&segment(90), &topic_created(90).bytes);
+        assert_eq!(compacts(), None);
+        let snapshot = [topic_created(0).bytes, cleanup_policy(1, Some("compact")).bytes].concat();
+        disk.files().write(&path("00000000000000000091-0000000001.checkpoint"), &snapshot);
+        assert_eq!(compacts(), Some(true));
+    }
+}
