@@ -6,9 +6,10 @@ use super::Archive;
 use super::store::{Condition, Version};
 use crate::error::{Error, ErrorKind, Result};
 
-/// Some stores check a condition and write later, which only overlapping writes can show.
-const RIVALS: usize = 8;
-const ROUNDS: usize = 3;
+/// Some stores check a condition and write later, which only overlapping writes can show. More
+/// rivals overlap less, since the first is done before the last is sent.
+const RIVALS: usize = 4;
+const ROUNDS: usize = 4;
 /// Long enough for the writes to overlap in the store.
 const RIVAL_LEN: usize = 4 << 10;
 

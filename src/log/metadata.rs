@@ -147,7 +147,7 @@ mod tests {
         disk.files().write(&segment(5), &cleanup_policy(5, None).bytes);
         assert_eq!(compacts(), Some(false));
 
-        [0, 5].map(|base| disk.files().remove(&segment(base)).unwrap());
+        [0, 5].into_iter().for_each(|base| disk.files().remove(&segment(base)).unwrap());
         disk.files().write(&segment(90), &topic_created(90).bytes);
         assert_eq!(compacts(), None);
         let snapshot = [topic_created(0).bytes, cleanup_policy(1, Some("compact")).bytes].concat();

@@ -121,8 +121,10 @@ fn long_what_only_kafkas_own_tiering_holds_is_a_gap_that_says_so() {
         [("remote.storage.enable", "true"), ("retention.ms", "-1"), ("local.retention.bytes", "1")];
     kafka.create_topic("orders", 1, &tiered);
     (0..5).for_each(|_| kafka.client().produce("orders", 0, batch(0, 400_000)));
-    let first = log_dir.join("orders-0/00000000000000000002.log");
-    wait_until("the broker to tier", || !first.exists());
+    let dir = log_dir.join("orders-0");
+    wait_until("the broker to tier", || {
+        files(&dir, "log").len() == 1 && files(&dir, "deleted").is_empty()
+    });
 
     let check = frostline.run(&format!("check --log-dir {}", log_dir.display()));
     assert!(check.code == 1 && check.out.contains("own tiered storage"), "{}", check.out);

@@ -34,11 +34,12 @@ impl Seaweed {
             command.arg(format!("-{part}.port.grpc={}", port + 1));
         }
         let mut process = Process::spawn(&mut command);
-        process.wait_while_alive("SeaweedFS and its volume server", |_| {
-            let says = |port, path, word| http_get(port, path).is_some_and(|it| it.contains(word));
-            says(port, "/archive/x", "AccessDenied") && says(port + 2, "/dir/assign", "\"fid\"")
+        process.wait_while_alive("SeaweedFS to listen", |_| {
+            http_get(port, "/archive/x").is_some_and(|reply| reply.contains("AccessDenied"))
         });
         put(port, "archive", "");
+        // The first write waits for the bucket's volumes.
+        put(port, "archive/first", "write");
         Self { _process: process, _dir: dir, port }
     }
 }

@@ -49,7 +49,7 @@ pub struct HotAnswer {
 }
 
 enum Step {
-    Search(History),
+    Search(Box<History>),
     Done(Answer),
 }
 
@@ -114,7 +114,7 @@ impl Tiers {
             Ok(history) => history,
             Err(error) => return Step::Done(Err(error)),
         };
-        let Some(hot) = query.hot else { return Step::Search(history) };
+        let Some(hot) = query.hot else { return Step::Search(Box::new(history)) };
         self.bridge(&mut history, hot.start);
         if !self.lost_of(&history, evicted).is_empty()
             || (history.manifest.revision == 0 && self.problems.follows_outage(&query.id))
@@ -125,7 +125,7 @@ impl Tiers {
         } else if history.manifest.start_offset < hot.deleted_to {
             Arc::make_mut(&mut history.manifest).start_offset = hot.deleted_to;
         }
-        Step::Search(history)
+        Step::Search(Box::new(history))
     }
 
     async fn search(&self, query: &Query, history: &History, isolation: Isolation) -> Answer {
