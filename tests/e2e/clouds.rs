@@ -8,6 +8,7 @@ use crate::support::gcs::{Gcs, Rules};
 use crate::support::http::header;
 use crate::support::logs::write_segment;
 use crate::support::minio::Minio;
+use crate::support::process::wait_until;
 use crate::support::seaweed::Seaweed;
 
 const IMPORT: &str = "offload --log-dir logs --once --tail --assume-committed";
@@ -93,7 +94,9 @@ fn long_seaweedfs_is_refused_in_the_version_that_checks_a_condition_and_writes_l
     }
     drop(unsound);
     let sound = Seaweed::start("4.18");
-    offload_verify_and_serve(&on(&sound), "");
+    let frostline = on(&sound);
+    wait_until("its volumes to be ready", || frostline.run("check").code == 0);
+    offload_verify_and_serve(&frostline, "");
 }
 
 #[test]

@@ -38,8 +38,6 @@ impl Seaweed {
             http_get(port, "/archive/x").is_some_and(|reply| reply.contains("AccessDenied"))
         });
         put(port, "archive", "");
-        // The first write waits for the bucket's volumes.
-        put(port, "archive/first", "write");
         Self { _process: process, _dir: dir, port }
     }
 }
