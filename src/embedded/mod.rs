@@ -1,14 +1,13 @@
 //! The embedded log's topics: a log dir like a broker's, which the ordinary offloader tiers.
 
 mod claim;
+mod files;
 mod open;
 mod ownership;
 mod tiering;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
@@ -16,17 +15,16 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
+use files::{create_dir, open_partition, remove_dir, write, write_checkpoint};
 use ownership::{Ownership, State, Topics};
 
 use crate::archive::{Archive, PartitionId, Topic};
-use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::format::{
     Document, EpochHistory, FileKind, LeaderEpoch, Offset, PartitionIndex, TopicId, TopicName,
     checkpoint, document, names,
 };
-use crate::log::{
-    Disk, Log, LogConfig, OsDisk, PartitionDir, private_file, sync_dir, write_durably,
-};
+use crate::log::{Disk, Log, LogConfig};
 use crate::runtime::lock;
 
 /// Keeps a real cluster's sidecars and this log out of each other's topics.
@@ -315,67 +313,4 @@ fn describe(partitions: &[Arc<LocalPartition>]) -> Option<Topic> {
         broker_id: None,
         set_aside: None,
     })
-}
-
-/// Leaves a file that is already right alone, so that a full disk does not prevent a start.
-fn write(path: &Path, contents: &[u8]) -> Result<()> {
-    if fs::read(path).is_ok_and(|current| current == contents) {
-        return Ok(());
-    }
-    write_durably(path, contents).doing("write", path)
-}
-
-/// A full disk has no room for a second file, and only uploads that go by this one can make any.
-fn write_checkpoint(path: &Path, contents: &[u8]) -> Result<()> {
-    write(path, contents).or_else(|error| {
-        let in_place = private_file().open(path).and_then(|mut file| {
-            file.write_all(contents)?;
-            file.set_len(contents.len() as u64)
-        });
-        in_place.map_err(|_| error)
-    })
-}
-
-/// Built under a name that is no partition's, so that it appears whole or not at all.
-fn create_dir(log_dir: &Path, id: &PartitionId, epoch: LeaderEpoch, start: Offset) -> Result<()> {
-    let (staging, path) =
-        (log_dir.join(format!("{}-future", uuid::Uuid::new_v4())), log_dir.join(id.to_string()));
-    OsDisk.create_dir(&staging).doing("create", &staging)?;
-    let mut epochs = EpochHistory::default();
-    epochs.observe(epoch, start);
-    write(
-        &staging.join(names::PARTITION_METADATA),
-        checkpoint::write_topic_id(id.topic_id).as_bytes(),
-    )?;
-    write(&staging.join(names::LEADER_EPOCHS), checkpoint::write_epochs(&epochs).as_bytes())?;
-    write(&staging.join(names::segment_file(start, "log")), &[])?;
-    fs::rename(&staging, &path).and_then(|()| sync_dir(log_dir)).doing("create", &path)
-}
-
-fn remove_dir(log_dir: &Path, id: &PartitionId) -> Result<()> {
-    let (path, doomed) =
-        (log_dir.join(id.to_string()), log_dir.join(format!("{}-delete", uuid::Uuid::new_v4())));
-    fs::rename(&path, &doomed)
-        .and_then(|()| sync_dir(log_dir))
-        .and_then(|()| fs::remove_dir_all(&doomed))
-        .doing("remove", &path)
-}
-
-fn open_partition(
-    log_dir: &Path,
-    id: PartitionId,
-    config: LogConfig,
-    durable: Offset,
-) -> Result<Arc<LocalPartition>> {
-    let path = log_dir.join(id.to_string());
-    let epochs = PartitionDir::at(&path).identity()?.epochs;
-    let log = Log::open_at(&path, config, epochs.latest().unwrap_or_default(), durable)?;
-    Ok(Arc::new(LocalPartition {
-        id,
-        epochs,
-        opened_at: log.offsets().end,
-        is_claimed: AtomicBool::new(false),
-        log,
-        background_sync: Default::default(),
-    }))
 }

@@ -1,17 +1,14 @@
 //! Applies changes to a copy of a manifest.
 
-use std::collections::BTreeSet;
+mod divergences;
+mod rewrites;
+
 use std::ops::Range;
 
 use super::manifest::earliest;
-use super::{
-    Change, Divergence, DivergenceId, Entry, Fence, Gap, GapCause, Manifest, Mirror, Partition,
-    Replacement, Rewrite, Segment, Staged,
-};
+use super::{Change, Entry, Fence, Gap, GapCause, Manifest, Partition, Segment, Staged};
 use crate::error::{ErrorKind, Result};
-use crate::format::{
-    EpochHistory, EpochRuns, Offset, OpenTransactions, ProducerId, Timestamp, TransactionSummary,
-};
+use crate::format::{Offset, OpenTransactions, Timestamp, TransactionSummary};
 
 pub(super) struct Draft<'a> {
     partition: &'a Partition,
@@ -195,51 +192,6 @@ impl<'a> Draft<'a> {
         Ok(true)
     }
 
-    /// False if nothing applied.
-    async fn change_set_aside(&mut self, id: DivergenceId, changes: &[Change]) -> Result<bool> {
-        let history = self.partition.set_aside_in(&self.manifest, id).await?;
-        let mut draft = Draft::new(self.partition, history);
-        let Some(history) = Box::pin(draft.apply(changes)).await? else { return Ok(false) };
-        let divergences = &mut self.manifest.divergences;
-        if history.offsets().is_empty() {
-            divergences.retain(|divergence| divergence.id() != id);
-        } else if let Some(divergence) = divergences.iter_mut().find(|it| it.id() == id) {
-            divergence.store(history);
-        }
-        Ok(true)
-    }
-
-    async fn restart(&mut self, lineage: &EpochHistory, start: Offset) -> Result<()> {
-        let mut divergences = self.manifest.divergences.clone();
-        for divergence in divergences.iter_mut().filter(|divergence| !divergence.detached) {
-            divergence.store(self.partition.set_aside_in(&self.manifest, divergence.id()).await?);
-            divergence.detached = true;
-        }
-        let old = std::mem::take(&mut self.manifest);
-        self.manifest = Manifest {
-            revision: old.revision,
-            writer: old.writer.clone(),
-            trimmed_to: start,
-            start_offset: start,
-            next_offset: start,
-            leader_epoch: old.leader_epoch,
-            lineage: lineage.clone(),
-            fence: old.fence,
-            generation: old.generation,
-            broker_compacts: old.broker_compacts,
-            kept_whole: old.kept_whole,
-            cleaning: old.cleaning.clone(),
-            ..Manifest::default()
-        };
-        self.manifest.begin_generation();
-        if !old.entries.is_empty() {
-            let epoch = lineage.latest().unwrap_or_default();
-            divergences.push(Divergence::detaching(old, epoch, self.now));
-        }
-        self.manifest.divergences = divergences;
-        Ok(())
-    }
-
     pub async fn trim(&mut self, before: Offset) -> Result<()> {
         let manifest = &mut self.manifest;
         if before <= manifest.trimmed_to {
@@ -274,38 +226,6 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    async fn set_aside(&mut self, superseded: Range<Offset>) -> Result<()> {
-        let (diverges_at, old_end) = (superseded.start, self.manifest.next_offset);
-        let kept = self.partition.unfold(&mut self.manifest.entries, superseded.end).await?;
-        let kept = self.manifest.entries.split_off(kept);
-        let entries = self.rewind(diverges_at).await?;
-        let manifest = &mut self.manifest;
-        // Compaction may have dropped records in favour of those that are now superseded.
-        if manifest.cleaning.is_some() {
-            manifest.doubt_below(diverges_at);
-        }
-        if let Some(cleaned) = &mut manifest.broker_cleaning {
-            cleaned.to = cleaned.to.min(diverges_at);
-        }
-        manifest.divergences.push(Divergence {
-            offsets: diverges_at..superseded.end.min(old_end),
-            leader_epoch: manifest.lineage.latest().unwrap_or_default(),
-            found_at: self.now,
-            entries,
-            detached: false,
-            manifest: None,
-        });
-        manifest.epochs.remove(manifest.next_offset..superseded.end);
-        // What already followed the new leader is added again, to inherit the right transactions.
-        let mut kept = self.partition.walk(&kept, |_| true);
-        while let Some(segment) = kept.next().await? {
-            let transactions = transactions_of(self.partition, &segment).await?.unwrap_or_default();
-            let epochs = EpochRuns::default();
-            self.add(&Staged { segment, transactions, epochs, cleaned_with_bytes: None }).await?;
-        }
-        Ok(())
-    }
-
     /// Moves the end back to `offset`, or to the start of the segment that holds it. Returns the
     /// entries that this cuts off.
     async fn rewind(&mut self, offset: Offset) -> Result<Vec<Entry>> {
@@ -328,95 +248,6 @@ impl<'a> Draft<'a> {
         manifest.clip_accepted_gaps();
         manifest.begin_generation();
         Ok(manifest.entries.split_off(at))
-    }
-
-    /// False if a source is no longer listed as it was read.
-    async fn rewrite(&mut self, rewrite: &Rewrite) -> Result<bool> {
-        let manifest = &mut self.manifest;
-        for Replacement { sources, segment } in &rewrite.replacements {
-            let mut end = 0;
-            for source in sources {
-                end = self.partition.unfold(&mut manifest.entries, source.offsets.end + -1).await?
-                    + 1;
-                if !matches!(manifest.entries.get(end - 1), Some(Entry::Segment(listed)) if listed == source)
-                {
-                    return Ok(false);
-                }
-            }
-            manifest.entries.splice(end - sources.len()..end, [Entry::Segment(segment.clone())]);
-        }
-        if rewrite.removes_tombstones {
-            // What a replica might still add in front could hold values of those keys.
-            manifest.trimmed_to = manifest.start_offset;
-        }
-        if let Some((cleaning, pass)) = manifest.cleaning.as_mut().zip(rewrite.completes.as_ref()) {
-            cleaning.advance(pass, self.now);
-        }
-        Ok(true)
-    }
-
-    /// False if it starts inside a segment.
-    async fn mirror(&mut self, mirror: &Mirror) -> Result<bool> {
-        let Some(Range { start, .. }) = mirror.offsets() else { return Ok(false) };
-        let uncommitted = self.uncommitted_at(mirror.log_start).await?;
-        self.rewind(start).await?;
-        if self.manifest.next_offset < start {
-            return Ok(false);
-        }
-        let manifest = &mut self.manifest;
-        (manifest.start_offset, manifest.next_offset) = (manifest.start_offset.min(start), start);
-        for mut staged in mirror.segments.iter().cloned() {
-            if staged.segment.cleaned && staged.segment.offsets.start >= mirror.log_start {
-                // The cleaner keeps a marker only while the broker has its records, so what the
-                // archive knew of a transaction from before the broker's start has to stand.
-                let open = &mut self.manifest.open_transactions;
-                open.0.retain(|producer, first| {
-                    *first >= mirror.log_start || uncommitted.contains(producer)
-                });
-                staged.segment.undecided = open.clone();
-                staged.segment.undecided.0.retain(|_, first| *first < mirror.log_start);
-            }
-            self.add(&staged).await?;
-        }
-        let manifest = &mut self.manifest;
-        manifest.end_doubt();
-        let keeps_older_records = manifest.start_offset < mirror.log_start;
-        manifest.tombstones_missed_below = keeps_older_records.then_some(mirror.log_start);
-        Ok(true)
-    }
-
-    /// The producers of transactions that are open at `offset`, and not known to commit.
-    async fn uncommitted_at(&self, offset: Offset) -> Result<BTreeSet<ProducerId>> {
-        let manifest = &self.manifest;
-        let mut found = manifest.open_transactions.clone();
-        manifest
-            .gaps
-            .iter()
-            .filter(|gap| gap.offsets.end > offset)
-            .for_each(|gap| found.merge(&gap.undecided));
-        let mut walk = self.partition.walk(&manifest.entries, |extent| extent.offsets.end > offset);
-        while let Some(mut segment) = walk.next().await? {
-            if segment.offsets.start < offset {
-                let index = self.partition.index(&segment).await?;
-                let TransactionSummary { first_markers, aborted, .. } = &index.transactions;
-                segment.aborted.take(|producer| {
-                    first_markers.get(&producer).is_some_and(|&(at, _)| at < offset)
-                });
-                segment.undecided = OpenTransactions::default();
-                let spanning = aborted
-                    .iter()
-                    .filter(|abort| (abort.first + 1..=abort.marker).contains(&offset));
-                found.0.extend(spanning.map(|abort| (abort.producer, abort.first)));
-            }
-            found.merge(&segment.aborted);
-            found.merge(&segment.undecided);
-        }
-        Ok(found
-            .0
-            .into_iter()
-            .filter(|&(_, first)| first < offset)
-            .map(|(producer, _)| producer)
-            .collect())
     }
 }
 
