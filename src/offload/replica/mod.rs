@@ -18,7 +18,7 @@ use crate::archive::{Manifest, PartitionId};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::names::Stage;
 use crate::format::{Offset, Timestamp, TopicId};
-use crate::log::{Identity, LogDir, PartitionDir, ReadAt, SegmentFile, Stat};
+use crate::log::{Identity, LogDir, PartitionDir, SegmentFile, Stat};
 use crate::runtime::lock;
 
 /// Above the coarsest clock that a filesystem dates a directory by.
