@@ -92,6 +92,10 @@ fn unreached(patterns: &[&str]) -> Result<BTreeSet<usize>, BTreeSet<usize>> {
 }
 
 impl Globs {
+    pub fn is_empty(&self) -> bool {
+        self.patterns.is_empty()
+    }
+
     pub fn matches(&self, topic: &str) -> bool {
         self.set.is_match(topic)
     }

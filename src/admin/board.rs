@@ -102,7 +102,10 @@ impl Board {
         let mut left_out = readers.map(|readers| readers.repartition_topics()).unwrap_or_default();
         left_out.extend(self.offloader.get().into_iter().flat_map(Offloader::repartition_topics));
         let problems = readers.map(|readers| readers.current()).unwrap_or_default();
-        let notes = Vec::from_iter(repartition_note(&left_out));
+        let mut notes = Vec::from_iter(repartition_note(&left_out));
+        notes.extend(
+            self.offloader.get().into_iter().flat_map(Offloader::unmatched_shredding_rules),
+        );
         Arc::new(Arc::unwrap_or_clone(status).with(problems, notes))
     }
 

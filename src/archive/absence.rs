@@ -83,6 +83,21 @@ impl Archive {
         Ok(found)
     }
 
+    /// Like `find_topics`, but it also pays for the request that shows a rollback.
+    pub async fn checked_topics(&self, name: &TopicName) -> Result<Vec<Topic>> {
+        // The copy is written second, so it is read first.
+        let copy = self.examine::<TopicFile>(&topic::copy_key(name)).await?;
+        let topics = self.find_topics(name).await?;
+        match copy.sound() {
+            Some(copy) if copy.is_ahead_of(&topics) => Err(self.topic_rolled_back(name)),
+            _ => Ok(topics),
+        }
+    }
+
+    pub(super) fn topic_rolled_back(&self, name: &TopicName) -> Error {
+        self.blame(&topic::key(name), Error::damaged("it was rolled back: its copy is newer"))
+    }
+
     /// Whether an object shows that `topic.json` was written. A manifest does not, because a trim
     /// can create one before any sidecar has seen the topic.
     pub async fn has_traces(&self, name: &TopicName) -> Result<bool> {
@@ -114,11 +129,12 @@ impl Archive {
         let mut directories = vec![directory];
         while let Some(directory) = directories.pop() {
             let listing = self.store.list(&directory).await?;
-            if listing.objects.iter().any(|object| object.name.ends_with(".log")) {
+            let is_partition = directory.matches('/').count() == 2;
+            if is_partition && listing.objects.iter().any(|object| object.name.ends_with(".log")) {
                 return Ok(true);
             }
             // A topic's directory holds topic ids, and those hold partitions.
-            if directory.matches('/').count() < 2 {
+            if !is_partition {
                 let inner = listing.directories.iter().map(|name| format!("{directory}/{name}"));
                 directories.extend(inner);
             }
@@ -134,7 +150,9 @@ impl Partition {
         let seen = archive.seen.revision(&self.stored_as);
         let mut found = self.load().await?;
         if found.is_none() && seen == 0 {
-            if archive.store.list(&self.directory).await?.objects.is_empty() {
+            let (listing, copy) =
+                tokio::try_join!(archive.store.list(&self.directory), self.read_copy())?;
+            if listing.objects.is_empty() && !copy.is_ahead_of(&Manifest::default()) {
                 return archive.exists().await.map(|_| None);
             }
             // A sidecar may have written it since the read above.

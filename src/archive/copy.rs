@@ -5,6 +5,7 @@ use std::io::Read;
 
 use super::bucket::MAX_METADATA_LEN;
 use super::store::{Condition, Version};
+use super::topic::COPIES;
 use super::{Archive, Entry, Manifest, ObjectName, PAGE_COPY, Page, Partition, Snapshot};
 use crate::error::{Error, ErrorKind, IfPresent, Result};
 use crate::format::{Document, document};
@@ -73,8 +74,9 @@ impl Archive {
 }
 
 impl Partition {
+    /// Away from the partition's directory, so that it shows the loss of all of that.
     pub fn copy_key(&self) -> String {
-        format!("{}/manifest-copy.json", self.directory)
+        format!("{COPIES}/{}/manifest-copy.json", self.directory)
     }
 
     /// The manifest or its copy.

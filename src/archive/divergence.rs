@@ -99,6 +99,16 @@ impl Divergence {
 }
 
 impl Partition {
+    /// This one, and each that its manifest has set aside.
+    pub fn histories(&self, listing: &Manifest) -> Vec<Self> {
+        let set_aside = listing.divergences.iter().map(|divergence| {
+            let mut history = self.clone();
+            history.id.set_aside = Some(divergence.place(&self.id));
+            history
+        });
+        std::iter::once(self.clone()).chain(set_aside).collect()
+    }
+
     /// The manifest of one of the histories that `listing` has set aside. Empty if there is none.
     pub async fn set_aside_in(&self, listing: &Manifest, id: DivergenceId) -> Result<Manifest> {
         let divergence = listing.divergences.iter().find(|divergence| divergence.id() == id);

@@ -9,7 +9,7 @@ use crate::format::{Batch, EpochRuns, Malformed, Offset, OpenTransactions, Posit
 pub struct Indexer {
     base: Offset,
     pub next_offset: Offset,
-    records: i64,
+    pub records: i64,
     pub index: SegmentIndex,
     chunk_digest: Digest,
     pub epochs: EpochRuns,

@@ -33,7 +33,10 @@ impl PartitionId {
 
 impl fmt::Display for PartitionId {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}-{}", self.topic, self.index)
+        match self.set_aside {
+            Some(place) => write!(out, "{}.{}-{}", self.topic, place.served_id(), self.index),
+            None => write!(out, "{}-{}", self.topic, self.index),
+        }
     }
 }
 

@@ -8,8 +8,8 @@ use crate::error::{Error, Result};
 use crate::format::{PartitionIndex, TopicId, TopicName};
 
 pub const PARALLEL_TOPIC_READS: usize = 64;
-/// Holds a copy of each `topic.json`, which outlives the loss of the topic's whole directory.
-const COPIES: &str = "=topics";
+/// Holds copies of each topic's `topic.json` and manifests, which outlive the loss of its directory.
+pub(super) const COPIES: &str = "=topics";
 
 /// One topic's archive.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,7 +109,7 @@ pub fn key(topic: &TopicName) -> String {
 }
 
 pub fn copy_key(topic: &TopicName) -> String {
-    format!("{COPIES}/{topic}/copy.json")
+    format!("{COPIES}/{}/copy.json", directory(topic))
 }
 
 impl Archive {
@@ -163,7 +163,7 @@ impl Archive {
 
     pub async fn topics(&self) -> Result<Topics> {
         let each = futures::stream::iter(self.topic_names().await?)
-            .map(|name| async move { (self.find_topics(&name).await, name) });
+            .map(|name| async move { (self.checked_topics(&name).await, name) });
         let mut topics = Topics::default();
         for (found, name) in each.buffered(PARALLEL_TOPIC_READS).collect::<Vec<_>>().await {
             match found {

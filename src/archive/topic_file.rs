@@ -93,6 +93,17 @@ impl TopicFile {
         std::iter::once(&self.current).chain(&self.previous)
     }
 
+    /// Whether it knows something that `topics` do not. A topic file only ever gains.
+    pub fn is_ahead_of(&self, topics: &[Topic]) -> bool {
+        self.incarnations().any(|ours| {
+            topics.iter().find(|it| it.id == ours.topic_id).is_none_or(|theirs| {
+                theirs.partitions < ours.partitions.min(MAX_PARTITIONS)
+                    || theirs.broker_id < ours.broker_id
+                    || (theirs.awaits_subject && !ours.awaits_subject)
+            })
+        })
+    }
+
     /// The current one first.
     pub fn topics(&self, name: &TopicName) -> Vec<Topic> {
         let each = self.incarnations().map(|known| Topic {
@@ -222,6 +233,13 @@ impl Archive {
         // A new file in place of a lost one would forget earlier topics, and their shredding.
         if before.is_none() && !self.find_topics(name).await?.is_empty() {
             return Err(Error::new(ErrorKind::Conflict, "another writer created it first"));
+        }
+        if copy
+            .sound()
+            .zip(before.as_ref())
+            .is_some_and(|(copy, it)| copy.is_ahead_of(&it.topics(name)))
+        {
+            return Err(self.topic_rolled_back(name));
         }
         let Some(after) = edit(before.clone()).map_err(|error| self.blame(&key, error))? else {
             return Ok(None);

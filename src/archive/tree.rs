@@ -98,7 +98,7 @@ fn next_fold(levels: &[u8], page_len: usize) -> Option<Range<usize>> {
         let end = start + run.len();
         let left_by_an_edit = levels.get(end).is_some_and(|&next| next > run[0]);
         // Some segments stay inline for readers at the end. Pages wait longer, to save a level.
-        let limit = page_len + if run[0] == 0 { page_len / 4 } else { page_len };
+        let limit = page_len + if run[0] == 0 { page_len / 8 } else { page_len };
         if left_by_an_edit || run.len() > limit {
             return Some(start..end.min(start + page_len));
         }

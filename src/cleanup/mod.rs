@@ -17,15 +17,16 @@ use std::ops::Range;
 use crate::format::{Offset, Timestamp};
 
 pub const AWAITS_RULE: &str = "the broker compacts it, and the bucket keeps its older or shredded \
-    records, deleted keys' values among them; give the topic a rule with cleanup = \"compact\" to \
-    compact those too, or cleanup = \"delete\" to keep everything";
+    records, deleted keys' values among them; give the topic a rule with cleanup = \"delete\" to \
+    keep everything or, unless it is shredded, with cleanup = \"compact\" to compact those too";
 
 /// For an archive whose records below `end` may lack their tombstones.
 pub fn missed_tombstones(end: Offset) -> String {
     format!(
         "the archive may have missed a tombstone, so records below offset {end} may belong to \
-         deleted keys; give sidecars cleanup = \"compact\" for the topic to mirror the broker's log, \
-         or trim to that offset, or let readers see them with `frostline accept-gap --before {end}`"
+         deleted keys; trim to that offset, or let readers see them with `frostline accept-gap \
+         --before {end}`, or unless the topic is shredded give sidecars cleanup = \"compact\" for it, \
+         so that they copy the broker's log"
     )
 }
 

@@ -44,6 +44,10 @@ impl Arguments {
         let mut effects = Vec::from_iter(
             (!missing.is_empty()).then(|| format!("pass the missing offsets {}", list(&missing))),
         );
+        let is_compacted = manifest.broker_compacts || manifest.cleaning.is_some();
+        if is_compacted && missing.iter().any(|gap| gap.start > manifest.start_offset) {
+            effects.push("see deleted keys whose tombstones were among those".to_owned());
+        }
         effects.extend(
             doubted.filter(|&end| end <= before).map(|end| {
                 format!("see records below offset {end} that may belong to deleted keys")

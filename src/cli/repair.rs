@@ -9,12 +9,13 @@ use tokio_util::sync::CancellationToken;
 use super::{SMALL_CACHE, count, fail_with, no_topic, open_archive, open_keys, progress_bar, say};
 use crate::admin::request_reread;
 use crate::archive::{Archive, Partition, Shredding, Topic, UploadSettings, Uploads};
+use crate::cleanup::missed_tombstones;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::format::{Offset, TopicName};
 use crate::globs::TopicFilter;
 use crate::log::OsDisk;
-use crate::maintain::{Repair, Step};
+use crate::maintain::{Configured, Repair, Step};
 use crate::offload::{Offloader, Settings};
 use crate::shred::Choice;
 use crate::words::span;
@@ -44,6 +45,8 @@ struct Tally {
     steps: u64,
     /// Partitions with gaps that damage has left.
     damaged: Vec<(Partition, Vec<Range<Offset>>)>,
+    /// Those whose readers now wait, because a tombstone may be missing.
+    doubted: Vec<Partition>,
     errors: Vec<Error>,
 }
 
@@ -77,6 +80,9 @@ impl Arguments {
         let (steps, partitions) =
             (count(tally.steps, "repair"), count(tally.partitions, "partition"));
         say(match (tally.steps, self.yes) {
+            (0, _) if !tally.damaged.is_empty() => {
+                format!("Found no new damage in {partitions}, but gaps from earlier damage.")
+            }
             (0, _) => format!("Found nothing to repair in {partitions}."),
             (_, true) => format!("Made {steps}, having checked {partitions}."),
             (_, false) => {
@@ -85,6 +91,12 @@ impl Arguments {
         })?;
         if self.yes && !tally.damaged.is_empty() {
             self.replace_damaged(&config, &archive, scratch.path().to_owned(), &mut tally).await?;
+        }
+        for partition in tally.doubted.iter().filter(|_| self.yes) {
+            let end = partition.manifest().await?.doubted_below();
+            tally
+                .errors
+                .extend(end.map(|end| Error::damaged(missed_tombstones(end)).at(&partition.id)));
         }
         repair.uploads.abort_abandoned().await.and(fail_with(tally.errors))
     }
@@ -105,11 +117,14 @@ impl Arguments {
         tally: &mut Tally,
     ) -> Result<()> {
         let shredding = async {
-            let Some(rule) = Choice::of(name, &config.shredding()?)?.rule() else {
-                return Ok(None);
+            let rule = match Choice::of(name, &config.shredding()?)? {
+                Choice::Unsaid => return Ok(Configured::Unsaid),
+                Choice::Clear => return Ok(Configured::Clear),
+                Choice::Sealed(rule) => rule,
             };
-            let Some(keys) = open_keys(config)? else { return Ok(None) };
-            Ok(keys.id().await?.map(|keys| Shredding { by: rule.by.to_string(), keys }))
+            let Some(keys) = open_keys(config)? else { return Ok(Configured::Unsaid) };
+            let sealed = |keys| Configured::Sealed(Shredding { by: rule.by.to_string(), keys });
+            Ok(keys.id().await?.map_or(Configured::Unsaid, sealed))
         };
         self.print(tally, name.as_str(), &repair.topic_file(name, shredding).await?)?;
         for topic in repair.archive.topics_named(name).await? {
@@ -126,10 +141,14 @@ impl Arguments {
                 drop(bar);
                 self.print(tally, &place, &steps)?;
                 tally.partitions += 1;
-                match result {
-                    Ok(gaps) if gaps.is_empty() => {}
-                    Ok(gaps) => tally.damaged.push((partition, gaps)),
-                    Err(error) => tally.errors.push(error.at(place)),
+                for history in
+                    result.map_err(|it| tally.errors.push(it.at(place))).unwrap_or_default()
+                {
+                    let gaps = history.manifest().await?.damaged_offsets();
+                    tally.damaged.push((history, gaps));
+                }
+                if steps.iter().any(|step| matches!(step, Step::DoubtTombstones(_))) {
+                    tally.doubted.push(partition);
                 }
             }
         }

@@ -29,7 +29,7 @@ const STORE_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Arguments {
     #[command(flatten)]
     serve: serve::Arguments,
-    /// Let the embedded log give up evicted records that the store does not have
+    /// Let the embedded log start on a store that lacks its archive, and give up what it evicted
     #[arg(long)]
     archive_is_lost: bool,
 }
@@ -59,6 +59,9 @@ impl Node {
         let _lock = (offloads || !relays).then(|| lock_dir(&config.data_dir())).transpose()?;
         let mut node = Self { embedded: None, address: None, roles: JoinSet::new(), stop, _lock };
         config.data_dir = Some(config.data_dir());
+        // First, so that a start which fails here has not taken a prefix from another log.
+        let listens = !offloads || relays || config.serve.listen.is_some();
+        let bound = if listens { Some(serve::Bound::new(&config).await?) } else { None };
         if offloads {
             let archive = open_archive(&config, SMALL_CACHE)?;
             let offloader = Offloader::new(
@@ -86,8 +89,9 @@ impl Node {
                 "retention and cleanup need a maintainer; add a [maintain] table, or run `frostline maintain`"
             );
         }
-        if !offloads || relays || config.serve.listen.is_some() {
-            let (address, serve) = serve::listen(&config, board, node.embedded.clone()).await?;
+        if let Some(bound) = bound {
+            let (address, serve) =
+                serve::listen(&config, board, bound, node.embedded.clone()).await?;
             node.address = Some(address);
             node.spawn(serve);
         }
@@ -114,6 +118,11 @@ impl Node {
         }
         config.offload.log_dirs = vec![settings.dir.clone()];
         let offload = config.offload()?;
+        if config.offload.topics.is_some() || !config.offload.exclude_topics.is_empty() {
+            return Err(Error::usage(
+                "the embedded log archives every topic; remove offload.topics and offload.exclude_topics",
+            ));
+        }
         let upkeep = match config.maintain {
             Some(_) => config.maintain()?,
             // It is the only writer, so what it lets go of need not wait for others' uploads.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
+use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -21,7 +22,7 @@ use crate::relay::{self, Relay};
 use crate::replay::Catalog;
 use crate::runtime::{Ambient, blocking};
 use crate::serve::tiered::Tiers;
-use crate::wire::{Address, Gate, bind};
+use crate::wire::{Address, Authenticator, Gate, bind};
 
 /// A sidecar that was started at the same moment has marked the prefix by then.
 const SIDECAR_START: Duration = Duration::from_secs(5);
@@ -61,25 +62,40 @@ impl Arguments {
         let board = become_service(&config).await?;
         board
             .stop
-            .run_until_cancelled(listen(&config, &board, None).await?.1)
+            .run_until_cancelled(listen(&config, &board, Bound::new(&config).await?, None).await?.1)
             .await
             .unwrap_or(Ok(()))
     }
 }
 
-/// Binds the listener, and returns its address and the future that serves it.
+/// A listener whose settings have passed and whose port is taken, but which accepts nobody yet.
+pub struct Bound {
+    listener: TcpListener,
+    relay: Option<relay::Settings>,
+    authenticator: Option<Authenticator>,
+    gate: Arc<Gate>,
+}
+
+impl Bound {
+    pub async fn new(config: &Config) -> Result<Self> {
+        let address = config.listen().resolve().await?;
+        let relay = relay_at(config, address).await?;
+        let authenticator = if relay.is_none() { config.authenticator(address)? } else { None };
+        let gate = Gate::new(config.limits()?, config.tls()?);
+        if config.serve.tls.is_none() && !address.ip().is_loopback() {
+            tracing::warn!("without [serve.tls], records cross the network in clear");
+        }
+        Ok(Self { listener: bind(address)?, relay, authenticator, gate })
+    }
+}
+
+/// Returns the listener's address, and the future that serves it.
 pub async fn listen(
     config: &Config,
     board: &Board,
+    Bound { listener, relay, authenticator, gate }: Bound,
     embedded: Option<Arc<Embedded>>,
 ) -> Result<(SocketAddr, BoxFuture<'static, Result<()>>)> {
-    let address = config.listen().resolve().await?;
-    let relay = relay_at(config, address).await?;
-    let authenticator = if relay.is_none() { config.authenticator(address)? } else { None };
-    let gate = Gate::new(config.limits()?, config.tls()?);
-    if config.serve.tls.is_none() && !address.ip().is_loopback() {
-        tracing::warn!("without [serve.tls], records cross the network in clear");
-    }
     let store = open_store(config.store()?, &config.storage()?)?;
     let cache = match config.data_dir {
         Some(_) => {
@@ -105,7 +121,6 @@ pub async fn listen(
     let catalog = Catalog::new(archive, open_keys(config)?, config.refresh_interval());
     let tiers = Tiers::new(catalog, config.reads()?, gate.fetch_memory.clone());
     board.show_readers(&tiers.problems);
-    let listener = bind(address)?;
     let address = listener.local_addr().map_err(Error::unavailable)?;
     let serve = match relay {
         Some(settings) => {

@@ -134,7 +134,16 @@ impl Erase {
         }
         receipt.topics_unreadable = unreadable.iter().map(|(name, _)| name.to_string()).collect();
         if self.json { say_json(&receipt) } else { receipt.print() }?;
-        fail_with(soft_delete.into_iter().chain(unreadable.into_iter().map(|(_, error)| error)))
+        let nothing_sealed = (sealed.is_empty() && !clear.is_empty()).then(|| {
+            Error::refused("no archived topic is shredded, so none of their records was erased")
+                .remedy("check that a [[topics]] rule with shred_by matches them")
+        });
+        fail_with(
+            soft_delete
+                .into_iter()
+                .chain(nothing_sealed)
+                .chain(unreadable.into_iter().map(|(_, error)| error)),
+        )
     }
 }
 

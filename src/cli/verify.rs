@@ -81,7 +81,11 @@ async fn readable_topics(archive: &Archive, rows: &mut Vec<Row>) -> Result<Vec<T
     let mut topics = Vec::new();
     for name in archive.topic_names().await? {
         let place = archive.store.url_of(name.as_str());
-        let report = match archive.topics_named(&name).await {
+        let found = match archive.topics_named(&name).await {
+            Ok(found) if !found.is_empty() => archive.checked_topics(&name).await,
+            other => other,
+        };
+        let report = match found {
             Ok(found) if found.is_empty() && !archive.has_traces(&name).await? => continue,
             Ok(found) if found.is_empty() => damage(format_args!(
                 "{place} has no topic.json, so none of it can be read; run `frostline repair`"
@@ -113,14 +117,17 @@ fn print(rows: &[Row], deep: bool) -> Result<()> {
                 Finding::Damage { offsets: Some(offsets), message } => {
                     format!("DAMAGE      {place}, {}: {message}", range(*offsets))
                 }
-                Finding::Gap { offsets, cause } => {
+                Finding::Gap { offsets, cause, read_as } => {
+                    let index = partition.unwrap_or_default();
+                    let place =
+                        read_as.as_ref().map_or(place.clone(), |it| format!("{it}-{index}"));
                     format!("GAP         {place}, {} {cause}", range(*offsets))
                 }
                 Finding::MissedTombstones { offsets } => {
                     format!("TOMBSTONES  {place}: {}", missed_tombstones(offsets.1))
                 }
                 Finding::Recoverable { offsets, object, hidden } => format!(
-                    "{} {place}, {}: `frostline repair` can list {object}",
+                    "{} {place}, {}: `frostline repair` lists what is sound of {object}",
                     if *hidden { "RECOVERABLE" } else { "recoverable" },
                     range(*offsets)
                 ),

@@ -76,6 +76,7 @@ impl Config {
             auto_create_topics: keys.auto_create_topics.unwrap_or(true),
             partitions: keys.partitions.map_or(1, |count| count.get().into()),
             topic_defaults,
+            min_free_space: self.offload.min_free_space.unwrap_or(offload::FreeSpace::DEFAULT),
             archive_is_lost: false,
         }
     }

@@ -1,18 +1,27 @@
 //! Makes sure that the bucket is this log's own, and that nothing else commits to it.
 
 use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use futures::TryStreamExt;
 use tokio::time::sleep;
 
-use super::ownership::{State, Topics};
+use super::ownership::{Record, State, Topics, last_known, refusal};
 use super::tiering::MAX_BACKOFF;
-use super::{CLUSTER_ID, Definition, Embedded, LocalPartition};
-use crate::archive::{Archive, Change, Manifest, Partition, PartitionId, Snapshot, Topic};
+use super::{CLUSTER_ID, Definition, Embedded, LocalPartition, Registry};
+use crate::archive::{
+    Archive, Change, GapCause, Manifest, Partition, PartitionId, Snapshot, Topic,
+};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::{LeaderEpoch, Offset, PartitionIndex, TopicName};
+use crate::format::{Batch, LeaderEpoch, Offset, PartitionIndex, TopicName};
+use crate::offload::is_same_batch;
 use crate::runtime::{blocking, lock};
 use crate::words::span;
+
+const START_AGAIN: &str = "start with an empty one to continue from the archive, but keep this one: \
+                           it may hold records that are nowhere else, which `frostline dump` reads";
 
 pub(super) fn refuse_a_cluster(archive: &Archive, topics: &[Topic]) -> Result<()> {
     let foreign =
@@ -46,17 +55,79 @@ impl LocalPartition {
         }
     }
 
-    /// Fails if the archive is ahead, as it is when the data directory comes from an old backup.
-    fn check_not_behind(&self, manifest: &Manifest) -> Result<()> {
-        if manifest.next_offset <= self.opened_at && !manifest.outranks(self.epochs.latest()) {
-            return Ok(());
-        }
-        Err(Error::refused(format_args!(
-            "{}: the archive reaches offset {} in epoch {}, which this data directory knows nothing of; start \
-             with an empty one to continue from the archive",
-            self.id, manifest.next_offset, manifest.leader_epoch
-        )))
+    /// Whether the archive's last batch is this log's too, as far as both still have it.
+    async fn ends_like(&self, partition: &Partition, manifest: &Manifest) -> Result<bool> {
+        let last = manifest.epochs.end().unwrap_or_default() + -1;
+        let segment = partition.segment_at(&manifest.entries, last).await?;
+        let Some(segment) = segment.filter(|_| self.log.offsets().contains(&last)) else {
+            return Ok(true);
+        };
+        let index = partition.index(&segment).await?;
+        let chunk = partition.scan_batches(&segment, &index, last..Offset::MAX).try_next().await?;
+        let local = blocking(|| self.log.batches(last..last + 1, 1, true))?;
+        let holds_last = |batch: &Batch| batch.header.offsets().contains(&last);
+        let archived = chunk.into_iter().flatten().find(holds_last);
+        let both = local.into_iter().find(holds_last).zip(archived);
+        Ok(both.is_none_or(|(local, archived)| is_same_batch(&local, &archived, segment.sealed)))
     }
+}
+
+/// Fails unless a data directory that has owned a prefix may own the one that has `record`.
+fn check_record(archive: &Archive, registry: &Registry, record: Option<&Record>) -> Result<()> {
+    let is_own =
+        |it: &Record| it.log_id == registry.log_id || it.earlier.contains(&registry.log_id);
+    let has_same_topics = |it: &Record| {
+        let known = registry.for_bucket().existing;
+        let mut theirs = it.topics.existing.iter();
+        theirs.all(|(name, topic)| known.get(name).is_none_or(|known| known.id == topic.id))
+    };
+    match record.filter(|it| registry.has_owned && it.log_id != registry.log_id) {
+        Some(record) if !is_own(record) || !has_same_topics(record) => {
+            Err(refusal(archive, "the prefix belongs to another data directory")
+                .remedy(format_args!("correct the store, or {START_AGAIN}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Whether the embedded log in `dir` may use this prefix, as far as that shows without opening it.
+/// `None` if `dir` holds no such log.
+pub async fn check_prefix(archive: &Archive, dir: &Path) -> Result<Option<()>> {
+    let Some(registry) = blocking(|| Registry::read(dir))? else { return Ok(None) };
+    let record = last_known(archive).await?;
+    check_record(archive, &registry, record.as_ref())?;
+    if registry.has_owned && record.is_none() && !holds_any(archive, &registry.for_bucket()).await?
+    {
+        return Err(is_another_store(archive));
+    }
+    Ok(Some(()))
+}
+
+/// True also if there are no topics, since nothing can then be split over two stores.
+async fn holds_any(archive: &Archive, topics: &Topics) -> Result<bool> {
+    for (name, known) in &topics.existing {
+        if archive.topics_named(name).await?.iter().any(|topic| topic.id == known.id) {
+            return Ok(true);
+        }
+    }
+    Ok(topics.existing.is_empty())
+}
+
+fn is_another_store(archive: &Archive) -> Error {
+    refusal(archive, "this data directory has been archived to another store").remedy(
+        "correct the store, or to begin a new archive here, start once with --archive-is-lost",
+    )
+}
+
+/// What a look at the store has found, if it is the right one.
+#[derive(Default)]
+struct Findings {
+    /// Topics that 0.1.0 deleted without a record of that.
+    deleted: Vec<TopicName>,
+    /// Those of a data directory that owned the prefix meanwhile.
+    others: Topics,
+    /// Evicted offsets that the store lacks, and that the operator gives up.
+    lost: Vec<(Arc<LocalPartition>, Range<Offset>)>,
 }
 
 impl Embedded {
@@ -65,8 +136,8 @@ impl Embedded {
         let mut failures = 0;
         while matches!(*self.ownership.state.borrow(), State::Unclaimed) {
             match self.judge_archive().await {
-                Ok(Ok(deleted)) => {
-                    self.acquire(deleted).await.or_else(|error| match error.kind() {
+                Ok(Ok(findings)) => {
+                    self.acquire(findings).await.or_else(|error| match error.kind() {
                         ErrorKind::Unavailable => Ok(()),
                         _ => Err(error),
                     })?
@@ -89,70 +160,123 @@ impl Embedded {
     }
 
     /// Only reads. The outer error is the store's, and the inner one says that it is the wrong store.
-    /// Otherwise it returns the topics that 0.1.0 deleted without a record of that.
-    async fn judge_archive(&self) -> Result<Result<Vec<TopicName>>> {
-        self.archive.exists().await?;
-        let record = self.ownership.read().await?;
-        let has_owned = blocking(|| lock(&self.registry).has_owned);
-        let mut deleted = Vec::new();
-        match record.sound() {
-            Some(record) if has_owned && record.log_id != self.ownership.log_id => {
-                return Ok(Err(self.ownership.refusal("the prefix belongs to another data directory").remedy(
-                    "correct the store, or start with an empty one to continue from the archive; \
-                     `frostline dump` reads this one's files",
-                )));
+    async fn judge_archive(&self) -> Result<Result<Findings>> {
+        let archive = &self.archive;
+        archive.exists().await?;
+        let record = last_known(archive).await?;
+        let registry = blocking(|| lock(&self.registry).clone());
+        if let Err(refusal) = check_record(archive, &registry, record.as_ref()) {
+            return Ok(Err(refusal));
+        }
+        let mut findings = Findings::default();
+        match &record {
+            Some(record) if record.log_id != registry.log_id => {
+                findings.others = record.topics.clone()
             }
             Some(_) => {}
             None => {
-                let topics = self.archive.topics().await?.found;
-                if let Err(refusal) = refuse_a_cluster(&self.archive, &topics) {
+                let topics = archive.topics().await?.found;
+                if let Err(refusal) = refuse_a_cluster(archive, &topics) {
                     return Ok(Err(refusal));
                 }
-                deleted.extend(topics.into_iter().map(|topic| topic.name));
+                findings.deleted.extend(topics.into_iter().map(|topic| topic.name));
             }
         }
-        let store_is_new = has_owned && record.sound().is_none();
+        let store_is_new = registry.has_owned && record.is_none();
         for local in self.all_partitions() {
-            let manifest = match self.archive.partition(local.id.clone()).checked_manifest().await {
+            let partition = archive.partition(local.id.clone());
+            let checked = async {
+                let Some(manifest) = partition.checked_manifest().await? else {
+                    return Ok(Ok(None));
+                };
+                let verdict = self.check_history(&local, &partition, &manifest).await?;
+                Ok::<_, Error>(verdict.map(|()| Some(manifest)))
+            };
+            let manifest = match checked.await {
                 // It holds up only its own partition, until `repair`.
                 Err(error) if error.kind() == ErrorKind::Damaged => continue,
-                other => other?,
+                Err(error) => return Err(error),
+                Ok(Err(refusal)) => return Ok(Err(refusal)),
+                Ok(Ok(manifest)) => manifest,
             };
-            if let Some(Err(refusal)) = manifest.as_ref().map(|it| local.check_not_behind(it)) {
-                return Ok(Err(refusal));
-            }
             let lacking = local.lacking(manifest.as_deref(), store_is_new);
-            if !lacking.is_empty() && self.settings.archive_is_lost {
-                tracing::error!(partition = %local.id, "giving up {}", span(&lacking));
-                blocking(|| local.log.delete_before(lacking.end))?;
-            } else if !lacking.is_empty() {
-                let message = format!(
-                    "it lacks {} of {}, which are only in the archive",
-                    span(&lacking),
-                    local.id
-                );
-                return Ok(Err(self.ownership.refusal(&message).remedy(
-                    "correct the store, or if that archive is lost for good, start once with --archive-is-lost",
-                )));
-            }
+            findings.lost.extend((!lacking.is_empty()).then_some((local, lacking)));
         }
-        Ok(Ok(deleted))
+        if self.settings.archive_is_lost {
+            return Ok(Ok(findings));
+        }
+        if let Some((local, lacking)) = findings.lost.first() {
+            let message = format!("it lacks {} of {}, which were evicted", span(lacking), local.id);
+            return Ok(Err(refusal(archive, &message).remedy(
+                "correct the store, or if those records are lost for good, start once with --archive-is-lost",
+            )));
+        }
+        if store_is_new && !holds_any(archive, &registry.for_bucket()).await? {
+            return Ok(Err(is_another_store(archive)));
+        }
+        Ok(Ok(findings))
     }
 
-    async fn acquire(&self, archived: Vec<TopicName>) -> Result<()> {
+    /// The inner error says that the archive has records which this log never had, as when the data
+    /// directory comes from a backup.
+    async fn check_history(
+        &self,
+        local: &LocalPartition,
+        partition: &Partition,
+        manifest: &Manifest,
+    ) -> Result<Result<()>> {
+        let end = manifest.epochs.end().unwrap_or_default();
+        let is_ahead = end > local.opened_at || manifest.outranks(local.epochs.latest());
+        let is_known = !manifest.writer.is_empty() && manifest.writer == self.previous_writer;
+        if !is_ahead && (is_known || local.ends_like(partition, manifest).await?) {
+            return Ok(Ok(()));
+        }
+        Ok(Err(Error::refused(format_args!(
+            "{}: the archive has records up to offset {end}, in epoch {}, that this data directory \
+             knows nothing of; {START_AGAIN}",
+            local.id, manifest.leader_epoch
+        ))))
+    }
+
+    async fn acquire(&self, findings: Findings) -> Result<()> {
         self.archive.prepare_for_writing().await?;
         self.ownership.acquire(|_| Topics::clone(&self.ownership.topics.borrow())).await?;
         blocking(|| {
             let registry = &mut *lock(&self.registry);
             registry.has_owned = true;
-            let Topics { existing, .. } = registry.for_bucket();
+            let Topics { existing, deleted, .. } = registry.for_bucket();
+            let is_unknown =
+                |name: &TopicName| !existing.contains_key(name) && !deleted.contains(name);
+            registry.deleted_names.extend(findings.deleted.into_iter().filter(is_unknown));
             registry
-                .deleted_names
-                .extend(archived.into_iter().filter(|it| !existing.contains_key(it)));
+                .awaited
+                .extend(findings.others.existing.into_iter().filter(|it| is_unknown(&it.0)));
             // On a full disk, the next start claims it again.
             let _ = self.save(registry);
         });
+        for (local, offsets) in findings.lost {
+            // The prefix is owned by now, so a failure here must end the start.
+            self.give_up(&local, offsets).await.map_err(Error::refused)?;
+        }
         Ok(())
+    }
+
+    /// What the archive still has before `offsets` stays, and they become an accepted gap.
+    async fn give_up(&self, local: &LocalPartition, offsets: Range<Offset>) -> Result<()> {
+        tracing::error!(partition = %local.id, "giving up {}", span(&offsets));
+        let partition = self.archive.partition(local.id.clone());
+        let precedes = |it: &Snapshot| {
+            !it.manifest.entries.is_empty() && it.manifest.start_offset < offsets.start
+        };
+        let Some(mut snapshot) = partition.find_snapshot().await?.filter(precedes) else {
+            return blocking(|| local.log.delete_before(offsets.end));
+        };
+        let gap = snapshot.manifest.next_offset..offsets.end;
+        let changes = [
+            Change::Gap { offsets: gap, replica: None, cause: GapCause::DamagedInBucket },
+            Change::AcceptGaps { before: offsets.end },
+        ];
+        partition.commit(&mut snapshot, &changes).await.map(drop)
     }
 
     /// Makes this log the manifest's writer, which voids the commits of any earlier owner.
@@ -161,9 +285,13 @@ impl Embedded {
         if let Some(mut snapshot) = partition.find_snapshot().await?
             && snapshot.manifest.writer != self.writer()
         {
-            local.check_not_behind(&snapshot.manifest)?;
+            let checked = snapshot.manifest.clone();
+            self.check_history(local, &partition, &checked).await??;
             self.become_writer(&partition, &mut snapshot).await?;
-            local.check_not_behind(&snapshot.manifest)?;
+            if snapshot.manifest.epochs != checked.epochs {
+                // The earlier writer got a commit in before the claim.
+                self.check_history(local, &partition, &snapshot.manifest).await??;
+            }
         }
         local.is_claimed.store(true, Relaxed);
         Ok(())

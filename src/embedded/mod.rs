@@ -1,13 +1,14 @@
 //! The embedded log's topics: a log dir like a broker's, which the ordinary offloader tiers.
 
 mod claim;
+mod deleted;
 mod files;
 mod open;
 mod ownership;
 mod tiering;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
@@ -15,6 +16,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use claim::check_prefix;
+use deleted::Expiring;
 use files::{create_dir, open_partition, remove_dir, write, write_checkpoint};
 use ownership::{Ownership, State, Topics};
 
@@ -24,7 +27,8 @@ use crate::format::{
     Document, EpochHistory, FileKind, LeaderEpoch, Offset, PartitionIndex, TopicId, TopicName,
     checkpoint, document, names,
 };
-use crate::log::{Disk, Log, LogConfig};
+use crate::log::{Disk, Log, LogConfig, OsDisk};
+use crate::offload::FreeSpace;
 use crate::runtime::lock;
 
 /// Keeps a real cluster's sidecars and this log out of each other's topics.
@@ -41,11 +45,13 @@ pub struct Settings {
     pub auto_create_topics: bool,
     pub partitions: i32,
     pub topic_defaults: Configs,
-    /// Gives up evicted records that the store lacks, in place of refusing to start.
+    /// Below this, what is archived is evicted at once.
+    pub min_free_space: FreeSpace,
+    /// Starts on a store that lacks this log's archive or some of it, and gives that up.
     pub archive_is_lost: bool,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Registry {
     topics: BTreeMap<TopicName, Definition>,
     /// Topics whose directories may not all be gone yet.
@@ -62,12 +68,28 @@ struct Registry {
     /// Those that must not come back from the bucket.
     #[serde(default)]
     deleted_names: BTreeSet<TopicName>,
+    #[serde(default)]
+    expiring: Vec<Expiring>,
+    /// The name that the latest process had in its manifests.
+    #[serde(default)]
+    writer: String,
 }
 
 impl Registry {
+    fn read(dir: &Path) -> Result<Option<Self>> {
+        let path = dir.join(REGISTRY);
+        let stored = OsDisk.read(&path)?.map(|(bytes, _)| document::decode(&bytes));
+        stored.transpose().map_err(|error| match error.kind() {
+            ErrorKind::Damaged => error
+                .at(path.display())
+                .remedy("move it away, and the configs come from the bucket"),
+            _ => error.at(path.display()),
+        })
+    }
+
     fn for_bucket(&self) -> Topics {
         let existing = self.topics.clone().into_iter().chain(self.awaited.clone()).collect();
-        Topics { existing, deleted: self.deleted_names.clone() }
+        Topics { existing, deleted: self.deleted_names.clone(), expiring: self.expiring.clone() }
     }
 }
 
@@ -102,6 +124,8 @@ pub struct Embedded {
     partitions: Mutex<BTreeMap<TopicName, Vec<Arc<LocalPartition>>>>,
     /// Fires when more records can be read.
     pub flushed: Notify,
+    /// What the process before this one wrote under that name is known to be this log's.
+    previous_writer: String,
     ownership: Arc<Ownership>,
     _keeper: AbortOnDropHandle<()>,
 }
@@ -233,9 +257,18 @@ impl Embedded {
         registry.deleted_names.insert(topic.name.clone());
         registry.deleted.insert(topic.id);
         let partitions = lock(&self.partitions).remove(&topic.name).unwrap_or_default();
+        let retention = partitions.first().and_then(|it| it.log.config().retention.age);
+        registry.expiring.extend(retention.map(|retention| Expiring {
+            name: topic.name.clone(),
+            id: topic.id,
+            ends: partitions.iter().map(|it| it.log.next_offset()).collect(),
+            retention,
+            deleted_at: self.archive.ambient.now(),
+        }));
         // Watermarks first, or a later topic of this name would be held to this one's.
         if let Err(error) = self.write_watermarks().and_then(|()| self.save(registry)) {
             registry.deleted.remove(&topic.id);
+            registry.expiring.retain(|it| it.id != topic.id);
             registry.topics.extend(definition.map(|definition| (topic.name.clone(), definition)));
             lock(&self.partitions).insert(topic.name.clone(), partitions);
             return Err(error);

@@ -5,34 +5,36 @@ use std::sync::{Arc, Mutex};
 
 use tokio_util::task::AbortOnDropHandle;
 
-use super::ownership::{Ownership, Topics};
+use super::ownership::{self, Ownership, Topics};
 use super::{
-    CLUSTER_ID, Definition, Embedded, REGISTRY, Registry, Settings, open_partition, remove_dir,
-    write,
+    CLUSTER_ID, Definition, Embedded, Registry, Settings, open_partition, remove_dir, write,
 };
 use crate::archive::{Archive, PartitionId};
 use crate::error::{Error, ErrorKind, IoContext, Result};
-use crate::format::{PartitionIndex, TopicId, document, names};
+use crate::format::{PartitionIndex, TopicId, names};
 use crate::log::{Disk, LogDir, OsDisk};
 use crate::runtime::{blocking, lock};
 
 impl Embedded {
     /// The first start needs the store, to learn what it already holds. Later ones do not.
     pub async fn open(settings: Settings, archive: Archive) -> Result<Arc<Self>> {
-        let path = settings.dir.join(REGISTRY);
-        OsDisk.create_dir(&settings.dir).doing("create", &settings.dir)?;
-        let stored = OsDisk.read(&path)?.map(|(bytes, _)| document::decode::<Registry>(&bytes));
+        let dir = &settings.dir;
+        OsDisk.create_dir(dir).doing("create", dir)?;
+        let stored = Registry::read(dir)?;
         let is_first_start = stored.is_none();
-        let mut registry =
-            stored.transpose().map_err(|it| it.at(path.display()))?.unwrap_or_default();
+        let mut registry = stored.unwrap_or_default();
         if registry.log_id.is_empty() {
             registry.log_id = archive.ambient.token();
         }
-        let ownership = Arc::new(Ownership::new(archive.clone(), registry.log_id.clone()));
+        let inode = OsDisk.stat(dir).doing("read", dir)?.id.0;
+        let ownership = Arc::new(Ownership::new(archive.clone(), registry.log_id.clone(), inode));
+        let previous_writer = std::mem::replace(&mut registry.writer, ownership.writer());
         let keeper = AbortOnDropHandle::new(tokio::spawn(ownership.clone().keep()));
         if is_first_start {
-            let Topics { existing, deleted } = take_over(&settings, &archive, &ownership).await?;
-            (registry.awaited, registry.deleted_names) = (existing, deleted);
+            let topics = take_over(&settings, &archive, &ownership).await?;
+            registry.awaited = topics.existing;
+            registry.deleted_names = topics.deleted;
+            registry.expiring = topics.expiring;
             registry.has_owned = true;
         }
         let embedded = Self {
@@ -41,6 +43,7 @@ impl Embedded {
             registry: Mutex::new(registry),
             partitions: Mutex::default(),
             flushed: Default::default(),
+            previous_writer,
             ownership,
             _keeper: keeper,
         };
@@ -130,8 +133,11 @@ async fn take_over(
     ownership: &Ownership,
 ) -> Result<Topics> {
     archive.exists().await?;
-    let archived = archive.topics().await?;
-    super::claim::refuse_a_cluster(archive, &archived.found)?;
+    let mut archived = archive.topics().await?;
+    if ownership::last_known(archive).await?.is_none() {
+        super::claim::refuse_a_cluster(archive, &archived.found)?;
+    }
+    archived.found.retain(|topic| topic.cluster_id.as_ref().is_none_or(|id| id == CLUSTER_ID));
     archive.prepare_for_writing().await?;
     // A topic that the record lacks has lost its configs, and may have been exempt from retention.
     let limits = ["retention.ms", "retention.bytes"]

@@ -12,12 +12,14 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::Definition;
+use super::{Definition, Expiring};
+use crate::archive::store::Condition;
 use crate::archive::{Archive, Found};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::{Document, FileKind, TopicName};
 
 const KEY: &str = "=embedded.json";
+const COPY_KEY: &str = "=embedded-copy.json";
 const READ_INTERVAL: Duration = Duration::from_secs(2);
 const ANSWER_WITHIN: Duration = Duration::from_secs(7);
 
@@ -26,12 +28,20 @@ pub struct Topics {
     pub existing: BTreeMap<TopicName, Definition>,
     /// Their archives stay, but they do not come back.
     pub deleted: BTreeSet<TopicName>,
+    #[serde(default)]
+    pub expiring: Vec<Expiring>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     /// Names the data directory.
     pub log_id: String,
+    /// The directory's, which tells a copy of it from the original.
+    #[serde(default)]
+    inode: u64,
+    /// The data directories that owned the prefix before.
+    #[serde(default)]
+    pub earlier: BTreeSet<String>,
     /// Names the process. Empty after a clean stop.
     run: String,
     challenge: Option<String>,
@@ -54,37 +64,52 @@ pub enum State {
 pub struct Ownership {
     archive: Archive,
     pub log_id: String,
+    inode: u64,
     run: String,
     /// The topics as the data directory has them.
     pub topics: watch::Sender<Arc<Topics>>,
     pub state: watch::Sender<State>,
-    /// Held through each read and write of the record.
-    turn: tokio::sync::Mutex<()>,
+    /// The record as its copy has it. Held through each read and write.
+    turn: tokio::sync::Mutex<Option<Record>>,
+}
+
+/// The record, or else its copy.
+pub async fn last_known(archive: &Archive) -> Result<Option<Record>> {
+    for key in [KEY, COPY_KEY] {
+        match archive.examine(key).await? {
+            Found::Sound(record, _) => return Ok(Some(record)),
+            Found::Damaged(_) => tracing::warn!("{} is damaged", archive.store.url_of(key)),
+            Found::Absent => {}
+        }
+    }
+    Ok(None)
+}
+
+pub fn refusal(archive: &Archive, what_happened: &str) -> Error {
+    Error::refused(what_happened).at(archive.store.url_of(""))
 }
 
 impl Ownership {
-    pub fn new(archive: Archive, log_id: String) -> Self {
+    pub fn new(archive: Archive, log_id: String, inode: u64) -> Self {
         Self {
             run: archive.ambient.token(),
             archive,
             log_id,
+            inode,
             topics: watch::Sender::default(),
             state: watch::Sender::default(),
             turn: tokio::sync::Mutex::default(),
         }
     }
 
-    /// The name that this log has in its manifests.
+    /// The name that it has in manifests. Each process has its own, so that its claim voids the
+    /// commits of every other, even one on a copy of the same directory.
     pub fn writer(&self) -> String {
-        format!("embedded-{}", self.log_id)
+        format!("embedded-{}", self.run)
     }
 
-    pub async fn read(&self) -> Result<Found<Record>> {
+    async fn read(&self) -> Result<Found<Record>> {
         self.archive.examine(KEY).await
-    }
-
-    pub fn refusal(&self, what_happened: &str) -> Error {
-        Error::refused(what_happened).at(self.archive.store.url_of(""))
     }
 
     /// Takes the prefix, unless its owner is alive. `choose` is shown the topics that it had, and
@@ -93,17 +118,28 @@ impl Ownership {
         let mut has_challenged = false;
         loop {
             let found = self.read().await?;
-            let rival = found.sound().filter(|it| it.log_id != self.log_id && !it.run.is_empty());
+            // In this very directory, the lock shows that the earlier process has ended.
+            let is_elsewhere = |it: &&Record| it.log_id != self.log_id || it.inode != self.inode;
+            let rival = found.sound().filter(is_elsewhere).filter(|it| !it.run.is_empty());
             let record = match rival {
                 Some(rival) if rival.challenge.as_ref() != Some(&self.run) => {
                     if has_challenged {
-                        let error = self.refusal("another embedded log is running on this prefix");
+                        let error = refusal(
+                            &self.archive,
+                            "another embedded log is running on this prefix",
+                        );
                         return Err(error.remedy("stop it, or give this one its own prefix"));
                     }
                     tracing::info!("the prefix has an owner; waiting to see whether it is alive");
                     Record { challenge: Some(self.run.clone()), ..rival.clone() }
                 }
-                _ => self.record(choose(found.sound().map(|it| &it.topics))),
+                _ => {
+                    let known = match found.sound() {
+                        None => last_known(&self.archive).await?,
+                        sound => sound.cloned(),
+                    };
+                    self.record(known.as_ref(), choose(known.as_ref().map(|it| &it.topics)))
+                }
             };
             match self.archive.write(KEY, &record, found.condition()).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
@@ -125,8 +161,16 @@ impl Ownership {
         }
     }
 
-    fn record(&self, topics: Topics) -> Record {
-        Record { log_id: self.log_id.clone(), run: self.run.clone(), challenge: None, topics }
+    fn record(&self, before: Option<&Record>, topics: Topics) -> Record {
+        let owners = before.into_iter().flat_map(|it| it.earlier.iter().chain([&it.log_id]));
+        Record {
+            log_id: self.log_id.clone(),
+            inode: self.inode,
+            earlier: owners.filter(|it| **it != self.log_id).cloned().collect(),
+            run: self.run.clone(),
+            challenge: None,
+            topics,
+        }
     }
 
     /// Fails unless this process still owns the prefix. Answers a challenge, and saves the topics.
@@ -140,7 +184,7 @@ impl Ownership {
     }
 
     async fn update(&self, releases: bool) -> Result<()> {
-        let _turn = self.turn.lock().await;
+        let mut copied = self.turn.lock().await;
         match &*self.state.borrow() {
             State::Owned(_) => {}
             State::Unclaimed => return Err(Error::unavailable("the prefix is not claimed yet")),
@@ -148,7 +192,7 @@ impl Ownership {
         }
         let found = self.read().await?;
         if found.sound().is_some_and(|record| record.run != self.run) {
-            let error = self.refusal("another embedded log has taken this prefix over").remedy(
+            let error = refusal(&self.archive, "another embedded log has taken this prefix over").remedy(
                 "this one takes no more writes, and consumers can still read what it has not archived",
             );
             self.state.send_replace(State::Lost(error.clone()));
@@ -159,12 +203,17 @@ impl Ownership {
             self.archive.require().await?;
         }
         let topics = self.topics.borrow().clone();
-        let mut record = self.record(Topics::clone(&topics));
+        let mut record = self.record(found.sound().or(copied.as_ref()), Topics::clone(&topics));
         if releases {
             record.run.clear();
         }
         if found.sound() != Some(&record) {
             self.archive.write(KEY, &record, found.condition()).await?;
+        }
+        record.run.clear();
+        if copied.as_ref() != Some(&record) {
+            self.archive.write(COPY_KEY, &record, Condition::Always).await?;
+            *copied = Some(record);
         }
         self.state.send_replace(if releases { State::Unclaimed } else { State::Owned(topics) });
         Ok(())

@@ -9,9 +9,9 @@ use tokio::time::{Instant, sleep};
 use super::{Embedded, LocalPartition};
 use crate::archive::{Change, PartitionId, Snapshot};
 use crate::cleanup::{Facts, Retention};
-use crate::error::Result;
+use crate::error::{IoContext, Result};
 use crate::format::Offset;
-use crate::log::Log;
+use crate::log::{Disk, Log, OsDisk};
 use crate::runtime::{blocking, lock};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
@@ -73,6 +73,9 @@ impl Embedded {
                 for error in self.continue_awaited().await {
                     tracing::warn!(%error, "cannot continue a topic; will try again");
                 }
+                for error in self.expire_deleted().await {
+                    tracing::warn!(%error, "cannot apply a deleted topic's retention; will try again");
+                }
                 continue_at = Instant::now() + MAX_BACKOFF;
             }
             let partitions = self.all_partitions();
@@ -96,6 +99,12 @@ impl Embedded {
             }
             sleep(TIERING_INTERVAL).await;
         }
+    }
+
+    fn is_short_of_space(&self) -> Result<bool> {
+        let dir = &self.settings.dir;
+        let disk = blocking(|| OsDisk.space(dir)).doing("measure", dir)?;
+        Ok(disk.free < self.settings.min_free_space.bytes_of(disk))
     }
 
     async fn tier(&self, local: &LocalPartition, known: &mut Option<Snapshot>) -> Result<()> {
@@ -134,7 +143,10 @@ impl Embedded {
         let trim = [Change::OnlyAs(self.writer()), Change::Trim { before: log.trimmed_to() }];
         remote.commit(snapshot, &trim).await?;
 
-        let surplus = config.local_retention.expired_to(&closed, active_bytes, now);
+        let mut surplus = config.local_retention.expired_to(&closed, active_bytes, now);
+        if config.compaction.is_none() && !closed.is_empty() && self.is_short_of_space()? {
+            surplus = surplus.max(closed.first().map(|oldest| oldest.offsets.end));
+        }
         let evictable_to = surplus.min(Some(held_to(snapshot, log.offsets().start)));
         if closed.first().is_some_and(|first| Some(first.offsets.end) <= evictable_to) {
             // The bucket must still have what it had when the manifest was last read.

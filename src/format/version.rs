@@ -41,7 +41,8 @@ impl FileKind {
                 ErrorKind::Unsupported,
                 format_args!(
                     "it has {name} format version {version}, and this release reads up to version \
-                     {newest}; upgrade Frostline"
+                     {newest}; upgrade Frostline. If no newer release has written it, it is damaged, and \
+                     `frostline repair` writes a file of the bucket again once you have moved it away"
                 ),
             )),
         }

@@ -13,7 +13,7 @@ mod visit;
 
 pub use action::Action;
 pub use collect::remove;
-pub use repair::{Repair, Step};
+pub use repair::{Configured, Repair, Step};
 pub use restore::{Restore, Restored};
 pub use round::{Maintainer, Outcome, Settings};
 pub use verify::{Finding, Report, verify};

@@ -84,7 +84,9 @@ impl Restore {
         advance: impl Fn(u64, u64),
     ) -> Result<Restored> {
         let id = &history.partition.id;
-        let target = into.join(id.to_string());
+        // An earlier history is written under its topic's own name.
+        let written_as = PartitionId { set_aside: None, ..id.clone() };
+        let target = into.join(written_as.to_string());
         if target.exists() {
             return match self.saved(&target, id) {
                 Ok(Some(done)) => Ok(done.restored),
@@ -93,7 +95,7 @@ impl Restore {
             };
         }
         // A broker refuses to start over this name, which is better than serving half a log.
-        let work = into.join(work_dir_name(id));
+        let work = into.join(work_dir_name(&written_as));
         let mut progress = match self.saved(&work, id)? {
             Some(progress) if progress.moves_producer_ids == self.moves_producer_ids() => progress,
             Some(_) => {

@@ -25,6 +25,9 @@ pub enum Finding {
     Gap {
         offsets: (Offset, Offset),
         cause: GapCause,
+        /// Present if it is in an earlier history.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        read_as: Option<String>,
     },
     /// Records at these offsets may belong to keys that the broker has deleted.
     MissedTombstones {
@@ -165,13 +168,8 @@ impl Check<'_> {
 
     async fn manifest(&mut self, manifest: &Manifest) -> Result<()> {
         let mut covered = self.entries(&manifest.entries, None).await?;
+        self.gaps(manifest, None);
         let findings = &mut self.report.findings;
-        for gap in &manifest.gaps {
-            let parts = manifest.unaccepted_in(gap).into_iter();
-            findings.extend(
-                parts.map(|it| Finding::Gap { offsets: (it.start, it.end), cause: gap.cause }),
-            );
-        }
         let doubted = manifest.doubted_below().map(|end| (manifest.start_offset, end));
         findings.extend(doubted.map(|offsets| Finding::MissedTombstones { offsets }));
         let accepted = manifest.accepted();
@@ -194,10 +192,24 @@ impl Check<'_> {
             reached = range.end;
         }
         for divergence in &manifest.divergences {
-            self.entries(&divergence.entries, Some(divergence.public_name(&self.partition.id)))
-                .await?;
+            let read_as = divergence.public_name(&self.partition.id);
+            if let Some(history) = &divergence.manifest {
+                self.gaps(history, Some(&read_as));
+            }
+            self.entries(&divergence.entries, Some(read_as)).await?;
         }
         Ok(())
+    }
+
+    fn gaps(&mut self, manifest: &Manifest, read_as: Option<&String>) {
+        for gap in &manifest.gaps {
+            let findings = manifest.unaccepted_in(gap).into_iter().map(|part| Finding::Gap {
+                offsets: (part.start, part.end),
+                cause: gap.cause,
+                read_as: read_as.cloned(),
+            });
+            self.report.findings.extend(findings);
+        }
     }
 
     /// Checks every segment, and returns the offsets that the entries stand for.

@@ -42,6 +42,12 @@ fn compare(local: &Batch, archived: &Batch, sealed: bool) -> Likeness {
     if is_same { Likeness::Same } else { Likeness::OtherRecords }
 }
 
+/// `local` holds the first offset of `archived`.
+pub fn is_same_batch(local: &Batch, archived: &Batch, sealed: bool) -> bool {
+    local.header.leader_epoch == archived.header.leader_epoch
+        && compare(local, archived, sealed) == Likeness::Same
+}
+
 /// Compares the first chunk of what both have.
 pub async fn compare_shared(
     replica: &Replica,

@@ -21,8 +21,13 @@ pub async fn follow(
     partition: &Partition,
     manifest: &Manifest,
 ) -> Result<Vec<Change>> {
-    let Some(lineage) = manifest.lineage_with(&view.known.history) else { return Ok(Vec::new()) };
+    if manifest.lineage_with(&view.known.history).is_none() {
+        return Ok(Vec::new());
+    }
+    let history = blocking(|| history_in_files(replica, view, manifest))?;
+    let Some(lineage) = manifest.lineage_with(&history) else { return Ok(Vec::new()) };
     if let Some(start) = manifest.restart_under(&lineage) {
+        let start = start.max(view.traceable_from);
         return Ok(vec![Change::Restart { lineage, examined: manifest.revision, start }]);
     }
     let mut superseded = blocking(|| divergence(replica, &lineage, manifest))?;
@@ -46,6 +51,27 @@ pub async fn follow(
     }
     let shared = shared.map(|staged| Change::Add { staged: Arc::new(staged), replica: newest });
     Ok(std::iter::once(Change::Follow { lineage, examined, superseded }).chain(shared).collect())
+}
+
+/// A broker forgets the epochs below its log start, though its first file can reach further back. That
+/// may be all that still shows a new leader's records at archived offsets.
+fn history_in_files(replica: &Replica, view: &View, manifest: &Manifest) -> Result<EpochHistory> {
+    let known = &view.known.history;
+    let Some(&(first_epoch, start)) = known.entries().first() else { return Ok(known.clone()) };
+    let shared_to = start.min(manifest.epochs.end().unwrap_or_default());
+    if manifest.epochs.epoch_at(shared_to + -1).is_none_or(|archived| archived >= first_epoch) {
+        return Ok(known.clone());
+    }
+    let mut history = EpochHistory::default();
+    replica.scan(Offset::ZERO..shared_to, |_, Batch { header, .. }| {
+        history.observe(header.leader_epoch, header.base_offset);
+        ControlFlow::<()>::Continue(())
+    })?;
+    if history.latest() <= manifest.epochs.epoch_at(shared_to + -1) {
+        return Ok(known.clone());
+    }
+    known.entries().iter().for_each(|&(epoch, start)| history.observe(epoch, start));
+    Ok(history)
 }
 
 /// The archived offsets that `lineage` gives to other records, up to where the two agree again.

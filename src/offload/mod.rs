@@ -29,6 +29,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+pub use continuity::is_same_batch;
 pub use scanner::check_log_dir;
 pub use settings::{FreeSpace, Settings};
 pub use status::ReplicaStatus;

@@ -26,6 +26,9 @@ const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(60);
 
 type Name = (TopicName, PartitionIndex);
 
+/// A disk with less room than this fails appends.
+const FULL_BELOW: u64 = 64 << 10;
+
 pub struct Scanner {
     context: Arc<Context>,
     number: usize,
@@ -314,6 +317,9 @@ impl Scanner {
         let pinned: u64 = replicas.iter().map(|replica| replica.standing().pinned_bytes).sum();
         let path = &self.log_dir.path;
         let disk = self.context.disk.space(path).doing("measure", path)?;
+        let is_full = disk.free < disk.total.min(FULL_BELOW);
+        let trouble = is_full.then(|| format!("the disk of {} is full", path.display()));
+        self.context.set_trouble(format!("space {}", path.display()), trouble);
         let room = self.context.settings.pin_room(disk, pinned);
         let mut excess = pinned.saturating_sub(room);
         while excess > 0 {

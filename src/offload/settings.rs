@@ -49,13 +49,21 @@ pub enum FreeSpace {
     Percent(f64),
 }
 
+impl FreeSpace {
+    pub const DEFAULT: Self = Self::Percent(5.0);
+
+    pub fn bytes_of(self, disk: Space) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::Percent(percent) => (disk.total as f64 * percent / 100.0) as u64,
+        }
+    }
+}
+
 impl Settings {
     /// How many bytes pins may keep, of which they keep `pinned` now.
     pub fn pin_room(&self, disk: Space, pinned: u64) -> u64 {
-        let floor = match self.min_free_space {
-            FreeSpace::Bytes(bytes) => bytes,
-            FreeSpace::Percent(percent) => (disk.total as f64 * percent / 100.0) as u64,
-        };
+        let floor = self.min_free_space.bytes_of(disk);
         let room = pinned.saturating_add(disk.free).saturating_sub(floor);
         room.min(self.pin_limit.unwrap_or(u64::MAX))
     }
@@ -78,7 +86,7 @@ impl Settings {
             commit_interval: Duration::from_secs(1),
             watch: true,
             pin_limit: None,
-            min_free_space: FreeSpace::Percent(5.0),
+            min_free_space: FreeSpace::DEFAULT,
             only_writer: None,
             only_gaps: false,
             parallel_partitions: 4,

@@ -68,6 +68,12 @@ impl Offloader {
         lock(&self.0.repartition_topics).clone()
     }
 
+    pub fn unmatched_shredding_rules(&self) -> Vec<String> {
+        let replicas = lock(&self.0.replicas);
+        let topics = replicas.iter().filter_map(Weak::upgrade).map(|it| it.id.topic.clone());
+        crate::shred::unmatched_rules(&self.0.settings.shredding, &topics.collect())
+    }
+
     /// Trouble that belongs to no one replica, as of now.
     pub fn troubles(&self) -> Vec<String> {
         lock(&self.0.troubles).values().cloned().collect()

@@ -54,6 +54,9 @@ pub async fn greet(settings: &Settings, address: &Address) -> Result<Greeting> {
     let offer = upstream.ask(&ApiVersionsRequest::default(), 0).await.map_err(|error| {
         error.at(address).remedy("check that it is a broker's listener, and [serve.upstream_tls]")
     })?;
+    if offer.api_keys.iter().all(|api| api.api_key != ApiKey::Metadata as i16) {
+        return Err(Error::refused("it is a controller's listener; name a broker's").at(address));
+    }
     let fetch = offer.api_keys.iter().find(|api| api.api_key == ApiKey::Fetch as i16);
     if fetch.is_none_or(|fetch| fetch.max_version < OLDEST_FETCH) {
         return Err(

@@ -18,7 +18,7 @@ use super::master::Key;
 use super::shard::SubjectId;
 use crate::archive::PartitionId;
 use crate::error::{Error, Result};
-use crate::format::{BatchBuilder, Codec, Decoder, Malformed, Record};
+use crate::format::{Batch, BatchBuilder, BatchHeader, Codec, Decoder, Malformed, Record};
 
 const COMPRESSED: u8 = 8;
 /// Shorter contents seldom shrink.
@@ -41,6 +41,23 @@ pub fn blank(record: &Record) -> Record {
         value: None,
         headers: Vec::new(),
     }
+}
+
+/// Whether a batch has the shape of a sealed one. `None` if it has no record to tell by.
+pub fn looks_sealed(batch: &Batch) -> Option<bool> {
+    const LEAST_VALUE_LEN: usize = 1 + 16;
+    batch.check_crc().ok().filter(|()| !batch.header.has(BatchHeader::CONTROL))?;
+    let (records, _lease) = batch.records_in_turn().ok()?;
+    let shapes =
+        records.map_while(Result::ok).filter_map(|Record { key, value, headers, .. }| {
+            let has_id = key.as_ref().is_some_and(|key| key.len() == size_of::<SubjectId>());
+            let has_form =
+                |value: &Bytes| value.len() > LEAST_VALUE_LEN && value[0] < 2 * COMPRESSED;
+            let is_blank = key.is_none() && value.is_none();
+            (!is_blank)
+                .then(|| has_id && value.as_ref().is_some_and(has_form) && headers.is_empty())
+        });
+    shapes.reduce(|all, this| all && this)
 }
 
 pub struct Packer(zstd::bulk::Compressor<'static>);

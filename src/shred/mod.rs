@@ -10,11 +10,13 @@ mod search;
 mod shard;
 mod upkeep;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
 use serde::Deserialize;
 
+pub use envelope::looks_sealed;
 pub use keys::Keys;
 pub use master::Masters;
 pub use sealer::{Sealed, Sealer};
@@ -84,14 +86,29 @@ impl Choice {
     }
 }
 
+/// A note for each rule that shreds none of `topics`. A slip in its pattern leaves them in clear.
+pub fn unmatched_rules(rules: &Rules<Choice>, topics: &BTreeSet<TopicName>) -> Vec<String> {
+    let sealing = rules.0.iter().filter(|(_, choice)| matches!(choice, Choice::Sealed(_)));
+    let unmatched =
+        sealing.filter(|(pattern, _)| !topics.iter().any(|it| pattern.matches(it.as_str())));
+    let note = |(pattern, _): &(_, _)| {
+        format!(
+            "the rule with match = {pattern} has shred_by, but matches no topic here; it is a glob, and case counts"
+        )
+    };
+    unmatched.map(note).collect()
+}
+
 impl ShredBy {
+    /// An empty key or header names nobody.
     fn subject<'a>(&self, record: &'a Record) -> Option<&'a [u8]> {
-        match self {
+        let found = match self {
             Self::Key => record.key.as_deref(),
             Self::Header(wanted) => {
                 record.headers.iter().rfind(|(name, _)| name == wanted)?.1.as_deref()
             }
-        }
+        };
+        found.filter(|subject| !subject.is_empty())
     }
 }
 

@@ -210,7 +210,8 @@ async fn a_record_without_a_subject_follows_the_setting() {
         ],
     )];
     let rule = |without_subject| Rule { by: "header:user".parse().unwrap(), without_subject };
-    for (setting, expected) in [(WithoutSubject::Seal, vec![1, 2]), (WithoutSubject::Drop, vec![])]
+    for (setting, expected) in
+        [(WithoutSubject::Seal, vec![1, 2, 3]), (WithoutSubject::Drop, vec![])]
     {
         let rig = Rig::new();
         rig.commit(seal(&rig.keys(), rule(setting), &log).await.unwrap()).await;

@@ -63,12 +63,11 @@ impl Consumers {
 
     /// What the bucket really holds.
     pub fn manifest(&self, id: &PartitionId) -> Option<Manifest> {
-        let stored = |file| {
-            let key = format!("{}/{}/{}/{file}", id.topic, id.topic_id, id.index);
-            document::decode::<Manifest>(self.bucket.contents().objects.get(&key)?).ok()
-        };
+        let stored =
+            |key| document::decode::<Manifest>(self.bucket.contents().objects.get(&key)?).ok();
+        let directory = format!("{}/{}/{}", id.topic, id.topic_id, id.index);
         // The copy tells the truth while an operator has harmed the manifest.
-        ["manifest.json", "manifest-copy.json"]
+        [format!("{directory}/manifest.json"), format!("=topics/{directory}/manifest-copy.json")]
             .into_iter()
             .filter_map(stored)
             .max_by_key(|it| it.revision)
@@ -238,6 +237,10 @@ impl Consumers {
         if ahead || first_at.is_some_and(|at| at.elapsed() > Duration::from_millis(800)) {
             return;
         }
+        // The log may begin with offsets whose loss was accepted.
+        let manifest = self.manifest(&id).unwrap_or_default();
+        let lost = manifest.accepted().find(|accepted| accepted.contains(&start));
+        let start = lost.map_or(start, |it| it.end.min(self.broker.log().start).max(start));
         let found: Table = consumer::table(records);
         assert_eq!(found, tables::of_log(log, start..end), "from {start} ({:?})", self.weather);
         self.count(if start < self.broker.log().start {

@@ -164,7 +164,16 @@ impl ModelReplica {
             let (base, _) = self.segments.remove(0);
             self.mark_deleted(base);
         }
-        let start = self.start();
+        self.cut_epochs(self.start());
+    }
+
+    /// Moves the log start, which may lie inside the first file.
+    pub fn delete_records(&mut self, before: Offset) {
+        self.delete_before(before);
+        self.cut_epochs(before);
+    }
+
+    fn cut_epochs(&mut self, start: Offset) {
         let passed = self.epochs.partition_point(|&(_, from)| from <= start);
         if passed > 0 {
             self.epochs.drain(..passed - 1);

@@ -132,7 +132,7 @@ impl Shelf {
         let sighting = Sighting {
             partition: id.clone(),
             cluster_id: None,
-            created_at: Timestamp(0),
+            created_at: Timestamp(id.topic_id.0.as_u128() as i64 - 1),
             live: true,
             shredding: None,
             shredding_is_sure: false,

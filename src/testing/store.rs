@@ -234,7 +234,7 @@ impl Backend for Client {
             let bytes = found(all.objects.remove(key))?;
             let beside = key
                 .rsplit_once('/')
-                .and_then(|(dir, _)| all.objects.get(&format!("{dir}/manifest-copy.json")));
+                .and_then(|(dir, _)| all.objects.get(&format!("=topics/{dir}/manifest-copy.json")));
             all.attic.insert(key.to_owned(), (bytes, beside.cloned()));
             Ok(())
         })

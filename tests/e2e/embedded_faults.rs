@@ -157,11 +157,7 @@ fn nothing_is_evicted_during_an_outage_and_an_empty_disk_continues_from_the_buck
     assert!(!frostline.ok("verify --deep").contains("superseded"));
 
     let stale = frostline.run("run --listen 127.0.0.1:0 --data-dir backup");
-    assert!(
-        stale.code == 1 && stale.err.contains("belongs to another data directory"),
-        "{}",
-        stale.err
-    );
+    assert!(stale.code == 1 && stale.err.contains("knows nothing of"), "{}", stale.err);
 }
 
 #[test]

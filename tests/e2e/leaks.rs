@@ -118,6 +118,10 @@ fn a_mistyped_subject_uploads_nothing_and_a_receipt_counts_records_without_one()
     assert_fails(typo, 1, "the nearest header is \"userId\"");
     assert_eq!(files(&frostline.path("store"), "log").len(), 0);
 
+    let unmatched = shred("file://keys", "userId").replace("'users'", "'.*'");
+    let check = frostline.run_with("check --log-dir logs", &unmatched).out;
+    assert!(check.contains("has shred_by, but matches no topic"), "{check}");
+
     let config = shred("file://keys", "userId");
     frostline.spawn(IMPORT, &config).finish();
     let receipt = frostline.spawn("erase --subject ada --yes --json", &config).finish();

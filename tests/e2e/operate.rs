@@ -240,7 +240,8 @@ fn check_passes_a_sound_set_up_and_gives_each_fault_its_remedy() {
         findings.len() == 12 && findings.iter().all(|finding| finding["verdict"] == "ok"),
         "{sound}"
     );
-    assert!(minio.objects("archive").is_empty() && !frostline.path("state").exists());
+    assert_eq!(Vec::from_iter(minio.objects("archive").into_keys()), [""; 0]);
+    assert!(!frostline.path("state").exists());
 
     let says = |frostline: &Frostline, arguments: &str, config: &str, code, line: &str| {
         let ran = frostline.run_with(arguments, config);
@@ -316,6 +317,10 @@ fn check_fails_a_dead_upstream_an_open_cluster_and_another_clusters_prefix() {
     frostline.ok(&proxy);
     let nowhere = format!("127.0.0.1:{}", free_ports(1));
     fails(&format!("{proxy},{nowhere}"), "", &nowhere);
+
+    fails(&format!("check --upstream 127.0.0.1:{}", broker + 1), "", "a controller's listener");
+    let taken = frostline.run_with(&proxy, &format!("[admin]\nlisten = '127.0.0.1:{broker}'")).out;
+    assert!(taken.contains("cannot listen on"), "{taken}");
 
     let open = "[serve]\nlisten = '0.0.0.0:0'\nallow_plaintext_passwords = true";
     fails(&proxy, open, "the brokers need no login");

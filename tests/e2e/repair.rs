@@ -10,7 +10,7 @@ use crate::support::logs::{commit, files, write_master_key};
 use crate::support::process::{Process, wait_until};
 
 fn stored(frostline: &Frostline, suffix: &str) -> Vec<PathBuf> {
-    let mut found = files(&frostline.path("store/orders"), suffix.rsplit('.').next().unwrap());
+    let mut found = files(&frostline.path("store"), suffix.rsplit('.').next().unwrap());
     found.retain(|path| path.to_str().unwrap().ends_with(suffix));
     found
 }

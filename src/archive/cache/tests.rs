@@ -37,6 +37,12 @@ async fn open(shelf: &Shelf, cache: ChunkCache, latency: Duration) -> History {
 }
 
 async fn on_disk(shelf: &Shelf, dir: &Path, mebibytes: u64) -> History {
+    // An earlier cache's last writer gives up the directory's lock.
+    let give_up = std::time::Instant::now() + Duration::from_secs(120);
+    while crate::log::lock_dir(dir).is_err() {
+        assert!(std::time::Instant::now() < give_up, "the writers never ended");
+        tokio::task::yield_now().await;
+    }
     open(shelf, ChunkCache::on_disk(dir, mebibytes * MIB).unwrap(), Duration::ZERO).await
 }
 
@@ -189,12 +195,6 @@ async fn what_a_replay_read_ahead_reaches_the_disk_and_serves_after_a_restart() 
     let history = open(&shelf, cache, Duration::from_secs(1)).await;
     assert_eq!(read(&shelf, &history, 0..200, u64::MAX).await.iter().sum::<u64>(), 200);
     drop(history);
-    // The last writer gives up the directory's lock.
-    let give_up = std::time::Instant::now() + Duration::from_secs(120);
-    while crate::log::lock_dir(dir.path()).is_err() {
-        assert!(std::time::Instant::now() < give_up, "the writers never ended");
-        tokio::task::yield_now().await;
-    }
     let history = on_disk(&shelf, dir.path(), 512).await;
     assert_eq!(read(&shelf, &history, 0..200, u64::MAX).await, [0; 0]);
 }

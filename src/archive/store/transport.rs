@@ -62,7 +62,15 @@ impl HttpService for Connected {
         let reads_object = request.method() == Method::GET && !lists;
         let query = request.uri().query().unwrap_or_default();
         let completes_upload = request.method() == Method::POST && query.starts_with("uploadId=");
-        let reply = self.client.execute(request).await?;
+        let may_repeat = [Method::PUT, Method::DELETE].contains(request.method());
+        let reply = self.client.execute(request).await.map_err(|error| match error.kind() {
+            // A store may drop a connection after refusing a write, and the next request then meets
+            // that. The client repeats only this kind, and every caller allows for a repeat.
+            HttpErrorKind::Interrupted if may_repeat => {
+                HttpError::new(HttpErrorKind::Request, error)
+            }
+            _ => error,
+        })?;
         if reads_object && reply.status().is_success() {
             // Its reader has a limit of its own.
             return Ok(reply);

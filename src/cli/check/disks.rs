@@ -26,6 +26,7 @@ const WATCH_LIMIT: &str = "/proc/sys/fs/inotify/max_user_watches";
 #[derive(Default)]
 struct Survey {
     partitions: u64,
+    topics: BTreeSet<TopicName>,
     repartition_topics: BTreeSet<TopicName>,
     /// What will keep records out of the archive.
     obstacles: BTreeSet<String>,
@@ -37,6 +38,7 @@ struct Survey {
 
 pub fn check(settings: &Settings, local_retention: Option<Span>, report: &mut Report) {
     let (mut partitions, mut shortest) = (0, None);
+    let mut topics = BTreeSet::new();
     for (number, path) in settings.log_dirs.iter().enumerate() {
         let log_dir = LogDir::new(Arc::new(OsDisk), path.clone());
         let survey = match survey(settings, &log_dir) {
@@ -84,7 +86,11 @@ pub fn check(settings: &Settings, local_retention: Option<Span>, report: &mut Re
         }
         report.judge("free space", Verdict::Warn, free_space(settings, path));
         partitions += survey.partitions;
+        topics.extend(survey.topics);
         shortest = shortest.into_iter().chain(survey.shortest).min();
+    }
+    for note in shred::unmatched_rules(&settings.shredding, &topics) {
+        report.note("shredding", Verdict::Warn, note);
     }
     let watches = std::fs::read_to_string(WATCH_LIMIT).doing("read", Path::new(WATCH_LIMIT));
     let watches = watches.and_then(|text| text.trim().parse().map_err(Error::refused));
@@ -121,6 +127,7 @@ fn survey(settings: &Settings, log_dir: &LogDir) -> Result<Survey> {
             }
         }
         survey.partitions += 1;
+        survey.topics.insert(partition.0.clone());
         let files = log_dir.partition(&partition.0, partition.1).segments()?.unwrap_or_default();
         survey.obstacles.extend(
             shred::Choice::of(&partition.0, &settings.shredding).err().map(|it| it.to_string()),

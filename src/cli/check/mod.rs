@@ -8,6 +8,7 @@ mod stores;
 use std::path::PathBuf;
 
 use serde::Serialize;
+use tokio::net::TcpSocket;
 
 use super::{count, say, say_json};
 use crate::config::{Config, Span};
@@ -86,6 +87,7 @@ impl Arguments {
             Verdict::Fail,
             listener(&config).await.map(|()| "its keys agree with each other"),
         );
+        ports(&config, &mut report).await;
         dedup_windows(&config, &mut report);
         secrets::check(&config, &mut report);
         let topics = stores::check(&config, &mut report).await?;
@@ -129,6 +131,24 @@ async fn listener(config: &Config) -> Result<()> {
         config.authenticator(address)?;
     }
     Ok(())
+}
+
+/// Only a warning, because the service that is being checked may be what holds the port.
+async fn ports(config: &Config, report: &mut Report) {
+    for address in config.serve.listen.iter().chain(&config.admin.listen) {
+        let Ok(address) = address.resolve().await else { continue };
+        // Bound without listening, so that nobody can connect.
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+        if let Err(cause) =
+            socket.and_then(|it| it.set_reuseaddr(true).and_then(|()| it.bind(address)))
+        {
+            report.note(
+                "ports",
+                Verdict::Warn,
+                format_args!("cannot listen on {address}: {cause}"),
+            );
+        }
+    }
 }
 
 fn dedup_windows(config: &Config, report: &mut Report) {

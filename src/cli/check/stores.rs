@@ -5,6 +5,7 @@ use crate::archive::store::{Condition, Part, Store};
 use crate::archive::{Topic, Topics};
 use crate::cli::{count, open_archive, open_keys};
 use crate::config::Config;
+use crate::embedded;
 use crate::error::{Error, ErrorKind, IfPresent, Result};
 use crate::format::Position;
 use crate::shred::{Choice, Keys};
@@ -37,6 +38,21 @@ pub async fn check(config: &Config, report: &mut Report) -> Result<Vec<Topic>> {
     };
     if !report.judge("store", Verdict::Fail, read.await) {
         return Ok(Vec::new());
+    }
+    let settings = config.embedded();
+    if let Some(verdict) = embedded::check_prefix(&archive, &settings.dir).await.transpose() {
+        report.judge(
+            "embedded log",
+            Verdict::Fail,
+            verdict.map(|()| "its data directory may own this prefix"),
+        );
+    }
+    if only_reads && archive.require_seen().is_err() {
+        report.note(
+            "store",
+            Verdict::Warn,
+            "`frostline serve` will exit until a sidecar has started here",
+        );
     }
     let Topics { found: topics, unreadable } = topics;
     unreadable.iter().for_each(|(_, error)| report.note("topics", Verdict::Fail, error));

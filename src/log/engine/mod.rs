@@ -81,7 +81,18 @@ impl State {
     /// Whether the active segment should roll by age.
     fn is_old(&self, config: &LogConfig, now: Timestamp) -> bool {
         let jitter = config.segment_jitter.min(config.segment_age).mul_f64(self.active.jitter);
-        now.since(self.active.first_written_at) >= config.segment_age.saturating_sub(jitter)
+        let is_due =
+            now.since(self.active.first_written_at) >= config.segment_age.saturating_sub(jitter);
+        is_due || self.has_only_expired_records(config, now)
+    }
+
+    /// Retention takes only closed segments. So, like a broker, the log rolls once nothing else is left.
+    fn has_only_expired_records(&self, config: &LogConfig, now: Timestamp) -> bool {
+        let active = self.active.facts(Offset::MAX);
+        self.closed.is_empty()
+            && active.bytes > 0
+            && active.offsets.start <= self.saved.trimmed_to
+            && config.retention.age.is_some_and(|age| now.since(active.newest()) > age)
     }
 
     fn healthy(&self) -> Result<()> {

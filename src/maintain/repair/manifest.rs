@@ -1,35 +1,17 @@
 //! Rebuilds a manifest from its copy, its pages and the objects that neither lists.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::choice::{self, Part};
+use super::choice::overlap;
 use super::{Step, Work};
-use crate::archive::{
-    Change, Divergence, Entry, Fence, Found, GapCause, Indexer, Manifest, ObjectName, Objects,
-    Page, SegmentIndex, Staged,
-};
+use crate::archive::{Change, Entry, Fence, Found, Manifest, Objects, Page};
 use crate::error::{ErrorKind, Result};
-use crate::format::{Offset, OpenTransactions, ProducerId};
+use crate::format::{Offset, OpenTransactions};
 
 /// A running process refuses a revision below one that it has seen, and the last few before a loss
 /// may have left no trace.
 const REVISION_LEAP: u64 = 1_000_000;
-/// Segments are added this many at a time, and moved to pages in between.
-const STRIDE: usize = 256;
-
-const COMMIT_WITHIN: Duration = Duration::from_secs(3600);
-
-/// An unlisted object, as far as it can be read.
-struct Candidate {
-    staged: Staged,
-    index: SegmentIndex,
-    /// Whether it can be listed as it is.
-    whole: bool,
-}
-
 /// What is wrong with a stored manifest, to follow the word "which".
 fn fault(stored: &Found<Manifest>, copy: Option<&Manifest>, latest: u64) -> Option<&'static str> {
     match stored {
@@ -77,9 +59,10 @@ impl Work<'_> {
         let newer_from = if fault.is_some() { base.revision } else { u64::MAX };
         let candidates = self.candidates(&manifest, objects, is_current, newer_from).await?;
         self.list_candidates(&mut manifest, &candidates, newer_from, &mut steps).await?;
-        if let Some(end) = manifest.doubted_below().filter(|_| base.doubted_below().is_none()) {
-            steps.push(Step::DoubtTombstones(end));
-        }
+        let known_gaps = base.damaged_offsets();
+        let is_new = |gap: &Range<Offset>| known_gaps.iter().all(|it| overlap(it, gap).is_empty());
+        steps.extend(manifest.damaged_offsets().into_iter().filter(is_new).map(Step::Gap));
+        steps.extend(Step::new_doubt(&base, &manifest));
 
         if fault.is_some() {
             // Whatever was staged on the lost revisions starts again.
@@ -92,6 +75,33 @@ impl Work<'_> {
             partition.back_up(&mut written).await?;
         }
         self.steps.append(&mut steps);
+        Ok(())
+    }
+
+    /// For a sound manifest. Pages that 0.1.0 wrote get their first copies here too.
+    pub(super) async fn repair_copies(&mut self) -> Result<()> {
+        let partition = &self.partition;
+        let Some(mut snapshot) = partition.find_snapshot().await? else { return Ok(()) };
+        // A manifest has none until its first commit.
+        let mut written = 0;
+        if snapshot.manifest.revision > 1 {
+            let copy = partition.examine(&partition.copy_key()).await?;
+            written += u64::from(copy.sound().is_none());
+            partition.back_up(&mut snapshot).await?;
+        }
+        let set_aside = snapshot.manifest.divergences.iter().map(|it| &it.entries);
+        for entries in set_aside.chain([&snapshot.manifest.entries]).collect::<Vec<_>>() {
+            let mut walk = partition.walk(entries, |_| true);
+            while let Some(entry) = walk.next_entry().await? {
+                if let Entry::Page(page) = entry
+                    && partition.page_copy(&page).await?.is_none()
+                {
+                    partition.write_page(&page.name, &*partition.page(&page).await?).await?;
+                    written += 1;
+                }
+            }
+        }
+        self.steps.extend((written > 0).then_some(Step::Copies(written)));
         Ok(())
     }
 
@@ -173,182 +183,10 @@ impl Work<'_> {
         Ok(())
     }
 
-    async fn apply(&self, manifest: &mut Manifest, changes: &[Change]) -> Result<()> {
+    pub(super) async fn apply(&self, manifest: &mut Manifest, changes: &[Change]) -> Result<()> {
         if let Some(changed) = self.partition.draft(manifest, changes).await? {
             *manifest = changed;
         }
         Ok(())
-    }
-
-    /// The unlisted objects that hold offsets which `manifest` lacks, and all that were
-    /// staged on revision `newer_from` or later.
-    async fn candidates(
-        &mut self,
-        manifest: &Manifest,
-        mut unlisted: Objects,
-        is_current: bool,
-        newer_from: u64,
-    ) -> Result<Vec<Candidate>> {
-        self.partition.remove_listed(manifest, &mut unlisted).await?;
-        let recoverable = self.partition.recoverable(manifest, &unlisted).await?.into_iter();
-        // A recent upload past the end of a manifest that is known to be current is on its way in.
-        let now = self.partition.archive.ambient.now();
-        let is_pending = |name: &ObjectName, held: &Range<Offset>| {
-            let is_recent =
-                unlisted.get(name, "log").is_some_and(|it| now.since(it.modified) < COMMIT_WITHIN);
-            is_current && is_recent && held.start >= manifest.next_offset
-        };
-        let recoverable: BTreeSet<ObjectName> = recoverable
-            .filter(|(name, held)| !is_pending(name, held))
-            .map(|(name, _)| name)
-            .collect();
-        let is_wanted =
-            |name: &ObjectName| recoverable.contains(name) || name.revision() >= Some(newer_from);
-        let wanted: Vec<_> = (unlisted.0.keys().filter(|name| is_wanted(name)))
-            .filter_map(|name| Some((name, name.base()?, unlisted.get(name, "log")?)))
-            .collect();
-        (self.progress)(0, wanted.iter().map(|(.., object)| object.len).sum());
-
-        let mut candidates = Vec::new();
-        for (name, base, object) in wanted {
-            let stored = self.partition.find_index(name).await?;
-            let indexer = match stored.clone() {
-                Some(index) => Indexer::resuming(base, index),
-                None => self.reindex(name, base).await?,
-            };
-            let (index, end) = (indexer.index.clone(), indexer.next_offset);
-            let mut staged = indexer.finish(name.clone(), end, object.modified);
-            let mut whole = stored.is_some() && index.log_len() == object.len;
-            if stored.is_some() {
-                let (epochs, records, is_sound) = self.survey(&staged.segment, &index).await?;
-                staged.epochs = epochs;
-                staged.segment.cleaned = records < end - base;
-                whole &= is_sound;
-            }
-            staged.segment.sealed = self.sealed;
-            // A collector may be about to delete what lies behind its fence.
-            whole &= name.revision() >= Some(manifest.fence.below);
-            candidates.extend((base < end).then_some(Candidate { staged, index, whole }));
-        }
-        Ok(candidates)
-    }
-
-    async fn list_candidates(
-        &mut self,
-        manifest: &mut Manifest,
-        candidates: &[Candidate],
-        newer_from: u64,
-        steps: &mut Vec<Step>,
-    ) -> Result<()> {
-        let staged = |&at: &usize| (at, &candidates[at].staged);
-        let all = Vec::from_iter(0..candidates.len());
-        let is_newer =
-            |&at: &usize| candidates[at].staged.segment.name.revision() >= Some(newer_from);
-        let newer = all.iter().filter(|at| is_newer(at)).map(|at| staged(at).1);
-        if let Some((offset, epoch)) = choice::first_reused(manifest, newer) {
-            let mut lineage = manifest.lineage.clone().below(offset);
-            lineage.observe(epoch, offset);
-            let examined = manifest.revision;
-            let known = manifest.divergences.len();
-            let change = match manifest.restart_under(&lineage) {
-                Some(start) => Change::Restart { lineage, examined, start },
-                None => Change::Follow { lineage, examined, superseded: Some(offset..Offset::MAX) },
-            };
-            self.apply(manifest, &[change]).await?;
-            steps.extend(manifest.divergences.iter().skip(known).map(|it| self.set_aside(it)));
-        }
-
-        let mut choice = choice::choose(manifest, all.iter().map(staged));
-        let is_used = |at: &usize| choice.parts.iter().any(|part| part.candidate == *at);
-        let unused =
-            all.iter().filter(|at| is_newer(at) && !is_used(at) && !choice.superseded.contains(at));
-        let rewrites = unused.filter(|_| manifest.cleaning.is_some()).count() as u64;
-        steps.extend((rewrites > 0).then_some(Step::UndoRewrites(rewrites)));
-        // Where the chosen object turns out to be damaged, an older one gets its turn.
-        let mut untried = all.clone();
-        let mut parts = choice.parts.clone();
-        while !parts.is_empty() {
-            steps.extend(self.list_parts(manifest, candidates, &parts).await?);
-            untried.retain(|at| parts.iter().all(|part| part.candidate != *at));
-            parts = choice::choose(manifest, untried.iter().map(staged)).parts;
-        }
-
-        // What a manifest had let go of is garbage. The rest may be an older leader's last copy.
-        choice.superseded.retain(is_newer);
-        while !choice.superseded.is_empty() {
-            let mut history = Manifest { revision: manifest.revision, ..Manifest::default() };
-            let older = choice::choose(&history, choice.superseded.iter().map(staged));
-            if older.parts.is_empty() {
-                break;
-            }
-            self.list_parts(&mut history, candidates, &older.parts).await?;
-            let now = self.partition.archive.ambient.now();
-            let divergence = Divergence::detaching(history, manifest.leader_epoch, now);
-            steps.push(self.set_aside(&divergence));
-            manifest.divergences.push(divergence);
-            choice = older;
-        }
-        Ok(())
-    }
-
-    fn set_aside(&self, divergence: &Divergence) -> Step {
-        let read_as = divergence.public_name(&self.partition.id);
-        Step::SetAside { offsets: divergence.offsets.clone(), read_as }
-    }
-
-    async fn list_parts(
-        &mut self,
-        manifest: &mut Manifest,
-        candidates: &[Candidate],
-        parts: &[Part],
-    ) -> Result<Vec<Step>> {
-        let mut segments = Vec::new();
-        for Part { candidate, offsets } in parts {
-            let Candidate { staged, index, whole } = &candidates[*candidate];
-            if *whole && *offsets == staged.segment.offsets {
-                self.sound.insert(staged.segment.name.clone());
-                segments.push(staged.clone());
-            } else {
-                segments
-                    .extend(self.copy(manifest, &staged.segment, index, offsets.clone()).await?);
-            }
-        }
-        let Some(first) = segments.first().map(|it| it.segment.offsets.start) else {
-            return Ok(Vec::new());
-        };
-        if manifest.offsets() == Range::default() {
-            (manifest.start_offset, manifest.next_offset) = (first, first);
-        }
-        let runs = segments.chunk_by(|a, b| a.segment.offsets.end == b.segment.offsets.start);
-        let steps = runs.map(|run| Step::List {
-            offsets: run[0].segment.offsets.start..run[run.len() - 1].segment.offsets.end,
-            segments: run.len() as u64,
-        });
-        let steps = steps.collect();
-
-        let mut producers = BTreeSet::<ProducerId>::new();
-        for stride in segments.chunks(STRIDE) {
-            let mut changes = Vec::new();
-            let mut end = manifest.next_offset;
-            for mut staged in stride.iter().cloned() {
-                let Range { start, end: next } = staged.segment.offsets;
-                let replica = Some(manifest.leader_epoch).max(staged.epochs.latest());
-                if end < start {
-                    let cause = GapCause::DamagedInBucket;
-                    changes.push(Change::Gap { offsets: end..start, replica, cause });
-                }
-                end = end.max(next);
-                // Nothing tells any more whether the cleaner took an earlier transaction's marker.
-                producers.extend(manifest.open_before(start).0.into_keys());
-                if staged.segment.cleaned {
-                    staged.segment.undecided.0 = producers.iter().map(|&it| (it, start)).collect();
-                }
-                producers.retain(|it| !staged.transactions.first_markers.contains_key(it));
-                producers.extend(staged.transactions.open.0.keys());
-                changes.push(Change::Add { staged: Arc::new(staged), replica });
-            }
-            self.apply(manifest, &changes).await?;
-        }
-        Ok(steps)
     }
 }

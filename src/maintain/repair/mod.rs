@@ -5,19 +5,21 @@
 
 mod choice;
 mod manifest;
+mod pieces;
 mod records;
 mod segments;
 mod step;
 mod topic;
+mod unlisted;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use step::Step;
+pub use topic::Configured;
 
 use crate::archive::{Archive, ObjectName, Partition, Topic, Uploads};
 use crate::error::{ErrorKind, Result};
-use crate::format::Offset;
 
 /// Sidecars and maintainers may be committing to a manifest that is sound.
 const ATTEMPTS: usize = 5;
@@ -42,15 +44,15 @@ struct Work<'a> {
 }
 
 impl Repair {
-    /// Adds what it has done to `steps`, even if it then fails. Returns the gaps that damage has left,
-    /// which only a replica can fill.
+    /// Adds what it has done to `steps`, even if it then fails. Returns each history in
+    /// which damage has left gaps.
     pub async fn partition(
         &self,
         topic: &Topic,
         partition: &Partition,
         steps: &mut Vec<Step>,
         progress: &(dyn Fn(u64, u64) + Send + Sync),
-    ) -> Result<Vec<std::ops::Range<Offset>>> {
+    ) -> Result<Vec<Partition>> {
         let mut work = Work {
             repair: self,
             partition: partition.current(),
@@ -70,14 +72,24 @@ impl Repair {
 }
 
 impl Work<'_> {
-    async fn run(&mut self) -> Result<Vec<std::ops::Range<Offset>>> {
+    async fn run(&mut self) -> Result<Vec<Partition>> {
         // The manifest comes first, because uploads wait for it and the rest can take hours.
         self.repair_manifest().await?;
-        if self.repair_segments().await? {
-            // An object that a damaged one had replaced may still be there.
+        let has_new_gap = self.steps.iter().any(|step| matches!(step, Step::Gap(_)));
+        if self.repair_segments().await? || has_new_gap {
+            // An object that a damaged one had replaced may still be there, and a rebuilt manifest
+            // can vouch for more of a damaged one.
             self.repair_manifest().await?;
         }
-        Ok(self.partition.manifest().await?.damaged_offsets())
+        self.repair_copies().await?;
+        let listing = self.partition.manifest().await?;
+        let mut damaged = Vec::new();
+        for history in self.partition.histories(&listing) {
+            if !history.history_in(listing.clone()).await?.damaged_offsets().is_empty() {
+                damaged.push(history);
+            }
+        }
+        Ok(damaged)
     }
 }
 

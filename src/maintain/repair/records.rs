@@ -1,80 +1,125 @@
 //! Reads an object's batches as far as they can be trusted, and writes them again.
 
+use std::io::Write;
 use std::ops::Range;
+use std::sync::Arc;
 
-use bytes::{Buf, BytesMut};
 use futures::StreamExt;
 
 use super::Work;
+use super::choice::overlap;
+use super::pieces::{Expected, Piece, Pieces};
 use crate::archive::{
     Indexer, Manifest, ObjectName, REQUEST_LEN, Segment, SegmentIndex, SegmentWriter, Staged,
 };
-use crate::error::{ErrorKind, IfPresent, Result};
-use crate::format::{Batch, BatchHeader, EpochRuns, Malformed, Offset, batches};
+use crate::error::{Error, ErrorKind, IfPresent, Result};
+use crate::format::{Batch, EpochRuns, Offset, batches};
+use crate::runtime::blocking;
 
-/// The batches of one chunk that are known to be right, and the offsets of the rest.
-struct Sifted {
-    before: Vec<Batch>,
-    lost: Range<Offset>,
-    after: Vec<Batch>,
+/// What an object without an index turns out to hold.
+pub(super) struct Reindexed {
+    /// Of its sound batches. That is its true index if nothing is `lost`.
+    pub indexer: Indexer,
+    pub lost: Vec<Range<Offset>>,
 }
 
-/// For a chunk that fails its checksum. A batch's own CRC leaves out its offset and epoch, so it is
-/// kept only if it links up with one of the chunk's ends, and has the epoch that is known there.
-fn sift(bytes: bytes::Bytes, offsets: Range<Offset>, epochs: &EpochRuns) -> Sifted {
-    let is_sound = |batch: &Batch| {
-        let BatchHeader { base_offset, leader_epoch, .. } = batch.header;
-        batch.check_crc().is_ok() && epochs.epoch_at(base_offset) == Some(leader_epoch)
-    };
-    let mut all: Vec<Batch> = batches(bytes).map_while(Result::ok).collect();
-    let mut lost = offsets;
-    let mut after = Vec::new();
-    while let Some(last) = all.pop_if(|it| is_sound(it) && it.header.next_offset() == lost.end) {
-        lost.end = last.header.base_offset;
-        after.push(last);
+/// New segments, one for each unbroken run of sound batches.
+struct Runs<'a> {
+    work: &'a Work<'a>,
+    on: &'a Manifest,
+    source: &'a Segment,
+    /// What is still to come. The open run begins at its start.
+    offsets: Range<Offset>,
+    writer: SegmentWriter,
+    finished: Vec<Staged>,
+}
+
+impl Runs<'_> {
+    async fn take(&mut self, piece: Piece) -> Result<()> {
+        let Work { partition, repair, .. } = self.work;
+        match piece {
+            Piece::Sound(batch) if !overlap(&batch.header.offsets(), &self.offsets).is_empty() => {
+                let part = batch.within(self.offsets.clone());
+                let appended = part.and_then(|part| self.writer.append(&part));
+                appended.map_err(|cause| partition.unreadable(self.source, cause))?;
+                self.writer.flush().await
+            }
+            Piece::Lost(lost) if !overlap(&lost, &self.offsets).is_empty() => {
+                let next = SegmentWriter::new(partition, &repair.uploads, self.on, lost.end);
+                let writer = std::mem::replace(&mut self.writer, next);
+                if self.offsets.start < lost.start {
+                    self.finished.push(writer.finish(lost.start).await?);
+                }
+                self.offsets.start = lost.end;
+                Ok(())
+            }
+            _ => Ok(()),
+        }
     }
-    after.reverse();
-    let linked = all.into_iter().take_while(|batch| {
-        let Range { start, end } = batch.header.offsets();
-        let is_next = is_sound(batch) && start == lost.start && end <= lost.end;
-        lost.start = if is_next { end } else { lost.start };
-        is_next
-    });
-    Sifted { before: linked.collect(), lost, after }
+
+    async fn finish(mut self) -> Result<Vec<Staged>> {
+        if !self.offsets.is_empty() {
+            self.finished.push(self.writer.finish(self.offsets.end).await?);
+        }
+        Ok(self.finished)
+    }
+}
+
+fn scratch_error(cause: std::io::Error) -> Error {
+    Error::unavailable(cause).at("a temporary file").remedy("set TMPDIR to a disk with room")
+}
+
+fn next_piece(pieces: &mut Pieces) -> Result<Option<Piece>> {
+    blocking(|| pieces.next()).map_err(scratch_error)
 }
 
 impl Work<'_> {
-    /// Indexes an object from its own bytes, up to the first that are wrong.
-    pub(super) async fn reindex(&self, name: &ObjectName, base: Offset) -> Result<Indexer> {
+    /// Downloads from `position` to a temporary file, where the next batch can be searched for.
+    async fn pieces(&self, name: &ObjectName, position: u64, expected: Expected) -> Result<Pieces> {
         let key = self.partition.key(name, "log");
-        let mut indexer = Indexer::new(base);
-        let mut unparsed = BytesMut::new();
-        loop {
-            let position = indexer.index.log_len() + unparsed.len() as u64;
-            let read = self.repair.archive.store.get_range(&key, position..position + REQUEST_LEN);
+        let mut file = blocking(tempfile::tempfile).map_err(scratch_error)?;
+        let end = position + expected.len;
+        for start in (position..end).step_by(REQUEST_LEN as usize) {
+            let read =
+                self.repair.archive.store.get_range(&key, start..end.min(start + REQUEST_LEN));
             let bytes = read.await.if_present()?.unwrap_or_default();
-            (self.progress)(bytes.len() as u64, 0);
-            unparsed.extend_from_slice(&bytes);
-            loop {
-                let header = match BatchHeader::parse(&unparsed) {
-                    Ok(header) if header.len <= unparsed.len() => header,
-                    Ok(_) | Err(Malformed::Truncated) if !bytes.is_empty() => break,
-                    _ => return Ok(indexer),
-                };
-                let batch = Batch { header, bytes: unparsed.copy_to_bytes(header.len) };
-                // Only a first batch can begin before its segment, at a trim.
-                let from = if indexer.index.chunks.is_empty() {
-                    header.last_offset()
-                } else {
-                    header.base_offset
-                };
-                let is_in_order = from >= indexer.next_offset
-                    && indexer.epochs.latest() <= Some(header.leader_epoch);
-                if !is_in_order || batch.check_crc().and_then(|()| indexer.note(&batch)).is_err() {
-                    return Ok(indexer);
-                }
+            if bytes.is_empty() {
+                break;
             }
+            (self.progress)(bytes.len() as u64, 0);
+            blocking(|| file.write_all(&bytes)).map_err(scratch_error)?;
         }
+        blocking(|| Pieces::new(Arc::new(file), expected)).map_err(scratch_error)
+    }
+
+    pub(super) async fn reindex(&self, name: &ObjectName, expected: Expected) -> Result<Reindexed> {
+        let mut found = Reindexed { indexer: Indexer::new(expected.start), lost: Vec::new() };
+        let mut pieces = self.pieces(name, 0, expected).await?;
+        while let Some(piece) = next_piece(&mut pieces)? {
+            found.lost.extend(match piece {
+                Piece::Sound(batch) => {
+                    found.indexer.note(&batch).err().map(|_| batch.header.offsets())
+                }
+                Piece::Lost(offsets) => Some(offsets),
+            });
+        }
+        Ok(found)
+    }
+
+    /// The pieces of a chunk that fails its checksum.
+    async fn sift(
+        &self,
+        name: &ObjectName,
+        position: u64,
+        expected: Expected,
+    ) -> Result<Vec<Piece>> {
+        let whole = expected.start..expected.ends[0];
+        let mut pieces = self.pieces(name, position, expected).await?;
+        let all: Vec<_> =
+            std::iter::from_fn(|| next_piece(&mut pieces).transpose()).collect::<Result<_>>()?;
+        // If no batch shows the damage, it may be in any of them.
+        let shows_damage = all.iter().any(|piece| matches!(piece, Piece::Lost(_)));
+        Ok(if shows_damage { all } else { vec![Piece::Lost(whole)] })
     }
 
     /// Reads it all. Returns its sound batches' epochs and their number of records, and whether those
@@ -116,61 +161,46 @@ impl Work<'_> {
         &mut self,
         on: &Manifest,
         source: &Segment,
-        index: &SegmentIndex,
+        index: Option<&SegmentIndex>,
         offsets: Range<Offset>,
     ) -> Result<Vec<Staged>> {
-        let partition = self.partition.clone();
-        let uploads = &self.repair.uploads;
-        let first = index.chunk_at(offsets.start);
-        let last = index.chunks.len().min(index.chunk_at(offsets.end + -1) + 1);
-        let mut chunks = partition.scan(source, index, first..last.max(first)).enumerate();
-        let mut run = (offsets.start, SegmentWriter::new(&partition, uploads, on, offsets.start));
-        let mut runs = Vec::new();
-        let append = |writer: &mut SegmentWriter, batches: Vec<Batch>| {
-            let wanted = batches
-                .iter()
-                .filter(|it| !super::choice::overlap(&it.header.offsets(), &offsets).is_empty());
-            for batch in wanted {
-                let appended = batch.within(offsets.clone()).and_then(|part| writer.append(&part));
-                appended.map_err(|cause| partition.unreadable(source, cause))?;
-            }
-            Ok::<(), crate::Error>(())
+        let writer = SegmentWriter::new(&self.partition, &self.repair.uploads, on, offsets.start);
+        let mut runs =
+            Runs { work: self, on, source, offsets: offsets.clone(), writer, finished: Vec::new() };
+        let expected = |len, Range { start, end }| Expected {
+            len,
+            start,
+            ends: vec![end],
+            epochs: on.epochs.clone(),
         };
-        while let Some((nth, chunk)) = chunks.next().await {
-            let entry = &index.chunks[first + nth];
-            let sifted = match chunk {
-                Ok(bytes) => {
-                    let before = batches(bytes).map_while(Result::ok).collect();
-                    Sifted { before, lost: Range::default(), after: Vec::new() }
-                }
-                Err(error) if error.kind() == ErrorKind::Damaged => {
-                    let key = partition.key(&source.name, "log");
-                    let bytes = partition.archive.store.get_range(&key, entry.range()).await;
-                    let earlier = index.chunks[..first + nth].last();
-                    let start = earlier.map_or(source.offsets.start, |it| it.next_offset);
-                    sift(
-                        bytes.if_present()?.unwrap_or_default(),
-                        start..entry.next_offset,
-                        &on.epochs,
-                    )
-                }
-                Err(error) => return Err(error),
-            };
-            append(&mut run.1, sifted.before)?;
-            let lost = super::choice::overlap(&sifted.lost, &offsets);
-            if !lost.is_empty() {
-                let next = (lost.end, SegmentWriter::new(&partition, uploads, on, lost.end));
-                let (start, writer) = std::mem::replace(&mut run, next);
-                if start < lost.start {
-                    runs.push(writer.finish(lost.start).await?);
+        if let Some(index) = index {
+            let first = index.chunk_at(offsets.start);
+            let last = index.chunks.len().min(index.chunk_at(offsets.end + -1) + 1).max(first);
+            let mut chunks = self.partition.scan(source, index, first..last).enumerate();
+            while let Some((nth, read)) = chunks.next().await {
+                let (earlier, chunk) = (&index.chunks[..first + nth], &index.chunks[first + nth]);
+                let pieces = match read {
+                    Ok(bytes) => batches(bytes).map_while(Result::ok).map(Piece::Sound).collect(),
+                    Err(error) if error.kind() == ErrorKind::Damaged => {
+                        let start =
+                            earlier.last().map_or(source.offsets.start, |it| it.next_offset);
+                        let expected = expected(chunk.len, start..chunk.next_offset);
+                        self.sift(&source.name, chunk.position.0, expected).await?
+                    }
+                    Err(error) => return Err(error),
+                };
+                for piece in pieces {
+                    runs.take(piece).await?;
                 }
             }
-            append(&mut run.1, sifted.after)?;
-            run.1.flush().await?;
+        } else {
+            let expected = expected(source.bytes, source.offsets.clone());
+            let mut pieces = self.pieces(&source.name, 0, expected).await?;
+            while let Some(piece) = next_piece(&mut pieces)? {
+                runs.take(piece).await?;
+            }
         }
-        if run.0 < offsets.end {
-            runs.push(run.1.finish(offsets.end).await?);
-        }
+        let mut runs = runs.finish().await?;
         for Staged { segment, .. } in &mut runs {
             segment.dates = Some((source.facts().oldest(), source.facts().newest()));
             segment.sealed = source.sealed;

@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
+use super::pieces::Expected;
 use super::{Step, Work};
 use crate::archive::store::Condition;
-use crate::archive::{Change, Manifest, Objects, Partition, Segment, SegmentIndex, Snapshot};
+use crate::archive::{
+    Change, Manifest, Objects, Partition, Replacement, Rewrite, Segment, SegmentIndex, Snapshot,
+};
 use crate::error::{Error, ErrorKind, Result};
 
 impl Work<'_> {
@@ -13,14 +16,8 @@ impl Work<'_> {
         let Some(mut snapshot) = self.partition.find_snapshot().await? else { return Ok(false) };
         let listing = snapshot.manifest.clone();
         let objects = self.partition.objects().await?;
-        let mut histories = vec![self.partition.clone()];
-        for divergence in &listing.divergences {
-            let mut history = self.partition.clone();
-            history.id.set_aside = Some(divergence.place(&history.id));
-            histories.push(history);
-        }
         let mut withdrew = false;
-        for history in histories {
+        for history in self.partition.histories(&listing) {
             let manifest = history.history_in(listing.clone()).await?;
             let mut segments = history.segments(&manifest.entries).await?;
             segments.retain(|segment| !self.sound.contains(&segment.name));
@@ -28,10 +25,12 @@ impl Work<'_> {
                 (self.progress)(0, segments.iter().map(|segment| segment.bytes).sum());
             }
             for segment in segments {
-                if let Some(index) = self.check(&manifest, &segment, &objects).await? {
+                let index = self.partition.find_index(&segment.name).await?;
+                let index = index.filter(|index| index.log_len() == segment.bytes);
+                if !self.check(&manifest, &segment, index.as_ref(), &objects).await? {
                     // A collector may have deleted it since, and then nothing is wrong.
                     self.partition.check_not_collected(&listing).await?;
-                    self.salvage(&history, &mut snapshot, &segment, &index).await?;
+                    self.salvage(&history, &mut snapshot, &segment, index.as_ref()).await?;
                     withdrew = true;
                 }
                 self.sound.insert(segment.name);
@@ -40,34 +39,35 @@ impl Work<'_> {
         Ok(withdrew)
     }
 
-    /// If its records are damaged, an index of as many of them as can be found.
+    /// Whether its records are sound. If only its index is not, that is written again.
     async fn check(
         &mut self,
         manifest: &Manifest,
         segment: &Segment,
+        index: Option<&SegmentIndex>,
         objects: &Objects,
-    ) -> Result<Option<SegmentIndex>> {
-        let len = objects.get(&segment.name, "log").map(|object| object.len);
-        let index = self.partition.find_index(&segment.name).await?;
-        if let Some(index) = index.filter(|index| index.log_len() == segment.bytes) {
-            let is_sound = len == Some(segment.bytes)
-                && (!self.repair.deep || self.survey(segment, &index).await?.2);
-            return Ok((!is_sound).then_some(index));
+    ) -> Result<bool> {
+        if objects.get(&segment.name, "log").map(|object| object.len) != Some(segment.bytes) {
+            return Ok(false);
         }
-        let found = self.reindex(&segment.name, segment.offsets.start).await?;
-        let has_known_epochs = found.epochs.iter().all(|(epoch, run)| {
-            manifest.epochs.epoch_at(run.end + -1).is_none_or(|known| known == epoch)
-        });
-        if !has_known_epochs || found.next_offset > segment.offsets.end {
-            return Ok(Some(SegmentIndex::default()));
+        if let Some(index) = index {
+            return Ok(!self.repair.deep || self.survey(segment, index).await?.2);
         }
-        if len != Some(segment.bytes) || found.index.log_len() != segment.bytes {
-            return Ok(Some(found.index));
+        let expected = Expected {
+            len: segment.bytes,
+            start: segment.offsets.start,
+            ends: vec![segment.offsets.end],
+            epochs: manifest.epochs.clone(),
+        };
+        let found = self.reindex(&segment.name, expected).await?;
+        if !found.lost.is_empty() {
+            return Ok(false);
         }
         let key = self.partition.key(&segment.name, "indexes");
-        self.repair.archive.store.put(&key, vec![found.index.encode()], Condition::Always).await?;
+        let index = vec![found.indexer.index.encode()];
+        self.repair.archive.store.put(&key, index, Condition::Always).await?;
         self.steps.push(Step::Index(segment.name.clone()));
-        Ok(None)
+        Ok(true)
     }
 
     async fn salvage(
@@ -75,16 +75,12 @@ impl Work<'_> {
         history: &Partition,
         snapshot: &mut Snapshot,
         segment: &Segment,
-        index: &SegmentIndex,
+        index: Option<&SegmentIndex>,
     ) -> Result<()> {
         self.partition.refresh(snapshot).await?;
         let manifest = history.history_in(snapshot.manifest.clone()).await?;
         let start = segment.offsets.start.max(manifest.start_offset);
-        let end = match index.chunks.last() {
-            _ if index.log_len() == segment.bytes => segment.offsets.end,
-            last => last.map_or(start, |last| last.next_offset.max(start)),
-        };
-        let runs = self.copy(&manifest, segment, index, start..end).await?;
+        let runs = self.copy(&manifest, segment, index, start..segment.offsets.end).await?;
 
         let mut lost = Vec::new();
         let mut reached = start;
@@ -94,13 +90,26 @@ impl Work<'_> {
         lost.push(reached..segment.offsets.end);
         lost.retain(|offsets| !offsets.is_empty());
 
-        let replica = Some(manifest.leader_epoch);
-        let adds = runs.into_iter().map(|staged| Change::Add { staged: Arc::new(staged), replica });
-        let changes = std::iter::once(Change::Withdraw(Arc::new(segment.clone()))).chain(adds);
-        if !self.partition.commit(snapshot, &history.address(changes.collect())).await? {
+        let changes = match runs.first().filter(|_| lost.is_empty()) {
+            // With no gap in between, nothing falls into doubt.
+            Some(whole) => {
+                let sources = vec![segment.clone()];
+                let segment = whole.segment.clone().replacing(&sources);
+                let replacements = vec![Replacement { sources, segment }];
+                vec![Change::Rewrite(Arc::new(Rewrite { replacements, ..Rewrite::default() }))]
+            }
+            None => {
+                let replica = Some(manifest.leader_epoch);
+                let adds = runs.into_iter().map(|it| Change::Add { staged: Arc::new(it), replica });
+                std::iter::once(Change::Withdraw(Arc::new(segment.clone()))).chain(adds).collect()
+            }
+        };
+        if !self.partition.commit(snapshot, &history.address(changes)).await? {
             return Err(Error::new(ErrorKind::Conflict, "its segments changed during the repair"));
         }
         self.steps.push(Step::Salvage { name: segment.name.clone(), lost });
+        let repaired = history.history_in(snapshot.manifest.clone()).await?;
+        self.steps.extend(Step::new_doubt(&manifest, &repaired));
         Ok(())
     }
 }

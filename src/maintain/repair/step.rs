@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::archive::ObjectName;
+use crate::archive::{Manifest, ObjectName};
 use crate::format::Offset;
 use crate::words::{count, span};
 
@@ -33,6 +33,10 @@ pub enum Step {
         offsets: Range<Offset>,
         segments: u64,
     },
+    /// No object has sound records for these.
+    Gap(Range<Offset>),
+    /// The copy of a sound manifest or page was missing or damaged.
+    Copies(u64),
     /// An older manifest lists this many segments that have been deleted since.
     Unlist(u64),
     /// These objects belong to an older leader's log.
@@ -49,6 +53,15 @@ pub enum Step {
     UndoRewrites(u64),
     /// Compacted segments came back without the record of what was applied to them.
     DoubtTombstones(Offset),
+}
+
+impl Step {
+    pub(super) fn new_doubt(before: &Manifest, after: &Manifest) -> Option<Self> {
+        after
+            .doubted_below()
+            .filter(|_| before.doubted_below().is_none())
+            .map(Self::DoubtTombstones)
+    }
 }
 
 const REVIVES: &str = "Records that were trimmed, expired, compacted or superseded come back if their \
@@ -90,6 +103,8 @@ impl fmt::Display for Step {
             Self::List { offsets, segments } => {
                 write!(out, "list {} from {}", span(offsets), count(*segments, "unlisted segment"))
             }
+            Self::Gap(offsets) => write!(out, "list a gap at {}", span(offsets)),
+            Self::Copies(files) => write!(out, "write a new copy of {}", count(*files, "file")),
             Self::Unlist(segments) => write!(
                 out,
                 "stop listing {} deleted since. Offsets that no other object holds become a gap",

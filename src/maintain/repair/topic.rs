@@ -2,10 +2,19 @@
 
 use super::{Repair, Step};
 use crate::archive::{
-    Found, Incarnation, MAX_PARTITIONS, PartitionId, Shredding, TopicFile, topic,
+    Found, Incarnation, MAX_PARTITIONS, PartitionId, REQUEST_LEN, Shredding, TopicFile, topic,
 };
 use crate::error::{Error, Result};
-use crate::format::{PartitionIndex, Timestamp, TopicId, TopicName};
+use crate::format::{PartitionIndex, Timestamp, TopicId, TopicName, batches};
+use crate::shred;
+
+/// What the config says of a topic's shredding.
+#[derive(Clone, Debug)]
+pub enum Configured {
+    Unsaid,
+    Clear,
+    Sealed(Shredding),
+}
 
 /// What one topic id's directory shows.
 struct Traces {
@@ -13,46 +22,63 @@ struct Traces {
     last_written: Timestamp,
     /// Whether its records are sealed, if a manifest tells.
     sealed: Option<bool>,
+    /// The same by their shape, which records in clear can have too.
+    looks_sealed: bool,
+}
+
+impl Traces {
+    fn shredding(&self, configured: &Configured) -> Result<Option<Shredding>> {
+        match (self.sealed.unwrap_or(self.looks_sealed), configured) {
+            (false, _) => Ok(None),
+            (true, Configured::Sealed(shredding)) => Ok(Some(shredding.clone())),
+            (true, Configured::Clear) if self.sealed.is_none() => Ok(None),
+            (true, _) => Err(Error::refused(
+                "its records look shredded, and nothing tells how any more",
+            )
+            .remedy(
+                "give --config with its [shred] table and its shred_by, which may be \"none\"",
+            )),
+        }
+    }
 }
 
 impl Repair {
-    /// `configured` is the shredding that the config asks for, which is used only without a copy.
+    /// `configured` is used only without a copy.
     pub async fn topic_file(
         &self,
         name: &TopicName,
-        configured: impl Future<Output = Result<Option<Shredding>>>,
+        configured: impl Future<Output = Result<Configured>>,
     ) -> Result<Vec<Step>> {
         let archive = &self.archive;
         let copy = archive.examine::<TopicFile>(&topic::copy_key(name)).await?;
         let stored = archive.examine::<TopicFile>(&topic::key(name)).await?;
-        let mut file = stored.sound().or(copy.sound()).cloned();
-        let mut steps = Vec::new();
-        steps.extend(
-            (stored.sound().is_none() && file.is_some()).then_some(Step::TopicFileFromCopy),
-        );
+        let topics = stored.sound().map(|file| file.topics(name)).unwrap_or_default();
+        let newer_copy = copy.sound().filter(|copy| copy.is_ahead_of(&topics));
+        let mut steps = Vec::from_iter(newer_copy.map(|_| Step::TopicFileFromCopy));
+        let mut file = newer_copy.or(stored.sound()).cloned();
 
         let unlisted = self.unlisted_ids(name, file.as_ref()).await?;
         if !unlisted.is_empty() {
             let configured = configured.await?;
-            let topics = unlisted.len() as u64;
-            for Traces { mut incarnation, sealed, .. } in unlisted {
-                if sealed == Some(true) && configured.is_none() {
-                    let error = Error::refused("it is shredded, and nothing tells how any more");
-                    return Err(
-                        error.remedy("give --config with its [shred] table and its shred_by")
-                    );
+            let last_written = match &file {
+                Some(file) => self.traces(name, file.current.topic_id).await?.last_written,
+                None => Timestamp::NONE,
+            };
+            for (nth, traces) in unlisted.iter().enumerate() {
+                let shredding = traces.shredding(&configured)?;
+                let mut incarnation = Incarnation { shredding, ..traces.incarnation.clone() };
+                let Some(file) = &mut file else {
+                    let previous = Vec::new();
+                    file = Some(TopicFile { cluster_id: None, current: incarnation, previous });
+                    continue;
+                };
+                if nth == 0 && last_written <= traces.last_written {
+                    std::mem::swap(&mut incarnation, &mut file.current);
                 }
-                incarnation.shredding = configured.clone().filter(|_| sealed != Some(false));
-                match &mut file {
-                    Some(file) => file.previous.push(incarnation),
-                    None => {
-                        let previous = Vec::new();
-                        file = Some(TopicFile { cluster_id: None, current: incarnation, previous });
-                    }
-                }
+                file.previous.push(incarnation);
             }
             let shredded = file.as_ref().is_some_and(|file| file.current.shredding.is_some());
-            steps.push(Step::TopicFileFromDirectories { topics, shredded });
+            steps.push(Step::TopicFileFromDirectories { topics: unlisted.len() as u64, shredded });
         }
         match file {
             Some(file) if !steps.is_empty() => {
@@ -66,6 +92,9 @@ impl Repair {
                     .remedy(format_args!("delete it and {}", topic::copy_key(name))));
             }
             _ => {}
+        }
+        if stored.sound().is_some() && copy.sound().is_none() {
+            steps.push(Step::Copies(1));
         }
         archive.back_up_topic(name).await.map(|()| steps)
     }
@@ -94,6 +123,7 @@ impl Repair {
         let indexes = listed.iter().filter_map(|index| index.parse::<i32>().ok());
         let mut times = Vec::new();
         let mut sealed = None;
+        let mut looks_sealed = None;
         let mut partitions = 0;
         for index in indexes.filter(|index| (0..MAX_PARTITIONS).contains(index)) {
             partitions = partitions.max(index + 1);
@@ -101,6 +131,14 @@ impl Repair {
             let partition = self.archive.partition(id);
             let objects = partition.objects().await?;
             times.extend(objects.0.values().filter_map(|it| Some(it.get("log")?.modified)));
+            let logs = objects.0.keys().filter(|name| objects.get(name, "log").is_some());
+            for key in Vec::from_iter(logs.map(|name| partition.key(name, "log"))) {
+                if looks_sealed.is_none() {
+                    let head = self.archive.store.get_range(&key, 0..REQUEST_LEN).await?;
+                    looks_sealed =
+                        batches(head).map_while(Result::ok).find_map(|it| shred::looks_sealed(&it));
+                }
+            }
             for key in [partition.manifest_key(), partition.copy_key()] {
                 if sealed.is_none()
                     && let Some(manifest) = partition.examine(&key).await?.sound()
@@ -128,6 +166,8 @@ impl Repair {
             incarnation,
             last_written: times.into_iter().max().unwrap_or_default(),
             sealed,
+            // With no record to go by, it must not be taken for a topic in clear.
+            looks_sealed: looks_sealed.unwrap_or(true),
         })
     }
 }

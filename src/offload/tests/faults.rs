@@ -129,7 +129,11 @@ async fn row_14_what_was_deleted_while_the_sidecar_was_down_is_an_exact_gap() {
     let report = verify(&rig.bucket.archive().partition(orders(0)), true).await.unwrap();
     assert_eq!(
         report.findings,
-        [Finding::Gap { offsets: (Offset(100), Offset(300)), cause: GapCause::Gone }]
+        [Finding::Gap {
+            offsets: (Offset(100), Offset(300)),
+            cause: GapCause::Gone,
+            read_as: None
+        }]
     );
 }
 

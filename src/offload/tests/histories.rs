@@ -235,3 +235,35 @@ async fn another_topic_of_the_name_is_not_taken_for_the_one_without_an_id() {
         assert_eq!(rig.topics().await.len() + current.divergences.len(), 2);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replaced_disk_shows_in_the_first_file_though_the_log_start_has_passed_the_archive() {
+    for (batches, log_start) in
+        [(tens(0..50, 2), 30), (tens(0..50, 2), 10), (vec![plain(0..50, 2)], 30)]
+    {
+        let (rig, old) = (Rig::new(), with_segments(&[0, 20]));
+        let sidecar = rig.start(&old);
+        rig.reach(&[&old], 20).await;
+        drop(sidecar);
+        let mut new = ModelReplica::new();
+        new.segment(&batches);
+        new.delete_records(Offset(log_start));
+        let _sidecar = rig.start(&new);
+        rig.reach(&[&new], 50).await;
+        let manifest = rig.manifest().await;
+        assert_eq!((manifest.start_offset.0, manifest.gaps.len()), (log_start, 0));
+        assert_eq!(consumer::stored(&rig.earlier().await[0]).await, tens(0..20, 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_replica_that_learns_its_log_start_late_revives_nothing() {
+    let (rig, mut replica) = (Rig::new(), ModelReplica::new());
+    replica.append(&[plain(0..50, 0)]);
+    let _sidecar = rig.start(&replica);
+    until("the manifest", async || rig.manifest().await.revision > 0).await;
+    replica.delete_records(Offset(30));
+    replica.segment(&tens(50..60, 0));
+    rig.reach(&[&replica], 60).await;
+    assert_eq!(rig.manifest().await.start_offset, Offset(30));
+}

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::{FirstCopy, Rest, Worker};
 use crate::archive::{Change, Manifest, PartitionId, Shredding, Sighting, Topic};
 use crate::error::{Error, Result};
-use crate::format::Offset;
+use crate::format::{Batch, Offset};
 use crate::globs::Choice;
 use crate::offload::continuity::{self, Likeness};
 use crate::offload::plan::View;
@@ -160,6 +160,26 @@ impl Worker {
             Some(error) => Err(error),
             None => Ok(None),
         }
+    }
+
+    /// A replica that is being added fetches the whole batch that its leader's log starts in, and
+    /// only then learns the start. What DeleteRecords removed there must not begin the archive.
+    pub(super) fn late_log_start(
+        &self,
+        view: &View,
+        manifest: &Manifest,
+    ) -> Result<Option<Change>> {
+        let start = manifest.start_offset;
+        if !manifest.offsets().is_empty()
+            || manifest.epochs.end().is_some()
+            || view.log_start <= start
+        {
+            return Ok(None);
+        }
+        let end_of = |_: &_, batch: &Batch| ControlFlow::Break(batch.header.next_offset());
+        let first_batch_end = blocking(|| self.replica.scan(start..start + 1, end_of))?;
+        Ok((first_batch_end > Some(view.log_start))
+            .then_some(Change::Trim { before: view.log_start }))
     }
 
     /// Without topic ids, only the records show that a topic was deleted and created again.

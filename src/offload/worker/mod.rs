@@ -189,10 +189,11 @@ impl Worker {
             self.context.settings.only_writer.clone().filter(|it| *it != manifest.writer)
         {
             self.pending.clear();
-            if !manifest.writer.is_empty() {
+            // The log claims its topics itself, but has forgotten one that only pins remain of.
+            if !manifest.writer.is_empty() && view.live {
                 return Err(Error::unavailable("this embedded log does not own its archive"));
             }
-            self.pending.push(Change::Claim { from: String::new(), to: name });
+            self.pending.push(Change::Claim { from: manifest.writer.clone(), to: name });
         }
         if self.pending.is_empty() {
             self.pending = Vec::from_iter(self.recreation(&view, &manifest).await?);
@@ -237,8 +238,11 @@ impl Worker {
         if start >= manifest.next_offset && !leads {
             return self.stand_by(&manifest).await;
         }
-        if leads && let Some(change) = self.policy_news(&view, &manifest) {
-            self.pending.push(change);
+        if leads {
+            self.pending.extend(self.late_log_start(&view, &manifest)?);
+            self.pending.extend(self.policy_news(&view, &manifest));
+        }
+        if !self.pending.is_empty() {
             return self.commit().await.map(|_| Rest::None);
         }
         self.stage(&manifest, leads).await?;

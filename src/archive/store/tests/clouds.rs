@@ -367,3 +367,27 @@ async fn soft_delete_is_seen_where_the_store_lists_it() {
         assert!(query.contains("softDeleted=true") || query.contains("include=deleted"), "{query}");
     }
 }
+
+#[tokio::test]
+async fn a_request_that_meets_a_dropped_connection_is_sent_again() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let server = async {
+        for is_dropped in [true, false] {
+            let (mut socket, _) = listener.accept().await.unwrap();
+            assert!(socket.read(&mut [0; 4096]).await.unwrap() > 0);
+            if is_dropped {
+                socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO)).unwrap();
+            } else {
+                socket.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+            }
+        }
+        std::future::pending().await
+    };
+    let store = open("s3://archive", &Minio::variables_for(&endpoint));
+    tokio::select! {
+        deleted = store.delete("key") => deleted.unwrap(),
+        () = server => {}
+    }
+}

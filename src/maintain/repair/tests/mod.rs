@@ -1,3 +1,5 @@
+mod combined;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -9,7 +11,7 @@ use super::*;
 use crate::archive::{Change, GapCause, PartitionId, Shredding, Staged};
 use crate::cleanup::{Merging, Policy};
 use crate::format::Outcome::{Abort, Commit};
-use crate::format::{EpochHistory, LeaderEpoch};
+use crate::format::{EpochHistory, LeaderEpoch, Offset};
 use crate::maintain::tests::{findings, round, settings, try_round};
 use crate::maintain::{Finding, Settings};
 use crate::replay::History;
@@ -34,7 +36,7 @@ fn repairer(
 
 async fn try_repair(repair: &Repair) -> Result<Vec<Step>> {
     let name = orders(0).topic;
-    let mut steps = repair.topic_file(&name, async { Ok(None) }).await?;
+    let mut steps = repair.topic_file(&name, async { Ok(Configured::Unsaid) }).await?;
     for topic in repair.archive.topics_named(&name).await? {
         for partition in topic.partition_ids().map(|id| repair.archive.partition(id)) {
             repair.partition(&topic, &partition, &mut steps, &|_, _| {}).await?;
@@ -243,6 +245,7 @@ async fn only_what_is_damaged_of_a_segment_becomes_a_gap_which_a_replica_can_fil
         let gap = Finding::Gap {
             offsets: (Offset(lost.start), Offset(lost.end)),
             cause: GapCause::DamagedInBucket,
+            read_as: None,
         };
         assert_eq!(problems(&shelf).await, Vec::from_iter((!lost.is_empty()).then_some(gap)));
         for base in lost.step_by(5) {
@@ -422,9 +425,9 @@ async fn a_shredded_topic_is_not_rebuilt_as_one_in_clear() {
     shelf.commit(&orders(0), &[add(staged)]).await;
     delete(&shelf, &["topic.json", COPIES[2]]);
     let (repair, name) = (repairer(&shelf, false, |_| Fault::None), orders(0).topic);
-    let refusal = repair.topic_file(&name, async { Ok(None) }).await.unwrap_err();
+    let refusal = repair.topic_file(&name, async { Ok(Configured::Unsaid) }).await.unwrap_err();
     assert!(refusal.to_string().contains("[shred]"), "{refusal}");
-    let shredding = Some(Shredding { by: "key".into(), keys: "id".into() });
-    repair.topic_file(&name, async { Ok(shredding.clone()) }).await.unwrap();
-    assert_eq!(repair.archive.topics_named(&name).await.unwrap()[0].shredding, shredding);
+    let shredding = Shredding { by: "key".into(), keys: "id".into() };
+    repair.topic_file(&name, async { Ok(Configured::Sealed(shredding.clone())) }).await.unwrap();
+    assert_eq!(repair.archive.topics_named(&name).await.unwrap()[0].shredding, Some(shredding));
 }

@@ -1,0 +1,60 @@
+//! A deleted topic's archive stays, and its `retention.ms` goes on applying to that.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Embedded;
+use crate::archive::{Change, PartitionId, Segment};
+use crate::cleanup::Retention;
+use crate::error::{Error, Result};
+use crate::format::{Offset, PartitionIndex, Timestamp, TopicId, TopicName};
+use crate::runtime::{blocking, lock};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Expiring {
+    pub name: TopicName,
+    pub id: TopicId,
+    /// Where each partition ended.
+    pub ends: Vec<Offset>,
+    pub retention: Duration,
+    pub deleted_at: Timestamp,
+}
+
+impl Embedded {
+    /// Returns the errors of the topics that it could not look at.
+    pub(super) async fn expire_deleted(&self) -> Vec<Error> {
+        let mut errors = Vec::new();
+        for topic in blocking(|| lock(&self.registry).expiring.clone()) {
+            errors.extend(self.expire(&topic).await.err().map(|it| it.at(&topic.name)));
+        }
+        errors
+    }
+
+    async fn expire(&self, topic: &Expiring) -> Result<()> {
+        let now = self.archive.ambient.now();
+        let all_expired = now.since(topic.deleted_at) > topic.retention;
+        let retention = Retention { age: Some(topic.retention), bytes: None };
+        for (index, &end) in (0..).map(PartitionIndex).zip(&topic.ends) {
+            let id = PartitionId::new(topic.name.clone(), topic.id, index);
+            let partition = self.archive.partition(id);
+            let manifest = partition.manifest().await?;
+            let segments = partition.segments(&manifest.entries).await?;
+            let segments = Vec::from_iter(segments.iter().map(Segment::facts));
+            // The last trim reaches the end, so that it also covers what is still only in pins.
+            let before =
+                if all_expired { Some(end) } else { retention.expired_to(&segments, 0, now) };
+            if let Some(before) = before.filter(|&before| before > manifest.trimmed_to) {
+                partition.amend(Change::Trim { before }, before).await?;
+            }
+        }
+        if !all_expired {
+            return Ok(());
+        }
+        blocking(|| {
+            let registry = &mut *lock(&self.registry);
+            registry.expiring.retain(|it| it.id != topic.id);
+            self.save(registry)
+        })
+    }
+}

@@ -1,0 +1,162 @@
+//! Several things damaged at once, and losses that leave little trace.
+
+use super::*;
+use crate::format::{Batch, batches};
+
+const MANIFESTS: [&str; 2] = ["manifest.json", COPIES[0]];
+
+/// Three segments of three batches, and those batches.
+async fn three_by_three() -> (Shelf, Vec<Batch>) {
+    let shelf = Shelf::new();
+    let all = Vec::from_iter((0..9).map(|nth| plain(nth * 2..nth * 2 + 2, 0)));
+    for segment in all.chunks(3) {
+        shelf.add(segment).await;
+    }
+    (shelf, all)
+}
+
+/// Each batch is either served as it was written, or lies in a gap. Returns how many are served.
+async fn assert_accounted_for(shelf: &Shelf, written: &[Batch], case: &str) -> usize {
+    let history = shelf.history().await;
+    let mut stored = Vec::new();
+    for segment in history.partition.segments(&history.manifest.entries).await.unwrap() {
+        let key = history.partition.key(&segment.name, "log");
+        stored.extend(batches(objects(shelf)[&key].clone()).map(Result::unwrap));
+    }
+    let records = |batch: &Batch| batch.with_leader_epoch(LeaderEpoch(0));
+    assert!(stored.iter().all(|batch| written.contains(&records(batch))), "{case}");
+    for batch in written.iter().filter(|it| !stored.iter().any(|other| records(other) == **it)) {
+        assert!(history.manifest.gap_at(batch.header.base_offset).is_some(), "{case}: {batch:?}");
+    }
+    assert!(history.manifest.next_offset <= Offset(18), "{case}");
+    stored.len()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flipped_bit_never_moves_a_record_or_hides_one_whatever_else_is_lost() {
+    // In the base offset, length, epoch, magic, checksum and records.
+    let places = [5, 7, 10, 11, 15, 16, 18, 70];
+    for (nth, place) in (0..9).flat_map(|nth| places.map(|place| (nth, place))) {
+        for (loses_index, loses_manifests) in [(true, false), (false, true), (true, true)] {
+            let (shelf, written) = three_by_three().await;
+            let key = shelf.bucket.keys(".log").remove(nth / 3);
+            let before: usize = written[nth / 3 * 3..nth].iter().map(|it| it.bytes.len()).sum();
+            shelf.bucket.edit(&key, |bytes| bytes[before + place] ^= 1);
+            if loses_index {
+                delete(&shelf, &[&key.replace(".log", ".indexes")]);
+            }
+            delete(&shelf, if loses_manifests { &MANIFESTS } else { &[] });
+            let steps = repair(&shelf).await;
+            let case = format!("{nth} {place} {loses_index} {loses_manifests}: {steps}");
+            let served = assert_accounted_for(&shelf, &written, &case).await;
+            // With nothing to tell the right epoch by, its neighbours fall into doubt too.
+            let least = if loses_manifests && place == 15 { 6 } else { 8 };
+            assert!(served >= least, "{case}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_or_last_segment_that_is_lost_with_the_manifest_is_a_gap() {
+    for segment in [0, 2] {
+        for (keeps_bytes, served) in [(None, 6), (Some(0), 6), (Some(200), 8)] {
+            let (shelf, written) = three_by_three().await;
+            let key = shelf.bucket.keys(".log").remove(segment);
+            match keeps_bytes {
+                Some(len) => shelf.bucket.edit(&key, |bytes| bytes.truncate(len)),
+                None => delete(&shelf, &[&key]),
+            }
+            delete(&shelf, &MANIFESTS);
+            let steps = repair(&shelf).await;
+            assert!(steps.contains("list a gap"), "{steps}");
+            assert_eq!(assert_accounted_for(&shelf, &written, &steps).await, served);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_directory_is_a_gap_and_not_a_partition_that_no_sidecar_has_reached() {
+    for lost in ["orders/A", "orders/"] {
+        let (shelf, written) = three_by_three().await;
+        shelf.bucket.contents().objects.retain(|key, _| !key.starts_with(lost));
+        let partition = shelf.bucket.archive().partition(orders(0));
+        assert!(partition.manifest().await.is_err() && partition.find_snapshot().await.is_err());
+        let steps = repair(&shelf).await;
+        assert_eq!(assert_accounted_for(&shelf, &written, &steps).await, 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_file_that_was_rolled_back_does_not_give_the_name_back_to_a_deleted_topic() {
+    for has_copy in [true, false] {
+        let (shelf, _) = three_by_three().await;
+        let old = objects(&shelf).remove_entry("orders/topic.json");
+        let id = PartitionId { topic_id: topic_id(2), ..orders(0) };
+        shelf.add_to(&id, &tens(0..10, 0)).await;
+        shelf.bucket.contents().objects.extend(old);
+        let archive = shelf.bucket.archive();
+        if has_copy {
+            assert_eq!(archive.topics().await.unwrap().unreadable.len(), 1);
+            assert!(archive.back_up_topic(&id.topic).await.is_err());
+        } else {
+            delete(&shelf, &[COPIES[2]]);
+        }
+        repair(&shelf).await;
+        assert_eq!(archive.topic("orders").await.unwrap().unwrap().id, topic_id(2));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn records_that_look_sealed_are_not_taken_for_clear_without_a_manifest() {
+    let shelf = Shelf::new();
+    let sealed = crate::format::Record {
+        key: Some(vec![7; 16].into()),
+        ..crate::testing::batches::record(0, 0, vec![0; 40])
+    };
+    let header = crate::testing::batches::header(0..1);
+    shelf
+        .add(&[crate::testing::batches::build(header, crate::format::Codec::None, &[sealed])])
+        .await;
+    delete(&shelf, &["topic.json", "copy.json", "manifest.json"]);
+    let (repair, name) = (repairer(&shelf, false, |_| Fault::None), orders(0).topic);
+    assert!(repair.topic_file(&name, async { Ok(Configured::Unsaid) }).await.is_err());
+    repair.topic_file(&name, async { Ok(Configured::Clear) }).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gap_in_an_earlier_history_is_reported_under_that_historys_name() {
+    let shelf = with_divergence(0).await;
+    delete(&shelf, &[&shelf.bucket.keys(".log").pop().unwrap()]);
+    let repair = repairer(&shelf, false, |_| Fault::None);
+    let topic = repair.archive.topic("orders").await.unwrap().unwrap();
+    let partition = repair.archive.partition(orders(0));
+    let damaged = repair.partition(&topic, &partition, &mut Vec::new(), &|_, _| {}).await.unwrap();
+    let name = shelf.history().await.manifest.divergences[0].public_name(&orders(0));
+    assert_eq!(Vec::from_iter(damaged.iter().map(|it| it.id.to_string())), [format!("{name}-0")]);
+    let (offsets, cause) = ((Offset(20), Offset(40)), GapCause::DamagedInBucket);
+    assert_eq!(problems(&shelf).await, [Finding::Gap { offsets, cause, read_as: Some(name) }]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_compacted_topic_is_doubted_only_if_records_were_lost_and_repair_says_so() {
+    for (nth, is_doubted) in [(0, false), (1, true)] {
+        let shelf = Shelf::new();
+        shelf.add(&[keyed(0, 0, "a=1")]).await;
+        shelf.add(&[keyed(0, 1, "a=2")]).await;
+        round(&shelf, &settings(compacting(Duration::ZERO))).await;
+        let history = shelf.history().await;
+        let segments = history.partition.segments(&history.manifest.entries).await.unwrap();
+        delete(&shelf, &[&format!("{}.log", segments[nth].name)]);
+        assert_eq!(repair(&shelf).await.contains("hold readers up"), is_doubted);
+        assert_eq!(shelf.history().await.manifest.doubted_below().is_some(), is_doubted);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn lost_copies_are_written_again() {
+    let (shelf, _) = with_transactions().await;
+    delete(&shelf, &COPIES);
+    assert!(repair(&shelf).await.contains("write a new copy"));
+    delete(&shelf, &["manifest.json", "topic.json", ".page"]);
+    assert!(repair(&shelf).await.lines().all(|step| step.contains("from its copy")));
+}
