@@ -1,5 +1,6 @@
 //! The embedded log's topics: a log dir like a broker's, which the ordinary offloader tiers.
 
+mod archive_check;
 mod claim;
 mod deleted;
 mod files;
@@ -16,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use claim::check_prefix;
+pub use archive_check::check_prefix;
 use deleted::Expiring;
 use files::{create_dir, open_partition, remove_dir, write, write_checkpoint};
 use ownership::{Ownership, State, Topics};

@@ -135,7 +135,7 @@ async fn take_over(
     archive.exists().await?;
     let mut archived = archive.topics().await?;
     if ownership::last_known(archive).await?.is_none() {
-        super::claim::refuse_a_cluster(archive, &archived.found)?;
+        super::archive_check::refuse_a_cluster(archive, &archived.found)?;
     }
     archived.found.retain(|topic| topic.cluster_id.as_ref().is_none_or(|id| id == CLUSTER_ID));
     archive.prepare_for_writing().await?;

@@ -91,7 +91,10 @@ impl fmt::Display for Step {
                 if let Some(revision) = known_to {
                     write!(out, ", unless revision {revision} knew of that")?;
                 }
-                write!(out, "; repeat any trim and any accept-gap")
+                write!(
+                    out,
+                    "; repeat any trim and any accept-gap. A first or last segment that is gone without trace leaves no gap"
+                )
             }
             Self::PageFromCopy(name) => write!(out, "restore {name}.page from its copy"),
             Self::PageFromObjects(name, offsets) => write!(

@@ -80,7 +80,8 @@ impl Work<'_> {
                 staged.segment.cleaned = records < end - base;
                 whole &= is_sound;
             } else {
-                let len = len.unwrap_or(0);
+                // Even with no byte left, its name shows that its first offset was archived.
+                let len = len.unwrap_or(0).max(1);
                 let ends = bases.range(base + 1..).copied().collect();
                 let expected = Expected { len, start: base, ends, epochs: EpochRuns::default() };
                 let Reindexed { indexer, lost } = self.reindex(name, expected).await?;

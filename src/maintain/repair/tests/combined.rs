@@ -75,6 +75,15 @@ async fn a_first_or_last_segment_that_is_lost_with_the_manifest_is_a_gap() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_segment_of_which_only_a_damaged_index_is_left_is_a_gap() {
+    let (shelf, written) = three_by_three().await;
+    shelf.bucket.edit(&shelf.bucket.keys(".indexes")[0], Vec::clear);
+    delete(&shelf, &[&shelf.bucket.keys(".log")[0], MANIFESTS[0], MANIFESTS[1]]);
+    let steps = repair(&shelf).await;
+    assert_eq!(assert_accounted_for(&shelf, &written, &steps).await, 6);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_lost_directory_is_a_gap_and_not_a_partition_that_no_sidecar_has_reached() {
     for lost in ["orders/A", "orders/"] {
         let (shelf, written) = three_by_three().await;
