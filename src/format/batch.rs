@@ -280,7 +280,7 @@ pub fn marker_batch(template: BatchHeader, outcome: Outcome) -> Batch {
 /// Moves a consumer from `offsets.start` to their end, or as far as one batch can, where no later
 /// batch exists. A batch without records would do for Java, but kafka-go then starts again from
 /// offset 1, and kafkajs stalls. So this one holds a marker of no producer, just below the
-/// consumer's position, where every client skips it.
+/// consumer's position, where every client skips it. That holds for offset -1 too.
 pub fn filler_batch(offsets: Range<Offset>) -> Batch {
     let marker = marker_batch(BatchHeader::blank(offsets.start + -1), Outcome::Commit);
     let last_offset_delta = (offsets.end - offsets.start).clamp(0, (i32::MAX - 1).into()) as i32;

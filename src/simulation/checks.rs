@@ -222,7 +222,10 @@ impl Checker {
             assert!(lost.is_none(), "older history lost offset {lost:?} by default");
             self.count("older history kept", after.cleaning.is_some());
         }
-        let restart = before.restart_under(&after.lineage);
+        // An election can also revive an older history, which disputes offsets below the trim.
+        let disputed = before.epochs.disputes(&after.lineage).first().map(|it| it.offsets.start);
+        let restart = (before.restart_under(&after.lineage))
+            .or(disputed.filter(|&it| it < before.trimmed_to && after.trimmed_to == it));
         self.count("restart", restart.is_some());
         assert!(
             restart.is_none() || self.weather.unclean_elections,

@@ -126,6 +126,11 @@ impl Consumer {
         let mut response = self.connection.ask(&request, self.version).await.unwrap();
         let answer = response.responses.remove(0).partitions.remove(0);
         check(answer.error_code)?;
+        // Stock clients take a filler at offset -1, but the parser of stored batches does not.
+        if let Some(filler) = answer.records.as_ref().filter(|it| it.starts_with(&[0xff; 8])) {
+            let last_offset_delta = i32::from_be_bytes(filler[23..27].try_into().unwrap());
+            return Ok(Fetched::skipping(offset..Offset(last_offset_delta.into())));
+        }
         let aborted = answer.aborted_transactions.into_iter().flatten();
         let mut fetched = Fetched {
             aborted: aborted

@@ -113,9 +113,9 @@ fn a_gateways_404_is_not_absence() {
     let (broken, objects) = (Arc::new(AtomicBool::new(false)), minio.objects("archive"));
     let is_broken = broken.clone();
     let gateway = Server::start(move |request| {
-        let key = request.uri().path().trim_start_matches("/archive/");
+        let key = request.uri().path().trim_start_matches("/archive/").replace("%3D", "=");
         let headers = [("etag", "\"1\""), ("last-modified", "Tue, 29 Dec 2026 00:00:00 GMT")];
-        match objects.get(key) {
+        match objects.get(&key) {
             Some(_) if key.ends_with("manifest.json") && is_broken.load(Relaxed) => {
                 reply(404, &[], "404 page not found")
             }
