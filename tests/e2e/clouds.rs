@@ -89,6 +89,9 @@ fn long_seaweedfs_is_refused_in_the_version_that_checks_a_condition_and_writes_l
     let unsound = Seaweed::start("4.09");
     let frostline = on(&unsound);
     write_segment(&frostline.path("logs/orders-0"), 0..3, 20);
+    wait_until("its volumes to be ready", || {
+        !frostline.run("check").out.contains("did not answer")
+    });
     for _ in 0..50 {
         assert_fails(frostline.run(IMPORT), 1, "conditional writes that arrive together");
     }

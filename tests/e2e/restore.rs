@@ -115,13 +115,13 @@ fn it_prints_the_range_that_it_wrote() {
 #[ignore = "scripts/test --long runs it"]
 fn long_a_replica_that_is_added_after_a_restore_takes_no_new_record_for_a_repeat() {
     let (frostline, old) = (Frostline::on_disk(), Kafka::start(1));
-    let send_three = |port| {
-        let mut producer = Java::start("Produce", port, "orders", &[]);
+    let producer = |kafka: &Kafka| Java::start("Produce", kafka.port(1), "orders", &[]);
+    let send_three = |mut producer: Java| {
         (0..3).for_each(|_| drop(producer.ask("send none 1 1 10")));
         producer.all()
     };
     old.create_topic("orders", 1, &[]);
-    send_three(old.port(1));
+    send_three(producer(&old));
     let sidecar = frostline.sidecar(&old.log_dir(1), "max_lag = '0s'");
     frostline.wait_for_archive("orders", &[3]);
     drop((sidecar, old));
@@ -139,12 +139,15 @@ fn long_a_replica_that_is_added_after_a_restore_takes_no_new_record_for_a_repeat
             .ok(&format!("restore --topic orders {flags} --into {}", new.log_dir(1).display()));
         std::fs::write(dir.join("partition.metadata"), metadata).unwrap();
         new.restart(1);
+        // It draws its id while there is one broker, which hands out 0 first.
+        let mut producer = producer(&new);
+        producer.ask("send none 1 0 10");
         let _second = new.join(2, "");
         new.reassign("orders", 0, vec![2.into()]);
         wait_until("the new replica to lead", || {
             new.client().metadata(Some("orders")).topics[0].partitions[0].leader_id == 2
         });
-        assert_eq!(send_three(new.port(1)).len(), 3);
+        assert_eq!(send_three(producer).len(), 3);
         assert_eq!(kcat_read(new.port(1), "orders", COMMITTED, "-o beginning").len(), end);
     }
 }
