@@ -10,8 +10,10 @@ use crate::error::{Error, ErrorKind, Result};
 /// rivals overlap less, since the first is done before the last is sent.
 const RIVALS: usize = 4;
 const ROUNDS: usize = 4;
+/// Many stores speak S3's API, and on a busy machine a round's writes often fail to overlap.
+const S3_ROUNDS: usize = 20;
 /// Long enough for the writes to overlap in the store.
-const RIVAL_LEN: usize = 4 << 10;
+const RIVAL_LEN: usize = 1 << 10;
 
 impl Archive {
     pub async fn probe(&self) -> Result<()> {
@@ -26,7 +28,8 @@ impl Archive {
         let put = |text: &'static str, condition| self.store.put(key, vec![text.into()], condition);
         let first = self.race(key, 0, Condition::Absent).await?;
         let mut latest = first.clone();
-        for round in 1..ROUNDS {
+        let rounds = if self.store.url_of("").starts_with("s3:") { S3_ROUNDS } else { ROUNDS };
+        for round in 1..rounds {
             latest = self.race(key, round, Condition::Unchanged(latest)).await?;
         }
         for broken in [Condition::Absent, Condition::Unchanged(first)] {

@@ -44,7 +44,8 @@ impl Checker {
     /// The manifest as it was `age` commits ago, if the loss of all since then would leave a trace.
     pub fn earlier_manifest(&self, key: &str, age: usize) -> Option<Bytes> {
         let revisions = self.revisions.get(key)?;
-        let copy = self.bucket.contents().objects.get(&key.replace(".json", "-copy.json")).cloned();
+        let copy_key = format!("=topics/{}", key.replace(".json", "-copy.json"));
+        let copy = self.bucket.contents().objects.get(&copy_key).cloned();
         let is_copied = copy.as_ref() == revisions.last();
         revisions.iter().rev().nth(age).filter(|_| is_copied).cloned()
     }

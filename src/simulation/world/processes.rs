@@ -108,11 +108,13 @@ impl World {
         if let Some(ended) = self.maintainers[which].1.take() {
             futures::FutureExt::now_or_never(ended).unwrap().unwrap();
         }
+        // One that does not merge collects the other's unfinished merges, which only the fence stops.
+        let merges = which == 0 || !grace.is_zero();
         let settings = maintain::Settings {
             policies: self.weather.policies(),
             delete_grace: grace,
             sweep_interval: grace,
-            merging: Merging { below: 600, up_to: 1500 },
+            merging: Merging { below: if merges { 600 } else { 0 }, up_to: 1500 },
             // Room for a few keys, so that passes end early.
             cleaner_memory: 400,
             uploads: UploadSettings { part_size: 400, ..UploadSettings::default() },
