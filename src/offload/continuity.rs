@@ -83,7 +83,7 @@ async fn first_chunk(
     Ok(partition.scan_batches(segment, &index, offsets).try_next().await?.unwrap_or_default())
 }
 
-/// Whether the replica's topic is `archived`, which has no id. `None` if it cannot tell yet.
+/// Whether the replica's topic is `archived`, when one of them has no id. `None` if it cannot tell yet.
 pub async fn continues(
     archive: &Archive,
     replica: &Replica,

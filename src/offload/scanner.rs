@@ -299,10 +299,18 @@ impl Scanner {
         Ok(complete)
     }
 
-    fn identify(&self, (topic, index): &Name) -> Result<Option<(TopicId, Timestamp)>> {
+    fn identify(&self, name: &Name) -> Result<Option<(TopicId, Timestamp)>> {
+        let (topic, index) = name;
         let dir = self.log_dir.partition(topic, *index);
         if let Some(found) = dir.topic_id()? {
             return Ok(Some(found));
+        }
+        // Someone is removing this directory or its id. A stopped broker adds no records, and
+        // writes the id again when it starts.
+        let mut known = self.replicas.get(name).into_iter().flatten();
+        let had_id = known.any(|replica| !replica.id.topic_id.is_stand_in());
+        if had_id && !self.broker_running && !self.context.settings.once {
+            return Ok(None);
         }
         // A broker writes the id before the first record, so an empty log may still get one.
         let has_records = dir.segments()?.into_iter().flatten().any(|file| file.stat.len > 0);

@@ -42,7 +42,7 @@ fn a_partition_whose_only_disk_is_replaced_keeps_both_histories() {
     assert!(frostline.ok("verify --deep").contains("read as topic orders."));
 
     let earlier = Vec::from_iter(topics(&frostline).into_iter().filter(|name| name != "orders"));
-    assert_eq!(earlier.len(), 2);
+    assert_eq!(earlier.len(), 2, "{earlier:?}");
     for (name, expected) in earlier.iter().zip([&first_life[..1000], &first_life[1500..2000]]) {
         assert_same("an earlier history", &read(server.port, name), expected);
     }

@@ -211,6 +211,30 @@ async fn an_archive_continues_when_an_upgrade_gives_its_topic_an_id() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_directory_that_loses_its_id_is_no_new_topic_and_revives_nothing() {
+    for (broker_runs, sidecar_restarts) in [(false, false), (true, false), (true, true)] {
+        let (rig, replica) = (Rig::new(), with_segments(&[0, 50, 100]));
+        let mut sidecar = Some(rig.start(&replica));
+        rig.reach(&[&replica], 100).await;
+        rig.trim(50).await;
+        sidecar.take_if(|_| sidecar_restarts);
+        replica.set_running(broker_runs);
+        let mut replica = without_id(replica);
+        let _sidecar = sidecar.unwrap_or_else(|| rig.start(&replica));
+        run_for(&[&replica], 30).await;
+        assert_eq!(rig.topics().await.len(), 1);
+
+        replica.set_running(true);
+        replica.segment(&tens(100..120, 0));
+        rig.reach(&[&replica], 120).await;
+        give_id(&replica);
+        replica.segment(&tens(120..140, 0));
+        rig.reach(&[&replica], 140).await;
+        assert_eq!((rig.topics().await.len(), rig.stored().await), (1, tens(50..140, 0)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn another_topic_of_the_name_is_not_taken_for_the_one_without_an_id() {
     let other = || {
         let mut replica = ModelReplica::new();

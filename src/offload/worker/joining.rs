@@ -23,7 +23,7 @@ impl Worker {
         let context = self.context.clone();
         let _slot = context.slots.acquire().await;
         if self.topic.is_none() {
-            let Some(continues_stand_in) = self.continues_stand_in().await? else {
+            let Some(continues_stand_in) = self.continues_archive().await? else {
                 return self.wait_for_likeness().map(Some);
             };
             self.register(false, continues_stand_in).await?;
@@ -64,19 +64,30 @@ impl Worker {
         Ok(!archived)
     }
 
-    /// Whether this is a topic that was archived before it had an id. `None` if that is not known yet.
-    async fn continues_stand_in(&self) -> Result<Option<bool>> {
+    /// Whether this log continues the name's current archive although only one of the two has a
+    /// topic id. `None` if that is not known yet.
+    async fn continues_archive(&mut self) -> Result<Option<bool>> {
         let (archive, id) = (&self.context.archive, &self.replica.id);
         let topics = archive.topics_named(&id.topic).await?;
         let is_known = topics.iter().any(|topic| topic.id == id.topic_id);
-        let has_no_id = |topic: &&Topic| topic.id.is_stand_in() && topic.broker_id.is_none();
-        let Some(archived) = topics.first().filter(has_no_id).filter(|_| !is_known) else {
+        let lost_id = id.topic_id.is_stand_in();
+        let needs_comparing =
+            |topic: &&Topic| lost_id || (topic.id.is_stand_in() && topic.broker_id.is_none());
+        let Some(archived) = topics.first().filter(needs_comparing).filter(|_| !is_known) else {
             return Ok(Some(false));
         };
         let verdict = continuity::continues(archive, &self.replica, archived).await?;
         match verdict {
+            Some(true) if lost_id => {
+                tracing::warn!(partition = %id, "this directory has no topic id, but holds the archived topic's records; its archive continues");
+                self.partition =
+                    archive.partition(PartitionId { topic_id: archived.id, ..id.clone() });
+            }
             Some(true) => {
                 tracing::info!(partition = %id, topic_id = %id.topic_id, "the topic has been given an id; its archive continues")
+            }
+            Some(false) if lost_id => {
+                tracing::warn!(partition = %id, "this directory has no topic id, and other records than the archived topic; it is read as {}.{}", id.topic, id.topic_id)
             }
             Some(false) => {
                 tracing::warn!(partition = %id, "another topic has taken the name; the earlier one is now read as {}.{}", id.topic, archived.id)
@@ -90,7 +101,7 @@ impl Worker {
         let view = self.replica.view();
         if view.settled && view.known.high_watermark > view.first_offset() {
             let error = Error::unavailable(
-                "its name was archived without a topic id, and nothing shows yet whether this is that topic",
+                "only one of this log and its name's archive has a topic id, and nothing shows yet whether they are one topic",
             );
             return Err(error
                 .remedy("its records stay pinned until a replica of an archived partition does"));
@@ -108,7 +119,7 @@ impl Worker {
         };
         let choice = shred::Choice::of(&id.topic, &self.context.settings.shredding)?;
         let sighting = Sighting {
-            partition: id.clone(),
+            partition: if id.topic_id.is_stand_in() { &self.partition.id } else { id }.clone(),
             cluster_id: blocking(|| self.replica.log_dir.cluster_id())?,
             created_at: self.replica.created_at,
             live: self.replica.view().live,
