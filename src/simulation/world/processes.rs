@@ -1,7 +1,7 @@
 //! Starts the real sidecars, maintainers, proxy and reader, each on a store that fails in its own way.
 
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use rand::rngs::StdRng;
@@ -22,20 +22,29 @@ use crate::testing::proxy::Proxy;
 use crate::testing::store::{Call, Fault};
 use crate::testing::{ambient, orders};
 
+#[derive(Clone, Copy, PartialEq)]
+enum Process {
+    /// It never crashes, but is replaced, and it may find manifests gone.
+    Proxy,
+    /// It often stalls between writing a segment and listing it.
+    Maintainer,
+    Other,
+}
+
 impl World {
     pub(super) fn archive(&mut self, crash: CancellationToken) -> Archive {
-        self.archive_with(Some(crash))
+        self.archive_of(Process::Other, crash)
     }
 
-    /// The proxy has no `crash`. It is replaced instead, and it may find manifests gone.
-    fn archive_with(&mut self, crash: Option<CancellationToken>) -> Archive {
-        let is_proxy = crash.is_none();
-        let crash = crash.unwrap_or_default();
+    fn archive_of(&mut self, process: Process, crash: CancellationToken) -> Archive {
+        let is_proxy = process == Process::Proxy;
+        let wrote_segment = AtomicBool::new(false);
         let (climate, weather) = (self.climate.clone(), self.weather);
         let random = Mutex::new(StdRng::seed_from_u64(self.random.random()));
         let faults = move |call: &Call| {
             let mut random = random.lock().unwrap();
             let pause = Duration::from_millis(random.random_range(1..4000));
+            wrote_segment.fetch_or(call.writes_records(), Relaxed);
             match random.random_range(0..10) {
                 _ if crash.is_cancelled() => Fault::Silence,
                 _ if climate.healed.load(Relaxed) => Fault::None,
@@ -48,6 +57,12 @@ impl World {
                 }
                 // The probe's dozens of calls would hardly ever all get through.
                 _ if call.key.starts_with("=probe-") => Fault::None,
+                0..8 if process == Process::Maintainer
+                    && call.writes_manifest()
+                    && wrote_segment.swap(false, Relaxed) =>
+                {
+                    Fault::Delay(pause * 3)
+                }
                 _ if !random.random_ratio(weather.faults_per_hundred, 100) => {
                     Fault::Delay(pause / 200)
                 }
@@ -68,7 +83,7 @@ impl World {
 
     /// Connections to the old one go on, as in a rolling restart.
     pub(super) fn restart_proxy(&mut self) {
-        let archive = self.archive_with(None);
+        let archive = self.archive_of(Process::Proxy, CancellationToken::new());
         *self.consumers.proxy.lock().unwrap() = Proxy::new(&self.consumers.broker, archive);
     }
 
@@ -121,7 +136,8 @@ impl World {
             ..maintain::Settings::default()
         };
         let (crash, events) = (CancellationToken::new(), self.events.clone());
-        let (archive, disk) = (self.archive(crash.clone()), self.maintainers[which].0.clone());
+        let archive = self.archive_of(Process::Maintainer, crash.clone());
+        let disk = self.maintainers[which].0.clone();
         let maintainer =
             Maintainer::new(archive.clone(), disk, "/uploads".into(), settings).unwrap();
         let loses_manifests = self.weather.loses_manifests;
