@@ -141,6 +141,7 @@ impl Checker {
             let manifest: Arc<Manifest> = Arc::new(document::decode(&bytes).unwrap());
             let last = self.last.get(&topic_id).map_or(0, |(last, _)| last.revision);
             if self.weather.loses_manifests && manifest.revision <= last {
+                assert!(manifest.revision > 1, "a new manifest took the place of a lost one");
                 // One commit can land on a manifest that was rolled back. Its copy then stops the next.
                 continue;
             }
