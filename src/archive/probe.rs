@@ -1,6 +1,9 @@
 //! Proves that a store honours conditional writes, on which everything else rests.
 
+use std::time::Duration;
+
 use futures::future::join_all;
+use tokio::time::Instant;
 
 use super::Archive;
 use super::store::{Condition, Version};
@@ -12,6 +15,8 @@ const RIVALS: usize = 4;
 const ROUNDS: usize = 4;
 /// Many stores speak S3's API, and on a busy machine a round's writes often fail to overlap.
 const S3_ROUNDS: usize = 20;
+/// Further rounds stop after this. A store that makes rivals wait for a lock takes seconds over each.
+const EXTRA_ROUNDS_WITHIN: Duration = Duration::from_secs(3);
 /// Long enough for the writes to overlap in the store.
 const RIVAL_LEN: usize = 1 << 10;
 
@@ -26,10 +31,14 @@ impl Archive {
 
     async fn try_conditions(&self, key: &str) -> Result<()> {
         let put = |text: &'static str, condition| self.store.put(key, vec![text.into()], condition);
+        let started = Instant::now();
         let first = self.race(key, 0, Condition::Absent).await?;
         let mut latest = first.clone();
         let rounds = if self.store.url_of("").starts_with("s3:") { S3_ROUNDS } else { ROUNDS };
         for round in 1..rounds {
+            if round >= ROUNDS && started.elapsed() > EXTRA_ROUNDS_WITHIN {
+                break;
+            }
             latest = self.race(key, round, Condition::Unchanged(latest)).await?;
         }
         for broken in [Condition::Absent, Condition::Unchanged(first)] {
