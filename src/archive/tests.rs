@@ -23,7 +23,7 @@ fn unlucky(bucket: &Bucket, fault: Fault) -> Partition {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_10_a_lost_reply_adds_nothing_twice() {
+async fn a_lost_reply_adds_nothing_twice() {
     let shelf = Shelf::new();
     shelf.add(&tens(0..10, 0)).await;
     let partition = unlucky(&shelf.bucket, Fault::LoseReply);
@@ -36,7 +36,7 @@ async fn row_10_a_lost_reply_adds_nothing_twice() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_10_a_write_that_arrives_late_changes_nothing() {
+async fn a_write_that_arrives_late_changes_nothing() {
     let shelf = Shelf::new();
     shelf.add(&tens(0..10, 0)).await;
     let partition = unlucky(&shelf.bucket, Fault::Late(Duration::from_secs(5)));
@@ -56,7 +56,7 @@ async fn row_10_a_write_that_arrives_late_changes_nothing() {
 }
 
 #[tokio::test]
-async fn row_10_a_store_that_ignores_conditions_is_refused() {
+async fn a_store_that_ignores_conditions_is_refused() {
     let bucket = Bucket::default();
     bucket.contents().ignores_conditions = true;
     let error = bucket.archive().prepare_for_writing().await.unwrap_err();

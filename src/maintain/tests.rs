@@ -92,7 +92,7 @@ async fn restore(shelf: &Shelf, request: Restore) -> (Restored, Vec<Batch>) {
 }
 
 #[tokio::test]
-async fn row_05_and_30_restore_changes_nothing_but_the_epochs() {
+async fn restore_changes_nothing_but_the_epochs() {
     let shelf = Shelf::new();
     let log: Vec<_> = Codec::ALL
         .into_iter()

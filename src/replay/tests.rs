@@ -23,7 +23,7 @@ async fn seek(shelf: &Shelf, time: i64) -> Option<i64> {
 }
 
 #[tokio::test]
-async fn row_01_an_abort_after_a_roll_hides_the_records_before_it() {
+async fn an_abort_after_a_roll_hides_the_records_before_it() {
     let shelf = Shelf::new();
     shelf.add(&[plain(0..90, 0), transactional(1, 90..100)]).await;
     let history = shelf.history().await;
@@ -52,7 +52,7 @@ async fn row_01_an_abort_after_a_roll_hides_the_records_before_it() {
 }
 
 #[tokio::test]
-async fn row_02_an_abort_a_thousand_segments_later_costs_a_handful_of_gets() {
+async fn an_abort_a_thousand_segments_later_costs_a_handful_of_gets() {
     let shelf = Shelf::new();
     let mut changes = vec![add(shelf.stage(&orders(0), &[transactional(1, 0..1)], 0..1).await)];
     for offset in 1..1000 {
@@ -69,7 +69,7 @@ async fn row_02_an_abort_a_thousand_segments_later_costs_a_handful_of_gets() {
 }
 
 #[tokio::test]
-async fn row_03_a_seek_finds_the_first_record_at_or_after_the_time() {
+async fn a_seek_finds_the_first_record_at_or_after_the_time() {
     let shelf = Shelf::new();
     let compressed = build(
         header(0..3),
@@ -104,7 +104,7 @@ async fn row_03_a_seek_finds_the_first_record_at_or_after_the_time() {
 }
 
 #[tokio::test]
-async fn row_04_compacted_and_empty_batches_lead_on_to_the_next_record() {
+async fn compacted_and_empty_batches_lead_on_to_the_next_record() {
     let shelf = Shelf::new();
     let thinned = [
         build(header(10..20), Codec::Lz4, &[record(12, 1, "")]),
@@ -123,7 +123,7 @@ async fn row_04_compacted_and_empty_batches_lead_on_to_the_next_record() {
 }
 
 #[tokio::test]
-async fn row_05_every_field_survives_upload_and_seek() {
+async fn every_field_survives_upload_and_seek() {
     for codec in Codec::ALL {
         let shelf = Shelf::new();
         shelf.add(&[build(header(0..3), codec, &awkward(0))]).await;
@@ -133,7 +133,7 @@ async fn row_05_every_field_survives_upload_and_seek() {
 }
 
 #[tokio::test]
-async fn row_27_a_marker_lost_in_a_gap_hides_that_transaction_alone() {
+async fn a_marker_lost_in_a_gap_hides_that_transaction_alone() {
     for (outcome, first) in [(Abort, (90, 90)), (Commit, (90, 100))] {
         let shelf = Shelf::new();
         shelf.add(&[plain(0..90, 0), transactional(1, 90..100)]).await;

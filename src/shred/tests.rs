@@ -83,7 +83,7 @@ async fn seal(keys: &Arc<Keys>, rule: Rule, batches: &[Batch]) -> Result<(Sealer
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_05_every_field_survives_shredding() {
+async fn every_field_survives_shredding() {
     let rig = Rig::new();
     let long = |offset| record(offset, 9, "compressible ".repeat(50));
     let each = Codec::ALL.into_iter().zip((0..).step_by(4));
@@ -116,7 +116,7 @@ async fn batches_that_grow_greatly_are_opened_a_few_at_a_time_and_none_is_skippe
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_19_an_erased_subject_vanishes_from_a_shared_batch_and_an_outage_is_no_erasure() {
+async fn an_erased_subject_vanishes_from_a_shared_batch_and_an_outage_is_no_erasure() {
     let rig = Rig::new();
     let shared = keyed(0, 0, "xavier=1 yolanda=1 xavier=2 yolanda=2");
     let shared = build(

@@ -79,7 +79,7 @@ fn a_listener_can_skip_every_gap_or_end_its_consumers() {
 }
 
 #[test]
-fn row_31_an_offset_in_neither_tier_waits_until_it_arrives_or_is_accepted() {
+fn an_offset_in_neither_tier_waits_until_it_arrives_or_is_accepted() {
     let (kafka, frostline, mut readers) = (broker(), Frostline::on_disk(), Reader::all());
     tiered(&kafka, &frostline, "limbo", 1, (0..100, 20), 300..302);
     let proxy = frostline.proxy(kafka.port(1), "");

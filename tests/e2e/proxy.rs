@@ -107,7 +107,7 @@ fn both_tiers_look_like_one_log() {
 }
 
 #[test]
-fn row_20_a_stalled_store_delays_no_live_partition_and_readers_share_one_download() {
+fn a_stalled_store_delays_no_live_partition_and_readers_share_one_download() {
     let (kafka, minio) = (broker(), Minio::start());
     let (mut frostline, (tap, url)) = (Frostline::on(&minio), Tap::start(minio.port));
     tiered(&kafka, &frostline, "stalled", 2, (0..10, 100_000), 10..12);
@@ -160,7 +160,7 @@ fn a_store_failure_is_retriable_and_never_out_of_range() {
 }
 
 #[test]
-fn row_21_large_batches_take_turns_within_the_memory_budget() {
+fn large_batches_take_turns_within_the_memory_budget() {
     let (kafka, frostline) = (broker(), Frostline::on_disk());
     tiered(&kafka, &frostline, "large", 50, (0..1, 30 << 20), 1..2);
     let proxy = frostline.proxy(kafka.port(1), "cache_size = '64MiB'\nfetch_memory = '128MiB'");
@@ -195,7 +195,7 @@ fn row_21_large_batches_take_turns_within_the_memory_budget() {
 }
 
 #[test]
-fn row_22_only_the_overlap_of_versions_is_offered() {
+fn only_the_overlap_of_versions_is_offered() {
     let (kafka, frostline) = (broker(), Frostline::on_disk());
     frostline.start_archive();
     let proxy = frostline.proxy(kafka.port(1), "");
@@ -225,7 +225,7 @@ fn row_22_only_the_overlap_of_versions_is_offered() {
 }
 
 #[test]
-fn row_32_a_recreated_topic_never_gets_the_old_ones_archive() {
+fn a_recreated_topic_never_gets_the_old_ones_archive() {
     let (kafka, frostline) = (broker(), Frostline::on_disk());
     tiered(&kafka, &frostline, "reborn", 1, (0..10, 20), 10..12);
     let proxy = frostline.proxy(kafka.port(1), "");

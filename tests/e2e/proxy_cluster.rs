@@ -153,10 +153,10 @@ fn every_client_reads_from_offset_zero_into_live_traffic() {
         tool("TopicCommand", &format!("{server} --describe --topic events"))
             .contains("PartitionCount: 2")
     );
-    row_23_every_address_is_the_proxys(&kafka, proxy.port);
+    every_address_is_the_proxys(&kafka, proxy.port);
 }
 
-fn row_23_every_address_is_the_proxys(kafka: &Kafka, port: u16) {
+fn every_address_is_the_proxys(kafka: &Kafka, port: u16) {
     let (mut client, own) = (Client::new(port), |node: i32| i32::from(port) + 1 + node);
     let (metadata, leader) = (client.metadata(Some("events")), kafka.leader("events", 0).unwrap());
     let mut named: Vec<_> =

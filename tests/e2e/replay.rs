@@ -35,7 +35,7 @@ fn read_every_way(port: u16, time: &str) -> Vec<(String, Vec<String>)> {
 }
 
 #[test]
-fn row_25_with_the_broker_gone_stock_clients_read_what_they_read_from_it() {
+fn with_the_broker_gone_stock_clients_read_what_they_read_from_it() {
     let (minio, mut kafka) = (Minio::start(), Kafka::start(1));
     let frostline = Frostline::on(&minio);
     kafka.create_topic("events", 3, &[("segment.bytes", "12000000")]);

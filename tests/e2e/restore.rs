@@ -11,7 +11,7 @@ use crate::support::process::wait_until;
 use crate::support::wire::{Client, LATEST};
 
 #[test]
-fn row_25_and_30_a_new_broker_serves_a_restored_topic_and_takes_new_writes() {
+fn a_new_broker_serves_a_restored_topic_and_takes_new_writes() {
     let (frostline, mut old) = (Frostline::on_disk(), Kafka::start(1));
     old.create_topic("orders", 3, &[]);
     Java::start("Produce", old.port(1), "orders", &[]).ask("send gzip 2 1000 3000");

@@ -152,7 +152,7 @@ fn an_earlier_topic_of_a_name_needs_a_grant_of_its_own() {
 }
 
 #[test]
-fn row_24_the_broker_authorises_each_archived_read() {
+fn the_broker_authorises_each_archived_read() {
     let frostline = Frostline::on_disk();
     let [ca, key, both] = certificate(frostline.dir.path());
     let module = |kind: &str, name: &str| {

@@ -167,7 +167,7 @@ async fn a_seek_takes_two_round_trips_and_a_replay_few_large_requests_in_paralle
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_20_twenty_readers_that_wait_less_than_the_store_takes_share_one_download() {
+async fn twenty_readers_that_wait_less_than_the_store_takes_share_one_download() {
     let shelf = shelf(1, 1).await;
     let history = open(&shelf, ChunkCache::in_memory(MIB), Duration::from_secs(2)).await;
     shelf.bucket.take_calls();

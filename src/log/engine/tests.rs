@@ -157,7 +157,7 @@ fn a_pass_waits_for_the_dirty_ratio_but_no_longer_than_the_maximum_lag() {
 }
 
 #[test]
-fn row_05_every_field_survives_compaction_in_every_codec() {
+fn every_field_survives_compaction_in_every_codec() {
     for codec in Codec::ALL {
         let dir = tempfile::tempdir().unwrap();
         let log = open(dir.path(), &COMPACT);

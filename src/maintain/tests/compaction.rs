@@ -206,7 +206,7 @@ async fn a_pass_that_stops_after_any_call_or_runs_out_of_memory_never_changes_th
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_05_every_field_survives_compaction() {
+async fn every_field_survives_compaction() {
     for codec in Codec::ALL {
         let shelf = Shelf::new();
         let doomed = |offset| Record { key: Some("doomed".into()), ..record(offset, 7, "") };

@@ -28,7 +28,7 @@ async fn start(shelf: &Shelf) -> i64 {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_17_retention_that_stops_after_any_call_leaves_a_readable_start_and_no_leftovers() {
+async fn retention_that_stops_after_any_call_leaves_a_readable_start_and_no_leftovers() {
     let limit = tens(0..10, 0)[0].bytes.len() as u64 * 2;
     let settings = Settings { delete_grace: Duration::ZERO, ..keeping(None, Some(limit)) };
     for allowed in 0.. {
@@ -68,7 +68,7 @@ async fn row_17_retention_that_stops_after_any_call_leaves_a_readable_start_and_
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_18_records_dated_2099_or_not_at_all_expire_by_their_upload() {
+async fn records_dated_2099_or_not_at_all_expire_by_their_upload() {
     let (shelf, settings) = (Shelf::new(), keeping(Some(HOUR), None));
     add_dated(&shelf, 0, 4_070_908_800_000).await;
     add_dated(&shelf, 1, -1).await;

@@ -4,7 +4,7 @@ use super::*;
 use crate::globs::TopicFilter;
 
 #[tokio::test(start_paused = true)]
-async fn row_06_missing_metadata_and_bad_indexes_do_not_matter() {
+async fn missing_metadata_and_bad_indexes_do_not_matter() {
     let (rig, mut replica) = (Rig::new(), with_segments(&[0, 30, 60, 90]));
     replica.append(&tens(90..100, 0));
     replica.set_running(false);
@@ -38,7 +38,7 @@ async fn row_06_missing_metadata_and_bad_indexes_do_not_matter() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_13_a_closed_segment_is_not_a_committed_one() {
+async fn a_closed_segment_is_not_a_committed_one() {
     let (rig, mut replica) = (Rig::new(), with_segments(&[0, 100]));
     replica.high_watermark = Offset(80);
     let _sidecar = rig.start(&replica);
@@ -51,7 +51,7 @@ async fn row_13_a_closed_segment_is_not_a_committed_one() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_16_and_28_a_recreated_topic_starts_afresh_and_distrusts_the_old_watermark() {
+async fn a_recreated_topic_starts_afresh_and_distrusts_the_old_watermark() {
     let (rig, mut replica) = (Rig::new(), with_segments(&[0, 100]));
     let _sidecar = rig.start(&replica);
     rig.reach(&[&replica], 100).await;
@@ -174,7 +174,7 @@ async fn a_restart_uploads_nothing_twice_and_writes_one_manifest_a_second() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_34_what_was_trimmed_ahead_of_the_archive_is_never_uploaded() {
+async fn what_was_trimmed_ahead_of_the_archive_is_never_uploaded() {
     let (rig, mut replica) = (Rig::new(), with_segments(&[0, 100]));
     let sidecar = rig.start(&replica);
     rig.reach(&[&replica], 100).await;

@@ -7,7 +7,7 @@ fn is_part_of(partition: &str, call: &Call) -> bool {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_08_a_silent_part_times_out_while_other_partitions_advance() {
+async fn a_silent_part_times_out_while_other_partitions_advance() {
     let (rig, stuck) = (Rig::new(), with_segments(&[0, 100]));
     let mut other = ModelReplica::on(stuck.disk.clone(), "a", orders(1));
     other.segment(&tens(0..100, 0));
@@ -50,7 +50,7 @@ async fn an_upload_is_aborted_after_a_stop_and_after_a_crash() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_09_pins_outlast_an_outage_and_a_restart_up_to_their_limit() {
+async fn pins_outlast_an_outage_and_a_restart_up_to_their_limit() {
     let segment = size(&tens(100..200, 0));
     for (pin_limit, free_space, gaps) in [
         (3 * segment, None, vec![]),
@@ -114,7 +114,7 @@ async fn a_pin_is_used_only_as_far_as_it_was_known_to_be_committed() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_14_what_was_deleted_while_the_sidecar_was_down_is_an_exact_gap() {
+async fn what_was_deleted_while_the_sidecar_was_down_is_an_exact_gap() {
     let (rig, mut replica) = (Rig::new(), with_segments(&[0, 100]));
     let sidecar = rig.start(&replica);
     rig.reach(&[&replica], 100).await;

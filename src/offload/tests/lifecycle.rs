@@ -181,7 +181,7 @@ async fn a_cleaned_pin_below_the_brokers_start_is_archived_and_not_mirrored_for_
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_33_a_sidecar_without_shred_by_refuses_the_topic_and_another_carries_on() {
+async fn a_sidecar_without_shred_by_refuses_the_topic_and_another_carries_on() {
     let (rig, mut replicas) = (Rig::new(), [(); 3].map(|()| ModelReplica::new()));
     let log = [keyed(0, 0, "ada=secret"), keyed(0, 1, "bob=secret")];
     replicas.iter_mut().for_each(|replica| replica.segment(&log[..1]));

@@ -3,7 +3,7 @@
 use super::*;
 
 #[tokio::test(start_paused = true)]
-async fn row_07_a_damaged_batch_is_named_and_a_healthy_replica_supplies_it() {
+async fn a_damaged_batch_is_named_and_a_healthy_replica_supplies_it() {
     let at = size(&tens(0..40, 0)) as usize;
     let last = size(&tens(0..90, 0)) as usize;
     // A record's byte, a base offset in the middle, the last batch's base offset, a blanked header,
@@ -36,7 +36,7 @@ async fn row_07_a_damaged_batch_is_named_and_a_healthy_replica_supplies_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_11_a_paused_sidecar_cannot_undo_its_successors_work() {
+async fn a_paused_sidecar_cannot_undo_its_successors_work() {
     let (rig, a, b) = (Rig::new(), with_segments(&[0, 100]), with_segments(&[0, 70, 100]));
     let settings = Settings { uploads: Default::default(), ..a.sidecar_settings() };
     let paused = rig.start_with(&a, settings);
@@ -59,7 +59,7 @@ async fn row_11_a_paused_sidecar_cannot_undo_its_successors_work() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_12_replicas_that_roll_differently_archive_each_offset_once() {
+async fn replicas_that_roll_differently_archive_each_offset_once() {
     let (rig, a, b) = (Rig::new(), with_segments(&[0, 100]), with_segments(&[0, 70, 150, 220]));
     let first = rig.start(&a);
     rig.reach(&[&a], 100).await;
@@ -90,7 +90,7 @@ async fn in_steady_state_one_of_three_sidecars_uploads() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_15_a_move_between_log_dirs_and_a_rename_in_mid_read_lose_nothing() {
+async fn a_move_between_log_dirs_and_a_rename_in_mid_read_lose_nothing() {
     let (rig, mut old) = (Rig::new(), with_segments(&[0, 100]));
     let mut new = ModelReplica::on(old.disk.clone(), "b", orders(0));
     new.mark_dir_deleted();
@@ -117,7 +117,7 @@ async fn row_15_a_move_between_log_dirs_and_a_rename_in_mid_read_lose_nothing() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_26_pins_fill_the_gap_that_a_new_replica_left() {
+async fn pins_fill_the_gap_that_a_new_replica_left() {
     let (rig, mut a, b) = (Rig::new(), with_segments(&[0, 100]), with_segments(&[300, 400]));
     let sidecar = rig.start(&a);
     rig.reach(&[&a], 100).await;
@@ -143,7 +143,7 @@ async fn row_26_pins_fill_the_gap_that_a_new_replica_left() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn row_29_an_unclean_election_is_found_at_once_and_the_stale_replica_never_wins() {
+async fn an_unclean_election_is_found_at_once_and_the_stale_replica_never_wins() {
     let (rig, [mut stale, mut unclean]) = (Rig::new(), [(); 2].map(|()| ModelReplica::new()));
     stale.segment(&tens(0..100, 5));
     let _stale_sidecar = rig.start(&stale);
