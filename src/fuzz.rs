@@ -9,12 +9,12 @@ use futures::FutureExt;
 use kafka_protocol::messages::{self as kafka, ApiKey};
 
 use crate::archive::{Manifest, SegmentIndex};
+use crate::base::MemoryBudget;
 use crate::format::{
     BatchHeader, HEADER_LEN, MetadataRecord, Offset, Record, TransactionSummary, batches, crc32c,
     document,
 };
-use crate::runtime::Budget;
-use crate::wire::{Authenticator, Connection, Request};
+use crate::protocol::{Authenticator, Connection, Request};
 
 /// A connection's bytes. Returns how many requests decoded.
 pub fn request(input: &[u8]) -> usize {
@@ -28,7 +28,8 @@ pub fn request(input: &[u8]) -> usize {
             Connection::new(Box::new(Cursor::new(input.to_vec())), Duration::from_secs(1));
         let mut next = || {
             let len = connection.read_length().now_or_never()?.ok()?;
-            let frame = connection.read_body(len, 1 << 20, &Budget::new(1 << 20)).now_or_never()?;
+            let frame =
+                connection.read_body(len, 1 << 20, &MemoryBudget::new(1 << 20)).now_or_never()?;
             Request::parse(frame.ok()?.bytes).ok()
         };
         std::iter::from_fn(&mut next).filter(decodes).count()
@@ -76,7 +77,7 @@ fn decodes(request: &Request) -> bool {
 pub fn batch(input: &[u8]) -> usize {
     let mut transactions = TransactionSummary::default();
     let each = batches(Bytes::copy_from_slice(input)).flatten().map(|batch| {
-        let sealed = batch.header.seal(&batch.bytes[HEADER_LEN..]);
+        let sealed = batch.header.encode(&batch.bytes[HEADER_LEN..]);
         assert_eq!(
             (BatchHeader::parse(&sealed.bytes), sealed.check_crc()),
             (Ok(sealed.header), Ok(()))
@@ -125,12 +126,12 @@ pub fn manifest(input: &[u8]) -> usize {
 #[cfg(test)]
 #[tokio::test]
 async fn each_target_gets_to_the_end_of_a_valid_input() {
-    use crate::format::{Codec, Outcome};
+    use crate::format::{Codec, MarkerType};
     use crate::testing::batches::{awkward, build, header, marker, transactional};
 
     let shelf = crate::testing::Shelf::with_page_len(2);
     shelf
-        .add(&[transactional(1, 0..2), marker(1, 2, Outcome::Abort), transactional(2, 3..4)])
+        .add(&[transactional(1, 0..2), marker(1, 2, MarkerType::Abort), transactional(2, 3..4)])
         .await;
     shelf.gap(4..9).await;
     for offset in 9..11 {
@@ -143,13 +144,13 @@ async fn each_target_gets_to_the_end_of_a_valid_input() {
     let login = kafka::SaslAuthenticateRequest::default()
         .with_auth_bytes("n,,n=a,r=b\nc=biws,r=b,p=AA==".into());
     let frames = [
-        crate::wire::encode_request(
+        crate::protocol::encode_request(
             &Default::default(),
             &kafka::FetchRequest::default().with_topics(topics),
             12,
         ),
-        crate::wire::encode_request(&Default::default(), &kafka::MetadataRequest::default(), 1),
-        crate::wire::encode_request(&Default::default(), &login, 2),
+        crate::protocol::encode_request(&Default::default(), &kafka::MetadataRequest::default(), 1),
+        crate::protocol::encode_request(&Default::default(), &login, 2),
     ];
     let frames = frames
         .map(Result::unwrap)

@@ -32,16 +32,24 @@
 //! # Ok::<(), frostline::Error>(())
 //! ```
 
-// Each room imports only those above it.
-mod error;
+#![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests wait for real servers"))]
+// Without the command, the parts that only it uses are left unused.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
+// Each of these imports only those before it, which tests/layout.rs checks.
+mod base;
+
 mod format;
-mod globs;
-mod runtime;
-mod words;
 
 mod cleanup;
 
 mod log;
+
+mod store;
+
+mod protocol;
+
+mod client;
 
 mod archive;
 
@@ -49,32 +57,35 @@ mod shred;
 
 mod replay;
 
-mod maintain;
 mod offload;
 
-mod wire;
+mod maintain;
+
+mod restore;
 
 mod embedded;
-mod groups;
 
 mod serve;
 
-mod broker;
-
-mod relay;
-
 mod admin;
+
 mod config;
 
-#[doc(hidden)]
-pub mod cli;
+mod app;
 
 mod api;
 
-pub use api::{Config, Offloader, Reader, Records};
-pub use error::{Error, ErrorKind, Result};
-pub use format::{Offset, Record, Timestamp};
-pub use log::{Log, LogConfig};
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+
+pub use api::{
+    Config, OffloadMonitor, OffloadStatus, OffloadSummary, Offloader, PartitionStatus, Reader,
+    Records, UpTo,
+};
+pub use base::{Error, ErrorKind, Result, Timestamp};
+pub use embedded::{Log, LogConfig};
+pub use format::{Offset, Record};
 
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]

@@ -1,6 +1,7 @@
 //! The `frostline` binary beside Kafka and beside the store's own limits. Run it with
 //! `scripts/bench`. Exit 1 means that a part broke or read wrong bytes, not that it missed a target.
 
+#![allow(clippy::disallowed_methods, reason = "real servers run on the real clock")]
 #[expect(dead_code, reason = "the end-to-end tests use the rest")]
 #[allow(clippy::unwrap_used, reason = "it is test code")]
 #[path = "../../tests/support/mod.rs"]

@@ -30,7 +30,7 @@ services:
       retries: 12
 
   minio:
-    image: minio/minio:RELEASE.2025-01-20T14-49-07Z
+    image: quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z
     # On a single drive, a directory is a bucket.
     entrypoint: [sh, -c, "mkdir -p /data/archive && exec minio server /data --console-address :9001"]
     environment:

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::archive::{Archive, Partition, PartitionId};
+use crate::base::globs::Rules;
+use crate::base::{ErrorKind, Result, Timestamp, TopicName};
 use crate::cleanup::Policy;
-use crate::error::{ErrorKind, Result};
-use crate::format::{Offset, Timestamp, TopicName};
-use crate::globs::Rules;
-use crate::groups::Table;
+use crate::format::Offset;
+use crate::serve::groups::CommittedOffsets;
 
 const MAX_SERIES: usize = 10_000;
 
@@ -40,7 +40,7 @@ async fn standings<'a>(
         found.push((
             group,
             behind,
-            unread.zip(age).map(|(segment, age)| segment.facts().newest() + age),
+            unread.zip(age).map(|(segment, age)| segment.metadata().newest() + age),
         ));
     }
     Ok(found)
@@ -49,7 +49,7 @@ async fn standings<'a>(
 /// A damaged partition is left out. Any other failure leaves the last measure standing.
 pub async fn measure(
     archive: &Archive,
-    groups: &[Table],
+    groups: &[CommittedOffsets],
     policies: &Rules<Policy>,
 ) -> Result<Vec<Lag>> {
     let mut readers: BTreeMap<PartitionId, Vec<(&String, Offset)>> = BTreeMap::new();
@@ -66,7 +66,7 @@ pub async fn measure(
             readers.entry(id).or_default().push((group, offset));
         }
     }
-    let (mut lags, now) = (BTreeMap::new(), archive.ambient.now());
+    let (mut lags, now) = (BTreeMap::new(), archive.system.now());
     for (id, readers) in readers {
         let (topic, age, partition) =
             (id.topic.clone(), policies.of(&id.topic).retention.age, archive.partition(id));

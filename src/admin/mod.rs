@@ -1,13 +1,15 @@
-//! What an operator sees: metrics, health and the status page. Other rooms record through the
+//! What an operator sees: metrics, health and the status page. Other modules record through the
 //! `metrics` facade.
 
-mod board;
+mod client;
 mod http;
 mod lag;
 mod page;
 mod series;
+mod state;
 mod status;
 
-pub use board::Board;
-pub use http::{fetch_status, request_reread, start};
-pub use status::Status;
+pub use client::{fetch_status, request_reread};
+pub use http::start;
+pub use state::AdminState;
+pub use status::{Place, Row, Status};

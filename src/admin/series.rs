@@ -43,7 +43,10 @@ const GAUGES: &[(&str, &str)] = &[
     ("frostline_oldest_unarchived_seconds", "How long the oldest of them has waited."),
     ("frostline_max_lag_seconds", "The setting offload.max_lag."),
     ("frostline_pinned_bytes", "Bytes that only pins keep on disk."),
-    ("frostline_pin_limit_bytes", "The setting offload.pin_limit."),
+    (
+        "frostline_pin_limit_bytes",
+        "How much pins may take, under offload.min_free_space and offload.pin_limit.",
+    ),
     ("frostline_pins_held_open", "Pins that are not hard links."),
     ("frostline_gap_offsets", "Offsets in gaps that nobody has accepted."),
     ("frostline_divergences", "Unclean elections that reused archived offsets."),

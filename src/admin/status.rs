@@ -8,12 +8,12 @@ use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use crate::archive::{Archive, Manifest, PartitionId};
+use crate::base::Result;
+use crate::base::globs::Rules;
+use crate::base::words::size;
 use crate::cleanup::{AWAITS_RULE, Policy, missed_tombstones};
-use crate::error::Result;
 use crate::format::{Offset, PartitionIndex, TopicId};
-use crate::globs::Rules;
 use crate::offload::{Offloader, ReplicaStatus};
-use crate::words::size;
 
 /// The first offset, and the next after the last.
 pub type Span = (Offset, Offset);
@@ -251,7 +251,7 @@ impl Status {
         Self::new(store, false, vec![why.to_owned()], Vec::new())
     }
 
-    pub(super) fn of_sidecar(archive: &Archive, offloader: &Offloader) -> Self {
+    pub fn of_sidecar(archive: &Archive, offloader: &Offloader) -> Self {
         let rows = offloader.replicas().into_iter().map(Row::of_replica).collect();
         Self::new(archive.store.url_of(""), true, offloader.troubles(), rows)
     }
@@ -281,45 +281,5 @@ impl Status {
             row
         });
         Ok(Self::new(archive.store.url_of(""), false, problems, rows.buffered(16).collect().await))
-    }
-
-    /// For a terminal. Control characters are replaced, since messages quote names from disk.
-    pub fn text(&self) -> String {
-        const CELLS: i128 = 30;
-        let mut lines = vec![self.summary.clone()];
-        lines.extend(self.problems.iter().map(|problem| format!("! {problem}")));
-        lines.extend(self.notes.iter().map(|note| format!("Note: {note}")));
-        let width = self.partitions.iter().map(|row| row.name().len()).fold(9, usize::max);
-        let line = |name: &str, bar: &str, [archived, bytes, waiting]: [&str; 3]| {
-            format!("{name:width$}  {bar:30}  {archived:>21}  {bytes:>10}  {waiting}")
-        };
-        lines
-            .extend([String::new(), line("PARTITION", "OFFSETS", ["ARCHIVED", "SIZE", "PENDING"])]);
-        for row in &self.partitions {
-            let stretches = row.stretches();
-            let total = stretches
-                .iter()
-                .map(|(_, (first, next))| i128::from(*next - *first))
-                .sum::<i128>()
-                .max(1);
-            let spare = (CELLS - stretches.len() as i128).max(0);
-            // Each stretch gets a cell, so that the smallest gap shows.
-            let cells = |&(place, (first, next)): &(Place, Span)| {
-                ["=", "#", "+", "x", "."][place as usize]
-                    .repeat((1 + spare * i128::from(next - first) / total) as usize)
-            };
-            let bar: String = stretches.iter().take(CELLS as usize).map(cells).collect();
-            lines.push(line(&row.name(), &bar, row.figures().each_ref().map(String::as_str)));
-            lines.extend(row.problems.iter().map(|problem| format!("  ! {problem}")));
-        }
-        lines.extend([
-            String::new(),
-            "= archived   # archived and local   + pending   x gap".to_owned(),
-        ]);
-        lines
-            .iter()
-            .map(|line| line.replace(char::is_control, "\u{fffd}"))
-            .collect::<Vec<_>>()
-            .join("\n")
     }
 }

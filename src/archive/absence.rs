@@ -9,10 +9,12 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::{Archive, Found, Manifest, Partition, PartitionId, Snapshot, Topic, TopicFile, topic};
-use crate::error::{Error, Result};
-use crate::format::{TopicId, TopicName};
-use crate::runtime::lock;
+use super::{
+    Archive, Manifest, ObjectState, Partition, PartitionId, Topic, TopicFile, VersionedManifest,
+    topic,
+};
+use crate::base::{Error, Reason, Result, TopicName, lock};
+use crate::format::TopicId;
 
 /// What this process has read of files that Frostline never deletes.
 #[derive(Default)]
@@ -56,7 +58,7 @@ impl Seen {
 }
 
 impl Archive {
-    pub(super) fn vanished(&self, key: &str, what_happened: impl std::fmt::Display) -> Error {
+    pub(super) fn vanished(&self, key: &str, what_happened: impl Reason) -> Error {
         Error::unavailable(what_happened).at(self.store.url_of(key)).remedy(
             "check the store's endpoint or mount, or run `frostline repair`; a process that was \
              running when you removed the archive on purpose needs a restart",
@@ -95,14 +97,15 @@ impl Archive {
     }
 
     pub(super) fn topic_rolled_back(&self, name: &TopicName) -> Error {
-        self.blame(&topic::key(name), Error::damaged("it was rolled back: its copy is newer"))
+        self.error_at(&topic::key(name), Error::damaged("it was rolled back: its copy is newer"))
     }
 
     /// Whether an object shows that `topic.json` was written. A manifest does not, because a trim
     /// can create one before any sidecar has seen the topic.
     pub async fn has_traces(&self, name: &TopicName) -> Result<bool> {
         let copy = self.examine::<TopicFile>(&topic::copy_key(name)).await?;
-        Ok(!matches!(copy, Found::Absent) || self.has_segments(topic::directory(name)).await?)
+        Ok(!matches!(copy, ObjectState::Absent)
+            || self.has_segments(topic::directory(name)).await?)
     }
 
     /// The ids under this name that have records, and are none of `topics`.
@@ -189,7 +192,7 @@ impl Partition {
 
     /// The stored manifest, for a caller that writes or judges by it. `None` if the partition never
     /// had one, and `Damaged` if it is lost or was rolled back.
-    pub async fn find_snapshot(&self) -> Result<Option<Snapshot>> {
+    pub async fn find_snapshot(&self) -> Result<Option<VersionedManifest>> {
         let seen = &self.archive.seen;
         // All evidence is older than the manifest that it is held against.
         let mut revision = seen.revision(&self.stored_as);
@@ -202,13 +205,13 @@ impl Partition {
                 return self.archive.exists().await.map(|_| None);
             }
             let error = Error::damaged("it is gone, but the partition had an archive");
-            return Err(self.archive.blame(&self.manifest_key(), error));
+            return Err(self.archive.error_at(&self.manifest_key(), error));
         };
         if snapshot.manifest.revision < revision || copy.is_ahead_of(&snapshot.manifest) {
             return Err(self.rolled_back());
         }
         lock(&seen.listed).insert(self.stored_as.clone());
-        Ok(Some(Snapshot { copy: Some(copy), ..snapshot }))
+        Ok(Some(VersionedManifest { copy: Some(copy), ..snapshot }))
     }
 
     /// Like `manifest`, but it also pays for the requests that show a rollback.

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
 
 use super::absence::Seen;
-use super::chunks::Downloads;
-use super::store::{Condition, Store, Version};
-use super::{ChunkCache, Entry, Found, Loads, Partition, PartitionId, SegmentIndex};
-use crate::error::{Error, ErrorKind, IfPresent, Result};
+use super::read::open_segment::Downloads;
+use super::{ChunkCache, Entry, ObjectState, Partition, PartitionId, SegmentIndex};
+use crate::base::{Error, ErrorKind, IfPresent, LoadingCache, Result, System};
 use crate::format::{Document, FileKind, document};
-use crate::runtime::Ambient;
+use crate::store::{Condition, Store, Version};
 
 pub(super) const MARKER: &str = "frostline.json";
 /// Far above any manifest, page or index that Frostline writes.
@@ -36,31 +36,42 @@ impl Document for Marker {
 #[derive(Clone)]
 pub struct Archive {
     pub store: Store,
-    pub ambient: Ambient,
+    pub system: System,
     pub(super) caches: Arc<Caches>,
     pub(super) seen: Arc<Seen>,
+    /// Set once the store has passed its probe.
+    probed: Arc<OnceCell<()>>,
     /// Entries in a full page.
     pub(super) page_len: usize,
 }
 
 pub(super) struct Caches {
-    pub pages: Loads<String, Arc<Vec<Entry>>>,
-    pub indexes: Loads<String, Arc<SegmentIndex>>,
+    pub pages: LoadingCache<String, Arc<Vec<Entry>>>,
+    pub indexes: LoadingCache<String, Arc<SegmentIndex>>,
     pub chunks: Downloads,
 }
 
 impl Archive {
-    pub fn new(store: Store, ambient: Ambient, cache_bytes: u64) -> Self {
-        Self::with_cache(store, ambient, ChunkCache::in_memory(cache_bytes))
+    pub fn new(store: Store, system: System, cache_bytes: u64) -> Self {
+        Self::with_cache(store, system, ChunkCache::in_memory(cache_bytes))
     }
 
-    pub fn with_cache(store: Store, ambient: Ambient, cache: ChunkCache) -> Self {
+    pub fn with_cache(store: Store, system: System, cache: ChunkCache) -> Self {
         let caches = Caches {
-            pages: Loads::new(METADATA_CACHE_BYTES, |page| page.len() * 2 * size_of::<Entry>()),
-            indexes: Loads::new(METADATA_CACHE_BYTES, |index| index.memory()),
+            pages: LoadingCache::new(METADATA_CACHE_BYTES, |page| {
+                page.len() * 2 * size_of::<Entry>()
+            }),
+            indexes: LoadingCache::new(METADATA_CACHE_BYTES, |index| index.memory()),
             chunks: Downloads::new(cache),
         };
-        Self { store, ambient, caches: Arc::new(caches), seen: Arc::default(), page_len: 256 }
+        Self {
+            store,
+            system,
+            caches: Arc::new(caches),
+            seen: Arc::default(),
+            probed: Arc::default(),
+            page_len: 256,
+        }
     }
 
     /// For a second view of one bucket: a file that either has read must not vanish for the other.
@@ -116,10 +127,15 @@ impl Archive {
             .remedy("check the URL, or run `frostline offload` first"))
     }
 
+    /// Like `probe`, but free once the store has passed.
+    pub async fn probe_once(&self) -> Result<()> {
+        self.probed.get_or_try_init(|| self.probe()).await.copied()
+    }
+
     /// Proves that the store honours conditional writes, and marks the bucket as ours.
     pub async fn prepare_for_writing(&self) -> Result<()> {
         let exists = self.exists().await?;
-        self.probe().await?;
+        self.probe_once().await?;
         if !exists {
             match self.write(MARKER, &Marker::new(), Condition::Absent).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => self.require().await?,
@@ -132,8 +148,8 @@ impl Archive {
     /// Writes the marker again if it is damaged, or if topics have outlived it. Returns whether.
     pub async fn repair_marker(&self) -> Result<bool> {
         let found = self.examine::<Marker>(MARKER).await?;
-        let mut is_needed = matches!(found, Found::Damaged(_));
-        if matches!(found, Found::Absent) {
+        let mut is_needed = matches!(found, ObjectState::Damaged(_));
+        if matches!(found, ObjectState::Absent) {
             for name in self.topic_names().await? {
                 is_needed = is_needed || self.has_traces(&name).await?;
             }
@@ -149,7 +165,7 @@ impl Archive {
         else {
             return Ok(None);
         };
-        Ok(Some((document::decode(&bytes).map_err(|error| self.blame(key, error))?, version)))
+        Ok(Some((document::decode(&bytes).map_err(|error| self.error_at(key, error))?, version)))
     }
 
     pub async fn write(
@@ -167,7 +183,7 @@ impl Archive {
     }
 
     /// Names the object behind an error, and what to do if it is damaged.
-    pub fn blame(&self, key: &str, error: Error) -> Error {
+    pub fn error_at(&self, key: &str, error: Error) -> Error {
         match error.at(self.store.url_of(key)) {
             error if error.kind() == ErrorKind::Damaged => {
                 error.remedy("run `frostline repair`, or put the object back from a backup")

@@ -1,52 +1,44 @@
-//! The bucket: its layout, manifests, commits and verified reads.
+//! What Frostline keeps in a bucket, and how that is written and read.
+//!
+//! An `Archive` is one prefix of a store. It holds topics, and each `Partition` of a topic has a
+//! manifest that lists its segments. `manifest/` says what a manifest holds and how it may change,
+//! `write/` uploads segments, `read/` downloads their chunks, and `cache/` keeps those.
 
 mod absence;
 mod bucket;
 mod cache;
-mod change;
-mod chunks;
-mod cleaning;
-mod copy;
-mod divergence;
-mod download;
-mod draft;
-mod gaps;
-mod indexer;
-mod loads;
+mod chunk;
 mod manifest;
 mod partition;
 mod probe;
+mod read;
 mod segment_index;
-
-pub mod store;
 pub mod topic;
 mod topic_file;
-mod tree;
 mod unlisted;
-mod unsent;
-mod uploads;
-mod writer;
+mod write;
 
 pub use bucket::Archive;
-pub use cache::{Cached, ChunkCache};
-pub use change::{Change, Mirror, Replacement, Rewrite};
-pub use chunks::Opened;
-pub use cleaning::{BrokerCleaning, Cleaned, Cleaning, Scope};
-pub use copy::Found;
-pub use divergence::{Divergence, DivergenceId, SetAside};
-pub use download::REQUEST_LEN;
-pub use gaps::{Gap, GapCause};
-pub use indexer::Indexer;
-pub use loads::{Freshness, LoadCount, Loads};
+pub use cache::{CachedChunk, ChunkCache};
+pub use chunk::decode_without_index;
+pub use manifest::change::{Change, Mirror, Replacement, Rewrite};
+pub use manifest::cleaning::{BrokerCleaning, Cleaned, Cleaning, CompactionScope};
+pub use manifest::copy::ObjectState;
+pub use manifest::divergence::{Divergence, DivergenceId, SetAsideHistory};
+pub use manifest::gaps::{Gap, GapCause};
 pub use manifest::{Entry, Fence, Manifest, ObjectName, Page, Segment};
-pub use partition::{Partition, PartitionId, Snapshot};
+pub use partition::{Partition, PartitionId, VersionedManifest};
+pub use read::download::REQUEST_LEN;
+pub use read::object::StoredObject;
+pub use read::open_segment::OpenSegment;
 pub use segment_index::SegmentIndex;
-pub use topic::{PARALLEL_TOPIC_READS, Topic, Topics};
-pub use topic_file::{Incarnation, MAX_PARTITIONS, Shredding, Sighting, TopicFile};
+pub use topic::{PARALLEL_TOPIC_READS, Topic, Topics, for_each_topic, no_such_topic};
+pub use topic_file::{Incarnation, MAX_PARTITIONS, Shredding, TopicFile, TopicRegistration};
 use unlisted::PAGE_COPY;
-pub use unlisted::{GARBAGE_NOTE, Objects};
-pub use uploads::{UploadSettings, Uploads};
-pub use writer::{MAX_TRANSACTION_ENTRIES, SegmentWriter, Staged};
+pub use unlisted::{GARBAGE_NOTE, PartitionObjects};
+pub use write::indexer::Indexer;
+pub use write::segment_writer::{MAX_TRANSACTION_ENTRIES, SegmentWriter, UploadedSegment};
+pub use write::uploads::{UploadSettings, Uploads};
 
 #[cfg(test)]
 mod tests;

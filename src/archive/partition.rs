@@ -6,12 +6,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::bucket::MAX_METADATA_LEN;
-use super::copy::CopyState;
+use super::manifest::copy::CopyState;
 use super::manifest::{ObjectName, Page};
-use super::store::{Condition, Version};
-use super::{Archive, Change, Entry, Freshness, Manifest, Segment, SegmentIndex, SetAside, topic};
-use crate::error::{Error, ErrorKind, IfPresent, Result};
-use crate::format::{Offset, PartitionIndex, TopicId, TopicName};
+use super::{Archive, Change, Entry, Manifest, Segment, SegmentIndex, SetAsideHistory, topic};
+use crate::base::{Error, ErrorKind, Freshness, IfPresent, Result, TopicName};
+use crate::format::{Offset, PartitionIndex, TopicId};
+use crate::store::{Condition, Version};
 
 const COMMIT_ATTEMPTS: usize = 8;
 
@@ -22,7 +22,7 @@ pub struct PartitionId {
     pub index: PartitionIndex,
     /// For a history that was set aside, which `topic_id` then stands for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub set_aside: Option<SetAside>,
+    pub set_aside: Option<SetAsideHistory>,
 }
 
 impl PartitionId {
@@ -42,7 +42,7 @@ impl fmt::Display for PartitionId {
 
 /// A manifest, and the version that a write on top of it must name.
 #[derive(Clone, Debug)]
-pub struct Snapshot {
+pub struct VersionedManifest {
     pub manifest: Arc<Manifest>,
     pub(super) version: Version,
     /// `None` until the manifest's copy has been read.
@@ -80,18 +80,18 @@ impl Partition {
     }
 
     /// `None` is only the store's word. A reader needs `find_manifest`, and a writer `find_snapshot`.
-    pub async fn load(&self) -> Result<Option<Snapshot>> {
+    pub async fn load(&self) -> Result<Option<VersionedManifest>> {
         let key = self.manifest_key();
         let Some((manifest, version)) = self.archive.read::<Manifest>(&key).await? else {
             return Ok(None);
         };
-        manifest.check().map_err(|error| self.archive.blame(&key, error))?;
+        manifest.check().map_err(|error| self.archive.error_at(&key, error))?;
         self.archive.seen.note_revision(&self.stored_as, manifest.revision);
-        Ok(Some(Snapshot { manifest: Arc::new(manifest), version, copy: None }))
+        Ok(Some(VersionedManifest { manifest: Arc::new(manifest), version, copy: None }))
     }
 
     /// Loads the manifest, or creates one that is empty at `start` if there has never been any.
-    pub async fn load_or_create(&self, start: Offset, writer: &str) -> Result<Snapshot> {
+    pub async fn load_or_create(&self, start: Offset, writer: &str) -> Result<VersionedManifest> {
         match self.find_snapshot().await? {
             Some(snapshot) => Ok(snapshot),
             None => self.create(start, writer).await,
@@ -99,20 +99,20 @@ impl Partition {
     }
 
     /// Only after `find_snapshot` has found none.
-    pub async fn create(&self, start: Offset, writer: &str) -> Result<Snapshot> {
+    pub async fn create(&self, start: Offset, writer: &str) -> Result<VersionedManifest> {
         let empty = Manifest {
             writer: writer.to_owned(),
             start_offset: start,
             next_offset: start,
             ..Manifest::default()
         };
-        match self.write(empty, self.archive.ambient.token(), Condition::Absent).await {
-            Ok(snapshot) => Ok(Snapshot { copy: Some(CopyState::ABSENT), ..snapshot }),
+        match self.write(empty, self.archive.system.token(), Condition::Absent).await {
+            Ok(snapshot) => Ok(VersionedManifest { copy: Some(CopyState::ABSENT), ..snapshot }),
             Err(error) => self.load().await?.ok_or(error),
         }
     }
 
-    pub async fn refresh(&self, known: &mut Snapshot) -> Result<()> {
+    pub async fn refresh(&self, known: &mut VersionedManifest) -> Result<()> {
         let revision = known.manifest.revision;
         match self.load().await? {
             Some(found) if found.version == known.version => {}
@@ -120,7 +120,7 @@ impl Partition {
             _ => {
                 let message =
                     format_args!("it was deleted or rolled back after revision {revision}");
-                return Err(self.archive.blame(&self.manifest_key(), Error::damaged(message)));
+                return Err(self.archive.error_at(&self.manifest_key(), Error::damaged(message)));
             }
         }
         Ok(())
@@ -130,7 +130,7 @@ impl Partition {
     /// `known` up to date. A change that has been applied no longer makes sense, so it is safe
     /// to repeat a commit whose outcome is unknown. Returns true if this call is known to have
     /// written.
-    pub async fn commit(&self, known: &mut Snapshot, changes: &[Change]) -> Result<bool> {
+    pub async fn commit(&self, known: &mut VersionedManifest, changes: &[Change]) -> Result<bool> {
         let written = self.write_changes(known, changes).await?;
         if written && let Err(error) = self.back_up(known).await {
             tracing::debug!(%error, "the next commit will bring the manifest's copy up to date");
@@ -138,7 +138,11 @@ impl Partition {
         Ok(written)
     }
 
-    async fn write_changes(&self, known: &mut Snapshot, changes: &[Change]) -> Result<bool> {
+    async fn write_changes(
+        &self,
+        known: &mut VersionedManifest,
+        changes: &[Change],
+    ) -> Result<bool> {
         for _ in 0..COMMIT_ATTEMPTS {
             let base = known.manifest.clone();
             let manifest = match self.draft(&base, changes).await {
@@ -159,10 +163,10 @@ impl Partition {
                 self.back_up(known).await?;
             }
             let (commit_id, condition) =
-                (self.archive.ambient.token(), Condition::Unchanged(known.version.clone()));
+                (self.archive.system.token(), Condition::Unchanged(known.version.clone()));
             let failure = match self.write(manifest, commit_id.clone(), condition).await {
                 Ok(written) => {
-                    *known = Snapshot { copy: known.copy.take(), ..written };
+                    *known = VersionedManifest { copy: known.copy.take(), ..written };
                     return Ok(true);
                 }
                 Err(failure) => failure,
@@ -176,7 +180,7 @@ impl Partition {
             }
         }
         let error = Error::new(ErrorKind::Conflict, "other writers keep changing it");
-        Err(self.archive.blame(&self.manifest_key(), error))
+        Err(self.archive.error_at(&self.manifest_key(), error))
     }
 
     /// Commits one change that needs no sidecar. A partition without a manifest gets one that is
@@ -227,12 +231,12 @@ impl Partition {
         manifest: Manifest,
         commit_id: String,
         condition: Condition,
-    ) -> Result<Snapshot> {
+    ) -> Result<VersionedManifest> {
         let manifest = Manifest { revision: manifest.revision + 1, commit_id, ..manifest };
         manifest.check().map_err(|error| error.at("refusing to write a manifest"))?;
         let version = self.archive.write(&self.manifest_key(), &manifest, condition).await?;
         self.archive.seen.note_revision(&self.stored_as, manifest.revision);
-        Ok(Snapshot { manifest: Arc::new(manifest), version, copy: None })
+        Ok(VersionedManifest { manifest: Arc::new(manifest), version, copy: None })
     }
 
     pub async fn page(&self, page: &Page) -> Result<Arc<Vec<Entry>>> {
@@ -241,9 +245,9 @@ impl Partition {
             let (archive, key, page) = (self.archive.clone(), key.clone(), page.clone());
             async move {
                 let found = archive.read::<Vec<Entry>>(&key).await?;
-                let (entries, _) = found.ok_or_else(|| archive.blame(&key, missing()))?;
+                let (entries, _) = found.ok_or_else(|| archive.error_at(&key, missing()))?;
                 if !page.lists(&entries) {
-                    return Err(archive.blame(&key, mismatched()));
+                    return Err(archive.error_at(&key, mismatched()));
                 }
                 Ok(Arc::new(entries))
             }
@@ -259,9 +263,9 @@ impl Partition {
                 let found = archive.store.get(&key, MAX_METADATA_LEN).await.if_present()?;
                 let index =
                     found.ok_or_else(missing).and_then(|(bytes, _)| SegmentIndex::decode(&bytes));
-                let index = index.map_err(|error| archive.blame(&key, error))?;
+                let index = index.map_err(|error| archive.error_at(&key, error))?;
                 if index.log_len() != len {
-                    return Err(archive.blame(&key, mismatched()));
+                    return Err(archive.error_at(&key, mismatched()));
                 }
                 Ok(Arc::new(index))
             }

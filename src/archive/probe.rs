@@ -6,8 +6,8 @@ use futures::future::join_all;
 use tokio::time::Instant;
 
 use super::Archive;
-use super::store::{Condition, Version};
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result};
+use crate::store::{Condition, Version};
 
 /// Some stores check a condition and write later, which only overlapping writes can show. More
 /// rivals overlap less, since the first is done before the last is sent.
@@ -22,7 +22,7 @@ const RIVAL_LEN: usize = 1 << 10;
 
 impl Archive {
     pub async fn probe(&self) -> Result<()> {
-        let key = format!("=probe-{}", self.ambient.token());
+        let key = format!("=probe-{}", self.system.token());
         let verdict = self.try_conditions(&key).await;
         // An uploader's policy may well forbid deletes, and then a few bytes stay behind.
         let _ = self.store.delete(&key).await;

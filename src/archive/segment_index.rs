@@ -9,41 +9,16 @@
 //! u32 CRC-32C of all the above
 //! ```
 
-use std::ops::Range;
-
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::error::{Error, Result};
+use super::chunk::Chunk;
+use crate::base::{Error, Position, Result, Timestamp};
 use crate::format::{
-    Aborted, FileKind, MAX_BATCH_LEN, Malformed, Offset, OpenTransactions, Outcome, Position,
-    ProducerId, Timestamp, TransactionSummary, crc32c,
+    Aborted, FileKind, MAX_BATCH_LEN, Malformed, MarkerType, Offset, OpenTransactions, ProducerId,
+    TransactionSummary, crc32c,
 };
 
 const MAGIC: &[u8] = b"FLIX";
-
-/// A chunk holds as many whole batches as fit in this, or one larger batch.
-pub const CHUNK_LEN: u64 = 1 << 20;
-
-/// The unit of download and checksum, and one entry of the sparse offset and time indexes.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Chunk {
-    pub position: Position,
-    pub len: u64,
-    pub next_offset: Offset,
-    pub max_timestamp: Timestamp,
-    /// Covers what the batch CRC leaves out: offsets, lengths and epochs.
-    pub crc: u32,
-}
-
-impl Chunk {
-    pub fn range(&self) -> Range<u64> {
-        self.position.0..(self.position + self.len).0
-    }
-
-    pub fn is_one_large_batch(&self) -> bool {
-        self.len > CHUNK_LEN
-    }
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SegmentIndex {
@@ -80,7 +55,7 @@ impl SegmentIndex {
         for (producer, (offset, outcome)) in first_markers {
             out.put_i64(producer.0);
             out.put_i64(offset.0);
-            out.put_u8((*outcome == Outcome::Commit).into());
+            out.put_u8((*outcome == MarkerType::Commit).into());
         }
         out.put_u32(aborted.len() as u32);
         for Aborted { producer, first, marker } in aborted {
@@ -120,7 +95,8 @@ impl SegmentIndex {
         };
         let first_markers = list(fields, |fields| {
             let (producer, offset) = pair(fields)?;
-            let outcome = if fields.try_get_u8()? == 1 { Outcome::Commit } else { Outcome::Abort };
+            let outcome =
+                if fields.try_get_u8()? == 1 { MarkerType::Commit } else { MarkerType::Abort };
             Ok((producer, (offset, outcome)))
         })?;
         let aborted = list(fields, |fields| {

@@ -5,10 +5,9 @@ use proptest::prelude::*;
 
 use super::manifest::ObjectName;
 use super::*;
-use crate::error::ErrorKind;
-use crate::format::{Offset, Outcome, Timestamp, document};
+use crate::base::{ErrorKind, System, Timestamp};
+use crate::format::{MarkerType, Offset, document};
 use crate::replay::Isolation::ReadUncommitted;
-use crate::runtime::Ambient;
 use crate::testing::batches::{marker, plain, sized, tens, transactional};
 use crate::testing::store::{Bucket, Fault};
 use crate::testing::{Shelf, add, consumer, orders, seeded, topic_id};
@@ -19,7 +18,7 @@ fn unlucky(bucket: &Bucket, fault: Fault) -> Partition {
     let store = bucket.store(move |call| {
         if call.writes_manifest() && !struck.swap(true, Relaxed) { fault } else { Fault::None }
     });
-    Archive::new(store, Ambient::system(), 0).partition(orders(0))
+    Archive::new(store, System::real(), 0).partition(orders(0))
 }
 
 #[tokio::test(start_paused = true)]
@@ -81,7 +80,7 @@ async fn a_name_moves_only_forward_and_only_on_a_live_directorys_word() {
     let archive = Bucket::default().archive();
     let see = async |id, created_at, live, cluster: &str| {
         let partition = PartitionId { topic_id: topic_id(id), ..orders(2) };
-        let sighting = Sighting {
+        let registration = TopicRegistration {
             partition,
             cluster_id: Some(cluster.into()),
             created_at: Timestamp(created_at),
@@ -90,7 +89,7 @@ async fn a_name_moves_only_forward_and_only_on_a_live_directorys_word() {
             shredding_is_sure: false,
             continues_stand_in: false,
         };
-        archive.register(&sighting).await?;
+        archive.register(&registration).await?;
         archive.topic("orders").await.map(|topic| topic.unwrap().id)
     };
     assert_eq!(see(2, 20, true, "east").await.unwrap(), topic_id(2));
@@ -130,7 +129,7 @@ async fn a_hundred_thousand_segments_keep_commits_small_and_seeks_short() {
             true => {
                 shelf.stage(&orders(0), std::slice::from_ref(&batch), base(n)..base(n + 1)).await
             }
-            false => Staged { segment, ..template.clone() },
+            false => UploadedSegment { segment, ..template.clone() },
         }));
     }
     let (bulk, singles) = changes.split_at(99_700);
@@ -187,7 +186,7 @@ async fn edits_reach_into_pages_of_pages() {
 async fn a_damaged_index_does_not_stop_a_gap_from_being_filled() {
     let shelf = Shelf::new();
     shelf.gap(0..10).await;
-    shelf.add(&[marker(1, 10, Outcome::Commit)]).await;
+    shelf.add(&[marker(1, 10, MarkerType::Commit)]).await;
     shelf.bucket.edit(&shelf.bucket.keys(".indexes")[0], |bytes| bytes[9] ^= 1);
     shelf.add(&[transactional(1, 0..10)]).await;
     assert_eq!(shelf.history().await.manifest.gaps, []);
@@ -196,7 +195,7 @@ async fn a_damaged_index_does_not_stop_a_gap_from_being_filled() {
 #[tokio::test]
 async fn the_stored_formats_do_not_drift() {
     let shelf = Shelf::new();
-    let batches = [transactional(7, 0..2), marker(7, 2, Outcome::Abort), transactional(8, 3..4)];
+    let batches = [transactional(7, 0..2), marker(7, 2, MarkerType::Abort), transactional(8, 3..4)];
     shelf.add(&batches).await;
     let log: Vec<u8> = batches.iter().flat_map(|batch| batch.bytes.to_vec()).collect();
     let long = |numbers: &[i64]| {

@@ -1,11 +1,11 @@
 //! Topics as readers find them: by name, by id, or all at once.
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 
 use super::bucket::MARKER;
-use super::{Archive, Partition, PartitionId, SetAside, Shredding, TopicFile};
-use crate::error::{Error, Result};
-use crate::format::{PartitionIndex, TopicId, TopicName};
+use super::{Archive, Partition, PartitionId, SetAsideHistory, Shredding, TopicFile};
+use crate::base::{Error, Result, TopicName};
+use crate::format::{PartitionIndex, TopicId};
 
 pub const PARALLEL_TOPIC_READS: usize = 64;
 /// Holds copies of each topic's `topic.json` and manifests, which outlive the loss of its directory.
@@ -26,7 +26,7 @@ pub struct Topic {
     /// The id that brokers know it by, if it was first archived without one.
     pub broker_id: Option<TopicId>,
     /// Present if it stands for one partition's displaced history. Its other partitions are empty.
-    pub set_aside: Option<SetAside>,
+    pub set_aside: Option<SetAsideHistory>,
 }
 
 /// Every topic that can be read. One that cannot holds up no other.
@@ -64,14 +64,14 @@ impl Topic {
 
     /// One of `topics`, or a history that one of them may have set aside.
     pub fn by_id(topics: Vec<Self>, id: TopicId) -> Option<Self> {
-        topics.into_iter().find_map(|topic| match SetAside::parse(topic.id, id) {
+        topics.into_iter().find_map(|topic| match SetAsideHistory::parse(topic.id, id) {
             Some(place) => topic.partition(place.index).map(|_| topic.displaced(place)),
             None => (topic.id == id).then_some(topic),
         })
     }
 
     /// One of its partitions' displaced histories, as a topic.
-    pub fn displaced(&self, place: SetAside) -> Self {
+    pub fn displaced(&self, place: SetAsideHistory) -> Self {
         Self {
             id: place.served_id(),
             partitions: place.index.0 + 1,
@@ -99,6 +99,10 @@ impl Topic {
     }
 }
 
+pub fn no_such_topic(name: &str) -> Error {
+    Error::refused(format_args!("the archive has no topic {name}; `frostline ls` lists them"))
+}
+
 /// A topic's directory. One legal name would collide with the bucket's marker.
 pub fn directory(topic: &TopicName) -> String {
     if topic.as_str() == MARKER { format!("{topic}=") } else { topic.to_string() }
@@ -110,6 +114,17 @@ pub fn key(topic: &TopicName) -> String {
 
 pub fn copy_key(topic: &TopicName) -> String {
     format!("{COPIES}/{}/copy.json", directory(topic))
+}
+
+/// Runs `work` for each topic, `parallel` at a time, and returns the results in order. One topic's
+/// failure never stops the others, so every command that covers all topics goes through this.
+pub async fn for_each_topic<T, F: Future<Output = Result<T>>>(
+    names: Vec<TopicName>,
+    parallel: usize,
+    work: impl Fn(TopicName) -> F,
+) -> Vec<(TopicName, Result<T>)> {
+    let each = names.into_iter().map(|name| work(name.clone()).map(|result| (name, result)));
+    futures::stream::iter(each).buffered(parallel).collect().await
 }
 
 impl Archive {
@@ -161,11 +176,31 @@ impl Archive {
         Ok(names.into_iter().collect())
     }
 
+    /// The topic with this public name, or else every topic. Fails where there is no archive.
+    pub async fn choose_topics(&self, public_name: Option<&str>) -> Result<Topics> {
+        self.require().await?;
+        let Some(name) = public_name else { return self.topics().await };
+        let topic = self.topic(name).await?.ok_or_else(|| no_such_topic(name))?;
+        Ok(Topics { found: vec![topic], unreadable: Vec::new() })
+    }
+
+    pub async fn choose_partition(
+        &self,
+        public_name: &str,
+        index: PartitionIndex,
+    ) -> Result<Partition> {
+        let topics = self.choose_topics(Some(public_name)).await?;
+        let id = topics.found.iter().flat_map(Topic::archived_ids).find(|id| id.index == index);
+        id.map(|id| self.partition(id))
+            .ok_or_else(|| Error::refused(format_args!("{public_name} has no partition {index}")))
+    }
+
     pub async fn topics(&self) -> Result<Topics> {
-        let each = futures::stream::iter(self.topic_names().await?)
-            .map(|name| async move { (self.checked_topics(&name).await, name) });
+        let read = |name| async move { self.checked_topics(&name).await };
         let mut topics = Topics::default();
-        for (found, name) in each.buffered(PARALLEL_TOPIC_READS).collect::<Vec<_>>().await {
+        for (name, found) in
+            for_each_topic(self.topic_names().await?, PARALLEL_TOPIC_READS, read).await
+        {
             match found {
                 Ok(found) => topics.found.extend(found),
                 Err(error) => topics.unreadable.push((name, error)),

@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::store::Condition;
 use super::{Archive, PartitionId, Topic, topic};
-use crate::error::{Error, ErrorKind, Result};
-use crate::format::{Document, FileKind, Timestamp, TopicId, TopicName};
+use crate::base::{Error, ErrorKind, Result, Timestamp, TopicName};
+use crate::format::{Document, FileKind, TopicId};
+use crate::store::Condition;
 
 /// More than a Kafka cluster holds. Keeps a stray directory name from costing memory.
 pub const MAX_PARTITIONS: i32 = 1_000_000;
@@ -57,7 +57,7 @@ pub struct Shredding {
 
 /// What a sidecar knows of a topic from one partition's directory.
 #[derive(Clone, Debug)]
-pub struct Sighting {
+pub struct TopicRegistration {
     pub partition: PartitionId,
     pub cluster_id: Option<String>,
     pub created_at: Timestamp,
@@ -75,16 +75,16 @@ impl Incarnation {
         self.topic_id == id || self.broker_id == Some(id)
     }
 
-    fn update(&mut self, sighting: &Sighting) -> Result<()> {
-        self.partitions = self.partitions.max(sighting.partition.index.0 + 1);
-        if self.awaits_subject && sighting.shredding_is_sure {
-            self.shredding.clone_from(&sighting.shredding);
+    fn update(&mut self, registration: &TopicRegistration) -> Result<()> {
+        self.partitions = self.partitions.max(registration.partition.index.0 + 1);
+        if self.awaits_subject && registration.shredding_is_sure {
+            self.shredding.clone_from(&registration.shredding);
             self.awaits_subject = false;
         }
-        if self.awaits_subject && sighting.shredding.is_some() {
+        if self.awaits_subject && registration.shredding.is_some() {
             return Ok(());
         }
-        agree(&self.shredding, &sighting.shredding)
+        agree(&self.shredding, &registration.shredding)
     }
 }
 
@@ -121,25 +121,25 @@ impl TopicFile {
     }
 }
 
-/// The file as it should be after `sighting`.
-fn record(file: Option<TopicFile>, sighting: &Sighting) -> Result<TopicFile> {
-    let PartitionId { topic_id, index, .. } = sighting.partition;
+/// The file as it should be after `registration`.
+fn record(file: Option<TopicFile>, registration: &TopicRegistration) -> Result<TopicFile> {
+    let PartitionId { topic_id, index, .. } = registration.partition;
     if index.0 >= MAX_PARTITIONS {
         return Err(Error::refused(format_args!("partition {index} is beyond the limit")));
     }
     let seen = Incarnation {
         topic_id,
-        created_at: sighting.created_at,
+        created_at: registration.created_at,
         partitions: index.0 + 1,
-        shredding: sighting.shredding.clone(),
-        awaits_subject: sighting.shredding.is_some() && !sighting.shredding_is_sure,
+        shredding: registration.shredding.clone(),
+        awaits_subject: registration.shredding.is_some() && !registration.shredding_is_sure,
         broker_id: None,
     };
     let Some(mut file) = file else {
-        let cluster_id = sighting.cluster_id.clone();
+        let cluster_id = registration.cluster_id.clone();
         return Ok(TopicFile { cluster_id, current: seen, previous: Vec::new() });
     };
-    if let (Some(theirs), Some(ours)) = (&file.cluster_id, &sighting.cluster_id)
+    if let (Some(theirs), Some(ours)) = (&file.cluster_id, &registration.cluster_id)
         && theirs != ours
     {
         return Err(Error::refused(format_args!(
@@ -147,19 +147,19 @@ fn record(file: Option<TopicFile>, sighting: &Sighting) -> Result<TopicFile> {
              give each cluster its own prefix"
         )));
     }
-    file.cluster_id = file.cluster_id.or_else(|| sighting.cluster_id.clone());
+    file.cluster_id = file.cluster_id.or_else(|| registration.cluster_id.clone());
     let is_known = file.incarnations().any(|known| known.has_id(topic_id));
-    if sighting.continues_stand_in && !is_known && file.current.topic_id.is_stand_in() {
+    if registration.continues_stand_in && !is_known && file.current.topic_id.is_stand_in() {
         file.current.broker_id.get_or_insert(topic_id);
     }
     if file.current.has_id(topic_id) {
-        return file.current.update(sighting).map(|()| file);
+        return file.current.update(registration).map(|()| file);
     }
     let at = match file.previous.iter().position(|known| known.has_id(topic_id)) {
         Some(at) => at,
         None => {
             // A topic that is created again may take up shredding, but drop it only by a rule.
-            if seen.shredding.is_none() && !sighting.shredding_is_sure {
+            if seen.shredding.is_none() && !registration.shredding_is_sure {
                 agree(&file.current.shredding, &None)?;
             }
             file.previous.push(seen);
@@ -167,9 +167,9 @@ fn record(file: Option<TopicFile>, sighting: &Sighting) -> Result<TopicFile> {
         }
     };
     let known = &mut file.previous[at];
-    known.update(sighting)?;
+    known.update(registration)?;
     // The times keep a broker that slept through the re-creation from turning the name back.
-    if sighting.live && known.created_at > file.current.created_at {
+    if registration.live && known.created_at > file.current.created_at {
         std::mem::swap(known, &mut file.current);
     }
     Ok(file)
@@ -193,9 +193,9 @@ fn agree(recorded: &Option<Shredding>, configured: &Option<Shredding>) -> Result
 
 impl Archive {
     /// Returns the topic that the sighting belongs to.
-    pub async fn register(&self, sighting: &Sighting) -> Result<Topic> {
-        let PartitionId { topic: name, topic_id, .. } = &sighting.partition;
-        let file = self.edit_topic_file(name, |file| record(file, sighting).map(Some)).await?;
+    pub async fn register(&self, registration: &TopicRegistration) -> Result<Topic> {
+        let PartitionId { topic: name, topic_id, .. } = &registration.partition;
+        let file = self.edit_topic_file(name, |file| record(file, registration).map(Some)).await?;
         let topics = file.map(|file| file.topics(name)).unwrap_or_default();
         let found =
             topics.into_iter().find(|it| [Some(it.id), it.broker_id].contains(&Some(*topic_id)));
@@ -241,7 +241,7 @@ impl Archive {
         {
             return Err(self.topic_rolled_back(name));
         }
-        let Some(after) = edit(before.clone()).map_err(|error| self.blame(&key, error))? else {
+        let Some(after) = edit(before.clone()).map_err(|error| self.error_at(&key, error))? else {
             return Ok(None);
         };
         if before.as_ref() != Some(&after) {

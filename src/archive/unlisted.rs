@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::bucket::MAX_METADATA_LEN;
-use super::store::Object;
 use super::{Entry, Manifest, ObjectName, Partition, SegmentIndex};
-use crate::error::{ErrorKind, IfPresent, Result};
+use crate::base::{ErrorKind, IfPresent, Result};
 use crate::format::Offset;
+use crate::store::Object;
 
 pub const GARBAGE_NOTE: &str = "garbage";
 pub const PAGE_COPY: &str = "page-copy";
@@ -15,9 +15,9 @@ const EXTENSIONS: [&str; 5] = ["log", "indexes", "page", PAGE_COPY, GARBAGE_NOTE
 
 /// By name, and then by extension.
 #[derive(Clone, Debug, Default)]
-pub struct Objects(pub BTreeMap<ObjectName, BTreeMap<&'static str, Object>>);
+pub struct PartitionObjects(pub BTreeMap<ObjectName, BTreeMap<&'static str, Object>>);
 
-impl Objects {
+impl PartitionObjects {
     /// A revision that the manifest has had.
     pub fn latest_revision(&self) -> u64 {
         self.0.keys().filter_map(ObjectName::revision).max().unwrap_or(0)
@@ -30,8 +30,8 @@ impl Objects {
 
 impl Partition {
     /// Anything else in the directory is not ours to judge or delete.
-    pub async fn objects(&self) -> Result<Objects> {
-        let mut objects = Objects::default();
+    pub async fn objects(&self) -> Result<PartitionObjects> {
+        let mut objects = PartitionObjects::default();
         for object in self.archive.store.list(&self.directory).await?.objects {
             let Some((name, extension)) = object.name.split_once('.') else { continue };
             let name = ObjectName::try_from(name.to_owned()).ok();
@@ -46,7 +46,11 @@ impl Partition {
     }
 
     /// Takes out of `objects` what `manifest` lists, in any of its histories.
-    pub async fn remove_listed(&self, manifest: &Manifest, objects: &mut Objects) -> Result<()> {
+    pub async fn remove_listed(
+        &self,
+        manifest: &Manifest,
+        objects: &mut PartitionObjects,
+    ) -> Result<()> {
         let superseded = manifest.divergences.iter().map(|divergence| &divergence.entries);
         for entries in superseded.chain([&manifest.entries]).collect::<Vec<_>>() {
             let mut walk = self.walk(entries, |_| true);
@@ -75,7 +79,7 @@ impl Partition {
     pub async fn recoverable(
         &self,
         manifest: &Manifest,
-        unlisted: &Objects,
+        unlisted: &PartitionObjects,
     ) -> Result<Vec<(ObjectName, Range<Offset>)>> {
         let wanted = manifest.wanted();
         let mut found = Vec::new();

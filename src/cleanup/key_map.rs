@@ -6,6 +6,7 @@ use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 use siphasher::sip128::SipHasher13;
 
+use crate::base::unpredictable;
 use crate::format::{Batch, Malformed, Offset, Record};
 
 /// Tables grow one at a time, so that the old and new copy of the whole never exist together.
@@ -50,7 +51,7 @@ impl KeyMap {
     pub fn new(start: Offset, memory: u64) -> Self {
         let tables = (0..TABLES).map(|_| HashTable::new()).collect();
         // A simulation must replay exactly, down to where a map fills up.
-        let hasher = SipHasher13::new_with_key(&if cfg!(test) { [0; 16] } else { rand::random() });
+        let hasher = SipHasher13::new_with_key(&if cfg!(test) { [0; 16] } else { unpredictable() });
         Self { tables, hasher, memory, base: None, end: start, tombstones: None }
     }
 

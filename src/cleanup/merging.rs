@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::{Facts, Policy};
+use super::{Policy, SegmentMetadata};
 
 const SHARE_OF_LIMIT: u32 = 10;
 /// Also where no retention is set, because one may be set later.
@@ -25,7 +25,7 @@ impl Merging {
     /// `growing`, more segments may follow the last.
     pub fn groups(
         &self,
-        run: &[Facts],
+        run: &[SegmentMetadata],
         policy: &Policy,
         dirty: bool,
         growing: bool,
@@ -64,7 +64,7 @@ impl Merging {
 
 /// Where the longest tail starts in which no segment outweighs the rest. Each merge then at least
 /// doubles a record's segment, which bounds how often a growing partition rewrites it.
-fn balanced_from(group: &[Facts]) -> usize {
+fn balanced_from(group: &[SegmentMetadata]) -> usize {
     let (mut total, mut largest, mut from) = (0, 0, group.len());
     for (at, segment) in group.iter().enumerate().rev() {
         (total, largest) = (total + segment.bytes, largest.max(segment.bytes));

@@ -1,20 +1,21 @@
 //! Retention, compaction and merging, as pure decisions that hold for segments in any tier.
 
+mod cleaner;
 mod compaction;
 mod key_map;
 mod merging;
 mod retention;
-mod sieve;
 
+pub use cleaner::{SegmentCleaner, Tier, TransactionOutcome};
 pub use compaction::Compaction;
 pub use key_map::KeyMap;
 pub use merging::Merging;
 pub use retention::{Expiry, Retention};
-pub use sieve::{Fate, Sieve};
 
 use std::ops::Range;
 
-use crate::format::{Offset, Timestamp};
+use crate::base::Timestamp;
+use crate::format::Offset;
 
 pub const AWAITS_RULE: &str = "the broker compacts it, and the bucket keeps its older or shredded \
     records, deleted keys' values among them; give the topic a rule with cleanup = \"delete\" to \
@@ -41,7 +42,7 @@ pub struct Policy {
 
 /// What the decisions need to know about a closed segment.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Facts {
+pub struct SegmentMetadata {
     pub offsets: Range<Offset>,
     pub bytes: u64,
     pub max_timestamp: Timestamp,
@@ -51,7 +52,7 @@ pub struct Facts {
     pub merged_from: Option<Timestamp>,
 }
 
-impl Facts {
+impl SegmentMetadata {
     /// What the age of its oldest part would count from, had nothing been merged.
     pub fn oldest(&self) -> Timestamp {
         self.merged_from.unwrap_or(self.newest())

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use super::Facts;
-use crate::format::{Offset, Timestamp};
+use super::SegmentMetadata;
+use crate::base::Timestamp;
+use crate::format::Offset;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Retention {
@@ -26,7 +27,12 @@ pub enum Expiry {
 
 impl Retention {
     /// A reason for each expired segment. Like a broker, it never goes below the size limit.
-    pub fn expiries(&self, closed: &[Facts], active_bytes: u64, now: Timestamp) -> Vec<Expiry> {
+    pub fn expiries(
+        &self,
+        closed: &[SegmentMetadata],
+        active_bytes: u64,
+        now: Timestamp,
+    ) -> Vec<Expiry> {
         let mut remaining = active_bytes + closed.iter().map(|segment| segment.bytes).sum::<u64>();
         let reasons = closed.iter().map_while(|segment| {
             remaining -= segment.bytes;
@@ -45,7 +51,7 @@ impl Retention {
     /// The end of the last expired segment.
     pub fn expired_to(
         &self,
-        closed: &[Facts],
+        closed: &[SegmentMetadata],
         active_bytes: u64,
         now: Timestamp,
     ) -> Option<Offset> {

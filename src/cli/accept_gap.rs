@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use super::{choose_partition, say};
-use crate::archive::Change;
+use super::output::say;
+use crate::app::{SMALL_CACHE, open_archive};
+use crate::base::{Error, Result};
 use crate::cleanup::missed_tombstones;
 use crate::config::Config;
-use crate::error::{Error, Result};
-use crate::format::Offset;
+use crate::format::{Offset, PartitionIndex};
+use crate::maintain::GapAcceptance;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -33,19 +34,18 @@ fn list(gaps: &[Range<Offset>]) -> String {
 
 impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
-        let partition = choose_partition(config, &self.topic, self.partition).await?;
+        let archive = open_archive(config, SMALL_CACHE)?;
+        let partition =
+            archive.choose_partition(&self.topic, PartitionIndex(self.partition)).await?;
         let id = &partition.id;
         let before = Offset(self.before);
-        let manifest = partition.find_manifest().await?.ok_or_else(|| {
-            Error::refused(format_args!("no sidecar has reached {id}, so it has no gap to accept"))
-        })?;
-        let missing = manifest.missing_before(before);
-        let doubted = manifest.doubted_below();
+        let plan = GapAcceptance::plan(&partition, before).await?;
+        let doubted = plan.missed_tombstones_below;
         let mut effects = Vec::from_iter(
-            (!missing.is_empty()).then(|| format!("pass the missing offsets {}", list(&missing))),
+            (!plan.missing.is_empty())
+                .then(|| format!("pass the missing offsets {}", list(&plan.missing))),
         );
-        let is_compacted = manifest.broker_compacts || manifest.cleaning.is_some();
-        if is_compacted && missing.iter().any(|gap| gap.start > manifest.start_offset) {
+        if plan.may_skip_tombstones {
             effects.push("see deleted keys whose tombstones were among those".to_owned());
         }
         effects.extend(
@@ -61,20 +61,19 @@ impl Arguments {
         if !self.yes {
             return Err(Error::usage(format_args!(
                 "this would let readers of {id} {effects}{}; add --yes to go ahead",
-                match before > manifest.next_offset {
+                match before > plan.archive_end {
                     true => ", so make sure that no sidecar has pinned them",
                     false => "",
                 }
             )));
         }
-        partition.archive.prepare_for_writing().await?;
-        partition.amend(Change::AcceptGaps { before }, before).await?;
+        plan.apply(&partition).await?;
         say(format_args!("Readers of {id} now {effects}."))?;
-        if before > manifest.next_offset {
+        if before > plan.archive_end {
             say(format_args!(
                 "From {} on, that holds only for what the brokers lack too, and until a sidecar \
                  next adds to the archive.",
-                manifest.next_offset
+                plan.archive_end
             ))?;
         }
         Ok(())

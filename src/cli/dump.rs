@@ -1,22 +1,22 @@
 //! `frostline dump`, in the words of Kafka's `kafka-dump-log.sh`.
 
 use std::fs::File;
-use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use base64::Engine;
 use bytes::Bytes;
 use serde_json::{Value, json};
-use tokio::runtime::Handle;
 
-use super::{count, open_store, say};
-use crate::archive::store::{Store, StoreUrl};
+use super::output::{printable, say};
+use crate::app::open_store;
+use crate::archive::StoredObject;
+use crate::base::words::count;
+use crate::base::{Error, IoContext, Position, ReadAt, Result, blocking};
 use crate::config::Config;
-use crate::error::{Error, IoContext, Result};
-use crate::format::{Batch, BatchHeader, Malformed, Offset, Outcome, Position, Record};
-use crate::log::{BatchReader, ReadAt, Stat, Step};
-use crate::runtime::blocking;
+use crate::format::{Batch, BatchHeader, Malformed, MarkerType, Offset, Record};
+use crate::log::{BatchReader, ReadStep};
+use crate::store::StoreUrl;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,20 +31,6 @@ pub struct Arguments {
     json: bool,
 }
 
-/// An object, read by ranges from a thread that may block.
-struct Remote(Store, String, Handle);
-
-impl ReadAt for Remote {
-    fn read_at(&self, position: Position, len: usize) -> io::Result<Bytes> {
-        let read = self.0.get_range(&self.1, position.0..(position + len as u64).0);
-        self.2.block_on(read).map_err(io::Error::other)
-    }
-
-    fn stat(&self) -> io::Result<Stat> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-}
-
 impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
         let path = Path::new(&self.segment);
@@ -57,12 +43,11 @@ impl Arguments {
         }
         let file: Arc<dyn ReadAt> =
             match self.segment.rsplit_once('/').filter(|_| self.segment.contains("://")) {
-                Some((parent, name)) => Arc::new(Remote(
-                    open_store(&parent.parse::<StoreUrl>()?, &config.storage()?)?,
-                    name.to_owned(),
-                    Handle::current(),
-                )),
-                None => Arc::new(File::open(path).doing("open", path)?),
+                Some((parent, name)) => {
+                    let store = open_store(&parent.parse::<StoreUrl>()?, &config.storage()?)?;
+                    StoredObject::open(store, name.to_owned())
+                }
+                None => Arc::new(blocking(|| File::open(path)).doing("open", path)?),
             };
         blocking(|| self.dump(BatchReader::new(file, Position(0), Offset::ZERO)))
     }
@@ -72,9 +57,9 @@ impl Arguments {
         loop {
             let position = reader.place().0;
             let fault = match reader.step().doing("read", Path::new(&self.segment))? {
-                Step::End => break,
-                Step::Bad(bad) => bad.to_string(),
-                Step::Good(batch) => match self.render(&batch, position) {
+                ReadStep::End => break,
+                ReadStep::Bad(bad) => bad.to_string(),
+                ReadStep::Good(batch) => match self.render(&batch, position) {
                     Ok(text) => {
                         say(text)?;
                         continue;
@@ -171,7 +156,7 @@ fn batch_fields(header: &BatchHeader, position: Position) -> Result<Fields, Malf
 fn record_fields(
     header: &BatchHeader,
     record: &Record,
-    marker: Option<Outcome>,
+    marker: Option<MarkerType>,
     as_json: bool,
 ) -> Fields {
     let size = |bytes: &Option<Bytes>| json!(bytes.as_ref().map_or(-1, |bytes| bytes.len() as i64));
@@ -206,7 +191,7 @@ fn record_fields(
         Some(outcome) => {
             // The value is a 16-bit version and the epoch.
             let epoch = record.value.as_ref().and_then(|value| value.get(2..6)?.try_into().ok());
-            let kind = if outcome == Outcome::Abort { "ABORT" } else { "COMMIT" };
+            let kind = if outcome == MarkerType::Abort { "ABORT" } else { "COMMIT" };
             [
                 ("endTxnMarker", json!(kind)),
                 ("coordinatorEpoch", json!(epoch.map(i32::from_be_bytes))),
@@ -215,17 +200,4 @@ fn record_fields(
         None => [("key", content(&record.key)), ("payload", content(&record.value))],
     });
     fields
-}
-
-/// Control characters are escaped, so that a record cannot drive the terminal.
-fn printable(bytes: &[u8]) -> String {
-    let mut text = String::with_capacity(bytes.len());
-    for character in String::from_utf8_lossy(bytes).chars() {
-        if character.is_control() {
-            text.extend(character.escape_default())
-        } else {
-            text.push(character)
-        }
-    }
-    text
 }

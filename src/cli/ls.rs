@@ -1,13 +1,11 @@
 //! `frostline ls`
 
-use futures::StreamExt;
-use serde::Serialize;
-
-use super::{choose_topics, fail_with, say, say_json};
-use crate::archive::{Archive, Manifest, PartitionId, Topic};
+use super::output::{Column, fail_with, say, say_json, table};
+use crate::app::list::{Row, list};
+use crate::app::{SMALL_CACHE, open_archive};
+use crate::base::Result;
 use crate::config::{Config, Size};
-use crate::error::Result;
-use crate::format::{Offset, PartitionIndex, TopicId};
+use crate::format::Offset;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -19,69 +17,11 @@ pub struct Arguments {
     json: bool,
 }
 
-#[derive(Serialize)]
-struct Row {
-    topic: String,
-    topic_id: TopicId,
-    partition: PartitionIndex,
-    start_offset: Offset,
-    next_offset: Offset,
-    last_stable_offset: Offset,
-    segments: u64,
-    bytes: u64,
-    gaps: Vec<(Offset, Offset)>,
-    /// The parts of `gaps` that readers may pass, and any offsets past the archive's end.
-    accepted_gaps: Vec<(Offset, Offset)>,
-    /// Offsets that an unclean election reused.
-    divergences: Vec<(Offset, Offset)>,
-}
-
-/// The partition, and then each history that it has set aside.
-async fn rows_of(archive: &Archive, topic: &Topic, id: PartitionId) -> Result<Vec<Row>> {
-    let partition = archive.partition(id.clone());
-    let manifest = partition.checked_manifest().await?.unwrap_or_default();
-    let mut rows = vec![row(topic, id.index, &manifest)];
-    for divergence in &manifest.divergences {
-        let history = partition.set_aside_in(&manifest, divergence.id()).await?;
-        rows.push(row(&topic.displaced(divergence.place(&id)), id.index, &history));
-    }
-    Ok(rows)
-}
-
-fn row(topic: &Topic, partition: PartitionIndex, manifest: &Manifest) -> Row {
-    let (segments, bytes) = manifest.size();
-    Row {
-        topic: topic.public_name(),
-        topic_id: topic.id,
-        partition,
-        start_offset: manifest.start_offset,
-        next_offset: manifest.next_offset,
-        last_stable_offset: manifest.last_stable_offset(),
-        segments,
-        bytes,
-        gaps: manifest.gaps.iter().map(|gap| (gap.offsets.start, gap.offsets.end)).collect(),
-        accepted_gaps: manifest.accepted().map(|gap| (gap.start, gap.end)).collect(),
-        divergences: manifest
-            .divergences
-            .iter()
-            .map(|d| (d.offsets.start, d.offsets.end))
-            .collect(),
-    }
-}
-
 impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
-        let (archive, topics) = choose_topics(config, self.topic.as_deref()).await?;
-        let mut loads = Vec::new();
-        for topic in &topics.found {
-            loads.extend(topic.archived_ids().map(|id| rows_of(&archive, topic, id)));
-        }
-        let mut errors = Vec::from_iter(topics.unreadable.into_iter().map(|(_, error)| error));
-        let mut rows = Vec::new();
-        for found in futures::stream::iter(loads).buffered(16).collect::<Vec<_>>().await {
-            rows.extend(found.map_err(|error| errors.push(error)).unwrap_or_default());
-        }
-        if self.json { say_json(&rows) } else { table(&rows) }?;
+        let (rows, errors) =
+            list(&open_archive(config, SMALL_CACHE)?, self.topic.as_deref()).await?;
+        if self.json { say_json(&rows) } else { print(&rows) }?;
         fail_with(errors)
     }
 }
@@ -91,7 +31,7 @@ fn spans(all: &[(Offset, Offset)]) -> String {
     if each.is_empty() { "none".to_owned() } else { each.join(", ") }
 }
 
-fn table(rows: &[Row]) -> Result<()> {
+fn print(rows: &[Row]) -> Result<()> {
     let mut lines =
         vec![["TOPIC", "PARTITION", "START", "NEXT", "SEGMENTS", "SIZE", "GAPS"].map(String::from)];
     lines.extend(rows.iter().map(|row| {
@@ -109,10 +49,6 @@ fn table(rows: &[Row]) -> Result<()> {
             },
         ]
     }));
-    let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
-    let widths: Vec<usize> = (0..6).map(width).collect();
-    lines.iter().try_for_each(|line| {
-        let numbers: Vec<_> = (1..6).map(|at| format!("{:>1$}", line[at], widths[at])).collect();
-        say(format_args!("{:3$}  {}  {}", line[0], numbers.join("  "), line[6], widths[0]))
-    })
+    let (text, number) = (Column::Left(0), Column::Right(0));
+    table([text, number, number, number, number, number, text], lines).iter().try_for_each(say)
 }

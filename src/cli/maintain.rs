@@ -1,13 +1,12 @@
 //! `frostline maintain`
 
-use std::sync::Arc;
-
-use super::{KnownGroups, SMALL_CACHE, become_service, count, fail_with, open_archive, say};
+use super::output::{fail_with, say};
+use crate::app::{KnownGroups, open_maintainer, run_maintainer, start_service};
+use crate::base::words::count;
+use crate::base::{Error, Result};
 use crate::config::Config;
-use crate::error::{Error, Result};
-use crate::groups::{ServedName, Table};
-use crate::log::{OsDisk, lock_dir};
-use crate::maintain::{Action, Maintainer, Outcome, Settings};
+use crate::maintain::{Action, PartitionReport, Settings};
+use crate::serve::groups::{CommittedOffsets, ServedName};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -19,33 +18,15 @@ pub struct Arguments {
     dry_run: bool,
 }
 
-/// A maintainer, and what keeps its journal from other processes.
-pub fn open(config: &Config, settings: Settings) -> Result<(Maintainer, impl Send + use<>)> {
-    let own = config.data_dir().join("maintain");
-    // A second maintainer on one data directory does without a journal that outlasts it.
-    let held =
-        (config.data_dir.is_some() && !settings.dry_run).then(|| lock_dir(&own).ok()).flatten();
-    let scratch = held.is_none().then(tempfile::tempdir).transpose().map_err(Error::unavailable)?;
-    let journal = scratch.as_ref().map_or(own, |dir| dir.path().to_owned()).join("uploads");
-    Ok((
-        Maintainer::new(open_archive(config, SMALL_CACHE)?, Arc::new(OsDisk), journal, settings)?,
-        (held, scratch),
-    ))
-}
-
 impl Arguments {
     pub async fn run(self, config: Config) -> Result<()> {
-        let (maintainer, _journal) =
-            open(&config, Settings { dry_run: self.dry_run, ..config.maintain()? })?;
-        let board = become_service(&config).await?;
-        let (stop, groups) = (&board.stop, KnownGroups::new(&config)?);
         if !self.once && !self.dry_run {
-            board.show_archive(&maintainer.archive);
-            groups.show(&board, &config)?;
-            board.set_serving();
-            tracing::info!(store = %config.store()?, "maintaining");
-            return stop.run_until_cancelled(Arc::new(maintainer).run()).await.unwrap_or(Ok(()));
+            return run_maintainer(&config).await;
         }
+        let settings = Settings { dry_run: self.dry_run, ..config.maintain()? };
+        let (maintainer, _journal) = open_maintainer(&config, settings)?;
+        let stop = start_service(&config).await?.stop.clone();
+        let groups = KnownGroups::new(&config)?;
         let groups = if self.dry_run { groups.read().await } else { Vec::new() };
         let (mut partitions, mut changed, mut errors) = (0, 0, Vec::new());
         let round = maintainer.round(|outcome| {
@@ -67,7 +48,7 @@ impl Arguments {
         fail_with(errors)
     }
 
-    fn print(&self, outcome: &Outcome, groups: &[Table]) -> Result<()> {
+    fn print(&self, outcome: &PartitionReport, groups: &[CommittedOffsets]) -> Result<()> {
         let name = &outcome.name;
         outcome.warnings.iter().for_each(|warning| tracing::warn!(partition = %name, "{warning}"));
         for action in &outcome.actions {

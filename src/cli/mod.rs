@@ -7,12 +7,12 @@ mod dump;
 mod ls;
 mod maintain;
 mod offload;
+mod output;
 mod remove;
 mod repair;
 mod restore;
 mod run;
 mod serve;
-mod service;
 mod shred;
 mod size;
 mod status;
@@ -22,27 +22,14 @@ mod verify;
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use indicatif::{ProgressBar, ProgressStyle};
-use service::{KnownGroups, become_service};
 use tracing_subscriber::EnvFilter;
 
-use crate::archive::store::{Options, Store, StoreUrl};
-use crate::archive::{Archive, Partition, Topic, Topics};
+use crate::base::{Error, ErrorKind, Result};
 use crate::config::{Config, LogFormat};
-use crate::error::{Error, ErrorKind, Result};
-use crate::format::{PartitionIndex, Timestamp};
-use crate::runtime::Ambient;
-use crate::shred::Keys;
-use crate::wire::Address;
-use crate::words::count;
-
-/// Enough for commands that read each chunk once, and a few requests ahead.
-pub(crate) const SMALL_CACHE: u64 = 128 << 20;
-
-const KEY_STORE_PREFIX: &str = "FROSTLINE_KEY_STORE_";
+use crate::protocol::Address;
+use crate::store::StoreUrl;
 
 /// Years of Kafka history in object storage, with no broker plugin
 #[derive(Parser)]
@@ -128,7 +115,7 @@ pub fn main() -> ExitCode {
         // Spawned, because disk work may block a worker thread but not this one.
         let result = runtime.block_on(runtime.spawn(cli.run()));
         runtime.shutdown_background();
-        result.map_err(Error::unavailable)?
+        result?
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -168,7 +155,7 @@ impl Cli {
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "frostline", &mut script);
-                say(String::from_utf8_lossy(&script).trim_end())
+                output::say(String::from_utf8_lossy(&script).trim_end())
             }
             Command::Ls(arguments) => arguments.run(&config).await,
             Command::Verify(arguments) => arguments.run(&config).await,
@@ -195,100 +182,5 @@ fn start_logging(format: LogFormat, level: Option<&str>) -> Result<()> {
         }
         LogFormat::Json => logger.json().flatten_event(true).try_init(),
     }
-    .map_err(Error::usage)
-}
-
-fn variables() -> Vec<(String, String)> {
-    let all = std::env::vars_os();
-    all.filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
-}
-
-fn open_store(url: &StoreUrl, options: &Options) -> Result<Store> {
-    Store::open(url, &variables(), options)
-}
-
-pub(crate) fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {
-    Ok(Archive::new(
-        open_store(config.store()?, &config.storage()?)?,
-        Ambient::system(),
-        cache_bytes,
-    ))
-}
-
-pub(crate) fn open_keys(config: &Config) -> Result<Option<Arc<Keys>>> {
-    let Some(settings) = config.keys()? else { return Ok(None) };
-    // The archive's class and encryption key may not exist in the key store's cloud.
-    let options = Options { storage_class: None, encryption_key: None, ..config.storage()? };
-    // If it has any variables of its own it takes no others, so that two identities never mix.
-    let own = variables()
-        .into_iter()
-        .filter_map(|(name, value)| Some((name.strip_prefix(KEY_STORE_PREFIX)?.to_owned(), value)));
-    let store = match Vec::from_iter(own) {
-        own if own.is_empty() => open_store(&settings.store, &options)?,
-        own => Store::open(&settings.store, &own, &options).map_err(|error| {
-            error
-                .remedy(format_args!("for the key store, each name begins with {KEY_STORE_PREFIX}"))
-        })?,
-    };
-    Ok(Some(Keys::new(store, Ambient::system(), settings.masters, settings.erase_delay)))
-}
-
-/// The topic of that name, or all of them.
-async fn choose_topics(config: &Config, name: Option<&str>) -> Result<(Archive, Topics)> {
-    let archive = open_archive(config, SMALL_CACHE)?;
-    archive.require().await?;
-    let topics = match name {
-        None => archive.topics().await?,
-        Some(name) => {
-            let topic = archive.topic(name).await?.ok_or_else(|| no_topic(name))?;
-            Topics { found: vec![topic], unreadable: Vec::new() }
-        }
-    };
-    Ok((archive, topics))
-}
-
-fn no_topic(name: &str) -> Error {
-    Error::refused(format_args!("the archive has no topic {name}; `frostline ls` lists them"))
-}
-
-/// For a command that has done what it could for the other topics.
-fn fail_with(errors: impl IntoIterator<Item = Error>) -> Result<()> {
-    let messages: Vec<String> = errors.into_iter().map(|error| error.to_string()).collect();
-    if messages.is_empty() { Ok(()) } else { Err(Error::refused(messages.join("\nerror: "))) }
-}
-
-async fn choose_partition(config: &Config, topic: &str, index: i32) -> Result<Partition> {
-    let (archive, topics) = choose_topics(config, Some(topic)).await?;
-    let id = topics
-        .found
-        .iter()
-        .flat_map(Topic::archived_ids)
-        .find(|id| id.index == PartitionIndex(index));
-    id.map(|id| archive.partition(id))
-        .ok_or_else(|| Error::refused(format_args!("{topic} has no partition {index}")))
-}
-
-/// Writes a line of the command's output. A reader that has seen enough ends the process quietly.
-fn say(line: impl std::fmt::Display) -> Result<()> {
-    match writeln!(std::io::stdout().lock(), "{line}") {
-        Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),
-        written => written.map_err(|cause| Error::unavailable(cause).at("cannot write the output")),
-    }
-}
-
-fn say_json(value: &impl serde::Serialize) -> Result<()> {
-    say(serde_json::to_string_pretty(value).map_err(Error::unavailable)?)
-}
-
-/// Drawn only on a terminal.
-fn progress_bar(template: &str) -> ProgressBar {
-    let style =
-        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
-    ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
-}
-
-/// In UTC, rounded up to the second.
-fn date(time: Timestamp) -> String {
-    jiff::Timestamp::from_second(time.0.saturating_add(999) / 1000)
-        .map_or_else(|_| time.to_string(), |at| at.to_string())
+    .map_err(|cause| Error::usage(cause.to_string()))
 }

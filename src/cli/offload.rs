@@ -1,15 +1,15 @@
 //! `frostline offload`
 
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{
-    SMALL_CACHE, become_service, count, fail_with, open_archive, open_keys, progress_bar, say,
-};
+use tokio::time::Instant;
+
+use super::output::{fail_with, progress_bar, say};
+use crate::app::Sidecar;
+use crate::base::words::count;
+use crate::base::{Error, Result};
 use crate::config::{Config, Size, Span};
-use crate::error::{Error, Result};
-use crate::log::{OsDisk, lock_dir};
 use crate::offload::{Offloader, Settings};
 
 #[derive(clap::Args)]
@@ -45,23 +45,17 @@ impl Arguments {
         }
         config.offload.max_lag = max_lag.or(config.offload.max_lag);
         let settings = Settings { once, tail, assume_committed, ..config.offload()? };
-        let archive = open_archive(&config, SMALL_CACHE)?;
-        let _lock = lock_dir(&settings.data_dir)?;
-        let (board, started) = (become_service(&config).await?, Instant::now());
-        let stop = board.stop.clone();
-        let offloader =
-            Offloader::new(archive.clone(), open_keys(&config)?, Arc::new(OsDisk), settings)?;
-        board.show_offloader(&offloader);
-        board.show_archive(&archive);
+        let started = Instant::now();
+        let sidecar = Sidecar::open(&config, settings).await?;
         if !once {
             tracing::info!(store = %config.store()?, "offloading");
-            return offloader.run(stop).await;
+            return sidecar.run().await;
         }
         tokio::select! {
-            result = offloader.run(stop.clone()) => result?,
-            () = draw_progress(&offloader) => {}
+            result = sidecar.run() => result?,
+            () = draw_progress(&sidecar.offloader) => {}
         }
-        let done = offloader.progress();
+        let done = sidecar.offloader.progress();
         say(format_args!(
             "Uploaded {} ({}) from {} in {:.1} s.",
             count(done.segments, "segment"),
@@ -69,7 +63,7 @@ impl Arguments {
             count(done.partitions, "partition"),
             started.elapsed().as_secs_f64(),
         ))?;
-        if stop.is_cancelled() {
+        if sidecar.stop.is_cancelled() {
             return Err(Error::unavailable("stopped early; run it again to carry on"));
         }
         fail_with(done.problems)

@@ -1,10 +1,11 @@
 //! `frostline remove`
 
-use super::{choose_topics, count, say};
-use crate::archive::Divergence;
+use super::output::say;
+use crate::app::{SMALL_CACHE, open_archive};
+use crate::base::words::{count, date};
+use crate::base::{Error, Result};
 use crate::config::{Config, Size};
-use crate::error::{Error, Result};
-use crate::maintain::remove;
+use crate::maintain::Removal;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -18,39 +19,18 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
-        let (archive, topics) = choose_topics(config, Some(&self.topic)).await?;
-        let partitions: Vec<_> = topics
-            .found
-            .iter()
-            .flat_map(|topic| topic.archived_ids())
-            .map(|id| archive.partition(id))
-            .collect();
-        let (place, mut bytes) =
-            (format!("{} of {}", count(partitions.len() as u64, "partition"), self.topic), 0);
+        let removal = Removal::of(open_archive(config, SMALL_CACHE)?, &self.topic).await?;
+        let place =
+            format!("{} of {}", count(removal.partitions.len() as u64, "partition"), self.topic);
         if !self.yes {
-            let mut last_upload = None;
-            for partition in &partitions {
-                let manifest = partition.manifest().await?;
-                let set_aside = manifest.divergences.iter().map(Divergence::bytes).sum::<u64>();
-                let last =
-                    partition.segment_at(&manifest.entries, manifest.next_offset + -1).await?;
-                (bytes, last_upload) = (
-                    bytes + manifest.size().1 + set_aside,
-                    last_upload.max(last.map(|last| last.uploaded_at)),
-                );
-            }
-            let written = last_upload
-                .map(|at| format!(", last written {}", super::date(at)))
-                .unwrap_or_default();
+            let (bytes, last_upload) = removal.preview().await?;
+            let written =
+                last_upload.map(|at| format!(", last written {}", date(at))).unwrap_or_default();
             return Err(Error::usage(format_args!(
                 "this would delete {} in {place}{written}, for good; add --yes to go ahead",
                 Size(bytes)
             )));
         }
-        archive.probe().await?;
-        for partition in &partitions {
-            bytes += remove(partition).await?;
-        }
-        say(format_args!("Deleted {} in {place}.", Size(bytes)))
+        say(format_args!("Deleted {} in {place}.", Size(removal.apply().await?)))
     }
 }

@@ -1,19 +1,14 @@
 //! `frostline restore`
 
-use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use super::{choose_topics, count, fail_with, open_keys, progress_bar, say};
-use crate::archive::{Partition, Topics};
-use crate::cleanup::missed_tombstones;
+use super::output::{fail_with, progress_bar, say, show_progress};
+use crate::app::{SMALL_CACHE, open_archive, open_keys};
+use crate::base::words::count;
+use crate::base::{Error, Result, Timestamp};
 use crate::config::{Config, Size, parse_time};
-use crate::error::{Error, Result};
-use crate::format::{Offset, Timestamp, TopicId};
-use crate::log::{LogDir, OsDisk, lock_dir};
-use crate::maintain::{Restore, Restored};
-use crate::replay::History;
-use crate::shred::Keys;
+use crate::format::{Offset, PartitionIndex, TopicId};
+use crate::restore::{Restore, RestoreJob, Restored, check_complete};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -67,77 +62,29 @@ impl Arguments {
             keep_epochs: self.keep_epochs,
             segment_bytes: self.segment_bytes.0,
         };
-        let (archive, Topics { found: mut topics, unreadable }) =
-            choose_topics(config, self.topic.as_deref()).await?;
-        topics.retain(|topic| topic.current || self.topic.is_some());
-        let mut ids: Vec<_> = topics.iter().flat_map(|topic| topic.archived_ids()).collect();
-        if let Some(absent) =
-            self.partitions.iter().find(|&&n| !ids.iter().any(|id| id.index.0 == n))
-        {
-            return Err(Error::refused(format_args!(
-                "the archive has no partition {absent} of that topic"
-            )));
-        }
-        ids.retain(|id| self.partitions.is_empty() || self.partitions.contains(&id.index.0));
-        if LogDir::new(Arc::new(OsDisk), self.into.clone()).broker_is_running()? {
-            return Err(Error::refused("a broker is running here; stop it, or restore elsewhere")
-                .at(self.into.display()));
-        }
-        let keys = open_keys(config)?;
-        if let Some(sealed) =
-            topics.iter().find(|topic| topic.shredding.is_some() && keys.is_none())
-        {
-            return Err(Error::refused(format_args!(
-                "{} is shredded; give --config with its [shred] table",
-                sealed.public_name()
-            )));
-        }
-        let _lock = lock_dir(&self.into)?;
-        let mut errors = Vec::from_iter(unreadable.into_iter().map(|(_, error)| error));
-        for id in ids {
-            // By default its directory gets the id that the brokers know.
-            let topic = topics.iter().find(|topic| topic.id == id.topic_id);
-            let mut partition = archive.partition(id);
-            partition.id.topic_id =
-                topic.and_then(|it| it.broker_id).unwrap_or(partition.id.topic_id);
-            errors.extend(self.restore(&restore, partition, keys.clone()).await.err());
+        let archive = open_archive(config, SMALL_CACHE)?;
+        let indexes: Vec<_> = self.partitions.iter().copied().map(PartitionIndex).collect();
+        let job = RestoreJob::plan(
+            &archive,
+            open_keys(config)?,
+            self.topic.as_deref(),
+            &indexes,
+            &self.into,
+        )
+        .await?;
+        let mut errors = job.errors.clone();
+        for partition in &job.partitions {
+            let restore_partition = async {
+                let history = job.history(partition).await?;
+                let bar = progress_bar("{msg} {wide_bar} {percent}%, {eta} left")
+                    .with_message(partition.id.to_string());
+                let restored = restore.run(&history, &self.into, show_progress(bar)).await?;
+                say(format_args!("{}: {}", partition.id, describe(&restored)))?;
+                check_complete(&history, &restored)
+            };
+            errors.extend(restore_partition.await.err());
         }
         fail_with(errors)
-    }
-
-    async fn restore(
-        &self,
-        restore: &Restore,
-        partition: Partition,
-        keys: Option<Arc<Keys>>,
-    ) -> Result<()> {
-        let id = partition.id.clone();
-        let manifest = partition.checked_manifest().await?.unwrap_or_default();
-        let history = History::new(partition, manifest.clone()).with_keys(keys);
-        let bar =
-            progress_bar("{msg} {wide_bar} {percent}%, {eta} left").with_message(id.to_string());
-        let advance =
-            move |done, total| bar.update(|state| (state.set_len(total), state.set_pos(done)).1);
-        let restored = restore.run(&history, &self.into, advance).await?;
-        say(format_args!("{id}: {}", describe(&restored)))?;
-        let is_accepted = |gap: &&Range<Offset>| {
-            manifest.accepted_gaps.iter().any(|it| it.start <= gap.start && gap.end <= it.end)
-        };
-        let gaps = restored.gaps.iter().filter(|gap| !is_accepted(gap)).count() as u64;
-        if gaps > 0 {
-            let message = format_args!(
-                "all that the archive holds is restored, around {}",
-                count(gaps, "gap")
-            );
-            return Err(Error::damaged(message).at(id));
-        }
-        match manifest.doubted_below().filter(|&end| restored.offsets.start < end) {
-            Some(end) => {
-                Err(Error::damaged(missed_tombstones(end))
-                    .at(format_args!("{id} is restored, but")))
-            }
-            None => Ok(()),
-        }
     }
 }
 

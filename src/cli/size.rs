@@ -1,16 +1,9 @@
 //! `frostline size`
 
-use std::time::Duration;
-
-use serde::Serialize;
-
-use super::{say, say_json};
+use super::output::{Column, say, say_json, table};
+use crate::app::estimate::Workload;
+use crate::base::{Error, Result};
 use crate::config::{Size, Span};
-use crate::error::{Error, Result};
-
-const MONTH: Duration = Duration::from_secs(730 * 3600);
-const GIGABYTE: f64 = 1e9;
-const PART_BYTES: f64 = (8 << 20) as f64;
 
 fn amount(text: &str) -> Result<f64> {
     let number = text.replace('_', "").parse().ok().filter(|number| (0.0..1e15).contains(number));
@@ -54,65 +47,21 @@ pub struct Arguments {
     json: bool,
 }
 
-#[derive(Serialize)]
-struct Plan {
-    disk_bytes: u64,
-    disk_bytes_per_broker: u64,
-    store_bytes: u64,
-    monthly_cost: f64,
-}
-
-#[derive(Serialize)]
-struct Estimate {
-    bytes_per_second: u64,
-    brokers: u32,
-    without_tiering: Plan,
-    with_tiering: Plan,
-}
-
 impl Arguments {
-    fn estimate(&self) -> Result<Estimate> {
-        let brokers = self.brokers.unwrap_or(self.replication);
-        if self.compression < 1.0 {
-            return Err(Error::usage(
-                "--compression is how many times smaller messages become, so at least 1: write 4 for a quarter",
-            ));
-        }
-        if brokers < self.replication {
-            return Err(Error::usage("--brokers must be at least --replication"));
-        }
-        let flow = self.rate * self.message_size.0 as f64 / self.compression;
-        let written_in = |time: Duration| flow * time.as_secs_f64();
-        if written_in(self.retention.0) * f64::from(self.replication) >= u64::MAX as f64 {
-            return Err(Error::usage("that is more than 18 EB; check --rate and --message-size"));
-        }
-        let plan = |on_disk: Duration, store: f64, puts: f64| {
-            let disk = written_in(on_disk) * f64::from(self.replication);
-            let cost = (disk * self.disk_price + store * self.store_price) / GIGABYTE
-                + puts / 1000.0 * self.put_price;
-            let [disk_bytes, disk_bytes_per_broker, store_bytes] =
-                [disk, disk / f64::from(brokers), store].map(|bytes| bytes.round() as u64);
-            Plan {
-                disk_bytes,
-                disk_bytes_per_broker,
-                store_bytes,
-                monthly_cost: (cost * 100.0).round() / 100.0,
-            }
-        };
-        Ok(Estimate {
-            bytes_per_second: flow.round() as u64,
-            brokers,
-            without_tiering: plan(self.retention.0, 0.0, 0.0),
-            with_tiering: plan(
-                self.local_retention.0.min(self.retention.0),
-                written_in(self.retention.0),
-                written_in(MONTH) / PART_BYTES,
-            ),
-        })
-    }
-
     pub fn run(self) -> Result<()> {
-        let estimate = self.estimate()?;
+        let workload = Workload {
+            rate: self.rate,
+            message_size: self.message_size.0,
+            retention: self.retention.0,
+            replication: self.replication,
+            compression: self.compression,
+            brokers: self.brokers,
+            local_retention: self.local_retention.0,
+            disk_price: self.disk_price,
+            store_price: self.store_price,
+            put_price: self.put_price,
+        };
+        let estimate = workload.estimate()?;
         if self.json {
             return say_json(&estimate);
         }
@@ -129,9 +78,10 @@ impl Arguments {
             ("Object storage".into(), plans.map(|plan| size(plan.store_bytes))),
             ("Cost a month".into(), plans.map(|plan| format!("{:.2}", plan.monthly_cost))),
         ];
-        rows.iter().try_for_each(|(label, [without, with])| {
-            say(format_args!("{label:18}{without:>16}{with:>16}"))
-        })?;
+        let rows = rows.map(|(label, [without, with])| [label, without, with]);
+        table([Column::Left(16), Column::Right(16), Column::Right(14)], rows)
+            .iter()
+            .try_for_each(say)?;
         say(format_args!(
             "\n{} a second, {} on brokers with tiering, at {} for a GB of disk and {} in the store.\nNot counted: free space on the disks, reads, and traffic between zones.",
             size(estimate.bytes_per_second),

@@ -1,9 +1,10 @@
 //! `frostline status`
 
-use super::{SMALL_CACHE, open_archive, say, say_json};
-use crate::admin::{Status, fetch_status};
+use super::output::{Column, say, say_json, table};
+use crate::admin::{Place, Row, Status, fetch_status};
+use crate::app::{SMALL_CACHE, open_archive};
+use crate::base::{Error, Result};
 use crate::config::Config;
-use crate::error::{Error, Result};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,7 +26,58 @@ impl Arguments {
                 ));
             }
         };
-        if self.json { say_json(&status) } else { say(status.text()) }?;
+        if self.json { say_json(&status) } else { print(&status) }?;
         status.healthy.then_some(()).ok_or_else(|| Error::refused("there are problems"))
     }
+}
+
+const BAR_CELLS: u16 = 30;
+
+fn print(status: &Status) -> Result<()> {
+    let mut lines = vec![status.summary.clone()];
+    lines.extend(status.problems.iter().map(|problem| format!("! {problem}")));
+    lines.extend(status.notes.iter().map(|note| format!("Note: {note}")));
+    lines.push(String::new());
+
+    let heading = ["PARTITION", "OFFSETS", "ARCHIVED", "SIZE", "PENDING"].map(String::from);
+    let rows = status.partitions.iter().map(|row| {
+        let [archived, bytes, waiting] = row.figures();
+        [row.name(), bar(row), archived, bytes, waiting]
+    });
+    let columns = [
+        Column::Left(0),
+        Column::Left(BAR_CELLS),
+        Column::Right(21),
+        Column::Right(10),
+        Column::Left(0),
+    ];
+    let mut table = table(columns, std::iter::once(heading).chain(rows)).into_iter();
+    lines.extend(table.next());
+    for (line, row) in table.zip(&status.partitions) {
+        lines.push(line);
+        lines.extend(row.problems.iter().map(|problem| format!("  ! {problem}")));
+    }
+    lines.push(String::new());
+    lines.push("= archived   # archived and local   + pending   x gap".to_owned());
+    // Messages quote names from a disk, which must not drive the terminal.
+    lines.iter().try_for_each(|line| say(line.replace(char::is_control, "\u{fffd}")))
+}
+
+/// Each run of offsets gets at least one cell, so that the smallest gap shows.
+fn bar(row: &Row) -> String {
+    let runs = row.stretches();
+    let total =
+        runs.iter().map(|&(_, (first, next))| i128::from(next - first)).sum::<i128>().max(1);
+    let spare = (i128::from(BAR_CELLS) - runs.len() as i128).max(0);
+    let cells = runs.iter().take(BAR_CELLS.into()).map(|&(place, (first, next))| {
+        let symbol = match place {
+            Place::Archived => "=",
+            Place::Both => "#",
+            Place::Pending => "+",
+            Place::Gap => "x",
+            Place::Nowhere => ".",
+        };
+        symbol.repeat((1 + spare * i128::from(next - first) / total) as usize)
+    });
+    cells.collect()
 }

@@ -1,10 +1,11 @@
 //! `frostline trim`
 
-use super::{choose_partition, say};
-use crate::archive::Change;
+use super::output::say;
+use crate::app::{SMALL_CACHE, open_archive};
+use crate::base::{Error, Result};
 use crate::config::Config;
-use crate::error::{Error, Result};
-use crate::format::Offset;
+use crate::format::{Offset, PartitionIndex};
+use crate::maintain::trim;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,7 +25,9 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
-        let partition = choose_partition(config, &self.topic, self.partition).await?;
+        let archive = open_archive(config, SMALL_CACHE)?;
+        let partition =
+            archive.choose_partition(&self.topic, PartitionIndex(self.partition)).await?;
         let id = &partition.id;
         let before = Offset(self.before);
         if !self.yes {
@@ -36,8 +39,7 @@ impl Arguments {
                 held.start, held.end
             )));
         }
-        partition.archive.prepare_for_writing().await?;
-        let manifest = partition.amend(Change::Trim { before }, before.max(Offset::ZERO)).await?;
+        let manifest = trim(&partition, before).await?;
         say(format_args!("{id} now starts at offset {}.", manifest.start_offset))
     }
 }

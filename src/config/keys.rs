@@ -8,12 +8,12 @@ use serde::Deserialize;
 
 use super::values::{BrokerId, Cleanup, Limit, Pattern, Subject};
 use super::{Size, Span};
-use crate::archive::store::StoreUrl;
-use crate::globs::Globs;
+use crate::base::globs::Globs;
 use crate::offload::FreeSpace;
+use crate::protocol::{Address, Secret};
 use crate::serve::tiered::OnGap;
 use crate::shred::WithoutSubject;
-use crate::wire::{Address, Secret};
+use crate::store::StoreUrl;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -161,7 +161,8 @@ pub struct Logging {
     pub level: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "snake_case")]
 pub enum LogFormat {
     #[default]

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::settings::{bytes, require, resolved, time};
 use super::{Config, Span, keys};
-use crate::archive::store::StoreUrl;
+use crate::base::globs::{Rules, first_unreachable};
+use crate::base::{Error, Result};
 use crate::cleanup::{Compaction, Merging, Policy, Retention};
-use crate::error::{Error, Result};
-use crate::globs::{Rules, first_unreachable};
 use crate::maintain;
 use crate::shred::{self, Masters};
+use crate::store::StoreUrl;
 
 impl keys::Topic {
     fn subject(&self) -> Option<shred::ShredBy> {
@@ -118,7 +118,7 @@ impl Config {
         each.collect()
     }
 
-    pub fn shredding(&self) -> Result<Rules<shred::Choice>> {
+    pub fn shredding(&self) -> Result<Rules<shred::ShredChoice>> {
         self.rules(|topic| {
             require(
                 topic.subject().is_some() || topic.without_subject.is_none(),
@@ -130,9 +130,9 @@ impl Config {
             )?;
             let without_subject = topic.without_subject.unwrap_or_default();
             Ok(match topic.subject() {
-                Some(by) => shred::Choice::Sealed(shred::Rule { by, without_subject }),
-                None if topic.shred_by.is_some() => shred::Choice::Clear,
-                None => shred::Choice::Unsaid,
+                Some(by) => shred::ShredChoice::Sealed(shred::Rule { by, without_subject }),
+                None if topic.shred_by.is_some() => shred::ShredChoice::Clear,
+                None => shred::ShredChoice::Unsaid,
             })
         })
     }

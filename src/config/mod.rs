@@ -13,7 +13,7 @@ use serde::Deserialize;
 pub use keys::{Config, LogFormat};
 pub use values::{Size, Span, parse_time};
 
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {

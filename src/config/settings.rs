@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use super::{Config, Size, Span, keys};
 use crate::archive::UploadSettings;
-use crate::archive::store::{self, Deadlines, StoreUrl};
-use crate::error::{Error, IoContext, Result};
-use crate::globs::TopicFilter;
+use crate::base::globs::TopicFilter;
+use crate::base::{Error, IoContext, Result};
+use crate::client::{self, NodeId};
 use crate::offload;
-use crate::relay::{self, NodeId};
+use crate::protocol::{Address, Authenticator, Limits, Secret, User, tls};
+use crate::serve::proxy;
 use crate::serve::tiered::ReadSettings;
-use crate::wire::{Address, Authenticator, Limits, Secret, User, tls};
+use crate::store::{self, Deadlines, StoreUrl};
 
 const PLAINTEXT: &str = "passwords would cross the network in clear; add [serve.tls], or set \
                          serve.allow_plaintext_passwords = true if that is meant";
@@ -235,13 +236,13 @@ impl Config {
     }
 
     /// What a proxy at `listen` must hold its clients to. Off loopback, nothing passes without consent.
-    pub async fn exposure(&self, listen: SocketAddr) -> Result<relay::Exposure> {
+    pub async fn exposure(&self, listen: SocketAddr) -> Result<proxy::Exposure> {
         let keys = &self.serve;
         let mut is_plaintext = !listen.ip().is_loopback() && keys.tls.is_none();
         for broker in keys.upstream.iter().filter(|_| keys.upstream_tls.is_none()) {
             is_plaintext |= !broker.resolve().await.is_ok_and(|it| it.ip().is_loopback());
         }
-        let exposure = relay::Exposure {
+        let exposure = proxy::Exposure {
             requires_login: !listen.ip().is_loopback() && !keys.allow_anonymous,
             refuses_passwords: is_plaintext && !keys.allow_plaintext_passwords,
         };
@@ -255,7 +256,7 @@ impl Config {
     }
 
     /// `None` without an upstream.
-    pub fn relay(&self) -> Result<Option<relay::Settings>> {
+    pub fn proxy(&self) -> Result<Option<proxy::Settings>> {
         let keys = &self.serve;
         if keys.upstream.is_empty() {
             require(
@@ -290,14 +291,14 @@ impl Config {
             "each of serve.broker_ports needs a port of its own, other than that of serve.listen",
         )?;
         let tls = keys.upstream_tls.as_ref().map(|keys| tls::connector(keys.ca_file.as_deref()));
-        Ok(Some(relay::Settings {
+        Ok(Some(proxy::Settings {
             upstream: keys.upstream.clone(),
-            network: Arc::new(relay::Tcp(tls.transpose()?)),
+            network: Arc::new(client::Tcp(tls.transpose()?)),
             advertise: keys.advertise.clone(),
             broker_port_base: keys.broker_port_base,
             broker_ports,
             broker_ids: keys.broker_ids.iter().map(|id| NodeId(id.0)).collect(),
-            exposure: relay::Exposure::default(),
+            exposure: proxy::Exposure::default(),
             topics: self.proxied_topics()?,
             delete_records_trims: self.rules(|topic| Ok(topic.delete_records_trims))?,
         }))

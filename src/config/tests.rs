@@ -6,7 +6,7 @@ const EXAMPLE: &str = include_str!("../../config.example.toml");
 
 fn complaint(text: &str) -> String {
     let checked = Config::parse(text).and_then(|config| {
-        config.relay()?;
+        config.proxy()?;
         config.authenticator("192.0.2.1:9092".parse().unwrap())?;
         config.keys()?;
         config.offload()

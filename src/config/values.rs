@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use serde::de::{self, Deserialize, Deserializer};
 
-use crate::error::{Error, Result};
-use crate::format::Timestamp;
-use crate::globs::Globs;
+use crate::base::globs::Globs;
+use crate::base::{Error, Result, Timestamp};
 use crate::offload::FreeSpace;
 use crate::shred::ShredBy;
 
@@ -90,7 +89,7 @@ impl fmt::Display for Span {
 
 impl fmt::Display for Size {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(&crate::words::size(self.0))
+        out.pad(&crate::base::words::size(self.0))
     }
 }
 

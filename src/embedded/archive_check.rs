@@ -9,11 +9,9 @@ use futures::TryStreamExt;
 use super::ownership::{Record, Topics, last_known, refusal};
 use super::{CLUSTER_ID, Embedded, LocalPartition, Registry};
 use crate::archive::{Archive, Manifest, Partition, Topic};
-use crate::error::{Error, ErrorKind, Result};
-use crate::format::{Batch, Offset, TopicName};
+use crate::base::{Error, ErrorKind, Result, TopicName, blocking, lock};
+use crate::format::{Batch, Offset, describe_offsets};
 use crate::offload::is_same_batch;
-use crate::runtime::{blocking, lock};
-use crate::words::span;
 
 const START_AGAIN: &str = "start with an empty one to continue from the archive, but keep this one: \
                            it may hold records that are nowhere else, which `frostline dump` reads";
@@ -173,7 +171,11 @@ impl Embedded {
             return Ok(Ok(findings));
         }
         if let Some((local, lacking)) = findings.lost.first() {
-            let message = format!("it lacks {} of {}, which were evicted", span(lacking), local.id);
+            let message = format!(
+                "it lacks {} of {}, which were evicted",
+                describe_offsets(lacking),
+                local.id
+            );
             return Ok(Err(refusal(archive, &message).remedy(
                 "correct the store, or if those records are lost for good, start once with --archive-is-lost",
             )));

@@ -9,11 +9,9 @@ use super::archive_check::Findings;
 use super::ownership::{State, Topics};
 use super::tiering::MAX_BACKOFF;
 use super::{Definition, Embedded, LocalPartition};
-use crate::archive::{Change, GapCause, Manifest, Partition, PartitionId, Snapshot};
-use crate::error::{Error, ErrorKind, Result};
-use crate::format::{LeaderEpoch, Offset, PartitionIndex, TopicName};
-use crate::runtime::{blocking, lock};
-use crate::words::span;
+use crate::archive::{Change, GapCause, Manifest, Partition, PartitionId, VersionedManifest};
+use crate::base::{Error, ErrorKind, Result, TopicName, blocking, lock};
+use crate::format::{LeaderEpoch, Offset, PartitionIndex, describe_offsets};
 
 impl Embedded {
     /// Waits for the store, and takes the prefix. Nothing may be uploaded or evicted before this passes.
@@ -34,7 +32,7 @@ impl Embedded {
             }
             if matches!(*self.ownership.state.borrow(), State::Unclaimed) {
                 failures += 1;
-                sleep(self.archive.ambient.backoff(failures, MAX_BACKOFF)).await;
+                sleep(self.archive.system.backoff(failures, MAX_BACKOFF)).await;
             }
         }
         for local in self.all_partitions() {
@@ -69,9 +67,9 @@ impl Embedded {
 
     /// What the archive still has before `offsets` stays, and they become an accepted gap.
     async fn give_up(&self, local: &LocalPartition, offsets: Range<Offset>) -> Result<()> {
-        tracing::error!(partition = %local.id, "giving up {}", span(&offsets));
+        tracing::error!(partition = %local.id, "giving up {}", describe_offsets(&offsets));
         let partition = self.archive.partition(local.id.clone());
-        let precedes = |it: &Snapshot| {
+        let precedes = |it: &VersionedManifest| {
             !it.manifest.entries.is_empty() && it.manifest.start_offset < offsets.start
         };
         let Some(mut snapshot) = partition.find_snapshot().await?.filter(precedes) else {
@@ -103,7 +101,11 @@ impl Embedded {
         Ok(())
     }
 
-    async fn become_writer(&self, partition: &Partition, snapshot: &mut Snapshot) -> Result<()> {
+    async fn become_writer(
+        &self,
+        partition: &Partition,
+        snapshot: &mut VersionedManifest,
+    ) -> Result<()> {
         while snapshot.manifest.writer != self.writer() {
             // After the manifest was read, so that a process that has stalled cannot take it back.
             self.ownership.confirm().await?;

@@ -5,11 +5,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Embedded;
-use crate::archive::{Change, PartitionId, Segment};
+use crate::archive::{PartitionId, Segment};
+use crate::base::{Error, Result, Timestamp, TopicName, blocking, lock};
 use crate::cleanup::Retention;
-use crate::error::{Error, Result};
-use crate::format::{Offset, PartitionIndex, Timestamp, TopicId, TopicName};
-use crate::runtime::{blocking, lock};
+use crate::format::{Offset, PartitionIndex, TopicId};
+use crate::maintain::trim;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Expiring {
@@ -32,7 +32,7 @@ impl Embedded {
     }
 
     async fn expire(&self, topic: &Expiring) -> Result<()> {
-        let now = self.archive.ambient.now();
+        let now = self.archive.system.now();
         let all_expired = now.since(topic.deleted_at) > topic.retention;
         let retention = Retention { age: Some(topic.retention), bytes: None };
         for (index, &end) in (0..).map(PartitionIndex).zip(&topic.ends) {
@@ -40,12 +40,12 @@ impl Embedded {
             let partition = self.archive.partition(id);
             let manifest = partition.manifest().await?;
             let segments = partition.segments(&manifest.entries).await?;
-            let segments = Vec::from_iter(segments.iter().map(Segment::facts));
+            let segments = Vec::from_iter(segments.iter().map(Segment::metadata));
             // The last trim reaches the end, so that it also covers what is still only in pins.
             let before =
                 if all_expired { Some(end) } else { retention.expired_to(&segments, 0, now) };
             if let Some(before) = before.filter(|&before| before > manifest.trimmed_to) {
-                partition.amend(Change::Trim { before }, before).await?;
+                trim(&partition, before).await?;
             }
         }
         if !all_expired {

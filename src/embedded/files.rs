@@ -6,13 +6,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use super::LocalPartition;
+use super::{LocalPartition, Log, LogConfig};
 use crate::archive::PartitionId;
-use crate::error::{IoContext, Result};
-use crate::format::{EpochHistory, LeaderEpoch, Offset, checkpoint, names};
-use crate::log::{
-    Disk, Log, LogConfig, OsDisk, PartitionDir, private_file, sync_dir, write_durably,
+use crate::base::{
+    Disk, IoContext, OsDisk, Result, private_file, sync_dir, unpredictable_uuid, write_durably,
 };
+use crate::format::{EpochHistory, LeaderEpoch, Offset, checkpoint, names};
+use crate::log::PartitionDir;
 
 /// Leaves a file that is already right alone, so that a full disk does not prevent a start.
 pub fn write(path: &Path, contents: &[u8]) -> Result<()> {
@@ -41,7 +41,7 @@ pub fn create_dir(
     start: Offset,
 ) -> Result<()> {
     let (staging, path) =
-        (log_dir.join(format!("{}-future", uuid::Uuid::new_v4())), log_dir.join(id.to_string()));
+        (log_dir.join(format!("{}-future", unpredictable_uuid())), log_dir.join(id.to_string()));
     OsDisk.create_dir(&staging).doing("create", &staging)?;
     let mut epochs = EpochHistory::default();
     epochs.observe(epoch, start);
@@ -56,7 +56,7 @@ pub fn create_dir(
 
 pub fn remove_dir(log_dir: &Path, id: &PartitionId) -> Result<()> {
     let (path, doomed) =
-        (log_dir.join(id.to_string()), log_dir.join(format!("{}-delete", uuid::Uuid::new_v4())));
+        (log_dir.join(id.to_string()), log_dir.join(format!("{}-delete", unpredictable_uuid())));
     fs::rename(&path, &doomed)
         .and_then(|()| sync_dir(log_dir))
         .and_then(|()| fs::remove_dir_all(&doomed))

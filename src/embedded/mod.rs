@@ -3,6 +3,7 @@
 mod archive_check;
 mod claim;
 mod deleted;
+mod engine;
 mod files;
 mod open;
 mod ownership;
@@ -22,15 +23,14 @@ use deleted::Expiring;
 use files::{create_dir, open_partition, remove_dir, write, write_checkpoint};
 use ownership::{Ownership, State, Topics};
 
+pub use self::engine::{AppendError, Log, LogConfig};
 use crate::archive::{Archive, PartitionId, Topic};
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::{Disk, Error, ErrorKind, OsDisk, Result, TopicName, lock, unpredictable_uuid};
 use crate::format::{
-    Document, EpochHistory, FileKind, LeaderEpoch, Offset, PartitionIndex, TopicId, TopicName,
-    checkpoint, document, names,
+    Document, EpochHistory, FileKind, LeaderEpoch, Offset, PartitionIndex, TopicId, checkpoint,
+    document, names,
 };
-use crate::log::{Disk, Log, LogConfig, OsDisk};
 use crate::offload::FreeSpace;
-use crate::runtime::lock;
 
 /// Keeps a real cluster's sidecars and this log out of each other's topics.
 const CLUSTER_ID: &str = "frostline-embedded";
@@ -182,7 +182,7 @@ impl Embedded {
             ));
         }
         // Kafka avoids ids whose text starts with a dash, which tools would take for a flag.
-        let id = TopicId(uuid::Uuid::from_u128(uuid::Uuid::new_v4().as_u128() & u128::MAX >> 1));
+        let id = TopicId(uuid::Uuid::from_u128(unpredictable_uuid().as_u128() & u128::MAX >> 1));
         self.define(registry, name, Definition { id, partitions, configs }, &[])
     }
 
@@ -264,7 +264,7 @@ impl Embedded {
             id: topic.id,
             ends: partitions.iter().map(|it| it.log.next_offset()).collect(),
             retention,
-            deleted_at: self.archive.ambient.now(),
+            deleted_at: self.archive.system.now(),
         }));
         // Watermarks first, or a later topic of this name would be held to this one's.
         if let Err(error) = self.write_watermarks().and_then(|()| self.save(registry)) {

@@ -10,10 +10,9 @@ use super::{
     CLUSTER_ID, Definition, Embedded, Registry, Settings, open_partition, remove_dir, write,
 };
 use crate::archive::{Archive, PartitionId};
-use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::base::{Disk, Error, ErrorKind, IoContext, OsDisk, Result, blocking, lock};
 use crate::format::{PartitionIndex, TopicId, names};
-use crate::log::{Disk, LogDir, OsDisk};
-use crate::runtime::{blocking, lock};
+use crate::log::LogDir;
 
 impl Embedded {
     /// The first start needs the store, to learn what it already holds. Later ones do not.
@@ -24,7 +23,7 @@ impl Embedded {
         let is_first_start = stored.is_none();
         let mut registry = stored.unwrap_or_default();
         if registry.log_id.is_empty() {
-            registry.log_id = archive.ambient.token();
+            registry.log_id = archive.system.token();
         }
         let inode = OsDisk.stat(dir).doing("read", dir)?.id.0;
         let ownership = Arc::new(Ownership::new(archive.clone(), registry.log_id.clone(), inode));

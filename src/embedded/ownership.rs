@@ -13,10 +13,10 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::{Definition, Expiring};
-use crate::archive::store::Condition;
-use crate::archive::{Archive, Found};
-use crate::error::{Error, ErrorKind, Result};
-use crate::format::{Document, FileKind, TopicName};
+use crate::archive::{Archive, ObjectState};
+use crate::base::{Error, ErrorKind, Result, TopicName};
+use crate::format::{Document, FileKind};
+use crate::store::Condition;
 
 const KEY: &str = "=embedded.json";
 const COPY_KEY: &str = "=embedded-copy.json";
@@ -77,9 +77,9 @@ pub struct Ownership {
 pub async fn last_known(archive: &Archive) -> Result<Option<Record>> {
     for key in [KEY, COPY_KEY] {
         match archive.examine(key).await? {
-            Found::Sound(record, _) => return Ok(Some(record)),
-            Found::Damaged(_) => tracing::warn!("{} is damaged", archive.store.url_of(key)),
-            Found::Absent => {}
+            ObjectState::Sound(record, _) => return Ok(Some(record)),
+            ObjectState::Damaged(_) => tracing::warn!("{} is damaged", archive.store.url_of(key)),
+            ObjectState::Absent => {}
         }
     }
     Ok(None)
@@ -92,7 +92,7 @@ pub fn refusal(archive: &Archive, what_happened: &str) -> Error {
 impl Ownership {
     pub fn new(archive: Archive, log_id: String, inode: u64) -> Self {
         Self {
-            run: archive.ambient.token(),
+            run: archive.system.token(),
             archive,
             log_id,
             inode,
@@ -108,7 +108,7 @@ impl Ownership {
         format!("embedded-{}", self.run)
     }
 
-    async fn read(&self) -> Result<Found<Record>> {
+    async fn read(&self) -> Result<ObjectState<Record>> {
         self.archive.examine(KEY).await
     }
 

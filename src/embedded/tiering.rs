@@ -6,13 +6,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Embedded, LocalPartition};
-use crate::archive::{Change, PartitionId, Snapshot};
-use crate::cleanup::{Facts, Retention};
-use crate::error::{IoContext, Result};
+use super::{Embedded, LocalPartition, Log};
+use crate::archive::{Change, PartitionId, VersionedManifest};
+use crate::base::{Disk, IoContext, OsDisk, Result, blocking, lock};
+use crate::cleanup::{Retention, SegmentMetadata};
 use crate::format::Offset;
-use crate::log::{Disk, Log, OsDisk};
-use crate::runtime::{blocking, lock};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 const TIERING_INTERVAL: Duration = Duration::from_millis(500);
@@ -47,9 +45,9 @@ impl Embedded {
     }
 
     fn roll_and_expire(&self, log: &Log) -> Result<()> {
-        let (now, mut retention) = (self.archive.ambient.now(), log.config().retention);
+        let (now, mut retention) = (self.archive.system.now(), log.config().retention);
         log.roll_if_old(now)?;
-        let (closed, active_bytes) = log.facts();
+        let (closed, active_bytes) = log.metadata();
         // Evicted records come first, and may be younger than these. Only the manifest can tell.
         retention.age.take_if(|_| log.offsets().start > log.trimmed_to());
         retention
@@ -66,7 +64,8 @@ impl Embedded {
     }
 
     pub async fn tend_tiers(&self) {
-        let mut known: HashMap<PartitionId, (Option<Snapshot>, u32, Instant)> = HashMap::new();
+        let mut known: HashMap<PartitionId, (Option<VersionedManifest>, u32, Instant)> =
+            HashMap::new();
         let mut continue_at = Instant::now();
         loop {
             if Instant::now() >= continue_at {
@@ -93,7 +92,7 @@ impl Embedded {
                         // Its pages may have been collected.
                         (*snapshot, *failures) = (None, *failures + 1);
                         *retry_at =
-                            Instant::now() + self.archive.ambient.backoff(*failures, MAX_BACKOFF);
+                            Instant::now() + self.archive.system.backoff(*failures, MAX_BACKOFF);
                     }
                 }
             }
@@ -107,16 +106,21 @@ impl Embedded {
         Ok(disk.free < self.settings.min_free_space.bytes_of(disk))
     }
 
-    async fn tier(&self, local: &LocalPartition, known: &mut Option<Snapshot>) -> Result<()> {
+    async fn tier(
+        &self,
+        local: &LocalPartition,
+        known: &mut Option<VersionedManifest>,
+    ) -> Result<()> {
         if !local.is_claimed.load(Relaxed) {
             self.claim(local).await?;
         }
         let (log, remote) = (&local.log, self.archive.partition(local.id.clone()));
         let (config, now, (closed, active_bytes)) =
-            (log.config(), self.archive.ambient.now(), log.facts());
+            (log.config(), self.archive.system.now(), log.metadata());
         // The manifest is read only while there are closed segments that it was not known to hold.
         let closed_to = closed.last().map_or(log.offsets().start, |last| last.offsets.end);
-        let behind = |snapshot: &Snapshot| held_to(snapshot, log.offsets().start) < closed_to;
+        let behind =
+            |snapshot: &VersionedManifest| held_to(snapshot, log.offsets().start) < closed_to;
         if known.as_ref().map_or(closed_to > Offset::ZERO, behind) {
             match known {
                 Some(snapshot) => remote.refresh(snapshot).await?,
@@ -134,7 +138,7 @@ impl Embedded {
                 .walk(&snapshot.manifest.entries, |extent| extent.offsets.start < local_start);
             while let Some(segment) = walk.next().await? {
                 let offsets = segment.offsets.start..segment.offsets.end.min(local_start);
-                all.push(Facts { offsets, ..segment.facts() });
+                all.push(SegmentMetadata { offsets, ..segment.metadata() });
             }
             all.extend(closed.iter().cloned());
             let expired = config.retention.expired_to(&all, active_bytes, now);
@@ -166,7 +170,7 @@ impl Embedded {
 }
 
 /// The first offset from `start` on that the archive lacks.
-fn held_to(snapshot: &Snapshot, start: Offset) -> Offset {
+fn held_to(snapshot: &VersionedManifest, start: Offset) -> Offset {
     let lacking = snapshot.manifest.wanted().into_iter().find(|range| range.end > start);
     lacking.map_or(start, |range| range.start.max(start))
 }

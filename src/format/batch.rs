@@ -13,7 +13,8 @@ use std::ops::Range;
 use bytes::{Buf, BufMut, Bytes};
 
 use super::record::Records;
-use super::{Codec, LeaderEpoch, Malformed, Offset, Outcome, ProducerId, Timestamp, crc32c};
+use super::{Codec, LeaderEpoch, Malformed, MarkerType, Offset, ProducerId, crc32c};
+use crate::base::Timestamp;
 
 pub const HEADER_LEN: usize = 61;
 /// Above the 100 MiB that a broker accepts in one request by default.
@@ -108,7 +109,7 @@ impl BatchHeader {
     }
 
     /// A whole batch: this header, with a fresh length and CRC, in front of `records`.
-    pub fn seal(&self, records: &[u8]) -> Batch {
+    pub fn encode(&self, records: &[u8]) -> Batch {
         let mut out = Vec::with_capacity(HEADER_LEN + records.len());
         out.put_i64(self.base_offset.0);
         out.put_u32((HEADER_LEN - LENGTH_END + records.len()) as u32);
@@ -178,15 +179,15 @@ impl Batch {
     }
 
     /// How a transaction ended, if this batch is its marker.
-    pub fn marker(&self) -> Result<Option<Outcome>, Malformed> {
+    pub fn marker(&self) -> Result<Option<MarkerType>, Malformed> {
         if !self.header.has(BatchHeader::CONTROL) {
             return Ok(None);
         }
         let record = self.records()?.next().transpose()?;
         // The key is a version and a type, 16 bits each.
         Ok(match record.and_then(|record| record.key).as_deref() {
-            Some([_, _, 0, 0, ..]) => Some(Outcome::Abort),
-            Some([_, _, 0, 1, ..]) => Some(Outcome::Commit),
+            Some([_, _, 0, 0, ..]) => Some(MarkerType::Abort),
+            Some([_, _, 0, 1, ..]) => Some(MarkerType::Commit),
             _ => None,
         })
     }
@@ -213,12 +214,12 @@ impl Batch {
     /// the rest. `None` if one batch cannot span that many.
     pub fn extended_to(&self, end: Offset) -> Option<Self> {
         let last_offset_delta = i32::try_from(end - self.header.base_offset - 1).ok()?;
-        Some(BatchHeader { last_offset_delta, ..self.header }.seal(&self.bytes[HEADER_LEN..]))
+        Some(BatchHeader { last_offset_delta, ..self.header }.encode(&self.bytes[HEADER_LEN..]))
     }
 
     /// A copy under another producer id, with a new CRC. So the old one must have been checked.
     pub fn with_producer_id(&self, producer_id: ProducerId) -> Self {
-        BatchHeader { producer_id, ..self.header }.seal(&self.bytes[HEADER_LEN..])
+        BatchHeader { producer_id, ..self.header }.encode(&self.bytes[HEADER_LEN..])
     }
 
     /// A copy under another leader epoch. The CRC does not cover the epoch, so it still holds.
@@ -262,8 +263,8 @@ pub fn batches(mut bytes: Bytes) -> impl Iterator<Item = Result<Batch, Malformed
 }
 
 /// The control batch that ends a producer's transaction. `template` names the producer.
-pub fn marker_batch(template: BatchHeader, outcome: Outcome) -> Batch {
-    let kind = u8::from(outcome == Outcome::Commit);
+pub fn marker_batch(template: BatchHeader, outcome: MarkerType) -> Batch {
+    let kind = u8::from(outcome == MarkerType::Commit);
     // One record: its length, no deltas, a 4-byte key, a 6-byte value and no headers.
     let record = [32, 0, 0, 0, 8, 0, 0, 0, kind, 12, 0, 0, 0, 0, 0, 0, 0];
     let header = BatchHeader {
@@ -274,7 +275,7 @@ pub fn marker_batch(template: BatchHeader, outcome: Outcome) -> Batch {
         count: 1,
         ..template
     };
-    header.seal(&record)
+    header.encode(&record)
 }
 
 /// Moves a consumer from `offsets.start` to their end, or as far as one batch can, where no later
@@ -282,7 +283,7 @@ pub fn marker_batch(template: BatchHeader, outcome: Outcome) -> Batch {
 /// offset 1, and kafkajs stalls. So this one holds a marker of no producer, just below the
 /// consumer's position, where every client skips it. That holds for offset -1 too.
 pub fn filler_batch(offsets: Range<Offset>) -> Batch {
-    let marker = marker_batch(BatchHeader::blank(offsets.start + -1), Outcome::Commit);
+    let marker = marker_batch(BatchHeader::blank(offsets.start + -1), MarkerType::Commit);
     let last_offset_delta = (offsets.end - offsets.start).clamp(0, (i32::MAX - 1).into()) as i32;
-    BatchHeader { last_offset_delta, ..marker.header }.seal(&marker.bytes[HEADER_LEN..])
+    BatchHeader { last_offset_delta, ..marker.header }.encode(&marker.bytes[HEADER_LEN..])
 }

@@ -4,7 +4,8 @@ use std::io::BufRead;
 
 use super::encoder::Encoder;
 use super::record::put_varint;
-use super::{Batch, BatchHeader, HEADER_LEN, Malformed, Record, Timestamp};
+use super::{Batch, BatchHeader, HEADER_LEN, Malformed, Record};
+use crate::base::Timestamp;
 
 pub struct BatchBuilder {
     header: BatchHeader,
@@ -77,7 +78,7 @@ impl BatchBuilder {
 
     pub fn finish(self) -> Result<Batch, Malformed> {
         drop(self.contents);
-        Ok(self.header.seal(&self.body.finish()?))
+        Ok(self.header.encode(&self.body.finish()?))
     }
 }
 

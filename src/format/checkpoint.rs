@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use super::{EpochHistory, LeaderEpoch, Malformed, Offset, PartitionIndex, TopicId, TopicName};
+use super::{EpochHistory, LeaderEpoch, Malformed, Offset, PartitionIndex, TopicId};
+use crate::base::TopicName;
 
 pub type PartitionOffsets = BTreeMap<(TopicName, PartitionIndex), Offset>;
 

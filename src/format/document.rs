@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{FileKind, crc32c};
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
 
 /// The body of one kind of JSON file.
 pub trait Document: Serialize + DeserializeOwned {

@@ -168,7 +168,7 @@ impl Batch {
                 return Ok(None);
             }
         }
-        let batch = self.header.with_codec(to.codec).seal(&encoder.finish()?);
+        let batch = self.header.with_codec(to.codec).encode(&encoder.finish()?);
         Ok((batch.header.len <= max_len).then_some(batch))
     }
 }

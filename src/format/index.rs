@@ -8,7 +8,8 @@
 
 use bytes::BufMut;
 
-use super::{Aborted, BatchHeader, Offset, Position, Timestamp};
+use super::{Aborted, BatchHeader, Offset};
+use crate::base::{Position, Timestamp};
 
 /// Kafka's default `index.interval.bytes`.
 const INTERVAL_BYTES: u64 = 4096;

@@ -2,8 +2,9 @@
 
 use bytes::{Buf, Bytes};
 
+use super::Malformed;
 use super::record::unsigned_varint;
-use super::{Malformed, TopicName};
+use crate::base::TopicName;
 
 const FRAME_VERSION: u64 = 1;
 const TOPIC_RECORD: u64 = 2;

@@ -32,10 +32,8 @@ pub use epochs::{Commitment, EpochHistory, EpochRuns};
 pub use metadata::MetadataRecord;
 pub use record::{Record, Records};
 pub use scan::RecordSummary;
-pub use transactions::{Aborted, OpenTransactions, Outcome, TransactionSummary};
-pub use types::{
-    LeaderEpoch, Offset, PartitionIndex, Position, ProducerId, Timestamp, TopicId, TopicName,
-};
+pub use transactions::{Aborted, MarkerType, OpenTransactions, TransactionSummary};
+pub use types::{LeaderEpoch, Offset, PartitionIndex, ProducerId, TopicId, describe_offsets};
 pub use version::FileKind;
 
 /// Why some bytes are not what Kafka writes. The caller adds the place.
@@ -54,6 +52,8 @@ pub enum Malformed {
     #[error("{0}")]
     Invalid(String),
 }
+
+crate::base::keep_as_source!(Malformed);
 
 impl Malformed {
     pub fn invalid(reason: impl std::fmt::Display) -> Self {

@@ -1,6 +1,7 @@
 //! What the names in a Kafka log dir mean.
 
-use super::{Offset, PartitionIndex, TopicName};
+use super::{Offset, PartitionIndex};
+use crate::base::TopicName;
 
 pub const HIGH_WATERMARKS: &str = "replication-offset-checkpoint";
 pub const CLEANER_OFFSETS: &str = "cleaner-offset-checkpoint";

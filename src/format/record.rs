@@ -4,9 +4,8 @@
 use bytes::{Buf, Bytes};
 
 use super::budget::ORDINARY_JOB;
-use super::{
-    Batch, BatchHeader, BlockingLease, CODEC_MEMORY, HEADER_LEN, Malformed, Offset, Timestamp,
-};
+use super::{Batch, BatchHeader, BlockingLease, CODEC_MEMORY, HEADER_LEN, Malformed, Offset};
+use crate::base::Timestamp;
 
 /// A header takes two bytes on disk and 64 in memory, so their number needs its own limit.
 pub(super) const MAX_HEADERS: usize = 1 << 20;

@@ -4,9 +4,8 @@ use std::io::{BufRead, BufReader};
 use std::ops::ControlFlow;
 
 use super::record::{MAX_HEADERS, stray_bytes};
-use super::{
-    Batch, BatchHeader, CODEC_MEMORY, Codec, Decoder, HEADER_LEN, Malformed, Offset, Timestamp,
-};
+use super::{Batch, BatchHeader, CODEC_MEMORY, Codec, Decoder, HEADER_LEN, Malformed, Offset};
+use crate::base::Timestamp;
 
 const BUFFER_LEN: usize = 32 << 10;
 

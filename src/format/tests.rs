@@ -3,7 +3,7 @@ use proptest::prelude::*;
 
 use super::index::SparseIndexes;
 use super::*;
-use crate::error::ErrorKind;
+use crate::base::{ErrorKind, Timestamp};
 use crate::testing::batches::{awkward, build, compress, header, plain, record};
 use crate::testing::seeded;
 
@@ -14,7 +14,7 @@ fn reparse(bytes: impl Into<Bytes>) -> Result<Vec<Record>, Malformed> {
 }
 
 fn with_body(codec: Codec, body: &[u8]) -> Bytes {
-    BatchHeader { attributes: codec as u16, count: 1, ..header(0..1) }.seal(body).bytes
+    BatchHeader { attributes: codec as u16, count: 1, ..header(0..1) }.encode(body).bytes
 }
 
 #[test]
@@ -215,7 +215,7 @@ proptest! {
         let mut body = plain.bytes[HEADER_LEN..].to_vec();
         edits.iter().for_each(|(at, byte)| *at.get_mut(&mut body) = *byte);
         body.resize(body.len().saturating_add_signed(extra), 0);
-        let batch = plain.header.with_codec(Codec::ALL[codec]).seal(&compress(Codec::ALL[codec], &body));
+        let batch = plain.header.with_codec(Codec::ALL[codec]).encode(&compress(Codec::ALL[codec], &body));
         let parsed = reparse(batch.bytes.clone()).ok().map(|records| {
             records.iter().map(|r| (r.offset, r.timestamp, r.key.is_some())).collect::<Vec<_>>()
         });

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Batch, Malformed, Offset, ProducerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum MarkerType {
     Abort,
     Commit,
 }
@@ -53,18 +53,18 @@ impl OpenTransactions {
     /// Closes those whose marker is in the run that follows, and returns the aborted ones.
     pub fn close(&mut self, run: &TransactionSummary) -> Self {
         let outcome = |producer| run.first_markers.get(&producer).map(|&(_, outcome)| outcome);
-        self.take(|producer| outcome(producer) == Some(Outcome::Commit));
-        self.take(|producer| outcome(producer) == Some(Outcome::Abort))
+        self.take(|producer| outcome(producer) == Some(MarkerType::Commit));
+        self.take(|producer| outcome(producer) == Some(MarkerType::Abort))
     }
 
     /// Follows one batch, and returns the transaction that it aborts, if any.
-    pub fn follow(&mut self, batch: &Batch, marker: Option<Outcome>) -> Option<Aborted> {
+    pub fn follow(&mut self, batch: &Batch, marker: Option<MarkerType>) -> Option<Aborted> {
         let (producer, offset) = (batch.header.producer_id, batch.header.base_offset);
         if batch.header.awaits_marker() {
             self.0.entry(producer).or_insert(offset);
         }
         let first = marker.and_then(|_| self.0.remove(&producer))?;
-        (marker == Some(Outcome::Abort)).then_some(Aborted { producer, first, marker: offset })
+        (marker == Some(MarkerType::Abort)).then_some(Aborted { producer, first, marker: offset })
     }
 }
 
@@ -72,7 +72,7 @@ impl OpenTransactions {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TransactionSummary {
     /// Each producer's first marker, which ends any transaction it had open before the run.
-    pub first_markers: BTreeMap<ProducerId, (Offset, Outcome)>,
+    pub first_markers: BTreeMap<ProducerId, (Offset, MarkerType)>,
     /// In marker order. `first` is the first offset within the run.
     pub aborted: Vec<Aborted>,
     pub open: OpenTransactions,

@@ -2,7 +2,7 @@
 //! newest that it knows, and refuses a later one, so that it never rewrites a file without the
 //! fields that it does not know.
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileKind {

@@ -3,15 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use super::{Disk, Stat, reader};
-use crate::error::{Error, IfPresent, IoContext, Result};
+use super::reader;
+use crate::base::{
+    Disk, Error, IfPresent, IoContext, OsDisk, Position, Result, Stat, Timestamp, TopicName, lock,
+};
 use crate::format::checkpoint::{self, PartitionOffsets};
 use crate::format::names::{self, Stage};
-use crate::format::{
-    EpochHistory, HEADER_LEN, Malformed, Offset, PartitionIndex, Position, Timestamp, TopicId,
-    TopicName,
-};
-use crate::runtime::lock;
+use crate::format::{EpochHistory, HEADER_LEN, Malformed, Offset, PartitionIndex, TopicId};
 
 /// The high-watermark checkpoint, as last read.
 #[derive(Clone, Default)]
@@ -101,7 +99,7 @@ impl LogDir {
 
 /// Which topic and which line of leaders a directory holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Identity {
+pub struct PartitionIdentity {
     /// The id and when it was written, unless the directory has none.
     pub topic: Option<(TopicId, Timestamp)>,
     pub epochs: EpochHistory,
@@ -126,7 +124,7 @@ pub struct PartitionDir {
 
 impl PartitionDir {
     pub fn at(path: &Path) -> Self {
-        Self::on(Arc::new(super::OsDisk), path.to_owned())
+        Self::on(Arc::new(OsDisk), path.to_owned())
     }
 
     pub fn on(disk: Arc<dyn Disk>, path: PathBuf) -> Self {
@@ -140,13 +138,13 @@ impl PartitionDir {
         Ok(found.and_then(|(id, stat)| Some((id?, stat.modified))))
     }
 
-    pub fn identity(&self) -> Result<Identity> {
+    pub fn identity(&self) -> Result<PartitionIdentity> {
         let path = self.path.join(names::LEADER_EPOCHS);
         let epochs = read_text(&*self.disk, &path, checkpoint::parse_epochs)?;
         let topic = self.topic_id()?;
         let changed_at = epochs.as_ref().map(|(_, stat)| stat.modified).max(topic.map(|it| it.1));
         let epochs = epochs.map(|(epochs, _)| epochs).unwrap_or_default();
-        Ok(Identity { topic, epochs, changed_at: changed_at.unwrap_or_default() })
+        Ok(PartitionIdentity { topic, epochs, changed_at: changed_at.unwrap_or_default() })
     }
 
     /// The `.log` files by base offset, or `None` if the directory is gone.

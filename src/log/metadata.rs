@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{BatchReader, Disk, FileId, PartitionDir, Step};
-use crate::error::{Error, IoContext, Result};
+use super::{BatchReader, PartitionDir, ReadStep};
+use crate::base::{Disk, Error, FileId, IoContext, Position, Result, TopicName};
 use crate::format::names::{self, Stage};
-use crate::format::{Batch, BatchHeader, Malformed, MetadataRecord, Offset, Position, TopicName};
+use crate::format::{Batch, BatchHeader, Malformed, MetadataRecord, Offset};
 
 pub struct MetadataLog {
     dir: PartitionDir,
@@ -81,14 +81,14 @@ impl MetadataLog {
         loop {
             let reached = reader.place();
             match reader.step().doing("read", path)? {
-                Step::Good(batch) if batch.header.base_offset < read.next_offset => {}
-                Step::Good(batch) => {
+                ReadStep::Good(batch) if batch.header.base_offset < read.next_offset => {}
+                ReadStep::Good(batch) => {
                     read.apply(&batch).map_err(|it| Error::damaged(it).at(path.display()))?
                 }
-                Step::End => return Ok(reached),
+                ReadStep::End => return Ok(reached),
                 // The broker is writing it.
-                Step::Bad(bad) if bad.cause == Malformed::Truncated => return Ok(reached),
-                Step::Bad(bad) => return Err(Error::damaged(bad).at(path.display())),
+                ReadStep::Bad(bad) if bad.cause == Malformed::Truncated => return Ok(reached),
+                ReadStep::Bad(bad) => return Err(Error::damaged(bad).at(path.display())),
             }
         }
     }

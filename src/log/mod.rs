@@ -1,20 +1,13 @@
-//! Local segments: reading any Kafka log dir, writing one for a broker, and the embedded engine.
+//! Kafka log dirs on a local disk: reading a broker's, and writing one that a broker can load.
 
 mod dir;
-mod disk;
-mod engine;
 mod metadata;
 mod piece;
 mod reader;
 mod writer;
 
-pub use dir::{Identity, LogDir, PartitionDir, SegmentFile, Watermarks};
-pub use disk::{
-    Disk, FileId, OsDisk, ReadAt, Space, Stat, create_private_file, lock_dir, private_file,
-    sync_dir, write_durably,
-};
-pub use engine::{Log, LogConfig, Refusal};
+pub use dir::{LogDir, PartitionDir, PartitionIdentity, SegmentFile, Watermarks};
 pub use metadata::MetadataLog;
-pub use piece::{Cut, Hints, Piece, WORTH_SENDING};
-pub use reader::{BadBatch, BatchReader, Step};
+pub use piece::{RecordBytes, SeekHints, SelectedBatches, WORTH_SENDING};
+pub use reader::{BadBatch, BatchReader, ReadStep};
 pub use writer::{PartitionWriter, Written};

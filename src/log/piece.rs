@@ -9,9 +9,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
+use crate::base::{Position, blocking};
 use crate::format::index::SparseIndexes;
-use crate::format::{BatchHeader, HEADER_LEN, Offset, Position};
-use crate::runtime::blocking;
+use crate::format::{BatchHeader, HEADER_LEN, Offset};
 
 /// Enough for all the headers between two entries of a sparse index.
 const WINDOW: usize = 4096 + 2 * HEADER_LEN;
@@ -19,12 +19,12 @@ const WINDOW: usize = 4096 + 2 * HEADER_LEN;
 pub const WORTH_SENDING: u64 = 32 << 10;
 
 #[derive(Clone, Debug)]
-pub enum Piece {
+pub enum RecordBytes {
     Memory(Bytes),
     File(Arc<File>, Range<u64>),
 }
 
-impl From<Bytes> for Piece {
+impl From<Bytes> for RecordBytes {
     fn from(bytes: Bytes) -> Self {
         Self::Memory(bytes)
     }
@@ -32,12 +32,12 @@ impl From<Bytes> for Piece {
 
 /// Where a search for batches can begin. They come from an index, which its owner may have locked.
 #[derive(Clone, Copy)]
-pub struct Hints {
+pub struct SeekHints {
     first: Position,
     last: Position,
 }
 
-impl Hints {
+impl SeekHints {
     pub fn new(index: &SparseIndexes, offsets: &Range<Offset>, max_bytes: u64) -> Self {
         let first = index.position_of(offsets.start);
         Self {
@@ -47,8 +47,8 @@ impl Hints {
     }
 }
 
-pub struct Cut {
-    pub piece: Piece,
+pub struct SelectedBatches {
+    pub piece: RecordBytes,
     /// No batch that was left out has an offset below this.
     pub next_offset: Offset,
     /// Whether a limit ended it, and not the end of the data.
@@ -60,7 +60,7 @@ fn read_resident(file: &File, position: u64, into: &mut [u8]) -> Result<usize, E
     preadv2(file, &mut [IoSliceMut::new(into)], position, ReadWriteFlags::NOWAIT)
 }
 
-impl Piece {
+impl RecordBytes {
     pub fn len(&self) -> u64 {
         match self {
             Self::Memory(bytes) => bytes.len() as u64,
@@ -113,11 +113,11 @@ impl Piece {
     /// The batches that overlap `offsets` and fit in `max_bytes`, found by reading a few headers.
     pub fn cut(
         &self,
-        hints: Hints,
+        hints: SeekHints,
         offsets: &Range<Offset>,
         max_bytes: u64,
         at_least_one: bool,
-    ) -> io::Result<Cut> {
+    ) -> io::Result<SelectedBatches> {
         let mut window = (0, Bytes::new());
         let mut header_at = |at: u64| {
             if at >= self.len() {
@@ -156,7 +156,7 @@ impl Piece {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         let piece = self.slice(start..end);
-        Ok(Cut {
+        Ok(SelectedBatches {
             piece: if piece.len() < WORTH_SENDING { piece.load()?.into() } else { piece },
             next_offset,
             limited,

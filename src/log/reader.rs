@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
-use super::ReadAt;
+use crate::base::{Position, ReadAt, keep_as_source};
 use crate::format::{
-    Batch, BatchHeader, HEADER_LEN, Malformed, Offset, Position, old_message, old_message_is_sound,
+    Batch, BatchHeader, HEADER_LEN, Malformed, Offset, old_message, old_message_is_sound,
 };
 
 const READ_LEN: usize = 1 << 20;
@@ -26,7 +26,10 @@ pub struct BadBatch {
     pub cause: Malformed,
 }
 
-impl fmt::Display for BadBatch {
+impl std::error::Error for BadBatch {}
+keep_as_source!(BadBatch);
+
+impl std::fmt::Display for BadBatch {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "the batch at byte {} (offsets {} ", self.position, self.offsets.start)?;
         match self.offsets.end {
@@ -38,7 +41,7 @@ impl fmt::Display for BadBatch {
 }
 
 #[derive(Debug)]
-pub enum Step {
+pub enum ReadStep {
     /// A batch that passed its checks.
     Good(Batch),
     Bad(BadBatch),
@@ -77,7 +80,7 @@ impl BatchReader {
         (self.position, self.next_offset)
     }
 
-    pub fn step(&mut self) -> io::Result<Step> {
+    pub fn step(&mut self) -> io::Result<ReadStep> {
         let (position, expected) = self.place();
         let header = match self.header_at(0)? {
             Some(Ok(header)) if !self.lost => header,
@@ -86,7 +89,7 @@ impl BatchReader {
             None if self.closed && !self.lost && !self.buffer.is_empty() => {
                 return self.skip_damage(Malformed::invalid("it is blank"));
             }
-            _ => return Ok(Step::End),
+            _ => return Ok(ReadStep::End),
         };
         self.fill(header.len)?;
         if self.buffer.len() < header.len {
@@ -107,15 +110,15 @@ impl BatchReader {
             (Ok(()), _) => self.accept(batch),
             (Err(cause), Some(next)) if next.base_offset > expected => {
                 self.advance(header.len, next.base_offset);
-                Step::Bad(BadBatch { position, offsets: expected..next.base_offset, cause })
+                ReadStep::Bad(BadBatch { position, offsets: expected..next.base_offset, cause })
             }
             (Err(cause), _) => self.skip_damage(cause)?,
         })
     }
 
-    fn accept(&mut self, batch: Batch) -> Step {
+    fn accept(&mut self, batch: Batch) -> ReadStep {
         self.advance(batch.header.len, batch.header.next_offset());
-        Step::Good(batch)
+        ReadStep::Good(batch)
     }
 
     fn advance(&mut self, len: usize, next_offset: Offset) {
@@ -124,7 +127,7 @@ impl BatchReader {
     }
 
     /// Passes a run of messages with magic 0 or 1.
-    fn skip_old(&mut self, magic: u8) -> io::Result<Step> {
+    fn skip_old(&mut self, magic: u8) -> io::Result<ReadStep> {
         let (position, start) = self.place();
         self.fill(HEADER_LEN)?;
         while let Some((len, last)) = old_message(&self.buffer) {
@@ -140,11 +143,11 @@ impl BatchReader {
             return self.skip_damage(Malformed::Checksum);
         }
         let cause = Malformed::LegacyMagic(magic);
-        Ok(Step::Bad(BadBatch { position, offsets: start..self.next_offset, cause }))
+        Ok(ReadStep::Bad(BadBatch { position, offsets: start..self.next_offset, cause }))
     }
 
     /// Searches for the next batch, where no length leads to it.
-    fn skip_damage(&mut self, cause: Malformed) -> io::Result<Step> {
+    fn skip_damage(&mut self, cause: Malformed) -> io::Result<ReadStep> {
         let (position, start) = self.place();
         let mut from = position + 1;
         loop {
@@ -157,7 +160,7 @@ impl BatchReader {
                 {
                     (self.position, self.next_offset) = (from + nth as u64, header.base_offset);
                     self.buffer.clear();
-                    return Ok(Step::Bad(BadBatch {
+                    return Ok(ReadStep::Bad(BadBatch {
                         position,
                         offsets: start..header.base_offset,
                         cause,
@@ -166,7 +169,11 @@ impl BatchReader {
             }
             if window.len() < READ_LEN + HEADER_LEN {
                 self.lost = true;
-                return Ok(Step::Bad(BadBatch { position, offsets: start..Offset::MAX, cause }));
+                return Ok(ReadStep::Bad(BadBatch {
+                    position,
+                    offsets: start..Offset::MAX,
+                    cause,
+                }));
             }
             from = from + READ_LEN as u64;
         }

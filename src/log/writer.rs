@@ -6,8 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{create_private_file, write_durably};
-use crate::error::{Error, IoContext, Result};
+use crate::base::{Error, IoContext, Result, create_private_file, write_durably};
 use crate::format::index::{SparseIndexes, put_txn_index_entry};
 use crate::format::{
     Batch, BatchHeader, EpochHistory, Offset, OpenTransactions, TopicId, checkpoint, names,

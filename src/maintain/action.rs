@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use metrics::counter;
 
+use crate::base::words::{count, size};
 use crate::cleanup::{Expiry, Retention};
-use crate::format::{Offset, TopicId};
-use crate::words::{count, size, span};
+use crate::format::{Offset, TopicId, describe_offsets};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -73,7 +73,7 @@ impl fmt::Display for Action {
                 write!(
                     out,
                     "expire {}{} ({}, {}): ",
-                    span(offsets),
+                    describe_offsets(offsets),
                     set_aside.map(|id| format!(" of the earlier history {id}")).unwrap_or_default(),
                     count(*segments, "segment"),
                     size(*bytes)
@@ -96,12 +96,12 @@ impl fmt::Display for Action {
                     ),
                 }
             }
-            Self::CompactionDue { offsets } => write!(out, "compact {}", span(offsets)),
+            Self::CompactionDue { offsets } => write!(out, "compact {}", describe_offsets(offsets)),
             Self::Compact { offsets, rewritten, saved_bytes } => {
                 write!(
                     out,
                     "compact {}: rewrote {}, saving {}",
-                    span(offsets),
+                    describe_offsets(offsets),
                     count(*rewritten, "segment"),
                     size(*saved_bytes)
                 )

@@ -14,12 +14,12 @@ use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
 use super::Action;
-use crate::archive::store::Condition;
 use crate::archive::{
-    Change, Divergence, GARBAGE_NOTE, Manifest, ObjectName, Objects, Partition, Snapshot,
+    Change, GARBAGE_NOTE, Manifest, ObjectName, Partition, PartitionObjects, VersionedManifest,
 };
-use crate::error::{ErrorKind, IfPresent, Result};
-use crate::format::{Document, FileKind, Timestamp};
+use crate::base::{ErrorKind, IfPresent, Result, Timestamp};
+use crate::format::{Document, FileKind};
+use crate::store::Condition;
 
 const MAX_NOTED: usize = 200_000;
 const PARALLEL_DELETES: usize = 16;
@@ -35,7 +35,7 @@ impl Document for Note {
 }
 
 /// How many there are, and their bytes.
-fn totals(objects: &Objects) -> (u64, u64) {
+fn totals(objects: &PartitionObjects) -> (u64, u64) {
     let each = || objects.0.values().flat_map(|by_extension| by_extension.values());
     (each().count() as u64, each().map(|object| object.len).sum())
 }
@@ -52,7 +52,7 @@ impl Sweep<'_> {
     /// Returns when the next grace period ends, if any has begun.
     pub async fn run(
         &self,
-        snapshot: &mut Snapshot,
+        snapshot: &mut VersionedManifest,
         actions: &mut Vec<Action>,
     ) -> Result<Option<Timestamp>> {
         let partition = self.partition;
@@ -68,8 +68,8 @@ impl Sweep<'_> {
             notes.map(|(name, _)| partition.key(&name, GARBAGE_NOTE)).collect();
         self.spare(&examined, &mut unlisted).await?;
 
-        let now = partition.archive.ambient.now();
-        let mut doomed = Objects::default();
+        let now = partition.archive.system.now();
+        let mut doomed = PartitionObjects::default();
         let mut spent = Vec::new();
         let mut waiting_since = Vec::new();
         for key in notes {
@@ -110,7 +110,7 @@ impl Sweep<'_> {
     }
 
     /// Takes out of `objects` what is no garbage under `manifest`.
-    async fn spare(&self, manifest: &Manifest, objects: &mut Objects) -> Result<()> {
+    async fn spare(&self, manifest: &Manifest, objects: &mut PartitionObjects) -> Result<()> {
         self.partition.remove_listed(manifest, objects).await?;
         if !self.deletes_recoverable {
             for (name, _) in self.partition.recoverable(manifest, objects).await? {
@@ -121,7 +121,11 @@ impl Sweep<'_> {
     }
 
     /// Leaves in `doomed` what no manifest lists, or ever can.
-    async fn fence(&self, snapshot: &mut Snapshot, doomed: &mut Objects) -> Result<()> {
+    async fn fence(
+        &self,
+        snapshot: &mut VersionedManifest,
+        doomed: &mut PartitionObjects,
+    ) -> Result<()> {
         if doomed.0.is_empty() {
             return Ok(());
         }
@@ -138,12 +142,17 @@ impl Sweep<'_> {
         deletes.buffer_unordered(PARALLEL_DELETES).try_collect().await
     }
 
-    async fn note(&self, objects: &Objects, revision: u64, noted_at: Timestamp) -> Result<()> {
+    async fn note(
+        &self,
+        objects: &PartitionObjects,
+        revision: u64,
+        noted_at: Timestamp,
+    ) -> Result<()> {
         let (archive, names) = (&self.partition.archive, Vec::from_iter(objects.0.keys().cloned()));
         for names in names.chunks(MAX_NOTED) {
             let key = self
                 .partition
-                .key(&ObjectName::new(None, revision, &archive.ambient.token()), GARBAGE_NOTE);
+                .key(&ObjectName::new(None, revision, &archive.system.token()), GARBAGE_NOTE);
             archive
                 .write(
                     &key,
@@ -154,17 +163,4 @@ impl Sweep<'_> {
         }
         Ok(())
     }
-}
-
-/// Deletes all of a history's records now, and returns their size. The manifest stays, so that no
-/// sidecar uploads them again.
-pub async fn remove(history: &Partition) -> Result<u64> {
-    let partition = &history.current();
-    let Some(mut snapshot) = partition.find_snapshot().await? else { return Ok(0) };
-    let manifest = history.history_in(snapshot.manifest.clone()).await?;
-    let bytes = manifest.size().1 + manifest.divergences.iter().map(Divergence::bytes).sum::<u64>();
-    partition.commit(&mut snapshot, &history.address(vec![Change::Clear])).await?;
-    let deletes_recoverable = history.id.set_aside.is_none();
-    let sweep = Sweep { partition, grace: Duration::ZERO, dry_run: false, deletes_recoverable };
-    sweep.run(&mut snapshot, &mut Vec::new()).await.map(|_| bytes)
 }

@@ -11,13 +11,14 @@ use futures::TryStreamExt;
 use tokio::time::Instant;
 
 use super::Action;
-use super::visit::Visit;
+use super::partition::PartitionMaintenance;
 use crate::archive::{Change, Cleaned, Replacement, Rewrite, Segment, SegmentWriter};
-use crate::cleanup::{Compaction, Facts, Fate, KeyMap, Sieve};
-use crate::error::Result;
+use crate::base::{Result, blocking};
+use crate::cleanup::{
+    Compaction, KeyMap, SegmentCleaner, SegmentMetadata, Tier, TransactionOutcome,
+};
 use crate::format::{BatchHeader, Malformed, Offset};
 use crate::replay::History;
-use crate::runtime::blocking;
 
 /// Rewritten segments share a commit for this long, and up to this many.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(10);
@@ -27,7 +28,7 @@ fn overlap(left: &Range<Offset>, right: &Range<Offset>) -> bool {
     left.start < right.end && right.start < left.end
 }
 
-impl Visit<'_> {
+impl PartitionMaintenance<'_> {
     pub async fn compact(&mut self) -> Result<()> {
         let Some(policy) = self.compaction() else { return Ok(()) };
         // New uploads wait for the next round, so that a busy partition cannot keep the turn.
@@ -64,8 +65,11 @@ impl Visit<'_> {
         let Some(first) = segments.first() else { return Ok(false) };
         let start = first.offsets.start.max(manifest.start_offset);
         let first_dirty = done.first_dirty.max(start);
-        let closed: Vec<Facts> = (segments.iter().map(Segment::facts))
-            .map(|it| Facts { offsets: it.offsets.start..it.offsets.end.min(reach.end), ..it })
+        let closed: Vec<SegmentMetadata> = (segments.iter().map(Segment::metadata))
+            .map(|it| SegmentMetadata {
+                offsets: it.offsets.start..it.offsets.end.min(reach.end),
+                ..it
+            })
             .collect();
         let held = policy.delete_retention.unwrap_or(Duration::MAX);
         // A tombstone stays while older records that this pass cannot reach may hold its key.
@@ -126,7 +130,14 @@ impl Visit<'_> {
                 self.commit(Change::Rewrite(Arc::new(std::mem::replace(&mut rewrite, blank()))))
                     .await?;
             }
-            if !sift(&history, source, Sieve::new(&keys, &expired), None).await? {
+            if !sift(
+                &history,
+                source,
+                SegmentCleaner::new(&keys, Tier::Bucket { expired_tombstones: &expired }),
+                None,
+            )
+            .await?
+            {
                 continue;
             }
             if rewrite.replacements.is_empty() {
@@ -140,7 +151,13 @@ impl Visit<'_> {
                 &self.manifest(),
                 source.offsets.start,
             );
-            sift(&history, source, Sieve::new(&keys, &expired), Some(&mut writer)).await?;
+            sift(
+                &history,
+                source,
+                SegmentCleaner::new(&keys, Tier::Bucket { expired_tombstones: &expired }),
+                Some(&mut writer),
+            )
+            .await?;
             let sources = vec![source.clone()];
             let segment = writer.finish(source.offsets.end).await?.segment.replacing(&sources);
             (rewritten, saved_bytes) =
@@ -173,13 +190,13 @@ async fn map_keys(
         .filter(|segment| !offsets.is_empty() && overlap(&segment.offsets, &offsets));
     for segment in overlapping.collect::<Vec<_>>() {
         let index = partition.index(segment).await?;
-        let fates = history.fates(segment, &index).await?;
+        let transaction_outcomes = history.transaction_outcomes(segment, &index).await?;
         let mut chunks = partition.scan_batches(segment, &index, offsets.clone());
         while let Some(batches) = chunks.try_next().await? {
             let room = blocking(|| {
                 for batch in &batches {
                     let counts = !batch.header.has(BatchHeader::CONTROL)
-                        && fates.of(&batch.header) == Fate::Committed;
+                        && transaction_outcomes.of(&batch.header) == TransactionOutcome::Committed;
                     if counts && !keys.add(batch)? {
                         return Ok(false);
                     }
@@ -199,25 +216,25 @@ async fn map_keys(
 async fn sift(
     history: &History,
     segment: &Segment,
-    mut sieve: Sieve<'_>,
+    mut cleaner: SegmentCleaner<'_>,
     mut writer: Option<&mut SegmentWriter>,
 ) -> Result<bool> {
     let (partition, index) = (&history.partition, history.partition.index(segment).await?);
-    let fates = history.fates(segment, &index).await?;
+    let transaction_outcomes = history.transaction_outcomes(segment, &index).await?;
     let mut chunks = partition.scan_batches(segment, &index, Offset::ZERO..Offset::MAX);
     while let Some(batches) = chunks.try_next().await? {
         let sifted = blocking(|| {
             batches.iter().try_for_each(|batch| -> Result<(), Malformed> {
-                let kept = sieve.retain(batch, fates.of(&batch.header))?;
+                let kept = cleaner.retain(batch, transaction_outcomes.of(&batch.header))?;
                 kept.zip(writer.as_mut()).map_or(Ok(()), |(kept, writer)| writer.append(&kept))
             })
         });
         sifted.map_err(|cause| partition.unreadable(segment, cause))?;
         match &mut writer {
             Some(writer) => writer.flush().await?,
-            None if sieve.is_worthwhile(segment.bytes) => break,
+            None if cleaner.is_worthwhile(segment.bytes) => break,
             None => {}
         }
     }
-    Ok(sieve.is_worthwhile(segment.bytes))
+    Ok(cleaner.is_worthwhile(segment.bytes))
 }

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt};
 
 use super::Action;
-use super::visit::Visit;
+use super::partition::PartitionMaintenance;
 use crate::archive::{
     Change, MAX_TRANSACTION_ENTRIES, Partition, Replacement, Rewrite, Segment, SegmentWriter,
 };
+use crate::base::{ErrorKind, Result};
 use crate::cleanup::Policy;
-use crate::error::{ErrorKind, Result};
 use crate::format::{Batch, Offset};
 
 const PARALLEL_READS: usize = 4;
 
-impl Visit<'_> {
+impl PartitionMaintenance<'_> {
     pub fn mergeable<'a>(&self, segments: &'a [Segment]) -> Vec<&'a [Segment]> {
         let manifest = self.manifest();
         let policy = Policy { compaction: self.compaction(), ..self.policy };
@@ -33,7 +33,7 @@ impl Visit<'_> {
         let mut groups = Vec::new();
         for run in segments.chunk_by(joinable) {
             let (facts, dirty) =
-                (Vec::from_iter(run.iter().map(Segment::facts)), is_dirty(&run[0]));
+                (Vec::from_iter(run.iter().map(Segment::metadata)), is_dirty(&run[0]));
             let growing = !dirty || run[run.len() - 1].offsets.end == manifest.next_offset;
             let found = self.maintainer.settings.merging.groups(&facts, &policy, dirty, growing);
             groups.extend(found.into_iter().map(|group| &run[group]));

@@ -1,22 +1,31 @@
 //! Work on the bucket that needs no broker. Every step is one conditional commit that checks what
 //! it was based on, so any number of maintainers may run beside uploaders and readers.
 
+mod accept_gaps;
 mod action;
 mod collect;
 mod compact;
 mod merge;
+mod partition;
+mod remove;
 mod repair;
-mod restore;
 mod round;
+mod trim;
 mod verify;
-mod visit;
+mod verify_topics;
 
+pub use accept_gaps::GapAcceptance;
 pub use action::Action;
-pub use collect::remove;
-pub use repair::{Configured, Repair, Step};
-pub use restore::{Restore, Restored};
-pub use round::{Maintainer, Outcome, Settings};
-pub use verify::{Finding, Report, verify};
+pub use remove::Removal;
+#[cfg(test)]
+pub use remove::remove;
+pub use repair::{Configured, Repair, RepairStep};
+pub use round::{Maintainer, PartitionReport, Settings};
+pub use trim::trim;
+pub use verify::Finding;
+#[cfg(test)]
+pub use verify::verify;
+pub use verify_topics::{Verified, verify_topics};
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

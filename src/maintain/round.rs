@@ -8,19 +8,17 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use metrics::{counter, gauge};
-use tokio::sync::{OnceCell, mpsc};
+use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Action;
-use super::visit::{Step, Visit};
+use super::partition::{MaintenanceStep, PartitionMaintenance};
 use crate::archive::{Archive, PartitionId, Topic, UploadSettings, Uploads};
+use crate::base::globs::Rules;
+use crate::base::{Disk, Error, ErrorKind, Result, Timestamp, TopicName, lock};
 use crate::cleanup::{Merging, Policy};
-use crate::error::{Error, ErrorKind, Result};
-use crate::format::{Offset, Timestamp, TopicName};
-use crate::globs::Rules;
-use crate::log::Disk;
-use crate::runtime::lock;
+use crate::format::Offset;
 
 const PARALLEL_PARTITIONS: usize = 8;
 
@@ -55,7 +53,7 @@ impl Default for Settings {
 
 /// What became of one partition in one round, or of a topic that could not be read.
 #[derive(Debug, Default)]
-pub struct Outcome {
+pub struct PartitionReport {
     pub name: String,
     pub partition: Option<PartitionId>,
     pub actions: Vec<Action>,
@@ -77,7 +75,6 @@ pub struct Maintainer {
     pub(super) rewriting: tokio::sync::Mutex<()>,
     /// When each partition's objects are next worth listing, unless its mark moves.
     pub(super) sweep_at: Mutex<HashMap<PartitionId, (Timestamp, Mark)>>,
-    probed: OnceCell<()>,
     /// Topics whose `topic.json` is known to have its copy.
     backed_up: Mutex<HashSet<TopicName>>,
     /// Partitions in the queue for compaction and merging, and whether their turn has come.
@@ -88,7 +85,7 @@ pub struct Maintainer {
 struct Job {
     topic: Topic,
     id: PartitionId,
-    outcome: Outcome,
+    outcome: PartitionReport,
 }
 
 impl Maintainer {
@@ -106,7 +103,6 @@ impl Maintainer {
             uploads,
             rewriting: Default::default(),
             sweep_at: Default::default(),
-            probed: OnceCell::new(),
             backed_up: Default::default(),
             queued: Default::default(),
             warned: Default::default(),
@@ -132,7 +128,8 @@ impl Maintainer {
             let round = async {
                 let (jobs, failures) = self.list().await?;
                 failures.into_iter().for_each(|outcome| self.log(outcome));
-                self.expire_all(jobs, &[Step::Expire, Step::Collect], finish).await
+                self.expire_all(jobs, &[MaintenanceStep::Expire, MaintenanceStep::Collect], finish)
+                    .await
             };
             match round.await {
                 Err(error) if error.kind() == ErrorKind::Unsupported => return Err(error),
@@ -144,8 +141,8 @@ impl Maintainer {
             }
             tokio::select! {
                 biased;
-                ended = &mut rewriter => return ended.map_err(Error::unavailable),
-                () = sleep(self.archive.ambient.jitter(self.settings.interval)) => {}
+                ended = &mut rewriter => return ended.map_err(Error::from),
+                () = sleep(self.archive.system.jitter(self.settings.interval)) => {}
             }
         }
     }
@@ -153,7 +150,12 @@ impl Maintainer {
     async fn rewrite_all(self: Arc<Self>, mut jobs: mpsc::UnboundedReceiver<Job>) {
         while let Some(job) = jobs.recv().await {
             lock(&self.queued).insert(job.id.clone(), true);
-            let job = self.visit(job, &[Step::Compact, Step::Merge, Step::Collect]).await;
+            let job = self
+                .visit(
+                    job,
+                    &[MaintenanceStep::Compact, MaintenanceStep::Merge, MaintenanceStep::Collect],
+                )
+                .await;
             lock(&self.queued).remove(&job.id);
             self.log(job.outcome);
         }
@@ -164,7 +166,7 @@ impl Maintainer {
         lock(&self.queued).get(id) == Some(&true)
     }
 
-    fn log(&self, outcome: Outcome) {
+    fn log(&self, outcome: PartitionReport) {
         self.record(&outcome);
         let partition = &outcome.name;
         outcome.actions.iter().for_each(|action| tracing::info!(%partition, "{action}"));
@@ -178,7 +180,7 @@ impl Maintainer {
         }
     }
 
-    fn record(&self, outcome: &Outcome) {
+    fn record(&self, outcome: &PartitionReport) {
         if !self.settings.dry_run {
             outcome.actions.iter().for_each(Action::record);
         }
@@ -187,8 +189,8 @@ impl Maintainer {
 
     /// All the work once, retention first. One partition's failure is in its outcome, and holds up
     /// no other.
-    pub async fn round(&self, mut report: impl FnMut(Outcome) -> Result<()>) -> Result<()> {
-        let mut report = |outcome: Outcome| {
+    pub async fn round(&self, mut report: impl FnMut(PartitionReport) -> Result<()>) -> Result<()> {
+        let mut report = |outcome: PartitionReport| {
             self.record(&outcome);
             report(outcome)
         };
@@ -202,9 +204,18 @@ impl Maintainer {
             }
             report(job.outcome)
         };
-        self.expire_all(jobs, &[Step::Expire, Step::CollectUnlessRewriting], finish).await?;
-        let visits = futures::stream::iter(rewrites)
-            .map(|job| self.visit(job, &[Step::Compact, Step::Merge, Step::Collect]));
+        self.expire_all(
+            jobs,
+            &[MaintenanceStep::Expire, MaintenanceStep::CollectUnlessRewriting],
+            finish,
+        )
+        .await?;
+        let visits = futures::stream::iter(rewrites).map(|job| {
+            self.visit(
+                job,
+                &[MaintenanceStep::Compact, MaintenanceStep::Merge, MaintenanceStep::Collect],
+            )
+        });
         let mut visited = visits.buffered(PARALLEL_PARTITIONS).boxed();
         while let Some(job) = visited.next().await {
             report(job.outcome)?;
@@ -213,10 +224,10 @@ impl Maintainer {
     }
 
     /// A job for each partition, and an outcome for each topic that cannot be read.
-    async fn list(&self) -> Result<(Vec<Job>, Vec<Outcome>)> {
+    async fn list(&self) -> Result<(Vec<Job>, Vec<PartitionReport>)> {
         self.archive.require().await?;
         if !self.settings.dry_run {
-            self.probed.get_or_try_init(|| self.archive.probe()).await?;
+            self.archive.probe_once().await?;
         }
         let mut topics = self.archive.topics().await?;
         for Topic { name, .. } in
@@ -233,10 +244,10 @@ impl Maintainer {
             let job = |id| Job { topic: topic.clone(), outcome: blank_outcome(topic, &id), id };
             topic.partition_ids().map(job)
         });
-        let failures = topics.unreadable.into_iter().map(|(name, error)| Outcome {
+        let failures = topics.unreadable.into_iter().map(|(name, error)| PartitionReport {
             name: name.to_string(),
             errors: vec![error],
-            ..Outcome::default()
+            ..PartitionReport::default()
         });
         Ok((jobs.collect(), failures.collect()))
     }
@@ -244,7 +255,7 @@ impl Maintainer {
     async fn expire_all(
         &self,
         jobs: Vec<Job>,
-        steps: &[Step],
+        steps: &[MaintenanceStep],
         mut finish: impl FnMut(Job) -> Result<()>,
     ) -> Result<()> {
         let visits = futures::stream::iter(jobs).map(|job| self.visit(job, steps));
@@ -261,16 +272,23 @@ impl Maintainer {
 
     fn note_round(&self) {
         gauge!("frostline_maintain_last_round_timestamp_seconds")
-            .set(self.archive.ambient.now().0 as f64 / 1000.0);
+            .set(self.archive.system.now().0 as f64 / 1000.0);
     }
 
-    async fn visit(&self, mut job: Job, steps: &[Step]) -> Job {
+    async fn visit(&self, mut job: Job, steps: &[MaintenanceStep]) -> Job {
         let partition = self.archive.partition(job.id.clone());
         match partition.find_snapshot().await {
             Ok(Some(snapshot)) => {
                 let policy = self.settings.policies.of(&job.topic.name);
                 let (topic, outcome) = (&job.topic, &mut job.outcome);
-                let visit = Visit { maintainer: self, topic, partition, snapshot, policy, outcome };
+                let visit = PartitionMaintenance {
+                    maintainer: self,
+                    topic,
+                    partition,
+                    snapshot,
+                    policy,
+                    outcome,
+                };
                 visit.run(steps).await;
             }
             Ok(None) => {}
@@ -280,7 +298,7 @@ impl Maintainer {
     }
 }
 
-fn blank_outcome(topic: &Topic, id: &PartitionId) -> Outcome {
+fn blank_outcome(topic: &Topic, id: &PartitionId) -> PartitionReport {
     let name = format!("{}-{}", topic.public_name(), id.index);
-    Outcome { name, partition: Some(id.clone()), ..Outcome::default() }
+    PartitionReport { name, partition: Some(id.clone()), ..PartitionReport::default() }
 }

@@ -6,9 +6,9 @@ use futures::StreamExt;
 use serde::Serialize;
 
 use crate::archive::{
-    Entry, GARBAGE_NOTE, GapCause, Manifest, Objects, Partition, Segment, SegmentIndex,
+    Entry, GARBAGE_NOTE, GapCause, Manifest, Partition, PartitionObjects, Segment, SegmentIndex,
 };
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result};
 use crate::format::{Malformed, Offset, TransactionSummary, batches};
 
 const PARALLEL_READS: usize = 8;
@@ -83,7 +83,7 @@ struct Check<'a> {
     partition: &'a Partition,
     deep: bool,
     /// Objects that nothing has claimed yet.
-    unclaimed: Objects,
+    unclaimed: PartitionObjects,
     /// False if a page could not be read, so that its segments are among the unclaimed.
     read_all_pages: bool,
     report: Report,
@@ -102,7 +102,7 @@ pub async fn verify(partition: &Partition, deep: bool) -> Result<Report> {
 }
 
 async fn verify_once(partition: &Partition, deep: bool) -> Result<Report> {
-    let unclaimed = Objects::default();
+    let unclaimed = PartitionObjects::default();
     let mut check =
         Check { partition, deep, unclaimed, read_all_pages: true, report: Report::default() };
     // The manifest is read first, so all that it names was there before the listing began.
@@ -272,7 +272,7 @@ impl Check<'_> {
         if let Some(fault) = fault {
             self.damage(
                 Some(&segment.offsets),
-                &self.partition.archive.blame(&key, Error::damaged(fault)),
+                &self.partition.archive.error_at(&key, Error::damaged(fault)),
             );
         }
         Ok(())

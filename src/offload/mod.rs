@@ -3,22 +3,11 @@
 //! A scanner for each log dir keeps every `Replica`'s pins and view current, whatever the store
 //! is doing. A worker for each replica turns that view into uploads and commits.
 
-mod checkpoint;
-mod continuity;
-mod gauges;
-mod lineage;
-mod mirror;
-mod pass;
-mod pins;
+mod log_dir;
 mod plan;
-mod replica;
-mod scanner;
 mod settings;
 mod status;
-mod trust;
-mod turn;
-mod watch;
-mod worker;
+mod uploader;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, Weak};
@@ -29,16 +18,16 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use continuity::is_same_batch;
-pub use scanner::check_log_dir;
+pub use log_dir::scanner::check_log_dir;
 pub use settings::{FreeSpace, Settings};
 pub use status::ReplicaStatus;
+pub use uploader::continuity::is_same_batch;
 
+use self::log_dir::replica::Replica;
+use self::log_dir::scanner::Scanner;
 use crate::archive::{Archive, Uploads};
-use crate::error::{Error, ErrorKind, Result};
-use crate::format::TopicName;
-use crate::log::{Disk, MetadataLog};
-use crate::runtime::{blocking, lock};
+use crate::base::{Disk, Error, ErrorKind, Result, TopicName, blocking, lock};
+use crate::log::MetadataLog;
 use crate::shred::{self, Keys};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
@@ -75,7 +64,7 @@ struct Context {
     /// Fires once the store has passed its probe.
     store_ready: CancellationToken,
     progress: Mutex<Progress>,
-    replicas: Mutex<Vec<Weak<replica::Replica>>>,
+    replicas: Mutex<Vec<Weak<Replica>>>,
     metadata_logs: Mutex<Vec<MetadataLog>>,
     repartition_topics: Mutex<BTreeSet<TopicName>>,
     /// A message for each place that is in trouble now.
@@ -92,7 +81,7 @@ impl Context {
 
     fn shredding(&self, topic: &TopicName) -> Result<Option<(&Arc<Keys>, shred::Rule)>> {
         let keys = self.keys.as_ref().ok_or_else(|| Error::usage("shred_by needs a [shred] table"));
-        let choice = shred::Choice::of(topic, &self.settings.shredding)?;
+        let choice = shred::ShredChoice::of(topic, &self.settings.shredding)?;
         choice.rule().map(|rule| Ok((keys?, rule))).transpose()
     }
 
@@ -151,6 +140,13 @@ impl Offloader {
         })))
     }
 
+    /// The same offloader, set to catch up and end. With `tail` it includes the active segments.
+    pub fn once(&self, tail: bool) -> Result<Self> {
+        let Context { archive, keys, disk, settings, .. } = &*self.0;
+        let settings = Settings { once: true, tail, ..settings.clone() };
+        Self::new(archive.clone(), keys.clone(), disk.clone(), settings)
+    }
+
     pub fn progress(&self) -> Progress {
         lock(&self.0.progress).clone()
     }
@@ -171,11 +167,11 @@ impl Offloader {
         self.0.set_trouble("start".into(), None::<Error>);
         let mut scanners = JoinSet::new();
         for number in 0..self.0.settings.log_dirs.len() {
-            scanners.spawn(scanner::Scanner::open(self.0.clone(), number)?.run(stop.clone()));
+            scanners.spawn(blocking(|| Scanner::open(self.0.clone(), number))?.run(stop.clone()));
         }
         let scan = async {
             while let Some(ended) = scanners.join_next().await {
-                ended.map_err(Error::unavailable)??;
+                ended??;
             }
             Ok(())
         };
@@ -214,7 +210,7 @@ impl Offloader {
             tracing::warn!(%error, "cannot use the store yet; pinning meanwhile");
             self.0.set_trouble("store".into(), Some(&error));
             failures += 1;
-            sleep(archive.ambient.backoff(failures, MAX_BACKOFF)).await;
+            sleep(archive.system.backoff(failures, MAX_BACKOFF)).await;
         }
         self.0.set_trouble("store".into(), None::<Error>);
         store_ready.cancel();

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use super::pins::FileKey;
-use super::trust::Known;
+use super::log_dir::high_watermark::CommittedState;
+use super::log_dir::pins::FileKey;
 use crate::archive::{GapCause, Manifest};
 use crate::format::{BatchHeader, LeaderEpoch, Offset};
 
@@ -13,8 +13,8 @@ use crate::format::{BatchHeader, LeaderEpoch, Offset};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct View {
     /// By base offset. A pinned original may overlap the cleaner's copy of it.
-    pub offers: Vec<Offer>,
-    pub known: Known,
+    pub offers: Vec<SourceSegment>,
+    pub known: CommittedState,
     /// Whether the offers are complete and `known` is current. Absence proves nothing otherwise.
     pub settled: bool,
     /// How far the broker's cleaner has got, if it has been here.
@@ -35,7 +35,7 @@ pub struct View {
 
 /// One `.log` file.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Offer {
+pub struct SourceSegment {
     pub key: FileKey,
     pub len: u64,
     /// About how much of `len` is batches, and not the padding of `log.preallocate`.
@@ -50,7 +50,7 @@ pub struct Offer {
     pub live: Option<PathBuf>,
 }
 
-impl Offer {
+impl SourceSegment {
     pub fn overlaps(&self, offsets: &Range<Offset>) -> bool {
         self.key.base < offsets.end && offsets.start < self.end
     }
@@ -63,8 +63,8 @@ impl Offer {
 
 /// Offsets that a file turned out not to supply. Holds only while the offer stays the same.
 #[derive(Clone, Debug)]
-pub struct Barren {
-    pub offer: Offer,
+pub struct UnusableRange {
+    pub offer: SourceSegment,
     pub offsets: Range<Offset>,
     pub cause: Option<GapCause>,
 }
@@ -72,7 +72,7 @@ pub struct Barren {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Next {
     Upload {
-        offer: Offer,
+        offer: SourceSegment,
         offsets: Range<Offset>,
     },
     /// The archive ends at the start of these offsets, and the replica resumes at their end.
@@ -95,7 +95,8 @@ impl View {
 
     /// Where a new archive starts. What was deleted before the sidecar's first look is no gap.
     pub fn first_offset(&self) -> Offset {
-        let traceable = |offer: &&Offer| offer.live.is_some() || offer.end > self.traceable_from;
+        let traceable =
+            |offer: &&SourceSegment| offer.live.is_some() || offer.end > self.traceable_from;
         self.offers
             .iter()
             .find(traceable)
@@ -111,7 +112,11 @@ impl View {
     }
 
     /// The first part of `gap` that has one cause, and that cause.
-    pub fn first_cause(&self, gap: Range<Offset>, barren: &[Barren]) -> (Range<Offset>, GapCause) {
+    pub fn first_cause(
+        &self,
+        gap: Range<Offset>,
+        barren: &[UnusableRange],
+    ) -> (Range<Offset>, GapCause) {
         let in_files = barren.iter().filter_map(|hole| {
             Some((hole.offsets.start..hole.offsets.end.min(hole.offer.end), hole.cause?))
         });
@@ -129,7 +134,7 @@ impl View {
     }
 
     /// Whether a batch was committed and still belongs to this replica's log.
-    pub fn vouches_for(&self, offer: &Offer, batch: &BatchHeader) -> bool {
+    pub fn vouches_for(&self, offer: &SourceSegment, batch: &BatchHeader) -> bool {
         let (epoch, next) = (batch.leader_epoch, batch.next_offset());
         next <= offer.vouched_below
             || (self.known.commitment.proves(epoch, next)
@@ -153,7 +158,7 @@ impl View {
 
     /// Assumes that a file's bytes are spread evenly over its offsets.
     pub fn backlog_bytes(&self, wanted: &[Range<Offset>]) -> u64 {
-        let share = |offer: &Offer, range: &Range<Offset>| {
+        let share = |offer: &SourceSegment, range: &Range<Offset>| {
             let (base, end) = (offer.key.base, offer.committed_to);
             let lacking = (range.end.min(end) - range.start.max(base)).max(0);
             (offer.used as f64 * lacking as f64 / (end - base).max(1) as f64) as u64
@@ -163,7 +168,7 @@ impl View {
 
     /// Holes come before the archive's end, so that the pins that fill them go first.
     /// With `tail`, a segment that may still grow is uploaded as far as it is committed.
-    pub fn next(&self, wanted: &[Range<Offset>], barren: &[Barren], tail: bool) -> Next {
+    pub fn next(&self, wanted: &[Range<Offset>], barren: &[UnusableRange], tail: bool) -> Next {
         for range in wanted {
             let supplies = self.offers.iter().filter_map(|offer| {
                 let offsets = first_supply(offer, range.start, barren)?;
@@ -203,7 +208,11 @@ impl View {
 }
 
 /// The first committed offsets at or after `from` that the file may hold.
-fn first_supply(offer: &Offer, from: Offset, barren: &[Barren]) -> Option<Range<Offset>> {
+fn first_supply(
+    offer: &SourceSegment,
+    from: Offset,
+    barren: &[UnusableRange],
+) -> Option<Range<Offset>> {
     let holes = || barren.iter().filter(|hole| hole.offer == *offer).map(|hole| &hole.offsets);
     let mut start = from.max(offer.key.base);
     while let Some(hole) = holes().find(|hole| hole.contains(&start)) {

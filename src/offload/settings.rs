@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::archive::UploadSettings;
+use crate::base::Space;
+use crate::base::globs::{Rules, TopicFilter};
 use crate::cleanup::Policy;
-use crate::globs::{Rules, TopicFilter};
-use crate::log::Space;
 use crate::shred;
 
 #[derive(Clone, Debug)]
@@ -17,7 +17,7 @@ pub struct Settings {
     pub data_dir: PathBuf,
     pub topics: TopicFilter,
     pub policies: Rules<Policy>,
-    pub shredding: Rules<shred::Choice>,
+    pub shredding: Rules<shred::ShredChoice>,
     /// Catch up without standing by, then return.
     pub once: bool,
     /// Upload the committed part of the active segment without waiting for `max_lag`.

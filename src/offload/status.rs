@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::{Offloader, checkpoint};
+use super::Offloader;
+use super::log_dir::checkpoint;
 use crate::archive::{Manifest, PartitionId};
-use crate::error::Error;
-use crate::format::{Offset, TopicName};
-use crate::runtime::lock;
+use crate::base::{Error, TopicName, lock};
+use crate::format::Offset;
 
 pub struct ReplicaStatus {
     pub id: PartitionId,
@@ -34,7 +34,7 @@ pub struct ReplicaStatus {
 
 impl Offloader {
     pub fn replicas(&self) -> Vec<ReplicaStatus> {
-        let (settings, now) = (&self.0.settings, self.0.archive.ambient.now());
+        let (settings, now) = (&self.0.settings, self.0.archive.system.now());
         let replicas: Vec<_> = lock(&self.0.replicas).iter().filter_map(Weak::upgrade).collect();
         let each = replicas.iter().map(|replica| {
             let (view, standing, manifest) =

@@ -6,14 +6,14 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::*;
-use crate::archive::{Change, GapCause, Manifest, PartitionId, Scope};
-use crate::format::{Batch, Offset, Outcome, names};
+use crate::archive::{Change, CompactionScope, GapCause, Manifest, PartitionId};
+use crate::format::{Batch, MarkerType, Offset, names};
 use crate::maintain::{Finding, verify};
 use crate::replay::{History, Isolation};
 use crate::testing::batches::{marker, plain, tens, transactional};
 use crate::testing::broker::ModelReplica;
 use crate::testing::store::{Bucket, Call, Fault};
-use crate::testing::{ambient, consumer, orders, topic_id, until};
+use crate::testing::{consumer, orders, system, topic_id, until};
 
 type Faults = Arc<Mutex<Box<dyn Fn(&Call) -> Fault + Send>>>;
 
@@ -63,7 +63,7 @@ impl Rig {
         let masters = shred::Masters::of(&[1]);
         Keys::new(
             self.vault.store(|_| Fault::None),
-            ambient(self.began, rand::random()),
+            system(self.began, rand::random()),
             masters,
             Duration::from_secs(60),
         )
@@ -78,7 +78,7 @@ impl Rig {
             (Arc::new(Mutex::new(Box::new(|_| Fault::None))), CancellationToken::new());
         let (shared, token) = (faults.clone(), stop.clone());
         let store = self.bucket.store(move |call| lock(&shared)(call));
-        let archive = Archive::new(store, ambient(self.began, rand::random()), 1 << 20);
+        let archive = Archive::new(store, system(self.began, rand::random()), 1 << 20);
         let offloader = Offloader::new(
             archive,
             (!settings.shredding.0.is_empty()).then(|| self.keys()),

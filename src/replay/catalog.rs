@@ -3,15 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{FutureExt, StreamExt};
-
 use super::History;
 use crate::archive::{
-    Archive, Entry, Freshness, LoadCount, Loads, Manifest, PARALLEL_TOPIC_READS, Partition,
-    PartitionId, Topic,
+    Archive, Entry, Manifest, PARALLEL_TOPIC_READS, Partition, PartitionId, Topic, for_each_topic,
 };
-use crate::error::Result;
-use crate::format::{TopicId, TopicName};
+use crate::base::{Freshness, LoadCount, LoadingCache, LruMap, Result, TopicName};
+use crate::format::TopicId;
 use crate::shred::Keys;
 
 const MANIFEST_CACHE_BYTES: u64 = 256 << 20;
@@ -29,10 +26,10 @@ pub struct Catalog {
     pub archive: Archive,
     keys: Option<Arc<Keys>>,
     refresh_interval: Duration,
-    names: Loads<(), Arc<Vec<TopicName>>>,
-    topics: Loads<TopicName, Vec<Topic>>,
-    names_by_id: moka::sync::Cache<TopicId, TopicName>,
-    manifests: Loads<PartitionId, (Partition, Arc<Manifest>)>,
+    names: LoadingCache<(), Arc<Vec<TopicName>>>,
+    topics: LoadingCache<TopicName, Vec<Topic>>,
+    names_by_id: Arc<LruMap<TopicId, TopicName>>,
+    manifests: LoadingCache<PartitionId, (Partition, Arc<Manifest>)>,
 }
 
 impl Catalog {
@@ -41,10 +38,12 @@ impl Catalog {
             archive,
             keys,
             refresh_interval,
-            names: Loads::new(TOPIC_CACHE_BYTES, |_| 0),
-            topics: Loads::new(TOPIC_CACHE_BYTES, |topics| topics.len() * size_of::<Topic>()),
-            names_by_id: moka::sync::Cache::new(100_000),
-            manifests: Loads::new(MANIFEST_CACHE_BYTES, |(_, manifest)| {
+            names: LoadingCache::new(TOPIC_CACHE_BYTES, |_| 0),
+            topics: LoadingCache::new(TOPIC_CACHE_BYTES, |topics| {
+                topics.len() * size_of::<Topic>()
+            }),
+            names_by_id: Arc::new(LruMap::new(100_000)),
+            manifests: LoadingCache::new(MANIFEST_CACHE_BYTES, |(_, manifest)| {
                 size_of::<Manifest>() + manifest.entries.len() * 2 * size_of::<Entry>()
             }),
         }
@@ -84,10 +83,8 @@ impl Catalog {
         let archive = self.archive.clone();
         let load = || async move { archive.topic_names().await.map(Arc::new) };
         let names = self.names.get((), self.recent(), load).await?;
-        let each = futures::stream::iter(names.to_vec()).map(|name| {
-            self.topics_named(name.clone(), self.recent()).map(|topics| (name, topics))
-        });
-        Ok(each.buffered(PARALLEL_TOPIC_READS).collect().await)
+        let read = |name| self.topics_named(name, self.recent());
+        Ok(for_each_topic(names.to_vec(), PARALLEL_TOPIC_READS, read).await)
     }
 
     async fn topics_named(&self, name: TopicName, freshness: Freshness) -> Result<Vec<Topic>> {

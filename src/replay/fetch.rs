@@ -3,21 +3,21 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::fates::Hidden;
+use super::transactions::Hidden;
 use super::{History, Isolation};
-use crate::archive::{Cached, Opened};
-use crate::error::{Error, Result};
-use crate::format::{Batch, BatchHeader, Offset, Outcome, ProducerId, batches, filler_batch};
-use crate::log::{Cut, Hints, Piece};
+use crate::archive::{CachedChunk, OpenSegment};
+use crate::base::{Error, Result};
+use crate::format::{Batch, BatchHeader, MarkerType, Offset, ProducerId, batches, filler_batch};
+use crate::log::{RecordBytes, SeekHints, SelectedBatches};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Limit {
+pub struct ReadLimit {
     pub bytes: u64,
     /// Whether the first batch is returned even if it is larger.
     pub at_least_one: bool,
 }
 
-pub enum Located {
+pub enum ReadPlan {
     /// The offset is at or past the end.
     End,
     /// These offsets are listed as lost.
@@ -26,13 +26,13 @@ pub enum Located {
 }
 
 pub struct Chunks {
-    opened: Opened,
+    opened: OpenSegment,
     chunks: Range<usize>,
     offsets: Range<Offset>,
     isolation: Isolation,
 }
 
-impl Located {
+impl ReadPlan {
     /// How much memory `read` may hold.
     pub fn bytes(&self) -> u64 {
         let Self::Chunks(found) = self else { return 0 };
@@ -48,9 +48,9 @@ impl Located {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Fetched {
+pub struct FetchedBatches {
     /// Whole batches, none of them empty. The first may begin before the offset that was asked for.
-    pub records: Vec<Piece>,
+    pub records: Vec<RecordBytes>,
     /// Where the next read goes on. Zero if this one made no progress.
     pub next_offset: Offset,
     /// Each aborted transaction among them, as its producer and first offset.
@@ -63,7 +63,7 @@ fn unreadable_cache(cause: std::io::Error) -> Error {
     Error::unavailable(format_args!("cannot read a cached chunk: {cause}"))
 }
 
-impl Fetched {
+impl FetchedBatches {
     /// For `offsets` that hold no record.
     pub fn skipping(offsets: Range<Offset>) -> Self {
         Self { next_offset: offsets.end, ..Self::default() }
@@ -83,14 +83,14 @@ impl Fetched {
     }
 
     pub fn len(&self) -> u64 {
-        self.records.iter().map(Piece::len).sum()
+        self.records.iter().map(RecordBytes::len).sum()
     }
 
     pub fn batches(&self) -> Result<Vec<Batch>> {
         let loaded = self
             .records
             .iter()
-            .map(Piece::load)
+            .map(RecordBytes::load)
             .collect::<Result<Vec<_>, _>>()
             .map_err(unreadable_cache)?;
         loaded.into_iter().flat_map(batches).collect::<Result<_, _>>().map_err(Error::damaged)
@@ -113,7 +113,7 @@ impl Fetched {
             {
                 aborting.insert(*producer);
             }
-            if batch.marker().map_err(Error::damaged)? == Some(Outcome::Abort) {
+            if batch.marker().map_err(Error::damaged)? == Some(MarkerType::Abort) {
                 aborting.remove(&header.producer_id);
             }
             let hidden = header.has(BatchHeader::CONTROL)
@@ -125,7 +125,7 @@ impl Fetched {
 
     /// The same reply with other batches, as many as fit. Empty ones are left out, because some
     /// clients loop or panic on them.
-    fn with_batches(self, batches: Vec<Batch>, limit: Limit) -> Self {
+    fn with_batches(self, batches: Vec<Batch>, limit: ReadLimit) -> Self {
         let mut records = Vec::new();
         let mut next_offset = self.next_offset;
         for batch in batches.iter().filter(|batch| batch.header.count > 0) {
@@ -136,7 +136,8 @@ impl Fetched {
             }
             records.extend_from_slice(&batch.bytes);
         }
-        let records = Vec::from_iter((!records.is_empty()).then(|| Piece::Memory(records.into())));
+        let records =
+            Vec::from_iter((!records.is_empty()).then(|| RecordBytes::Memory(records.into())));
         Self { records, next_offset, ..self }
     }
 }
@@ -148,7 +149,7 @@ impl History {
         offsets: Range<Offset>,
         isolation: Isolation,
         bytes: u64,
-    ) -> Result<Located> {
+    ) -> Result<ReadPlan> {
         let located = self.find_chunks(offsets, isolation, bytes).await;
         self.partition.unless_collected(&self.manifest, located).await
     }
@@ -158,14 +159,14 @@ impl History {
         offsets: Range<Offset>,
         isolation: Isolation,
         bytes: u64,
-    ) -> Result<Located> {
+    ) -> Result<ReadPlan> {
         let offset = offsets.start;
         let end = offsets.end.min(self.end(isolation));
         if offset >= end {
-            return Ok(Located::End);
+            return Ok(ReadPlan::End);
         }
         if let Some(gap) = self.manifest.gap_at(offset) {
-            return Ok(Located::Gap(offset..gap.offsets.end.min(end)));
+            return Ok(ReadPlan::Gap(offset..gap.offsets.end.min(end)));
         }
         let segment = self.partition.segment_at(&self.manifest.entries, offset).await?;
         let segment = segment.ok_or_else(|| {
@@ -181,21 +182,21 @@ impl History {
         });
         let (chunks, offsets) =
             (first..first + count.count(), offset..opened.segment.offsets.end.min(end));
-        Ok(Located::Chunks(Box::new(Chunks { opened, chunks, offsets, isolation })))
+        Ok(ReadPlan::Chunks(Box::new(Chunks { opened, chunks, offsets, isolation })))
     }
 
     /// Passes over a gap, and over offsets whose records were compacted, erased or withheld. It
     /// then returns no records, and the caller reads on from `next_offset`.
-    pub async fn read(&self, located: &Located, limit: Limit) -> Result<Fetched> {
+    pub async fn read(&self, located: &ReadPlan, limit: ReadLimit) -> Result<FetchedBatches> {
         let found = match located {
-            Located::End => return Ok(Fetched::default()),
-            Located::Gap(offsets) => return Ok(Fetched::skipping(offsets.clone())),
-            Located::Chunks(found) if found.chunks.is_empty() => {
-                return Ok(Fetched::skipping(found.offsets.clone()));
+            ReadPlan::End => return Ok(FetchedBatches::default()),
+            ReadPlan::Gap(offsets) => return Ok(FetchedBatches::skipping(offsets.clone())),
+            ReadPlan::Chunks(found) if found.chunks.is_empty() => {
+                return Ok(FetchedBatches::skipping(found.offsets.clone()));
             }
-            Located::Chunks(found) => found,
+            ReadPlan::Chunks(found) => found,
         };
-        let Opened { segment, index, .. } = &found.opened;
+        let OpenSegment { segment, index, .. } = &found.opened;
         let hides_below = match found.isolation {
             Isolation::ReadUncommitted => Offset::ZERO,
             _ => index.chunks[found.chunks.end - 1].next_offset,
@@ -228,28 +229,33 @@ impl History {
         Ok(fetched)
     }
 
-    pub async fn fetch(&self, offset: Offset, isolation: Isolation, bytes: u64) -> Result<Fetched> {
+    pub async fn fetch(
+        &self,
+        offset: Offset,
+        isolation: Isolation,
+        bytes: u64,
+    ) -> Result<FetchedBatches> {
         let located = self.locate(offset..Offset::MAX, isolation, bytes).await?;
-        self.read(&located, Limit { bytes, at_least_one: true }).await
+        self.read(&located, ReadLimit { bytes, at_least_one: true }).await
     }
 }
 
 impl Chunks {
     /// Takes batches from the first chunk, and from those after it that have arrived too.
-    fn select(&self, first: Cached, limit: Limit) -> Result<Fetched> {
+    fn select(&self, first: CachedChunk, limit: ReadLimit) -> Result<FetchedBatches> {
         let later = self.chunks.clone().skip(1).map_while(|at| self.opened.ready(at));
-        let (mut fetched, mut room) = (Fetched::default(), limit.bytes);
+        let (mut fetched, mut room) = (FetchedBatches::default(), limit.bytes);
         for (chunk, at) in std::iter::once(first).chain(later).zip(self.chunks.clone()) {
             let (hints, is_first) =
-                (Hints::new(&chunk.index, &self.offsets, room), fetched.records.is_empty());
+                (SeekHints::new(&chunk.index, &self.offsets, room), fetched.records.is_empty());
             let cut = chunk.piece.cut(hints, &self.offsets, room, limit.at_least_one && is_first);
-            let Cut { piece, next_offset, limited } = cut.map_err(unreadable_cache)?;
+            let SelectedBatches { piece, next_offset, limited } = cut.map_err(unreadable_cache)?;
             if piece.len() > 0 {
                 self.opened.note_read(at, self.offsets.start..next_offset);
                 (room, fetched.next_offset) = (room.saturating_sub(piece.len()), next_offset);
                 fetched.records.push(piece);
             } else if is_first && next_offset == self.offsets.end {
-                return Ok(Fetched::skipping(self.offsets.clone()));
+                return Ok(FetchedBatches::skipping(self.offsets.clone()));
             }
             if limited {
                 break;
@@ -260,12 +266,17 @@ impl Chunks {
 
     /// Lists the aborted transactions, and leaves out those whose outcome was lost. Listing these
     /// too would hide their producers' later commits, because a client waits for an abort marker.
-    fn hide(&self, mut fetched: Fetched, hidden: Hidden, limit: Limit) -> Result<Fetched> {
+    fn hide(
+        &self,
+        mut fetched: FetchedBatches,
+        hidden: Hidden,
+        limit: ReadLimit,
+    ) -> Result<FetchedBatches> {
         if !hidden.undecided.is_empty() {
             let mut batches = fetched.batches()?;
             let withheld = batches.extract_if(.., |batch| hidden.is_undecided(&batch.header));
             fetched.withheld = withheld.map(|batch| batch.header.count as u64).sum();
-            fetched = fetched.with_batches(batches, Limit { at_least_one: true, ..limit });
+            fetched = fetched.with_batches(batches, ReadLimit { at_least_one: true, ..limit });
         }
         let all = &self.opened.index.transactions.aborted;
         let ahead = &all[all.partition_point(|abort| abort.marker < self.offsets.start)..];

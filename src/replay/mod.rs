@@ -1,20 +1,21 @@
 //! The one way to read history: seeking, isolation and gaps, for serving, restoring and dumping.
 
-mod ahead;
 mod catalog;
-mod fates;
 mod fetch;
+mod read_ahead;
+mod records;
 mod seek;
+mod transactions;
 
 use std::sync::Arc;
 
-pub use ahead::{ReadAhead, Streams};
 pub use catalog::Catalog;
-pub use fetch::{Fetched, Limit, Located};
-pub use seek::Found;
+pub use fetch::{FetchedBatches, ReadLimit, ReadPlan};
+pub use read_ahead::{ReadAhead, ReadAheadState};
+pub use seek::OffsetAndTime;
 
 use crate::archive::{Manifest, Partition};
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
 use crate::format::{Batch, Offset, OpenTransactions};
 use crate::shred::Keys;
 

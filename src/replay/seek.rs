@@ -4,16 +4,15 @@
 use std::ops::ControlFlow;
 
 use super::{History, Isolation};
-use crate::archive::{Opened, Segment};
-use crate::error::{Error, Result};
-use crate::format::{Batch, LeaderEpoch, Malformed, Offset, Timestamp, batches};
-use crate::runtime::blocking;
+use crate::archive::{OpenSegment, Segment};
+use crate::base::{Error, Result, Timestamp, blocking};
+use crate::format::{Batch, LeaderEpoch, Malformed, Offset, batches};
 
 /// Snappy shrinks a batch that inflates to the limit to this, however small it is sealed.
 const UNSEALED_BYTES: u64 = 12 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Found {
+pub struct OffsetAndTime {
     pub offset: Offset,
     pub timestamp: Timestamp,
     pub leader_epoch: LeaderEpoch,
@@ -21,7 +20,11 @@ pub struct Found {
 
 impl History {
     /// The first record at or after `time`.
-    pub async fn seek(&self, time: Timestamp, isolation: Isolation) -> Result<Option<Found>> {
+    pub async fn seek(
+        &self,
+        time: Timestamp,
+        isolation: Isolation,
+    ) -> Result<Option<OffsetAndTime>> {
         self.partition
             .unless_collected(&self.manifest, self.search(time, isolation, true).await)
             .await
@@ -33,7 +36,7 @@ impl History {
         time: Timestamp,
         isolation: Isolation,
         unseal: bool,
-    ) -> Result<Option<Found>> {
+    ) -> Result<Option<OffsetAndTime>> {
         let offsets = self.manifest.start_offset..self.end(isolation);
         let mut walk = self.partition.walk(&self.manifest.entries, |extent| {
             extent.max_timestamp >= time && extent.overlaps(&offsets)
@@ -53,7 +56,7 @@ impl History {
     }
 
     /// The first record with the largest timestamp, even if it was erased.
-    pub async fn latest_in_time(&self, isolation: Isolation) -> Result<Option<Found>> {
+    pub async fn latest_in_time(&self, isolation: Isolation) -> Result<Option<OffsetAndTime>> {
         let found = async {
             match self.largest_time().await? {
                 Timestamp::NONE => Ok(None),
@@ -97,12 +100,12 @@ impl History {
     /// so on, at most `steps` times. Returns the last one found.
     async fn rising_times(
         &self,
-        opened: &Opened,
+        opened: &OpenSegment,
         chunk: usize,
         time: Timestamp,
         steps: usize,
         unseal: bool,
-    ) -> Result<Option<Found>> {
+    ) -> Result<Option<OffsetAndTime>> {
         let unreadable = |cause| self.partition.unreadable(&opened.segment, cause);
         let unseal = unseal && opened.segment.sealed;
         let len = opened.index.chunks[chunk].len;
@@ -133,7 +136,7 @@ struct Search {
     start: Offset,
     time: Timestamp,
     steps: usize,
-    found: Option<Found>,
+    found: Option<OffsetAndTime>,
 }
 
 impl Search {
@@ -148,7 +151,7 @@ impl Search {
         let leader_epoch = batch.header.leader_epoch;
         let stopped = batch.scan(|record| {
             if record.timestamp >= self.time && record.offset >= self.start {
-                self.found = Some(Found {
+                self.found = Some(OffsetAndTime {
                     offset: record.offset,
                     timestamp: record.timestamp,
                     leader_epoch,

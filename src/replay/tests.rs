@@ -1,7 +1,15 @@
+use std::time::Duration;
+
+use futures::StreamExt;
+
+use super::History;
 use super::Isolation::{ReadCommitted, ReadUncommitted};
-use crate::error::ErrorKind;
-use crate::format::Outcome::{Abort, Commit};
-use crate::format::{Codec, Offset, Timestamp};
+use crate::archive::Change;
+use crate::base::{ErrorKind, Timestamp};
+use crate::cleanup::Merging;
+use crate::format::MarkerType::{Abort, Commit};
+use crate::format::{Codec, Offset};
+use crate::maintain::{self, Settings};
 use crate::testing::batches::{
     awkward, build, header, marker, plain, record, sized, tens, transactional,
 };
@@ -186,4 +194,68 @@ async fn damage_outside_the_batch_checksum_is_never_served() {
         error.to_string().contains(key) && error.to_string().contains("offsets 1 to 1"),
         "{error}"
     );
+}
+
+/// The offsets that the stream gives, and the error that ends it.
+async fn streamed(history: History, from: i64, to: i64) -> (Vec<i64>, Option<ErrorKind>) {
+    let items: Vec<_> = history.committed_records(Offset(from)..Offset(to)).collect().await;
+    let errors: Vec<_> = items.iter().filter_map(|item| item.as_ref().err()).collect();
+    assert!(errors.is_empty() || (errors.len() == 1 && items.last().unwrap().is_err()));
+    let offsets = items.iter().flatten().map(|record| record.offset.0).collect();
+    (offsets, errors.first().map(|error| error.kind()))
+}
+
+#[tokio::test]
+async fn the_record_stream_gives_exactly_the_committed_records_of_any_range() {
+    let shelf = Shelf::new();
+    shelf.add(&[plain(0..5, 0), transactional(1, 5..8), transactional(2, 8..11)]).await;
+    shelf.add(&[marker(1, 11, Abort), marker(2, 12, Commit), plain(13..16, 0)]).await;
+    shelf.add(&[transactional(1, 16..18), plain(18..20, 0)]).await;
+    let committed = all(&[(0, 5), (8, 11), (13, 16)]);
+    for from in 0..22 {
+        for to in (0..22).chain([i64::MAX]) {
+            let expected = committed.iter().copied().filter(|offset| (from..to).contains(offset));
+            assert_eq!(streamed(shelf.history().await, from, to).await, (expected.collect(), None));
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_record_stream_stops_at_what_is_missing_until_that_is_accepted() {
+    let shelf = Shelf::new();
+    shelf.add(&tens(0..20, 0)).await;
+    shelf.gap(20..30).await;
+    shelf.add(&tens(30..40, 0)).await;
+    shelf.trim(5).await;
+    let stream = async |from, to| streamed(shelf.history().await, from, to).await;
+    assert_eq!(stream(4, 40).await, (vec![], Some(ErrorKind::Missing)));
+    assert_eq!(stream(5, 20).await, (all(&[(5, 20)]), None));
+    assert_eq!(stream(5, 40).await, (all(&[(5, 20)]), Some(ErrorKind::Refused)));
+    shelf.commit(&orders(0), &[Change::AcceptGaps { before: Offset(25) }]).await;
+    assert_eq!(stream(5, 25).await, (all(&[(5, 20)]), None));
+    assert_eq!(stream(5, 40).await.1, Some(ErrorKind::Refused));
+    shelf.commit(&orders(0), &[Change::AcceptGaps { before: Offset(30) }]).await;
+    assert_eq!(stream(5, 40).await, (all(&[(5, 20), (30, 40)]), None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_record_stream_follows_a_merge_and_reports_a_trim_that_overtakes_it() {
+    let shelf = Shelf::new();
+    for first in [0, 10, 20, 30] {
+        shelf.add(&tens(first..first + 10, 0)).await;
+    }
+    let tidy = Settings {
+        merging: Merging { below: 1 << 20, up_to: 1 << 20 },
+        delete_grace: Duration::ZERO,
+        ..Settings::default()
+    };
+    let before_merge = shelf.history().await;
+    maintain::tests::round(&shelf, &tidy).await;
+    assert_eq!(shelf.bucket.keys(".log").len(), 1);
+    assert_eq!(streamed(before_merge, 0, 40).await, (all(&[(0, 40)]), None));
+
+    let before_trim = shelf.history().await;
+    shelf.trim(40).await;
+    maintain::tests::round(&shelf, &tidy).await;
+    assert_eq!(streamed(before_trim, 0, 40).await, (vec![], Some(ErrorKind::Missing)));
 }

@@ -17,7 +17,7 @@ use bytes::Bytes;
 use super::master::Key;
 use super::shard::SubjectId;
 use crate::archive::PartitionId;
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
 use crate::format::{Batch, BatchBuilder, BatchHeader, Codec, Decoder, Malformed, Record};
 
 const COMPRESSED: u8 = 8;

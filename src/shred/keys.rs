@@ -10,10 +10,8 @@ use tokio::time::{Instant, sleep};
 
 use super::master::{Key, Masters};
 use super::shard::{Contents, Naming, Root, Shard, ShardId, SubjectId};
-use crate::archive::store::{Condition, Store, Version};
-use crate::archive::{Freshness, Loads};
-use crate::error::{Error, ErrorKind, IfPresent, Result};
-use crate::runtime::Ambient;
+use crate::base::{Error, ErrorKind, Freshness, IfPresent, LoadingCache, Result, System};
+use crate::store::{Condition, Store, Version};
 
 pub(super) const ROOT: &str = "root";
 pub(super) const PARALLEL_CALLS: usize = 32;
@@ -38,32 +36,27 @@ pub(super) type Shards = HashMap<ShardId, Arc<Stored<Shard>>>;
 
 pub struct Keys {
     pub(super) store: Store,
-    pub(super) ambient: Ambient,
+    pub(super) system: System,
     masters: Masters,
     pub erase_delay: Duration,
     /// Set once the store has passed its checks.
     pub(super) naming: OnceCell<Arc<Naming>>,
-    root: Loads<(), Arc<Stored<Root>>>,
-    pub(super) shards: Loads<ShardId, Arc<Stored<Shard>>>,
+    root: LoadingCache<(), Arc<Stored<Root>>>,
+    pub(super) shards: LoadingCache<ShardId, Arc<Stored<Shard>>>,
     /// Keys that this process has made and not stored yet, so that its partitions agree on them.
     pub(super) provisional: Mutex<HashMap<SubjectId, Key>>,
 }
 
 impl Keys {
-    pub fn new(
-        store: Store,
-        ambient: Ambient,
-        masters: Masters,
-        erase_delay: Duration,
-    ) -> Arc<Self> {
+    pub fn new(store: Store, system: System, masters: Masters, erase_delay: Duration) -> Arc<Self> {
         Arc::new(Self {
             store,
-            ambient,
+            system,
             masters,
             erase_delay,
             naming: OnceCell::new(),
-            root: Loads::new(CACHE_BYTES, |_| 0),
-            shards: Loads::new(CACHE_BYTES, |shard| shard.contents.memory()),
+            root: LoadingCache::new(CACHE_BYTES, |_| 0),
+            shards: LoadingCache::new(CACHE_BYTES, |shard| shard.contents.memory()),
             provisional: Mutex::default(),
         })
     }
@@ -82,7 +75,10 @@ impl Keys {
                 asked_at,
             }))
         };
-        self.masters.unwrap(name, &bytes).and_then(decode).map_err(|error| self.blame(name, error))
+        self.masters
+            .unwrap(name, &bytes)
+            .and_then(decode)
+            .map_err(|error| self.error_at(name, error))
     }
 
     /// Absence is an error, because only a mark means that a subject was erased.
@@ -90,11 +86,11 @@ impl Keys {
         let absent = || {
             Error::refused("it does not exist; check shred.key_store, or put it back from a backup")
         };
-        self.find(name).await?.ok_or_else(|| self.blame(name, absent()))
+        self.find(name).await?.ok_or_else(|| self.error_at(name, absent()))
     }
 
     /// Damage here is not the archive's, and mending it needs no consumer to stop for good.
-    pub(super) fn blame(&self, name: &str, error: Error) -> Error {
+    pub(super) fn error_at(&self, name: &str, error: Error) -> Error {
         let error = error.at(self.store.url_of(name));
         if error.kind() == ErrorKind::Damaged {
             Error::refused(error).remedy("put it back from a backup")
@@ -112,7 +108,7 @@ impl Keys {
     ) -> Result<Version> {
         let bytes = self.masters.wrap(master, name, contents.encode())?;
         if bytes.len() as u64 > MAX_OBJECT_LEN {
-            return Err(self.blame(name, Error::refused("the key store is full")));
+            return Err(self.error_at(name, Error::refused("the key store is full")));
         }
         self.store.put(name, vec![bytes], condition).await
     }
@@ -148,7 +144,7 @@ impl Keys {
                 Err(error) => return Err(error),
             }
             if failures > 0 {
-                sleep(self.ambient.backoff(failures, Duration::from_secs(1))).await;
+                sleep(self.system.backoff(failures, Duration::from_secs(1))).await;
             }
             failures += 1;
         }
@@ -168,7 +164,8 @@ impl Keys {
                 return Ok(root);
             }
         }
-        Err(self.blame(ROOT, Error::unavailable("reading it takes longer than shred.erase_delay")))
+        Err(self
+            .error_at(ROOT, Error::unavailable("reading it takes longer than shred.erase_delay")))
     }
 
     /// Each shard with every erasure that is older than the delay. With `latest`, as it is now.
@@ -198,7 +195,7 @@ impl Keys {
             let error = Error::refused(
                 "it lacks an erasure that was made; repeat the erasures since its backup",
             );
-            Err(self.blame(&id.name(), error))
+            Err(self.error_at(&id.name(), error))
         });
         futures::stream::iter(loads.collect::<Vec<_>>())
             .buffer_unordered(PARALLEL_CALLS)

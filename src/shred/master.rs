@@ -12,7 +12,7 @@ use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, Unbou
 use base64::Engine;
 use bytes::Bytes;
 
-use crate::error::{Error, IoContext, Result};
+use crate::base::{Error, IoContext, Result};
 use crate::format::{FileKind, Malformed, crc32c};
 
 const MAGIC: &[u8] = b"FLKS";

@@ -23,9 +23,9 @@ pub use sealer::{Sealed, Sealer};
 pub use search::SubjectSearch;
 pub use upkeep::Erasure;
 
-use crate::error::{Error, Result};
-use crate::format::{Record, TopicName};
-use crate::globs::Rules;
+use crate::base::globs::Rules;
+use crate::base::{Error, Result, TopicName};
+use crate::format::Record;
 
 /// Which part of a record names its subject.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -55,7 +55,7 @@ pub struct Rule {
 
 /// What a `[[topics]]` rule says of shredding.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Choice {
+pub enum ShredChoice {
     #[default]
     Unsaid,
     /// `shred_by = "none"`
@@ -63,7 +63,7 @@ pub enum Choice {
     Sealed(Rule),
 }
 
-impl Choice {
+impl ShredChoice {
     /// The first rule that matches decides. One that forgets to say would leave the topic in clear
     /// for good, though a later rule was meant to seal it.
     pub fn of(topic: &TopicName, rules: &Rules<Self>) -> Result<Self> {
@@ -87,8 +87,8 @@ impl Choice {
 }
 
 /// A note for each rule that shreds none of `topics`. A slip in its pattern leaves them in clear.
-pub fn unmatched_rules(rules: &Rules<Choice>, topics: &BTreeSet<TopicName>) -> Vec<String> {
-    let sealing = rules.0.iter().filter(|(_, choice)| matches!(choice, Choice::Sealed(_)));
+pub fn unmatched_rules(rules: &Rules<ShredChoice>, topics: &BTreeSet<TopicName>) -> Vec<String> {
+    let sealing = rules.0.iter().filter(|(_, choice)| matches!(choice, ShredChoice::Sealed(_)));
     let unmatched =
         sealing.filter(|(pattern, _)| !topics.iter().any(|it| pattern.matches(it.as_str())));
     let note = |(pattern, _): &(_, _)| {

@@ -7,11 +7,10 @@ use super::envelope;
 use super::keys::{Keys, Shards};
 use super::shard::{Entry, SubjectId};
 use crate::archive::PartitionId;
-use crate::error::{Error, Result};
+use crate::base::{Error, Result, blocking};
 use crate::format::{
     Batch, BatchBuilder, BatchHeader, BlockingLease, CODEC_MEMORY, Codec, Compression, Malformed,
 };
-use crate::runtime::blocking;
 
 /// Covers the window of the decoder for one sealed record.
 const RECORD_DECODER_MEMORY: usize = 1 << 20;
@@ -119,7 +118,7 @@ impl Keys {
                     "it has no key for subject {subject} of {partition}, which was not erased; check \
                      shred.key_store, or put it back from a backup"
                 ));
-                return Err(self.blame(&subject.shard().name(), error));
+                return Err(self.error_at(&subject.shard().name(), error));
             }
             shards.extend(self.load([subject.shard()].into(), true).await?);
         }

@@ -11,9 +11,8 @@ use super::master::Key;
 use super::shard::{Entry, Naming, Shard, ShardId, SubjectId};
 use super::{Rule, WithoutSubject};
 use crate::archive::PartitionId;
-use crate::error::{Error, Result};
+use crate::base::{Error, Result, lock};
 use crate::format::{Batch, BatchBuilder, BatchHeader, Codec, MAX_BATCH_LEN, Malformed, Record};
-use crate::runtime::lock;
 
 const MAX_NEW_KEYS: usize = 500_000;
 /// After this many waits for the key store, the next loads all the rest.
@@ -70,7 +69,7 @@ impl Sealer {
         if batch.header.has(BatchHeader::CONTROL) || batch.header.count == 0 {
             // Only an empty batch's header is kept, in case bytes that were never parsed follow it.
             let empty =
-                (batch.header.count == 0).then(|| batch.header.with_codec(Codec::None).seal(&[]));
+                (batch.header.count == 0).then(|| batch.header.with_codec(Codec::None).encode(&[]));
             return Ok(Sealed::Batch(empty.unwrap_or_else(|| batch.clone())));
         }
         Ok(self.seal_records(batch)?.unwrap_or_else(Sealed::Unusable))

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::ShredBy;
-use crate::error::Error;
+use crate::base::Error;
+use crate::base::words::count;
 use crate::format::{Batch, BatchHeader};
-use crate::words::count;
 
 const MAX_NAMES: usize = 256;
 const MAX_NAME_CHARS: usize = 100;

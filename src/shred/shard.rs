@@ -11,7 +11,8 @@ use aws_lc_rs::hmac;
 use bytes::{Buf, BufMut};
 
 use super::master::Key;
-use crate::format::{Malformed, Timestamp};
+use crate::base::Timestamp;
+use crate::format::Malformed;
 
 /// Stands for a subject in both stores. Without the naming key it cannot be traced to one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

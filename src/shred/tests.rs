@@ -6,12 +6,11 @@ use bytes::Bytes;
 use tokio::time::advance;
 
 use super::*;
-use crate::error::ErrorKind;
-use crate::format::Outcome::{Abort, Commit};
-use crate::format::{Batch, Codec, Offset, Timestamp};
+use crate::base::{ErrorKind, System, Timestamp};
+use crate::format::MarkerType::{Abort, Commit};
+use crate::format::{Batch, Codec, Offset};
 use crate::replay::History;
 use crate::replay::Isolation::ReadCommitted;
-use crate::runtime::Ambient;
 use crate::testing::batches::{awkward, build, header, keyed, marker, record};
 use crate::testing::store::{Bucket, Fault};
 use crate::testing::{Shelf, add, consumer, orders};
@@ -36,7 +35,7 @@ impl Rig {
         let store = self.vault.store(move |_| {
             if outage.load(Relaxed) { Fault::Fail(ErrorKind::Unavailable) } else { Fault::None }
         });
-        Keys::new(store, Ambient::system(), Masters::of(masters), DELAY)
+        Keys::new(store, System::real(), Masters::of(masters), DELAY)
     }
 
     fn keys(&self) -> Arc<Keys> {

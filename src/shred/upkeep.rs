@@ -9,9 +9,8 @@ use super::keys::{Keys, PARALLEL_CALLS, ROOT};
 use super::master::Key;
 use super::shard::{Contents, Naming, Root, Shard, ShardId};
 use crate::archive::Archive;
-use crate::archive::store::Condition;
-use crate::error::{Error, ErrorKind, IfPresent, Result};
-use crate::format::Timestamp;
+use crate::base::{Error, ErrorKind, IfPresent, Result, Timestamp};
+use crate::store::Condition;
 
 pub struct Erasure {
     pub subject_id: String,
@@ -48,8 +47,8 @@ impl Keys {
 
     /// Fails unless the store honours conditional writes, and forgets what is overwritten.
     pub async fn probe(&self) -> Result<()> {
-        Archive::new(self.store.clone(), self.ambient.clone(), 0).probe().await?;
-        let key = format!("=probe-{}", self.ambient.token());
+        Archive::new(self.store.clone(), self.system.clone(), 0).probe().await?;
+        let key = format!("=probe-{}", self.system.token());
         let first = self.store.put(&key, vec!["old".into()], Condition::Always).await?;
         self.store.put(&key, vec!["new".into()], Condition::Always).await?;
         let kept = self.store.get_overwritten(&key, &first, 16).await.if_present();
@@ -102,7 +101,7 @@ impl Keys {
 
     /// Replaces the subject's keys by a mark, and then tells readers. Safe to repeat.
     pub async fn erase(&self, subject: &[u8]) -> Result<Erasure> {
-        let (id, now) = (self.prepared().await?.subject(Some(subject)), self.ambient.now());
+        let (id, now) = (self.prepared().await?.subject(Some(subject)), self.system.now());
         let had_key = AtomicBool::new(false);
         let erase = |shard: &mut Shard| {
             had_key.fetch_or(

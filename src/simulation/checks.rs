@@ -6,10 +6,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::cluster::Cluster;
-use super::weather::Weather;
+use super::scenario::Scenario;
 use super::{Tally, tables};
 use crate::archive::{Archive, Divergence, Entry, Manifest, PartitionId};
-use crate::format::{Batch, BatchHeader, Offset, Outcome, Record, TopicId, batches, document};
+use crate::format::{Batch, BatchHeader, MarkerType, Offset, Record, TopicId, batches, document};
 use crate::maintain::{Finding, verify};
 use crate::replay::{History, Isolation};
 use crate::testing::store::Bucket;
@@ -18,7 +18,7 @@ use crate::testing::{consumer, orders};
 pub struct Checker {
     bucket: Bucket,
     archive: Archive,
-    weather: Weather,
+    scenario: Scenario,
     /// For each topic, the last manifest checked and the batches that it served.
     last: BTreeMap<TopicId, (Arc<Manifest>, Vec<Batch>)>,
     /// Every manifest that was written on top of the one before it, by key.
@@ -29,11 +29,11 @@ pub struct Checker {
 }
 
 impl Checker {
-    pub fn new(bucket: &Bucket, weather: Weather) -> Self {
+    pub fn new(bucket: &Bucket, scenario: Scenario) -> Self {
         Self {
             bucket: bucket.clone(),
             archive: bucket.historian(),
-            weather,
+            scenario,
             last: BTreeMap::new(),
             revisions: BTreeMap::new(),
             accepted: BTreeSet::new(),
@@ -120,7 +120,7 @@ impl Checker {
         let found = tables::of_archive(history).await;
         // A first segment that the broker had cleaned can lack a key until its later record arrives.
         let sound = found == expected
-            || (self.weather.compaction
+            || (self.scenario.compaction
                 && found.iter().all(|(key, value)| expected.get(key) == Some(value)));
         assert!(sound, "{found:?} is not {expected:?} in {manifest:?}");
     }
@@ -140,7 +140,7 @@ impl Checker {
             let topic_id = key.split('/').nth(1).unwrap().parse().unwrap();
             let manifest: Arc<Manifest> = Arc::new(document::decode(&bytes).unwrap());
             let last = self.last.get(&topic_id).map_or(0, |(last, _)| last.revision);
-            if self.weather.loses_manifests && manifest.revision <= last {
+            if self.scenario.loses_manifests && manifest.revision <= last {
                 assert!(manifest.revision > 1, "a new manifest took the place of a lost one");
                 // One commit can land on a manifest that was rolled back. Its copy then stops the next.
                 continue;
@@ -151,10 +151,10 @@ impl Checker {
             let history = self.history(topic_id, manifest.clone());
             self.check_listed(&history).await;
             let served = consumer::stored(&history).await;
-            if self.weather.keys {
+            if self.scenario.keys {
                 self.check_table(&history, &served, cluster).await;
             }
-            for batch in served.iter().filter(|_| !self.weather.keys) {
+            for batch in served.iter().filter(|_| !self.scenario.keys) {
                 let committed = &cluster.committed[&topic_id];
                 // Where the archive starts, or a gap ends, may be the middle of a batch.
                 let is_part_of = |whole: &Bytes| {
@@ -177,9 +177,9 @@ impl Checker {
             for offset in (manifest.start_offset.0..manifest.next_offset.0).map(Offset) {
                 let known = held.contains(&offset) || manifest.gap_at(offset).is_some();
                 assert!(
-                    known || self.weather.keys || cluster.cleaned.contains(&(topic_id, offset)),
+                    known || self.scenario.keys || cluster.cleaned.contains(&(topic_id, offset)),
                     "offset {offset} is silently lost in {manifest:?} ({:?})",
-                    self.weather
+                    self.scenario
                 );
             }
             self.check_isolation(&history, &served).await;
@@ -198,13 +198,13 @@ impl Checker {
         after: &Manifest,
         held: &BTreeSet<Offset>,
     ) {
-        if self.weather.loses_manifests && after.revision > before.revision + 1 {
+        if self.scenario.loses_manifests && after.revision > before.revision + 1 {
             // A repair may lack a commit that landed after the harm, and was not copied yet.
             let lost = offsets_of(served)
                 .into_iter()
                 .find(|it| *it >= after.trimmed_to && !held.contains(it));
             return assert!(
-                lost.is_none() || self.weather.keys || self.weather.unclean_elections,
+                lost.is_none() || self.scenario.keys || self.scenario.unclean_elections,
                 "a repair lost offset {lost:?}"
             );
         }
@@ -215,8 +215,8 @@ impl Checker {
         );
         if before.has_older_history()
             && before.broker_compacts
-            && self.weather.follows_broker
-            && !self.weather.bucket_compacts
+            && self.scenario.follows_broker
+            && !self.scenario.bucket_compacts
         {
             let older = after.trimmed_to..before.broker_cleaning.map_or(Offset::MAX, |it| it.from);
             let lost =
@@ -230,7 +230,7 @@ impl Checker {
             .or(disputed.filter(|&it| it < before.trimmed_to && after.trimmed_to == it));
         self.count("restart", restart.is_some());
         assert!(
-            restart.is_none() || self.weather.unclean_elections,
+            restart.is_none() || self.scenario.unclean_elections,
             "a restart after clean elections"
         );
         if restart.is_some() {
@@ -244,7 +244,7 @@ impl Checker {
         let is_new = |new: &&Divergence| before.divergences.iter().all(|old| old.id() != new.id());
         let diverged = after.divergences.last().filter(is_new);
         assert!(
-            diverged.is_none() || self.weather.unclean_elections,
+            diverged.is_none() || self.scenario.unclean_elections,
             "a divergence after clean elections"
         );
         let kept =
@@ -253,7 +253,7 @@ impl Checker {
             .into_iter()
             .find(|offset| kept.contains(offset) && !held.contains(offset));
         assert!(
-            lost.is_none() || self.weather.keys,
+            lost.is_none() || self.scenario.keys,
             "offset {lost:?} disappeared between {before:?} and {after:?}"
         );
         let held_tombstones = |manifest: &Manifest| {
@@ -267,7 +267,7 @@ impl Checker {
         );
         self.count(
             "mirrored",
-            self.weather.compaction
+            self.scenario.compaction
                 && after.generation > before.generation
                 && after.next_offset > before.next_offset,
         );
@@ -319,7 +319,7 @@ impl Checker {
             );
             self.count("withheld", header.awaits_marker() && outcome.is_none());
             if !header.has(BatchHeader::CONTROL)
-                && (!header.awaits_marker() || outcome == Some(Outcome::Commit))
+                && (!header.awaits_marker() || outcome == Some(MarkerType::Commit))
             {
                 expected.push(header.base_offset);
             }
@@ -345,17 +345,17 @@ impl Checker {
             })
         };
         let (manifest, served) = self.last.get(&leader.id.topic_id).ok_or("no manifest")?;
-        for &topic_id in self.last.keys().filter(|_| self.weather.loses_manifests) {
+        for &topic_id in self.last.keys().filter(|_| self.scenario.loses_manifests) {
             let partition = self.bucket.archive().partition(PartitionId { topic_id, ..orders(0) });
             require(partition.find_snapshot().await.is_ok(), "a repair")?;
         }
         // An unclean election can leave the log shorter than a trim or a gap of the old history.
-        let ahead = self.weather.unclean_elections && manifest.next_offset > cluster.end();
+        let ahead = self.scenario.unclean_elections && manifest.next_offset > cluster.end();
         require(manifest.next_offset == cluster.end() || ahead, "the archive's end")?;
         require(manifest.last_stable_offset() == manifest.next_offset, "a transaction stays open")?;
 
         let on_a_broker = cluster.replicas.iter().map(|replica| replica.start()).min().unwrap();
-        let owed_from = if self.weather.lossless { Offset::ZERO } else { on_a_broker };
+        let owed_from = if self.scenario.lossless { Offset::ZERO } else { on_a_broker };
         for batch in log.iter().filter(|batch| {
             batch.header.base_offset >= owed_from
                 && batch.header.next_offset() > manifest.trimmed_to
@@ -368,12 +368,12 @@ impl Checker {
                 parts.flat_map(records).eq(records(&wanted))
             };
             require(
-                served.contains(batch) || in_parts() || cleaned || self.weather.keys,
+                served.contains(batch) || in_parts() || cleaned || self.scenario.keys,
                 &format!("offset {}", batch.header.base_offset),
             )?;
         }
-        let says_so = self.weather.expires_table() && manifest.may_lack_tombstones();
-        if self.weather.keys && manifest.gaps.is_empty() && !ahead && !says_so {
+        let says_so = self.scenario.expires_table() && manifest.may_lack_tombstones();
+        if self.scenario.keys && manifest.gaps.is_empty() && !ahead && !says_so {
             let found =
                 tables::of_archive(&self.history(leader.id.topic_id, manifest.clone())).await;
             let mut expected = tables::of_log(log, manifest.offsets());
@@ -432,7 +432,7 @@ impl Checker {
             let orphan = (report.findings.iter())
                 .find(|it| matches!(it, Finding::Orphan { object, .. } if is_garbage(object)));
             require(
-                orphan.is_none() || self.weather.maintenance.is_none(),
+                orphan.is_none() || self.scenario.maintenance.is_none(),
                 &format!("{orphan:?}"),
             )?;
         }

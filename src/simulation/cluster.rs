@@ -7,7 +7,7 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::IteratorRandom;
 
-use crate::format::{Batch, LeaderEpoch, Offset, Outcome, TopicId};
+use crate::format::{Batch, LeaderEpoch, MarkerType, Offset, TopicId};
 use crate::testing::batches::{keyed, marker, plain, transactional};
 use crate::testing::broker::ModelReplica;
 use crate::testing::topic_id;
@@ -68,8 +68,8 @@ impl Cluster {
         self.write(match random.random_range(0..6) {
             0 | 1 if transactions && keys => keyed(producer, end, &records.join(" ")),
             0 | 1 if transactions => transactional(producer, offsets),
-            2 if transactions => marker(producer, end, Outcome::Commit),
-            3 if transactions => marker(producer, end, Outcome::Abort),
+            2 if transactions => marker(producer, end, MarkerType::Commit),
+            3 if transactions => marker(producer, end, MarkerType::Abort),
             _ if keys => keyed(0, end, &records.join(" ")),
             _ => plain(offsets, self.epoch),
         });

@@ -12,14 +12,14 @@ use tokio::time::{Instant, sleep};
 
 use super::Tally;
 use super::cluster::Cluster;
+use super::scenario::Scenario;
 use super::tables::{self, Table};
-use super::weather::Weather;
 use crate::archive::{Manifest, PartitionId};
 use crate::format::{Batch, BatchHeader, Offset, ProducerId, TopicId, document};
-use crate::replay::{Fetched, Isolation};
+use crate::replay::{FetchedBatches, Isolation};
 use crate::serve::tiered::EARLIEST;
 use crate::testing::consumer;
-use crate::testing::proxy::{Consumer, Proxy, REFRESH_INTERVAL};
+use crate::testing::proxy::{Consumer, REFRESH_INTERVAL, TestProxy};
 use crate::testing::store::Bucket;
 use crate::testing::upstream::ModelBroker;
 
@@ -40,9 +40,9 @@ pub struct Journal {
 #[derive(Clone)]
 pub struct Consumers {
     pub broker: ModelBroker,
-    pub proxy: Arc<Mutex<Proxy>>,
+    pub proxy: Arc<Mutex<TestProxy>>,
     pub bucket: Bucket,
-    pub weather: Weather,
+    pub scenario: Scenario,
     pub journal: Arc<Mutex<Journal>>,
 }
 
@@ -82,7 +82,7 @@ impl Consumers {
     fn may_begin_at(&self, id: &PartitionId, offset: Offset, earlier: Offset) -> bool {
         // A broker that compacts may be shown alone. The table read judges that.
         offset <= earlier.max(self.archive_start(id))
-            || self.weather.compaction
+            || self.scenario.compaction
             || *id != self.broker.log().id
     }
 
@@ -100,7 +100,7 @@ impl Consumers {
 
     /// Reads for ever: slowly, so that the broker overtakes it, and again from the start at times.
     pub async fn follow(self, mut random: StdRng) {
-        let committed = random.random() && !self.weather.unclean_elections;
+        let committed = random.random() && !self.scenario.unclean_elections;
         let isolation =
             if committed { Isolation::ReadCommitted } else { Isolation::ReadUncommitted };
         loop {
@@ -151,7 +151,7 @@ impl Consumers {
     }
 
     /// Returns where the consumer goes on.
-    fn note(&self, consumer: &Consumer, mut offset: Offset, fetched: &Fetched) -> Offset {
+    fn note(&self, consumer: &Consumer, mut offset: Offset, fetched: &FetchedBatches) -> Offset {
         let (topic_id, isolation) = (consumer.id.topic_id, consumer.isolation);
         let visible = consumer::visible(fetched);
         let journal = &mut *self.journal();
@@ -183,7 +183,8 @@ impl Consumers {
             accepted.range((topic_id, offset)..(topic_id, Offset::MAX)).next().is_some()
         };
         // With keys the bucket compacts too, and the table read judges that.
-        for (topic_id, offsets, isolation) in journal.passed.iter().filter(|_| !self.weather.keys) {
+        for (topic_id, offsets, isolation) in journal.passed.iter().filter(|_| !self.scenario.keys)
+        {
             for offset in (offsets.start.0..offsets.end.0).map(Offset) {
                 let here = (*topic_id, offset);
                 // Its transaction's marker may be among the lost offsets.
@@ -194,7 +195,7 @@ impl Consumers {
                 assert!(
                     cluster.cleaned.contains(&here) || accepted.contains(&here) || withheld,
                     "a consumer passed offset {offset} ({:?})",
-                    self.weather
+                    self.scenario
                 );
                 if accepted.contains(&here) {
                     journal.tally.insert("accepted gap passed", 1);
@@ -242,7 +243,7 @@ impl Consumers {
         let lost = manifest.accepted().find(|accepted| accepted.contains(&start));
         let start = lost.map_or(start, |it| it.end.min(self.broker.log().start).max(start));
         let found: Table = consumer::table(records);
-        assert_eq!(found, tables::of_log(log, start..end), "from {start} ({:?})", self.weather);
+        assert_eq!(found, tables::of_log(log, start..end), "from {start} ({:?})", self.scenario);
         self.count(if start < self.broker.log().start {
             "table from both tiers"
         } else if self.archive_start(&id) < start {

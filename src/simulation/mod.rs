@@ -8,8 +8,8 @@
 mod checks;
 mod cluster;
 mod consumers;
+mod scenario;
 mod tables;
-mod weather;
 mod world;
 
 use std::collections::BTreeMap;

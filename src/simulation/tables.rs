@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::format::{Batch, BatchHeader, Offset, Outcome};
+use crate::format::{Batch, BatchHeader, MarkerType, Offset};
 use crate::replay::{History, Isolation};
 use crate::testing::consumer;
 
@@ -16,7 +16,7 @@ pub fn commits(log: &[Batch], nth: usize) -> bool {
     let header = log[nth].header;
     let mut own = log[nth..].iter().filter(|later| later.header.producer_id == header.producer_id);
     !header.awaits_marker()
-        || own.find_map(|later| later.marker().unwrap()) == Some(Outcome::Commit)
+        || own.find_map(|later| later.marker().unwrap()) == Some(MarkerType::Commit)
 }
 
 pub fn of_log(log: &[Batch], offsets: Range<Offset>) -> Table {

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use crate::base::Timestamp;
 use crate::format::{
-    Batch, BatchHeader, Codec, LeaderEpoch, Offset, Outcome, ProducerId, Record, Timestamp,
-    marker_batch,
+    Batch, BatchHeader, Codec, LeaderEpoch, MarkerType, Offset, ProducerId, Record, marker_batch,
 };
 
 pub fn record(offset: i64, time: i64, value: impl Into<Bytes>) -> Record {
@@ -19,7 +19,7 @@ pub fn compress(codec: Codec, body: &[u8]) -> Vec<u8> {
         // One bare block, as librdkafka sends it.
         Codec::Snappy => snap::raw::Encoder::new().compress_vec(body).unwrap(),
         _ => {
-            let plain = header(0..1).seal(body);
+            let plain = header(0..1).encode(body);
             let packed = plain.recompress(codec.into(), usize::MAX).unwrap().unwrap();
             packed.bytes[crate::format::HEADER_LEN..].to_vec()
         }
@@ -84,7 +84,7 @@ pub fn keyed(producer: i64, base: i64, records: &str) -> Batch {
     build(if producer == 0 { header(offsets) } else { by(producer, offsets) }, Codec::None, &each)
 }
 
-pub fn marker(producer: i64, offset: i64, outcome: Outcome) -> Batch {
+pub fn marker(producer: i64, offset: i64, outcome: MarkerType) -> Batch {
     marker_batch(
         BatchHeader { max_timestamp: Timestamp(1000 + offset), ..by(producer, offset..offset + 1) },
         outcome,

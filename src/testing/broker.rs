@@ -7,9 +7,9 @@ use std::time::Duration;
 use super::disk::{BROKER_ROOT, MemoryDisk};
 use super::orders;
 use crate::archive::{PartitionId, UploadSettings};
+use crate::base::lock;
 use crate::format::{Batch, Offset, TopicId, checkpoint, names};
 use crate::offload::Settings;
-use crate::runtime::lock;
 
 pub struct ModelReplica {
     pub disk: Arc<MemoryDisk>,

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use crate::format::{Batch, Offset, Record};
-use crate::replay::{Fetched, History, Isolation};
+use crate::replay::{FetchedBatches, History, Isolation};
 
 /// The batches of a reply that a client hands to its application.
-pub fn visible(fetched: &Fetched) -> Vec<Batch> {
+pub fn visible(fetched: &FetchedBatches) -> Vec<Batch> {
     fetched.batches().unwrap().iter().for_each(|batch| batch.check_crc().unwrap());
     fetched.visible().unwrap()
 }
@@ -18,7 +18,7 @@ pub async fn replies(
     mut offset: Offset,
     isolation: Isolation,
     bytes: u64,
-) -> Vec<Fetched> {
+) -> Vec<FetchedBatches> {
     let mut replies = Vec::new();
     while offset < history.end(isolation) {
         let fetched = history.fetch(offset, isolation, bytes).await.unwrap();

@@ -7,9 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytes::Bytes;
 
-use crate::format::{Position, Timestamp};
-use crate::log::{Disk, FileId, ReadAt, Space, Stat};
-use crate::runtime::lock;
+use crate::base::{Disk, FileId, Position, ReadAt, Space, Stat, Timestamp, lock};
 
 /// Where the model broker keeps its log dirs. A write there through `Disk` fails the test.
 pub const BROKER_ROOT: &str = "/kafka";

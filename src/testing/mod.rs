@@ -29,13 +29,13 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use crate::archive::{
-    Archive, Change, PartitionId, SegmentWriter, Sighting, Snapshot, Staged, UploadSettings,
-    Uploads,
+    Archive, Change, PartitionId, SegmentWriter, TopicRegistration, UploadSettings,
+    UploadedSegment, Uploads, VersionedManifest,
 };
+use crate::base::{System, Timestamp};
 use crate::cleanup::{Compaction, Policy};
-use crate::format::{Batch, Offset, PartitionIndex, Timestamp, TopicId};
+use crate::format::{Batch, Offset, PartitionIndex, TopicId};
 use crate::replay::History;
-use crate::runtime::Ambient;
 
 /// The same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
 pub fn seeded() -> proptest::test_runner::Config {
@@ -48,10 +48,10 @@ pub fn seeded() -> proptest::test_runner::Config {
 }
 
 /// A wall clock that follows tokio's, which tests pause.
-pub fn ambient(since: Instant, seed: u64) -> Ambient {
+pub fn system(since: Instant, seed: u64) -> System {
     let mut key = [0; 32];
     key[..8].copy_from_slice(&seed.to_le_bytes());
-    Ambient::new(move || Timestamp(1_800_000_000_000 + since.elapsed().as_millis() as i64), key)
+    System::new(move || Timestamp(1_800_000_000_000 + since.elapsed().as_millis() as i64), key)
 }
 
 pub fn topic_id(number: u128) -> TopicId {
@@ -99,7 +99,7 @@ impl Shelf {
         let bucket = store::Bucket::default();
         let began = Instant::now();
         let mut archive = bucket.archive().with_page_len(page_len);
-        archive.ambient = ambient(began, rand::random());
+        archive.system = system(began, rand::random());
         let body = r#"{"format":"frostline"}"#;
         let crc = crate::format::crc32c(body.as_bytes());
         let marker = format!(r#"{{"version":1,"crc32c":{crc},"body":{body}}}"#);
@@ -115,7 +115,7 @@ impl Shelf {
         id: &PartitionId,
         batches: &[Batch],
         offsets: std::ops::Range<i64>,
-    ) -> Staged {
+    ) -> UploadedSegment {
         let partition = self.archive.partition(id.clone());
         let manifest = self.open(id).await.manifest;
         let mut writer =
@@ -128,8 +128,8 @@ impl Shelf {
     }
 
     /// As a sidecar begins.
-    async fn open(&self, id: &PartitionId) -> Snapshot {
-        let sighting = Sighting {
+    async fn open(&self, id: &PartitionId) -> VersionedManifest {
+        let registration = TopicRegistration {
             partition: id.clone(),
             cluster_id: None,
             created_at: Timestamp(id.topic_id.0.as_u128() as i64 - 1),
@@ -138,7 +138,7 @@ impl Shelf {
             shredding_is_sure: false,
             continues_stand_in: false,
         };
-        self.archive.register(&sighting).await.unwrap();
+        self.archive.register(&registration).await.unwrap();
         self.archive.partition(id.clone()).load_or_create(Offset::ZERO, "test").await.unwrap()
     }
 
@@ -177,6 +177,6 @@ impl Shelf {
     }
 }
 
-pub fn add(staged: Staged) -> Change {
+pub fn add(staged: UploadedSegment) -> Change {
     Change::Add { staged: Arc::new(staged), replica: None }
 }

@@ -13,24 +13,25 @@ use kafka_protocol::messages::{FetchRequest, ListOffsetsRequest};
 use super::orders;
 use super::upstream::ModelBroker;
 use crate::archive::{Archive, PartitionId};
+use crate::base::globs::{Rules, TopicFilter};
+use crate::client::BrokerConnection;
 use crate::format::{Offset, ProducerId};
-use crate::globs::{Rules, TopicFilter};
-use crate::relay::{self, Relay, Upstream};
-use crate::replay::{Catalog, Fetched, Isolation};
-use crate::serve::tiered::{Problems, ReadSettings, Tiers};
-use crate::wire::{Client, Gate, Limits, text};
+use crate::protocol::{Acceptor, ClientConnection, Limits, text};
+use crate::replay::{Catalog, FetchedBatches, Isolation};
+use crate::serve::proxy::{self, Proxy};
+use crate::serve::tiered::{ReadSettings, ReaderProblems, Tiers};
 
 pub const REFRESH_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
-pub struct Proxy {
-    relay: Arc<Relay>,
-    gate: Arc<Gate>,
-    pub problems: Arc<Problems>,
+pub struct TestProxy {
+    proxy: Arc<Proxy>,
+    acceptor: Arc<Acceptor>,
+    pub problems: Arc<ReaderProblems>,
 }
 
 pub struct Consumer {
-    pub connection: Upstream,
+    pub connection: BrokerConnection,
     pub id: PartitionId,
     pub isolation: Isolation,
     pub max_bytes: i32,
@@ -42,7 +43,7 @@ fn address() -> SocketAddr {
     SocketAddr::from(([127, 0, 0, 1], 9092))
 }
 
-impl Proxy {
+impl TestProxy {
     pub fn new(broker: &ModelBroker, archive: Archive) -> Self {
         Self::with(broker, archive, ReadSettings::default(), TopicFilter::default())
     }
@@ -53,10 +54,10 @@ impl Proxy {
         reads: ReadSettings,
         topics: TopicFilter,
     ) -> Self {
-        Self::build(broker, archive, reads, topics, relay::Exposure::default())
+        Self::build(broker, archive, reads, topics, proxy::Exposure::default())
     }
 
-    pub fn exposed(broker: &ModelBroker, archive: Archive, exposure: relay::Exposure) -> Self {
+    pub fn exposed(broker: &ModelBroker, archive: Archive, exposure: proxy::Exposure) -> Self {
         Self::build(broker, archive, ReadSettings::default(), TopicFilter::default(), exposure)
     }
 
@@ -65,12 +66,12 @@ impl Proxy {
         archive: Archive,
         reads: ReadSettings,
         topics: TopicFilter,
-        exposure: relay::Exposure,
+        exposure: proxy::Exposure,
     ) -> Self {
-        let gate = Gate::new(Limits::default(), None);
+        let acceptor = Acceptor::new(Limits::default(), None);
         let catalog = Catalog::new(archive, None, REFRESH_INTERVAL);
-        let tiers = Tiers::new(catalog, reads, gate.fetch_memory.clone());
-        let settings = relay::Settings {
+        let tiers = Tiers::new(catalog, reads, acceptor.fetch_memory.clone());
+        let settings = proxy::Settings {
             upstream: vec![address().into()],
             network: Arc::new(broker.clone()),
             advertise: None,
@@ -82,27 +83,27 @@ impl Proxy {
             delete_records_trims: Rules::always(None),
         };
         let problems = tiers.problems.clone();
-        Self { relay: Arc::new(Relay::new(settings, tiers, address())), gate, problems }
+        Self { proxy: Arc::new(Proxy::new(settings, tiers, address())), acceptor, problems }
     }
 
     pub fn consumer(&self) -> Consumer {
-        let (consumer, client) = connect(&self.gate);
-        tokio::spawn(relay::converse(self.relay.clone(), client, None));
+        let (consumer, client) = connect(&self.acceptor);
+        tokio::spawn(proxy::handle_connection(self.proxy.clone(), client, None));
         consumer
     }
 }
 
 /// Both ends of a connection, for a consumer of partition 0 of `orders`.
-pub fn connect(gate: &Arc<Gate>) -> (Consumer, Client) {
+pub fn connect(acceptor: &Arc<Acceptor>) -> (Consumer, ClientConnection) {
     let (near, far) = tokio::io::duplex(1 << 16);
     let consumer = Consumer {
-        connection: Upstream::new(Box::new(near)),
+        connection: BrokerConnection::new(Box::new(near)),
         id: orders(0),
         isolation: Isolation::ReadUncommitted,
         max_bytes: 1 << 20,
         version: 13,
     };
-    (consumer, gate.clone().client(Box::new(far), address(), address()))
+    (consumer, acceptor.clone().client(Box::new(far), address(), address()))
 }
 
 fn check(error_code: i16) -> Result<(), ResponseError> {
@@ -110,7 +111,7 @@ fn check(error_code: i16) -> Result<(), ResponseError> {
 }
 
 impl Consumer {
-    pub async fn fetch(&mut self, offset: Offset) -> Result<Fetched, ResponseError> {
+    pub async fn fetch(&mut self, offset: Offset) -> Result<FetchedBatches, ResponseError> {
         let partition = FetchPartition::default()
             .with_fetch_offset(offset.0)
             .with_partition_max_bytes(self.max_bytes);
@@ -129,15 +130,15 @@ impl Consumer {
         // Stock clients take a filler at offset -1, but the parser of stored batches does not.
         if let Some(filler) = answer.records.as_ref().filter(|it| it.starts_with(&[0xff; 8])) {
             let last_offset_delta = i32::from_be_bytes(filler[23..27].try_into().unwrap());
-            return Ok(Fetched::skipping(offset..Offset(last_offset_delta.into())));
+            return Ok(FetchedBatches::skipping(offset..Offset(last_offset_delta.into())));
         }
         let aborted = answer.aborted_transactions.into_iter().flatten();
-        let mut fetched = Fetched {
+        let mut fetched = FetchedBatches {
             aborted: aborted
                 .map(|it| (ProducerId(it.producer_id.0), Offset(it.first_offset)))
                 .collect(),
             records: answer.records.into_iter().map(Into::into).collect(),
-            ..Fetched::default()
+            ..FetchedBatches::default()
         };
         let last = fetched.batches().unwrap().pop();
         fetched.next_offset = last.map_or(offset, |last| last.header.next_offset());

@@ -10,12 +10,8 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
 use crate::archive::Archive;
-use crate::archive::store::{
-    Backend, Condition, Deadlines, Listing, Object, Part, Store, Upload, Version,
-};
-use crate::error::{Error, ErrorKind, Result};
-use crate::format::Timestamp;
-use crate::runtime::{Ambient, lock};
+use crate::base::{Error, ErrorKind, Result, System, Timestamp, lock};
+use crate::store::{Backend, Condition, Deadlines, Listing, Object, Part, Store, Upload, Version};
 
 #[derive(Clone, Debug)]
 pub struct Call {
@@ -83,7 +79,7 @@ impl Bucket {
     }
 
     pub fn archive(&self) -> Archive {
-        Archive::new(self.store(|_| Fault::None), Ambient::system(), 64 << 20)
+        Archive::new(self.store(|_| Fault::None), System::real(), 64 << 20)
     }
 
     /// Can read any revision, because it finds deleted objects too.
@@ -92,7 +88,7 @@ impl Bucket {
             Client { bucket: self.clone(), faults: Box::new(|_| Fault::None), sees_attic: true };
         Archive::new(
             Store::new(Arc::new(client), "memory://", Deadlines::default()),
-            Ambient::system(),
+            System::real(),
             64 << 20,
         )
     }

@@ -26,12 +26,11 @@ use tokio::time::sleep;
 use super::batches::header;
 use super::orders;
 use crate::archive::PartitionId;
-use crate::error::Result;
-use crate::format::{Batch, Offset, Outcome, ProducerId};
-use crate::relay::Network;
-use crate::runtime::{Budget, lock};
+use crate::base::{MemoryBudget, Result, lock};
+use crate::client::Network;
+use crate::format::{Batch, MarkerType, Offset, ProducerId};
+use crate::protocol::{Address, Connection, Request, Stream, text};
 use crate::serve::tiered::{EARLIEST, LATEST};
-use crate::wire::{Address, Connection, Request, Stream, text};
 
 #[derive(Clone)]
 pub struct HotLog {
@@ -74,7 +73,7 @@ impl HotLog {
             if batch.header.awaits_marker() {
                 open.entry(producer).or_insert(offset);
             } else if let Some(outcome) = batch.marker().unwrap() {
-                let first = open.remove(&producer).filter(|_| outcome == Outcome::Abort);
+                let first = open.remove(&producer).filter(|_| outcome == MarkerType::Abort);
                 aborted.extend(first.map(|first| (producer, first, offset)));
             }
         }
@@ -189,7 +188,7 @@ impl ModelBroker {
     }
 
     async fn serve(self, mut connection: Connection) -> Result<()> {
-        let memory = Budget::new(1 << 20);
+        let memory = MemoryBudget::new(1 << 20);
         while connection.has_more().await {
             let len = connection.read_length().await?;
             let request = Request::parse(connection.read_body(len, len, &memory).await?.bytes)?;

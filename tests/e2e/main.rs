@@ -1,4 +1,5 @@
 //! The binary against real Kafka, MinIO and stock clients. Run these with `scripts/test`.
+#![allow(clippy::disallowed_methods, reason = "real servers run on the real clock")]
 #![cfg(test)]
 
 #[path = "../support/mod.rs"]
@@ -19,6 +20,7 @@ mod gaps;
 mod histories;
 mod holes;
 mod leaks;
+mod library;
 mod lifecycle;
 mod limits;
 mod operate;

@@ -381,38 +381,3 @@ fn size_multiplies_out_and_completions_know_the_commands() {
     );
     assert_eq!(frostline.ok("--version"), format!("frostline {}\n", env!("CARGO_PKG_VERSION")));
 }
-
-#[test]
-fn the_library_offloads_and_reads_back_and_tells_of_a_gap() {
-    let frostline = Frostline::on_disk();
-    commit(&frostline.path("logs"), &[("orders", 0, &[0, 2000])]);
-    let text = format!(
-        "store = '{}'\ndata_dir = {:?}\n[offload]\nlog_dirs = [{:?}]",
-        frostline.store,
-        frostline.path("data"),
-        frostline.path("logs")
-    );
-    let (config, runtime) =
-        (frostline::Config::parse(&text).unwrap(), tokio::runtime::Runtime::new().unwrap());
-    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-    let running = runtime
-        .spawn(frostline::Offloader::new(&config).unwrap().run(async { stopped.await.unwrap() }));
-    frostline.wait_for_archive("orders", &[3000]);
-    stop.send(()).unwrap();
-    runtime.block_on(async {
-        running.await.unwrap().unwrap();
-        let reader = frostline::Reader::open(&config).await.unwrap();
-        assert_eq!(reader.topics().await.unwrap(), [("orders".to_owned(), 1)]);
-        let (mut offsets, mut seen) = (reader.offsets("orders", 0).await.unwrap(), Vec::new());
-        while !offsets.is_empty() {
-            let found = reader.read("orders", 0, offsets.start, 1 << 20).await.unwrap();
-            seen.push((
-                found.records.first().map(|first| first.offset.0),
-                found.records.len(),
-                found.gap,
-            ));
-            offsets.start = found.next_offset;
-        }
-        assert_eq!(seen, [(Some(0), 1000, false), (None, 0, true), (Some(2000), 1000, false)]);
-    });
-}

@@ -111,18 +111,11 @@ fn dump_agrees_with_kafkas(minio: &Minio, frostline: &Frostline) {
 }
 
 #[test]
+#[ignore = "needs FROSTLINE_SEGMENTS; see docs/testing.md"]
 fn segments_from_other_brokers_round_trip() {
-    let source = std::env::var_os("FROSTLINE_SEGMENTS")
-        .map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/segments"), Into::into);
-    if !source.is_dir() {
-        use std::io::Write;
-        // Written past the test harness's capture, so that it always shows.
-        let notice = format!(
-            "NOT RUN: segments_from_other_brokers_round_trip needs {}; see docs/testing.md\n",
-            source.display()
-        );
-        return std::io::stderr().write_all(notice.as_bytes()).unwrap();
-    }
+    let source =
+        std::env::var_os("FROSTLINE_SEGMENTS").expect("FROSTLINE_SEGMENTS names a directory");
+    let source = std::path::PathBuf::from(source);
     let frostline = Frostline::on_disk();
     assert!(frostline.import(&source).starts_with("Uploaded 80 segments"));
     frostline.ok("restore --into restored --keep-epochs");

@@ -1,4 +1,4 @@
-//! A MinIO server on loopback: the program on PATH, or else a container.
+//! A MinIO server on loopback: the program on PATH, or with the feature `test-containers` a container.
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
@@ -11,9 +11,6 @@ use object_store::aws::AmazonS3Builder;
 use object_store::aws::{AwsAuthorizer, AwsCredential};
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use tempfile::TempDir;
-use testcontainers::core::IntoContainerPort;
-use testcontainers::runners::SyncRunner;
-use testcontainers::{Container, GenericImage, ImageExt};
 
 use super::http::{send, variables};
 use super::process::{Process, free_ports, wait_until};
@@ -23,7 +20,8 @@ pub const PASSWORD: &str = "frostline-test-secret";
 
 pub struct Minio {
     process: Option<Process>,
-    container: Option<Container<GenericImage>>,
+    #[cfg(feature = "test-containers")]
+    container: container::Container,
     dir: TempDir,
     pub port: u16,
 }
@@ -33,38 +31,39 @@ impl Minio {
         let (dir, port) = (tempfile::tempdir().unwrap(), free_ports(2));
         // On a single drive, a directory is a bucket.
         std::fs::create_dir_all(dir.path().join("data/archive")).unwrap();
-        let installed = Command::new("minio").arg("--version").output().is_ok();
-        let mut minio =
-            Self { process: None, container: (!installed).then(|| container(port)), dir, port };
+        let mut minio = Self {
+            process: None,
+            #[cfg(feature = "test-containers")]
+            container: container::Container::start(port),
+            dir,
+            port,
+        };
         minio.resume();
         minio
     }
 
     pub fn kill(&mut self) {
         self.process = None;
-        if let Some(container) = &self.container {
-            container.stop_with_timeout(Some(0)).unwrap();
-        }
+        #[cfg(feature = "test-containers")]
+        self.container.stop();
     }
 
     pub fn resume(&mut self) {
-        match &self.container {
-            Some(container) if container.is_running().unwrap() => {}
-            Some(container) => container.start().unwrap(),
-            None => {
-                let mut command = Command::new("minio");
-                command
-                    .arg("server")
-                    .arg(self.dir.path().join("data"))
-                    .arg("--certs-dir")
-                    .arg(self.dir.path());
-                command.args(["--address", &format!("127.0.0.1:{}", self.port)]);
-                command.args(["--console-address", &format!("127.0.0.1:{}", self.port + 1)]);
-                command.envs([("MINIO_ROOT_USER", USER), ("MINIO_ROOT_PASSWORD", PASSWORD)]);
-                self.process = Some(Process::spawn(
-                    command.envs([("MINIO_BROWSER", "off"), ("MINIO_UPDATE", "off")]),
-                ));
-            }
+        #[cfg(feature = "test-containers")]
+        self.container.resume();
+        if cfg!(not(feature = "test-containers")) {
+            let mut command = Command::new("minio");
+            command
+                .arg("server")
+                .arg(self.dir.path().join("data"))
+                .arg("--certs-dir")
+                .arg(self.dir.path());
+            command.args(["--address", &format!("127.0.0.1:{}", self.port)]);
+            command.args(["--console-address", &format!("127.0.0.1:{}", self.port + 1)]);
+            command.envs([("MINIO_ROOT_USER", USER), ("MINIO_ROOT_PASSWORD", PASSWORD)]);
+            self.process = Some(Process::spawn(
+                command.envs([("MINIO_BROWSER", "off"), ("MINIO_UPDATE", "off")]),
+            ));
         }
         // An anonymous request is denied only once the server is fully up.
         wait_until("MinIO", || {
@@ -133,23 +132,48 @@ pub fn put(port: u16, path: &str, body: &str) {
     send(&request);
 }
 
-fn container(port: u16) -> Container<GenericImage> {
-    GenericImage::new("minio/minio", "RELEASE.2025-01-20T14-49-07Z")
-        .with_entrypoint("sh")
-        .with_cmd(["-c", "mkdir -p /data/archive && exec minio server /data"])
-        .with_env_var("MINIO_ROOT_USER", USER)
-        .with_env_var("MINIO_ROOT_PASSWORD", PASSWORD)
-        .with_mapped_port(port, 9000.tcp())
-        .with_host_config_modifier(|config| {
-            let bindings = config
-                .port_bindings
-                .iter_mut()
-                .flatten()
-                .flat_map(|(_, all)| all.iter_mut().flatten());
-            bindings.for_each(|binding| binding.host_ip = Some("127.0.0.1".into()));
-        })
-        .start()
-        .expect("there is no minio on PATH and no Docker engine; scripts/test installs MinIO")
+/// Compiled only on request, because it brings some sixty packages that CI has no use for.
+#[cfg(feature = "test-containers")]
+mod container {
+    use testcontainers::core::IntoContainerPort;
+    use testcontainers::runners::SyncRunner;
+    use testcontainers::{GenericImage, ImageExt};
+
+    use super::{PASSWORD, USER};
+
+    pub struct Container(testcontainers::Container<GenericImage>);
+
+    impl Container {
+        pub fn start(port: u16) -> Self {
+            let running = GenericImage::new("quay.io/minio/minio", "RELEASE.2025-01-20T14-49-07Z")
+                .with_entrypoint("sh")
+                .with_cmd(["-c", "mkdir -p /data/archive && exec minio server /data"])
+                .with_env_var("MINIO_ROOT_USER", USER)
+                .with_env_var("MINIO_ROOT_PASSWORD", PASSWORD)
+                .with_mapped_port(port, 9000.tcp())
+                .with_host_config_modifier(|config| {
+                    let bindings = config
+                        .port_bindings
+                        .iter_mut()
+                        .flatten()
+                        .flat_map(|(_, all)| all.iter_mut().flatten());
+                    bindings.for_each(|binding| binding.host_ip = Some("127.0.0.1".into()));
+                })
+                .start()
+                .expect("a Docker engine that can run MinIO");
+            Self(running)
+        }
+
+        pub fn stop(&self) {
+            self.0.stop_with_timeout(Some(0)).unwrap();
+        }
+
+        pub fn resume(&self) {
+            if !self.0.is_running().unwrap() {
+                self.0.start().unwrap();
+            }
+        }
+    }
 }
 
 pub fn http_get(port: u16, path: &str) -> Option<String> {

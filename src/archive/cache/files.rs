@@ -15,12 +15,13 @@ use tokio::time::Instant;
 
 use super::check::{Checked, open_checked};
 use super::slru::Slru;
-use super::{Cached, ChunkKey, Shelf, direct, note_read, put};
-use crate::archive::segment_index::Chunk;
-use crate::error::{IoContext, Result};
-use crate::format::{Offset, Position};
-use crate::log::{Disk, OsDisk, Piece, Space, lock_dir, private_file};
-use crate::runtime::{blocking, lock};
+use super::{CachedChunk, ChunkKey, Shelf, note_read, put};
+use crate::archive::chunk::Chunk;
+use crate::base::{
+    Disk, IoContext, OsDisk, Position, Result, Space, blocking, lock, lock_dir, private_file,
+};
+use crate::format::Offset;
+use crate::log::RecordBytes;
 
 const EXTENSION: &str = "chunk";
 /// The cache leaves one part in this many of its disk free. That is more than a sidecar leaves by
@@ -112,35 +113,23 @@ impl Files {
         }
     }
 
-    /// Writes through the page cache. `None` if the disk would not take it.
-    pub fn insert(&self, key: ChunkKey, chunk: &Cached) -> Option<Cached> {
-        let file = blocking(|| {
-            self.create(key, chunk, |mut file, bytes| {
-                file.write_all(bytes)?;
-                let checked = Checked::now(chunk, file.metadata()?.modified()?);
-                Ok(Known { checked: Some(checked), used_at: Some(Instant::now()) })
-            })
-        });
-        Some(Cached { piece: Piece::File(Arc::new(file?), 0..chunk.piece.len()), ..chunk.clone() })
+    /// Returns the chunk as a range of its file, or `None` if the disk would not take it.
+    pub fn insert(&self, key: ChunkKey, chunk: &CachedChunk) -> Option<CachedChunk> {
+        let file = blocking(|| self.create(key, chunk))?;
+        Some(CachedChunk {
+            piece: RecordBytes::File(Arc::new(file), 0..chunk.piece.len()),
+            ..chunk.clone()
+        })
     }
 
-    /// Writes past the page cache, and so waits for the disk.
-    pub fn insert_direct(&self, key: ChunkKey, chunk: &Cached) {
-        self.create(key, chunk, |file, bytes| {
-            direct::write(file, bytes).map(|()| Known::default())
-        });
-    }
-
-    fn create(
-        &self,
-        key: ChunkKey,
-        chunk: &Cached,
-        fill: impl FnOnce(&File, &[u8]) -> io::Result<Known>,
-    ) -> Option<File> {
+    fn create(&self, key: ChunkKey, chunk: &CachedChunk) -> Option<File> {
         let path = self.path(&key);
         let written = self.fit_disk(chunk.piece.len()).and_then(|()| {
-            let file = private_file().create_new(true).open(&path)?;
-            self.admit(key, fill(&file, &chunk.piece.load()?)?, chunk.piece.len());
+            let mut file = private_file().create_new(true).open(&path)?;
+            file.write_all(&chunk.piece.load()?)?;
+            let checked = Checked::now(chunk, file.metadata()?.modified()?);
+            let known = Known { checked: Some(checked), used_at: Some(Instant::now()) };
+            self.admit(key, known, chunk.piece.len());
             Ok(file)
         });
         if written.is_err() {
@@ -217,7 +206,7 @@ impl Files {
         }
     }
 
-    pub fn get(&self, key: &ChunkKey, chunk: &Chunk) -> Option<Cached> {
+    pub fn get(&self, key: &ChunkKey, chunk: &Chunk) -> Option<CachedChunk> {
         let (known, path) = (lock(&self.shelf).get(key)?.contents.checked.clone(), self.path(key));
         let opened = open_checked(&path, Position(0), chunk, known).inspect_err(|cause| {
             lock(&self.shelf).remove(key);
@@ -249,7 +238,7 @@ mod tests {
         let reported = blocks.clone();
         let spare = move |_: &Path| Ok(*lock(&reported) * GRAIN as i64);
         let files = Files { spare: Box::new(spare), ..Files::open(dir.path(), 1 << 20).unwrap() };
-        let chunk = Cached::new(sized(0, 100).bytes).unwrap();
+        let chunk = CachedChunk::new(sized(0, 100).bytes).unwrap();
         let insert = async |spare_blocks, numbers: Range<usize>| {
             *lock(&blocks) = spare_blocks;
             tokio::time::advance(MEASURE_INTERVAL).await;

@@ -1,7 +1,6 @@
 //! Keeps verified chunks, each in a file of its own, or in memory if there is no disk to use.
 
 mod check;
-mod direct;
 mod files;
 mod slru;
 mod sources;
@@ -16,18 +15,16 @@ use bytes::Bytes;
 use metrics::gauge;
 
 use self::check::{Checked, open_checked};
-pub(super) use self::direct::chunk_buffer;
 use self::files::Files;
 use self::slru::Slru;
 pub(super) use self::sources::Source;
 use self::sources::Sources;
 use self::write_behind::WriteBehind;
-use super::segment_index::Chunk;
-use crate::error::Result;
+use super::chunk::Chunk;
+use crate::base::{Result, lock};
 use crate::format::index::SparseIndexes;
 use crate::format::{Malformed, Offset, batches};
-use crate::log::Piece;
-use crate::runtime::lock;
+use crate::log::RecordBytes;
 
 /// For chunks that the disk would not take.
 const SPILL_BYTES: u64 = 64 << 20;
@@ -42,12 +39,12 @@ pub struct ChunkKey(pub u128, pub usize);
 
 /// A chunk's bytes, and where its batches begin.
 #[derive(Clone)]
-pub struct Cached {
-    pub piece: Piece,
+pub struct CachedChunk {
+    pub piece: RecordBytes,
     pub index: Arc<SparseIndexes>,
 }
 
-impl Cached {
+impl CachedChunk {
     pub fn new(bytes: Bytes) -> Result<Self, Malformed> {
         let mut index = SparseIndexes::new(Offset::ZERO);
         batches(bytes.clone())
@@ -84,7 +81,7 @@ struct Disk {
 }
 
 pub struct ChunkCache {
-    memory: Shelf<Cached>,
+    memory: Shelf<CachedChunk>,
     disk: Option<Disk>,
     in_place: Shelf<Checked>,
 }
@@ -119,14 +116,19 @@ impl ChunkCache {
             || lock(&self.memory).contains(key)
     }
 
-    pub fn get(&self, key: &ChunkKey, chunk: &Chunk) -> Option<Cached> {
+    pub fn get(&self, key: &ChunkKey, chunk: &Chunk) -> Option<CachedChunk> {
         let on_disk = |disk: &Disk| disk.behind.get(key).or_else(|| disk.files.get(key, chunk));
         let in_memory = || lock(&self.memory).get(key).map(|entry| entry.contents.clone());
         self.disk.as_ref().and_then(on_disk).or_else(in_memory)
     }
 
     /// The chunk within its object's own file, under the same checks. A copy would gain nothing.
-    pub fn get_in_place(&self, key: ChunkKey, chunk: &Chunk, object: &Path) -> io::Result<Cached> {
+    pub fn get_in_place(
+        &self,
+        key: ChunkKey,
+        chunk: &Chunk,
+        object: &Path,
+    ) -> io::Result<CachedChunk> {
         let known = lock(&self.in_place).get(&key).map(|entry| entry.contents.clone());
         let (cached, checked) = open_checked(object, chunk.position, chunk, known)?;
         if let Some(checked) = checked {
@@ -136,7 +138,7 @@ impl ChunkCache {
     }
 
     /// Returns the chunk in the form in which it is now kept.
-    pub fn insert(&self, key: ChunkKey, chunk: Cached) -> Cached {
+    pub fn insert(&self, key: ChunkKey, chunk: CachedChunk) -> CachedChunk {
         self.disk.as_ref().and_then(|disk| disk.files.insert(key, &chunk)).unwrap_or_else(|| {
             put(&self.memory, key, chunk.clone(), chunk.piece.len());
             if self.disk.is_none() {
@@ -147,7 +149,7 @@ impl ChunkCache {
     }
 
     /// The same for a chunk that a replay will read soon, and most likely once.
-    pub fn insert_ahead(&self, key: ChunkKey, chunk: Cached) -> Cached {
+    pub fn insert_ahead(&self, key: ChunkKey, chunk: CachedChunk) -> CachedChunk {
         let taken = self.working_disk().is_some_and(|disk| disk.behind.take(key, &chunk));
         if taken { chunk } else { self.insert(key, chunk) }
     }

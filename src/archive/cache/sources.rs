@@ -9,10 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{ChunkCache, ChunkKey};
 use crate::archive::{Archive, ObjectName, PartitionId};
-use crate::error::{IoContext, Result};
+use crate::base::{Disk, IoContext, OsDisk, Result, blocking, lock};
 use crate::format::{Document, FileKind, Offset, document};
-use crate::log::{Disk, OsDisk};
-use crate::runtime::{blocking, lock};
 
 const EXTENSION: &str = ".source";
 
@@ -93,7 +91,7 @@ impl Archive {
                         return Ok(0);
                     }
                     // The chunk that the start lies in has trimmed records too.
-                    Ok::<_, crate::Error>(
+                    Ok::<_, crate::base::Error>(
                         partition.index(&segment).await?.chunk_at(manifest.start_offset) + 1,
                     )
                 };

@@ -7,9 +7,9 @@ use tokio::time::{Instant, timeout};
 
 use super::*;
 use crate::archive::Archive;
+use crate::base::System;
 use crate::replay::Isolation::ReadUncommitted;
-use crate::replay::{History, ReadAhead, Streams};
-use crate::runtime::Ambient;
+use crate::replay::{History, ReadAhead, ReadAheadState};
 use crate::testing::batches::sized;
 use crate::testing::store::Fault;
 use crate::testing::{Shelf, orders};
@@ -30,7 +30,7 @@ async fn shelf(segments: i64, each: i64) -> Shelf {
 async fn open(shelf: &Shelf, cache: ChunkCache, latency: Duration) -> History {
     let archive = Archive::with_cache(
         shelf.bucket.store(move |_| Fault::Delay(latency)),
-        Ambient::system(),
+        System::real(),
         cache,
     );
     History::load(archive.partition(orders(0))).await.unwrap()
@@ -39,7 +39,7 @@ async fn open(shelf: &Shelf, cache: ChunkCache, latency: Duration) -> History {
 async fn on_disk(shelf: &Shelf, dir: &Path, mebibytes: u64) -> History {
     // An earlier cache's last writer gives up the directory's lock.
     let give_up = std::time::Instant::now() + Duration::from_secs(120);
-    while crate::log::lock_dir(dir).is_err() {
+    while crate::base::lock_dir(dir).is_err() {
         assert!(std::time::Instant::now() < give_up, "the writers never ended");
         tokio::task::yield_now().await;
     }
@@ -53,7 +53,7 @@ async fn read(
     offsets: std::ops::Range<i64>,
     read_ahead: u64,
 ) -> Vec<u64> {
-    let (ahead, mut streams) = (ReadAhead::new(read_ahead), Streams::default());
+    let (ahead, mut streams) = (ReadAhead::new(read_ahead), ReadAheadState::default());
     shelf.bucket.take_calls();
     for offset in offsets {
         let fetched = history.fetch(Offset(offset), ReadUncommitted, MIB).await.unwrap();

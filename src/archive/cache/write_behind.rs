@@ -1,7 +1,6 @@
 //! Holds what was read ahead in memory, until its reader has had it and it is on the disk.
 //!
-//! It goes to the disk directly. Through the page cache, a replay would pay for a copy of every
-//! byte, and push out pages that a broker on the same machine still uses.
+//! Background threads write the files, so that neither a download nor a reader waits for the disk.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
@@ -12,9 +11,9 @@ use metrics::gauge;
 use tokio::time::Instant;
 
 use super::files::Files;
-use super::{Cached, ChunkKey, GRAIN};
+use super::{CachedChunk, ChunkKey, GRAIN};
+use crate::base::lock;
 use crate::format::Offset;
-use crate::runtime::lock;
 
 const MEMORY_BYTES: u64 = 128 << 20;
 /// A reader this far behind another is still served from memory.
@@ -25,15 +24,15 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const WRITERS: usize = 8;
 
 struct Held {
-    chunk: Cached,
+    chunk: CachedChunk,
     read_to: Offset,
     read_again: bool,
     read_through: bool,
     written: bool,
 }
 
-fn weight(chunk: &Cached) -> u64 {
-    // Alignment takes up to a block more.
+fn weight(chunk: &CachedChunk) -> u64 {
+    // The extra block stands for the bookkeeping, and limits how many tiny chunks are held.
     chunk.piece.len() + GRAIN
 }
 
@@ -52,7 +51,7 @@ struct Queue {
 }
 
 impl Queue {
-    fn add(&mut self, key: ChunkKey, chunk: &Cached, now: Instant) -> bool {
+    fn add(&mut self, key: ChunkKey, chunk: &CachedChunk, now: Instant) -> bool {
         while self.bytes + weight(chunk) > MEMORY_BYTES {
             let stale = self.unread.pop_front_if(|(_, since)| now - *since >= PATIENCE);
             let Some((stale, _)) = stale else { return false };
@@ -134,7 +133,7 @@ impl WriteBehind {
         lock(&self.queue).held.contains_key(key)
     }
 
-    pub fn get(&self, key: &ChunkKey) -> Option<Cached> {
+    pub fn get(&self, key: &ChunkKey) -> Option<CachedChunk> {
         lock(&self.queue).held.get(key).map(|held| held.chunk.clone())
     }
 
@@ -144,7 +143,7 @@ impl WriteBehind {
     }
 
     /// False if there is no room, because the disk or the readers are behind.
-    pub fn take(self: &Arc<Self>, key: ChunkKey, chunk: &Cached) -> bool {
+    pub fn take(self: &Arc<Self>, key: ChunkKey, chunk: &CachedChunk) -> bool {
         let queue = &mut *lock(&self.queue);
         // A longer backlog would displace chunks that went to the disk first and are still unread.
         let fits = queue.unwritten_bytes + chunk.piece.len() <= self.files.room() / 2;
@@ -162,7 +161,7 @@ impl WriteBehind {
 
     fn write_all(&self) {
         while let Some((key, chunk)) = self.next_to_write() {
-            self.files.insert_direct(key, &chunk);
+            self.files.insert(key, &chunk);
             let queue = &mut *lock(&self.queue);
             if let Some((read_to, read_again)) = queue.note_written(key, Instant::now()) {
                 self.files.note_earlier_reads(&key, read_to, read_again);
@@ -172,7 +171,7 @@ impl WriteBehind {
     }
 
     /// `None` ends the writer.
-    fn next_to_write(&self) -> Option<(ChunkKey, Cached)> {
+    fn next_to_write(&self) -> Option<(ChunkKey, CachedChunk)> {
         let queue = &mut *lock(&self.queue);
         let key = queue.unwritten.pop_front();
         let next = key.and_then(|key| Some((key, queue.held.get(&key)?.chunk.clone())));
@@ -193,7 +192,7 @@ mod tests {
     }
 
     /// A queue that takes no more, and how many chunks it took.
-    fn full(chunk: &Cached, now: Instant) -> (Queue, usize) {
+    fn full(chunk: &CachedChunk, now: Instant) -> (Queue, usize) {
         let mut queue = Queue::default();
         let count = (0..).take_while(|&at| queue.add(key(at), chunk, now)).count();
         assert_eq!(count as u64, MEMORY_BYTES / weight(chunk));
@@ -202,7 +201,7 @@ mod tests {
 
     #[test]
     fn a_chunk_stays_until_it_is_both_read_and_written() {
-        let (chunk, now) = (Cached::new(sized(0, 1 << 20).bytes).unwrap(), Instant::now());
+        let (chunk, now) = (CachedChunk::new(sized(0, 1 << 20).bytes).unwrap(), Instant::now());
         for read_first in [true, false] {
             let (mut queue, count) = full(&chunk, now);
             for reads in [read_first, !read_first] {
@@ -228,7 +227,7 @@ mod tests {
 
     #[test]
     fn a_chunk_that_nobody_finishes_gives_way_once_it_is_written() {
-        let (chunk, now) = (Cached::new(sized(0, 1 << 20).bytes).unwrap(), Instant::now());
+        let (chunk, now) = (CachedChunk::new(sized(0, 1 << 20).bytes).unwrap(), Instant::now());
         let ((mut queue, count), later) = (full(&chunk, now), now + PATIENCE);
         assert!(!queue.add(key(count), &chunk, later), "dropped a chunk that is not on the disk");
         queue.note_read(&key(3), &FIRST, false);

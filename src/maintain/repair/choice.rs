@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use crate::archive::{Manifest, Staged};
+use crate::archive::{Manifest, UploadedSegment};
 use crate::format::{EpochRuns, LeaderEpoch, Offset};
 
 /// Offsets that one of the candidates supplies.
@@ -28,10 +28,10 @@ pub fn overlap(left: &Range<Offset>, right: &Range<Offset>) -> Range<Offset> {
 /// The newest object wins, since a rewrite or a new leader's upload comes after what it replaces.
 pub fn choose<'a>(
     manifest: &Manifest,
-    candidates: impl IntoIterator<Item = (usize, &'a Staged)>,
+    candidates: impl IntoIterator<Item = (usize, &'a UploadedSegment)>,
 ) -> Choice {
     let mut candidates = Vec::from_iter(candidates);
-    candidates.sort_by_key(|(_, Staged { segment, .. })| {
+    candidates.sort_by_key(|(_, UploadedSegment { segment, .. })| {
         (Reverse(segment.name.revision()), segment.offsets.start, Reverse(segment.offsets.end))
     });
     let mut wanted = manifest.wanted();
@@ -76,7 +76,7 @@ fn first_of_newer(epochs: &EpochRuns, epoch: LeaderEpoch) -> Option<Offset> {
 /// The first offset that a leader which `manifest` has not heard of has reused, with its epoch.
 pub fn first_reused<'a>(
     manifest: &Manifest,
-    candidates: impl Iterator<Item = &'a Staged>,
+    candidates: impl Iterator<Item = &'a UploadedSegment>,
 ) -> Option<(Offset, LeaderEpoch)> {
     let end = manifest.epochs.end()?;
     let runs = candidates.flat_map(|staged| staged.epochs.iter());

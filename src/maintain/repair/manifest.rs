@@ -4,20 +4,24 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::choice::overlap;
-use super::{Step, Work};
-use crate::archive::{Change, Entry, Fence, Found, Manifest, Objects, Page};
-use crate::error::{ErrorKind, Result};
+use super::{RepairStep, Work};
+use crate::archive::{Change, Entry, Fence, Manifest, ObjectState, Page, PartitionObjects};
+use crate::base::{ErrorKind, Result};
 use crate::format::{Offset, OpenTransactions};
 
 /// A running process refuses a revision below one that it has seen, and the last few before a loss
 /// may have left no trace.
 const REVISION_LEAP: u64 = 1_000_000;
 /// What is wrong with a stored manifest, to follow the word "which".
-fn fault(stored: &Found<Manifest>, copy: Option<&Manifest>, latest: u64) -> Option<&'static str> {
+fn fault(
+    stored: &ObjectState<Manifest>,
+    copy: Option<&Manifest>,
+    latest: u64,
+) -> Option<&'static str> {
     match stored {
-        Found::Absent => Some("is lost"),
-        Found::Damaged(_) => Some("is damaged"),
-        Found::Sound(manifest, _) => {
+        ObjectState::Absent => Some("is lost"),
+        ObjectState::Damaged(_) => Some("is damaged"),
+        ObjectState::Sound(manifest, _) => {
             let is_behind =
                 |copy: &Manifest| copy.revision >= manifest.revision && copy != manifest;
             (manifest.revision < latest || copy.is_some_and(is_behind)).then_some("was rolled back")
@@ -32,7 +36,9 @@ impl Work<'_> {
         let objects = partition.objects().await?;
         let copy = partition.examine(&partition.copy_key()).await?;
         let stored = partition.examine(&partition.manifest_key()).await?;
-        if objects.0.is_empty() && matches!((&stored, &copy), (Found::Absent, Found::Absent)) {
+        if objects.0.is_empty()
+            && matches!((&stored, &copy), (ObjectState::Absent, ObjectState::Absent))
+        {
             return Ok(());
         }
         let fault = fault(&stored, copy.sound(), objects.latest_revision());
@@ -43,9 +49,12 @@ impl Work<'_> {
         if let Some(fault) = fault {
             steps.push(match copy.sound() {
                 Some(copy) if *copy == base && objects.latest_revision() <= base.revision => {
-                    Step::ManifestFromCopy { fault, revision: base.revision }
+                    RepairStep::ManifestFromCopy { fault, revision: base.revision }
                 }
-                _ => Step::ManifestFromObjects { fault, known_to: newest.map(|it| it.revision) },
+                _ => RepairStep::ManifestFromObjects {
+                    fault,
+                    known_to: newest.map(|it| it.revision),
+                },
             });
             manifest.revision = base.revision.max(objects.latest_revision()) + REVISION_LEAP;
             manifest.generation = manifest.revision;
@@ -61,15 +70,15 @@ impl Work<'_> {
         self.list_candidates(&mut manifest, &candidates, newer_from, &mut steps).await?;
         let known_gaps = base.damaged_offsets();
         let is_new = |gap: &Range<Offset>| known_gaps.iter().all(|it| overlap(it, gap).is_empty());
-        steps.extend(manifest.damaged_offsets().into_iter().filter(is_new).map(Step::Gap));
-        steps.extend(Step::new_doubt(&base, &manifest));
+        steps.extend(manifest.damaged_offsets().into_iter().filter(is_new).map(RepairStep::Gap));
+        steps.extend(RepairStep::new_doubt(&base, &manifest));
 
         if fault.is_some() {
             // Whatever was staged on the lost revisions starts again.
             manifest.fence = Fence { below: manifest.revision, raised_at: manifest.revision + 1 };
         }
         if manifest != base {
-            let commit_id = partition.archive.ambient.token();
+            let commit_id = partition.archive.system.token();
             let mut written = partition.write(manifest, commit_id, stored.condition()).await?;
             self.steps.append(&mut steps);
             partition.back_up(&mut written).await?;
@@ -101,12 +110,16 @@ impl Work<'_> {
                 }
             }
         }
-        self.steps.extend((written > 0).then_some(Step::Copies(written)));
+        self.steps.extend((written > 0).then_some(RepairStep::Copies(written)));
         Ok(())
     }
 
     /// A page without a copy makes way for a gap, which its segments then fill as unlisted objects.
-    async fn repair_pages(&self, manifest: &mut Manifest, steps: &mut Vec<Step>) -> Result<()> {
+    async fn repair_pages(
+        &self,
+        manifest: &mut Manifest,
+        steps: &mut Vec<RepairStep>,
+    ) -> Result<()> {
         let mut lost = Vec::new();
         manifest.entries = self.without_lost_pages(&manifest.entries, &mut lost, steps).await?;
         for Page { name, extent, .. } in lost {
@@ -118,8 +131,8 @@ impl Work<'_> {
                 }
                 None => OpenTransactions::default(),
             };
-            manifest.lose(extent.offsets.clone(), undecided, self.partition.archive.ambient.now());
-            steps.push(Step::PageFromObjects(name, extent.offsets));
+            manifest.lose(extent.offsets.clone(), undecided, self.partition.archive.system.now());
+            steps.push(RepairStep::PageFromObjects(name, extent.offsets));
         }
         for divergence in &manifest.divergences {
             // One that stays damaged fails the walks that follow, so nothing under it is deleted.
@@ -132,7 +145,7 @@ impl Work<'_> {
         &self,
         entries: &[Entry],
         lost: &mut Vec<Page>,
-        steps: &mut Vec<Step>,
+        steps: &mut Vec<RepairStep>,
     ) -> Result<Vec<Entry>> {
         let mut kept = Vec::new();
         for entry in entries {
@@ -154,7 +167,7 @@ impl Work<'_> {
     async fn read_page(
         &self,
         page: &Page,
-        steps: &mut Vec<Step>,
+        steps: &mut Vec<RepairStep>,
     ) -> Result<Option<Arc<Vec<Entry>>>> {
         let partition = &self.partition;
         match partition.page(page).await {
@@ -163,7 +176,7 @@ impl Work<'_> {
         }
         let Some(entries) = partition.page_copy(page).await? else { return Ok(None) };
         partition.write_page(&page.name, &entries).await?;
-        steps.push(Step::PageFromCopy(page.name.clone()));
+        steps.push(RepairStep::PageFromCopy(page.name.clone()));
         Ok(Some(Arc::new(entries)))
     }
 
@@ -171,12 +184,12 @@ impl Work<'_> {
     async fn withdraw_deleted(
         &self,
         manifest: &mut Manifest,
-        objects: &Objects,
-        steps: &mut Vec<Step>,
+        objects: &PartitionObjects,
+        steps: &mut Vec<RepairStep>,
     ) -> Result<()> {
         let mut deleted = self.partition.segments(&manifest.entries).await?;
         deleted.retain(|segment| objects.get(&segment.name, "log").is_none());
-        steps.extend((!deleted.is_empty()).then_some(Step::Unlist(deleted.len() as u64)));
+        steps.extend((!deleted.is_empty()).then_some(RepairStep::Unlist(deleted.len() as u64)));
         for segment in deleted {
             self.apply(manifest, &[Change::Withdraw(Arc::new(segment))]).await?;
         }

@@ -15,11 +15,11 @@ mod unlisted;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub use step::Step;
+pub use step::RepairStep;
 pub use topic::Configured;
 
 use crate::archive::{Archive, ObjectName, Partition, Topic, Uploads};
-use crate::error::{ErrorKind, Result};
+use crate::base::{ErrorKind, Result};
 
 /// Sidecars and maintainers may be committing to a manifest that is sound.
 const ATTEMPTS: usize = 5;
@@ -36,7 +36,7 @@ struct Work<'a> {
     repair: &'a Repair,
     partition: Partition,
     sealed: bool,
-    steps: &'a mut Vec<Step>,
+    steps: &'a mut Vec<RepairStep>,
     /// Told of each run of bytes that is read, and of how many more will be.
     progress: &'a (dyn Fn(u64, u64) + Send + Sync),
     /// Segments that this run has read or written, and knows to be sound.
@@ -50,7 +50,7 @@ impl Repair {
         &self,
         topic: &Topic,
         partition: &Partition,
-        steps: &mut Vec<Step>,
+        steps: &mut Vec<RepairStep>,
         progress: &(dyn Fn(u64, u64) + Send + Sync),
     ) -> Result<Vec<Partition>> {
         let mut work = Work {
@@ -75,7 +75,7 @@ impl Work<'_> {
     async fn run(&mut self) -> Result<Vec<Partition>> {
         // The manifest comes first, because uploads wait for it and the rest can take hours.
         self.repair_manifest().await?;
-        let has_new_gap = self.steps.iter().any(|step| matches!(step, Step::Gap(_)));
+        let has_new_gap = self.steps.iter().any(|step| matches!(step, RepairStep::Gap(_)));
         if self.repair_segments().await? || has_new_gap {
             // An object that a damaged one had replaced may still be there, and a rebuilt manifest
             // can vouch for more of a damaged one.

@@ -7,8 +7,9 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::format::{Batch, BatchHeader, EpochRuns, HEADER_LEN, Offset, Position};
-use crate::log::{BatchReader, ReadAt, Step};
+use crate::base::{Position, ReadAt};
+use crate::format::{Batch, BatchHeader, EpochRuns, HEADER_LEN, Offset};
+use crate::log::{BatchReader, ReadStep};
 
 pub enum Piece {
     Sound(Batch),
@@ -93,15 +94,15 @@ impl Pieces {
         loop {
             let (position, after) = self.reader.place();
             match self.reader.step()? {
-                Step::Good(batch) => {
+                ReadStep::Good(batch) => {
                     return Ok(Some(Found {
                         position,
                         after: after.max(self.expected.start),
                         batch,
                     }));
                 }
-                Step::Bad(_) => {}
-                Step::End => return Ok(None),
+                ReadStep::Bad(_) => {}
+                ReadStep::End => return Ok(None),
             }
         }
     }

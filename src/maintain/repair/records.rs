@@ -10,11 +10,11 @@ use super::Work;
 use super::choice::overlap;
 use super::pieces::{Expected, Piece, Pieces};
 use crate::archive::{
-    Indexer, Manifest, ObjectName, REQUEST_LEN, Segment, SegmentIndex, SegmentWriter, Staged,
+    Indexer, Manifest, ObjectName, REQUEST_LEN, Segment, SegmentIndex, SegmentWriter,
+    UploadedSegment, decode_without_index,
 };
-use crate::error::{Error, ErrorKind, IfPresent, Result};
+use crate::base::{Error, ErrorKind, IfPresent, Result, blocking};
 use crate::format::{Batch, EpochRuns, Offset, batches};
-use crate::runtime::blocking;
 
 /// What an object without an index turns out to hold.
 pub(super) struct Reindexed {
@@ -31,7 +31,7 @@ struct Runs<'a> {
     /// What is still to come. The open run begins at its start.
     offsets: Range<Offset>,
     writer: SegmentWriter,
-    finished: Vec<Staged>,
+    finished: Vec<UploadedSegment>,
 }
 
 impl Runs<'_> {
@@ -57,7 +57,7 @@ impl Runs<'_> {
         }
     }
 
-    async fn finish(mut self) -> Result<Vec<Staged>> {
+    async fn finish(mut self) -> Result<Vec<UploadedSegment>> {
         if !self.offsets.is_empty() {
             self.finished.push(self.writer.finish(self.offsets.end).await?);
         }
@@ -89,7 +89,8 @@ impl Work<'_> {
             (self.progress)(bytes.len() as u64, 0);
             blocking(|| file.write_all(&bytes)).map_err(scratch_error)?;
         }
-        blocking(|| Pieces::new(Arc::new(file), expected)).map_err(scratch_error)
+        blocking(|| Pieces::new(decode_without_index(Arc::new(file)), expected))
+            .map_err(scratch_error)
     }
 
     pub(super) async fn reindex(&self, name: &ObjectName, expected: Expected) -> Result<Reindexed> {
@@ -163,7 +164,7 @@ impl Work<'_> {
         source: &Segment,
         index: Option<&SegmentIndex>,
         offsets: Range<Offset>,
-    ) -> Result<Vec<Staged>> {
+    ) -> Result<Vec<UploadedSegment>> {
         let writer = SegmentWriter::new(&self.partition, &self.repair.uploads, on, offsets.start);
         let mut runs =
             Runs { work: self, on, source, offsets: offsets.clone(), writer, finished: Vec::new() };
@@ -201,8 +202,8 @@ impl Work<'_> {
             }
         }
         let mut runs = runs.finish().await?;
-        for Staged { segment, .. } in &mut runs {
-            segment.dates = Some((source.facts().oldest(), source.facts().newest()));
+        for UploadedSegment { segment, .. } in &mut runs {
+            segment.dates = Some((source.metadata().oldest(), source.metadata().newest()));
             segment.sealed = source.sealed;
             segment.cleaned = source.cleaned;
             segment.undecided.clone_from(&source.undecided);

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::pieces::Expected;
-use super::{Step, Work};
-use crate::archive::store::Condition;
+use super::{RepairStep, Work};
 use crate::archive::{
-    Change, Manifest, Objects, Partition, Replacement, Rewrite, Segment, SegmentIndex, Snapshot,
+    Change, Manifest, Partition, PartitionObjects, Replacement, Rewrite, Segment, SegmentIndex,
+    VersionedManifest,
 };
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result};
+use crate::store::Condition;
 
 impl Work<'_> {
     /// Returns whether any was withdrawn.
@@ -45,7 +46,7 @@ impl Work<'_> {
         manifest: &Manifest,
         segment: &Segment,
         index: Option<&SegmentIndex>,
-        objects: &Objects,
+        objects: &PartitionObjects,
     ) -> Result<bool> {
         if objects.get(&segment.name, "log").map(|object| object.len) != Some(segment.bytes) {
             return Ok(false);
@@ -66,14 +67,14 @@ impl Work<'_> {
         let key = self.partition.key(&segment.name, "indexes");
         let index = vec![found.indexer.index.encode()];
         self.repair.archive.store.put(&key, index, Condition::Always).await?;
-        self.steps.push(Step::Index(segment.name.clone()));
+        self.steps.push(RepairStep::Index(segment.name.clone()));
         Ok(true)
     }
 
     async fn salvage(
         &mut self,
         history: &Partition,
-        snapshot: &mut Snapshot,
+        snapshot: &mut VersionedManifest,
         segment: &Segment,
         index: Option<&SegmentIndex>,
     ) -> Result<()> {
@@ -107,9 +108,9 @@ impl Work<'_> {
         if !self.partition.commit(snapshot, &history.address(changes)).await? {
             return Err(Error::new(ErrorKind::Conflict, "its segments changed during the repair"));
         }
-        self.steps.push(Step::Salvage { name: segment.name.clone(), lost });
+        self.steps.push(RepairStep::Salvage { name: segment.name.clone(), lost });
         let repaired = history.history_in(snapshot.manifest.clone()).await?;
-        self.steps.extend(Step::new_doubt(&manifest, &repaired));
+        self.steps.extend(RepairStep::new_doubt(&manifest, &repaired));
         Ok(())
     }
 }

@@ -4,11 +4,11 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::archive::{Manifest, ObjectName};
-use crate::format::Offset;
-use crate::words::{count, span};
+use crate::base::words::count;
+use crate::format::{Offset, describe_offsets};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum RepairStep {
     Marker,
     TopicFileFromCopy,
     TopicFileFromDirectories {
@@ -40,7 +40,7 @@ pub enum Step {
     /// An older manifest lists this many segments that have been deleted since.
     Unlist(u64),
     /// These objects belong to an older leader's log.
-    SetAside {
+    SetAsideHistory {
         offsets: Range<Offset>,
         read_as: String,
     },
@@ -55,7 +55,7 @@ pub enum Step {
     DoubtTombstones(Offset),
 }
 
-impl Step {
+impl RepairStep {
     pub(super) fn new_doubt(before: &Manifest, after: &Manifest) -> Option<Self> {
         after
             .doubted_below()
@@ -67,7 +67,7 @@ impl Step {
 const REVIVES: &str = "Records that were trimmed, expired, compacted or superseded come back if their \
                        objects were not deleted yet";
 
-impl fmt::Display for Step {
+impl fmt::Display for RepairStep {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Marker => write!(out, "write frostline.json again"),
@@ -100,27 +100,36 @@ impl fmt::Display for Step {
             Self::PageFromObjects(name, offsets) => write!(
                 out,
                 "rebuild {} from their objects, because {name}.page has no usable copy. {REVIVES}",
-                span(offsets)
+                describe_offsets(offsets)
             ),
             Self::Index(name) => write!(out, "rebuild {name}.indexes from its segment"),
             Self::List { offsets, segments } => {
-                write!(out, "list {} from {}", span(offsets), count(*segments, "unlisted segment"))
+                write!(
+                    out,
+                    "list {} from {}",
+                    describe_offsets(offsets),
+                    count(*segments, "unlisted segment")
+                )
             }
-            Self::Gap(offsets) => write!(out, "list a gap at {}", span(offsets)),
+            Self::Gap(offsets) => write!(out, "list a gap at {}", describe_offsets(offsets)),
             Self::Copies(files) => write!(out, "write a new copy of {}", count(*files, "file")),
             Self::Unlist(segments) => write!(
                 out,
                 "stop listing {} deleted since. Offsets that no other object holds become a gap",
                 count(*segments, "segment")
             ),
-            Self::SetAside { offsets, read_as } => {
-                write!(out, "set aside an older leader's {}, as topic {read_as}", span(offsets))
+            Self::SetAsideHistory { offsets, read_as } => {
+                write!(
+                    out,
+                    "set aside an older leader's {}, as topic {read_as}",
+                    describe_offsets(offsets)
+                )
             }
             Self::Salvage { name, lost } if lost.is_empty() => {
                 write!(out, "write the records of {name}.log again, none of which is damaged")
             }
             Self::Salvage { name, lost } => {
-                let lost: Vec<_> = lost.iter().map(span).collect();
+                let lost: Vec<_> = lost.iter().map(describe_offsets).collect();
                 write!(
                     out,
                     "keep what is sound of {name}.log, and list a gap at {}",

@@ -1,12 +1,14 @@
 //! Rebuilds `topic.json` from its copy, or from the directories beside it.
 
-use super::{Repair, Step};
+use super::{Repair, RepairStep};
 use crate::archive::{
-    Found, Incarnation, MAX_PARTITIONS, PartitionId, REQUEST_LEN, Shredding, TopicFile, topic,
+    Incarnation, MAX_PARTITIONS, ObjectState, PartitionId, REQUEST_LEN, Shredding, TopicFile,
+    decode_without_index, topic,
 };
-use crate::error::{Error, Result};
-use crate::format::{PartitionIndex, Timestamp, TopicId, TopicName, batches};
+use crate::base::{Error, Position, Result, Timestamp, TopicName};
+use crate::format::{PartitionIndex, TopicId, batches};
 use crate::shred;
+use std::sync::Arc;
 
 /// What the config says of a topic's shredding.
 #[derive(Clone, Debug)]
@@ -48,13 +50,13 @@ impl Repair {
         &self,
         name: &TopicName,
         configured: impl Future<Output = Result<Configured>>,
-    ) -> Result<Vec<Step>> {
+    ) -> Result<Vec<RepairStep>> {
         let archive = &self.archive;
         let copy = archive.examine::<TopicFile>(&topic::copy_key(name)).await?;
         let stored = archive.examine::<TopicFile>(&topic::key(name)).await?;
         let topics = stored.sound().map(|file| file.topics(name)).unwrap_or_default();
         let newer_copy = copy.sound().filter(|copy| copy.is_ahead_of(&topics));
-        let mut steps = Vec::from_iter(newer_copy.map(|_| Step::TopicFileFromCopy));
+        let mut steps = Vec::from_iter(newer_copy.map(|_| RepairStep::TopicFileFromCopy));
         let mut file = newer_copy.or(stored.sound()).cloned();
 
         let unlisted = self.unlisted_ids(name, file.as_ref()).await?;
@@ -78,13 +80,16 @@ impl Repair {
                 file.previous.push(incarnation);
             }
             let shredded = file.as_ref().is_some_and(|file| file.current.shredding.is_some());
-            steps.push(Step::TopicFileFromDirectories { topics: unlisted.len() as u64, shredded });
+            steps.push(RepairStep::TopicFileFromDirectories {
+                topics: unlisted.len() as u64,
+                shredded,
+            });
         }
         match file {
             Some(file) if !steps.is_empty() => {
                 archive.write(&topic::key(name), &file, stored.condition()).await?;
             }
-            None if !matches!((&stored, &copy), (Found::Absent, Found::Absent)) => {
+            None if !matches!((&stored, &copy), (ObjectState::Absent, ObjectState::Absent)) => {
                 let error = Error::damaged("it is damaged, and the topic has no records to go by");
                 let place = archive.store.url_of(&topic::key(name));
                 return Err(error
@@ -94,7 +99,7 @@ impl Repair {
             _ => {}
         }
         if stored.sound().is_some() && copy.sound().is_none() {
-            steps.push(Step::Copies(1));
+            steps.push(RepairStep::Copies(1));
         }
         archive.back_up_topic(name).await.map(|()| steps)
     }
@@ -135,8 +140,11 @@ impl Repair {
             for key in Vec::from_iter(logs.map(|name| partition.key(name, "log"))) {
                 if looks_sealed.is_none() {
                     let head = self.archive.store.get_range(&key, 0..REQUEST_LEN).await?;
-                    looks_sealed =
-                        batches(head).map_while(Result::ok).find_map(|it| shred::looks_sealed(&it));
+                    let head = decode_without_index(Arc::new(head))
+                        .read_at(Position(0), REQUEST_LEN as usize);
+                    looks_sealed = batches(head.map_err(Error::damaged)?)
+                        .map_while(Result::ok)
+                        .find_map(|it| shred::looks_sealed(&it));
                 }
             }
             for key in [partition.manifest_key(), partition.copy_key()] {

@@ -8,11 +8,12 @@ use std::time::Duration;
 use super::choice::{self, Part};
 use super::pieces::Expected;
 use super::records::Reindexed;
-use super::{Step, Work};
+use super::{RepairStep, Work};
 use crate::archive::{
-    Change, Divergence, GapCause, Indexer, Manifest, ObjectName, Objects, SegmentIndex, Staged,
+    Change, Divergence, GapCause, Indexer, Manifest, ObjectName, PartitionObjects, SegmentIndex,
+    UploadedSegment,
 };
-use crate::error::Result;
+use crate::base::Result;
 use crate::format::{EpochRuns, Offset, OpenTransactions, ProducerId};
 
 /// Segments are added this many at a time, and moved to pages in between.
@@ -22,7 +23,7 @@ const COMMIT_WITHIN: Duration = Duration::from_secs(3600);
 
 /// An unlisted object, as far as it can be read.
 pub(super) struct Candidate {
-    staged: Staged,
+    staged: UploadedSegment,
     index: Option<SegmentIndex>,
     /// Whether it can be listed as it is.
     whole: bool,
@@ -34,14 +35,14 @@ impl Work<'_> {
     pub(super) async fn candidates(
         &mut self,
         manifest: &Manifest,
-        mut unlisted: Objects,
+        mut unlisted: PartitionObjects,
         is_current: bool,
         newer_from: u64,
     ) -> Result<Vec<Candidate>> {
         self.partition.remove_listed(manifest, &mut unlisted).await?;
         let recoverable = self.partition.recoverable(manifest, &unlisted).await?.into_iter();
         // A recent upload past the end of a manifest that is known to be current is on its way in.
-        let now = self.partition.archive.ambient.now();
+        let now = self.partition.archive.system.now();
         let is_pending = |name: &ObjectName, held: &Range<Offset>| {
             let is_recent =
                 unlisted.get(name, "log").is_some_and(|it| now.since(it.modified) < COMMIT_WITHIN);
@@ -107,7 +108,7 @@ impl Work<'_> {
         manifest: &mut Manifest,
         candidates: &[Candidate],
         newer_from: u64,
-        steps: &mut Vec<Step>,
+        steps: &mut Vec<RepairStep>,
     ) -> Result<()> {
         let staged = |&at: &usize| (at, &candidates[at].staged);
         let all = Vec::from_iter(0..candidates.len());
@@ -132,7 +133,7 @@ impl Work<'_> {
         let unused =
             all.iter().filter(|at| is_newer(at) && !is_used(at) && !choice.superseded.contains(at));
         let rewrites = unused.filter(|_| manifest.cleaning.is_some()).count() as u64;
-        steps.extend((rewrites > 0).then_some(Step::UndoRewrites(rewrites)));
+        steps.extend((rewrites > 0).then_some(RepairStep::UndoRewrites(rewrites)));
         // Where the chosen object turns out to be damaged, an older one gets its turn.
         let mut untried = all.clone();
         let mut parts = choice.parts.clone();
@@ -155,7 +156,7 @@ impl Work<'_> {
                 break;
             }
             self.list_parts(&mut history, candidates, &older.parts).await?;
-            let now = self.partition.archive.ambient.now();
+            let now = self.partition.archive.system.now();
             let divergence = Divergence::detaching(history, manifest.leader_epoch, now);
             steps.push(self.set_aside(&divergence));
             manifest.divergences.push(divergence);
@@ -177,7 +178,7 @@ impl Work<'_> {
         }
         if offsets.start < manifest.start_offset {
             let head = offsets.start..std::mem::replace(&mut manifest.start_offset, offsets.start);
-            manifest.lose(head, OpenTransactions::default(), self.partition.archive.ambient.now());
+            manifest.lose(head, OpenTransactions::default(), self.partition.archive.system.now());
         }
         if !was_listed || offsets.end <= manifest.next_offset {
             return Ok(());
@@ -186,9 +187,9 @@ impl Work<'_> {
         self.apply(manifest, &[Change::Gap { offsets, replica: None, cause }]).await
     }
 
-    fn set_aside(&self, divergence: &Divergence) -> Step {
+    fn set_aside(&self, divergence: &Divergence) -> RepairStep {
         let read_as = divergence.public_name(&self.partition.id);
-        Step::SetAside { offsets: divergence.offsets.clone(), read_as }
+        RepairStep::SetAsideHistory { offsets: divergence.offsets.clone(), read_as }
     }
 
     async fn list_parts(
@@ -196,7 +197,7 @@ impl Work<'_> {
         manifest: &mut Manifest,
         candidates: &[Candidate],
         parts: &[Part],
-    ) -> Result<Vec<Step>> {
+    ) -> Result<Vec<RepairStep>> {
         let mut segments = Vec::new();
         for Part { candidate, offsets } in parts {
             let Candidate { staged, index, whole } = &candidates[*candidate];
@@ -216,7 +217,7 @@ impl Work<'_> {
             (manifest.start_offset, manifest.next_offset) = (first, first);
         }
         let runs = segments.chunk_by(|a, b| a.segment.offsets.end == b.segment.offsets.start);
-        let steps = runs.map(|run| Step::List {
+        let steps = runs.map(|run| RepairStep::List {
             offsets: run[0].segment.offsets.start..run[run.len() - 1].segment.offsets.end,
             segments: run.len() as u64,
         });

@@ -91,7 +91,7 @@ async fn a_pass_waits_for_enough_dirt_or_time_but_a_tombstone_only_for_its_reten
     };
     let shelf = Shelf::new();
     let fresh = async |batch: Batch| {
-        let timestamp = shelf.archive.ambient.now();
+        let timestamp = shelf.archive.system.now();
         let records: Vec<_> = batch
             .records()
             .unwrap()

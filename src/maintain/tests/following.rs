@@ -89,9 +89,9 @@ async fn retention_goes_on_while_compactions_hang() {
     let settings = Settings { interval: Duration::from_secs(5), ..settings(policy) };
     let hangs =
         |call: &Call| if call.key.ends_with(".log") { Fault::Delay(HOUR) } else { Fault::None };
-    let deadlines = crate::archive::store::Deadlines { base: DAY, min_bytes_per_second: 1 };
+    let deadlines = crate::store::Deadlines { base: DAY, min_bytes_per_second: 1 };
     let store = shelf.bucket.store(hangs).with_deadlines(deadlines);
-    let archive = Archive::new(store, ambient(shelf.began, 1), 0);
+    let archive = Archive::new(store, system(shelf.began, 1), 0);
     let maintainer =
         Maintainer::new(archive, Arc::new(MemoryDisk::default()), "/uploads".into(), settings);
     let _running = tokio::spawn(Arc::new(maintainer.unwrap()).run());

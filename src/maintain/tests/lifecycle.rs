@@ -73,7 +73,7 @@ async fn records_dated_2099_or_not_at_all_expire_by_their_upload() {
     add_dated(&shelf, 0, 4_070_908_800_000).await;
     add_dated(&shelf, 1, -1).await;
     advance(HOUR / 2).await;
-    add_dated(&shelf, 2, shelf.archive.ambient.now().0).await;
+    add_dated(&shelf, 2, shelf.archive.system.now().0).await;
     assert_eq!(round(&shelf, &settings).await, [""; 0]);
 
     advance(HOUR * 3 / 4).await;
@@ -194,7 +194,7 @@ async fn merging_delays_no_expiry_by_more_than_a_tenth_and_rewrites_each_byte_a_
     let mut rewritten = 0;
     for hour in 0..300 {
         // Undated and postdated records must not gain a new lease from a new upload.
-        add_dated(&shelf, hour, [shelf.archive.ambient.now().0, -1, i64::MAX][hour as usize % 3])
+        add_dated(&shelf, hour, [shelf.archive.system.now().0, -1, i64::MAX][hour as usize % 3])
             .await;
         shelf.bucket.take_calls();
         round(&shelf, &settings).await;
@@ -225,7 +225,7 @@ async fn a_restore_and_a_verify_go_on_when_their_objects_are_replaced() {
     let slow = shelf.bucket.store(|call| {
         if call.operation == "list" { Fault::Delay(Duration::from_secs(1)) } else { Fault::None }
     });
-    let slow = Archive::new(slow, shelf.archive.ambient.clone(), 0).partition(orders(0));
+    let slow = Archive::new(slow, shelf.archive.system.clone(), 0).partition(orders(0));
     let settings =
         Settings { delete_grace: Duration::ZERO, ..merging(settings(Policy::default())) };
     let (report, _) = tokio::join!(verify(&slow, true), round(&shelf, &settings));

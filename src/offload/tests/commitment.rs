@@ -1,7 +1,7 @@
 //! What may be uploaded, and when.
 
 use super::*;
-use crate::globs::TopicFilter;
+use crate::base::globs::TopicFilter;
 
 #[tokio::test(start_paused = true)]
 async fn missing_metadata_and_bad_indexes_do_not_matter() {
@@ -224,12 +224,12 @@ async fn a_transaction_whose_marker_the_cleaner_may_have_removed_is_withheld() {
     rig.reach(&[&replica], 10).await;
     drop(sidecar);
     let commits = [
-        marker(2, 11, Outcome::Commit),
+        marker(2, 11, MarkerType::Commit),
         transactional(1, 12..13),
-        marker(1, 13, Outcome::Commit),
+        marker(1, 13, MarkerType::Commit),
         plain(14..20, 0),
     ];
-    replica.segment(&[&[marker(1, 10, Outcome::Abort)][..], &commits].concat());
+    replica.segment(&[&[marker(1, 10, MarkerType::Abort)][..], &commits].concat());
     replica.clean(2, |batch| ![0, 10, 14].contains(&batch.header.base_offset.0));
     replica.purge();
     let _sidecar = rig.start(&replica);

@@ -1,7 +1,7 @@
 //! What a broker's files do and do not show.
 
 use super::*;
-use crate::format::Timestamp;
+use crate::base::Timestamp;
 use crate::testing::batches::old_message;
 use crate::testing::disk::DISK_SIZE;
 

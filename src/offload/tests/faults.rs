@@ -181,7 +181,7 @@ async fn a_rescan_passes_over_a_quiet_directory_and_sees_two_changes_under_one_t
 
     // With no file event and no checkpoint, only the directory's time tells of a roll.
     replica.disk.files().coarse_dir_times = true;
-    replica.disk.files().clock = ambient(rig.began, rand::random()).now();
+    replica.disk.files().clock = system(rig.began, rand::random()).now();
     for start in [100, 200] {
         let pinned = pins(&replica);
         replica.segment(&tens(start..start + 100, 0));

@@ -7,7 +7,7 @@ use crate::archive::{Topic, UploadSettings, Uploads};
 use crate::format::TopicId;
 use crate::maintain::{Repair, remove};
 use crate::testing::batches::keyed;
-use crate::testing::proxy::Proxy;
+use crate::testing::proxy::TestProxy;
 use crate::testing::upstream::{HotLog, ModelBroker};
 
 impl Rig {
@@ -139,7 +139,7 @@ async fn a_trim_past_the_end_is_not_undone_by_a_clean_election() {
 async fn what_an_unclean_election_set_aside_is_read_without_its_unfinished_transactions() {
     let (rig, mut replica) = (Rig::new(), ModelReplica::new());
     replica.segment(&[plain(0..10, 0), transactional(1, 10..12), transactional(2, 12..14)]);
-    replica.segment(&[marker(1, 14, Outcome::Commit), plain(15..20, 0)]);
+    replica.segment(&[marker(1, 14, MarkerType::Commit), plain(15..20, 0)]);
     let _sidecar = rig.start(&replica);
     rig.reach(&[&replica], 20).await;
     replica.truncate(Offset(10));
@@ -163,7 +163,7 @@ fn without_id(mut replica: ModelReplica) -> ModelReplica {
 fn give_id(replica: &ModelReplica) {
     let text = crate::format::checkpoint::write_topic_id(topic_id(1));
     let mut files = replica.disk.files();
-    files.clock = crate::format::Timestamp(5);
+    files.clock = crate::base::Timestamp(5);
     files.write(&replica.dir().join(names::PARTITION_METADATA), text.as_bytes());
 }
 
@@ -199,8 +199,9 @@ async fn an_archive_continues_when_an_upgrade_gives_its_topic_an_id() {
             written: written.clone(),
             policy: Some("delete"),
         };
-        let fetch =
-            async || Proxy::new(&broker, rig.bucket.archive()).consumer().fetch(Offset(0)).await;
+        let fetch = async || {
+            TestProxy::new(&broker, rig.bucket.archive()).consumer().fetch(Offset(0)).await
+        };
         assert_eq!(fetch().await.unwrap_err(), kafka_protocol::ResponseError::KafkaStorageError);
 
         let _sidecar = sidecar.unwrap_or_else(|| rig.start(&replica));

@@ -2,14 +2,17 @@
 
 use super::*;
 use crate::archive::{Cleaned, Rewrite};
-use crate::globs::Rules;
+use crate::base::globs::Rules;
 use crate::shred::{Rule, ShredBy};
 use crate::testing::batches::keyed;
 use crate::testing::compacting;
 
 fn shredding(replica: &ModelReplica) -> Settings {
     let rule = Rule { by: ShredBy::Key, without_subject: Default::default() };
-    Settings { shredding: Rules::always(shred::Choice::Sealed(rule)), ..replica.sidecar_settings() }
+    Settings {
+        shredding: Rules::always(shred::ShredChoice::Sealed(rule)),
+        ..replica.sidecar_settings()
+    }
 }
 
 /// A stopped broker, whose cleaner removed `ada` and its tombstone while no sidecar ran.
@@ -65,7 +68,11 @@ async fn a_bucket_that_keeps_a_topic_whole_keeps_it_until_a_maintainer_compacts_
     assert_eq!(findings, [Finding::MissedTombstones { offsets: (Offset(0), Offset(3)) }]);
 
     let mut snapshot = history.partition.load().await.unwrap().unwrap();
-    history.partition.commit(&mut snapshot, &[Change::Compacts(Scope::Everything)]).await.unwrap();
+    history
+        .partition
+        .commit(&mut snapshot, &[Change::Compacts(CompactionScope::Everything)])
+        .await
+        .unwrap();
     rig.once(&replica, replica.sidecar_settings()).await;
     let history = rig.history(&orders(0)).await;
     assert!(!history.manifest.unreconciled && keys_in(&history).await == ["bob", "cy", "old"]);
@@ -134,8 +141,8 @@ async fn a_mirror_keeps_the_outcome_of_transactions_that_began_before_the_broker
     let log = [
         keyed(1, 0, "kept=1"),
         keyed(2, 1, "aborted=1"),
-        marker(1, 2, Outcome::Commit),
-        marker(2, 3, Outcome::Abort),
+        marker(1, 2, MarkerType::Commit),
+        marker(2, 3, MarkerType::Abort),
         keyed(0, 4, "a=1"),
         keyed(0, 5, "a=2"),
     ];
@@ -151,7 +158,7 @@ async fn a_mirror_keeps_the_outcome_of_transactions_that_began_before_the_broker
     partition
         .commit(
             &mut partition.load().await.unwrap().unwrap(),
-            &[Change::Compacts(Scope::Everything), checked],
+            &[Change::Compacts(CompactionScope::Everything), checked],
         )
         .await
         .unwrap();

@@ -1,16 +1,16 @@
 //! Mistakes in `shred_by` that would put records where no erase reaches them.
 
 use super::*;
+use crate::base::globs::Rules;
 use crate::format::{Codec, Record};
-use crate::globs::Rules;
-use crate::shred::{Choice, Rule};
+use crate::shred::{Rule, ShredChoice};
 use crate::testing::batches::{build, header, record};
 
-fn sealed_by(text: &str) -> Choice {
-    Choice::Sealed(Rule { by: text.parse().unwrap(), without_subject: Default::default() })
+fn sealed_by(text: &str) -> ShredChoice {
+    ShredChoice::Sealed(Rule { by: text.parse().unwrap(), without_subject: Default::default() })
 }
 
-fn with_rules(replica: &ModelReplica, rules: &[(&str, Choice)]) -> Settings {
+fn with_rules(replica: &ModelReplica, rules: &[(&str, ShredChoice)]) -> Settings {
     let each = rules
         .iter()
         .map(|(pattern, choice)| (vec![pattern.to_string()].try_into().unwrap(), choice.clone()));
@@ -80,11 +80,11 @@ async fn a_topic_that_a_later_rule_would_seal_is_in_clear_only_if_the_first_says
     replica.checkpoint();
     replica.set_running(false);
     let rules = |first| with_rules(&replica, &[("*s", first), ("ord*", sealed_by("key"))]);
-    let problems = rig.once(&replica, rules(Choice::Unsaid)).await.problems();
+    let problems = rig.once(&replica, rules(ShredChoice::Unsaid)).await.problems();
     assert!(
         problems.contains("match = \"*s\", which has no shred_by") && rig.uploaded() == 0,
         "{problems}"
     );
-    assert_eq!(rig.once(&replica, rules(Choice::Clear)).await.problems(), "");
+    assert_eq!(rig.once(&replica, rules(ShredChoice::Clear)).await.problems(), "");
     assert!(rig.bucket.holds(&plain(0..10, 0).bytes));
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::OnGap;
 use crate::archive::{Gap, Manifest};
-use crate::format::{Offset, Timestamp};
+use crate::base::Timestamp;
+use crate::format::Offset;
 use crate::replay::Isolation;
 
 /// A gap that has just shrunk is probably still being filled.

@@ -12,12 +12,12 @@ use super::boundary::{Boundary, Stop};
 use super::read::{Read, Stretch};
 use super::reader::Position;
 use super::tombstones::{Tombstones, Visitor, shows_cleaning};
-use super::{HotOffsets, HotTier, OnGap, Outcome, Reader, Tiers};
+use super::{HotOffsets, HotTier, OnGap, PartitionResult, Reader, Tiers};
 use crate::archive::{Manifest, PartitionId};
+use crate::base::Result;
 use crate::cleanup::missed_tombstones;
-use crate::error::Result;
 use crate::format::Offset;
-use crate::replay::{Fetched, History, Isolation};
+use crate::replay::{FetchedBatches, History, Isolation};
 
 /// One partition of a fetch that the hot tier cannot answer by itself.
 pub struct Wanted {
@@ -40,7 +40,7 @@ pub struct Round {
 
 pub struct Answer {
     /// `None` where the hot tier's own answer stands.
-    pub outcome: Option<Outcome>,
+    pub outcome: Option<PartitionResult>,
     /// If it could be read, and its records are on offer.
     pub manifest: Option<Arc<Manifest>>,
 }
@@ -51,14 +51,14 @@ enum Plan {
 }
 
 impl Answer {
-    fn bare(outcome: Outcome) -> Self {
+    fn bare(outcome: PartitionResult) -> Self {
         Self { outcome: Some(outcome), manifest: None }
     }
 
     /// As if there were no archive.
     fn hot_tier_alone(wanted: &Wanted) -> Self {
         let held = wanted.hot.is_some_and(|hot| wanted.offset >= hot.start);
-        let outcome = (!held).then_some(Outcome::Failed(ResponseError::OffsetOutOfRange));
+        let outcome = (!held).then_some(PartitionResult::Failed(ResponseError::OffsetOutOfRange));
         Self { outcome, manifest: None }
     }
 }
@@ -99,8 +99,8 @@ impl Tiers {
                     self.plan(&wanted[at], &positions[at], history, hot.as_deref_mut(), round)
                         .await?
                 }
-                Ok(Err(error)) => Plan::Answered(Answer::bare(Outcome::Failed(error))),
-                Err(_) => Plan::Answered(Answer::bare(Outcome::Later)),
+                Ok(Err(error)) => Plan::Answered(Answer::bare(PartitionResult::Failed(error))),
+                Err(_) => Plan::Answered(Answer::bare(PartitionResult::Later)),
             };
             answers.push(match plan {
                 Plan::Answered(answer) => answer,
@@ -108,7 +108,7 @@ impl Tiers {
                     let manifest = Some(stretch.history.manifest.clone());
                     stretches.push(*stretch);
                     stops.push((at, stop));
-                    Answer { outcome: Some(Outcome::Later), manifest }
+                    Answer { outcome: Some(PartitionResult::Later), manifest }
                 }
             });
         }
@@ -124,11 +124,16 @@ impl Tiers {
                     None => move_reader_over(stretch),
                 },
                 (Read::Empty, Stop::End) => move_reader_over(stretch),
-                (Read::Empty, missing) => Outcome::Failed(self.missing(&stretch.history, &missing)),
+                (Read::Empty, missing) => {
+                    PartitionResult::Failed(self.missing(&stretch.history, &missing))
+                }
             });
         }
         for (wanted, answer) in wanted.iter().zip(&answers) {
-            if matches!(answer.outcome, Some(Outcome::Failed(ResponseError::OffsetOutOfRange))) {
+            if matches!(
+                answer.outcome,
+                Some(PartitionResult::Failed(ResponseError::OffsetOutOfRange))
+            ) {
                 reader.forget(&wanted.id);
             }
         }
@@ -186,17 +191,17 @@ impl Tiers {
         let Wanted { id, offset, .. } = wanted;
         let answered = |outcome| Ok(Plan::Answered(Answer::bare(outcome)));
         if let Some(hot) = wanted.hot {
-            self.bridge(&mut history, hot.start);
+            self.join_at_tier_boundary(&mut history, hot.start);
         }
         let manifest = history.manifest.clone();
         if !wanted.is_within(&manifest) {
             let evicted = hot.map(|hot| hot.evicted(id)).unwrap_or_default();
             if self.lost_of(&history, evicted).contains(offset) {
-                return answered(Outcome::RETRY);
+                return answered(PartitionResult::RETRY);
             }
             let may_arrive = *offset >= manifest.trimmed_to && self.problems.follows_outage(id);
             return match Answer::hot_tier_alone(wanted) {
-                Answer { outcome: Some(_), .. } if may_arrive => answered(Outcome::RETRY),
+                Answer { outcome: Some(_), .. } if may_arrive => answered(PartitionResult::RETRY),
                 answer => {
                     let manifest = wanted.hot.is_none().then_some(manifest);
                     Ok(Plan::Answered(Answer { manifest, ..answer }))
@@ -219,12 +224,14 @@ impl Tiers {
                     .next_offset
                     .min(hot_offsets.end(round.isolation))
                     .max(hot_offsets.start),
-                Tombstones::Checking => return answered(Outcome::Later),
-                Tombstones::Expected => return answered(Outcome::RETRY),
+                Tombstones::Checking => return answered(PartitionResult::Later),
+                Tombstones::Expected => return answered(PartitionResult::RETRY),
                 Tombstones::Missed => {
                     let answer = self.hide_archive(wanted, position, &manifest);
                     let in_time = timeout_at(round.deadline, answer).await;
-                    return Ok(Plan::Answered(in_time.unwrap_or(Answer::bare(Outcome::Later))));
+                    return Ok(Plan::Answered(
+                        in_time.unwrap_or(Answer::bare(PartitionResult::Later)),
+                    ));
                 }
             };
             if *offset >= from {
@@ -234,7 +241,7 @@ impl Tiers {
                     && tombstones == Tombstones::Archived
                     && *offset >= manifest.next_offset;
                 return Ok(Plan::Answered(Answer {
-                    outcome: waits.then_some(Outcome::RETRY),
+                    outcome: waits.then_some(PartitionResult::RETRY),
                     manifest: Some(manifest),
                 }));
             }
@@ -249,8 +256,8 @@ impl Tiers {
         Ok(Plan::Read(Box::new(stretch), stop))
     }
 
-    pub(super) fn bridge(&self, history: &mut History, hot_start: Offset) {
-        let now = self.catalog.archive.ambient.now();
+    pub(super) fn join_at_tier_boundary(&self, history: &mut History, hot_start: Offset) {
+        let now = self.catalog.archive.system.now();
         if let Some(bridged) = history.manifest.bridged_to(hot_start, now) {
             history.manifest = Arc::new(bridged);
         }
@@ -285,8 +292,8 @@ impl Tiers {
         let again = catalog.history_since(id, catalog.relaxed(), position.loads_before).await;
         match self.noted(id, again) {
             Ok(now) if now.manifest.revision == manifest.revision => Answer::hot_tier_alone(wanted),
-            Ok(_) => Answer::bare(Outcome::Later),
-            Err(error) => Answer::bare(Outcome::Failed(error)),
+            Ok(_) => Answer::bare(PartitionResult::Later),
+            Err(error) => Answer::bare(PartitionResult::Failed(error)),
         }
     }
 
@@ -295,7 +302,7 @@ impl Tiers {
         manifest: &'a Manifest,
         hot_from: Option<Offset>,
     ) -> Boundary<'a> {
-        let now = self.catalog.archive.ambient.now();
+        let now = self.catalog.archive.system.now();
         Boundary { manifest, hot_from, on_gap: self.settings.on_gap, now }
     }
 
@@ -339,25 +346,25 @@ async fn read_on(
     wanted: &Wanted,
     stretch: &Stretch,
     isolation: Isolation,
-) -> Result<Outcome> {
+) -> Result<PartitionResult> {
     let from = stretch.offsets.end;
     let fetched = match hot.read(&wanted.id, from, isolation, wanted.max_bytes).await? {
         Ok(found) => found.fetched,
         // Its start has moved, and the next fetch sees where to.
-        Err(ResponseError::OffsetOutOfRange) => return Ok(Outcome::Later),
-        Err(error) => return Ok(Outcome::Failed(error)),
+        Err(ResponseError::OffsetOutOfRange) => return Ok(PartitionResult::Later),
+        Err(error) => return Ok(PartitionResult::Failed(error)),
     };
     // A reader below `from` would see a first batch's deleted records, and what a cleaner has been
     // over must take the usual way.
     let batches = fetched.whole_batches();
     let usable = batches.first().is_some_and(|first| first.header.base_offset == from)
         && !shows_cleaning(&batches, from);
-    Ok(if usable { Outcome::Fetched(fetched) } else { move_reader_over(stretch) })
+    Ok(if usable { PartitionResult::FetchedBatches(fetched) } else { move_reader_over(stretch) })
 }
 
-fn move_reader_over(stretch: &Stretch) -> Outcome {
+fn move_reader_over(stretch: &Stretch) -> PartitionResult {
     if !stretch.offsets.is_empty() {
         counter!("frostline_holes_passed_total").increment(1);
     }
-    Outcome::Fetched(Fetched::filler(stretch.offsets.clone()))
+    PartitionResult::FetchedBatches(FetchedBatches::filler(stretch.offsets.clone()))
 }

@@ -6,9 +6,9 @@ use async_trait::async_trait;
 use kafka_protocol::ResponseError;
 
 use crate::archive::PartitionId;
-use crate::error::Result;
+use crate::base::Result;
 use crate::format::Offset;
-use crate::replay::{Fetched, Isolation};
+use crate::replay::{FetchedBatches, Isolation};
 
 /// A partition's offsets in the hot tier.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +29,7 @@ impl HotOffsets {
 
 pub struct HotBatches {
     /// Its last batch may be cut short, as in a broker's reply.
-    pub fetched: Fetched,
+    pub fetched: FetchedBatches,
     pub high_watermark: Offset,
 }
 

@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use super::{HotOffsets, HotTier, Tiers};
 use crate::archive::PartitionId;
-use crate::error::Result;
-use crate::format::{Offset, Outcome, ProducerId};
+use crate::base::{LruMap, Result};
+use crate::format::{MarkerType, Offset, ProducerId};
 use crate::replay::{History, Isolation};
 
 pub(super) const SEARCH_STEP_BYTES: u64 = 1 << 20;
 
 /// By partition, and by the archive's end where each began.
-pub(super) struct Searches(moka::sync::Cache<(PartitionId, Offset), Search>);
+pub(super) struct Searches(LruMap<(PartitionId, Offset), Search>);
 
 impl Default for Searches {
     fn default() -> Self {
-        Self(moka::sync::Cache::new(10_000))
+        Self(LruMap::new(10_000))
     }
 }
 
@@ -24,7 +24,7 @@ impl Default for Searches {
 #[derive(Clone)]
 struct Search {
     searched_to: Offset,
-    outcomes: BTreeMap<ProducerId, Outcome>,
+    outcomes: BTreeMap<ProducerId, MarkerType>,
 }
 
 impl Tiers {
@@ -50,7 +50,7 @@ impl Tiers {
         }
         let outcome = |producer| search.outcomes.get(&producer).copied();
         let open = &mut Arc::make_mut(&mut history.manifest).open_transactions;
-        open.take(|producer| outcome(producer) == Some(Outcome::Commit));
+        open.take(|producer| outcome(producer) == Some(MarkerType::Commit));
         history.aborted_later = open.take(|producer| outcome(producer).is_some());
         Ok(())
     }

@@ -22,13 +22,13 @@ use serde::Deserialize;
 pub use fetch::{Answer, Round, Wanted};
 pub use hot::{Cleaner, HotBatches, HotOffsets, HotTier};
 pub use offsets::{EARLIEST, HotAnswer, LATEST, MAX_TIMESTAMP, Query, with_found};
-pub use problems::{Problems, error_code};
+pub use problems::{ReaderProblems, error_code};
 pub use reader::Reader;
-pub use reply::{MAX_FETCH_BYTES, Outcome, RETRY_PAUSE, fill, isolation, wait_of};
+pub use reply::{MAX_FETCH_BYTES, PartitionResult, RETRY_PAUSE, fill, isolation, wait_of};
 pub use tombstones::shows_cleaning;
 
+use crate::base::{LruMap, MemoryBudget, Throttle};
 use crate::replay::{Catalog, ReadAhead};
-use crate::runtime::{Budget, Throttle};
 
 /// What a reader gets at a gap that nobody has accepted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -52,20 +52,20 @@ pub struct ReadSettings {
 
 pub struct Tiers {
     pub catalog: Catalog,
-    pub problems: Arc<Problems>,
+    pub problems: Arc<ReaderProblems>,
     /// For replies.
-    pub memory: Budget,
+    pub memory: MemoryBudget,
     /// The part of `memory` that may wait for the store. The rest is kept for live fetches.
-    archive_memory: Budget,
+    archive_memory: MemoryBudget,
     settings: ReadSettings,
     ahead: ReadAhead,
-    quotas: moka::sync::Cache<String, Arc<Throttle>>,
+    quotas: LruMap<String, Arc<Throttle>>,
     markers: markers::Searches,
     cleaning: tombstones::Checks,
 }
 
 impl Tiers {
-    pub fn new(catalog: Catalog, settings: ReadSettings, memory: Budget) -> Self {
+    pub fn new(catalog: Catalog, settings: ReadSettings, memory: MemoryBudget) -> Self {
         Self {
             catalog,
             problems: Arc::default(),
@@ -73,7 +73,7 @@ impl Tiers {
             memory,
             ahead: ReadAhead::new(settings.read_ahead),
             settings,
-            quotas: moka::sync::Cache::new(100_000),
+            quotas: LruMap::new(100_000),
             markers: markers::Searches::default(),
             cleaning: tombstones::Checks::default(),
         }
@@ -84,7 +84,7 @@ impl Tiers {
         reader.quota = self.settings.quota.map(|rate| {
             let key =
                 user.map_or_else(|| format!("{} {client_id:.256}", reader.address), str::to_owned);
-            self.quotas.get_with(key, || Arc::new(Throttle::new(rate)))
+            self.quotas.get_or_insert_with(key, || Arc::new(Throttle::new(rate)))
         });
     }
 }

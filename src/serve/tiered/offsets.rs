@@ -11,11 +11,11 @@ use kafka_protocol::messages::list_offsets_response::ListOffsetsPartitionRespons
 use tokio::time::{Instant, timeout_at};
 
 use super::tombstones::{Tombstones, Visitor};
-use super::{HotTier, Outcome, Tiers};
+use super::{HotTier, PartitionResult, Tiers};
 use crate::archive::PartitionId;
-use crate::error::Result;
-use crate::format::{LeaderEpoch, Offset, Timestamp};
-use crate::replay::{Found, History, Isolation};
+use crate::base::{Result, Timestamp};
+use crate::format::{LeaderEpoch, Offset};
+use crate::replay::{History, Isolation, OffsetAndTime};
 
 pub const LATEST: i64 = -1;
 pub const EARLIEST: i64 = -2;
@@ -25,9 +25,9 @@ const PARALLEL_LOADS: usize = 64;
 /// A search holds a chunk in memory, so only this many run at once for one request.
 const PARALLEL_SEARCHES: usize = 8;
 
-const RETRY: ResponseError = Outcome::RETRY_ERROR;
+const RETRY: ResponseError = PartitionResult::RETRY_ERROR;
 
-type Answer = Result<Option<Found>, ResponseError>;
+type Answer = Result<Option<OffsetAndTime>, ResponseError>;
 
 #[derive(Clone)]
 pub struct Query {
@@ -42,7 +42,7 @@ pub struct Query {
 /// searched for whatever was deleted meanwhile.
 #[derive(Clone, Copy)]
 pub struct HotAnswer {
-    pub found: Option<Found>,
+    pub found: Option<OffsetAndTime>,
     pub start: Offset,
     /// As in `HotOffsets`.
     pub deleted_to: Offset,
@@ -115,7 +115,7 @@ impl Tiers {
             Err(error) => return Step::Done(Err(error)),
         };
         let Some(hot) = query.hot else { return Step::Search(Box::new(history)) };
-        self.bridge(&mut history, hot.start);
+        self.join_at_tier_boundary(&mut history, hot.start);
         if !self.lost_of(&history, evicted).is_empty()
             || (history.manifest.revision == 0 && self.problems.follows_outage(&query.id))
         {
@@ -132,8 +132,11 @@ impl Tiers {
         let manifest = &history.manifest;
         // A hot tier's last stable offset is never below its start, so it hides nothing here.
         let isolation = if query.hot.is_some() { Isolation::ReadUncommitted } else { isolation };
-        let bound =
-            |offset, leader_epoch| Found { offset, timestamp: Timestamp::NONE, leader_epoch };
+        let bound = |offset, leader_epoch| OffsetAndTime {
+            offset,
+            timestamp: Timestamp::NONE,
+            leader_epoch,
+        };
         let found = match query.time {
             LATEST => return Ok(Some(bound(history.end(isolation), manifest.leader_epoch))),
             EARLIEST => {
@@ -161,7 +164,7 @@ impl Tiers {
 
 pub fn with_found(
     answer: ListOffsetsPartitionResponse,
-    found: Found,
+    found: OffsetAndTime,
     version: i16,
 ) -> ListOffsetsPartitionResponse {
     let epoch = if version >= 4 { found.leader_epoch } else { LeaderEpoch::NONE };

@@ -10,18 +10,16 @@ use metrics::counter;
 use tokio::time::Instant;
 
 use crate::archive::PartitionId;
-use crate::error::{Error, ErrorKind};
-use crate::format::TopicName;
-use crate::runtime::lock;
+use crate::base::{Error, ErrorKind, LruMap, TopicName, lock};
 
 const SHOWN_FOR: Duration = Duration::from_secs(60);
 const MAX_SHOWN: usize = 1000;
 /// Twice the longest pause between a sidecar's attempts on the store.
 const SIDECARS_RECOVER_IN: Duration = Duration::from_secs(30);
 
-pub struct Problems {
+pub struct ReaderProblems {
     shown: Mutex<BTreeMap<String, Problem>>,
-    unreadable_at: moka::sync::Cache<PartitionId, Instant>,
+    unreadable_at: LruMap<PartitionId, Instant>,
     repartition_topics: Mutex<BTreeSet<TopicName>>,
 }
 
@@ -33,11 +31,11 @@ struct Problem {
     revision: Option<u64>,
 }
 
-impl Default for Problems {
+impl Default for ReaderProblems {
     fn default() -> Self {
         Self {
             shown: Mutex::default(),
-            unreadable_at: moka::sync::Cache::new(100_000),
+            unreadable_at: LruMap::new(100_000),
             repartition_topics: Mutex::default(),
         }
     }
@@ -51,7 +49,7 @@ pub fn error_code(error: &Error) -> ResponseError {
     if damage { ResponseError::CorruptMessage } else { ResponseError::KafkaStorageError }
 }
 
-impl Problems {
+impl ReaderProblems {
     /// `place` is a partition or a topic.
     pub fn report(&self, place: impl ToString, revision: Option<u64>, message: impl ToString) {
         let (place, message) = (place.to_string(), message.to_string());

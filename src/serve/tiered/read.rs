@@ -11,12 +11,11 @@ use metrics::{counter, histogram};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::reader::EmptyStretch;
-use super::{MAX_FETCH_BYTES, Outcome, Reader, Round, Tiers};
-use crate::error::{ErrorKind, Result};
+use super::{MAX_FETCH_BYTES, PartitionResult, Reader, Round, Tiers};
+use crate::base::{ErrorKind, Lease, Result, lock};
 use crate::format::Offset;
-use crate::log::Piece;
-use crate::replay::{Fetched, History, Isolation, Limit, Located};
-use crate::runtime::{Lease, lock};
+use crate::log::RecordBytes;
+use crate::replay::{FetchedBatches, History, Isolation, ReadLimit, ReadPlan};
 
 /// How long records that are ready wait for other partitions' downloads.
 const LINGER: Duration = Duration::from_millis(20);
@@ -29,7 +28,7 @@ pub(super) struct Stretch {
 }
 
 pub(super) enum Read {
-    Done(Outcome),
+    Done(PartitionResult),
     /// The stretch has no record to show.
     Empty,
 }
@@ -56,7 +55,7 @@ impl Tiers {
     ) -> Vec<Read> {
         let unread = |stretch: &Stretch| match stretch.offsets.is_empty() {
             true => Read::Empty,
-            false => Read::Done(Outcome::Later),
+            false => Read::Done(PartitionResult::Later),
         };
         let mut results: Vec<Read> = stretches.iter().map(unread).collect();
         let mut order: Vec<usize> =
@@ -87,16 +86,16 @@ impl Tiers {
             results[at] = result.unwrap_or_else(|error| {
                 Read::Done(if error.kind() == ErrorKind::Conflict {
                     self.catalog.forget(id);
-                    Outcome::Later
+                    PartitionResult::Later
                 } else {
-                    Outcome::Failed(self.problems.failure(
+                    PartitionResult::Failed(self.problems.failure(
                         id,
                         Some(history.manifest.revision),
                         &error,
                     ))
                 })
             });
-            if let Read::Done(Outcome::Fetched(fetched)) = &results[at] {
+            if let Read::Done(PartitionResult::FetchedBatches(fetched)) = &results[at] {
                 let served = offsets.start..fetched.next_offset;
                 self.ahead.follow(&mut reader.streams, history, served, fetched.len());
                 histogram!("frostline_fetch_seconds").record(started.elapsed());
@@ -118,7 +117,7 @@ impl Tiers {
             });
         }
         // A turn passes only once it was used, or a slow store would be asked for ever more.
-        let used = |at: &usize| !matches!(results[*at], Read::Done(Outcome::Later));
+        let used = |at: &usize| !matches!(results[*at], Read::Done(PartitionResult::Later));
         let turns = order.iter().copied().take_while(used).count();
         reader.turn +=
             if turns == order.len() { 1 } else { turns.max(order.iter().any(used).into()) };
@@ -144,14 +143,14 @@ impl Tiers {
             let room = stretch.max_bytes.min(lock(allowance).bytes);
             let located = history.locate(offset..stretch.offsets.end, isolation, room).await?;
             let fetched = match &located {
-                Located::End => return Ok(Read::Empty),
-                Located::Gap(gap) => {
+                ReadPlan::End => return Ok(Read::Empty),
+                ReadPlan::Gap(gap) => {
                     let (first, last) = (gap.start.0, gap.end.0 - 1);
                     counter!("frostline_gap_reads_total").increment(1);
                     tracing::warn!(%partition, first, last, "a consumer passed a gap in the archive");
-                    Fetched::skipping(gap.clone())
+                    FetchedBatches::skipping(gap.clone())
                 }
-                Located::Chunks(_) => self.read_chunks(stretch, &located, allowance).await?,
+                ReadPlan::Chunks(_) => self.read_chunks(stretch, &located, allowance).await?,
             };
             if fetched.withheld > 0 {
                 counter!("frostline_withheld_records_total").increment(fetched.withheld);
@@ -161,9 +160,9 @@ impl Tiers {
                 );
             }
             if fetched.len() > 0 {
-                return Ok(Read::Done(Outcome::Fetched(fetched)));
+                return Ok(Read::Done(PartitionResult::FetchedBatches(fetched)));
             } else if fetched.next_offset <= offset {
-                return Ok(Read::Done(Outcome::Later));
+                return Ok(Read::Done(PartitionResult::Later));
             }
             *lock(reached) = fetched.next_offset;
             // Cached chunks never wait, and the deadline needs a chance to strike.
@@ -174,19 +173,19 @@ impl Tiers {
     async fn read_chunks(
         &self,
         stretch: &Stretch,
-        located: &Located,
+        located: &ReadPlan,
         allowance: &Mutex<Allowance>,
-    ) -> Result<Fetched> {
+    ) -> Result<FetchedBatches> {
         let (limit, taken) = {
             let left = &mut *lock(allowance);
             let bytes = stretch.max_bytes.min(left.bytes);
             let at_least_one = std::mem::take(&mut left.may_exceed);
             if !at_least_one && (bytes == 0 || located.starts_above(bytes)) {
-                return Ok(Fetched::default());
+                return Ok(FetchedBatches::default());
             }
             let taken = located.bytes().min(left.bytes);
             left.bytes -= taken;
-            (Limit { bytes, at_least_one }, taken)
+            (ReadLimit { bytes, at_least_one }, taken)
         };
         let mut leases = self.lease(located.bytes()).await;
         let mut fetched = stretch.history.read(located, limit).await?;
@@ -204,8 +203,8 @@ impl Tiers {
         }
         // A piece of a file takes no memory. The others keep the leases until they are sent.
         let last_in_memory = fetched.records.iter_mut().rev().find_map(|piece| match piece {
-            Piece::Memory(bytes) => Some(bytes),
-            Piece::File(..) => None,
+            RecordBytes::Memory(bytes) => Some(bytes),
+            RecordBytes::File(..) => None,
         });
         if let Some(bytes) = last_in_memory {
             *bytes = leases.into_iter().fold(bytes.clone(), |bytes, lease| lease.attach(bytes));

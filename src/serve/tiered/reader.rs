@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::archive::{LoadCount, PartitionId};
+use crate::archive::PartitionId;
+use crate::base::{LoadCount, Throttle};
 use crate::format::Offset;
-use crate::replay::{Isolation, Streams};
-use crate::runtime::Throttle;
+use crate::replay::{Isolation, ReadAheadState};
 
 /// More than one request can name.
 const MAX_POSITIONS: usize = 50_000;
@@ -20,7 +20,7 @@ pub struct Reader {
     /// Which partition goes first. Only that one may exceed its limit, so they take turns.
     pub(super) turn: usize,
     pub(super) quota: Option<Arc<Throttle>>,
-    pub(super) streams: Streams,
+    pub(super) streams: ReadAheadState,
     pub(super) positions: HashMap<PartitionId, Position>,
 }
 
@@ -50,7 +50,7 @@ pub(super) struct EmptyStretch {
 impl Reader {
     pub fn new(address: IpAddr) -> Self {
         let positions = HashMap::new();
-        Self { address, turn: 0, quota: None, streams: Streams::default(), positions }
+        Self { address, turn: 0, quota: None, streams: ReadAheadState::default(), positions }
     }
 
     /// Notes that it asks for `offset`.

@@ -7,8 +7,8 @@ use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_response::{AbortedTransaction, PartitionData};
 use tokio::time::Instant;
 
-use crate::log::Piece;
-use crate::replay::{Fetched, Isolation};
+use crate::log::RecordBytes;
+use crate::replay::{FetchedBatches, Isolation};
 
 /// As a broker's `fetch.max.bytes`.
 pub const MAX_FETCH_BYTES: u64 = 55 << 20;
@@ -18,20 +18,20 @@ const STORE_PATIENCE: Duration = Duration::from_millis(100);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// What one partition gets in a reply.
-pub enum Outcome {
-    Fetched(Fetched),
+pub enum PartitionResult {
+    FetchedBatches(FetchedBatches),
     /// Nothing in this reply. Any download goes on for the next.
     Later,
     Failed(ResponseError),
 }
 
-impl Outcome {
+impl PartitionResult {
     /// For whatever is not known yet. Every client retries it from the same offset.
     pub const RETRY_ERROR: ResponseError = ResponseError::KafkaStorageError;
     pub const RETRY: Self = Self::Failed(Self::RETRY_ERROR);
 
     pub fn len(&self) -> u64 {
-        if let Self::Fetched(fetched) = self { fetched.len() } else { 0 }
+        if let Self::FetchedBatches(fetched) = self { fetched.len() } else { 0 }
     }
 }
 
@@ -46,16 +46,20 @@ pub fn wait_of(fetch: &FetchRequest) -> (Instant, Instant) {
 }
 
 /// Writes an outcome into a partition's answer, and returns its records.
-pub fn fill(answer: &mut PartitionData, outcome: Outcome, isolation: Isolation) -> Vec<Piece> {
+pub fn fill(
+    answer: &mut PartitionData,
+    outcome: PartitionResult,
+    isolation: Isolation,
+) -> Vec<RecordBytes> {
     answer.error_code = 0;
     answer.aborted_transactions = None;
     match outcome {
-        Outcome::Later => Vec::new(),
-        Outcome::Failed(error) => {
+        PartitionResult::Later => Vec::new(),
+        PartitionResult::Failed(error) => {
             answer.error_code = error.code();
             Vec::new()
         }
-        Outcome::Fetched(fetched) => {
+        PartitionResult::FetchedBatches(fetched) => {
             let aborted = fetched.aborted.iter().map(|(producer, first)| {
                 AbortedTransaction::default()
                     .with_producer_id(producer.0.into())

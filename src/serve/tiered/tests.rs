@@ -10,17 +10,17 @@ use tokio_util::sync::CancellationToken;
 
 use super::*;
 use crate::archive::{Archive, Change};
-use crate::error::ErrorKind;
-use crate::format::{Batch, Offset, Outcome, Record};
-use crate::globs::TopicFilter;
+use crate::base::ErrorKind;
+use crate::base::globs::TopicFilter;
+use crate::format::{Batch, MarkerType, Offset, Record};
 use crate::offload::Offloader;
 use crate::replay::Isolation;
 use crate::testing::batches::{header, keyed, marker, plain, tens, transactional};
 use crate::testing::broker::ModelReplica;
-use crate::testing::proxy::{Consumer, Proxy};
+use crate::testing::proxy::{Consumer, TestProxy};
 use crate::testing::store::{Call, Fault};
 use crate::testing::upstream::ModelBroker;
-use crate::testing::{Shelf, add, ambient, consumer, orders, until};
+use crate::testing::{Shelf, add, consumer, orders, system, until};
 
 const MANIFEST: &str = "orders/AAAAAAAAAAAAAAAAAAAAAQ/0/manifest.json";
 
@@ -46,16 +46,16 @@ impl Rig {
     }
 
     fn archive(&self, faults: impl Fn(&Call) -> Fault + Send + Sync + 'static) -> Archive {
-        Archive::new(self.shelf.bucket.store(faults), ambient(self.shelf.began, 1), 1 << 20)
+        Archive::new(self.shelf.bucket.store(faults), system(self.shelf.began, 1), 1 << 20)
     }
 
-    fn proxy(&self) -> Proxy {
-        Proxy::new(&self.broker, self.archive(|_| Fault::None))
+    fn proxy(&self) -> TestProxy {
+        TestProxy::new(&self.broker, self.archive(|_| Fault::None))
     }
 
-    fn proxy_that(&self, on_gap: OnGap) -> Proxy {
+    fn proxy_that(&self, on_gap: OnGap) -> TestProxy {
         let reads = ReadSettings { on_gap, ..ReadSettings::default() };
-        Proxy::with(&self.broker, self.archive(|_| Fault::None), reads, TopicFilter::default())
+        TestProxy::with(&self.broker, self.archive(|_| Fault::None), reads, TopicFilter::default())
     }
 
     async fn segment(&self, batches: &[Batch], offsets: std::ops::Range<i64>) {
@@ -92,7 +92,7 @@ impl Rig {
     }
 
     /// The keys that a new consumer ends up with, and where it was told to start.
-    async fn table(&self, proxy: &Proxy) -> (i64, String) {
+    async fn table(&self, proxy: &TestProxy) -> (i64, String) {
         let mut consumer = proxy.consumer();
         consumer.max_bytes = 1;
         let start = loop {
@@ -121,7 +121,7 @@ impl Reading {
 }
 
 #[track_caller]
-fn assert_reports(proxy: &Proxy, words: &str) {
+fn assert_reports(proxy: &TestProxy, words: &str) {
     let problems = proxy.problems.current();
     assert!(problems.iter().any(|problem| problem.contains(words)), "{problems:?}");
 }
@@ -149,7 +149,7 @@ async fn a_consumer_outwaits_a_long_outage_and_gets_what_was_pinned() {
             rig.shelf.history().await.manifest.next_offset == Offset(30)
         })
         .await;
-        let proxy = Proxy::new(&rig.broker, rig.archive(faults(proxy_is_cut_off)));
+        let proxy = TestProxy::new(&rig.broker, rig.archive(faults(proxy_is_cut_off)));
         let mut consumer = proxy.consumer();
         rig.read(&mut consumer, 0, 5).await.assert_waits_at(30);
 
@@ -269,7 +269,7 @@ async fn read_committed_waits_for_a_marker_that_a_gap_may_hold() {
         plain(0..2, 0),
         transactional(1, 2..4),
         plain(4..6, 0),
-        marker(1, 6, Outcome::Commit),
+        marker(1, 6, MarkerType::Commit),
         plain(7..9, 0),
         plain(9..10, 0),
     ];
@@ -402,7 +402,7 @@ async fn a_topic_that_the_filters_leave_out_never_waits_for_the_store() {
     for ((name, topics), version) in filters.iter().flat_map(|it| [(it, 12), (it, 13)]) {
         let rig = Rig::new(&tens(0..30, 0), 20);
         let (reads, archive) = (ReadSettings::default(), rig.archive(|_| Fault::Silence));
-        let mut consumer = Proxy::with(&rig.broker, archive, reads, topics.clone()).consumer();
+        let mut consumer = TestProxy::with(&rig.broker, archive, reads, topics.clone()).consumer();
         (consumer.id.topic, consumer.version) = (name.parse().unwrap(), version);
         rig.broker.log().id = consumer.id.clone();
         assert_eq!(consumer.list_offset(EARLIEST).await, Ok(Offset(20)));

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::markers::SEARCH_STEP_BYTES;
 use super::{Cleaner, HotTier, OnGap, Tiers};
 use crate::archive::{Manifest, PartitionId};
-use crate::error::Result;
+use crate::base::{LruMap, Result};
 use crate::format::{Batch, BatchHeader, Offset};
 use crate::replay::Isolation;
 
@@ -39,11 +39,11 @@ pub(super) enum Tombstones {
 }
 
 /// By partition, and by the archive's end and generation.
-pub(super) struct Checks(moka::sync::Cache<(PartitionId, Offset, u64), Check>);
+pub(super) struct Checks(LruMap<(PartitionId, Offset, u64), Check>);
 
 impl Default for Checks {
     fn default() -> Self {
-        Self(moka::sync::Cache::new(100_000))
+        Self(LruMap::new(100_000))
     }
 }
 
@@ -177,7 +177,7 @@ impl Tiers {
         let spent = spent + began.elapsed();
         let last = batches.last().map(|last| last.header);
         // Without a sign of compaction, a whole scan would tax every replay of every topic.
-        let now = self.catalog.archive.ambient.now();
+        let now = self.catalog.archive.system.now();
         let young = !compacts && last.is_some_and(|last| now.since(last.max_timestamp) < YOUNG);
         Ok(match last.map(|last| last.next_offset()) {
             _ if shows_cleaning(&batches, at) => Check::Incomplete { since: Instant::now() },

@@ -16,21 +16,21 @@ use super::Tally;
 use super::checks::Checker;
 use super::cluster::{Cluster, PRODUCERS};
 use super::consumers::Consumers;
-use super::weather::Weather;
+use super::scenario::Scenario;
 use crate::archive::Change;
-use crate::format::{Offset, Outcome};
-use crate::testing::ambient;
+use crate::format::{MarkerType, Offset};
 use crate::testing::batches::marker;
 use crate::testing::disk::MemoryDisk;
-use crate::testing::proxy::Proxy;
+use crate::testing::proxy::TestProxy;
 use crate::testing::store::Bucket;
+use crate::testing::system;
 use crate::testing::upstream::{HotLog, ModelBroker};
 
 const STEPS: usize = 60;
 
 /// What the store is doing to every process.
 #[derive(Default)]
-struct Climate {
+struct StoreFaults {
     outage: AtomicBool,
     /// The proxy is told that manifests do not exist.
     vanished: AtomicBool,
@@ -41,8 +41,8 @@ struct Climate {
 pub struct World {
     random: StdRng,
     began: Instant,
-    weather: Weather,
-    climate: Arc<Climate>,
+    scenario: Scenario,
+    store_faults: Arc<StoreFaults>,
     cluster: Cluster,
     bucket: Bucket,
     sidecars: Vec<Option<JoinHandle<()>>>,
@@ -56,19 +56,19 @@ pub struct World {
 impl World {
     pub fn new(seed: u64) -> Self {
         let mut random = StdRng::seed_from_u64(seed);
-        let weather = Weather::draw(&mut random);
+        let scenario = Scenario::draw(&mut random);
         let bucket = Bucket::default();
         let broker = ModelBroker::new();
-        let proxy = Arc::new(Mutex::new(Proxy::new(&broker, bucket.archive())));
+        let proxy = Arc::new(Mutex::new(TestProxy::new(&broker, bucket.archive())));
         let journal = Arc::default();
         Self {
             random,
             began: Instant::now(),
-            weather,
-            climate: Arc::default(),
+            scenario,
+            store_faults: Arc::default(),
             cluster: Cluster::new(),
-            checker: Checker::new(&bucket, weather),
-            consumers: Consumers { broker, proxy, bucket: bucket.clone(), weather, journal },
+            checker: Checker::new(&bucket, scenario),
+            consumers: Consumers { broker, proxy, bucket: bucket.clone(), scenario, journal },
             bucket,
             sidecars: vec![None, None, None],
             maintainers: Default::default(),
@@ -102,44 +102,44 @@ impl World {
     /// Lets the proxy see the leader as it is now.
     fn publish(&self) {
         let leader = &self.cluster.replicas[self.cluster.leader];
-        let policy = if self.weather.compaction { "compact,delete" } else { "delete" };
+        let policy = if self.scenario.compaction { "compact,delete" } else { "delete" };
         *self.consumers.broker.log() = HotLog {
             id: leader.id.clone(),
             start: leader.start(),
             high_watermark: leader.high_watermark,
             batches: leader.segments.iter().flat_map(|(_, batches)| batches).cloned().collect(),
             written: self.cluster.logs[self.cluster.leader].clone(),
-            policy: self.weather.configs_readable.then_some(policy),
+            policy: self.scenario.configs_readable.then_some(policy),
         };
     }
 
     async fn pass(&mut self, millis: u64) {
         self.publish();
         sleep(Duration::from_millis(millis)).await;
-        let now = ambient(self.began, 0).now();
+        let now = system(self.began, 0).now();
         self.cluster.replicas.iter().for_each(|replica| replica.disk.files().clock = now);
     }
 
     /// Gives a sidecar the checkpoints that it needs to prove what is committed.
     async fn let_sidecar_see(&mut self, broker: usize) {
-        if !self.weather.lossless {
+        if !self.scenario.lossless {
             return;
         }
-        self.climate.no_crashes.store(true, Relaxed);
+        self.store_faults.no_crashes.store(true, Relaxed);
         for _ in 0..4 {
             self.pass(600).await;
             self.start_sidecar(broker);
             self.cluster.replicas[broker].checkpoint();
         }
         self.pass(600).await;
-        self.climate.no_crashes.store(false, Relaxed);
+        self.store_faults.no_crashes.store(false, Relaxed);
     }
 
     async fn step(&mut self) {
-        let (broker, weather) = (self.random.random_range(0..3), self.weather);
+        let (broker, scenario) = (self.random.random_range(0..3), self.scenario);
         let (random, cluster) = (&mut self.random, &mut self.cluster);
         for _ in 0..random.random_range(0..3) {
-            cluster.produce(random, !weather.compaction, weather.keys);
+            cluster.produce(random, !scenario.compaction, scenario.keys);
         }
         for follower in 0..3 {
             if random.random_ratio(if cluster.in_sync.contains(&follower) { 6 } else { 1 }, 10) {
@@ -154,25 +154,25 @@ impl World {
             12..15 => cluster.elect(random, false),
             15..18 => cluster.fall_behind(broker),
             // A second one can revive records that the first made it right to let go of.
-            18..20 if weather.unclean_elections && !(weather.lossless && cluster.was_unclean) => {
+            18..20 if scenario.unclean_elections && !(scenario.lossless && cluster.was_unclean) => {
                 if random.random_ratio(1, 4) {
                     cluster.replace_disk(broker);
                 }
                 cluster.elect(random, true)
             }
-            20..22 => self.climate.outage.store(random.random_ratio(2, 3), Relaxed),
-            22 => self.climate.outage.store(false, Relaxed),
+            20..22 => self.store_faults.outage.store(random.random_ratio(2, 3), Relaxed),
+            22 => self.store_faults.outage.store(false, Relaxed),
             23..26 => cluster.replicas[broker].purge(),
-            26..28 | 36.. if weather.compaction => {
-                cluster.clean(broker, weather.keys);
+            26..28 | 36.. if scenario.compaction => {
+                cluster.clean(broker, scenario.keys);
                 cluster.replicas[broker].purge();
             }
-            28 if weather.recreation => {
+            28 if scenario.recreation => {
                 self.pass(1).await;
                 self.cluster.recreate_topic();
                 *self.checker.tally.entry("recreated").or_default() += 1;
             }
-            29 if weather.trims => {
+            29 if scenario.trims => {
                 let end = cluster.replicas[cluster.leader].high_watermark;
                 let before = Offset(random.random_range(0..=end.0));
                 self.amend(Change::Trim { before });
@@ -183,7 +183,7 @@ impl World {
                 }
             }
             // Where the broker's log is to put the table right, it has to keep its start.
-            32..36 if !(weather.keys && weather.unclean_elections) => {
+            32..36 if !(scenario.keys && scenario.unclean_elections) => {
                 self.let_sidecar_see(broker).await;
                 self.cluster.replicas[broker].delete_before(Offset::MAX);
                 if self.random.random() {
@@ -204,7 +204,7 @@ impl World {
 
     /// An operator harms the manifest by mistake, or repairs it.
     async fn trouble_manifests(&mut self) {
-        if !self.weather.loses_manifests {
+        if !self.scenario.loses_manifests {
             return;
         }
         self.checker.check_new_manifests(&self.cluster).await;
@@ -231,9 +231,9 @@ impl World {
     async fn trouble_consumers(&mut self) {
         match self.random.random_range(0..20) {
             0 => self.restart_proxy(),
-            1..4 => self.climate.vanished.store(self.random.random_ratio(1, 3), Relaxed),
-            7..10 if self.weather.acceptance => self.accept_gaps(),
-            4..7 if self.weather.expires_table() => self.check_table(3).await,
+            1..4 => self.store_faults.vanished.store(self.random.random_ratio(1, 3), Relaxed),
+            7..10 if self.scenario.acceptance => self.accept_gaps(),
+            4..7 if self.scenario.expires_table() => self.check_table(3).await,
             _ => {}
         }
     }
@@ -264,7 +264,7 @@ impl World {
 
     /// Once what is lost has been accepted, nothing may hold a consumer up.
     async fn let_consumer_finish(&mut self, consumer: JoinHandle<()>) {
-        if self.weather.expires_table() {
+        if self.scenario.expires_table() {
             self.check_table(30).await;
         }
         let end = Some((self.cluster.topic_id(), self.cluster.end()));
@@ -289,13 +289,13 @@ impl World {
         let hot = self.consumers.broker.log().clone();
         let offsets: Vec<_> = hot.batches.iter().map(|batch| batch.header.base_offset.0).collect();
         let manifest = self.consumers.manifest(&hot.id);
-        format!("the broker has {offsets:?} from {}, {manifest:?}, {:?}", hot.start, self.weather)
+        format!("the broker has {offsets:?} from {}, {manifest:?}, {:?}", hot.start, self.scenario)
     }
 
     async fn heal(&mut self) {
-        self.climate.healed.store(true, Relaxed);
+        self.store_faults.healed.store(true, Relaxed);
         for producer in 1..=PRODUCERS {
-            self.cluster.write(marker(producer, self.cluster.end().0, Outcome::Commit));
+            self.cluster.write(marker(producer, self.cluster.end().0, MarkerType::Commit));
         }
         [0, 1, 2, 0, 1, 2]
             .into_iter()
@@ -303,7 +303,7 @@ impl World {
         let mut verdict = Ok(());
         // Long enough for a silent call's deadline, a takeover and the pause after a failed mirror.
         for second in 0..900 {
-            if self.weather.loses_manifests && second % 10 == 0 {
+            if self.scenario.loses_manifests && second % 10 == 0 {
                 self.start_repair();
             }
             for broker in 0..3 {
@@ -319,7 +319,7 @@ impl World {
             }
         }
         verdict.unwrap_or_else(|lacking| {
-            panic!("no progress after healing: {lacking} ({:?})", self.weather)
+            panic!("no progress after healing: {lacking} ({:?})", self.scenario)
         });
     }
 }

@@ -12,20 +12,20 @@ use tokio_util::sync::CancellationToken;
 
 use super::World;
 use crate::archive::{Archive, UploadSettings, Uploads};
+use crate::base::ErrorKind;
 use crate::cleanup::Merging;
-use crate::error::ErrorKind;
-use crate::maintain::{self, Action, Maintainer, Repair, Step};
+use crate::maintain::{self, Action, Maintainer, Repair, RepairStep};
 use crate::offload::{Offloader, Settings};
 use crate::replay::{History, Isolation};
-use crate::simulation::weather::Maintenance;
-use crate::testing::proxy::Proxy;
+use crate::simulation::scenario::Maintenance;
+use crate::testing::proxy::TestProxy;
 use crate::testing::store::{Call, Fault};
-use crate::testing::{ambient, orders};
+use crate::testing::{orders, system};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Process {
     /// It never crashes, but is replaced, and it may find manifests gone.
-    Proxy,
+    TestProxy,
     /// It often stalls between writing a segment and listing it.
     Maintainer,
     Other,
@@ -37,9 +37,9 @@ impl World {
     }
 
     fn archive_of(&mut self, process: Process, crash: CancellationToken) -> Archive {
-        let is_proxy = process == Process::Proxy;
+        let is_proxy = process == Process::TestProxy;
         let wrote_segment = AtomicBool::new(false);
-        let (climate, weather) = (self.climate.clone(), self.weather);
+        let (store_faults, scenario) = (self.store_faults.clone(), self.scenario);
         let random = Mutex::new(StdRng::seed_from_u64(self.random.random()));
         let faults = move |call: &Call| {
             let mut random = random.lock().unwrap();
@@ -47,10 +47,10 @@ impl World {
             wrote_segment.fetch_or(call.writes_records(), Relaxed);
             match random.random_range(0..10) {
                 _ if crash.is_cancelled() => Fault::Silence,
-                _ if climate.healed.load(Relaxed) => Fault::None,
-                _ if climate.outage.load(Relaxed) => Fault::Fail(ErrorKind::Unavailable),
+                _ if store_faults.healed.load(Relaxed) => Fault::None,
+                _ if store_faults.outage.load(Relaxed) => Fault::Fail(ErrorKind::Unavailable),
                 _ if is_proxy
-                    && climate.vanished.load(Relaxed)
+                    && store_faults.vanished.load(Relaxed)
                     && call.key.ends_with("manifest.json") =>
                 {
                     Fault::Fail(ErrorKind::Missing)
@@ -63,10 +63,10 @@ impl World {
                 {
                     Fault::Delay(pause * 3)
                 }
-                _ if !random.random_ratio(weather.faults_per_hundred, 100) => {
+                _ if !random.random_ratio(scenario.faults_per_hundred, 100) => {
                     Fault::Delay(pause / 200)
                 }
-                0 if !is_proxy && !climate.no_crashes.load(Relaxed) => {
+                0 if !is_proxy && !store_faults.no_crashes.load(Relaxed) => {
                     crash.cancel();
                     if random.random() { Fault::Late(pause) } else { Fault::Silence }
                 }
@@ -77,14 +77,14 @@ impl World {
                 _ => Fault::Delay(pause),
             }
         };
-        Archive::new(self.bucket.store(faults), ambient(self.began, self.random.random()), 1 << 20)
+        Archive::new(self.bucket.store(faults), system(self.began, self.random.random()), 1 << 20)
             .with_page_len(2)
     }
 
     /// Connections to the old one go on, as in a rolling restart.
     pub(super) fn restart_proxy(&mut self) {
-        let archive = self.archive_of(Process::Proxy, CancellationToken::new());
-        *self.consumers.proxy.lock().unwrap() = Proxy::new(&self.consumers.broker, archive);
+        let archive = self.archive_of(Process::TestProxy, CancellationToken::new());
+        *self.consumers.proxy.lock().unwrap() = TestProxy::new(&self.consumers.broker, archive);
     }
 
     pub(super) fn start_sidecar(&mut self, broker: usize) {
@@ -102,7 +102,7 @@ impl World {
             takeover_after: Duration::from_secs(2),
             rescan_interval: Duration::from_secs(2),
             poll_interval: Duration::from_millis(500),
-            policies: self.weather.policies(),
+            policies: self.scenario.policies(),
             ..replica.sidecar_settings()
         };
         let offloader = Offloader::new(archive, None, replica.disk.clone(), settings).unwrap();
@@ -116,7 +116,7 @@ impl World {
     }
 
     pub(super) fn start_maintainer(&mut self, which: usize) {
-        let Some(Maintenance { grace, .. }) = self.weather.maintenance else { return };
+        let Some(Maintenance { grace, .. }) = self.scenario.maintenance else { return };
         if self.maintainers[which].1.as_ref().is_some_and(|task| !task.is_finished()) {
             return;
         }
@@ -126,7 +126,7 @@ impl World {
         // One that does not merge collects the other's unfinished merges, which only the fence stops.
         let merges = which == 0 || !grace.is_zero();
         let settings = maintain::Settings {
-            policies: self.weather.policies(),
+            policies: self.scenario.policies(),
             delete_grace: grace,
             sweep_interval: grace,
             merging: Merging { below: if merges { 600 } else { 0 }, up_to: 1500 },
@@ -140,8 +140,8 @@ impl World {
         let disk = self.maintainers[which].0.clone();
         let maintainer =
             Maintainer::new(archive.clone(), disk, "/uploads".into(), settings).unwrap();
-        let loses_manifests = self.weather.loses_manifests;
-        let note = move |outcome: maintain::Outcome| {
+        let loses_manifests = self.scenario.loses_manifests;
+        let note = move |outcome: maintain::PartitionReport| {
             assert!(
                 loses_manifests
                     || outcome.errors.iter().all(|error| error.kind() != ErrorKind::Damaged),
@@ -162,7 +162,7 @@ impl World {
         let rounds = async move {
             loop {
                 let _ = maintainer.round(&note).await;
-                sleep(archive.ambient.jitter(Duration::from_secs(3))).await;
+                sleep(archive.system.jitter(Duration::from_secs(3))).await;
             }
         };
         self.maintainers[which].1 =
@@ -185,7 +185,7 @@ impl World {
                 let partition = repair.archive.partition(topic.partition_ids().next().unwrap());
                 let mut steps = Vec::new();
                 repair.partition(&topic, &partition, &mut steps, &|_, _| {}).await?;
-                if steps.iter().any(|step| matches!(step, Step::ManifestFromCopy { .. })) {
+                if steps.iter().any(|step| matches!(step, RepairStep::ManifestFromCopy { .. })) {
                     *events.lock().unwrap().entry("repaired").or_default() += 1;
                 }
             }
@@ -196,9 +196,9 @@ impl World {
 
     /// Reads from the start with a manifest that has grown old. Ends if it meets damage.
     pub(super) fn start_reader(&mut self) -> JoinHandle<()> {
-        let (bucket, events, ambient) =
-            (self.bucket.clone(), self.events.clone(), ambient(self.began, self.random.random()));
-        let loses_manifests = self.weather.loses_manifests;
+        let (bucket, events, system) =
+            (self.bucket.clone(), self.events.clone(), system(self.began, self.random.random()));
+        let loses_manifests = self.scenario.loses_manifests;
         tokio::spawn(async move {
             // It would meet the damage that an operator does on purpose.
             if loses_manifests {
@@ -206,7 +206,7 @@ impl World {
             }
             loop {
                 let history = History::load(bucket.archive().partition(orders(0))).await.unwrap();
-                sleep(ambient.jitter(Duration::from_secs(4))).await;
+                sleep(system.jitter(Duration::from_secs(4))).await;
                 if let Err(error) =
                     history.fetch(history.manifest.start_offset, Isolation::ReadCommitted, 1).await
                 {

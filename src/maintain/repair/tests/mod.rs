@@ -8,9 +8,9 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::*;
-use crate::archive::{Change, GapCause, PartitionId, Shredding, Staged};
+use crate::archive::{Change, GapCause, PartitionId, Shredding, UploadedSegment};
 use crate::cleanup::{Merging, Policy};
-use crate::format::Outcome::{Abort, Commit};
+use crate::format::MarkerType::{Abort, Commit};
 use crate::format::{EpochHistory, LeaderEpoch, Offset};
 use crate::maintain::tests::{findings, round, settings, try_round};
 use crate::maintain::{Finding, Settings};
@@ -19,7 +19,7 @@ use crate::replay::Isolation::{ReadCommitted, ReadUncommitted};
 use crate::testing::batches::{keyed, marker, plain, tens, transactional};
 use crate::testing::disk::MemoryDisk;
 use crate::testing::store::{Call, Fault};
-use crate::testing::{Shelf, add, ambient, compacting, consumer, orders, topic_id};
+use crate::testing::{Shelf, add, compacting, consumer, orders, system, topic_id};
 
 fn repairer(
     shelf: &Shelf,
@@ -28,13 +28,13 @@ fn repairer(
 ) -> Repair {
     let store = shelf.bucket.store(faults);
     let store = if dry_run { store.dry_run() } else { store };
-    let archive = Archive::new(store, ambient(shelf.began, rand::random()), 0).with_page_len(2);
+    let archive = Archive::new(store, system(shelf.began, rand::random()), 0).with_page_len(2);
     let disk = Arc::new(MemoryDisk::default());
     let uploads = Uploads::open(archive.clone(), &Default::default(), disk, "/uploads".into());
     Repair { archive, uploads: uploads.unwrap(), deep: true }
 }
 
-async fn try_repair(repair: &Repair) -> Result<Vec<Step>> {
+async fn try_repair(repair: &Repair) -> Result<Vec<RepairStep>> {
     let name = orders(0).topic;
     let mut steps = repair.topic_file(&name, async { Ok(Configured::Unsaid) }).await?;
     for topic in repair.archive.topics_named(&name).await? {
@@ -57,7 +57,7 @@ async fn repair(shelf: &Shelf) -> String {
     let planned = run(true).await;
     assert_eq!(objects(shelf), before);
     let steps = run(false).await;
-    let kinds = |steps: &[Step]| Vec::from_iter(steps.iter().map(std::mem::discriminant));
+    let kinds = |steps: &[RepairStep]| Vec::from_iter(steps.iter().map(std::mem::discriminant));
     assert_eq!(kinds(&steps), kinds(&planned));
     assert!(before.keys().all(|key| objects(shelf).contains_key(key)));
     assert_eq!(run(false).await, []);
@@ -324,7 +324,8 @@ async fn with_divergence(from: i64) -> Shelf {
         },
     };
     shelf.commit(&orders(0), &[change]).await;
-    let staged: Staged = shelf.stage(&orders(0), &tens(from..from + 10, 1), from..from + 10).await;
+    let staged: UploadedSegment =
+        shelf.stage(&orders(0), &tens(from..from + 10, 1), from..from + 10).await;
     shelf.commit(&orders(0), &[add(staged)]).await;
     shelf
 }

@@ -1,0 +1,109 @@
+//! Reading the archive from a program.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use futures::Stream;
+
+use super::Config;
+use crate::app::{SMALL_CACHE, open_archive, open_keys};
+use crate::base::{Error, ErrorKind, Result};
+use crate::format::{Offset, PartitionIndex, Record};
+use crate::replay::{Catalog, History, Isolation};
+
+/// Reads committed records from the bucket, with no broker and no Kafka client.
+pub struct Reader(Catalog);
+
+/// What one [`Reader::read`] found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Records {
+    /// Can be empty short of the end, where records were compacted, aborted or erased.
+    pub records: Vec<Record>,
+    /// Where to read on. At the archive's end it is the offset that was asked for.
+    pub next_offset: Offset,
+    /// Whether the offsets up to `next_offset` are a gap: lost before they could be archived.
+    pub gap: bool,
+}
+
+impl Reader {
+    /// Needs `store`, and `[shred]` for shredded topics.
+    pub async fn open(config: &Config) -> Result<Self> {
+        let archive = open_archive(&config.0, SMALL_CACHE)?;
+        archive.require().await?;
+        Ok(Self(Catalog::new(archive, open_keys(&config.0)?, Duration::from_secs(1))))
+    }
+
+    /// Each topic's name and number of partitions. One whose archive cannot be read is listed with
+    /// none, and reading it gives the cause.
+    pub async fn topics(&self) -> Result<Vec<(String, i32)>> {
+        let topics = self.0.archive.topics().await?;
+        let found = topics.found.iter().map(|topic| (topic.public_name(), topic.partitions));
+        Ok(found.chain(topics.unreadable.iter().map(|(name, _)| (name.to_string(), 0))).collect())
+    }
+
+    /// From the partition's start to its first open transaction, or its end.
+    pub async fn offsets(&self, topic: &str, partition: i32) -> Result<Range<Offset>> {
+        let manifest = self.history(topic, partition).await?.manifest;
+        Ok(manifest.start_offset..manifest.last_stable_offset())
+    }
+
+    /// The committed records at `offsets`, in order, as a `read_committed` consumer would get them.
+    ///
+    /// The stream ends at `offsets.end` or at the end of [`Reader::offsets`], whichever comes first.
+    /// It downloads ahead of the caller, and its memory does not grow with the range. It gives an
+    /// error, and then ends, at an offset below the archive's start (`Missing`) and at a gap that
+    /// nobody has accepted (`Refused`).
+    pub async fn records(
+        &self,
+        topic: &str,
+        partition: i32,
+        offsets: Range<Offset>,
+    ) -> Result<impl Stream<Item = Result<Record>> + Send + Unpin + use<>> {
+        Ok(self.history(topic, partition).await?.committed_records(offsets))
+    }
+
+    /// About `max_bytes` of records from `offset` on. `Missing` if that is below the start.
+    pub async fn read(
+        &self,
+        topic: &str,
+        partition: i32,
+        offset: Offset,
+        max_bytes: u64,
+    ) -> Result<Records> {
+        let history = self.history(topic, partition).await?;
+        history.check_readable(offset)?;
+        let fetched = history.fetch(offset, Isolation::ReadCommitted, max_bytes).await?;
+        let mut records = Vec::new();
+        for batch in fetched.visible()? {
+            records.extend(
+                batch
+                    .records()
+                    .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+                    .map_err(Error::damaged)?,
+            );
+        }
+        records.retain(|record| record.offset >= offset);
+        let next_offset = fetched.next_offset.max(offset);
+        Ok(Records {
+            records,
+            next_offset,
+            gap: next_offset > offset && history.manifest.gap_at(offset).is_some(),
+        })
+    }
+
+    async fn history(&self, topic: &str, partition: i32) -> Result<History> {
+        let id = self
+            .0
+            .topic(topic, self.0.recent())
+            .await?
+            .and_then(|found| found.partition(PartitionIndex(partition)));
+        let id = id.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Missing,
+                format_args!("the archive has no partition {topic}-{partition}"),
+            )
+        })?;
+        self.0.history(&id, self.0.recent()).await
+    }
+}

@@ -1,0 +1,52 @@
+//! Tries the proxy's brokers, and holds each cluster id against the archive's.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::{Report, Verdict};
+use crate::archive::Topic;
+use crate::base::OsDisk;
+use crate::config::Config;
+use crate::log::LogDir;
+use crate::{client, offload};
+
+/// Every container of the `apache/kafka` image has this one, unless `CLUSTER_ID` is set.
+const IMAGES_DEFAULT_ID: &str = "5L6g3nShT-eMCtK--X86sw";
+
+pub async fn check(
+    config: &Config,
+    offload: Option<&offload::Settings>,
+    archived: &[Topic],
+    report: &mut Report,
+) {
+    let mut ids = BTreeSet::new();
+    for path in offload.iter().flat_map(|settings| &settings.log_dirs) {
+        ids.extend(LogDir::new(Arc::new(OsDisk), path.clone()).cluster_id().ok().flatten());
+    }
+    for settings in config.proxy().ok().flatten().iter() {
+        for address in &settings.upstream {
+            let greeting = client::greet(&settings.network, address).await.map(|greeting| {
+                ids.extend(greeting.cluster_id);
+                let login = if greeting.needs_login { "needs a login" } else { "needs no login" };
+                format!("the broker at {address} answers, and {login}")
+            });
+            report.judge("upstream", Verdict::Fail, greeting);
+        }
+    }
+    let Some(id) = ids.first() else { return };
+    let foreign =
+        archived.iter().find(|topic| topic.cluster_id.as_ref().is_some_and(|it| it != id));
+    let (verdict, message) = match foreign {
+        _ if ids.len() > 1 => (Verdict::Fail, format!("the log dirs and brokers belong to several clusters: {ids:?}")),
+        Some(Topic { name, cluster_id: Some(other), .. }) => (
+            Verdict::Fail,
+            format!("the prefix holds {name} of cluster {other:?}, and this is cluster {id:?}; give each cluster its own prefix"),
+        ),
+        _ if id == IMAGES_DEFAULT_ID => (
+            Verdict::Warn,
+            "it has the Kafka image's default id, so nothing can tell it from another such cluster; never let two share a prefix".to_owned(),
+        ),
+        _ => (Verdict::Ok, format!("the prefix holds no topic of another cluster than {id:?}")),
+    };
+    report.note("cluster", verdict, message);
+}

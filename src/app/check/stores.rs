@@ -1,0 +1,154 @@
+//! Tries each kind of request on the store and the key store.
+
+use super::{Report, Verdict};
+use crate::app::erase::check_sealed_under;
+use crate::app::{open_archive, open_keys};
+use crate::archive::{Topic, Topics};
+use crate::base::words::count;
+use crate::base::{Error, ErrorKind, IfPresent, Position, Result};
+use crate::config::Config;
+use crate::embedded;
+use crate::shred::{Keys, ShredChoice};
+use crate::store::{Condition, Part, Store};
+
+/// Returns the topics that the archive holds.
+pub async fn check(config: &Config, report: &mut Report) -> Result<Vec<Topic>> {
+    let serves = config.serve.listen.is_some() || !config.serve.upstream.is_empty();
+    let only_reads = serves && config.offload.log_dirs.is_empty() && config.maintain.is_none();
+    let if_denied = if only_reads { Verdict::Warn } else { Verdict::Fail };
+    let archive = match open_archive(config, 0) {
+        Err(error) if error.kind() != ErrorKind::Usage => {
+            report.note("store", Verdict::Fail, error);
+            return Ok(Vec::new());
+        }
+        other => other?,
+    };
+    let (store, key) = (&archive.store, format!("=probe-{}", archive.system.token()));
+    let mut topics = Topics::default();
+    let read = async {
+        // Only a sidecar or the embedded log starts an archive.
+        let needs_archive = config.offload.log_dirs.is_empty() && !config.serve.upstream.is_empty();
+        if !archive.exists().await? && !needs_archive {
+            return Ok(format!("{} can be read, and holds no archive yet", store.url_of("")));
+        }
+        archive.require_seen()?;
+        topics = archive.topics().await?;
+        let names =
+            topics.found.iter().filter(|topic| topic.current).count() + topics.unreadable.len();
+        Ok(format!("{} holds an archive of {}", store.url_of(""), count(names as u64, "topic")))
+    };
+    if !report.judge("store", Verdict::Fail, read.await) {
+        return Ok(Vec::new());
+    }
+    let settings = config.embedded();
+    if let Some(verdict) = embedded::check_prefix(&archive, &settings.dir).await.transpose() {
+        report.judge(
+            "embedded log",
+            Verdict::Fail,
+            verdict.map(|()| "its data directory may own this prefix"),
+        );
+    }
+    if only_reads && archive.require_seen().is_err() {
+        report.note(
+            "store",
+            Verdict::Warn,
+            "`frostline serve` will exit until a sidecar has started here",
+        );
+    }
+    let Topics { found: topics, unreadable } = topics;
+    unreadable.iter().for_each(|(_, error)| report.note("topics", Verdict::Fail, error));
+    if report.judge(
+        "conditional writes",
+        if_denied,
+        archive
+            .probe()
+            .await
+            .map(|()| "the store takes writes, and honours their conditions")
+            .map_err(|error| match config.serve.upstream.is_empty() {
+                true => error,
+                false => {
+                    error.remedy("DeleteRecords through the proxy needs this, to trim the archive")
+                }
+            }),
+    ) {
+        report.judge(
+            "multipart uploads",
+            if_denied,
+            upload(store, &key).await.map(|()| "one was begun, given a part and aborted"),
+        );
+        let delete = async {
+            store.put(&key, Vec::new(), Condition::Always).await.and(store.delete(&key).await)
+        };
+        let needed = if config.maintain.is_some() { Verdict::Fail } else { Verdict::Warn };
+        report.judge(
+            "deletes",
+            needed,
+            delete
+                .await
+                .map(|()| "the store allows them")
+                .map_err(|error| error.remedy("only `maintain` needs this")),
+        );
+    }
+    if let Some(keys) = open_keys(config).transpose() {
+        match keys {
+            Ok(keys) if report.judge("key store", Verdict::Fail, matches(&keys, &topics).await) => {
+                report.judge(
+                    "key store writes",
+                    if_denied,
+                    keys.probe().await.map(|()| "it honours conditions, and keeps no old versions"),
+                );
+                let soft_delete = keys.check_soft_delete().await;
+                report.judge(
+                    "soft delete",
+                    Verdict::Fail,
+                    soft_delete.map(|()| "the key store shows none"),
+                );
+            }
+            Ok(_) => {}
+            Err(error) => report.note("key store", Verdict::Fail, error),
+        }
+    }
+    shredding(config, &topics, report).map(|()| topics)
+}
+
+async fn upload(store: &Store, key: &str) -> Result<()> {
+    let upload = store.begin_upload(key).await?;
+    let sent = store
+        .put_part(&upload, Part { index: 0, position: Position(0), data: vec!["probe".into()] })
+        .await;
+    sent.and(store.abort_upload(&upload).await.if_present()).map(drop)
+}
+
+async fn matches(keys: &Keys, topics: &[Topic]) -> Result<String> {
+    let id = keys.id().await?;
+    check_sealed_under(keys, id.as_ref(), topics)?;
+    Ok(format!(
+        "{} {}",
+        keys.url(),
+        if id.is_some() { "opens with the master key" } else { "is not set up yet" }
+    ))
+}
+
+/// A sidecar would refuse a topic whose archive is sealed otherwise than its config says.
+fn shredding(config: &Config, topics: &[Topic], report: &mut Report) -> Result<()> {
+    if config.offload.log_dirs.is_empty() {
+        return Ok(());
+    }
+    let (rules, chosen) = (config.shredding()?, config.offload()?.topics);
+    let is_fixed =
+        |topic: &&Topic| topic.current && !topic.awaits_subject && chosen.chooses(&topic.name);
+    for topic in topics.iter().filter(is_fixed) {
+        // The log dirs' check reports a rule that hides another.
+        let Ok(choice) = ShredChoice::of(&topic.name, &rules) else { continue };
+        let recorded = topic.shredding.as_ref().map(|recorded| recorded.by.clone());
+        if recorded != choice.rule().map(|rule| rule.by.to_string()) {
+            let wanted =
+                recorded.map_or("no shred_by".to_owned(), |by| format!("shred_by = {by:?}"));
+            let error = Error::refused(format_args!(
+                "its archive was begun with {wanted}; give it the same"
+            ));
+            report.note("shredding", Verdict::Fail, error.at(&topic.name));
+        }
+    }
+    Ok(())
+}

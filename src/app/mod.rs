@@ -1,0 +1,24 @@
+//! Turns a config into running roles and finished jobs. The command line and the library's API both
+//! call in here. Nothing here parses arguments or prints.
+
+pub mod check;
+pub mod demo;
+mod embedded_roles;
+pub mod erase;
+pub mod estimate;
+mod known_groups;
+pub mod list;
+mod node;
+mod open;
+pub mod repair;
+mod roles;
+mod server;
+mod service;
+
+pub use known_groups::KnownGroups;
+pub use node::Node;
+pub use open::{
+    SMALL_CACHE, open_archive, open_keys, open_maintainer, open_offloader, open_store, require_keys,
+};
+pub use roles::{Sidecar, run_maintainer, run_server};
+pub use service::start_service;

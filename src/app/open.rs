@@ -1,0 +1,83 @@
+//! Opens the stores and parts that a config names, on the real disk, clock and network.
+
+use std::sync::Arc;
+
+use crate::archive::Archive;
+use crate::base::{Error, OsDisk, Result, System, blocking, lock_dir};
+use crate::config::Config;
+use crate::maintain::{self, Maintainer};
+use crate::offload::{self, Offloader};
+use crate::shred::Keys;
+use crate::store::{Options, Store, StoreUrl};
+
+/// Enough for commands that read each chunk once, and a few requests ahead.
+pub const SMALL_CACHE: u64 = 128 << 20;
+
+const KEY_STORE_PREFIX: &str = "FROSTLINE_KEY_STORE_";
+
+fn variables() -> Vec<(String, String)> {
+    let all = std::env::vars_os();
+    all.filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+}
+
+pub fn open_store(url: &StoreUrl, options: &Options) -> Result<Store> {
+    Store::open(url, &variables(), options)
+}
+
+pub fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {
+    Ok(Archive::new(open_store(config.store()?, &config.storage()?)?, System::real(), cache_bytes))
+}
+
+/// `None` without a `[shred]` table.
+pub fn open_keys(config: &Config) -> Result<Option<Arc<Keys>>> {
+    let Some(settings) = config.keys()? else { return Ok(None) };
+    // The archive's class and encryption key may not exist in the key store's cloud.
+    let options = Options { storage_class: None, encryption_key: None, ..config.storage()? };
+    // If it has any variables of its own it takes no others, so that two identities never mix.
+    let own = variables()
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.strip_prefix(KEY_STORE_PREFIX)?.to_owned(), value)));
+    let store = match Vec::from_iter(own) {
+        own if own.is_empty() => open_store(&settings.store, &options)?,
+        own => Store::open(&settings.store, &own, &options).map_err(|error| {
+            error
+                .remedy(format_args!("for the key store, each name begins with {KEY_STORE_PREFIX}"))
+        })?,
+    };
+    Ok(Some(Keys::new(store, System::real(), settings.masters, settings.erase_delay)))
+}
+
+pub fn require_keys(config: &Config) -> Result<Arc<Keys>> {
+    open_keys(config)?.ok_or_else(|| {
+        Error::usage(
+            "this needs --config, with a [shred] table that names key_store and master_key_file",
+        )
+    })
+}
+
+pub fn open_offloader(
+    config: &Config,
+    archive: &Archive,
+    settings: offload::Settings,
+) -> Result<Offloader> {
+    let keys = open_keys(config)?;
+    blocking(|| Offloader::new(archive.clone(), keys, Arc::new(OsDisk), settings))
+}
+
+/// Also returns a guard, which keeps the maintainer's journal of uploads from other processes.
+pub fn open_maintainer(
+    config: &Config,
+    settings: maintain::Settings,
+) -> Result<(Maintainer, impl Send + use<>)> {
+    let archive = open_archive(config, SMALL_CACHE)?;
+    let dir = config.data_dir().join("maintain");
+    let keeps_journal = config.data_dir.is_some() && !settings.dry_run;
+    blocking(|| {
+        // A second maintainer on one data directory uses a temporary journal.
+        let lock = keeps_journal.then(|| lock_dir(&dir).ok()).flatten();
+        let scratch =
+            lock.is_none().then(tempfile::tempdir).transpose().map_err(Error::unavailable)?;
+        let journal = scratch.as_ref().map_or(dir, |it| it.path().to_owned()).join("uploads");
+        Ok((Maintainer::new(archive, Arc::new(OsDisk), journal, settings)?, (lock, scratch)))
+    })
+}

@@ -1,0 +1,56 @@
+//! Processes that have one role. `node` runs several in one.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use super::server::BoundListener;
+use super::{
+    KnownGroups, SMALL_CACHE, open_archive, open_maintainer, open_offloader, start_service,
+};
+use crate::base::{Result, blocking, lock_dir};
+use crate::config::Config;
+use crate::offload::{Offloader, Settings};
+
+/// Serves Kafka clients until the process is told to stop.
+pub async fn run_server(config: &Config) -> Result<()> {
+    let admin = start_service(config).await?;
+    let (_, serve) = BoundListener::new(config).await?.start(config, &admin, None).await?;
+    admin.stop.run_until_cancelled(serve).await.unwrap_or(Ok(()))
+}
+
+/// Maintains the bucket until the process is told to stop.
+pub async fn run_maintainer(config: &Config) -> Result<()> {
+    let (maintainer, _journal) = open_maintainer(config, config.maintain()?)?;
+    let admin = start_service(config).await?;
+    admin.show_archive(&maintainer.archive);
+    KnownGroups::new(config)?.show(&admin, config)?;
+    admin.set_serving();
+    tracing::info!(store = %config.store()?, "maintaining");
+    admin.stop.run_until_cancelled(Arc::new(maintainer).run()).await.unwrap_or(Ok(()))
+}
+
+/// An offloader that is ready to run, in a process of its own.
+pub struct Sidecar {
+    pub offloader: Offloader,
+    /// Cancelled when the process is told to stop.
+    pub stop: CancellationToken,
+    _data_dir_lock: File,
+}
+
+impl Sidecar {
+    pub async fn open(config: &Config, settings: Settings) -> Result<Self> {
+        let archive = open_archive(config, SMALL_CACHE)?;
+        let lock = blocking(|| lock_dir(&settings.data_dir))?;
+        let admin = start_service(config).await?;
+        let offloader = open_offloader(config, &archive, settings)?;
+        admin.show_offloader(&offloader);
+        admin.show_archive(&archive);
+        Ok(Self { offloader, stop: admin.stop.clone(), _data_dir_lock: lock })
+    }
+
+    pub async fn run(&self) -> Result<()> {
+        self.offloader.run(self.stop.clone()).await
+    }
+}

@@ -1,0 +1,176 @@
+//! Assembles a server from a config: the proxy if it names brokers, and otherwise the one-node
+//! cluster over the bucket or the embedded log.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, join_all};
+use tempfile::TempDir;
+use tokio::net::TcpListener;
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{KnownGroups, open_keys, open_store};
+use crate::admin::AdminState;
+use crate::archive::{Archive, ChunkCache};
+use crate::base::{Error, ErrorKind, Result, System, blocking};
+use crate::client;
+use crate::config::Config;
+use crate::embedded::Embedded;
+use crate::protocol::{Acceptor, Authenticator, bind};
+use crate::replay::Catalog;
+use crate::serve::groups::Groups;
+use crate::serve::proxy::{self, Proxy};
+use crate::serve::standalone::Broker;
+use crate::serve::tiered::Tiers;
+
+/// A sidecar that was started at the same moment has marked the prefix by then.
+const SIDECAR_START: Duration = Duration::from_secs(5);
+const PURGE_INTERVAL: Duration = Duration::from_secs(30);
+
+/// A listener whose settings have passed and whose port is taken, but which accepts nobody yet.
+pub struct BoundListener {
+    listener: TcpListener,
+    proxy: Option<proxy::Settings>,
+    authenticator: Option<Authenticator>,
+    acceptor: Arc<Acceptor>,
+}
+
+impl BoundListener {
+    pub async fn new(config: &Config) -> Result<Self> {
+        let address = config.listen().resolve().await?;
+        let proxy = proxy_settings(config, address).await?;
+        let authenticator = if proxy.is_none() { config.authenticator(address)? } else { None };
+        let acceptor = Acceptor::new(config.limits()?, config.tls()?);
+        if config.serve.tls.is_none() && !address.ip().is_loopback() {
+            tracing::warn!("without [serve.tls], records cross the network in clear");
+        }
+        Ok(Self { listener: bind(address)?, proxy, authenticator, acceptor })
+    }
+
+    /// Opens the archive. Returns the listener's address, and the future that serves it.
+    pub async fn start(
+        self,
+        config: &Config,
+        admin: &AdminState,
+        embedded: Option<Arc<Embedded>>,
+    ) -> Result<(SocketAddr, BoxFuture<'static, Result<()>>)> {
+        let Self { listener, proxy, authenticator, acceptor } = self;
+        let archive = open_for_serving(config, embedded.as_deref(), proxy.is_some()).await?;
+        admin.show_archive(&archive);
+        let purge = AbortOnDropHandle::new(tokio::spawn(purge_cache(archive.clone())));
+        let catalog = Catalog::new(archive, open_keys(config)?, config.refresh_interval());
+        let tiers = Tiers::new(catalog, config.reads()?, acceptor.fetch_memory.clone());
+        admin.show_readers(&tiers.problems);
+        let address = listener.local_addr().map_err(Error::unavailable)?;
+        let serve = match proxy {
+            Some(settings) => {
+                KnownGroups::new(config)?.show(admin, config)?;
+                Proxy::new(settings, tiers, address).serve(acceptor, listener).boxed()
+            }
+            None => {
+                let (groups, scratch) = blocking(|| open_groups(config, admin))?;
+                let policies = config.policies()?;
+                let advertise = config.serve.advertise.clone();
+                let broker = Broker { tiers, policies, embedded, groups, authenticator, advertise };
+                let serve = async move {
+                    let _kept = scratch;
+                    broker.serve(acceptor, listener).await;
+                    Ok(())
+                };
+                serve.boxed()
+            }
+        };
+        admin.set_serving();
+        tracing::info!(%address, "listening");
+        Ok((address, serve.inspect(move |_| drop(purge)).boxed()))
+    }
+}
+
+async fn open_for_serving(
+    config: &Config,
+    embedded: Option<&Embedded>,
+    is_proxy: bool,
+) -> Result<Archive> {
+    let store = open_store(config.store()?, &config.storage()?)?;
+    let cache = match config.data_dir {
+        Some(_) => {
+            blocking(|| ChunkCache::on_disk(&config.data_dir().join("cache"), config.cache_size()))?
+        }
+        None => ChunkCache::in_memory(config.cache_size()),
+    };
+    let archive = Archive::with_cache(store, System::real(), cache);
+    if let Some(embedded) = embedded {
+        return Ok(archive.remembering_with(&embedded.archive));
+    }
+    match await_archive(&archive, !config.offload.log_dirs.is_empty()).await {
+        // Live traffic must not depend on the store.
+        Err(error) if is_proxy && error.kind() == ErrorKind::Unavailable => {
+            tracing::warn!(%error, "cannot read the archive yet");
+        }
+        other => other?,
+    }
+    Ok(archive)
+}
+
+/// Without a data directory the offsets go to a temporary one, which is returned too.
+fn open_groups(config: &Config, admin: &AdminState) -> Result<(Arc<Groups>, Option<TempDir>)> {
+    let scratch = config
+        .data_dir
+        .is_none()
+        .then(tempfile::tempdir)
+        .transpose()
+        .map_err(Error::unavailable)?;
+    if scratch.is_some() {
+        tracing::warn!(
+            "without --data-dir, consumer groups lose their offsets when this process stops"
+        );
+    }
+    let dir =
+        scratch.as_ref().map_or(config.data_dir(), |dir| dir.path().to_owned()).join("groups");
+    let groups = Groups::open(&dir, System::real())?;
+    KnownGroups::new(config)?.in_dir(dir).show(admin, config)?;
+    Ok((groups, scratch))
+}
+
+/// The proxy's settings, if it has an upstream and may listen at `address`.
+pub async fn proxy_settings(
+    config: &Config,
+    address: SocketAddr,
+) -> Result<Option<proxy::Settings>> {
+    let Some(settings) = config.proxy()? else { return Ok(None) };
+    let settings = proxy::Settings { exposure: config.exposure(address).await?, ..settings };
+    if settings.exposure.requires_login {
+        // Each connection is held to this too, in case no broker answers now.
+        let greetings =
+            settings.upstream.iter().map(|broker| client::greet(&settings.network, broker));
+        if join_all(greetings).await.iter().flatten().any(|greeting| !greeting.needs_login) {
+            return Err(Error::usage(proxy::NEEDS_CONSENT));
+        }
+    }
+    Ok(Some(settings))
+}
+
+/// A mistyped prefix must not pass for an archive that has no topics yet.
+async fn await_archive(archive: &Archive, config_has_sidecar: bool) -> Result<()> {
+    let deadline = Instant::now() + SIDECAR_START;
+    while !archive.exists().await? {
+        if config_has_sidecar {
+            tracing::warn!("there is no archive here yet, until this config's sidecar has started");
+            break;
+        } else if Instant::now() >= deadline {
+            return archive.require_seen();
+        }
+        sleep(SIDECAR_START / 20).await;
+    }
+    Ok(())
+}
+
+async fn purge_cache(archive: Archive) {
+    loop {
+        archive.purge_cache().await;
+        sleep(PURGE_INTERVAL).await;
+    }
+}

@@ -1,0 +1,194 @@
+//! The changes that a manifest can undergo, and the conditions that keep each one safe to race.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::archive::{
+    Cleaned, CompactionScope, DivergenceId, GapCause, Manifest, Segment, UploadedSegment,
+};
+use crate::format::{EpochHistory, LeaderEpoch, Offset};
+
+#[derive(Clone)]
+pub enum Change {
+    /// Takes over from `from`, unless another sidecar did so first.
+    Claim {
+        from: String,
+        to: String,
+    },
+    /// Voids the whole commit unless this is still the manifest's writer.
+    OnlyAs(String),
+    /// `replica` is the newest epoch that the sender knows to be committed.
+    Add {
+        staged: Arc<UploadedSegment>,
+        replica: Option<LeaderEpoch>,
+    },
+    /// Moves the archive's end over offsets that the sender no longer has.
+    Gap {
+        offsets: Range<Offset>,
+        replica: Option<LeaderEpoch>,
+        cause: GapCause,
+    },
+    /// Turns a damaged segment into a gap, which a replica can fill.
+    Withdraw(Arc<Segment>),
+    /// Adopts a lineage, if the manifest is still at the revision that was `examined`. The
+    /// `superseded` offsets are set aside, with the whole segment that holds the first.
+    Follow {
+        lineage: EpochHistory,
+        examined: u64,
+        superseded: Option<Range<Offset>>,
+    },
+    /// Sets everything aside and begins again at `start`, on the same condition as `Follow`.
+    Restart {
+        lineage: EpochHistory,
+        examined: u64,
+        start: Offset,
+    },
+    /// Changes a history that was set aside.
+    InSetAside(DivergenceId, Vec<Change>),
+    Trim {
+        before: Offset,
+    },
+    /// Lets readers pass what is missing below this offset, which may lie past the archive's end.
+    AcceptGaps {
+        before: Offset,
+    },
+    /// A trim that follows from the segments' age or size, and so holds only for those segments.
+    Expire {
+        before: Offset,
+        generation: u64,
+    },
+    /// Lets go of everything, superseded segments included.
+    Clear,
+    /// Refuses objects that were staged `below` this revision, before a collector deletes some of
+    /// those that revision `examined` does not list.
+    Fence {
+        below: u64,
+        examined: u64,
+    },
+    /// Notes that the broker compacts the partition.
+    BrokerCompacts,
+    /// Notes how far the cleaner has got on a broker whose log starts at `log_start`.
+    BrokerCleaned {
+        to: Offset,
+        log_start: Offset,
+    },
+    /// The topic's policy no longer includes compaction.
+    BrokerStoppedCleaning,
+    /// Notes what the bucket compacts.
+    Compacts(CompactionScope),
+    Rewrite(Arc<Rewrite>),
+    Mirror(Arc<Mirror>),
+}
+
+/// Swaps segments for others of the same offsets, all or none.
+#[derive(Default)]
+pub struct Rewrite {
+    pub replacements: Vec<Replacement>,
+    /// Compaction judges by later records, so it holds only while those stay as they were.
+    pub generation: Option<u64>,
+    pub removes_tombstones: bool,
+    pub completes: Option<Cleaned>,
+}
+
+pub struct Replacement {
+    pub sources: Vec<Segment>,
+    pub segment: Segment,
+}
+
+/// Replaces the archive, from the first of `segments` to beyond its end, with a broker's log.
+pub struct Mirror {
+    pub segments: Vec<UploadedSegment>,
+    /// Where the broker's log begins. A segment before that was copied from the archive.
+    pub log_start: Offset,
+    pub generation: u64,
+    pub replica: Option<LeaderEpoch>,
+}
+
+impl Mirror {
+    pub fn offsets(&self) -> Option<Range<Offset>> {
+        Some(
+            self.segments.first()?.segment.offsets.start..self.segments.last()?.segment.offsets.end,
+        )
+    }
+}
+
+impl Change {
+    /// Whether it would list an object that a collector may have deleted.
+    pub fn is_fenced(&self, manifest: &Manifest) -> bool {
+        let fenced =
+            |segment: &Segment| segment.name.revision().is_none_or(|at| at < manifest.fence.below);
+        match self {
+            Self::Add { staged, .. } => fenced(&staged.segment),
+            Self::Rewrite(rewrite) => rewrite.replacements.iter().any(|each| fenced(&each.segment)),
+            Self::Mirror(mirror) => mirror.segments.iter().any(|staged| fenced(&staged.segment)),
+            Self::InSetAside(_, changes) => changes.iter().any(|each| each.is_fenced(manifest)),
+            _ => false,
+        }
+    }
+
+    pub(in crate::archive) fn applies(&self, manifest: &Manifest) -> bool {
+        let admitted = |staged: &UploadedSegment, replica| {
+            staged.epochs.iter().all(|(epoch, run)| manifest.admits(replica, epoch, &run))
+        };
+        match self {
+            Self::Claim { from, to } => manifest.writer == *from && from != to,
+            Self::OnlyAs(writer) => manifest.writer == *writer,
+            Self::Withdraw(_) => true,
+            Self::InSetAside(id, _) => manifest.divergences.iter().any(|each| each.id() == *id),
+            Self::Trim { before } => *before > manifest.trimmed_to,
+            Self::AcceptGaps { before } => {
+                !manifest.missing_before(*before).is_empty()
+                    || manifest.doubted_below().is_some_and(|end| end <= *before)
+            }
+            Self::Expire { before, generation } => {
+                *before > manifest.trimmed_to && *generation == manifest.generation
+            }
+            Self::Clear => {
+                manifest.trimmed_to < manifest.next_offset || !manifest.divergences.is_empty()
+            }
+            Self::Fence { below, examined } => {
+                *below > manifest.fence.below || *examined > manifest.fence.raised_at
+            }
+            Self::BrokerCompacts => !manifest.broker_compacts,
+            Self::BrokerCleaned { to, .. } => {
+                manifest.scope_under(&Default::default()) == CompactionScope::FollowingBroker
+                    && manifest.broker_cleaning.is_none_or(|known| known.to < *to)
+            }
+            Self::BrokerStoppedCleaning => manifest.broker_cleaning.is_some(),
+            Self::Compacts(scope) => !manifest.notes_scope(*scope),
+            Self::Follow { examined, .. } | Self::Restart { examined, .. } => {
+                *examined == manifest.revision
+            }
+            Self::Gap { offsets, replica, .. } => {
+                // A replica whose log is empty has no epoch to be judged by.
+                offsets.contains(&manifest.next_offset)
+                    && (replica.is_none() || !manifest.outranks(*replica))
+            }
+            Self::Add { staged, replica } => {
+                let Range { start, end } = staged.segment.offsets;
+                let holds = |wanted: &Range<Offset>| wanted.start <= start && end <= wanted.end;
+                start < end
+                    && start <= manifest.next_offset
+                    && manifest.wanted().iter().any(holds)
+                    && admitted(staged, *replica)
+            }
+            Self::Rewrite(rewrite) => {
+                rewrite.generation.is_none_or(|then| then == manifest.generation)
+            }
+            Self::Mirror(mirror) => {
+                let spans = |new: Range<Offset>| {
+                    (manifest.trimmed_to..=manifest.next_offset).contains(&new.start)
+                        && manifest.next_offset <= new.end
+                };
+                let cleaned = mirror.segments.iter().rfind(|staged| staged.segment.cleaned);
+                mirror.generation == manifest.generation
+                    && cleaned.is_none_or(|last| {
+                        !manifest.owes_tombstones(mirror.log_start, last.segment.offsets.end)
+                    })
+                    && mirror.offsets().is_some_and(spans)
+                    && !manifest.outranks(mirror.replica)
+                    && mirror.segments.iter().all(|staged| admitted(staged, mirror.replica))
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The manifest's copy, which is written after each commit. It shows that a manifest was rolled
+//! back, and tells `repair` what was trimmed, compacted or set aside. Each page has a copy too.
+
+use std::io::Read;
+
+use crate::archive::bucket::MAX_METADATA_LEN;
+use crate::archive::topic::COPIES;
+use crate::archive::{
+    Archive, Entry, Manifest, ObjectName, PAGE_COPY, Page, Partition, VersionedManifest,
+};
+use crate::base::{Error, ErrorKind, IfPresent, Result};
+use crate::format::{Document, document};
+use crate::store::{Condition, Version};
+
+const ATTEMPTS: usize = 4;
+
+/// What the store has under a key, for a caller that may replace it.
+#[derive(Clone, Debug)]
+pub enum ObjectState<T> {
+    Absent,
+    Damaged(Version),
+    Sound(T, Version),
+}
+
+impl<T> ObjectState<T> {
+    pub fn sound(&self) -> Option<&T> {
+        if let Self::Sound(contents, _) = self { Some(contents) } else { None }
+    }
+
+    /// For a write that replaces just this.
+    pub fn condition(&self) -> Condition {
+        match self {
+            Self::Absent => Condition::Absent,
+            Self::Damaged(version) | Self::Sound(_, version) => {
+                Condition::Unchanged(version.clone())
+            }
+        }
+    }
+}
+
+/// The copy, as last read or written. Revision 0 stands for one that is absent or damaged.
+#[derive(Clone, Debug)]
+pub(in crate::archive) struct CopyState {
+    pub revision: u64,
+    commit_id: String,
+    condition: Condition,
+}
+
+impl CopyState {
+    pub const ABSENT: Self =
+        Self { revision: 0, commit_id: String::new(), condition: Condition::Absent };
+
+    fn of(manifest: &Manifest, condition: Condition) -> Self {
+        Self { revision: manifest.revision, commit_id: manifest.commit_id.clone(), condition }
+    }
+
+    /// Whether it records a commit that `manifest` does not stem from.
+    pub fn is_ahead_of(&self, manifest: &Manifest) -> bool {
+        self.revision > manifest.revision
+            || (self.revision == manifest.revision && self.commit_id != manifest.commit_id)
+    }
+}
+
+impl Archive {
+    pub async fn examine<T: Document>(&self, key: &str) -> Result<ObjectState<T>> {
+        let Some((bytes, version)) = self.store.get(key, MAX_METADATA_LEN).await.if_present()?
+        else {
+            return Ok(ObjectState::Absent);
+        };
+        match document::decode(&bytes) {
+            Ok(contents) => Ok(ObjectState::Sound(contents, version)),
+            Err(error) if error.kind() == ErrorKind::Damaged => Ok(ObjectState::Damaged(version)),
+            Err(error) => Err(self.error_at(key, error)),
+        }
+    }
+}
+
+impl Partition {
+    /// Away from the partition's directory, so that it shows the loss of all of that.
+    pub fn copy_key(&self) -> String {
+        format!("{COPIES}/{}/manifest-copy.json", self.directory)
+    }
+
+    /// The manifest or its copy.
+    pub async fn examine(&self, key: &str) -> Result<ObjectState<Manifest>> {
+        Ok(match self.archive.examine::<Manifest>(key).await? {
+            ObjectState::Sound(manifest, version) if manifest.check().is_err() => {
+                ObjectState::Damaged(version)
+            }
+            other => other,
+        })
+    }
+
+    pub(in crate::archive) async fn read_copy(&self) -> Result<CopyState> {
+        let found = self.examine(&self.copy_key()).await?;
+        Ok(CopyState::of(found.sound().unwrap_or(&Manifest::default()), found.condition()))
+    }
+
+    /// Makes the copy at least as new as `known`. Fails if the manifest was rolled back.
+    pub async fn back_up(&self, known: &mut VersionedManifest) -> Result<()> {
+        for _ in 0..ATTEMPTS {
+            let copy = match known.copy.take() {
+                Some(copy) => copy,
+                None => self.read_copy().await?,
+            };
+            if copy.is_ahead_of(&known.manifest) {
+                // Usually another writer has just committed, and then the manifest is ahead too.
+                let current = self.load().await?.filter(|it| !copy.is_ahead_of(&it.manifest));
+                return current.map(drop).ok_or_else(|| self.rolled_back());
+            }
+            if copy.revision == known.manifest.revision {
+                known.copy = Some(copy);
+                return Ok(());
+            }
+            match self.archive.write(&self.copy_key(), &*known.manifest, copy.condition).await {
+                Ok(version) => {
+                    known.copy =
+                        Some(CopyState::of(&known.manifest, Condition::Unchanged(version)));
+                    return Ok(());
+                }
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let error = Error::new(ErrorKind::Conflict, "other writers keep changing it");
+        Err(self.archive.error_at(&self.copy_key(), error))
+    }
+
+    /// Only `repair` reads the copy, so it is compressed to keep the commit small.
+    pub async fn write_page(&self, name: &ObjectName, entries: &Vec<Entry>) -> Result<()> {
+        self.archive.write(&self.key(name, "page"), entries, Condition::Always).await?;
+        let copy = zstd::encode_all(&*document::encode(entries)?, 1).map_err(Error::unavailable)?;
+        let key = self.key(name, PAGE_COPY);
+        self.archive.store.put(&key, vec![copy.into()], Condition::Always).await.map(drop)
+    }
+
+    /// `None` if it is absent or damaged.
+    pub async fn page_copy(&self, page: &Page) -> Result<Option<Vec<Entry>>> {
+        let key = self.key(&page.name, PAGE_COPY);
+        let found = self.archive.store.get(&key, MAX_METADATA_LEN).await.if_present()?;
+        let entries = found.and_then(|(bytes, _)| {
+            let mut text = Vec::new();
+            zstd::Decoder::new(&*bytes).ok()?.take(MAX_METADATA_LEN).read_to_end(&mut text).ok()?;
+            document::decode::<Vec<Entry>>(&text).ok()
+        });
+        Ok(entries.filter(|entries| page.lists(entries)))
+    }
+
+    pub fn rolled_back(&self) -> Error {
+        let error = Error::damaged("it was rolled back: other objects stem from a later revision");
+        self.archive.error_at(&self.manifest_key(), error)
+    }
+}

@@ -1,0 +1,164 @@
+//! Histories that a newer leader has displaced. Each stays in its partition's manifest, and can be
+//! read as an earlier topic of the same name.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::editor::ManifestEditor;
+use crate::archive::{Entry, Gap, Manifest, Partition, PartitionId};
+use crate::base::{Result, Timestamp};
+use crate::format::{LeaderEpoch, Offset, PartitionIndex, TopicId, crc32c};
+
+/// A newer leader reused archived offsets. `entries` holds what was there before.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Divergence {
+    pub offsets: Range<Offset>,
+    pub leader_epoch: LeaderEpoch,
+    pub found_at: Timestamp,
+    pub entries: Vec<Entry>,
+    /// The partition has begun again since, so its offsets and trims say nothing of this history.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub detached: bool,
+    /// The rest of this history's manifest. Without it, that follows from `entries`. Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub manifest: Option<Box<Manifest>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct DivergenceId(u32);
+
+/// Where a history that was set aside is listed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SetAsideHistory {
+    pub topic_id: TopicId,
+    pub index: PartitionIndex,
+    pub divergence: DivergenceId,
+}
+
+impl SetAsideHistory {
+    /// The topic id that it is served under. It spells out where the history is, so that a server
+    /// finds it without reading every manifest.
+    pub fn served_id(&self) -> TopicId {
+        let topic = crc_fast::crc64_nvme(self.topic_id.0.as_bytes());
+        let place = u64::from(self.index.0 as u32) << 32 | u64::from(self.divergence.0);
+        TopicId(Uuid::from_u64_pair(topic, place))
+    }
+
+    /// The history of this topic that `served_id` names, if it names one.
+    pub fn parse(topic_id: TopicId, served_id: TopicId) -> Option<Self> {
+        let (_, place) = served_id.0.as_u64_pair();
+        let index = PartitionIndex((place >> 32) as i32);
+        let found = Self { topic_id, index, divergence: DivergenceId(place as u32) };
+        (found.served_id() == served_id).then_some(found)
+    }
+}
+
+impl Divergence {
+    /// All of `history`, which the leader of `leader_epoch` has displaced.
+    pub fn detaching(history: Manifest, leader_epoch: LeaderEpoch, found_at: Timestamp) -> Self {
+        let mut divergence = Self {
+            offsets: history.offsets(),
+            leader_epoch,
+            found_at,
+            entries: Vec::new(),
+            detached: true,
+            manifest: None,
+        };
+        divergence.store(history);
+        divergence
+    }
+
+    pub fn id(&self) -> DivergenceId {
+        let Self { offsets, leader_epoch, found_at, .. } = self;
+        let text = format!("{} {} {leader_epoch} {found_at}", offsets.start, offsets.end);
+        DivergenceId(crc32c(text.as_bytes()))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.entries.iter().map(|entry| entry.extent().bytes).fold(0, u64::saturating_add)
+    }
+
+    /// Where it is listed, in the manifest of `partition`.
+    pub fn place(&self, partition: &PartitionId) -> SetAsideHistory {
+        SetAsideHistory {
+            topic_id: partition.topic_id,
+            index: partition.index,
+            divergence: self.id(),
+        }
+    }
+
+    /// The name that clients and commands know it by.
+    pub fn public_name(&self, partition: &PartitionId) -> String {
+        format!("{}.{}", partition.topic, self.place(partition).served_id())
+    }
+
+    pub(in crate::archive) fn store(&mut self, mut history: Manifest) {
+        history.abandoned_transactions.merge(&std::mem::take(&mut history.open_transactions));
+        history.divergences.clear();
+        self.entries = std::mem::take(&mut history.entries);
+        self.manifest = Some(Box::new(history));
+    }
+}
+
+impl Partition {
+    /// This one, and each that its manifest has set aside.
+    pub fn histories(&self, listing: &Manifest) -> Vec<Self> {
+        let set_aside = listing.divergences.iter().map(|divergence| {
+            let mut history = self.clone();
+            history.id.set_aside = Some(divergence.place(&self.id));
+            history
+        });
+        std::iter::once(self.clone()).chain(set_aside).collect()
+    }
+
+    /// The manifest of one of the histories that `listing` has set aside. Empty if there is none.
+    pub async fn set_aside_in(&self, listing: &Manifest, id: DivergenceId) -> Result<Manifest> {
+        let divergence = listing.divergences.iter().find(|divergence| divergence.id() == id);
+        let mut history = match divergence {
+            None => Manifest::default(),
+            Some(Divergence { manifest: Some(stored), entries, .. }) => {
+                Manifest { entries: entries.clone(), ..Manifest::clone(stored) }
+            }
+            Some(divergence) => self.manifest_of(divergence).await?,
+        };
+        history.revision = listing.revision;
+        history.fence = listing.fence;
+        history.leader_epoch = listing.leader_epoch;
+        let mut draft = ManifestEditor::new(self, history);
+        if divergence.is_some_and(|divergence| !divergence.detached) {
+            draft.trim(listing.trimmed_to).await?;
+        }
+        Ok(draft.manifest)
+    }
+
+    async fn manifest_of(&self, divergence: &Divergence) -> Result<Manifest> {
+        let Divergence { offsets, entries, found_at, .. } = divergence;
+        let segments = self.segments(entries).await?;
+        // The first segment's head is shared with the current history.
+        let start = segments.first().map_or(offsets.end, |it| it.offsets.start).max(offsets.start);
+        let mut history = Manifest {
+            start_offset: start,
+            next_offset: segments.last().map_or(start, |last| last.offsets.end).max(start),
+            entries: entries.clone(),
+            ..Manifest::default()
+        };
+        for (nth, segment) in segments.iter().enumerate() {
+            let next = segments.get(nth + 1).map(|next| next.offsets.start);
+            if next == Some(segment.offsets.end) {
+                continue;
+            }
+            let since = segment.open_since.unwrap_or(segment.offsets.start);
+            let open = self.open_after(entries, since..segment.offsets.end).await?;
+            match next {
+                Some(next) => history.gaps.push(Gap {
+                    undecided: open,
+                    ..Gap::new(segment.offsets.end..next, *found_at)
+                }),
+                None => history.abandoned_transactions = open,
+            }
+        }
+        Ok(history)
+    }
+}

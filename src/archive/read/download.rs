@@ -1,0 +1,126 @@
+//! Ranged reads of a segment's chunks, each verified before anyone sees it.
+
+use std::ops::Range;
+
+use bytes::{Bytes, BytesMut};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+
+use crate::archive::partition::missing;
+use crate::archive::{Partition, Segment, SegmentIndex};
+use crate::base::{Error, IfPresent, Result};
+use crate::format::{Batch, Offset, batches};
+
+/// What one request asks for, unless a single batch is larger.
+pub const REQUEST_LEN: u64 = 8 << 20;
+
+impl SegmentIndex {
+    /// Splits `chunks` into the runs that one request each covers.
+    pub(in crate::archive) fn requests(
+        &self,
+        mut chunks: Range<usize>,
+    ) -> impl Iterator<Item = Range<usize>> + Send {
+        std::iter::from_fn(move || {
+            let (start, limit) =
+                (chunks.start, self.chunks[chunks.clone()].first()?.position.0 + REQUEST_LEN);
+            chunks.start += self.chunks[chunks.clone()]
+                .partition_point(|chunk| chunk.range().end <= limit)
+                .max(1);
+            Some(start..chunks.start)
+        })
+    }
+}
+
+impl Partition {
+    /// Gets a run of chunks with one request, and hands each over as soon as it has arrived. An
+    /// error concerns those that were not handed over.
+    pub(in crate::archive) async fn download(
+        &self,
+        segment: &Segment,
+        index: &SegmentIndex,
+        run: Range<usize>,
+        mut deliver: impl FnMut(Result<Bytes>) + Send,
+    ) -> Result<()> {
+        let key = self.key(&segment.name, "log");
+        let damage = |at: usize| {
+            let first = index.chunks[..at].last().map_or(segment.offsets.start, |c| c.next_offset);
+            let (position, last) = (index.chunks[at].position, index.chunks[at].next_offset + -1);
+            let message = format_args!(
+                "offsets {first} to {last}, from byte {position}, fail their checksum"
+            );
+            self.archive.error_at(&key, Error::damaged(message))
+        };
+        let (mut at, mut partial) = (run.start, BytesMut::new());
+        let mut sink = |mut piece: Bytes| {
+            while let Some(chunk) = index.chunks[..run.end].get(at).filter(|_| !piece.is_empty()) {
+                let (len, wanted) = (chunk.len as usize, chunk.len as usize - partial.len());
+                if partial.is_empty() {
+                    partial = BytesMut::with_capacity(len);
+                }
+                partial.extend_from_slice(&piece.split_to(wanted.min(piece.len())));
+                if partial.len() == len {
+                    let bytes = std::mem::take(&mut partial).freeze();
+                    deliver(chunk.decode(bytes).map_err(|cause| damage(at).caused_by(cause)));
+                    at += 1;
+                }
+            }
+            Ok(())
+        };
+        let range = index.chunks[run.start].position.0..index.chunks[run.end - 1].range().end;
+        let found = self.archive.store.stream_range(&key, range, &mut sink).await.if_present()?;
+        found.ok_or_else(|| self.archive.error_at(&key, missing()))?;
+        if at < run.end { Err(damage(at)) } else { Ok(()) }
+    }
+
+    async fn download_all(
+        &self,
+        segment: &Segment,
+        index: &SegmentIndex,
+        run: Range<usize>,
+    ) -> Vec<Result<Bytes>> {
+        let mut chunks = Vec::new();
+        let outcome = self.download(segment, index, run.clone(), |chunk| chunks.push(chunk)).await;
+        if let Err(error) = outcome {
+            chunks.resize(run.len(), Err(error));
+        }
+        chunks
+    }
+
+    /// Each of `chunks` in order, past the cache, for work that reads a segment through.
+    pub fn scan<'a>(
+        &'a self,
+        segment: &'a Segment,
+        index: &'a SegmentIndex,
+        chunks: Range<usize>,
+    ) -> BoxStream<'a, Result<Bytes>> {
+        let runs = futures::stream::iter(index.requests(chunks))
+            .map(move |run| self.download_all(segment, index, run));
+        runs.buffered(2).flat_map(futures::stream::iter).boxed()
+    }
+
+    /// The batches that end within `offsets`, or at their end.
+    pub fn scan_batches<'a>(
+        &'a self,
+        segment: &'a Segment,
+        index: &'a SegmentIndex,
+        offsets: Range<Offset>,
+    ) -> BoxStream<'a, Result<Vec<Batch>>> {
+        let first = index.chunk_at(offsets.start);
+        let chunks = first..index.chunks.len().min(index.chunk_at(offsets.end + -1) + 1).max(first);
+        let ends = offsets.start + 1..=offsets.end;
+        let split = move |chunk| {
+            let within = batches(chunk).filter(|batch| {
+                batch.as_ref().map_or(true, |b| ends.contains(&b.header.next_offset()))
+            });
+            std::future::ready(
+                within.collect::<Result<_, _>>().map_err(|cause| self.unreadable(segment, cause)),
+            )
+        };
+        self.scan(segment, index, chunks).and_then(split).boxed()
+    }
+
+    pub fn unreadable(&self, segment: &Segment, cause: crate::format::Malformed) -> Error {
+        let place = self.archive.store.url_of(&self.key(&segment.name, "log"));
+        Error::damaged(format_args!("a batch is unreadable: {cause}")).at(place)
+    }
+}

@@ -1,0 +1,6 @@
+//! Reading a segment: `download` gets chunks from the store, and `open_segment` shares those
+//! downloads between readers through the cache.
+
+pub mod download;
+pub mod object;
+pub mod open_segment;

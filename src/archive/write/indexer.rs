@@ -1,0 +1,92 @@
+//! Works out a segment's index and its manifest entry from its batches.
+
+use crc_fast::{CrcAlgorithm, Digest};
+
+use crate::archive::chunk::{CHUNK_LEN, Chunk};
+use crate::archive::{ObjectName, Segment, SegmentIndex, UploadedSegment};
+use crate::base::{Position, Timestamp};
+use crate::format::{Batch, EpochRuns, Malformed, Offset, OpenTransactions};
+
+pub struct Indexer {
+    base: Offset,
+    pub next_offset: Offset,
+    pub records: i64,
+    pub index: SegmentIndex,
+    chunk_digest: Digest,
+    pub epochs: EpochRuns,
+}
+
+impl Indexer {
+    pub fn new(base: Offset) -> Self {
+        Self {
+            base,
+            next_offset: base,
+            records: 0,
+            index: SegmentIndex::default(),
+            chunk_digest: Digest::new(CrcAlgorithm::Crc32Iscsi),
+            epochs: EpochRuns::default(),
+        }
+    }
+
+    /// From a stored index, which tells neither epochs nor the number of records.
+    pub fn resuming(base: Offset, index: SegmentIndex) -> Self {
+        let next_offset = index.chunks.last().map_or(base, |last| last.next_offset);
+        Self { next_offset, index, ..Self::new(base) }
+    }
+
+    pub fn has_holes(&self) -> bool {
+        self.records < self.next_offset - self.base
+    }
+
+    /// Takes a checked batch that follows the last one. An error leaves everything as it was.
+    pub fn note(&mut self, batch: &Batch) -> Result<(), Malformed> {
+        self.index.transactions.append(batch)?;
+        let header = &batch.header;
+        let len = batch.bytes.len() as u64;
+        self.next_offset = header.next_offset();
+        self.records += i64::from(header.count);
+        self.epochs.add(header.leader_epoch, header.base_offset.max(self.base)..self.next_offset);
+
+        let mut chunk = self.index.chunks.pop_if(|last| last.len + len <= CHUNK_LEN);
+        let chunk = chunk.get_or_insert_with(|| {
+            self.chunk_digest.reset();
+            let position = Position(self.index.log_len());
+            let max_timestamp = Timestamp::NONE;
+            Chunk { position, len: 0, next_offset: self.base, max_timestamp, crc: 0 }
+        });
+        self.chunk_digest.update(&batch.bytes);
+        self.index.chunks.push(Chunk {
+            position: chunk.position,
+            len: chunk.len + len,
+            next_offset: self.next_offset,
+            max_timestamp: chunk.max_timestamp.max(header.max_timestamp),
+            crc: self.chunk_digest.finalize() as u32,
+        });
+        Ok(())
+    }
+
+    /// As a segment that stands for all offsets up to `end`.
+    pub fn finish(self, name: ObjectName, end: Offset, uploaded_at: Timestamp) -> UploadedSegment {
+        let times = self.index.chunks.iter().map(|chunk| chunk.max_timestamp);
+        let segment = Segment {
+            name,
+            offsets: self.base..end,
+            bytes: self.index.log_len(),
+            max_timestamp: times.max().unwrap_or(Timestamp::NONE),
+            uploaded_at,
+            dates: None,
+            sealed: false,
+            without_subject: None,
+            cleaned: self.records < end - self.base,
+            open_since: None,
+            aborted: OpenTransactions::default(),
+            undecided: OpenTransactions::default(),
+        };
+        UploadedSegment {
+            segment,
+            transactions: self.index.transactions,
+            epochs: self.epochs,
+            cleaned_with_bytes: None,
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! What all uploads in a process share: a memory budget, a rate limit, and a journal of
+//! multipart uploads. Stores cannot list those, so without it a crash would leak their parts.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::archive::Archive;
+use crate::base::{
+    Disk, ErrorKind, IfPresent, IoContext, MemoryBudget, Result, Throttle, blocking, lock,
+};
+use crate::format::document;
+use crate::store::{Condition, Part, Upload, len_of};
+
+const ATTEMPTS: u32 = 3;
+
+#[derive(Clone, Debug)]
+pub struct UploadSettings {
+    pub part_size: u64,
+    /// For parts on their way to the store.
+    pub memory: u64,
+    pub bytes_per_second: Option<u64>,
+}
+
+impl Default for UploadSettings {
+    fn default() -> Self {
+        Self { part_size: 8 << 20, memory: 32 << 20, bytes_per_second: None }
+    }
+}
+
+pub struct Uploads {
+    archive: Archive,
+    pub(in crate::archive) part_size: u64,
+    pub(in crate::archive) memory: MemoryBudget,
+    throttle: Option<Throttle>,
+    disk: Arc<dyn Disk>,
+    journal: PathBuf,
+    abandoned: Mutex<BTreeSet<Upload>>,
+}
+
+impl Uploads {
+    /// Whatever the journal holds was left by an earlier process, and is abandoned.
+    pub fn open(
+        archive: Archive,
+        settings: &UploadSettings,
+        disk: Arc<dyn Disk>,
+        journal: PathBuf,
+    ) -> Result<Arc<Self>> {
+        disk.create_dir(&journal).doing("create", &journal)?;
+        let mut abandoned = BTreeSet::new();
+        for name in disk.list(&journal).doing("list", &journal)? {
+            let path = journal.join(name);
+            match disk.read(&path)?.map(|(bytes, _)| document::decode(&bytes)) {
+                Some(Ok(upload)) if path.extension().is_none() => drop(abandoned.insert(upload)),
+                // Torn, so no part was ever sent.
+                _ => disk.remove(&path).doing("remove", &path)?,
+            }
+        }
+        Ok(Arc::new(Self {
+            archive,
+            part_size: settings.part_size,
+            memory: MemoryBudget::new(settings.memory),
+            throttle: settings.bytes_per_second.map(Throttle::new),
+            disk,
+            journal,
+            abandoned: Mutex::new(abandoned),
+        }))
+    }
+
+    fn journal_path(&self, upload: &Upload) -> PathBuf {
+        self.journal.join(format!("{:016x}", crc_fast::crc64_nvme(upload.key.as_bytes())))
+    }
+
+    pub(in crate::archive) async fn begin(self: &Arc<Self>, key: &str) -> Result<OpenUpload> {
+        let upload = self.archive.store.begin_upload(key).await?;
+        let (path, entry) = (self.journal_path(&upload), document::encode(&upload)?);
+        let open = OpenUpload { uploads: self.clone(), upload, completed: false };
+        // A full disk must not stop uploads, which are what frees it.
+        if let Err(error) =
+            blocking(|| self.disk.replace(&path, &entry, true).doing("write", &path))
+        {
+            tracing::warn!(%error, "after a crash, only a lifecycle rule would abort this upload");
+        }
+        Ok(open)
+    }
+
+    fn forget(&self, upload: &Upload) {
+        // An entry that stays costs one needless abort after the next start.
+        let _ = blocking(|| self.disk.remove(&self.journal_path(upload)));
+    }
+
+    /// Aborts the uploads that failed or were interrupted.
+    pub async fn abort_abandoned(&self) -> Result<()> {
+        let abandoned = lock(&self.abandoned).clone();
+        for upload in abandoned {
+            self.archive.store.abort_upload(&upload).await.if_present()?;
+            self.forget(&upload);
+            lock(&self.abandoned).remove(&upload);
+        }
+        Ok(())
+    }
+
+    pub(in crate::archive) async fn put(&self, key: &str, data: Vec<Bytes>) -> Result<()> {
+        let put = || self.archive.store.put(key, data.clone(), Condition::Always);
+        self.send(len_of(&data), put).await.map(drop)
+    }
+
+    pub(in crate::archive) async fn put_part(&self, upload: &Upload, part: Part) -> Result<String> {
+        self.send(len_of(&part.data), || self.archive.store.put_part(upload, part.clone())).await
+    }
+
+    async fn send<T, F>(&self, len: u64, attempt: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut failures = 0;
+        loop {
+            if let Some(throttle) = &self.throttle {
+                tokio::time::sleep_until(throttle.book(len)).await;
+            }
+            match attempt().await {
+                Err(error) if error.kind() == ErrorKind::Unavailable && failures + 1 < ATTEMPTS => {
+                    failures += 1;
+                    let pause = self.archive.system.backoff(failures, Duration::from_secs(1));
+                    tokio::time::sleep(pause).await;
+                }
+                result => return result,
+            }
+        }
+    }
+}
+
+/// A multipart upload that is abandoned if dropped before it completes.
+pub(in crate::archive) struct OpenUpload {
+    uploads: Arc<Uploads>,
+    pub upload: Upload,
+    completed: bool,
+}
+
+impl OpenUpload {
+    pub async fn complete(mut self, receipts: Vec<String>) -> Result<()> {
+        self.uploads.archive.store.complete_upload(&self.upload, receipts).await?;
+        self.completed = true;
+        self.uploads.forget(&self.upload);
+        Ok(())
+    }
+}
+
+impl Drop for OpenUpload {
+    fn drop(&mut self) {
+        if !self.completed {
+            lock(&self.uploads.abandoned).insert(self.upload.clone());
+        }
+    }
+}

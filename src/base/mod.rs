@@ -1,0 +1,29 @@
+//! What every other directory builds on: errors, time, disks, topic patterns and caches.
+
+mod disk;
+mod error;
+pub mod globs;
+mod loading_cache;
+mod lru_map;
+mod memory_budget;
+mod number;
+mod threads;
+mod throttle;
+mod time;
+mod topic_name;
+pub mod words;
+
+pub use disk::{
+    Disk, FileId, OsDisk, Position, ReadAt, Space, Stat, create_private_file, lock_dir,
+    private_file, sync_dir, write_durably,
+};
+pub(crate) use error::keep_as_source;
+pub use error::{Error, ErrorKind, IfPresent, IoContext, Reason, Result, catch_panic};
+pub use loading_cache::{Freshness, LoadCount, LoadingCache};
+pub use lru_map::LruMap;
+pub use memory_budget::{Lease, MemoryBudget};
+pub(crate) use number::number;
+pub use threads::{blocking, lock};
+pub use throttle::Throttle;
+pub use time::{System, Timestamp, unpredictable, unpredictable_uuid};
+pub use topic_name::{InvalidTopicName, TopicName};

@@ -1,0 +1,15 @@
+//! Numbers as messages and reports show them.
+
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}
+
+/// In UTC, rounded up to the second.
+pub fn date(time: super::Timestamp) -> String {
+    jiff::Timestamp::from_second(time.0.saturating_add(999) / 1000)
+        .map_or_else(|_| time.to_string(), |at| at.to_string())
+}

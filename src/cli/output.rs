@@ -1,0 +1,83 @@
+//! Writing to the terminal: lines, JSON, tables and progress bars.
+
+use std::io::Write;
+
+use comfy_table::{CellAlignment, ColumnConstraint, Table, Width, presets};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::base::{Error, Result};
+
+/// Writes a line of the command's output. A reader that has seen enough ends the process quietly.
+pub fn say(line: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout().lock(), "{line}") {
+        Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),
+        written => written.map_err(|cause| Error::unavailable(cause).at("cannot write the output")),
+    }
+}
+
+pub fn say_json(value: &impl serde::Serialize) -> Result<()> {
+    say(serde_json::to_string_pretty(value).map_err(Error::unavailable)?)
+}
+
+/// Drawn only on a terminal.
+pub fn progress_bar(template: &str) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
+}
+
+/// For a command that has done what it could for the other topics.
+pub fn fail_with(errors: impl IntoIterator<Item = Error>) -> Result<()> {
+    let messages: Vec<String> = errors.into_iter().map(|error| error.to_string()).collect();
+    if messages.is_empty() { Ok(()) } else { Err(Error::refused(messages.join("\nerror: "))) }
+}
+
+/// Control characters are escaped, so that a record cannot drive the terminal.
+pub fn printable(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for character in String::from_utf8_lossy(bytes).chars() {
+        if character.is_control() {
+            text.extend(character.escape_default())
+        } else {
+            text.push(character)
+        }
+    }
+    text
+}
+
+/// A callback that takes how much is done, and of how much. The bar goes when it is dropped.
+pub fn show_progress(bar: ProgressBar) -> impl Fn(u64, u64) {
+    move |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    }
+}
+
+/// How a column is aligned, and its least width.
+#[derive(Clone, Copy)]
+pub enum Column {
+    Left(u16),
+    Right(u16),
+}
+
+/// Returns one line for each row. Control characters in the cells are escaped.
+pub fn table<const N: usize>(
+    columns: [Column; N],
+    rows: impl IntoIterator<Item = [impl AsRef<str>; N]>,
+) -> Vec<String> {
+    const GAP: u16 = 2;
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(cell.as_ref().as_bytes()))));
+    for (column, layout) in table.column_iter_mut().zip(columns) {
+        let (alignment, width) = match layout {
+            Column::Left(width) => (CellAlignment::Left, width),
+            Column::Right(width) => (CellAlignment::Right, width),
+        };
+        column
+            .set_padding((0, GAP))
+            .set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(width + GAP)));
+        column.set_cell_alignment(alignment);
+    }
+    table.lines().map(|line| line.trim_end().to_owned()).collect()
+}

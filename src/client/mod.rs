@@ -1,0 +1,16 @@
+//! Frostline as a Kafka client: dialling brokers, sending requests, and the questions that more than
+//! one role asks. It knows nothing of the proxy or the archive.
+
+mod cluster;
+mod connection;
+mod greeting;
+mod group_offsets;
+mod metadata;
+mod network;
+
+pub use cluster::{Cluster, NodeId};
+pub use connection::BrokerConnection;
+pub use greeting::greet;
+pub use group_offsets::{GroupOffset, committed_offsets};
+pub use metadata::{MAX_REMEMBERED, endpoint};
+pub use network::{Network, Tcp};

@@ -1,0 +1,242 @@
+//! Length-prefixed frames on one socket. A peer that stalls cannot keep memory from the others.
+
+use std::any::Any;
+use std::io::IoSlice;
+use std::task::Poll;
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use tokio::io::{
+    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, Interest,
+};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
+
+use super::pipe::Pipe;
+use crate::base::{Error, Lease, MemoryBudget, Result};
+use crate::log::RecordBytes;
+
+/// Frames up to this size need no lease, and no authentication.
+pub const SMALL_FRAME: usize = 64 << 10;
+/// How long a peer may stall on borrowed memory that someone else is waiting for.
+const STALL_UNDER_PRESSURE: Duration = Duration::from_secs(1);
+
+/// How much of a file is in memory at a time, where it has to pass through TLS.
+const COPY_LEN: u64 = 256 << 10;
+
+/// Pieces in memory go out in runs of about this length, and each run is freed once it is sent.
+const RUN_LEN: usize = 256 << 10;
+
+pub trait Stream: Any + AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+pub struct Frame {
+    pub bytes: Bytes,
+    pub lease: Option<Lease>,
+}
+
+impl Frame {
+    /// Its bytes, which keep the lease for as long as any slice of them lives.
+    pub fn into_bytes(self) -> Bytes {
+        match self.lease {
+            Some(lease) => lease.attach(self.bytes),
+            None => self.bytes,
+        }
+    }
+}
+
+pub struct Connection {
+    stream: BufReader<Box<dyn Stream>>,
+    stall_timeout: Duration,
+}
+
+fn broken(cause: std::io::Error) -> Error {
+    Error::unavailable(format_args!("the connection broke: {cause}"))
+}
+
+impl Connection {
+    pub fn new(stream: Box<dyn Stream>, stall_timeout: Duration) -> Self {
+        Self { stream: BufReader::new(stream), stall_timeout }
+    }
+
+    /// Waits for a frame to begin. False if the peer has closed. Safe to cancel.
+    pub async fn has_more(&mut self) -> bool {
+        self.stream.fill_buf().await.is_ok_and(|bytes| !bytes.is_empty())
+    }
+
+    pub async fn read_length(&mut self) -> Result<usize> {
+        match paced(self.stream.read_u32(), self.stall_timeout, None).await? {
+            len if len >> 16 == 0x1603 => {
+                Err(Error::refused("the peer speaks TLS, and this port does not"))
+            }
+            len => Ok(len as usize),
+        }
+    }
+
+    pub async fn read_body(
+        &mut self,
+        len: usize,
+        limit: usize,
+        budget: &MemoryBudget,
+    ) -> Result<Frame> {
+        if len > limit {
+            return Err(Error::refused(format_args!(
+                "a frame of {len} bytes is over the limit of {limit}"
+            )));
+        }
+        // Memory is borrowed only once the peer has shown that it is really sending.
+        let mut bytes = BytesMut::with_capacity(len.min(SMALL_FRAME));
+        let mut lease = None;
+        while bytes.len() < len {
+            if bytes.len() == SMALL_FRAME {
+                lease = Some(budget.lease(len as u64).await);
+                bytes.reserve(len - SMALL_FRAME);
+            }
+            // Each step must arrive in time, and a read takes whatever else has come too.
+            let allowed = if lease.is_some() { len } else { len.min(SMALL_FRAME) } - bytes.len();
+            let mut room = (&mut bytes).limit(allowed);
+            let fill = async {
+                while room.remaining_mut() > allowed.saturating_sub(SMALL_FRAME) {
+                    if self.stream.read_buf(&mut room).await? == 0 {
+                        return Err(std::io::ErrorKind::UnexpectedEof.into());
+                    }
+                }
+                Ok(())
+            };
+            paced(fill, self.stall_timeout, lease.as_ref().map(|_| budget)).await?;
+        }
+        Ok(Frame { bytes: bytes.freeze(), lease })
+    }
+
+    /// `borrowed` is the budget that the pieces are leased from, if any.
+    pub async fn write(
+        &mut self,
+        pieces: Vec<RecordBytes>,
+        borrowed: Option<&MemoryBudget>,
+    ) -> Result<()> {
+        let length = u32::try_from(pieces.iter().map(RecordBytes::len).sum::<u64>());
+        let mut run = vec![Bytes::copy_from_slice(&length.map_err(Error::refused)?.to_be_bytes())];
+        let mut run_len = 0;
+        for piece in pieces {
+            if run_len >= RUN_LEN || matches!(piece, RecordBytes::File(..)) {
+                self.write_run(std::mem::take(&mut run), borrowed).await?;
+                run_len = 0;
+            }
+            match piece {
+                RecordBytes::Memory(bytes) => {
+                    run_len += bytes.len();
+                    run.push(bytes);
+                }
+                RecordBytes::File(..) => self.send_file(&piece, borrowed).await?,
+            }
+        }
+        self.write_run(run, borrowed).await?;
+        paced(self.stream.flush(), self.stall_timeout, borrowed).await
+    }
+
+    async fn write_run(&mut self, run: Vec<Bytes>, borrowed: Option<&MemoryBudget>) -> Result<()> {
+        let parts: Vec<&[u8]> = run.iter().map(|bytes| &bytes[..]).collect();
+        self.write_all(&parts, borrowed).await
+    }
+
+    pub async fn read_exact(&mut self, into: &mut [u8]) -> Result<()> {
+        paced(self.stream.read_exact(into), self.stall_timeout, None).await.map(drop)
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        paced(self.stream.flush(), self.stall_timeout, None).await
+    }
+
+    /// Hands the next `len` bytes to another connection: within the kernel if both are plain, and
+    /// otherwise through a small buffer.
+    pub async fn pass(&mut self, to: &mut Self, mut len: usize) -> Result<()> {
+        let (mut buffer, stall_timeout) = (Vec::new(), self.stall_timeout.max(to.stall_timeout));
+        while len > 0 {
+            let buffered = self.stream.buffer().len();
+            if let (0, Some(source), Some(sink)) = (buffered, self.plain(), to.plain())
+                && let Ok(pipe) = Pipe::new()
+            {
+                while len > 0 {
+                    let mut held = paced(pipe.fill(source, len), stall_timeout, None).await?;
+                    len -= held;
+                    while held > 0 {
+                        held -= paced(pipe.drain(sink, held), stall_timeout, None).await?;
+                    }
+                }
+                break;
+            }
+            buffer.resize(len.min(if buffered > 0 { buffered } else { COPY_LEN as usize }), 0);
+            self.read_exact(&mut buffer).await?;
+            to.write_all(&[&buffer], None).await?;
+            len -= buffer.len();
+        }
+        Ok(())
+    }
+
+    /// The socket itself, unless there is TLS on it.
+    fn plain(&mut self) -> Option<&TcpStream> {
+        (&**self.stream.get_ref() as &dyn Any).downcast_ref()
+    }
+
+    async fn send_file(
+        &mut self,
+        piece: &RecordBytes,
+        borrowed: Option<&MemoryBudget>,
+    ) -> Result<()> {
+        let stall_timeout = self.stall_timeout;
+        let (Some(socket), RecordBytes::File(file, range)) = (self.plain(), piece) else {
+            for start in (0..piece.len()).step_by(COPY_LEN as usize) {
+                let bytes = piece.slice(start..start + COPY_LEN).load().map_err(broken)?;
+                self.write_all(&[&bytes], borrowed).await?;
+            }
+            return Ok(());
+        };
+        let mut position = range.start;
+        while position < range.end {
+            let len = (range.end - position) as usize;
+            let send = || Ok(rustix::fs::sendfile(socket, file, Some(&mut position), len)?);
+            if paced(socket.async_io(Interest::WRITABLE, send), stall_timeout, borrowed).await? == 0
+            {
+                return Err(broken(std::io::ErrorKind::UnexpectedEof.into()));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn write_all(
+        &mut self,
+        parts: &[&[u8]],
+        borrowed: Option<&MemoryBudget>,
+    ) -> Result<()> {
+        let mut slices: Vec<IoSlice> =
+            parts.iter().filter(|part| !part.is_empty()).map(|part| IoSlice::new(part)).collect();
+        let mut rest = &mut slices[..];
+        while !rest.is_empty() {
+            match paced(self.stream.write_vectored(rest), self.stall_timeout, borrowed).await? {
+                0 => return Err(broken(std::io::ErrorKind::WriteZero.into())),
+                written => IoSlice::advance_slices(&mut rest, written),
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn paced<T>(
+    step: impl Future<Output = std::io::Result<T>>,
+    limit: Duration,
+    borrowed: Option<&MemoryBudget>,
+) -> Result<T> {
+    let mut step = std::pin::pin!(step);
+    if let Poll::Ready(result) = futures::poll!(&mut step) {
+        return result.map_err(broken);
+    }
+    let started = Instant::now();
+    loop {
+        if let Ok(result) = timeout(STALL_UNDER_PRESSURE.min(limit), &mut step).await {
+            return result.map_err(broken);
+        }
+        if started.elapsed() >= limit || borrowed.is_some_and(MemoryBudget::is_contended) {
+            return Err(Error::refused("the peer stalled in the middle of a frame"));
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! Accepts clients, within limits that all of a server's ports share.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use metrics::{counter, gauge};
+use serde::Deserialize;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout_at};
+use tokio_rustls::TlsAcceptor;
+
+use super::{Connection, Reply, Stream};
+use crate::base::{Error, ErrorKind, MemoryBudget, Result};
+
+/// A host name or IP address, and a port.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parsed = text.trim().rsplit_once(':').and_then(|(host, port)| {
+            let host = host.trim_start_matches('[').trim_end_matches(']').to_owned();
+            (!host.is_empty() && !host.contains('/'))
+                .then_some(Self { host, port: port.parse().ok()? })
+        });
+        parsed.ok_or_else(|| {
+            Error::usage(format_args!("{text:?} is not HOST:PORT, such as 127.0.0.1:9092"))
+        })
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = Error;
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_canonical().to_string(), port: address.port() }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (open, close) = if self.host.contains(':') { ("[", "]") } else { ("", "") };
+        write!(out, "{open}{}{close}:{}", self.host, self.port)
+    }
+}
+
+impl Address {
+    pub async fn resolve(&self) -> Result<SocketAddr> {
+        let found = tokio::net::lookup_host((self.host.as_str(), self.port)).await;
+        let found = found.ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+        found
+            .ok_or_else(|| Error::usage(format_args!("cannot resolve {self}; check the host name")))
+    }
+}
+
+pub fn bind(address: SocketAddr) -> Result<TcpListener> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(4096)
+    };
+    listen().map_err(|cause| {
+        Error::refused(format_args!("cannot listen on {address}: {cause}; choose another address"))
+    })
+}
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    pub max_connections: usize,
+    pub max_request_size: usize,
+    /// For requests being received.
+    pub request_memory: u64,
+    /// For fetch responses being built or sent.
+    pub fetch_memory: u64,
+    /// To finish TLS and authenticate.
+    pub handshake_timeout: Duration,
+    pub idle_timeout: Duration,
+    /// Without progress in the middle of a frame.
+    pub stall_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_connections: 4096,
+            max_request_size: 100 << 20,
+            request_memory: 128 << 20,
+            fetch_memory: 256 << 20,
+            handshake_timeout: Duration::from_secs(10),
+            idle_timeout: Duration::from_secs(600),
+            stall_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+pub struct Acceptor {
+    pub limits: Limits,
+    pub request_memory: MemoryBudget,
+    pub fetch_memory: MemoryBudget,
+    tls: Option<TlsAcceptor>,
+    connections: Arc<Semaphore>,
+}
+
+pub struct ClientConnection {
+    pub connection: Connection,
+    pub peer: SocketAddr,
+    /// The address that it connected to.
+    pub local: SocketAddr,
+    pub handshake_deadline: Instant,
+    pub acceptor: Arc<Acceptor>,
+}
+
+impl ClientConnection {
+    pub async fn send(&mut self, reply: Reply) -> Result<()> {
+        let borrowed = reply.holds_memory.then_some(&self.acceptor.fetch_memory);
+        self.connection.write(reply.pieces, borrowed).await
+    }
+}
+
+impl Acceptor {
+    pub fn new(limits: Limits, tls: Option<TlsAcceptor>) -> Arc<Self> {
+        Arc::new(Self {
+            request_memory: MemoryBudget::new(limits.request_memory),
+            fetch_memory: MemoryBudget::new(limits.fetch_memory),
+            connections: Arc::new(Semaphore::new(
+                limits.max_connections.min(Semaphore::MAX_PERMITS),
+            )),
+            limits,
+            tls,
+        })
+    }
+
+    /// Runs `handle_connection` for each client. Dropping the future closes them all.
+    pub async fn accept<F>(
+        self: Arc<Self>,
+        listener: TcpListener,
+        handle_connection: impl Fn(ClientConnection) -> F + Clone + Send + 'static,
+    ) where
+        F: Future<Output = Result<()>> + Send,
+    {
+        let mut clients = JoinSet::new();
+        loop {
+            let accepted = listener.accept().await;
+            while clients.try_join_next().is_some() {}
+            let (socket, peer) = match accepted {
+                Ok(accepted) => accepted,
+                Err(cause) => {
+                    tracing::warn!(%cause, "cannot accept a connection; check the open-file limit");
+                    sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+            let Ok(seat) = self.connections.clone().try_acquire_owned() else {
+                log_close(peer, &Error::refused("serve.max_connections is reached"));
+                continue;
+            };
+            let (acceptor, handle_connection) = (self.clone(), handle_connection.clone());
+            clients.spawn(async move {
+                gauge!("frostline_connections").increment(1);
+                let result = match acceptor.admit(socket, peer).await {
+                    Ok(client) => handle_connection(client).await,
+                    Err(error) => Err(error),
+                };
+                gauge!("frostline_connections").decrement(1);
+                drop(seat);
+                if let Err(error) = result {
+                    log_close(peer, &error);
+                }
+            });
+        }
+    }
+
+    async fn admit(
+        self: Arc<Self>,
+        socket: TcpStream,
+        peer: SocketAddr,
+    ) -> Result<ClientConnection> {
+        let handshake_deadline = Instant::now() + self.limits.handshake_timeout;
+        super::tune(&socket).map_err(Error::unavailable)?;
+        let local = socket.local_addr().map_err(Error::unavailable)?;
+        let stream: Box<dyn Stream> = match &self.tls {
+            None => Box::new(socket),
+            Some(tls) => match timeout_at(handshake_deadline, tls.accept(socket)).await {
+                Ok(accepted) => {
+                    Box::new(accepted.map_err(|cause| Error::refused(cause).at("TLS"))?)
+                }
+                Err(_) => {
+                    return Err(Error::refused("TLS took longer than serve.handshake_timeout"));
+                }
+            },
+        };
+        Ok(ClientConnection { handshake_deadline, ..self.client(stream, peer, local) })
+    }
+
+    pub fn client(
+        self: Arc<Self>,
+        stream: Box<dyn Stream>,
+        peer: SocketAddr,
+        local: SocketAddr,
+    ) -> ClientConnection {
+        let connection = Connection::new(stream, self.limits.stall_timeout);
+        let handshake_deadline = Instant::now() + self.limits.handshake_timeout;
+        ClientConnection { connection, peer, local, handshake_deadline, acceptor: self }
+    }
+}
+
+fn log_close(peer: SocketAddr, error: &Error) {
+    if error.kind() == ErrorKind::Unavailable {
+        tracing::debug!(%peer, %error, "a connection ended");
+    } else {
+        counter!("frostline_connections_refused_total").increment(1);
+        tracing::warn!(%peer, %error, "closed a connection");
+    }
+}

@@ -1,0 +1,73 @@
+//! What the proxy lets through from beyond this machine.
+
+use kafka_protocol::messages::{ApiKey, SaslHandshakeRequest};
+
+use super::session::is_greeting;
+use crate::base::{Error, Result};
+use crate::protocol::Request;
+
+pub const NEEDS_CONSENT: &str = "the brokers need no login, so anyone who reaches this address could \
+    do what they allow this host; use a SASL listener, or set serve.allow_anonymous = true if that is meant";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Exposure {
+    pub requires_login: bool,
+    /// One of the two connections would carry them over the network without TLS.
+    pub refuses_passwords: bool,
+}
+
+impl Exposure {
+    /// `has_begun_login` says that the broker took a SASL handshake. It sees to the rest of the login.
+    pub(super) fn check(self, request: &Request, has_begun_login: bool) -> Result<()> {
+        if self.requires_login && !has_begun_login && !is_greeting(request.api) {
+            return Err(Error::refused(
+                "the client has not logged in, and serve.allow_anonymous is not set",
+            ));
+        }
+        let sends_password = |it: SaslHandshakeRequest| it.mechanism.as_str() != "GSSAPI";
+        if self.refuses_passwords
+            && request.api == ApiKey::SaslHandshake
+            && sends_password(request.body()?)
+        {
+            return Err(Error::refused(
+                "the client's password would cross the network in clear; add [serve.tls] and \
+                 [serve.upstream_tls], or set serve.allow_plaintext_passwords = true",
+            ));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::MetadataRequest;
+
+    use super::*;
+    use crate::protocol::text;
+    use crate::testing::Shelf;
+    use crate::testing::proxy::TestProxy;
+    use crate::testing::upstream::ModelBroker;
+
+    #[tokio::test(start_paused = true)]
+    async fn each_connection_is_held_to_it_whatever_the_broker_allows() {
+        for (requires_login, refuses_passwords, mechanism, is_served) in [
+            (false, true, None, true),
+            (true, false, None, false),
+            (true, false, Some("PLAIN"), true),
+            (false, true, Some("PLAIN"), false),
+            (false, true, Some("OAUTHBEARER"), false),
+            (true, true, Some("GSSAPI"), true),
+        ] {
+            let (broker, shelf) = (ModelBroker::new(), Shelf::new());
+            let exposure = Exposure { requires_login, refuses_passwords };
+            let mut client =
+                TestProxy::exposed(&broker, shelf.archive, exposure).consumer().connection;
+            if let Some(mechanism) = mechanism {
+                let handshake = SaslHandshakeRequest::default().with_mechanism(text(mechanism));
+                assert_eq!(client.ask(&handshake, 1).await.is_ok(), is_served);
+            }
+            let request = MetadataRequest::default().with_topics(Some(Vec::new()));
+            assert_eq!(client.ask(&request, 4).await.is_ok(), is_served, "{exposure:?}");
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Fetch. The broker is always asked first. It checks ACLs before offsets, so its records or its
+//! OFFSET_OUT_OF_RANGE prove that this client may read the topic at this moment.
+
+mod candidates;
+mod response;
+mod streaming;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{FetchRequest, FetchResponse};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use self::response::EditedFetchResponse;
+use self::streaming::StreamingFetchResponse;
+use super::Proxy;
+use super::addresses::AddressRewriter;
+use super::live::{FetchedTopic, Unwatched};
+use super::upstream::Upstream;
+use crate::base::Result;
+use crate::protocol::{ClientConnection, Reply, Request};
+use crate::serve::tiered::{RETRY_PAUSE, Reader, Round, isolation, wait_of};
+
+/// While the store is slow, live partitions are polled this often.
+const LIVE_POLL: Duration = Duration::from_millis(25);
+/// How long live records wait for archived ones. Enough for what is cached.
+const LIVE_LINGER: Duration = Duration::from_millis(2);
+/// A live reply above this is passed on while it arrives.
+const WORTH_STREAMING: usize = 256 << 10;
+
+/// What one connection's fetches leave for the next.
+pub struct FetchState {
+    reader: Reader,
+    /// Whether the last fetch needed the archive.
+    reads_archive: bool,
+    unwatched: Unwatched,
+}
+
+impl FetchState {
+    pub fn new(client: IpAddr) -> Self {
+        Self { reader: Reader::new(client), reads_archive: false, unwatched: Unwatched::default() }
+    }
+}
+
+/// Answers one Fetch request.
+pub struct FetchHandler<'a> {
+    pub proxy: &'a Proxy,
+    pub upstream: &'a mut Upstream,
+    pub state: &'a mut FetchState,
+}
+
+impl FetchHandler<'_> {
+    /// `None` if the reply has gone out already.
+    pub async fn fetch(
+        &mut self,
+        request: &Request,
+        client: &mut ClientConnection,
+    ) -> Result<Option<Reply>> {
+        let mut fetch: FetchRequest = request.body()?;
+        let from_consumer = fetch.replica_id.0 == -1 && fetch.replica_state.replica_id.0 == -1;
+        if from_consumer {
+            if fetch.session_id != 0 && fetch.session_epoch > 0 {
+                let code = ResponseError::FetchSessionIdNotFound.code();
+                return request.reply(&FetchResponse::default().with_error_code(code)).map(Some);
+            }
+            // An incremental fetch would hide the offsets that we need.
+            (fetch.session_id, fetch.session_epoch) = (0, -1);
+            self.proxy.tiers.identify(&mut self.state.reader, None, request.client_id());
+        }
+        let may_stream =
+            from_consumer && !self.state.reads_archive && self.state.unwatched.covers(&fetch);
+        if !may_stream {
+            // The reply is held in memory until the client has taken it.
+            let share = i32::try_from(self.proxy.tiers.memory.reply_share()).unwrap_or(i32::MAX);
+            fetch.max_bytes = fetch.max_bytes.min(share.max(WORTH_STREAMING as i32));
+            fetch.min_bytes = fetch.min_bytes.min(fetch.max_bytes.max(1));
+        }
+        let (_, deadline) = wait_of(&fetch);
+        loop {
+            self.upstream.broker.request(&fetch, request.version).await?;
+            let len = self.upstream.broker.await_reply().await?;
+            if may_stream && len > WORTH_STREAMING && !self.state.reads_archive {
+                return self.stream(request, client, len).await.map(|()| None);
+            }
+            let frame = self.upstream.broker.read_reply(len).await?.into_bytes();
+            let response = self.upstream.broker.parse(frame, request.version)?;
+            let mut draft = EditedFetchResponse::new(response, isolation(fetch.isolation_level));
+            let polled_at = Instant::now();
+            let waiting = from_consumer
+                && self.fill_in(&fetch, request.version, &mut draft, deadline).await?;
+            self.state.reads_archive = waiting;
+            if !waiting || draft.len() > 0 || draft.has_error() || Instant::now() >= deadline {
+                if waiting && draft.len() == 0 && draft.is_told_to_retry() {
+                    sleep(RETRY_PAUSE).await;
+                }
+                let addresses = AddressRewriter { proxy: self.proxy, local: client.local };
+                draft.response = addresses.fetch(draft.response);
+                return draft.into_reply(request).map(Some);
+            }
+            drop(draft);
+            sleep_until(deadline.min(polled_at + LIVE_POLL)).await;
+            fetch.max_wait_ms = (deadline - Instant::now()).as_millis() as i32;
+        }
+    }
+
+    async fn stream(
+        &mut self,
+        request: &Request,
+        client: &mut ClientConnection,
+        len: usize,
+    ) -> Result<()> {
+        let Self { proxy, upstream, state: FetchState { reader, unwatched, .. } } = self;
+        let archive_start = |topic: FetchedTopic, index| {
+            let behind = proxy.behind(topic, index);
+            unwatched.set(topic, index, !behind.needs_watching(reader));
+            behind.start()
+        };
+        let stream = StreamingFetchResponse::new(
+            &mut upstream.broker.connection,
+            &mut client.connection,
+            len,
+            request.version,
+        );
+        self.state.reads_archive = stream.run(request.header.correlation_id, archive_start).await?;
+        Ok(())
+    }
+
+    /// Puts archived records where the broker's will not do. Returns whether it met such a partition.
+    async fn fill_in(
+        &mut self,
+        fetch: &FetchRequest,
+        version: i16,
+        draft: &mut EditedFetchResponse,
+        deadline: Instant,
+    ) -> Result<bool> {
+        let (places, wanted) = self.for_the_archive(fetch, version, draft).await?;
+        let asked: usize = fetch.topics.iter().map(|topic| topic.partitions.len()).sum();
+        let live_bytes = draft.len_without(&places);
+        let round = Round {
+            isolation: draft.isolation,
+            max_bytes: (fetch.max_bytes.max(0) as u64).saturating_sub(live_bytes),
+            // Even beside live records, or a busy live partition would starve a large archived batch.
+            may_exceed: !draft.exceeds_limits_of(fetch, &places),
+            deadline: match live_bytes {
+                0 if draft.replaced + places.len() >= asked => deadline,
+                0 => deadline.min(Instant::now() + LIVE_POLL),
+                _ => Instant::now() + LIVE_LINGER,
+            },
+        };
+        let tiers = &self.proxy.tiers;
+        let answers =
+            tiers.fetch(&mut self.state.reader, Some(self.upstream), &wanted, &round).await?;
+        for ((at, wanted), answer) in places.into_iter().zip(wanted).zip(answers) {
+            if let Some(hot) = wanted.hot {
+                let start = answer.manifest.map_or(hot.start, |manifest| manifest.start_offset);
+                draft.set_offsets(at, hot, start);
+            }
+            if let Some(outcome) = answer.outcome {
+                draft.set(at, outcome);
+            }
+        }
+        Ok(draft.replaced > 0)
+    }
+}

@@ -1,0 +1,91 @@
+//! Opens a port for each broker as it becomes known.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::{Proxy, handle_connection};
+use crate::base::{Error, Result};
+use crate::client::NodeId;
+use crate::protocol::{Acceptor, bind};
+
+impl Proxy {
+    /// Those that the settings name, and those that replies have named.
+    fn known_nodes(&self) -> BTreeSet<NodeId> {
+        let listed = self.settings.broker_ids.iter().chain(self.ports.chosen.keys());
+        listed.chain(self.cluster.nodes.borrow().keys()).copied().collect()
+    }
+
+    /// Returns only if a port that the settings name cannot be opened.
+    pub async fn serve(self, acceptor: Arc<Acceptor>, bootstrap: TcpListener) -> Result<()> {
+        let proxy = Arc::new(self);
+        let mut listeners = JoinSet::new();
+        let mut accept = |listener, port: Option<u16>| {
+            let proxy = proxy.clone();
+            let handle_connection = move |client| {
+                let node = port.and_then(|port| proxy.ports.owner(port, proxy.known_nodes()));
+                handle_connection(proxy.clone(), client, node)
+            };
+            listeners.spawn(acceptor.clone().accept(listener, handle_connection));
+        };
+        accept(bootstrap, None);
+        let mut listening = BTreeSet::new();
+        let mut open = |node: NodeId| {
+            let port = proxy.ports.of(node);
+            if !listening.contains(&port) {
+                accept(bind(SocketAddr::new(proxy.listen.ip(), port))?, Some(port));
+                listening.insert(port);
+                tracing::info!(broker = node.0, port, "relaying to a broker");
+            }
+            match proxy.ports.owner(port, proxy.known_nodes()).filter(|&owner| owner != node) {
+                Some(owner) => {
+                    Err(Error::usage(format_args!("broker {owner} has its port, {port}")))
+                }
+                None => Ok(()),
+            }
+        };
+        let remedy = |error: Error| error.remedy("give it a free one under [serve.broker_ports]");
+        for node in proxy.known_nodes() {
+            open(node).map_err(|error| remedy(error).at(format_args!("broker {node}")))?;
+        }
+        let follow = async {
+            let mut changes = proxy.cluster.nodes.subscribe();
+            loop {
+                for node in proxy.known_nodes() {
+                    if let Err(error) = open(node) {
+                        proxy.tiers.problems.report(
+                            format_args!("broker {node}"),
+                            None,
+                            remedy(error),
+                        );
+                    }
+                }
+                let _ = timeout(Duration::from_secs(10), changes.changed()).await;
+            }
+        };
+        tokio::join!(follow, proxy.discover()).0
+    }
+
+    /// Finds brokers before a client names them, which another proxy may already have done.
+    /// It has no credentials, so under SASL it fails, and then it seldom tries again.
+    async fn discover(&self) {
+        loop {
+            let pause = match self.cluster.connect(None).await {
+                Err(_) => 1,
+                Ok((mut upstream, _)) => match upstream.brokers().await {
+                    Ok(brokers) => {
+                        self.cluster.learn(brokers);
+                        10
+                    }
+                    Err(_) => 300,
+                },
+            };
+            sleep(Duration::from_secs(pause)).await;
+        }
+    }
+}

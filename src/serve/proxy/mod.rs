@@ -1,0 +1,70 @@
+//! Stands in front of a real cluster. Each client gets a broker connection of its own, on which it
+//! logs in. Whatever the proxy needs to ask the broker, it asks on that connection, as that client.
+//!
+//! `session` runs one client's connection. It forwards most requests unchanged, and hands the three
+//! that involve the archive to `fetch`, `list_offsets` and `delete_records`.
+
+mod addresses;
+mod delete_records;
+mod exposure;
+mod fetch;
+mod list_offsets;
+mod listeners;
+mod live;
+mod ports;
+mod session;
+mod upstream;
+mod versions;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+pub use exposure::{Exposure, NEEDS_CONSENT};
+use ports::Ports;
+pub use session::handle_connection;
+
+use super::tiered::Tiers;
+use crate::base::globs::{Rules, TopicFilter};
+use crate::client::{Cluster, Network, NodeId};
+use crate::protocol::Address;
+
+pub struct Settings {
+    pub upstream: Vec<Address>,
+    pub network: Arc<dyn Network>,
+    /// By default, the address that each client connected to.
+    pub advertise: Option<Address>,
+    /// Broker N is served on this port plus N. By default it is the port after the listener's.
+    pub broker_port_base: Option<u16>,
+    /// Brokers that are served on other ports.
+    pub broker_ports: BTreeMap<NodeId, u16>,
+    /// Brokers whose ports open at once, before any reply has named them.
+    pub broker_ids: Vec<NodeId>,
+    pub exposure: Exposure,
+    /// The others pass straight through, whatever the store is doing.
+    pub topics: TopicFilter,
+    pub delete_records_trims: Rules<Option<bool>>,
+}
+
+pub struct Proxy {
+    settings: Settings,
+    tiers: Tiers,
+    cluster: Cluster,
+    topics: live::KnownTopics,
+    listen: SocketAddr,
+    ports: Ports,
+}
+
+impl Proxy {
+    pub fn new(settings: Settings, tiers: Tiers, listen: SocketAddr) -> Self {
+        let base = settings.broker_port_base.unwrap_or(listen.port().saturating_add(1));
+        Self {
+            cluster: Cluster::new(settings.upstream.clone(), settings.network.clone()),
+            ports: Ports { base, chosen: settings.broker_ports.clone() },
+            settings,
+            tiers,
+            topics: live::KnownTopics::default(),
+            listen,
+        }
+    }
+}

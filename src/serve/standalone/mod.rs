@@ -1,0 +1,243 @@
+//! Answers as a one-node Kafka cluster: over the bucket alone, or with the embedded log in front.
+
+mod access;
+mod configs;
+mod epochs;
+mod fetch;
+mod groups;
+mod local;
+mod metadata;
+mod offsets;
+mod produce;
+mod topics;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
+use tokio::net::TcpListener;
+use tokio::time::{Instant, timeout_at};
+
+use access::{Access, Right};
+
+use super::groups::Groups;
+use super::tiered::{Reader, Tiers};
+use crate::archive::{PartitionId, Topic};
+use crate::base::globs::Rules;
+use crate::base::{Error, Freshness, Result};
+use crate::cleanup::Policy;
+use crate::embedded::Embedded;
+use crate::format::{PartitionIndex, TopicId};
+use crate::protocol::{
+    Acceptor, Address, Authenticator, ClientConnection, Reply, Request, SMALL_FRAME, Versions,
+    unsupported_api_versions,
+};
+
+const EMBEDDED_APIS: &[(ApiKey, i16, i16)] = &[
+    (ApiKey::CreateTopics, 2, 4),
+    (ApiKey::DeleteTopics, 1, 5),
+    (ApiKey::DeleteRecords, 0, 2),
+    (ApiKey::CreatePartitions, 0, 3),
+    (ApiKey::IncrementalAlterConfigs, 0, 1),
+];
+
+const APIS: &[(ApiKey, i16, i16)] = &[
+    // Offered even where it is refused, or librdkafka would not read modern batches.
+    (ApiKey::Produce, 0, 12),
+    (ApiKey::Fetch, 4, 18),
+    (ApiKey::ListOffsets, 1, 7),
+    (ApiKey::Metadata, 0, 13),
+    (ApiKey::SaslHandshake, 0, 1),
+    (ApiKey::ApiVersions, 0, 4),
+    (ApiKey::InitProducerId, 0, 5),
+    (ApiKey::OffsetForLeaderEpoch, 2, 4),
+    (ApiKey::SaslAuthenticate, 0, 2),
+    (ApiKey::FindCoordinator, 0, 3),
+    (ApiKey::JoinGroup, 0, 6),
+    (ApiKey::SyncGroup, 0, 4),
+    (ApiKey::Heartbeat, 0, 4),
+    (ApiKey::LeaveGroup, 0, 4),
+    (ApiKey::OffsetCommit, 2, 8),
+    (ApiKey::OffsetFetch, 1, 7),
+    (ApiKey::DescribeGroups, 0, 5),
+    (ApiKey::ListGroups, 0, 4),
+    (ApiKey::DeleteGroups, 0, 2),
+    (ApiKey::DescribeConfigs, 1, 4),
+    (ApiKey::DescribeAcls, 1, 3),
+];
+
+pub struct Broker {
+    pub tiers: Tiers,
+    /// Only to describe topics.
+    pub policies: Rules<Policy>,
+    pub embedded: Option<Arc<Embedded>>,
+    pub groups: Arc<Groups>,
+    /// `None` lets anyone read everything.
+    pub authenticator: Option<Authenticator>,
+    /// By default, the address that each client connected to.
+    pub advertise: Option<Address>,
+}
+
+struct Session<'a> {
+    broker: &'a Broker,
+    access: Access<'a>,
+    reader: Reader,
+    local: SocketAddr,
+    peer: SocketAddr,
+}
+
+/// A topic as a request names it.
+#[derive(Clone, Copy)]
+enum Named<'a> {
+    Name(&'a str),
+    Id(TopicId),
+}
+
+impl Broker {
+    pub async fn serve(self, acceptor: Arc<Acceptor>, listener: TcpListener) {
+        let (groups, broker) = (self.groups.clone(), Arc::new(self));
+        let handle_connection = move |client| {
+            let broker = broker.clone();
+            async move { broker.handle_connection(client).await }
+        };
+        tokio::join!(acceptor.accept(listener, handle_connection), groups.tend());
+    }
+
+    async fn handle_connection(&self, mut client: ClientConnection) -> Result<()> {
+        let access = Access::new(self.authenticator.as_ref());
+        let reader = Reader::new(client.peer.ip());
+        let mut session =
+            Session { broker: self, access, reader, local: client.local, peer: client.peer };
+        // A client that never says anything gets no more time than one that never logs in.
+        let mut greeted = false;
+        loop {
+            let (acceptor, granted) = (client.acceptor.clone(), session.access.is_granted());
+            let (deadline, setting) = match greeted && granted {
+                true => (Instant::now() + acceptor.limits.idle_timeout, "idle"),
+                false => (client.handshake_deadline, "handshake"),
+            };
+            // Where no login is needed, some clients begin with a large Produce.
+            let limit = if granted { acceptor.limits.max_request_size } else { SMALL_FRAME };
+            let receive = async {
+                if !client.connection.has_more().await {
+                    return Ok(None);
+                }
+                let len = client.connection.read_length().await?;
+                client.connection.read_body(len, limit, &acceptor.request_memory).await.map(Some)
+            };
+            let late = |_| Error::refused(format_args!("serve.{setting}_timeout has passed"));
+            let Some(frame) = timeout_at(deadline, receive).await.map_err(late)?? else {
+                return Ok(());
+            };
+            let reply = match session.access.expects_bare_token() {
+                true => Some(session.access.bare_token(&frame.bytes)?),
+                false => session.answer(&Request::parse(frame.bytes)?).await?,
+            };
+            drop(frame.lease);
+            if let Some(reply) = reply {
+                client.send(reply).await?;
+            }
+            session.access.check_not_refused()?;
+            greeted = true;
+        }
+    }
+}
+
+fn code<T>(result: &Result<T, ResponseError>) -> i16 {
+    result.as_ref().err().map_or(0, ResponseError::code)
+}
+
+impl Session<'_> {
+    /// `None` where the protocol has no reply.
+    async fn answer(&mut self, request: &Request) -> Result<Option<Reply>> {
+        let versions =
+            Versions(if self.broker.embedded.is_some() { &[EMBEDDED_APIS, APIS] } else { &[APIS] });
+        if let Some(reply) = unsupported_api_versions(request, &versions)? {
+            return Ok(Some(reply));
+        }
+        versions.check(request)?;
+        let reply = match request.api {
+            ApiKey::ApiVersions => {
+                request.reply(&ApiVersionsResponse::default().with_api_keys(versions.advertised()))
+            }
+            ApiKey::SaslHandshake => self.access.handshake(request),
+            ApiKey::SaslAuthenticate => self.access.authenticate(request),
+            _ if !self.access.is_granted() => {
+                Err(Error::refused("this listener needs SASL; set the client's security.protocol"))
+            }
+            ApiKey::Metadata => self.metadata(request).await,
+            ApiKey::Fetch => self.fetch(request).await,
+            ApiKey::ListOffsets => self.list_offsets(request).await,
+            ApiKey::OffsetForLeaderEpoch => self.epoch_ends(request).await,
+            ApiKey::InitProducerId => produce::init_producer_id(request),
+            ApiKey::Produce => return self.produce(request).await,
+            ApiKey::FindCoordinator => self.find_coordinator(request),
+            ApiKey::JoinGroup => self.join_group(request).await,
+            ApiKey::SyncGroup => self.sync_group(request).await,
+            ApiKey::Heartbeat => self.heartbeat(request),
+            ApiKey::LeaveGroup => self.leave_group(request),
+            ApiKey::OffsetCommit => self.commit_offsets(request).await,
+            ApiKey::OffsetFetch => self.fetch_offsets(request).await,
+            ApiKey::ListGroups => self.list_groups(request).await,
+            ApiKey::DescribeGroups => self.describe_groups(request).await,
+            ApiKey::DeleteGroups => self.delete_groups(request),
+            ApiKey::DescribeConfigs => self.describe_configs(request).await,
+            ApiKey::DescribeAcls => configs::describe_acls(request),
+            _ => match &self.broker.embedded {
+                Some(embedded) => {
+                    let reply = crate::base::blocking(|| self.administer(embedded, request));
+                    embedded.topics_saved().await;
+                    reply
+                }
+                None => Err(Error::refused("this listener is read-only")),
+            },
+        };
+        reply.map(Some)
+    }
+
+    fn address(&self) -> Address {
+        self.broker.advertise.clone().unwrap_or(self.local.into())
+    }
+
+    /// A topic that this client may read. It is not told whether any other exists.
+    async fn topic(&self, named: Named<'_>, freshness: Freshness) -> Result<Topic, ResponseError> {
+        self.topic_for(Right::Read, named, freshness).await
+    }
+
+    async fn topic_for(
+        &self,
+        right: Right,
+        named: Named<'_>,
+        freshness: Freshness,
+    ) -> Result<Topic, ResponseError> {
+        let Tiers { catalog, problems, .. } = &self.broker.tiers;
+        let found = match (&self.broker.embedded, named) {
+            (Some(embedded), Named::Name(name)) => Ok(embedded.topic(name)),
+            (Some(embedded), Named::Id(id)) => Ok(embedded.topic_by_id(id)),
+            (None, Named::Name(name)) if name.len() > 300 => Ok(None),
+            (None, Named::Name(name)) => catalog.topic(name, freshness).await,
+            (None, Named::Id(id)) => catalog.topic_by_id(id, freshness).await,
+        };
+        match (found, named) {
+            (Ok(Some(topic)), _) if self.access.has_on(right, &topic) => Ok(topic),
+            (Ok(None), Named::Id(_)) => Err(ResponseError::UnknownTopicId),
+            (Ok(None), Named::Name(name)) if self.access.has(right, name) => {
+                Err(ResponseError::UnknownTopicOrPartition)
+            }
+            (Err(error), Named::Id(id)) => Err(problems.failure(id, None, &error)),
+            (Err(error), Named::Name(name)) if self.access.has(right, name) => {
+                Err(problems.failure(name, None, &error))
+            }
+            _ => Err(ResponseError::TopicAuthorizationFailed),
+        }
+    }
+
+    async fn partition(&self, named: Named<'_>, index: i32) -> Result<PartitionId, ResponseError> {
+        let topic = self.topic(named, self.broker.tiers.catalog.relaxed()).await?;
+        topic.partition(PartitionIndex(index)).ok_or(ResponseError::UnknownTopicOrPartition)
+    }
+}
+
+#[cfg(test)]
+mod tests;
