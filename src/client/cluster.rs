@@ -15,6 +15,7 @@ use crate::protocol::Address;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A broker's id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct NodeId(pub i32);
 
@@ -24,10 +25,13 @@ impl fmt::Display for NodeId {
     }
 }
 
+/// The addresses of one cluster's brokers, and the means to connect to them.
 pub struct Cluster {
     bootstrap: Vec<Address>,
     network: Arc<dyn Network>,
+    /// Each known broker's address. Subscribers are woken only when a broker is added.
     pub nodes: watch::Sender<BTreeMap<NodeId, Address>>,
+    /// Picks the bootstrap address to try first.
     rotation: AtomicUsize,
 }
 
@@ -36,6 +40,7 @@ impl Cluster {
         Self { bootstrap, network, nodes: watch::Sender::default(), rotation: AtomicUsize::new(0) }
     }
 
+    /// Notes these brokers' addresses.
     pub fn learn(&self, found: impl IntoIterator<Item = (NodeId, Address)>) {
         self.nodes.send_if_modified(|nodes| {
             let before = nodes.len();
@@ -44,12 +49,12 @@ impl Cluster {
         });
     }
 
-    /// Connects to `node`, or to any broker. The flag is false if `node`'s address is not known
-    /// yet, and another broker stands in until it is.
+    /// Connects to `node`, or to any broker if that is `None`. The flag is false if `node`'s
+    /// address is not known yet, so that the connection is to an arbitrary broker.
     pub async fn connect(&self, node: Option<NodeId>) -> Result<(BrokerConnection, bool)> {
         let known = node.and_then(|node| self.nodes.borrow().get(&node).cloned());
         if let Some(address) = known {
-            // If it has moved, the client's next metadata request will tell us.
+            // If the broker has moved, the client's next Metadata request will reveal that.
             return Ok((self.dial(&address).await?, true));
         }
         let mut candidates = self.bootstrap.clone();
@@ -68,11 +73,13 @@ impl Cluster {
     }
 
     async fn dial(&self, address: &Address) -> Result<BrokerConnection> {
-        let open = self.network.connect(address);
-        let opened = timeout(CONNECT_TIMEOUT, open).await.unwrap_or_else(|late| Err(late.into()));
-        opened.map(BrokerConnection::new).map_err(|cause| {
+        let connecting = self.network.connect(address);
+        let connected =
+            timeout(CONNECT_TIMEOUT, connecting).await.unwrap_or_else(|late| Err(late.into()));
+        connected.map(BrokerConnection::new).map_err(|cause| {
             metrics::counter!("frostline_upstream_errors_total").increment(1);
             Error::refused(format_args!("cannot reach the broker at {address}: {cause}"))
+                .caused_by(cause)
         })
     }
 }

@@ -13,9 +13,11 @@ use crate::protocol::{Connection, Frame, Peer, SMALL_FRAME, Stream, decode, enco
 
 /// A JoinGroup waits for the slowest member, which by default has five minutes.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3600);
-const QUESTION_TIMEOUT: Duration = Duration::from_secs(30);
+/// For the reply to a request of Frostline's own, and for a stall in the middle of a frame.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPLY_LEN: usize = 256 << 20;
 
+/// Carries both the frames that a proxy forwards and Frostline's own requests.
 pub struct BrokerConnection {
     pub connection: Connection,
     /// Replies are read into memory from this budget.
@@ -28,19 +30,21 @@ pub struct BrokerConnection {
 impl BrokerConnection {
     pub fn new(stream: Box<dyn Stream>) -> Self {
         Self {
-            connection: Connection::new(stream, QUESTION_TIMEOUT),
+            connection: Connection::new(stream, REQUEST_TIMEOUT),
             memory: MemoryBudget::new(MAX_REPLY_LEN as u64),
             header: RequestHeader::default().with_client_id(Some(text("frostline"))),
             topics: TopicIds::default(),
         }
     }
 
+    /// Makes replies count against `memory`.
     pub fn leasing_from(self, memory: &MemoryBudget) -> Self {
         Self { memory: memory.clone(), ..self }
     }
 
-    /// The broker's quotas and logs then put our questions down to that client.
-    pub fn speak_as(&mut self, header: &RequestHeader) {
+    /// Uses this header's client id and correlation id from now on, so that the broker's quotas and
+    /// logs attribute Frostline's requests to that client.
+    pub fn send_as(&mut self, header: &RequestHeader) {
         // Copied, because a slice would keep the whole request in memory.
         let client_id = header.client_id.as_deref().map(text);
         self.header = RequestHeader::default()
@@ -57,13 +61,15 @@ impl BrokerConnection {
         self.connection.write(vec![frame.clone().into()], None).await
     }
 
-    /// For a frame that may hold memory from `budget`, which a stalled broker must not keep.
+    /// Like `send`, for a frame that may hold memory from `budget`. Fails if the broker stalls
+    /// while others wait for that memory.
     pub async fn send_borrowed(&mut self, frame: &Bytes, budget: &MemoryBudget) -> Result<()> {
         self.connection
             .write(vec![frame.clone().into()], Some(budget).filter(|_| frame.len() > SMALL_FRAME))
             .await
     }
 
+    /// Sends a frame, and returns the next reply.
     pub async fn exchange(&mut self, frame: &Bytes) -> Result<Frame> {
         self.send(frame).await?;
         self.receive().await
@@ -74,7 +80,7 @@ impl BrokerConnection {
         self.read_reply(len).await
     }
 
-    /// Returns its length.
+    /// Waits for the next reply, and returns its length. `read_reply` reads the rest.
     pub async fn await_reply(&mut self) -> Result<usize> {
         if timeout(REPLY_TIMEOUT, self.connection.has_more()).await != Ok(true) {
             return Err(Error::unavailable("the broker closed the connection"));
@@ -86,10 +92,12 @@ impl BrokerConnection {
         self.connection.read_body(len, MAX_REPLY_LEN, &self.memory).await
     }
 
+    /// Sends a request without waiting for its reply.
     pub async fn request<T: protocol::Request>(&mut self, request: &T, version: i16) -> Result<()> {
         self.send(&encode_request(&self.header, request, version)?).await
     }
 
+    /// Decodes a reply, and checks its correlation id.
     pub fn parse<T: Decodable + HeaderVersion>(&self, mut bytes: Bytes, version: i16) -> Result<T> {
         let header: ResponseHeader = decode(&mut bytes, T::header_version(version), Peer::Broker)?;
         if header.correlation_id != self.header.correlation_id {
@@ -98,13 +106,14 @@ impl BrokerConnection {
         decode(&mut bytes, version, Peer::Broker)
     }
 
+    /// Sends a request, and returns its response.
     pub async fn ask<T: protocol::Request>(
         &mut self,
         request: &T,
         version: i16,
     ) -> Result<T::Response> {
         self.request(request, version).await?;
-        let answer = timeout(QUESTION_TIMEOUT, self.receive()).await;
+        let answer = timeout(REQUEST_TIMEOUT, self.receive()).await;
         let frame = answer.map_err(|_| Error::unavailable("the broker does not answer"))??;
         self.parse(frame.into_bytes(), version)
     }

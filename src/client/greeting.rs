@@ -9,7 +9,7 @@ use crate::base::{Error, Result};
 use crate::protocol::Address;
 
 /// Fetch names topics by id from this version on, which came with Kafka 3.1.
-const OLDEST_FETCH: i16 = 13;
+const MIN_FETCH_VERSION: i16 = 13;
 
 /// What a broker tells a client that has not logged in.
 pub struct Greeting {
@@ -21,14 +21,14 @@ pub struct Greeting {
 pub async fn greet(network: &Arc<dyn Network>, address: &Address) -> Result<Greeting> {
     let cluster = Cluster::new(vec![address.clone()], network.clone());
     let (mut broker, _) = cluster.connect(None).await?;
-    let offer = broker.ask(&ApiVersionsRequest::default(), 0).await.map_err(|error| {
+    let versions = broker.ask(&ApiVersionsRequest::default(), 0).await.map_err(|error| {
         error.at(address).remedy("check that it is a broker's listener, and [serve.upstream_tls]")
     })?;
-    if offer.api_keys.iter().all(|api| api.api_key != ApiKey::Metadata as i16) {
+    if versions.api_keys.iter().all(|api| api.api_key != ApiKey::Metadata as i16) {
         return Err(Error::refused("it is a controller's listener; name a broker's").at(address));
     }
-    let fetch = offer.api_keys.iter().find(|api| api.api_key == ApiKey::Fetch as i16);
-    if fetch.is_none_or(|fetch| fetch.max_version < OLDEST_FETCH) {
+    let fetch = versions.api_keys.iter().find(|api| api.api_key == ApiKey::Fetch as i16);
+    if fetch.is_none_or(|fetch| fetch.max_version < MIN_FETCH_VERSION) {
         return Err(
             Error::refused("the proxy needs brokers of Kafka 3.1 or later; upgrade it").at(address)
         );

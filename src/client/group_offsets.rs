@@ -19,7 +19,8 @@ pub struct GroupOffset {
     pub leader_epoch: LeaderEpoch,
 }
 
-/// Does not log in, and so fails on a listener that needs SASL.
+/// Returns every group's committed offsets. It does not log in, and so fails on a listener that
+/// needs SASL.
 pub async fn committed_offsets(cluster: &Cluster) -> Result<Vec<GroupOffset>> {
     let brokers = cluster.connect(None).await?.0.brokers().await?;
     cluster.learn(brokers.clone());

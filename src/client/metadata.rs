@@ -12,7 +12,7 @@ use crate::protocol::{Address, text};
 
 /// The first version with topic ids in both request and response, from Kafka 3.1.
 const METADATA_VERSION: i16 = 12;
-/// How many topics or partitions one connection remembers facts about.
+/// The most topics or partitions that one cache holds.
 pub const MAX_REMEMBERED: usize = 100_000;
 
 /// Topics as the broker last described them on one connection.
@@ -30,8 +30,8 @@ impl BrokerConnection {
         self.ask(&request, METADATA_VERSION).await
     }
 
-    /// Fails unless the client is logged in or need not be. In the middle of a login, a broker
-    /// answers with an empty list before it closes.
+    /// Lists the cluster's brokers. Fails unless the client is logged in or need not be. In the
+    /// middle of a login, a broker answers with an empty list before it closes.
     pub async fn brokers(&mut self) -> Result<Vec<(NodeId, Address)>> {
         let brokers = self.metadata(Vec::new()).await?.brokers;
         let found = brokers.iter().filter_map(|b| endpoint(b.node_id.0, &b.host, b.port));
@@ -43,7 +43,8 @@ impl BrokerConnection {
         }
     }
 
-    /// Asks which ids these names have now.
+    /// Asks which ids these names have now, and updates `topics`. A name that the broker does not
+    /// confirm is removed.
     pub async fn refresh_topic_ids(
         &mut self,
         names: impl IntoIterator<Item = TopicName>,
@@ -87,7 +88,8 @@ impl BrokerConnection {
     }
 }
 
-/// `None` for the placeholder in an answer that has no broker to name.
+/// A broker's id and address from a response's fields. `None` for the placeholder that means no
+/// broker.
 pub fn endpoint(node: i32, host: &str, port: i32) -> Option<(NodeId, Address)> {
     let address = Address { host: host.to_owned(), port: port.try_into().ok()? };
     (node >= 0 && !host.is_empty()).then_some((NodeId(node), address))

@@ -1,5 +1,5 @@
-//! Frostline as a Kafka client: dialling brokers, sending requests, and the questions that more than
-//! one role asks. It knows nothing of the proxy or the archive.
+//! Frostline as a Kafka client: dialling brokers, sending requests, and the queries that several
+//! roles share. It knows nothing of the proxy or the archive.
 
 mod cluster;
 mod connection;

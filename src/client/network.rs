@@ -22,7 +22,7 @@ pub struct Tcp(pub Option<TlsConnector>);
 impl Network for Tcp {
     async fn connect(&self, address: &Address) -> io::Result<Box<dyn Stream>> {
         let socket = TcpStream::connect((address.host.as_str(), address.port)).await?;
-        crate::protocol::tune(&socket)?;
+        crate::protocol::set_socket_options(&socket)?;
         let Some(tls) = &self.0 else { return Ok(Box::new(socket)) };
         let name = ServerName::try_from(address.host.clone()).map_err(io::Error::other)?;
         Ok(Box::new(tls.connect(name, socket).await?))

@@ -1,10 +1,10 @@
 //! Decodes untrusted messages. The protocol crate reserves memory for whatever count an array
 //! claims, so a few bytes could abort the process.
 //!
-//! Each message is therefore rehearsed first, through a buffer that lowers every number which
-//! could be a count, and that fails after a fixed number of fields. An array whose count was
-//! lowered runs out of bytes or of fields. So if the rehearsal succeeds, no count was lowered,
-//! and the real pass meets the same ones.
+//! Each message is therefore decoded twice. The first pass is a dry run through a buffer that
+//! lowers every large number which could be a count, and that fails after a fixed number of fields.
+//! An array whose count was lowered runs out of bytes or of fields. So if the dry run succeeds, no
+//! count was lowered, and the real pass meets the same counts.
 
 use std::ops::Range;
 
@@ -23,19 +23,22 @@ pub enum Peer {
     Broker = 8_000_000,
 }
 
+/// Decodes one message, and advances `bytes` past it.
 pub fn decode<T: Decodable>(bytes: &mut Bytes, version: i16, sender: Peer) -> Result<T> {
     let malformed = |cause| Error::damaged(format_args!("a message is malformed: {cause:.200}"));
     let fields = sender as usize;
-    let mut rehearsal = Rehearsal { bytes: bytes.clone(), fields, varint: None, lowered: None };
-    match T::decode(&mut rehearsal, version).and_then(|_| Ok(rehearsal.field()?)) {
-        Err(_) if rehearsal.fields == 0 => Err(malformed(format!("it has over {fields} fields"))),
+    let mut dry_run = DryRun { bytes: bytes.clone(), fields, varint: None, lowered: None };
+    match T::decode(&mut dry_run, version).and_then(|_| Ok(dry_run.count_field()?)) {
+        Err(_) if dry_run.fields == 0 => Err(malformed(format!("it has over {fields} fields"))),
         Err(cause) => Err(malformed(cause.to_string())),
         Ok(()) => T::decode(bytes, version).map_err(|cause| malformed(cause.to_string())),
     }
 }
 
-struct Rehearsal {
+/// The buffer that the dry run decodes from.
+struct DryRun {
     bytes: Bytes,
+    /// How many more fields may be read.
     fields: usize,
     /// The part of a varint that is still to be handed out, and how many bytes that takes.
     varint: Option<(u32, usize)>,
@@ -43,6 +46,7 @@ struct Rehearsal {
     lowered: Option<Lowered>,
 }
 
+/// A number that the decoder was given a lower value for.
 struct Lowered {
     to: usize,
     by: usize,
@@ -52,14 +56,21 @@ struct Lowered {
 
 const REFUSED: TryGetError = TryGetError { requested: 1, available: 0 };
 
-impl Rehearsal {
-    fn field(&mut self) -> Result<(), TryGetError> {
+impl DryRun {
+    /// Counts one field. Fails if there are too many, or the previous varint was left half read, or
+    /// was lowered and then not used as a length.
+    fn count_field(&mut self) -> Result<(), TryGetError> {
         self.fields = self.fields.saturating_sub(1);
-        let owed = self.lowered.take().is_some_and(|lowered| lowered.must_be_length);
-        if self.fields == 0 || owed || self.varint.is_some() { Err(REFUSED) } else { Ok(()) }
+        let length_unused = self.lowered.take().is_some_and(|lowered| lowered.must_be_length);
+        if self.fields == 0 || length_unused || self.varint.is_some() {
+            Err(REFUSED)
+        } else {
+            Ok(())
+        }
     }
 
-    /// Small numbers are left alone, because tags among them steer the decoder.
+    /// Caps `number` just above the largest count that could be real. Small numbers are left alone,
+    /// because tags among them steer the decoder.
     fn lower(&mut self, number: usize, must_be_length: bool) -> u32 {
         let to = (self.bytes.len().min(self.fields) + 2).max(127);
         self.lowered = (number > to).then(|| Lowered { to, by: number - to, must_be_length });
@@ -70,13 +81,13 @@ impl Rehearsal {
 macro_rules! counted {
     ($($method:ident: $number:ty),*) => {$(
         fn $method(&mut self) -> Result<$number, TryGetError> {
-            self.field()?;
+            self.count_field()?;
             self.bytes.$method()
         }
     )*};
 }
 
-impl Buf for Rehearsal {
+impl Buf for DryRun {
     fn remaining(&self) -> usize {
         self.bytes.len()
     }
@@ -92,12 +103,12 @@ impl Buf for Rehearsal {
     counted!(try_get_i8: i8, try_get_i16: i16, try_get_u16: u16, try_get_i64: i64);
 
     fn try_copy_to_slice(&mut self, out: &mut [u8]) -> Result<(), TryGetError> {
-        self.field()?;
+        self.count_field()?;
         self.bytes.try_copy_to_slice(out)
     }
 
     fn try_get_i32(&mut self) -> Result<i32, TryGetError> {
-        self.field()?;
+        self.count_field()?;
         let number = self.bytes.try_get_i32()?;
         Ok(usize::try_from(number).map_or(number, |number| self.lower(number, false) as i32))
     }
@@ -109,7 +120,7 @@ impl Buf for Rehearsal {
         let (rest, len) = match self.varint.take() {
             Some(pending) => pending,
             None => {
-                self.field()?;
+                self.count_field()?;
                 let len =
                     self.bytes.iter().take(5).position(|&byte| byte < 0x80).ok_or(REFUSED)? + 1;
                 let digits = self.bytes.split_to(len);
@@ -123,7 +134,7 @@ impl Buf for Rehearsal {
     }
 }
 
-impl ByteBuf for Rehearsal {
+impl ByteBuf for DryRun {
     fn peek_bytes(&mut self, range: Range<usize>) -> Bytes {
         self.bytes.slice(range)
     }

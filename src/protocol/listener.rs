@@ -1,13 +1,10 @@
 //! Accepts clients, within limits that all of a server's ports share.
 
-use std::fmt;
 use std::net::SocketAddr;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use metrics::{counter, gauge};
-use serde::Deserialize;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -16,58 +13,6 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{Connection, Reply, Stream};
 use crate::base::{Error, ErrorKind, MemoryBudget, Result};
-
-/// A host name or IP address, and a port.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Address {
-    pub host: String,
-    pub port: u16,
-}
-
-impl FromStr for Address {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let parsed = text.trim().rsplit_once(':').and_then(|(host, port)| {
-            let host = host.trim_start_matches('[').trim_end_matches(']').to_owned();
-            (!host.is_empty() && !host.contains('/'))
-                .then_some(Self { host, port: port.parse().ok()? })
-        });
-        parsed.ok_or_else(|| {
-            Error::usage(format_args!("{text:?} is not HOST:PORT, such as 127.0.0.1:9092"))
-        })
-    }
-}
-
-impl TryFrom<String> for Address {
-    type Error = Error;
-    fn try_from(text: String) -> Result<Self> {
-        text.parse()
-    }
-}
-
-impl From<SocketAddr> for Address {
-    fn from(address: SocketAddr) -> Self {
-        Self { host: address.ip().to_canonical().to_string(), port: address.port() }
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (open, close) = if self.host.contains(':') { ("[", "]") } else { ("", "") };
-        write!(out, "{open}{}{close}:{}", self.host, self.port)
-    }
-}
-
-impl Address {
-    pub async fn resolve(&self) -> Result<SocketAddr> {
-        let found = tokio::net::lookup_host((self.host.as_str(), self.port)).await;
-        let found = found.ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
-        found
-            .ok_or_else(|| Error::usage(format_args!("cannot resolve {self}; check the host name")))
-    }
-}
 
 pub fn bind(address: SocketAddr) -> Result<TcpListener> {
     let listen = || {
@@ -78,9 +23,11 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener> {
     };
     listen().map_err(|cause| {
         Error::refused(format_args!("cannot listen on {address}: {cause}; choose another address"))
+            .caused_by(cause)
     })
 }
 
+/// Limits on a server's connections, memory and waits.
 #[derive(Clone, Debug)]
 pub struct Limits {
     pub max_connections: usize,
@@ -89,10 +36,10 @@ pub struct Limits {
     pub request_memory: u64,
     /// For fetch responses being built or sent.
     pub fetch_memory: u64,
-    /// To finish TLS and authenticate.
+    /// How long a client has to finish TLS and authenticate.
     pub handshake_timeout: Duration,
     pub idle_timeout: Duration,
-    /// Without progress in the middle of a frame.
+    /// How long a peer may make no progress in the middle of a frame.
     pub stall_timeout: Duration,
 }
 
@@ -110,6 +57,7 @@ impl Default for Limits {
     }
 }
 
+/// Accepts connections, and holds the budgets that they share.
 pub struct Acceptor {
     pub limits: Limits,
     pub request_memory: MemoryBudget,
@@ -118,10 +66,11 @@ pub struct Acceptor {
     connections: Arc<Semaphore>,
 }
 
+/// An accepted connection, after any TLS handshake.
 pub struct ClientConnection {
     pub connection: Connection,
     pub peer: SocketAddr,
-    /// The address that it connected to.
+    /// The address that the client connected to.
     pub local: SocketAddr,
     pub handshake_deadline: Instant,
     pub acceptor: Arc<Acceptor>,
@@ -167,19 +116,20 @@ impl Acceptor {
                     continue;
                 }
             };
-            let Ok(seat) = self.connections.clone().try_acquire_owned() else {
+            let Ok(permit) = self.connections.clone().try_acquire_owned() else {
                 log_close(peer, &Error::refused("serve.max_connections is reached"));
                 continue;
             };
-            let (acceptor, handle_connection) = (self.clone(), handle_connection.clone());
+            let acceptor = self.clone();
+            let handle_connection = handle_connection.clone();
             clients.spawn(async move {
                 gauge!("frostline_connections").increment(1);
-                let result = match acceptor.admit(socket, peer).await {
+                let result = match acceptor.handshake(socket, peer).await {
                     Ok(client) => handle_connection(client).await,
                     Err(error) => Err(error),
                 };
                 gauge!("frostline_connections").decrement(1);
-                drop(seat);
+                drop(permit);
                 if let Err(error) = result {
                     log_close(peer, &error);
                 }
@@ -187,13 +137,14 @@ impl Acceptor {
         }
     }
 
-    async fn admit(
+    /// Sets the socket options, and does the TLS handshake if there is one.
+    async fn handshake(
         self: Arc<Self>,
         socket: TcpStream,
         peer: SocketAddr,
     ) -> Result<ClientConnection> {
         let handshake_deadline = Instant::now() + self.limits.handshake_timeout;
-        super::tune(&socket).map_err(Error::unavailable)?;
+        super::set_socket_options(&socket).map_err(Error::unavailable)?;
         let local = socket.local_addr().map_err(Error::unavailable)?;
         let stream: Box<dyn Stream> = match &self.tls {
             None => Box::new(socket),
@@ -209,6 +160,7 @@ impl Acceptor {
         Ok(ClientConnection { handshake_deadline, ..self.client(stream, peer, local) })
     }
 
+    /// Wraps a stream that is ready to carry requests.
     pub fn client(
         self: Arc<Self>,
         stream: Box<dyn Stream>,

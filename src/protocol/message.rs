@@ -12,10 +12,12 @@ use super::{Peer, decode};
 use crate::base::{Error, Lease, Result, unpredictable};
 use crate::log::RecordBytes;
 
+/// Converts to the protocol crate's string type.
 pub fn text(value: impl ToString) -> StrBytes {
     StrBytes::from_string(value.to_string())
 }
 
+/// Fails unless a Kafka error code is zero.
 pub fn check_code(error_code: i16) -> Result<()> {
     ResponseError::try_from_code(error_code).map_or(Ok(()), |error| Err(Error::unavailable(error)))
 }
@@ -28,6 +30,7 @@ impl Versions {
         self.0.iter().copied().flatten()
     }
 
+    /// The lowest and highest version of an API, if the listener speaks it.
     pub fn range(&self, key: i16) -> Option<(i16, i16)> {
         self.all().find(|(api, ..)| *api as i16 == key).map(|&(_, min, max)| (min, max))
     }
@@ -51,6 +54,7 @@ impl Versions {
     }
 }
 
+/// A client's request. Its header is decoded, and its body is decoded on demand.
 pub struct Request {
     pub api: ApiKey,
     pub version: i16,
@@ -65,7 +69,8 @@ impl Request {
         let [k0, k1, v0, v1, ..] = frame[..] else {
             return Err(Error::damaged("a request is too short for a header"));
         };
-        let (key, version) = (i16::from_be_bytes([k0, k1]), i16::from_be_bytes([v0, v1]));
+        let key = i16::from_be_bytes([k0, k1]);
+        let version = i16::from_be_bytes([v0, v1]);
         let api = ApiKey::try_from(key)
             .map_err(|()| Error::refused(format_args!("API key {key} is not offered here")))?;
         let mut body = frame.clone();
@@ -77,8 +82,8 @@ impl Request {
         decode(&mut self.body.clone(), self.version, Peer::Client)
     }
 
-    /// Only what a reply needs, which frees the frame.
-    pub fn emptied(self) -> Self {
+    /// Keeps only what a reply needs, which frees the frame.
+    pub fn without_frame(self) -> Self {
         let header = RequestHeader::default().with_correlation_id(self.header.correlation_id);
         Self { header, frame: Bytes::new(), body: Bytes::new(), ..self }
     }
@@ -103,7 +108,8 @@ impl Request {
         mut response: FetchResponse,
         records: Vec<Vec<RecordBytes>>,
     ) -> Result<Reply> {
-        // The crate would copy them, so it gets a token to encode, which is then swapped out.
+        // The protocol crate would copy the records. So it encodes a random token in their place,
+        // which is then swapped for them.
         let token = Bytes::copy_from_slice(&unpredictable::<[u8; 16]>());
         let partitions = response.responses.iter_mut().flat_map(|topic| &mut topic.partitions);
         for (partition, runs) in partitions.zip(&records) {
@@ -114,14 +120,16 @@ impl Request {
             }
             partition.records = Some(if runs.is_empty() { Bytes::new() } else { token.clone() });
         }
-        let (mut rest, compact) = (self.encode(&response, self.version)?, self.version >= 12);
+        let mut rest = self.encode(&response, self.version)?;
+        let compact = self.version >= 12;
         let holds_memory =
             records.iter().flatten().any(|run| matches!(run, RecordBytes::Memory(_)));
         let mut pieces = Vec::new();
         for runs in records.into_iter().filter(|runs| !runs.is_empty()) {
             let at = rest.windows(token.len()).position(|window| window == token);
             let at = at.ok_or_else(|| Error::refused("a reply has no place for its records"))?;
-            let mut before = BytesMut::from(&rest[..at - if compact { 1 } else { 4 }]);
+            let length_field_len = if compact { 1 } else { 4 };
+            let mut before = BytesMut::from(&rest[..at - length_field_len]);
             put_length(&mut before, runs.iter().map(RecordBytes::len).sum(), compact);
             pieces.extend(std::iter::once(before.freeze().into()).chain(runs));
             rest = rest.slice(at + token.len()..);
@@ -131,6 +139,7 @@ impl Request {
     }
 }
 
+/// Writes the length of a bytes field: a varint of `len + 1` if compact, or else four bytes.
 fn put_length(out: &mut BytesMut, len: u64, compact: bool) {
     if !compact {
         return out.put_u32(len as u32);
@@ -145,23 +154,26 @@ fn put_length(out: &mut BytesMut, len: u64, compact: bool) {
 
 fn encode(
     header: &impl Encodable,
-    as_version: i16,
+    header_version: i16,
     body: &impl Encodable,
     version: i16,
 ) -> Result<Bytes> {
     let mut out = BytesMut::new();
-    let encoded = header.encode(&mut out, as_version).and_then(|()| body.encode(&mut out, version));
-    encoded.map_err(|cause| Error::refused(format_args!("cannot encode a message: {cause}")))?;
+    let encoded =
+        header.encode(&mut out, header_version).and_then(|()| body.encode(&mut out, version));
+    encoded.map_err(|cause| {
+        Error::refused(format_args!("cannot encode a message: {cause}")).caused_by(cause)
+    })?;
     Ok(out.freeze())
 }
 
-/// A request of our own, under the correlation id and client id of `like`.
+/// Encodes a request of Frostline's own, with the correlation id and client id of `template`.
 pub fn encode_request<T: protocol::Request>(
-    like: &RequestHeader,
+    template: &RequestHeader,
     body: &T,
     version: i16,
 ) -> Result<Bytes> {
-    let header = like.clone().with_request_api_key(T::KEY).with_request_api_version(version);
+    let header = template.clone().with_request_api_key(T::KEY).with_request_api_version(version);
     encode(&header, T::header_version(version), body, version)
 }
 
@@ -177,7 +189,7 @@ pub fn unsupported_api_versions(request: &Request, versions: &Versions) -> Resul
     Ok(Some(Reply::of(request.encode(&response, 0)?)))
 }
 
-/// A frame without its length.
+/// An encoded response, without the length that precedes it on the wire.
 pub struct Reply {
     pub pieces: Vec<RecordBytes>,
     /// Whether any piece is leased from the memory for replies.

@@ -1,5 +1,6 @@
 //! Kafka's protocol: framing, limits, TLS and SASL.
 
+mod address;
 mod connection;
 mod guard;
 mod listener;
@@ -9,14 +10,15 @@ mod sasl;
 mod socket;
 pub mod tls;
 
+pub use address::Address;
 pub use connection::{Connection, Frame, SMALL_FRAME, Stream};
 pub use guard::{Peer, decode};
-pub use listener::{Acceptor, Address, ClientConnection, Limits, bind};
+pub use listener::{Acceptor, ClientConnection, Limits, bind};
 pub use message::{
     Reply, Request, Versions, check_code, encode_request, text, unsupported_api_versions,
 };
 pub use sasl::{Authenticator, Login, Secret, User};
-pub use socket::tune;
+pub use socket::set_socket_options;
 
 #[cfg(test)]
 mod tests;

@@ -33,6 +33,7 @@ impl<'de> Deserialize<'de> for Secret {
     }
 }
 
+/// An account, with the topics that it may read and write.
 #[derive(Clone, Debug)]
 pub struct User {
     pub name: String,
@@ -41,15 +42,17 @@ pub struct User {
     pub write: Globs,
 }
 
+/// The hash function of one SCRAM mechanism.
 #[derive(Clone, Copy)]
-struct Hash(hmac::Algorithm, pbkdf2::Algorithm);
+struct ScramHash(hmac::Algorithm, pbkdf2::Algorithm);
 
-const HASHES: [Hash; 2] = [
-    Hash(hmac::HMAC_SHA256, pbkdf2::PBKDF2_HMAC_SHA256),
-    Hash(hmac::HMAC_SHA512, pbkdf2::PBKDF2_HMAC_SHA512),
+/// In the order of `Authenticator::MECHANISMS`.
+const HASHES: [ScramHash; 2] = [
+    ScramHash(hmac::HMAC_SHA256, pbkdf2::PBKDF2_HMAC_SHA256),
+    ScramHash(hmac::HMAC_SHA512, pbkdf2::PBKDF2_HMAC_SHA512),
 ];
 
-impl Hash {
+impl ScramHash {
     fn sign(self, key: &[u8], message: &[u8]) -> Vec<u8> {
         hmac::sign(&hmac::Key::new(self.0, key), message).as_ref().to_vec()
     }
@@ -58,30 +61,35 @@ impl Hash {
         digest::digest(self.0.digest_algorithm(), message).as_ref().to_vec()
     }
 
-    fn keys(self, password: &[u8], salt: &[u8]) -> Keys {
+    fn keys(self, password: &[u8], salt: &[u8]) -> ScramKeys {
         let mut salted = vec![0; self.0.digest_algorithm().output_len()];
         pbkdf2::derive(self.1, ITERATIONS, salt, password, &mut salted);
         let stored = self.digest(&self.sign(&salted, b"Client Key"));
-        Keys { stored, server: self.sign(&salted, b"Server Key") }
+        ScramKeys { stored, server: self.sign(&salted, b"Server Key") }
     }
 }
 
+/// RFC 5802's StoredKey and ServerKey.
 #[derive(Clone, Default)]
-struct Keys {
+struct ScramKeys {
     stored: Vec<u8>,
     server: Vec<u8>,
 }
 
+/// Checks logins against the configured users.
 pub struct Authenticator {
-    users: HashMap<String, (Arc<User>, [Keys; 2])>,
-    /// Gives unknown names a stable salt too, so that a salt does not reveal who exists.
+    /// By name, with SCRAM keys for each of `HASHES`.
+    users: HashMap<String, (Arc<User>, [ScramKeys; 2])>,
+    /// The secret that salts are derived from. Unknown names get a stable salt too, so that a salt
+    /// does not reveal who exists.
     pepper: [u8; 32],
 }
 
-/// An exchange in progress.
-pub struct Login(Stage);
+/// A SASL exchange in progress.
+pub struct Login(LoginStage);
 
-enum Stage {
+/// Which client message comes next. The `usize` is an index into `HASHES`.
+enum LoginStage {
     Plain,
     ScramFirst(usize),
     ScramFinal { hash: usize, name: String, binding: String, nonce: String, transcript: String },
@@ -104,17 +112,23 @@ impl Authenticator {
         HASHES[0].sign(&self.pepper, name.as_bytes())
     }
 
+    /// Starts a login. Returns `None` for an unknown mechanism.
     pub fn begin(mechanism: &str) -> Option<Login> {
         let chosen = Self::MECHANISMS.iter().position(|&known| known == mechanism)?;
-        Some(Login(if chosen < HASHES.len() { Stage::ScramFirst(chosen) } else { Stage::Plain }))
+        Some(Login(if chosen < HASHES.len() {
+            LoginStage::ScramFirst(chosen)
+        } else {
+            LoginStage::Plain
+        }))
     }
 
-    /// The answer to a client's message, and the user once proved. `None` means refusal.
+    /// Handles one client message. Returns the answer, and the user once the login is complete.
+    /// `None` means that the login is refused.
     pub fn step(&self, login: &mut Login, message: &[u8]) -> Option<(String, Option<Arc<User>>)> {
         let message = str::from_utf8(message).ok()?;
         match &login.0 {
-            Stage::Plain => Some((String::new(), Some(self.plain(message)?))),
-            &Stage::ScramFirst(hash) => {
+            LoginStage::Plain => Some((String::new(), Some(self.plain(message)?))),
+            &LoginStage::ScramFirst(hash) => {
                 // "n" and "y" both mean no channel binding, which Kafka's clients never use.
                 let (acting_as, bare) =
                     message.strip_prefix(['n', 'y'])?.strip_prefix(',')?.split_once(',')?;
@@ -128,10 +142,10 @@ impl Authenticator {
                     format!("r={nonce},s={},i={ITERATIONS}", BASE64.encode(self.salt(&name)));
                 let binding = BASE64.encode(&message[..message.len() - bare.len()]);
                 let transcript = format!("{bare},{challenge}");
-                login.0 = Stage::ScramFinal { hash, name, binding, nonce, transcript };
+                login.0 = LoginStage::ScramFinal { hash, name, binding, nonce, transcript };
                 Some((challenge, None))
             }
-            Stage::ScramFinal { hash, name, binding, nonce, transcript } => {
+            LoginStage::ScramFinal { hash, name, binding, nonce, transcript } => {
                 let (unsigned, proof) = message.rsplit_once(",p=")?;
                 // librdkafka before 2.6.1 puts its own nonce in front once more.
                 if attribute(unsigned, "c=")? != binding
@@ -141,7 +155,8 @@ impl Authenticator {
                 }
                 let found = self.users.get(name);
                 let keys = found.map(|(_, keys)| keys[*hash].clone()).unwrap_or_default();
-                let (hash, signed) = (HASHES[*hash], format!("{transcript},{unsigned}"));
+                let hash = HASHES[*hash];
+                let signed = format!("{transcript},{unsigned}");
                 let signature = hash.sign(&keys.stored, signed.as_bytes());
                 let proof =
                     BASE64.decode(proof).ok().filter(|proof| proof.len() == signature.len())?;

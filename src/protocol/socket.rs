@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 /// BBR, then sends from a timer at twice the CPU time.
 const UNSENT_BYTES: u32 = 32 << 10;
 
-pub fn tune(socket: &TcpStream) -> io::Result<()> {
+pub fn set_socket_options(socket: &TcpStream) -> io::Result<()> {
     // Some sandboxes lack the option, and lose only speed.
     let _ = SockRef::from(socket).set_tcp_notsent_lowat(UNSENT_BYTES);
     socket.set_nodelay(true)

@@ -1,3 +1,5 @@
+//! Decoding of malformed messages, encoding of fetch replies, and SASL.
+
 use bytes::{Bytes, BytesMut};
 use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
@@ -65,7 +67,7 @@ fn a_fetch_reply_is_what_the_crate_would_encode_but_shares_its_records() {
 }
 
 #[test]
-fn plain_and_scram_refuse_what_is_not_the_users_own() {
+fn plain_and_scram_refuse_wrong_credentials() {
     let user = User {
         name: "ana".into(),
         password: Secret("pw".into()),

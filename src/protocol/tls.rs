@@ -10,26 +10,27 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::base::{Error, IoContext, Result};
+use crate::base::{Error, IoContext, Result, blocking};
 
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(aws_lc_rs::default_provider())
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let pem = std::fs::read(path).doing("read", path)?;
+    let pem = blocking(|| std::fs::read(path)).doing("read", path)?;
     let found: Option<Vec<_>> = CertificateDer::pem_slice_iter(&pem).map(Result::ok).collect();
     let found = found.filter(|found| !found.is_empty());
     found.ok_or_else(|| Error::usage("it holds no certificate in PEM form").at(path.display()))
 }
 
+/// TLS for connections from clients.
 pub fn acceptor(cert_file: &Path, key_file: &Path) -> Result<TlsAcceptor> {
     let chain = certificates(cert_file)?;
+    let pem = blocking(|| std::fs::read(key_file)).doing("read", key_file)?;
     // The parser's own error could quote the key.
-    let key = PrivateKeyDer::from_pem_slice(&std::fs::read(key_file).doing("read", key_file)?)
-        .map_err(|_| {
-            Error::usage("it holds no unencrypted key in PEM form").at(key_file.display())
-        })?;
+    let key = PrivateKeyDer::from_pem_slice(&pem).map_err(|_| {
+        Error::usage("it holds no unencrypted key in PEM form").at(key_file.display())
+    })?;
     let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
@@ -37,12 +38,12 @@ pub fn acceptor(cert_file: &Path, key_file: &Path) -> Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
-/// Trusts `ca_file` alone, or without it the system's roots.
+/// TLS for connections to brokers. Trusts `ca_file` alone, or without it the system's roots.
 pub fn connector(ca_file: Option<&Path>) -> Result<TlsConnector> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match ca_file {
         Some(path) => certificates(path)?,
-        None => rustls_native_certs::load_native_certs().certs,
+        None => blocking(rustls_native_certs::load_native_certs).certs,
     });
     if roots.is_empty() {
         return Err(Error::usage("no usable root certificate; set serve.upstream_tls.ca_file"));

@@ -12,6 +12,7 @@ use super::Proxy;
 use crate::client::endpoint;
 use crate::protocol::{Address, text};
 
+/// Rewrites the broker addresses in one client's responses.
 pub struct AddressRewriter<'a> {
     pub proxy: &'a Proxy,
     /// The address that this client connected to.

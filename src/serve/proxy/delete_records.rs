@@ -17,6 +17,8 @@ use crate::protocol::{Reply, Request};
 
 const PARALLEL_TRIMS: usize = 16;
 
+/// Forwards the request, and then trims the archive of each partition that the broker accepted it
+/// for.
 pub async fn delete_records(
     proxy: &Proxy,
     broker: &mut BrokerConnection,
@@ -32,9 +34,10 @@ pub async fn delete_records(
         .filter(|name| proxy.settings.delete_records_trims.of(name).unwrap_or(true))
         .collect();
 
-    // The same id before and after shows which topic the broker accepted this for.
+    // Topic ids are compared before and after, so that a topic which was recreated meanwhile is not
+    // trimmed.
     broker.refresh_topic_ids(trimming.clone()).await?;
-    let earlier = broker.topics.ids.clone();
+    let ids_before = broker.topics.ids.clone();
     let frame = broker.exchange(&request.frame).await?;
     let mut response: DeleteRecordsResponse = broker.parse(frame.bytes, request.version)?;
     drop(frame.lease);
@@ -45,7 +48,7 @@ pub async fn delete_records(
         let Some(name) = topic.name.parse().ok().and_then(|name| trimming.get(&name)) else {
             continue;
         };
-        let topic_id = broker.topics.ids.get(name).filter(|&id| earlier.get(name) == Some(id));
+        let topic_id = broker.topics.ids.get(name).filter(|&id| ids_before.get(name) == Some(id));
         for answer in topic.partitions.iter_mut().filter(|answer| answer.error_code == 0) {
             // Retention may have taken the broker further than the client asked. -1 asks for all.
             let before = match offsets.get(&(name.as_str(), answer.partition_index)) {
@@ -70,7 +73,8 @@ pub async fn delete_records(
 }
 
 impl Proxy {
-    /// Returns the archive's start, if the records are known to be gone from it.
+    /// Trims the archive, and returns its new start. Returns `None` if the trim failed, or the
+    /// topic's id is uncertain.
     async fn trim(&self, id: Option<PartitionId>, before: Offset) -> Option<Offset> {
         let id = id?;
         let archive = &self.tiers.catalog.archive;

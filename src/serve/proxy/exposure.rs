@@ -1,25 +1,30 @@
-//! What the proxy lets through from beyond this machine.
+//! Protects a proxy that other machines can reach against anonymous clients and plaintext
+//! passwords.
 
 use kafka_protocol::messages::{ApiKey, SaslHandshakeRequest};
 
-use super::session::is_greeting;
+use super::session::is_allowed_before_login;
 use crate::base::{Error, Result};
 use crate::protocol::Request;
 
+/// Why the proxy refuses to start in front of brokers that need no login.
 pub const NEEDS_CONSENT: &str = "the brokers need no login, so anyone who reaches this address could \
     do what they allow this host; use a SASL listener, or set serve.allow_anonymous = true if that is meant";
 
+/// What the proxy demands of each connection, beyond the broker's own rules.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Exposure {
     pub requires_login: bool,
-    /// One of the two connections would carry them over the network without TLS.
+    /// Set if the client's or the broker's connection would carry passwords over the network
+    /// without TLS.
     pub refuses_passwords: bool,
 }
 
 impl Exposure {
-    /// `has_begun_login` says that the broker took a SASL handshake. It sees to the rest of the login.
+    /// Fails if `request` breaks these rules. `has_begun_login` means that the broker accepted a
+    /// SASL handshake, after which the broker itself enforces the rest of the login.
     pub(super) fn check(self, request: &Request, has_begun_login: bool) -> Result<()> {
-        if self.requires_login && !has_begun_login && !is_greeting(request.api) {
+        if self.requires_login && !has_begun_login && !is_allowed_before_login(request.api) {
             return Err(Error::refused(
                 "the client has not logged in, and serve.allow_anonymous is not set",
             ));
@@ -49,7 +54,7 @@ mod tests {
     use crate::testing::upstream::ModelBroker;
 
     #[tokio::test(start_paused = true)]
-    async fn each_connection_is_held_to_it_whatever_the_broker_allows() {
+    async fn login_and_password_rules_apply_whatever_the_broker_allows() {
         for (requires_login, refuses_passwords, mechanism, is_served) in [
             (false, true, None, true),
             (true, false, None, false),
@@ -58,7 +63,8 @@ mod tests {
             (false, true, Some("OAUTHBEARER"), false),
             (true, true, Some("GSSAPI"), true),
         ] {
-            let (broker, shelf) = (ModelBroker::new(), Shelf::new());
+            let broker = ModelBroker::new();
+            let shelf = Shelf::new();
             let exposure = Exposure { requires_login, refuses_passwords };
             let mut client =
                 TestProxy::exposed(&broker, shelf.archive, exposure).consumer().connection;

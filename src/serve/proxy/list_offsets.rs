@@ -17,8 +17,8 @@ use crate::protocol::{Reply, Request};
 use crate::replay::OffsetAndTime;
 use crate::serve::tiered::{EARLIEST, HotAnswer, MAX_TIMESTAMP, Query, isolation, with_found};
 
-/// The request holds up all others on its connection for this long at most.
-const STORE_PATIENCE: Duration = Duration::from_secs(5);
+/// The longest wait for the store, during which the other requests on the connection wait too.
+const MAX_STORE_WAIT: Duration = Duration::from_secs(5);
 
 fn fail(answer: &mut ListOffsetsPartitionResponse, error: ResponseError) {
     *answer = ListOffsetsPartitionResponse::default()
@@ -34,6 +34,7 @@ fn found_in(answer: &ListOffsetsPartitionResponse) -> Option<OffsetAndTime> {
     })
 }
 
+/// Forwards the request, and corrects the broker's answers from the archive.
 pub async fn list_offsets(
     proxy: &Proxy,
     upstream: &mut Upstream,
@@ -52,7 +53,8 @@ pub async fn list_offsets(
     let mut response: ListOffsetsResponse = upstream.broker.parse(frame.bytes, request.version)?;
     drop(frame.lease);
 
-    let mut open = Vec::new();
+    // The answers that the archive could change.
+    let mut candidates = Vec::new();
     for topic in &mut response.topics {
         let name = topic.name.parse::<TopicName>().ok();
         let Some(name) = name.filter(|name| proxy.settings.topics.chooses(name)) else {
@@ -60,13 +62,13 @@ pub async fn list_offsets(
         };
         for answer in topic.partitions.iter_mut().filter(|answer| answer.error_code == 0) {
             let time = times.get(&(name.as_str(), answer.partition_index));
-            open.extend(time.map(|&time| (name.clone(), time, answer)));
+            candidates.extend(time.map(|&time| (name.clone(), time, answer)));
         }
     }
-    let names: BTreeSet<_> = open.iter().map(|(name, ..)| name.clone()).collect();
+    let names: BTreeSet<_> = candidates.iter().map(|(name, ..)| name.clone()).collect();
     upstream.broker.refresh_topic_ids(names).await?;
     let mut identified = Vec::new();
-    for (topic, time, answer) in open {
+    for (topic, time, answer) in candidates {
         let index = PartitionIndex(answer.partition_index);
         match upstream.broker.topics.ids.get(&topic) {
             Some(&topic_id) => {
@@ -76,10 +78,12 @@ pub async fn list_offsets(
         }
     }
 
+    // A search by time also needs the broker's log start. For EARLIEST, the answer is that start.
     let timed = identified.iter().filter(|(_, time, _)| *time != EARLIEST);
     let timed: Vec<_> = timed.map(|(id, ..)| id.clone()).collect();
     let mut starts = upstream.list_offsets(&timed, EARLIEST).await?.into_iter();
-    let (mut queries, mut answers) = (Vec::new(), Vec::new());
+    let mut queries = Vec::new();
+    let mut answers = Vec::new();
     for (id, time, answer) in identified {
         let start = if time == EARLIEST { None } else { starts.next() };
         match start.unwrap_or(Ok(Offset(answer.offset))) {
@@ -92,7 +96,7 @@ pub async fn list_offsets(
         }
     }
     let isolation = isolation(asked.isolation_level);
-    let deadline = Instant::now() + STORE_PATIENCE;
+    let deadline = Instant::now() + MAX_STORE_WAIT;
     let results = proxy.tiers.list_offsets(Some(upstream), &queries, isolation, deadline);
     for (answer, result) in answers.into_iter().zip(results.await?) {
         match result {

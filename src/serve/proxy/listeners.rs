@@ -15,13 +15,14 @@ use crate::client::NodeId;
 use crate::protocol::{Acceptor, bind};
 
 impl Proxy {
-    /// Those that the settings name, and those that replies have named.
+    /// The brokers that the settings or any reply have named.
     fn known_nodes(&self) -> BTreeSet<NodeId> {
-        let listed = self.settings.broker_ids.iter().chain(self.ports.chosen.keys());
+        let listed = self.settings.broker_ids.iter().chain(self.ports.configured.keys());
         listed.chain(self.cluster.nodes.borrow().keys()).copied().collect()
     }
 
-    /// Returns only if a port that the settings name cannot be opened.
+    /// Serves the bootstrap port and every broker's port. Returns only if a port that the settings
+    /// name cannot be opened.
     pub async fn serve(self, acceptor: Arc<Acceptor>, bootstrap: TcpListener) -> Result<()> {
         let proxy = Arc::new(self);
         let mut listeners = JoinSet::new();
@@ -53,7 +54,7 @@ impl Proxy {
         for node in proxy.known_nodes() {
             open(node).map_err(|error| remedy(error).at(format_args!("broker {node}")))?;
         }
-        let follow = async {
+        let open_new_ports = async {
             let mut changes = proxy.cluster.nodes.subscribe();
             loop {
                 for node in proxy.known_nodes() {
@@ -68,14 +69,15 @@ impl Proxy {
                 let _ = timeout(Duration::from_secs(10), changes.changed()).await;
             }
         };
-        tokio::join!(follow, proxy.discover()).0
+        tokio::join!(open_new_ports, proxy.discover_brokers()).0
     }
 
-    /// Finds brokers before a client names them, which another proxy may already have done.
-    /// It has no credentials, so under SASL it fails, and then it seldom tries again.
-    async fn discover(&self) {
+    /// Polls the cluster for its brokers, since a client may come to a port that it learned from
+    /// another proxy. The poll has no credentials, so under SASL it fails and is then seldom
+    /// repeated.
+    async fn discover_brokers(&self) {
         loop {
-            let pause = match self.cluster.connect(None).await {
+            let pause_seconds = match self.cluster.connect(None).await {
                 Err(_) => 1,
                 Ok((mut upstream, _)) => match upstream.brokers().await {
                     Ok(brokers) => {
@@ -85,7 +87,7 @@ impl Proxy {
                     Err(_) => 300,
                 },
             };
-            sleep(Duration::from_secs(pause)).await;
+            sleep(Duration::from_secs(pause_seconds)).await;
         }
     }
 }

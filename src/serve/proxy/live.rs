@@ -1,5 +1,5 @@
-//! Partitions whose records the broker has. They must not wait for the store, so everything here
-//! goes by what is cached.
+//! Live partitions: those that a client reads from the broker and not from the archive. They must
+//! not wait for the store, so everything here uses only what is cached.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
@@ -17,8 +17,9 @@ use crate::client::MAX_REMEMBERED;
 use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::serve::tiered::Reader;
 
-/// The log start in a live answer is only informative, so it costs few store requests.
-const INFORMATIVE: Freshness =
+/// The log start offset in a live response is only informative, so an old manifest will do. That
+/// saves store requests.
+const LOG_START_FRESHNESS: Freshness =
     Freshness { refresh_after: Duration::from_secs(120), usable_for: Duration::MAX };
 
 /// A topic in a fetch: its name, or from version 13 its id.
@@ -28,8 +29,8 @@ pub struct FetchedTopic<'a> {
     pub id: TopicId,
 }
 
-/// Topics as any client's broker last named them. No ground for serving archived records, because
-/// a name may have passed to a new topic since.
+/// Topic names and ids, as last seen on any connection. Not reliable enough to serve archived
+/// records by, because a topic may have been recreated since.
 pub struct KnownTopics {
     ids: LruMap<TopicName, TopicId>,
     names: LruMap<TopicId, TopicName>,
@@ -41,23 +42,25 @@ impl Default for KnownTopics {
     }
 }
 
-/// The partitions whose replies need no look inside, and so can be passed on as they arrive.
+/// The partitions whose records the proxy need not inspect, so that their responses can be streamed
+/// to the client.
 #[derive(Default)]
-pub struct Unwatched {
+pub struct StreamablePartitions {
     hasher: RandomState,
     hashes: HashSet<u64>,
 }
 
-impl Unwatched {
-    pub fn set(&mut self, topic: FetchedTopic, index: PartitionIndex, unwatched: bool) {
+impl StreamablePartitions {
+    pub fn set(&mut self, topic: FetchedTopic, index: PartitionIndex, streamable: bool) {
         let hash = self.hasher.hash_one((topic, index));
-        if !unwatched {
+        if !streamable {
             self.hashes.remove(&hash);
         } else if self.hashes.len() < MAX_REMEMBERED {
             self.hashes.insert(hash);
         }
     }
 
+    /// Whether every partition of `fetch` is in the set.
     pub fn covers(&self, fetch: &FetchRequest) -> bool {
         fetch.topics.iter().all(|asked| {
             let topic = FetchedTopic { name: &asked.topic, id: TopicId(asked.topic_id) };
@@ -67,24 +70,27 @@ impl Unwatched {
     }
 }
 
-/// What is known at once of the archive behind a partition whose log starts above zero.
-pub enum Behind {
+/// What the caches know of the archive of a partition whose log starts above zero.
+pub enum CachedArchive {
     /// The filters leave the topic out.
-    Nothing,
+    Excluded,
     UnknownTopic,
+    /// The manifest is `None` if it is not cached.
     Archive(PartitionId, Option<Arc<Manifest>>),
 }
 
-impl Behind {
+impl CachedArchive {
+    /// The archive's start, if there is an archive and it may be shown to clients.
     pub fn start(&self) -> Option<Offset> {
         let Self::Archive(_, Some(manifest)) = self else { return None };
         (manifest.revision > 0 && !manifest.may_lack_tombstones()).then_some(manifest.start_offset)
     }
 
-    /// Whether the broker's cleaner could remove what this reader still needs.
-    pub fn needs_watching(&self, reader: &Reader) -> bool {
+    /// Whether the broker's records must be inspected, because its cleaner could remove tombstones
+    /// that this reader still needs.
+    pub fn needs_inspection(&self, reader: &Reader) -> bool {
         match self {
-            Self::Nothing => false,
+            Self::Excluded => false,
             Self::Archive(id, Some(manifest)) => {
                 manifest.broker_compacts || reader.is_replaying(id)
             }
@@ -112,26 +118,31 @@ impl Proxy {
         }
     }
 
-    pub(super) fn knows(&self, topic: FetchedTopic) -> bool {
+    pub(super) fn knows_topic(&self, topic: FetchedTopic) -> bool {
         let by_name =
             topic.name.parse::<TopicName>().is_ok_and(|name| self.topics.ids.contains_key(&name));
         by_name || self.topics.names.contains_key(&topic.id)
     }
 
-    pub(super) fn behind(&self, topic: FetchedTopic, index: PartitionIndex) -> Behind {
+    /// Looks up the partition's archive without waiting for the store.
+    pub(super) fn cached_archive(
+        &self,
+        topic: FetchedTopic,
+        index: PartitionIndex,
+    ) -> CachedArchive {
         let Some(name) = topic.name.parse().ok().or_else(|| self.topics.names.get(&topic.id))
         else {
-            return Behind::UnknownTopic;
+            return CachedArchive::UnknownTopic;
         };
         if !self.settings.topics.chooses(&name) {
-            return Behind::Nothing;
+            return CachedArchive::Excluded;
         }
         let topic_id = Some(topic.id).filter(|id| !id.0.is_nil());
         let Some(topic_id) = topic_id.or_else(|| self.topics.ids.get(&name)) else {
-            return Behind::UnknownTopic;
+            return CachedArchive::UnknownTopic;
         };
         let id = PartitionId::new(name, topic_id, index);
-        let history = self.tiers.catalog.history(&id, INFORMATIVE).now_or_never();
-        Behind::Archive(id, history.and_then(Result::ok).map(|history| history.manifest))
+        let history = self.tiers.catalog.history(&id, LOG_START_FRESHNESS).now_or_never();
+        CachedArchive::Archive(id, history.and_then(Result::ok).map(|history| history.manifest))
     }
 }

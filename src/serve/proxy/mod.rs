@@ -1,5 +1,6 @@
-//! Stands in front of a real cluster. Each client gets a broker connection of its own, on which it
-//! logs in. Whatever the proxy needs to ask the broker, it asks on that connection, as that client.
+//! The proxy, which stands in front of a real cluster. Each client gets a broker connection of its
+//! own, and logs in on it. The proxy sends its own requests on that same connection, with that
+//! client's permissions.
 //!
 //! `session` runs one client's connection. It forwards most requests unchanged, and hands the three
 //! that involve the archive to `fetch`, `list_offsets` and `delete_records`.
@@ -29,10 +30,13 @@ use crate::base::globs::{Rules, TopicFilter};
 use crate::client::{Cluster, Network, NodeId};
 use crate::protocol::Address;
 
+/// Where the cluster is, and how the proxy presents it to clients.
 pub struct Settings {
+    /// The cluster's bootstrap addresses.
     pub upstream: Vec<Address>,
     pub network: Arc<dyn Network>,
-    /// By default, the address that each client connected to.
+    /// The address whose host clients are told to use. By default, the one that each client
+    /// connected to.
     pub advertise: Option<Address>,
     /// Broker N is served on this port plus N. By default it is the port after the listener's.
     pub broker_port_base: Option<u16>,
@@ -41,11 +45,14 @@ pub struct Settings {
     /// Brokers whose ports open at once, before any reply has named them.
     pub broker_ids: Vec<NodeId>,
     pub exposure: Exposure,
-    /// The others pass straight through, whatever the store is doing.
+    /// The topics that are served from the archive. Others pass straight through, whatever the
+    /// store is doing.
     pub topics: TopicFilter,
+    /// For each topic, whether DeleteRecords also trims the archive. By default it does.
     pub delete_records_trims: Rules<Option<bool>>,
 }
 
+/// What all connections of one proxy share.
 pub struct Proxy {
     settings: Settings,
     tiers: Tiers,
@@ -60,7 +67,7 @@ impl Proxy {
         let base = settings.broker_port_base.unwrap_or(listen.port().saturating_add(1));
         Self {
             cluster: Cluster::new(settings.upstream.clone(), settings.network.clone()),
-            ports: Ports { base, chosen: settings.broker_ports.clone() },
+            ports: Ports { base, configured: settings.broker_ports.clone() },
             settings,
             tiers,
             topics: live::KnownTopics::default(),

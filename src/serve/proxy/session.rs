@@ -14,54 +14,59 @@ use super::delete_records::delete_records;
 use super::fetch::{FetchHandler, FetchState};
 use super::list_offsets::list_offsets;
 use super::upstream::Upstream;
-use super::versions::{VERSIONS, narrow_offer};
+use super::versions::{VERSIONS, narrow_versions};
 use crate::base::{Error, Result};
 use crate::client::NodeId;
 use crate::protocol::{
     ClientConnection, Frame, Reply, Request, SMALL_FRAME, unsupported_api_versions,
 };
 
-/// Produce requests go on to the broker without waiting for replies, for up to this many
-/// partitions. Those replies fit in the sockets' buffers, so neither side can block the other.
-const MAX_UNANSWERED: usize = 256;
+/// Produce requests are forwarded without waiting for replies, for up to this many partitions. That
+/// many replies fit in the sockets' buffers, so neither side can block the other.
+const MAX_UNANSWERED_PARTITIONS: usize = 256;
 
 /// After version 0 of the SASL handshake, tokens travel in frames without Kafka's headers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum BareTokens {
     None,
+    /// The handshake has succeeded, so the next frame is a token.
     Expected,
-    /// Only the mechanism knows how many there are, so they last until a frame is a request.
+    /// The number of tokens depends on the mechanism, so every frame counts as a token until one
+    /// parses as a request.
     Possible,
 }
 
-struct Session {
+/// The state of one client's connection.
+struct ProxySession {
     proxy: Arc<Proxy>,
     upstream: Upstream,
     fetches: FetchState,
+    /// The address that the client connected to.
     local: SocketAddr,
     /// Whether the broker has shown that it accepts this client.
     accepted: bool,
     has_begun_login: bool,
     bare_tokens: BareTokens,
-    /// Produce requests that the broker has, each with its number of partitions.
+    /// Produce requests that the broker has not answered yet, each with its number of partitions.
     unanswered: VecDeque<(Request, usize)>,
 }
 
-/// Serves one client until either side closes. `node` is the broker that it came for.
+/// Serves one client until either side closes. `node` is the broker whose port the client connected
+/// to, or `None` for the bootstrap port.
 pub async fn handle_connection(
     proxy: Arc<Proxy>,
     mut client: ClientConnection,
     node: Option<NodeId>,
 ) -> Result<()> {
     let acceptor = client.acceptor.clone();
-    // A silent client costs the broker nothing.
+    // Connect to the broker only once the client has sent something.
     match tokio::time::timeout_at(client.handshake_deadline, client.connection.has_more()).await {
         Ok(true) => {}
         Ok(false) => return Ok(()),
         Err(_) => return Err(Error::refused("serve.handshake_timeout has passed")),
     }
-    let (broker, reached) = proxy.cluster.connect(node).await?;
-    let mut session = Session {
+    let (broker, is_wanted_broker) = proxy.cluster.connect(node).await?;
+    let mut session = ProxySession {
         proxy,
         upstream: Upstream::new(broker.leasing_from(&acceptor.fetch_memory)),
         fetches: FetchState::new(client.peer.ip()),
@@ -82,8 +87,8 @@ pub async fn handle_connection(
                 session.require_acceptance().await?;
                 continue;
             }
-            // With nothing unanswered, the broker has closed. That is how it reports a failed
-            // acks=0 produce, and so must we.
+            // If no reply is due, the broker has closed. That is how a broker reports a failed
+            // acks=0 produce, so the client's connection is closed too.
             () = session.upstream.broker.wait_readable() => {
                 if session.bare_tokens == BareTokens::Possible {
                     client.send(Reply::of(session.upstream.broker.receive().await?.bytes)).await?;
@@ -110,8 +115,10 @@ pub async fn handle_connection(
         }
         let request = Request::parse(frame.bytes)?;
         session.proxy.settings.exposure.check(&request, session.has_begun_login)?;
-        if !reached && !is_greeting(request.api) {
-            // The client has logged in, so the broker will now say where its broker is.
+        if !is_wanted_broker && !is_allowed_before_login(request.api) {
+            // This connection went to another broker, because the address of `node` was unknown.
+            // The client has now logged in, so the proxy can learn that address for the next
+            // attempt.
             session.require_acceptance().await?;
             return Err(Error::unavailable("the client must reconnect to reach its broker"));
         }
@@ -123,12 +130,13 @@ pub async fn handle_connection(
     }
 }
 
-/// Requests that a broker answers before a login.
-pub(super) fn is_greeting(api: ApiKey) -> bool {
+/// Whether a broker answers this API before a login.
+pub(super) fn is_allowed_before_login(api: ApiKey) -> bool {
     matches!(api, ApiKey::ApiVersions | ApiKey::SaslHandshake | ApiKey::SaslAuthenticate)
 }
 
-impl Session {
+impl ProxySession {
+    /// Whether `frame` is a SASL token and not a request. Updates `bare_tokens`.
     fn is_bare_token(&mut self, frame: &Bytes) -> bool {
         let is_request =
             || Request::parse(frame.clone()).is_ok_and(|it| VERSIONS.check(&it).is_ok());
@@ -140,15 +148,18 @@ impl Session {
         self.bare_tokens == BareTokens::Possible
     }
 
-    /// Only the broker knows whether a login is needed or complete, so it is asked something.
+    /// Fails unless the broker accepts this client. Only the broker knows whether a login is needed
+    /// or complete, so this sends it a Metadata request.
     async fn require_acceptance(&mut self) -> Result<()> {
-        let refused = |_| Error::refused("the broker has not accepted this client's login");
+        let refused = |cause: Error| {
+            Error::refused("the broker has not accepted this client's login").caused_by(cause)
+        };
         self.proxy.cluster.learn(self.upstream.broker.brokers().await.map_err(refused)?);
         self.accepted = true;
         Ok(())
     }
 
-    /// False if no request is waiting.
+    /// Forwards the reply to the oldest unanswered Produce. Returns false if there is none.
     async fn answer_oldest(&mut self, client: &mut ClientConnection) -> Result<bool> {
         let Some((request, _)) = self.unanswered.pop_front() else { return Ok(false) };
         let reply = self.forward_reply(&request).await?;
@@ -169,20 +180,20 @@ impl Session {
                 .iter()
                 .map(|topic| topic.partition_data.len().max(1))
                 .sum::<usize>();
-            self.unanswered.push_back((request.emptied(), partitions.max(1)));
+            self.unanswered.push_back((request.without_frame(), partitions.max(1)));
         }
         drop(produce);
-        // Until then the proxy may have a question of its own for the broker.
-        if !self.accepted
-            || self.unanswered.iter().map(|(_, partitions)| partitions).sum::<usize>()
-                >= MAX_UNANSWERED
-        {
+        let unanswered: usize = self.unanswered.iter().map(|(_, partitions)| partitions).sum();
+        // Until the client is accepted, no reply may be outstanding, because `require_acceptance`
+        // may need the connection for a request of its own.
+        if !self.accepted || unanswered >= MAX_UNANSWERED_PARTITIONS {
             self.answer_all(client).await?;
         }
         Ok(())
     }
 
-    /// `None` where there is no reply, or it goes out by another way.
+    /// Handles one request. Returns `None` if it has no reply, or the reply is sent separately, as
+    /// for Produce and a streamed Fetch.
     async fn answer(
         &mut self,
         request: Request,
@@ -198,7 +209,7 @@ impl Session {
             return Ok(Some(reply));
         }
         VERSIONS.check(request)?;
-        self.upstream.broker.speak_as(&request.header);
+        self.upstream.broker.send_as(&request.header);
         let reply = match request.api {
             ApiKey::Fetch => {
                 let Self { proxy, upstream, fetches, .. } = self;
@@ -221,16 +232,17 @@ impl Session {
     /// Passes on the broker's next reply, which is decoded only if it can hold an address.
     async fn forward_reply(&mut self, request: &Request) -> Result<Reply> {
         let broker = &mut self.upstream.broker;
-        broker.speak_as(&request.header);
+        broker.send_as(&request.header);
         let Frame { bytes: frame, lease } = broker.receive().await?;
         let version = request.version;
         let addresses = AddressRewriter { proxy: &self.proxy, local: self.local };
-        // In these two replies the error code comes first, after the correlation id.
+        // In ApiVersions and SaslHandshake replies, the error code directly follows the correlation
+        // id.
         let succeeded = frame.get(4..6) == Some(&[0, 0]);
         let reply = match request.api {
             // A refusal is always in version 0, and passes unchanged.
             ApiKey::ApiVersions if succeeded => {
-                request.reply(&narrow_offer(broker.parse(frame, version)?))?
+                request.reply(&narrow_versions(broker.parse(frame, version)?))?
             }
             ApiKey::SaslHandshake if succeeded => {
                 self.has_begun_login = true;

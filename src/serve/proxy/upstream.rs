@@ -1,5 +1,5 @@
-//! A broker as the hot tier: its offsets, its records and its topics' cleanup policy, all asked for
-//! on the client's own connection. Each question works on a follower too.
+//! A broker as the hot tier: its offsets, its records and its topics' cleanup policy, all requested
+//! on the client's own connection. Each of these requests works on a follower too.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -23,15 +23,16 @@ use crate::protocol::text;
 use crate::replay::{FetchedBatches, Isolation};
 use crate::serve::tiered::{Cleaner, HotBatches, HotOffsets, HotTier, LATEST};
 
-/// The replica id that any replica answers. For it, the latest offset is the log's end, and is
-/// never refused because a new leader's high watermark is still behind.
+/// Kafka's debugging replica id, which followers answer too. With it, the latest offset is the
+/// log's end, and is never refused because a new leader's high watermark is still behind.
 const ANY_REPLICA: i32 = -2;
 const TOPIC_RESOURCE: i8 = 2;
-const POLICY_AGE: Duration = Duration::from_secs(5);
+/// How long a topic's `cleanup.policy` is cached.
+const POLICY_MAX_AGE: Duration = Duration::from_secs(5);
 
 /// A partition's offsets on the broker.
 #[derive(Clone, Copy, Debug)]
-pub struct Bounds {
+pub struct BrokerOffsets {
     pub offsets: HotOffsets,
     pub log_end: Offset,
     pub asked_at: Instant,
@@ -46,8 +47,9 @@ pub fn offsets_in(answer: &PartitionData) -> HotOffsets {
     }
 }
 
-/// What a client is told when a question about its partition failed, or had no answer.
-fn check(error_code: Option<i16>) -> Result<(), ResponseError> {
+/// Maps a partition's error code in a reply to the proxy's own request to what the client is told.
+/// `None` means that the reply left the partition out.
+fn check_partition_error(error_code: Option<i16>) -> Result<(), ResponseError> {
     match error_code.map(ResponseError::try_from_code) {
         Some(None) => Ok(()),
         Some(Some(error @ ResponseError::TopicAuthorizationFailed)) => Err(error),
@@ -59,8 +61,9 @@ fn check(error_code: Option<i16>) -> Result<(), ResponseError> {
 /// The broker behind one client's connection.
 pub struct Upstream {
     pub broker: BrokerConnection,
-    /// What the broker last said on this connection.
-    pub bounds: HashMap<PartitionId, Bounds>,
+    /// Each partition's offsets, as the broker last reported them on this connection.
+    pub bounds: HashMap<PartitionId, BrokerOffsets>,
+    /// Each topic's cleanup policy, and when it was fetched.
     pub cleaners: HashMap<TopicId, (Cleaner, Instant)>,
 }
 
@@ -69,8 +72,8 @@ impl Upstream {
         Self { broker, bounds: HashMap::new(), cleaners: HashMap::new() }
     }
 
-    /// Updates `bounds`. Returns the error for each partition that it has none for.
-    pub async fn measure(
+    /// Refreshes `bounds` for these partitions. Returns the error of each partition that failed.
+    pub async fn refresh_bounds(
         &mut self,
         partitions: &[PartitionId],
     ) -> Result<HashMap<PartitionId, ResponseError>> {
@@ -90,9 +93,11 @@ impl Upstream {
         // A fetch at the log's end tells the other offsets, as of one moment.
         let answers = self.fetch(&ends, Isolation::ReadCommitted, 0).await?;
         for ((id, log_end), answer) in ends.into_iter().zip(answers) {
-            match check(answer.as_ref().map(|answer| answer.error_code)).map(|()| answer) {
+            match check_partition_error(answer.as_ref().map(|answer| answer.error_code))
+                .map(|()| answer)
+            {
                 Ok(answer) => self.bounds.extend(answer.map(|answer| {
-                    (id.clone(), Bounds { offsets: offsets_in(&answer), log_end, asked_at })
+                    (id.clone(), BrokerOffsets { offsets: offsets_in(&answer), log_end, asked_at })
                 })),
                 Err(error) => drop(errors.insert(id.clone(), error)),
             }
@@ -100,6 +105,7 @@ impl Upstream {
         Ok(errors)
     }
 
+    /// Asks for one offset of each partition, in order. `query` is `EARLIEST` or `LATEST`.
     pub async fn list_offsets(
         &mut self,
         partitions: &[PartitionId],
@@ -129,13 +135,14 @@ impl Upstream {
             .collect();
         let offsets = partitions.iter().map(|id| {
             let answer = answers.get(&(id.topic.as_str(), id.index.0));
-            check(answer.map(|answer| answer.error_code))?;
+            check_partition_error(answer.map(|answer| answer.error_code))?;
             answer.map(|answer| Offset(answer.offset)).ok_or(ResponseError::NotLeaderOrFollower)
         });
         Ok(offsets.collect())
     }
 
-    /// By topic id, and without waiting for records.
+    /// Fetches by topic id, without waiting for records. Returns an answer for each position, or
+    /// `None` where the reply has none.
     async fn fetch(
         &mut self,
         positions: &[(&PartitionId, Offset)],
@@ -206,7 +213,8 @@ impl HotTier for Upstream {
         let last = fetched.whole_batches().pop();
         fetched.next_offset = last.map_or(Offset::ZERO, |last| last.header.next_offset());
         let high_watermark = Offset(answer.high_watermark);
-        Ok(check(Some(answer.error_code)).map(|()| HotBatches { fetched, high_watermark }))
+        Ok(check_partition_error(Some(answer.error_code))
+            .map(|()| HotBatches { fetched, high_watermark }))
     }
 
     fn evicted(&self, _: &PartitionId) -> Range<Offset> {
@@ -214,11 +222,11 @@ impl HotTier for Upstream {
     }
 
     async fn cleaner(&mut self, id: &PartitionId) -> Result<Cleaner> {
-        // The broker logs each denial, so a client that was denied is not asked for again.
-        let holds = |(cleaner, at): &&(Cleaner, Instant)| {
-            *cleaner == Cleaner::Unknown || at.elapsed() < POLICY_AGE
+        // The broker logs each denial, so the request is not repeated for a client that was denied.
+        let is_fresh = |(cleaner, at): &&(Cleaner, Instant)| {
+            *cleaner == Cleaner::Unknown || at.elapsed() < POLICY_MAX_AGE
         };
-        if let Some(&(cleaner, _)) = self.cleaners.get(&id.topic_id).filter(holds) {
+        if let Some(&(cleaner, _)) = self.cleaners.get(&id.topic_id).filter(is_fresh) {
             return Ok(cleaner);
         }
         let resource = DescribeConfigsResource::default()

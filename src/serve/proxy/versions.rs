@@ -73,9 +73,9 @@ const APIS: &[(ApiKey, i16, i16)] = &[
     (ApiKey::DescribeTopicPartitions, 0, 0),
 ];
 
-/// Cuts a broker's offer down to what the proxy can relay.
-pub fn narrow_offer(mut offer: ApiVersionsResponse) -> ApiVersionsResponse {
-    offer.api_keys.retain_mut(|api| {
+/// Cuts the versions that a broker advertises down to those that the proxy can relay.
+pub fn narrow_versions(mut response: ApiVersionsResponse) -> ApiVersionsResponse {
+    response.api_keys.retain_mut(|api| {
         let Some((min, max)) = VERSIONS.range(api.api_key) else { return false };
         // Brokers claim Produce 0 without serving it, for old librdkafka to enable compression.
         if api.api_key != ApiKey::Produce as i16 {
@@ -84,5 +84,5 @@ pub fn narrow_offer(mut offer: ApiVersionsResponse) -> ApiVersionsResponse {
         api.max_version = api.max_version.min(max);
         api.min_version <= api.max_version
     });
-    offer
+    response
 }

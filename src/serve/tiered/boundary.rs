@@ -12,12 +12,12 @@ use crate::replay::Isolation;
 /// A gap that has just shrunk is probably still being filled.
 const FILL_PAUSE: Duration = Duration::from_secs(10);
 
-/// What ends a stretch of the archive.
+/// Why a reader can go no further in the archive.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stop {
+pub enum StopReason {
     /// The end of the log, or for `read_committed` a transaction that is still open.
     End,
-    /// The hot tier carries on.
+    /// The hot tier has the following offsets.
     HotTier,
     /// These offsets are listed as a gap, or a transaction's marker may lie among them.
     Gap(Range<Offset>),
@@ -46,23 +46,24 @@ impl Boundary<'_> {
         }
     }
 
-    /// Where a reader at `offset` must stop, and why. That may lie below `offset`.
-    pub fn stop(&self, offset: Offset, isolation: Isolation) -> (Offset, Stop) {
-        // A reader right at the end of those records is likely to hold them.
+    /// Where a reader at `offset` must stop, and why. The stop may lie below `offset`.
+    pub fn stop(&self, offset: Offset, isolation: Isolation) -> (Offset, StopReason) {
+        // A reader exactly at `end` is stopped too, since it has probably read the records below.
         match self.manifest.doubted_below() {
             Some(end) if offset <= end && self.on_gap != OnGap::Skip => {
-                (offset, Stop::MissedTombstones(end))
+                (offset, StopReason::MissedTombstones(end))
             }
             _ => self.end_of_records(offset, isolation),
         }
     }
 
-    fn end_of_records(&self, offset: Offset, isolation: Isolation) -> (Offset, Stop) {
+    /// Like `stop`, but ignores missed tombstones.
+    fn end_of_records(&self, offset: Offset, isolation: Isolation) -> (Offset, StopReason) {
         let manifest = self.manifest;
         let committed = isolation == Isolation::ReadCommitted;
         let end = if committed { manifest.last_stable_offset() } else { manifest.next_offset };
-        // Where several lie at one offset, the first listed counts.
-        let mut stops = Vec::from_iter(self.hot_from.map(|from| (from, Stop::HotTier)));
+        // Of several stops at one offset, the first in this list wins.
+        let mut stops = Vec::from_iter(self.hot_from.map(|from| (from, StopReason::HotTier)));
         for gap in manifest.gaps.iter().filter(|gap| gap.offsets.end > offset) {
             let Some(missing) = self.impassable(gap).into_iter().find(|part| part.end > offset)
             else {
@@ -71,26 +72,26 @@ impl Boundary<'_> {
             // Passing a transaction whose outcome the gap may yet supply would skip it for good.
             let undecided =
                 gap.undecided.earliest().filter(|_| committed && offset < gap.offsets.start);
-            stops.push((undecided.unwrap_or(missing.start), Stop::Gap(missing)));
+            stops.push((undecided.unwrap_or(missing.start), StopReason::Gap(missing)));
         }
-        let at_end = match self.hot_from {
+        let reason_at_end = match self.hot_from {
             Some(from) if manifest.next_offset < from => {
-                Stop::NeitherTier(manifest.next_offset..from)
+                StopReason::NeitherTier(manifest.next_offset..from)
             }
-            _ => Stop::End,
+            _ => StopReason::End,
         };
         stops
             .into_iter()
-            .chain([(end, at_end)])
+            .chain([(end, reason_at_end)])
             .min_by_key(|&(at, _)| at)
-            .unwrap_or((end, Stop::End))
+            .unwrap_or((end, StopReason::End))
     }
 
     /// Missing offsets that a search by time passed on its way to `found`, or through the whole
     /// archive if that is `None`. Timestamps need not rise, so any of them could be the answer.
-    pub fn missing_before(&self, found: Option<Offset>) -> Option<Stop> {
+    pub fn missing_before(&self, found: Option<Offset>) -> Option<StopReason> {
         match self.end_of_records(self.manifest.start_offset, Isolation::ReadUncommitted) {
-            (_, Stop::End | Stop::HotTier) => None,
+            (_, StopReason::End | StopReason::HotTier) => None,
             (at, missing) => found.is_none_or(|found| at <= found).then_some(missing),
         }
     }

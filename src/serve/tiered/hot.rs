@@ -22,13 +22,15 @@ pub struct HotOffsets {
 }
 
 impl HotOffsets {
+    /// The offset up to which a consumer with this isolation level may read.
     pub fn end(&self, isolation: Isolation) -> Offset {
         if isolation == Isolation::ReadCommitted { self.last_stable } else { self.high_watermark }
     }
 }
 
+/// The result of one read from the hot tier.
 pub struct HotBatches {
-    /// Its last batch may be cut short, as in a broker's reply.
+    /// The last batch may be cut short, as in a broker's reply.
     pub fetched: FetchedBatches,
     pub high_watermark: Offset,
 }
@@ -36,7 +38,8 @@ pub struct HotBatches {
 /// Whether the hot tier may remove a tombstone whose older values are only in the archive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cleaner {
-    /// The embedded log's, which holds every tombstone for as long as older records are evicted.
+    /// The embedded log's cleaner, which keeps a tombstone for as long as there are older, evicted
+    /// records.
     Own,
     /// The topic is not compacted now, though it may have been.
     KeepsTombstones,
@@ -45,10 +48,12 @@ pub enum Cleaner {
     Unknown,
 }
 
-/// An `Err` from these ends the client's connection.
+/// The broker behind a proxy, or the embedded log. An outer `Err` from any method ends the client's
+/// connection.
 #[async_trait]
 pub trait HotTier: Send {
-    /// About `max_bytes` from `offset` on, and at least one batch if there is any. It does not wait.
+    /// Reads about `max_bytes` from `offset` on, and at least one batch if there is any. It does
+    /// not wait for new records.
     async fn read(
         &mut self,
         id: &PartitionId,
@@ -57,8 +62,10 @@ pub trait HotTier: Send {
         max_bytes: u64,
     ) -> Result<Result<HotBatches, ResponseError>>;
 
-    /// Offsets that it let go of only because the archive had them. A broker knows of none.
+    /// Offsets that the hot tier deleted only because the archive had them. Always empty for a
+    /// broker.
     fn evicted(&self, id: &PartitionId) -> Range<Offset>;
 
+    /// What the hot tier does with the tombstones of this partition.
     async fn cleaner(&mut self, id: &PartitionId) -> Result<Cleaner>;
 }

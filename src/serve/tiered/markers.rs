@@ -1,4 +1,4 @@
-//! A transaction can begin in the archive and end in the hot tier.
+//! Searches the hot tier for the markers of transactions that are still open at the archive's end.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,12 +9,13 @@ use crate::base::{LruMap, Result};
 use crate::format::{MarkerType, Offset, ProducerId};
 use crate::replay::{History, Isolation};
 
+/// How much one step of a search reads from the hot tier.
 pub(super) const SEARCH_STEP_BYTES: u64 = 1 << 20;
 
-/// By partition, and by the archive's end where each began.
-pub(super) struct Searches(LruMap<(PartitionId, Offset), Search>);
+/// The searches so far, by partition and by the archive's end, where each search began.
+pub(super) struct MarkerSearches(LruMap<(PartitionId, Offset), MarkerSearch>);
 
-impl Default for Searches {
+impl Default for MarkerSearches {
     fn default() -> Self {
         Self(LruMap::new(10_000))
     }
@@ -22,14 +23,15 @@ impl Default for Searches {
 
 /// The markers of the archive's open transactions that were found in the hot tier.
 #[derive(Clone)]
-struct Search {
+struct MarkerSearch {
     searched_to: Offset,
     outcomes: BTreeMap<ProducerId, MarkerType>,
 }
 
 impl Tiers {
-    /// Closes those of the archive's open transactions whose markers the hot tier has shown. It
-    /// searches one step further if any that began by `offset` is still open.
+    /// Closes in `history` each open transaction whose marker was found in the hot tier. First it
+    /// searches one step further, if a transaction that began at or before `offset` has no known
+    /// marker.
     pub(super) async fn close_transactions(
         &self,
         history: &mut History,
@@ -39,14 +41,14 @@ impl Tiers {
     ) -> Result<()> {
         let end = history.manifest.next_offset;
         let key = (history.partition.id.clone(), end);
-        let fresh = || Search { searched_to: end, outcomes: BTreeMap::new() };
-        let mut search = self.markers.0.get(&key).unwrap_or_else(fresh);
+        let fresh = || MarkerSearch { searched_to: end, outcomes: BTreeMap::new() };
+        let mut search = self.marker_searches.0.get(&key).unwrap_or_else(fresh);
         let mut open = history.manifest.open_transactions.0.iter();
         let blocked = open
             .any(|(producer, &first)| first <= offset && !search.outcomes.contains_key(producer));
         if blocked && search.searched_to < hot_offsets.high_watermark {
             search.step(history, hot).await?;
-            self.markers.0.insert(key, search.clone());
+            self.marker_searches.0.insert(key, search.clone());
         }
         let outcome = |producer| search.outcomes.get(&producer).copied();
         let open = &mut Arc::make_mut(&mut history.manifest).open_transactions;
@@ -56,15 +58,17 @@ impl Tiers {
     }
 }
 
-impl Search {
-    /// A broker's own list of aborts would be quicker, but a replica that joined after a
-    /// transaction began does not list it.
+impl MarkerSearch {
+    /// Reads the hot tier's next batches, and notes the markers among them. A broker's own list of
+    /// aborted transactions would be quicker, but a replica that joined after a transaction began
+    /// does not list it.
     async fn step(&mut self, history: &History, hot: &mut dyn HotTier) -> Result<()> {
         let id = &history.partition.id;
         let read = hot.read(id, self.searched_to, Isolation::ReadUncommitted, SEARCH_STEP_BYTES);
         let Ok(found) = read.await? else { return Ok(()) };
         for batch in found.fetched.whole_batches() {
-            // The cleaner may have removed a marker from a hole. The sidecar decides such cases.
+            // Stop at missing offsets, where the cleaner may have removed a marker. The sidecar
+            // decides such transactions.
             let contiguous = batch.header.base_offset <= self.searched_to;
             let Some(marker) = batch.marker().ok().filter(|_| contiguous) else { break };
             let producer = batch.header.producer_id;

@@ -6,6 +6,7 @@
 
 mod boundary;
 mod fetch;
+mod history;
 mod hot;
 mod markers;
 mod offsets;
@@ -42,26 +43,32 @@ pub enum OnGap {
     Error,
 }
 
+/// How a listener serves archived records.
 #[derive(Clone, Debug, Default)]
 pub struct ReadSettings {
     pub on_gap: OnGap,
     /// Bytes a second for each user, or for each client id at each address.
     pub quota: Option<u64>,
+    /// The most bytes to download ahead, for one partition of one consumer.
     pub read_ahead: u64,
 }
 
+/// Answers Fetch and ListOffsets from the archive and the hot tier together. All connections of a
+/// listener share it.
 pub struct Tiers {
     pub catalog: Catalog,
     pub problems: Arc<ReaderProblems>,
-    /// For replies.
+    /// The memory for fetch responses.
     pub memory: MemoryBudget,
-    /// The part of `memory` that may wait for the store. The rest is kept for live fetches.
+    /// The part of `memory` that reads may hold while they wait for the store. The rest is kept for
+    /// fetches from the hot tier.
     archive_memory: MemoryBudget,
     settings: ReadSettings,
-    ahead: ReadAhead,
+    read_ahead: ReadAhead,
+    /// By user, or by address and client id.
     quotas: LruMap<String, Arc<Throttle>>,
-    markers: markers::Searches,
-    cleaning: tombstones::Checks,
+    marker_searches: markers::MarkerSearches,
+    cleaning_checks: tombstones::CleaningChecks,
 }
 
 impl Tiers {
@@ -71,11 +78,11 @@ impl Tiers {
             problems: Arc::default(),
             archive_memory: memory.part(memory.bytes() / 4 * 3),
             memory,
-            ahead: ReadAhead::new(settings.read_ahead),
+            read_ahead: ReadAhead::new(settings.read_ahead),
             settings,
             quotas: LruMap::new(100_000),
-            markers: markers::Searches::default(),
-            cleaning: tombstones::Checks::default(),
+            marker_searches: markers::MarkerSearches::default(),
+            cleaning_checks: tombstones::CleaningChecks::default(),
         }
     }
 

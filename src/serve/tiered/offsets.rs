@@ -10,13 +10,14 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::list_offsets_response::ListOffsetsPartitionResponse;
 use tokio::time::{Instant, timeout_at};
 
-use super::tombstones::{Tombstones, Visitor};
+use super::tombstones::{ReaderContext, TombstoneStatus};
 use super::{HotTier, PartitionResult, Tiers};
 use crate::archive::PartitionId;
 use crate::base::{Result, Timestamp};
 use crate::format::{LeaderEpoch, Offset};
 use crate::replay::{History, Isolation, OffsetAndTime};
 
+// ListOffsets' special timestamps.
 pub const LATEST: i64 = -1;
 pub const EARLIEST: i64 = -2;
 pub const MAX_TIMESTAMP: i64 = -3;
@@ -27,8 +28,10 @@ const PARALLEL_SEARCHES: usize = 8;
 
 const RETRY: ResponseError = PartitionResult::RETRY_ERROR;
 
-type Answer = Result<Option<OffsetAndTime>, ResponseError>;
+/// `Ok(None)` if no record matches.
+type OffsetResult = Result<Option<OffsetAndTime>, ResponseError>;
 
+/// One partition of a ListOffsets request.
 #[derive(Clone)]
 pub struct Query {
     pub id: PartitionId,
@@ -48,9 +51,10 @@ pub struct HotAnswer {
     pub deleted_to: Offset,
 }
 
-enum Step {
+/// What is left to do for a query once its manifest is loaded.
+enum QueryStep {
     Search(Box<History>),
-    Done(Answer),
+    Done(OffsetResult),
 }
 
 impl Tiers {
@@ -62,7 +66,7 @@ impl Tiers {
         queries: &[Query],
         isolation: Isolation,
         deadline: Instant,
-    ) -> Result<Vec<Answer>> {
+    ) -> Result<Vec<OffsetResult>> {
         let loads = queries.iter().map(|query| {
             let evicted = hot.as_ref().map(|hot| hot.evicted(&query.id)).unwrap_or_default();
             timeout_at(deadline, self.load(query, evicted))
@@ -71,25 +75,29 @@ impl Tiers {
         let steps: Vec<_> = futures::stream::iter(loads).buffered(PARALLEL_LOADS).collect().await;
         let mut searches = Vec::new();
         for (query, step) in queries.iter().zip(steps) {
-            let mut step = step.unwrap_or(Step::Done(Err(RETRY)));
-            if let (Step::Search(history), Some(hot), Some(answer)) = (&step, &mut hot, query.hot) {
-                let visitor = Visitor {
+            let mut step = step.unwrap_or(QueryStep::Done(Err(RETRY)));
+            if let (QueryStep::Search(history), Some(hot), Some(answer)) =
+                (&step, &mut hot, query.hot)
+            {
+                let context = ReaderContext {
                     id: &query.id,
                     hot_start: answer.start,
                     replaying: false,
                     saw_cleaning: false,
                     deadline,
                 };
-                match self.tombstones(&history.manifest, visitor, *hot).await? {
-                    Tombstones::Kept | Tombstones::Archived => {}
-                    Tombstones::Checking | Tombstones::Expected => step = Step::Done(Err(RETRY)),
-                    Tombstones::Missed => step = Step::Done(Ok(answer.found)),
+                match self.tombstones(&history.manifest, context, *hot).await? {
+                    TombstoneStatus::Kept | TombstoneStatus::Archived => {}
+                    TombstoneStatus::Checking | TombstoneStatus::AwaitingUpload => {
+                        step = QueryStep::Done(Err(RETRY))
+                    }
+                    TombstoneStatus::Missed => step = QueryStep::Done(Ok(answer.found)),
                 }
             }
             searches.push(async move {
                 match step {
-                    Step::Done(answer) => answer,
-                    Step::Search(history) => {
+                    QueryStep::Done(answer) => answer,
+                    QueryStep::Search(history) => {
                         let search = self.search(query, &history, isolation);
                         timeout_at(deadline, search).await.unwrap_or(Err(RETRY))
                     }
@@ -99,49 +107,55 @@ impl Tiers {
         Ok(futures::stream::iter(searches).buffered(PARALLEL_SEARCHES).collect().await)
     }
 
+    /// The partition's history, fresh enough for answers that a client takes as final.
     pub async fn recent_history(&self, id: &PartitionId) -> Result<History, ResponseError> {
-        self.noted(id, self.catalog.history(id, self.catalog.recent()).await)
+        self.check_loaded(id, self.catalog.history(id, self.catalog.recent()).await)
     }
 
-    async fn load(&self, query: &Query, evicted: Range<Offset>) -> Step {
+    /// Loads the partition's history, unless the hot tier's answer is enough.
+    async fn load(&self, query: &Query, evicted: Range<Offset>) -> QueryStep {
         // With the whole log in the hot tier, even a store outage changes nothing.
         if let Some(hot) =
             query.hot.filter(|hot| hot.start <= hot.deleted_to || query.time == LATEST)
         {
-            return Step::Done(Ok(hot.found));
+            return QueryStep::Done(Ok(hot.found));
         }
         let mut history = match self.recent_history(&query.id).await {
             Ok(history) => history,
-            Err(error) => return Step::Done(Err(error)),
+            Err(error) => return QueryStep::Done(Err(error)),
         };
-        let Some(hot) = query.hot else { return Step::Search(Box::new(history)) };
+        let Some(hot) = query.hot else { return QueryStep::Search(Box::new(history)) };
         self.join_at_tier_boundary(&mut history, hot.start);
-        if !self.lost_of(&history, evicted).is_empty()
+        if !self.lost_after_eviction(&history, evicted).is_empty()
             || (history.manifest.revision == 0 && self.problems.follows_outage(&query.id))
         {
-            return Step::Done(Err(RETRY));
+            return QueryStep::Done(Err(RETRY));
         } else if history.manifest.revision == 0 || history.manifest.start_offset >= hot.start {
-            return Step::Done(Ok(hot.found));
+            return QueryStep::Done(Ok(hot.found));
         } else if history.manifest.start_offset < hot.deleted_to {
             Arc::make_mut(&mut history.manifest).start_offset = hot.deleted_to;
         }
-        Step::Search(Box::new(history))
+        QueryStep::Search(Box::new(history))
     }
 
-    async fn search(&self, query: &Query, history: &History, isolation: Isolation) -> Answer {
+    /// Searches the archive, and returns the better of its answer and the hot tier's.
+    async fn search(&self, query: &Query, history: &History, isolation: Isolation) -> OffsetResult {
         let manifest = &history.manifest;
         // A hot tier's last stable offset is never below its start, so it hides nothing here.
         let isolation = if query.hot.is_some() { Isolation::ReadUncommitted } else { isolation };
-        let bound = |offset, leader_epoch| OffsetAndTime {
+        let without_time = |offset, leader_epoch| OffsetAndTime {
             offset,
             timestamp: Timestamp::NONE,
             leader_epoch,
         };
         let found = match query.time {
-            LATEST => return Ok(Some(bound(history.end(isolation), manifest.leader_epoch))),
+            LATEST => return Ok(Some(without_time(history.end(isolation), manifest.leader_epoch))),
             EARLIEST => {
                 let epoch = manifest.epochs.epoch_at(manifest.start_offset);
-                return Ok(Some(bound(manifest.start_offset, epoch.unwrap_or(LeaderEpoch::NONE))));
+                return Ok(Some(without_time(
+                    manifest.start_offset,
+                    epoch.unwrap_or(LeaderEpoch::NONE),
+                )));
             }
             MAX_TIMESTAMP => history.latest_in_time(isolation).await,
             time @ 0.. => history.seek(Timestamp(time), isolation).await,
@@ -153,8 +167,9 @@ impl Tiers {
         let found = found.filter(|found| hot_from.is_none_or(|from| found.offset < from));
         let searched_to = found.filter(|_| query.time >= 0).map(|found| found.offset);
         if let Some(missing) = self.boundary(manifest, hot_from).missing_before(searched_to) {
-            return Err(self.missing(history, &missing));
+            return Err(self.report_stop(history, &missing));
         }
+        // The lowest offset wins. For MAX_TIMESTAMP, the latest time comes before that.
         let both = found.into_iter().chain(query.hot.and_then(|hot| hot.found));
         Ok(both.min_by_key(|found| {
             (Reverse((query.time == MAX_TIMESTAMP).then_some(found.timestamp)), found.offset)
@@ -162,6 +177,7 @@ impl Tiers {
     }
 }
 
+/// Writes `found` into a partition's response.
 pub fn with_found(
     answer: ListOffsetsPartitionResponse,
     found: OffsetAndTime,

@@ -17,17 +17,21 @@ const MAX_SHOWN: usize = 1000;
 /// Twice the longest pause between a sidecar's attempts on the store.
 const SIDECARS_RECOVER_IN: Duration = Duration::from_secs(30);
 
+/// The recent reasons why readers could not be served.
 pub struct ReaderProblems {
+    /// The latest problem of each partition, topic or broker.
     shown: Mutex<BTreeMap<String, Problem>>,
+    /// When each partition's manifest last failed to load.
     unreadable_at: LruMap<PartitionId, Instant>,
+    /// Kafka Streams repartition topics that the filters leave out, for the status page.
     repartition_topics: Mutex<BTreeSet<TopicName>>,
 }
 
 struct Problem {
     message: String,
     logged_at: Instant,
-    met_at: Instant,
-    /// The manifest that it was met under, if one could be read.
+    last_seen_at: Instant,
+    /// The revision of the manifest when the problem occurred, if the manifest could be read.
     revision: Option<u64>,
 }
 
@@ -41,7 +45,8 @@ impl Default for ReaderProblems {
     }
 }
 
-/// What a client is told. Never OFFSET_OUT_OF_RANGE, which would make it reset and skip records.
+/// Counts a failed read, and returns the error for the client. That is never OFFSET_OUT_OF_RANGE,
+/// which would make the client reset and skip records.
 pub fn error_code(error: &Error) -> ResponseError {
     let damage = matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Unsupported);
     let kind = if damage { "damage" } else { "store" };
@@ -50,19 +55,21 @@ pub fn error_code(error: &Error) -> ResponseError {
 }
 
 impl ReaderProblems {
-    /// `place` is a partition or a topic.
+    /// Records a problem, and logs it unless one was logged for `place` in the last minute. `place`
+    /// names what is affected, such as a partition.
     pub fn report(&self, place: impl ToString, revision: Option<u64>, message: impl ToString) {
-        let (place, message) = (place.to_string(), message.to_string());
+        let place = place.to_string();
+        let message = message.to_string();
         let now = Instant::now();
         let shown = &mut *lock(&self.shown);
         if let Some(known) = shown.get_mut(&place).filter(|it| now - it.logged_at < SHOWN_FOR) {
-            *known = Problem { message, met_at: now, revision, ..*known };
+            *known = Problem { message, last_seen_at: now, revision, ..*known };
             return;
         }
-        shown.retain(|_, problem| now - problem.met_at < SHOWN_FOR);
+        shown.retain(|_, problem| now - problem.last_seen_at < SHOWN_FOR);
         if shown.len() < MAX_SHOWN {
             tracing::error!("{place}: {message}");
-            shown.insert(place, Problem { message, logged_at: now, met_at: now, revision });
+            shown.insert(place, Problem { message, logged_at: now, last_seen_at: now, revision });
         }
     }
 
@@ -77,12 +84,14 @@ impl ReaderProblems {
         error_code(error)
     }
 
+    /// Reports a manifest that failed to load, and returns what the client is told.
     pub(super) fn manifest_failed(&self, id: &PartitionId, error: &Error) -> ResponseError {
         self.unreadable_at.insert(id.clone(), Instant::now());
         self.failure(id, None, error)
     }
 
-    /// Ends what was met under another revision. If it still holds, the next reader reports it.
+    /// Clears the partition's problem unless it occurred under this same revision. If the problem
+    /// persists, the next reader reports it again.
     pub(super) fn manifest_read(&self, id: &PartitionId, revision: u64) {
         let shown = &mut *lock(&self.shown);
         if !shown.is_empty()
@@ -109,9 +118,10 @@ impl ReaderProblems {
         lock(&self.repartition_topics).clone()
     }
 
+    /// A line for each problem that occurred in the last minute.
     pub fn current(&self) -> Vec<String> {
         let shown = lock(&self.shown);
-        let recent = shown.iter().filter(|(_, problem)| problem.met_at.elapsed() < SHOWN_FOR);
+        let recent = shown.iter().filter(|(_, problem)| problem.last_seen_at.elapsed() < SHOWN_FOR);
         recent.map(|(place, problem)| format!("{place}: {}", problem.message)).collect()
     }
 }

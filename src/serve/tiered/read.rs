@@ -10,7 +10,7 @@ use futures::stream::FuturesUnordered;
 use metrics::{counter, histogram};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::reader::EmptyStretch;
+use super::reader::EmptyRange;
 use super::{MAX_FETCH_BYTES, PartitionResult, Reader, Round, Tiers};
 use crate::base::{ErrorKind, Lease, Result, lock};
 use crate::format::Offset;
@@ -20,71 +20,74 @@ use crate::replay::{FetchedBatches, History, Isolation, ReadLimit, ReadPlan};
 /// How long records that are ready wait for other partitions' downloads.
 const LINGER: Duration = Duration::from_millis(20);
 
-/// Offsets that a reader may be served or moved over. Any gap among them may be passed.
-pub(super) struct Stretch {
+/// Offsets of one partition that a reader may be served or moved over. Any gap among them may be
+/// passed.
+pub(super) struct ArchiveRange {
     pub history: History,
     pub offsets: Range<Offset>,
     pub max_bytes: u64,
 }
 
-pub(super) enum Read {
+/// The result of reading one range.
+pub(super) enum RangeResult {
     Done(PartitionResult),
-    /// The stretch has no record to show.
+    /// The range has no record to return.
     Empty,
 }
 
-impl Read {
+impl RangeResult {
     pub fn len(&self) -> u64 {
         if let Self::Done(outcome) = self { outcome.len() } else { 0 }
     }
 }
 
-/// What the partitions of one reply share.
-struct Allowance {
+/// What is left of a reply's size limit, which all its partitions share.
+struct ReplyBudget {
     bytes: u64,
+    /// Whether one batch may still exceed the limits.
     may_exceed: bool,
 }
 
 impl Tiers {
-    /// A result for each stretch, in order.
+    /// Returns a result for each range, in order.
     pub(super) async fn read(
         &self,
         reader: &mut Reader,
-        stretches: &[Stretch],
-        round: &Round,
-    ) -> Vec<Read> {
-        let unread = |stretch: &Stretch| match stretch.offsets.is_empty() {
-            true => Read::Empty,
-            false => Read::Done(PartitionResult::Later),
+        ranges: &[ArchiveRange],
+        limits: &Round,
+    ) -> Vec<RangeResult> {
+        let unread = |range: &ArchiveRange| match range.offsets.is_empty() {
+            true => RangeResult::Empty,
+            false => RangeResult::Done(PartitionResult::Later),
         };
-        let mut results: Vec<Read> = stretches.iter().map(unread).collect();
+        let mut results: Vec<RangeResult> = ranges.iter().map(unread).collect();
         let mut order: Vec<usize> =
-            (0..stretches.len()).filter(|&at| !stretches[at].offsets.is_empty()).collect();
-        if order.is_empty() || !within_quota(reader, round.deadline).await {
+            (0..ranges.len()).filter(|&at| !ranges[at].offsets.is_empty()).collect();
+        if order.is_empty() || !wait_for_quota(reader, limits.deadline).await {
             return results;
         }
-        // Sorted first, because a client that rotates its own list could cancel the turns.
-        order.sort_by_key(|&at| &stretches[at].history.partition.id);
-        let first = reader.turn % order.len();
+        // Sorted first, because a client that rotates its own list could cancel out this rotation.
+        order.sort_by_key(|&at| &ranges[at].history.partition.id);
+        let first = reader.rotation % order.len();
         order.rotate_left(first);
 
-        let bytes = round.max_bytes.min(MAX_FETCH_BYTES).min(self.archive_memory.reply_share());
-        let allowance = Mutex::new(Allowance { bytes, may_exceed: round.may_exceed });
-        let reached: Vec<_> = stretches
+        let bytes = limits.max_bytes.min(MAX_FETCH_BYTES).min(self.archive_memory.reply_share());
+        let budget = Mutex::new(ReplyBudget { bytes, may_exceed: limits.may_exceed });
+        let reached: Vec<_> = ranges
             .iter()
-            .map(|it| Mutex::new(first_unknown(reader, it, round.isolation)))
+            .map(|it| Mutex::new(first_unscanned_offset(reader, it, limits.isolation)))
             .collect();
         let read = async |at: usize| {
-            (at, self.read_one(&stretches[at], &reached[at], round.isolation, &allowance).await)
+            (at, self.read_one(&ranges[at], &reached[at], limits.isolation, &budget).await)
         };
         let started = Instant::now();
-        let mut deadline = round.deadline;
+        let mut deadline = limits.deadline;
         let mut reads: FuturesUnordered<_> = order.iter().copied().map(&read).collect();
         while let Ok(Some((at, result))) = timeout_at(deadline, reads.next()).await {
-            let Stretch { history, offsets, .. } = &stretches[at];
+            let ArchiveRange { history, offsets, .. } = &ranges[at];
             let id = &history.partition.id;
             results[at] = result.unwrap_or_else(|error| {
-                Read::Done(if error.kind() == ErrorKind::Conflict {
+                RangeResult::Done(if error.kind() == ErrorKind::Conflict {
                     self.catalog.forget(id);
                     PartitionResult::Later
                 } else {
@@ -95,62 +98,69 @@ impl Tiers {
                     ))
                 })
             });
-            if let Read::Done(PartitionResult::FetchedBatches(fetched)) = &results[at] {
+            if let RangeResult::Done(PartitionResult::FetchedBatches(fetched)) = &results[at] {
                 let served = offsets.start..fetched.next_offset;
-                self.ahead.follow(&mut reader.streams, history, served, fetched.len());
+                self.read_ahead.follow(&mut reader.read_ahead, history, served, fetched.len());
                 histogram!("frostline_fetch_seconds").record(started.elapsed());
                 deadline = deadline.min(Instant::now() + LINGER);
             }
         }
         drop(reads);
 
-        for ((stretch, reached), result) in stretches.iter().zip(&reached).zip(&results) {
-            let Some(position) = reader.positions.get_mut(&stretch.history.partition.id) else {
+        for ((range, reached), result) in ranges.iter().zip(&reached).zip(&results) {
+            let Some(position) = reader.positions.get_mut(&range.history.partition.id) else {
                 continue;
             };
             position.replaying |= result.len() > 0;
-            position.empty = Some(EmptyStretch {
-                from: stretch.offsets.start,
+            position.empty = Some(EmptyRange {
+                from: range.offsets.start,
                 to: *lock(reached),
-                isolation: round.isolation,
-                generation: stretch.history.manifest.generation,
+                isolation: limits.isolation,
+                generation: range.history.manifest.generation,
             });
         }
-        // A turn passes only once it was used, or a slow store would be asked for ever more.
-        let used = |at: &usize| !matches!(results[*at], Read::Done(PartitionResult::Later));
-        let turns = order.iter().copied().take_while(used).count();
-        reader.turn +=
-            if turns == order.len() { 1 } else { turns.max(order.iter().any(used).into()) };
-        let bytes: u64 = results.iter().map(Read::len).sum();
+        // The rotation moves on only past partitions that were answered. Otherwise each fetch would
+        // ask a slow store for yet more partitions.
+        let is_answered =
+            |at: &usize| !matches!(results[*at], RangeResult::Done(PartitionResult::Later));
+        let answered_in_order = order.iter().copied().take_while(is_answered).count();
+        let any_answered = order.iter().any(is_answered);
+        reader.rotation += if answered_in_order == order.len() {
+            1
+        } else {
+            answered_in_order.max(any_answered.into())
+        };
+        let bytes: u64 = results.iter().map(RangeResult::len).sum();
         reader.quota.as_ref().map(|quota| quota.book(bytes));
         counter!("frostline_archive_served_bytes_total").increment(bytes);
         results
     }
 
-    /// Like a broker, it goes on to the next batch that exists. `reached` follows it there, so that
-    /// a read that is cut short does not start again.
+    /// Like a broker, skips ahead to the next batch that exists. `reached` records the progress, so
+    /// that the next fetch can resume a read that the deadline cut short.
     async fn read_one(
         &self,
-        stretch: &Stretch,
+        range: &ArchiveRange,
         reached: &Mutex<Offset>,
         isolation: Isolation,
-        allowance: &Mutex<Allowance>,
-    ) -> Result<Read> {
-        let history = &stretch.history;
+        budget: &Mutex<ReplyBudget>,
+    ) -> Result<RangeResult> {
+        let history = &range.history;
         let partition = &history.partition.id;
         loop {
             let offset = *lock(reached);
-            let room = stretch.max_bytes.min(lock(allowance).bytes);
-            let located = history.locate(offset..stretch.offsets.end, isolation, room).await?;
+            let max_bytes = range.max_bytes.min(lock(budget).bytes);
+            let located = history.locate(offset..range.offsets.end, isolation, max_bytes).await?;
             let fetched = match &located {
-                ReadPlan::End => return Ok(Read::Empty),
+                ReadPlan::End => return Ok(RangeResult::Empty),
                 ReadPlan::Gap(gap) => {
-                    let (first, last) = (gap.start.0, gap.end.0 - 1);
+                    let first = gap.start.0;
+                    let last = gap.end.0 - 1;
                     counter!("frostline_gap_reads_total").increment(1);
                     tracing::warn!(%partition, first, last, "a consumer passed a gap in the archive");
                     FetchedBatches::skipping(gap.clone())
                 }
-                ReadPlan::Chunks(_) => self.read_chunks(stretch, &located, allowance).await?,
+                ReadPlan::Chunks(_) => self.read_chunks(range, &located, budget).await?,
             };
             if fetched.withheld > 0 {
                 counter!("frostline_withheld_records_total").increment(fetched.withheld);
@@ -160,25 +170,27 @@ impl Tiers {
                 );
             }
             if fetched.len() > 0 {
-                return Ok(Read::Done(PartitionResult::FetchedBatches(fetched)));
+                return Ok(RangeResult::Done(PartitionResult::FetchedBatches(fetched)));
             } else if fetched.next_offset <= offset {
-                return Ok(Read::Done(PartitionResult::Later));
+                return Ok(RangeResult::Done(PartitionResult::Later));
             }
             *lock(reached) = fetched.next_offset;
-            // Cached chunks never wait, and the deadline needs a chance to strike.
+            // Reading cached chunks never yields, so give the deadline a chance to fire.
             tokio::task::yield_now().await;
         }
     }
 
+    /// Reads the located chunks, and charges them to the reply's size limit and the server's
+    /// memory.
     async fn read_chunks(
         &self,
-        stretch: &Stretch,
+        range: &ArchiveRange,
         located: &ReadPlan,
-        allowance: &Mutex<Allowance>,
+        budget: &Mutex<ReplyBudget>,
     ) -> Result<FetchedBatches> {
         let (limit, taken) = {
-            let left = &mut *lock(allowance);
-            let bytes = stretch.max_bytes.min(left.bytes);
+            let left = &mut *lock(budget);
+            let bytes = range.max_bytes.min(left.bytes);
             let at_least_one = std::mem::take(&mut left.may_exceed);
             if !at_least_one && (bytes == 0 || located.starts_above(bytes)) {
                 return Ok(FetchedBatches::default());
@@ -188,21 +200,21 @@ impl Tiers {
             (ReadLimit { bytes, at_least_one }, taken)
         };
         let mut leases = self.lease(located.bytes()).await;
-        let mut fetched = stretch.history.read(located, limit).await?;
+        let mut fetched = range.history.read(located, limit).await?;
         // Sealed batches can grow when they are opened.
         if fetched.len() > located.bytes() {
             drop(leases);
             leases = self.lease(fetched.len()).await;
-            let left = &mut *lock(allowance);
+            let left = &mut *lock(budget);
             left.bytes = left.bytes.saturating_sub(fetched.len() - taken);
         }
         if fetched.records.is_empty() {
-            let left = &mut *lock(allowance);
+            let left = &mut *lock(budget);
             left.bytes += taken;
             left.may_exceed |= limit.at_least_one;
         }
-        // A piece of a file takes no memory. The others keep the leases until they are sent.
-        let last_in_memory = fetched.records.iter_mut().rev().find_map(|piece| match piece {
+        // Records in a file take no memory. Records in memory keep the leases until they are sent.
+        let last_in_memory = fetched.records.iter_mut().rev().find_map(|records| match records {
             RecordBytes::Memory(bytes) => Some(bytes),
             RecordBytes::File(..) => None,
         });
@@ -217,8 +229,8 @@ impl Tiers {
     }
 }
 
-/// Waits for the reader's quota, and returns whether that was in time.
-async fn within_quota(reader: &Reader, deadline: Instant) -> bool {
+/// Waits until the reader's quota allows a read. Returns false if the deadline comes first.
+async fn wait_for_quota(reader: &Reader, deadline: Instant) -> bool {
     let free_at = reader.quota.as_ref().map(|quota| quota.free_at());
     let Some(free_at) = free_at.filter(|&at| at > Instant::now()) else { return true };
     counter!("frostline_throttled_fetches_total").increment(1);
@@ -226,14 +238,14 @@ async fn within_quota(reader: &Reader, deadline: Instant) -> bool {
     free_at <= deadline
 }
 
-/// The stretch's first offset that earlier fetches have not found empty.
-fn first_unknown(reader: &Reader, stretch: &Stretch, isolation: Isolation) -> Offset {
-    let Stretch { history, offsets, .. } = stretch;
+/// The range's first offset that earlier fetches have not found empty.
+fn first_unscanned_offset(reader: &Reader, range: &ArchiveRange, isolation: Isolation) -> Offset {
+    let ArchiveRange { history, offsets, .. } = range;
     let known = reader.positions.get(&history.partition.id).and_then(|position| position.empty);
-    let holds = |empty: &EmptyStretch| {
+    let applies = |empty: &EmptyRange| {
         (empty.from..empty.to).contains(&offsets.start)
             && empty.isolation == isolation
             && empty.generation == history.manifest.generation
     };
-    known.filter(holds).map_or(offsets.start, |empty| empty.to)
+    known.filter(applies).map_or(offsets.start, |empty| empty.to)
 }

@@ -12,37 +12,42 @@ use crate::base::{LoadCount, Throttle};
 use crate::format::Offset;
 use crate::replay::{Isolation, ReadAheadState};
 
-/// More than one request can name.
+/// More partitions than a single request can name.
 const MAX_POSITIONS: usize = 50_000;
 
+/// One connection's quota, read-ahead, and position in each partition.
 pub struct Reader {
     pub(super) address: IpAddr,
-    /// Which partition goes first. Only that one may exceed its limit, so they take turns.
-    pub(super) turn: usize,
+    /// Picks the partition that is read first. Only the first may exceed its size limit, so this
+    /// rotates.
+    pub(super) rotation: usize,
     pub(super) quota: Option<Arc<Throttle>>,
-    pub(super) streams: ReadAheadState,
-    pub(super) positions: HashMap<PartitionId, Position>,
+    pub(super) read_ahead: ReadAheadState,
+    pub(super) positions: HashMap<PartitionId, ReadPosition>,
 }
 
 /// Where a connection is in one partition.
 #[derive(Clone, Copy)]
-pub(super) struct Position {
+pub(super) struct ReadPosition {
     offset: Offset,
-    arrived_at: Instant,
-    /// The manifest loads begun before it asked for this offset. It may take several fetches until
-    /// a later one has finished.
+    first_asked_at: Instant,
+    /// How many manifest loads had begun when the client first asked for this offset. Only a later
+    /// load may justify OFFSET_OUT_OF_RANGE, and finishing one may take several fetches.
     pub loads_before: LoadCount,
-    /// The last stretch that turned out to have nothing to show. A long one takes several fetches.
-    pub empty: Option<EmptyStretch>,
-    /// Whether it has had archived records, and has not caught up with the hot tier since.
+    /// The last range that turned out to have no records. Scanning a long one takes several
+    /// fetches.
+    pub empty: Option<EmptyRange>,
+    /// Whether the client has received archived records, and has not caught up with the hot tier
+    /// since.
     pub replaying: bool,
 }
 
+/// Offsets in which a read found no record to return.
 #[derive(Clone, Copy)]
-pub(super) struct EmptyStretch {
+pub(super) struct EmptyRange {
     pub from: Offset,
     pub to: Offset,
-    /// It holds only for this isolation level, and while no records are added below the end.
+    /// The range is known to be empty only for this isolation level and manifest generation.
     pub isolation: Isolation,
     pub generation: u64,
 }
@@ -50,16 +55,16 @@ pub(super) struct EmptyStretch {
 impl Reader {
     pub fn new(address: IpAddr) -> Self {
         let positions = HashMap::new();
-        Self { address, turn: 0, quota: None, streams: ReadAheadState::default(), positions }
+        Self { address, rotation: 0, quota: None, read_ahead: ReadAheadState::default(), positions }
     }
 
-    /// Notes that it asks for `offset`.
+    /// Notes that the client asks for `offset`, and returns its position.
     pub(super) fn move_to(
         &mut self,
         id: &PartitionId,
         offset: Offset,
         loads: LoadCount,
-    ) -> Position {
+    ) -> ReadPosition {
         let known = self.positions.get(id).copied();
         if let Some(same) = known.filter(|known| known.offset == offset) {
             return same;
@@ -67,9 +72,9 @@ impl Reader {
         if self.positions.len() >= MAX_POSITIONS {
             self.positions.clear();
         }
-        let position = Position {
+        let position = ReadPosition {
             offset,
-            arrived_at: Instant::now(),
+            first_asked_at: Instant::now(),
             loads_before: loads,
             empty: known.and_then(|known| known.empty),
             replaying: known.is_some_and(|known| known.replaying),
@@ -78,24 +83,24 @@ impl Reader {
         position
     }
 
-    /// How long it has been asking for this very offset.
+    /// How long the client has been asking for exactly this offset.
     pub fn idle(&self, id: &PartitionId, offset: Offset) -> Duration {
         let same = self.positions.get(id).filter(|known| known.offset == offset);
-        same.map_or(Duration::ZERO, Position::idle)
+        same.map_or(Duration::ZERO, ReadPosition::idle)
     }
 
     pub fn is_replaying(&self, id: &PartitionId) -> bool {
         self.positions.get(id).is_some_and(|position| position.replaying)
     }
 
-    /// For a reader that has reached the hot tier's end, or was told to reset.
+    /// Drops the position of a client that has reached the hot tier's end, or was told to reset.
     pub fn forget(&mut self, id: &PartitionId) {
         self.positions.remove(id);
     }
 }
 
-impl Position {
+impl ReadPosition {
     pub fn idle(&self) -> Duration {
-        self.arrived_at.elapsed()
+        self.first_asked_at.elapsed()
     }
 }

@@ -1,4 +1,4 @@
-//! A fetch's terms and results, in the protocol's words.
+//! Converts between the fields of Fetch messages and Frostline's own types.
 
 use std::time::Duration;
 
@@ -10,11 +10,13 @@ use tokio::time::Instant;
 use crate::log::RecordBytes;
 use crate::replay::{FetchedBatches, Isolation};
 
-/// As a broker's `fetch.max.bytes`.
+/// The largest fetch response. It equals a broker's default `fetch.max.bytes`.
 pub const MAX_FETCH_BYTES: u64 = 55 << 20;
-/// A client that does not wait at all still gives the store this long, rather than spin.
-const STORE_PATIENCE: Duration = Duration::from_millis(100);
-/// Some clients retry an error at once. A reply with nothing but that is held for this long.
+/// A fetch waits at least this long for the store, so that a client with `max_wait_ms` of zero does
+/// not spin.
+const MIN_STORE_WAIT: Duration = Duration::from_millis(100);
+/// Some clients retry an error at once, so a reply with a retriable error and no records is delayed
+/// by this long.
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// What one partition gets in a reply.
@@ -26,10 +28,11 @@ pub enum PartitionResult {
 }
 
 impl PartitionResult {
-    /// For whatever is not known yet. Every client retries it from the same offset.
+    /// The error for anything that is not known yet. Every client retries it from the same offset.
     pub const RETRY_ERROR: ResponseError = ResponseError::KafkaStorageError;
     pub const RETRY: Self = Self::Failed(Self::RETRY_ERROR);
 
+    /// The size of the records in bytes.
     pub fn len(&self) -> u64 {
         if let Self::FetchedBatches(fetched) = self { fetched.len() } else { 0 }
     }
@@ -39,10 +42,10 @@ pub fn isolation(level: i8) -> Isolation {
     if level == 0 { Isolation::ReadUncommitted } else { Isolation::ReadCommitted }
 }
 
-/// How long a fetch may wait for new records, and how long for the store.
+/// Returns two deadlines: for waiting for new records, and for waiting for the store.
 pub fn wait_of(fetch: &FetchRequest) -> (Instant, Instant) {
     let wait = Duration::from_millis(fetch.max_wait_ms.clamp(0, 60_000) as u64);
-    (Instant::now() + wait, Instant::now() + wait.max(STORE_PATIENCE))
+    (Instant::now() + wait, Instant::now() + wait.max(MIN_STORE_WAIT))
 }
 
 /// Writes an outcome into a partition's answer, and returns its records.

@@ -24,19 +24,20 @@ use crate::testing::{Shelf, add, consumer, orders, system, until};
 
 const MANIFEST: &str = "orders/AAAAAAAAAAAAAAAAAAAAAQ/0/manifest.json";
 
-struct Rig {
+/// A model broker, and the archive of its one partition.
+struct TestCluster {
     shelf: Shelf,
     broker: ModelBroker,
 }
 
 /// What a consumer had got when it reached the end or gave up, and what held it up last.
-struct Reading {
+struct Consumed {
     records: Vec<Record>,
     position: i64,
     error: Option<ResponseError>,
 }
 
-impl Rig {
+impl TestCluster {
     /// The broker has had `log`, and has deleted what lies below `start`.
     fn new(log: &[Batch], start: i64) -> Self {
         let broker = ModelBroker::new();
@@ -53,14 +54,14 @@ impl Rig {
         TestProxy::new(&self.broker, self.archive(|_| Fault::None))
     }
 
-    fn proxy_that(&self, on_gap: OnGap) -> TestProxy {
+    fn proxy_with(&self, on_gap: OnGap) -> TestProxy {
         let reads = ReadSettings { on_gap, ..ReadSettings::default() };
         TestProxy::with(&self.broker, self.archive(|_| Fault::None), reads, TopicFilter::default())
     }
 
     async fn segment(&self, batches: &[Batch], offsets: std::ops::Range<i64>) {
-        let staged = self.shelf.stage(&orders(0), batches, offsets).await;
-        self.shelf.commit(&orders(0), &[add(staged)]).await;
+        let uploaded = self.shelf.stage(&orders(0), batches, offsets).await;
+        self.shelf.commit(&orders(0), &[add(uploaded)]).await;
     }
 
     async fn accept_gaps(&self, before: i64) {
@@ -68,12 +69,12 @@ impl Rig {
     }
 
     /// Retries as a stock client does, for up to `seconds`.
-    async fn read(&self, consumer: &mut Consumer, from: i64, seconds: u64) -> Reading {
+    async fn read(&self, consumer: &mut Consumer, from: i64, seconds: u64) -> Consumed {
         let give_up_at = Instant::now() + Duration::from_secs(seconds);
-        let mut reading = Reading { records: Vec::new(), position: from, error: None };
-        while reading.position < self.broker.log().end().0 && Instant::now() < give_up_at {
-            let result = consumer.fetch(Offset(reading.position)).await;
-            reading.error = result.as_ref().err().copied();
+        let mut consumed = Consumed { records: Vec::new(), position: from, error: None };
+        while consumed.position < self.broker.log().end().0 && Instant::now() < give_up_at {
+            let result = consumer.fetch(Offset(consumed.position)).await;
+            consumed.error = result.as_ref().err().copied();
             let fetched = match result {
                 Ok(fetched) => fetched,
                 Err(KafkaStorageError) => {
@@ -84,14 +85,14 @@ impl Rig {
             };
             assert!(fetched.batches().unwrap().iter().all(|batch| batch.header.count > 0));
             let all = consumer::visible(&fetched).into_iter().flat_map(|it| it.records().unwrap());
-            let new = all.map(Result::unwrap).filter(|record| record.offset.0 >= reading.position);
-            reading.records.extend(new.collect::<Vec<_>>());
-            reading.position = fetched.next_offset.0;
+            let new = all.map(Result::unwrap).filter(|record| record.offset.0 >= consumed.position);
+            consumed.records.extend(new.collect::<Vec<_>>());
+            consumed.position = fetched.next_offset.0;
         }
-        reading
+        consumed
     }
 
-    /// The keys that a new consumer ends up with, and where it was told to start.
+    /// Returns where a new consumer is told to start, and the final value that it has for each key.
     async fn table(&self, proxy: &TestProxy) -> (i64, String) {
         let mut consumer = proxy.consumer();
         consumer.max_bytes = 1;
@@ -102,14 +103,14 @@ impl Rig {
             }
             sleep(Duration::from_secs(1)).await;
         };
-        let reading = self.read(&mut consumer, start, 60).await;
-        assert_eq!(reading.position, self.broker.log().end().0);
-        let values = consumer::table(reading.records).into_values();
+        let consumed = self.read(&mut consumer, start, 60).await;
+        assert_eq!(consumed.position, self.broker.log().end().0);
+        let values = consumer::table(consumed.records).into_values();
         (start, values.map(|it| it.escape_ascii().to_string()).collect::<Vec<_>>().join(" "))
     }
 }
 
-impl Reading {
+impl Consumed {
     fn offsets(&self) -> Vec<i64> {
         self.records.iter().map(|record| record.offset.0).collect()
     }
@@ -130,7 +131,7 @@ fn assert_reports(proxy: &TestProxy, words: &str) {
 async fn a_consumer_outwaits_a_long_outage_and_gets_what_was_pinned() {
     // The outage may strike the proxy too, or only the sidecar.
     for proxy_is_cut_off in [true, false] {
-        let rig = Rig::new(&tens(0..100, 0), 90);
+        let cluster = TestCluster::new(&tens(0..100, 0), 90);
         let outage = Arc::new(AtomicBool::new(false));
         let faults = |applies: bool| {
             let outage = outage.clone();
@@ -141,126 +142,127 @@ async fn a_consumer_outwaits_a_long_outage_and_gets_what_was_pinned() {
         };
         let mut replica = ModelReplica::new();
         replica.segment(&tens(0..30, 0));
-        let (disk, settings) = (replica.disk.clone(), replica.sidecar_settings());
-        let sidecar = Offloader::new(rig.archive(faults(true)), None, disk, settings).unwrap();
+        let disk = replica.disk.clone();
+        let settings = replica.sidecar_settings();
+        let sidecar = Offloader::new(cluster.archive(faults(true)), None, disk, settings).unwrap();
         let sidecar = tokio::spawn(async move { sidecar.run(CancellationToken::new()).await });
         until("the upload", async || {
             replica.checkpoint();
-            rig.shelf.history().await.manifest.next_offset == Offset(30)
+            cluster.shelf.history().await.manifest.next_offset == Offset(30)
         })
         .await;
-        let proxy = TestProxy::new(&rig.broker, rig.archive(faults(proxy_is_cut_off)));
+        let proxy = TestProxy::new(&cluster.broker, cluster.archive(faults(proxy_is_cut_off)));
         let mut consumer = proxy.consumer();
-        rig.read(&mut consumer, 0, 5).await.assert_waits_at(30);
+        cluster.read(&mut consumer, 0, 5).await.assert_waits_at(30);
 
         outage.store(true, Relaxed);
         replica.segment(&tens(30..90, 0));
         for _ in 0..5 {
             replica.checkpoint();
-            rig.read(&mut consumer, 30, 3).await.assert_waits_at(30);
+            cluster.read(&mut consumer, 30, 3).await.assert_waits_at(30);
         }
         replica.delete_before(Offset(90));
         replica.purge();
-        rig.read(&mut consumer, 30, 1800).await.assert_waits_at(30);
+        cluster.read(&mut consumer, 30, 1800).await.assert_waits_at(30);
         assert_eq!(consumer.list_offset(1050).await, Err(KafkaStorageError));
 
         outage.store(false, Relaxed);
-        assert_eq!(rig.read(&mut consumer, 30, 60).await.offsets(), Vec::from_iter(30..100));
+        assert_eq!(cluster.read(&mut consumer, 30, 60).await.offsets(), Vec::from_iter(30..100));
         sidecar.abort();
     }
 }
 
-async fn with_a_gap() -> Rig {
-    let rig = Rig::new(&tens(0..310, 0), 300);
-    rig.shelf.add(&tens(0..100, 0)).await;
-    rig.shelf.gap(100..200).await;
-    rig.shelf.add(&tens(200..300, 0)).await;
-    rig
+async fn with_a_gap() -> TestCluster {
+    let cluster = TestCluster::new(&tens(0..310, 0), 300);
+    cluster.shelf.add(&tens(0..100, 0)).await;
+    cluster.shelf.gap(100..200).await;
+    cluster.shelf.add(&tens(200..300, 0)).await;
+    cluster
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_consumer_waits_at_a_gap_and_gets_what_fills_it() {
-    let rig = with_a_gap().await;
-    let proxy = rig.proxy();
+    let cluster = with_a_gap().await;
+    let proxy = cluster.proxy();
     let mut consumer = proxy.consumer();
-    rig.read(&mut consumer, 0, 60).await.assert_waits_at(100);
-    rig.read(&mut consumer, 150, 5).await.assert_waits_at(150);
+    cluster.read(&mut consumer, 0, 60).await.assert_waits_at(100);
+    cluster.read(&mut consumer, 150, 5).await.assert_waits_at(150);
     assert_reports(&proxy, "offsets 100 to 199, which are a gap");
-    assert_eq!(rig.read(&mut consumer, 200, 5).await.offsets(), Vec::from_iter(200..310));
+    assert_eq!(cluster.read(&mut consumer, 200, 5).await.offsets(), Vec::from_iter(200..310));
     // A missing record could be the first that is this late.
     for (time, answer) in [(1050, Ok(Offset(50))), (1150, Err(KafkaStorageError))] {
         assert_eq!(consumer.list_offset(time).await, answer);
     }
 
-    rig.shelf.add(&tens(100..150, 0)).await;
-    rig.read(&mut consumer, 100, 60).await.assert_waits_at(150);
-    rig.shelf.add(&tens(150..200, 0)).await;
-    assert_eq!(rig.read(&mut consumer, 150, 60).await.offsets(), Vec::from_iter(150..310));
+    cluster.shelf.add(&tens(100..150, 0)).await;
+    cluster.read(&mut consumer, 100, 60).await.assert_waits_at(150);
+    cluster.shelf.add(&tens(150..200, 0)).await;
+    assert_eq!(cluster.read(&mut consumer, 150, 60).await.offsets(), Vec::from_iter(150..310));
     assert_eq!(proxy.problems.current(), [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn only_an_operator_lets_consumers_pass_a_gap() {
-    let rig = with_a_gap().await;
+    let cluster = with_a_gap().await;
     let around = Vec::from_iter((0..100).chain(200..310));
-    let skipping = rig.read(&mut rig.proxy_that(OnGap::Skip).consumer(), 0, 15).await;
+    let skipping = cluster.read(&mut cluster.proxy_with(OnGap::Skip).consumer(), 0, 15).await;
     assert_eq!(skipping.offsets(), around);
-    let ended = rig.read(&mut rig.proxy_that(OnGap::Error).consumer(), 0, 5).await;
+    let ended = cluster.read(&mut cluster.proxy_with(OnGap::Error).consumer(), 0, 5).await;
     assert_eq!((ended.position, ended.error), (100, Some(CorruptMessage)));
 
-    rig.accept_gaps(150).await;
-    rig.read(&mut rig.proxy().consumer(), 100, 5).await.assert_waits_at(100);
-    rig.accept_gaps(200).await;
+    cluster.accept_gaps(150).await;
+    cluster.read(&mut cluster.proxy().consumer(), 100, 5).await.assert_waits_at(100);
+    cluster.accept_gaps(200).await;
     for on_gap in [OnGap::Wait, OnGap::Error] {
-        let mut consumer = rig.proxy_that(on_gap).consumer();
-        assert_eq!(rig.read(&mut consumer, 0, 5).await.offsets(), around);
+        let mut consumer = cluster.proxy_with(on_gap).consumer();
+        assert_eq!(cluster.read(&mut consumer, 0, 5).await.offsets(), around);
         assert_eq!(consumer.list_offset(1150).await, Ok(Offset(200)));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_hole_that_no_sidecar_lists_stops_even_those_who_skip_until_it_is_accepted() {
-    let rig = Rig::new(&tens(0..310, 0), 300);
-    rig.shelf.add(&tens(0..100, 0)).await;
-    let proxy = rig.proxy_that(OnGap::Skip);
-    rig.read(&mut proxy.consumer(), 0, 600).await.assert_waits_at(100);
+async fn offsets_in_neither_tier_stop_even_a_skipping_consumer_until_accepted() {
+    let cluster = TestCluster::new(&tens(0..310, 0), 300);
+    cluster.shelf.add(&tens(0..100, 0)).await;
+    let proxy = cluster.proxy_with(OnGap::Skip);
+    cluster.read(&mut proxy.consumer(), 0, 600).await.assert_waits_at(100);
     assert_reports(&proxy, "accept-gap --before 300");
-    rig.accept_gaps(300).await;
-    let reading = rig.read(&mut rig.proxy().consumer(), 0, 5).await;
-    assert_eq!(reading.offsets(), Vec::from_iter((0..100).chain(300..310)));
+    cluster.accept_gaps(300).await;
+    let consumed = cluster.read(&mut cluster.proxy().consumer(), 0, 5).await;
+    assert_eq!(consumed.offsets(), Vec::from_iter((0..100).chain(300..310)));
 }
 
 #[tokio::test(start_paused = true)]
 async fn accepting_too_much_moves_no_end_and_covers_no_later_loss() {
-    let rig = Rig::new(&tens(0..600, 0), 300);
-    rig.shelf.add(&tens(0..100, 0)).await;
-    rig.accept_gaps(1_000_000).await;
-    assert_eq!(rig.shelf.history().await.manifest.next_offset, Offset(100));
-    let mut consumer = rig.proxy().consumer();
+    let cluster = TestCluster::new(&tens(0..600, 0), 300);
+    cluster.shelf.add(&tens(0..100, 0)).await;
+    cluster.accept_gaps(1_000_000).await;
+    assert_eq!(cluster.shelf.history().await.manifest.next_offset, Offset(100));
+    let mut consumer = cluster.proxy().consumer();
     let around = Vec::from_iter((0..100).chain(300..600));
-    assert_eq!(rig.read(&mut consumer, 0, 5).await.offsets(), around);
+    assert_eq!(cluster.read(&mut consumer, 0, 5).await.offsets(), around);
 
     // A sidecar lists the hole and carries on, and then misses more.
-    rig.shelf.gap(100..300).await;
-    rig.shelf.add(&tens(300..400, 0)).await;
-    rig.broker.log().delete_before(500);
-    rig.read(&mut rig.proxy().consumer(), 0, 60).await.assert_waits_at(400);
-    rig.shelf.gap(400..500).await;
-    rig.read(&mut rig.proxy().consumer(), 0, 60).await.assert_waits_at(400);
+    cluster.shelf.gap(100..300).await;
+    cluster.shelf.add(&tens(300..400, 0)).await;
+    cluster.broker.log().delete_before(500);
+    cluster.read(&mut cluster.proxy().consumer(), 0, 60).await.assert_waits_at(400);
+    cluster.shelf.gap(400..500).await;
+    cluster.read(&mut cluster.proxy().consumer(), 0, 60).await.assert_waits_at(400);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_store_without_any_archive_says_nothing_of_old_offsets() {
-    let rig = Rig::new(&tens(0..110, 0), 100);
-    let marker = std::mem::take(&mut rig.shelf.bucket.contents().objects);
-    let proxy = rig.proxy();
+async fn a_store_without_any_archive_makes_consumers_retry_and_not_reset() {
+    let cluster = TestCluster::new(&tens(0..110, 0), 100);
+    let marker = std::mem::take(&mut cluster.shelf.bucket.contents().objects);
+    let proxy = cluster.proxy();
     let mut consumer = proxy.consumer();
-    rig.read(&mut consumer, 50, 120).await.assert_waits_at(50);
+    cluster.read(&mut consumer, 50, 120).await.assert_waits_at(50);
     assert_eq!(consumer.list_offset(EARLIEST).await, Err(KafkaStorageError));
     assert_reports(&proxy, "there is no Frostline archive here");
-    assert_eq!(rig.read(&mut consumer, 100, 5).await.position, 110);
-    rig.shelf.bucket.contents().objects = marker;
-    assert_eq!(rig.read(&mut consumer, 50, 60).await.error, Some(OffsetOutOfRange));
+    assert_eq!(cluster.read(&mut consumer, 100, 5).await.position, 110);
+    cluster.shelf.bucket.contents().objects = marker;
+    assert_eq!(cluster.read(&mut consumer, 50, 60).await.error, Some(OffsetOutOfRange));
 }
 
 #[tokio::test(start_paused = true)]
@@ -273,66 +275,69 @@ async fn read_committed_waits_for_a_marker_that_a_gap_may_hold() {
         plain(7..9, 0),
         plain(9..10, 0),
     ];
-    let rig = Rig::new(&log, 9);
-    rig.shelf.add(&log[..3]).await;
-    rig.shelf.gap(6..7).await;
-    rig.shelf.add(&log[4..5]).await;
-    let mut consumer = rig.proxy().consumer();
+    let cluster = TestCluster::new(&log, 9);
+    cluster.shelf.add(&log[..3]).await;
+    cluster.shelf.gap(6..7).await;
+    cluster.shelf.add(&log[4..5]).await;
+    let mut consumer = cluster.proxy().consumer();
     consumer.isolation = Isolation::ReadCommitted;
-    rig.read(&mut consumer, 0, 5).await.assert_waits_at(2);
-    rig.shelf.add(&log[3..4]).await;
-    assert_eq!(rig.read(&mut consumer, 2, 5).await.offsets(), [2, 3, 4, 5, 7, 8, 9]);
+    cluster.read(&mut consumer, 0, 5).await.assert_waits_at(2);
+    cluster.shelf.add(&log[3..4]).await;
+    assert_eq!(cluster.read(&mut consumer, 2, 5).await.offsets(), [2, 3, 4, 5, 7, 8, 9]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_manifest_that_has_vanished_or_gone_back_is_not_an_empty_archive() {
-    let rig = Rig::new(&tens(0..110, 0), 100);
-    rig.shelf.add(&tens(0..50, 0)).await;
-    let older = rig.shelf.bucket.contents().objects[MANIFEST].clone();
-    rig.shelf.add(&tens(50..100, 0)).await;
-    let served = rig.proxy();
-    assert_eq!(rig.read(&mut served.consumer(), 0, 5).await.position, 110);
+    let cluster = TestCluster::new(&tens(0..110, 0), 100);
+    cluster.shelf.add(&tens(0..50, 0)).await;
+    let older = cluster.shelf.bucket.contents().objects[MANIFEST].clone();
+    cluster.shelf.add(&tens(50..100, 0)).await;
+    let served = cluster.proxy();
+    assert_eq!(cluster.read(&mut served.consumer(), 0, 5).await.position, 110);
 
-    let whole = rig.shelf.bucket.contents().objects.remove(MANIFEST).unwrap();
+    let whole = cluster.shelf.bucket.contents().objects.remove(MANIFEST).unwrap();
     sleep(Duration::from_secs(2)).await;
-    for proxy in [&served, &rig.proxy()] {
+    for proxy in [&served, &cluster.proxy()] {
         let mut consumer = proxy.consumer();
-        rig.read(&mut consumer, 10, 120).await.assert_waits_at(10);
+        cluster.read(&mut consumer, 10, 120).await.assert_waits_at(10);
         assert_eq!(consumer.list_offset(EARLIEST).await, Err(KafkaStorageError));
         assert_reports(proxy, "manifest.json: it is gone");
     }
     // As if the store were no longer mounted.
-    let objects = std::mem::take(&mut rig.shelf.bucket.contents().objects);
-    rig.read(&mut served.consumer(), 10, 120).await.assert_waits_at(10);
-    rig.shelf.bucket.contents().objects = objects;
-    rig.shelf.bucket.contents().objects.insert(MANIFEST.into(), older);
-    rig.read(&mut served.consumer(), 10, 5).await.assert_waits_at(10);
+    let objects = std::mem::take(&mut cluster.shelf.bucket.contents().objects);
+    cluster.read(&mut served.consumer(), 10, 120).await.assert_waits_at(10);
+    cluster.shelf.bucket.contents().objects = objects;
+    cluster.shelf.bucket.contents().objects.insert(MANIFEST.into(), older);
+    cluster.read(&mut served.consumer(), 10, 5).await.assert_waits_at(10);
     assert_reports(&served, "gone back from revision");
 
-    rig.shelf.bucket.contents().objects.insert(MANIFEST.into(), whole);
-    assert_eq!(rig.read(&mut served.consumer(), 10, 5).await.offsets(), Vec::from_iter(10..110));
+    cluster.shelf.bucket.contents().objects.insert(MANIFEST.into(), whole);
+    assert_eq!(
+        cluster.read(&mut served.consumer(), 10, 5).await.offsets(),
+        Vec::from_iter(10..110)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn out_of_range_takes_a_manifest_that_was_read_after_the_client_asked() {
-    let rig = Rig::new(&tens(0..110, 0), 100);
-    let mut consumer = rig.proxy().consumer();
-    assert_eq!(rig.read(&mut consumer, 10, 5).await.error, Some(OffsetOutOfRange));
+    let cluster = TestCluster::new(&tens(0..110, 0), 100);
+    let mut consumer = cluster.proxy().consumer();
+    assert_eq!(cluster.read(&mut consumer, 10, 5).await.error, Some(OffsetOutOfRange));
     // No time passes, so the cache still says that there is no archive.
-    rig.shelf.add(&tens(0..100, 0)).await;
-    assert_eq!(rig.read(&mut consumer, 10, 5).await.offsets(), Vec::from_iter(10..110));
-    rig.shelf.trim(20).await;
+    cluster.shelf.add(&tens(0..100, 0)).await;
+    assert_eq!(cluster.read(&mut consumer, 10, 5).await.offsets(), Vec::from_iter(10..110));
+    cluster.shelf.trim(20).await;
     sleep(Duration::from_secs(2)).await;
-    assert_eq!(rig.read(&mut consumer, 10, 5).await.error, Some(OffsetOutOfRange));
+    assert_eq!(cluster.read(&mut consumer, 10, 5).await.error, Some(OffsetOutOfRange));
 }
 
 #[tokio::test(start_paused = true)]
 async fn clients_too_old_to_know_a_storage_error_get_one_that_they_retry() {
-    let rig = with_a_gap().await;
+    let cluster = with_a_gap().await;
     for (version, error) in
         [(4, NotLeaderOrFollower), (5, NotLeaderOrFollower), (6, KafkaStorageError)]
     {
-        let mut consumer = rig.proxy().consumer();
+        let mut consumer = cluster.proxy().consumer();
         consumer.version = version;
         assert_eq!(consumer.fetch(Offset(100)).await.unwrap_err(), error);
     }
@@ -340,21 +345,21 @@ async fn clients_too_old_to_know_a_storage_error_get_one_that_they_retry() {
 
 /// `a` is set at offset 0 and deleted at 3. The broker has expired the value, and cleaned the
 /// tombstone away. The archive has the first `archived` batches.
-async fn with_a_cleaned_tombstone(policy: Option<&'static str>, archived: usize) -> Rig {
+async fn with_a_cleaned_tombstone(policy: Option<&'static str>, archived: usize) -> TestCluster {
     let log = ["a=1", "b=1", "c=1", "a", "d=1", "e=1"];
     let log: Vec<_> = log.into_iter().zip(0..).map(|(text, at)| keyed(0, at, text)).collect();
-    let rig = Rig::new(&log, 2);
-    rig.broker.log().policy = policy;
-    rig.broker.log().batches.retain(|batch| batch.header.base_offset.0 != 3);
-    rig.shelf.add(&log[..archived]).await;
-    rig
+    let cluster = TestCluster::new(&log, 2);
+    cluster.broker.log().policy = policy;
+    cluster.broker.log().batches.retain(|batch| batch.header.base_offset.0 != 3);
+    cluster.shelf.add(&log[..archived]).await;
+    cluster
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_tombstone_that_only_the_archive_still_has_is_served() {
     for policy in [Some("compact,delete"), None] {
-        let rig = with_a_cleaned_tombstone(policy, 5).await;
-        assert_eq!(rig.table(&rig.proxy()).await, (0, "b=1 c=1 d=1 e=1".into()));
+        let cluster = with_a_cleaned_tombstone(policy, 5).await;
+        assert_eq!(cluster.table(&cluster.proxy()).await, (0, "b=1 c=1 d=1 e=1".into()));
     }
 }
 
@@ -362,28 +367,31 @@ async fn a_tombstone_that_only_the_archive_still_has_is_served() {
 async fn an_archive_that_may_have_missed_a_tombstone_is_not_shown() {
     for policy in [Some("compact,delete"), None] {
         for archived in [2, 3] {
-            let rig = with_a_cleaned_tombstone(policy, archived).await;
-            let proxy = rig.proxy();
-            assert_eq!(rig.table(&proxy).await, (2, "c=1 d=1 e=1".into()));
-            assert_eq!(rig.read(&mut proxy.consumer(), 0, 60).await.error, Some(OffsetOutOfRange));
+            let cluster = with_a_cleaned_tombstone(policy, archived).await;
+            let proxy = cluster.proxy();
+            assert_eq!(cluster.table(&proxy).await, (2, "c=1 d=1 e=1".into()));
+            assert_eq!(
+                cluster.read(&mut proxy.consumer(), 0, 60).await.error,
+                Some(OffsetOutOfRange)
+            );
             assert_reports(&proxy, "may have missed a tombstone");
         }
     }
-    let rig = with_a_cleaned_tombstone(Some("compact,delete"), 1).await;
-    rig.accept_gaps(2).await;
-    assert_eq!(rig.table(&rig.proxy()).await, (2, "c=1 d=1 e=1".into()));
+    let cluster = with_a_cleaned_tombstone(Some("compact,delete"), 1).await;
+    cluster.accept_gaps(2).await;
+    assert_eq!(cluster.table(&cluster.proxy()).await, (2, "c=1 d=1 e=1".into()));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_fetch_in_a_hole_gets_the_next_batch_that_exists() {
     let one = |offset| plain(offset..offset + 1, 0);
-    let rig = Rig::new(&Vec::from_iter((0..12).map(one)), 10);
-    rig.segment(&[one(0)], 0..3).await;
-    rig.segment(&[], 3..5).await;
-    rig.segment(&[header(5..6).fill(&[]).unwrap(), one(6)], 5..10).await;
+    let cluster = TestCluster::new(&Vec::from_iter((0..12).map(one)), 10);
+    cluster.segment(&[one(0)], 0..3).await;
+    cluster.segment(&[], 3..5).await;
+    cluster.segment(&[header(5..6).fill(&[]).unwrap(), one(6)], 5..10).await;
     // Nothing shows that these holes hide no tombstone.
-    rig.accept_gaps(10).await;
-    let mut consumer = rig.proxy().consumer();
+    cluster.accept_gaps(10).await;
+    let mut consumer = cluster.proxy().consumer();
     for (offset, next) in [(1, 6), (3, 6), (5, 6), (7, 10), (9, 10)] {
         let fetched = consumer.fetch(Offset(offset)).await.unwrap();
         assert_eq!(fetched.batches().unwrap()[0], one(next), "from {offset}");
@@ -400,30 +408,33 @@ async fn a_topic_that_the_filters_leave_out_never_waits_for_the_store() {
         ("counts-by-key-repartition", TopicFilter::default()),
     ];
     for ((name, topics), version) in filters.iter().flat_map(|it| [(it, 12), (it, 13)]) {
-        let rig = Rig::new(&tens(0..30, 0), 20);
-        let (reads, archive) = (ReadSettings::default(), rig.archive(|_| Fault::Silence));
-        let mut consumer = TestProxy::with(&rig.broker, archive, reads, topics.clone()).consumer();
-        (consumer.id.topic, consumer.version) = (name.parse().unwrap(), version);
-        rig.broker.log().id = consumer.id.clone();
+        let cluster = TestCluster::new(&tens(0..30, 0), 20);
+        let reads = ReadSettings::default();
+        let archive = cluster.archive(|_| Fault::Silence);
+        let mut consumer =
+            TestProxy::with(&cluster.broker, archive, reads, topics.clone()).consumer();
+        consumer.id.topic = name.parse().unwrap();
+        consumer.version = version;
+        cluster.broker.log().id = consumer.id.clone();
         assert_eq!(consumer.list_offset(EARLIEST).await, Ok(Offset(20)));
         assert_eq!(consumer.list_offset(0).await, Ok(Offset(20)));
         assert_eq!(consumer.fetch(Offset(0)).await.unwrap_err(), OffsetOutOfRange);
-        assert_eq!(rig.read(&mut consumer, 20, 1).await.position, 30);
-        assert_eq!(rig.shelf.bucket.take_calls().len(), 0, "{name}");
+        assert_eq!(cluster.read(&mut consumer, 20, 1).await.position, 30);
+        assert_eq!(cluster.shelf.bucket.take_calls().len(), 0, "{name}");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_consumer_that_idles_at_the_brokers_end_costs_few_store_requests() {
-    let rig = Rig::new(&tens(0..30, 0), 20);
-    rig.shelf.add(&tens(0..30, 0)).await;
-    let mut consumer = rig.proxy().consumer();
-    rig.read(&mut consumer, 0, 5).await;
-    rig.shelf.bucket.take_calls();
+    let cluster = TestCluster::new(&tens(0..30, 0), 20);
+    cluster.shelf.add(&tens(0..30, 0)).await;
+    let mut consumer = cluster.proxy().consumer();
+    cluster.read(&mut consumer, 0, 5).await;
+    cluster.shelf.bucket.take_calls();
     let began = Instant::now();
     while began.elapsed() < Duration::from_secs(600) {
         consumer.fetch(Offset(30)).await.unwrap();
     }
-    let calls = rig.shelf.bucket.take_calls().len();
+    let calls = cluster.shelf.bucket.take_calls().len();
     assert!(calls < 600 / 20, "{calls}");
 }

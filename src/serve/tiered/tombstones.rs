@@ -1,9 +1,10 @@
 //! Topics that a broker both compacts and expires. Its cleaner removes a tombstone once no older
 //! value is left in its own log, and knows nothing of the values in the archive.
 //!
-//! So a reader of those values stays in the archive to its very end, where the tombstones still
-//! are. That is enough only if the archive has every tombstone up to there, and the cleaner has not
-//! been past there. Otherwise readers get the broker's log alone.
+//! So a reader of those values is served from the archive right up to the archive's end, because
+//! the archive still has the tombstones. This is safe only if the archive has missed no tombstone,
+//! and the cleaner has not worked beyond the archive's end. Otherwise readers get the broker's log
+//! alone.
 
 use std::time::Duration;
 
@@ -18,15 +19,16 @@ use crate::format::{Batch, BatchHeader, Offset};
 use crate::replay::Isolation;
 
 /// A healthy sidecar uploads a closed segment within this time, even if the cleaner came first.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(20);
-/// A scan of the hot tier holds for this many times as long as it took, which bounds its cost.
-const SCAN_HOLDS_FOR: u32 = 100;
+const MAX_UPLOAD_WAIT: Duration = Duration::from_secs(20);
+/// The result of a scan stays valid for this many times as long as the scan took, which bounds the
+/// cost of scanning.
+const SCAN_VALIDITY_FACTOR: u32 = 100;
 /// No cleaner with a usual `delete.retention.ms` has removed a tombstone this young.
-const YOUNG: Duration = Duration::from_secs(15 * 60);
+const MIN_REMOVED_TOMBSTONE_AGE: Duration = Duration::from_secs(15 * 60);
 
 /// Whether the archive's older records may be shown together with the hot tier's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Tombstones {
+pub(super) enum TombstoneStatus {
     /// As far as anything shows, the hot tier removes none.
     Kept,
     /// The hot tier may lack some, and the archive has them.
@@ -34,52 +36,60 @@ pub(super) enum Tombstones {
     /// The hot tier is still being scanned.
     Checking,
     /// The archive lacks some offsets, which a sidecar may be about to upload.
-    Expected,
+    AwaitingUpload,
+    /// The archive may have missed a tombstone, so readers get the hot tier's log alone.
     Missed,
 }
 
-/// By partition, and by the archive's end and generation.
-pub(super) struct Checks(LruMap<(PartitionId, Offset, u64), Check>);
+/// The checks so far, by partition and by the archive's end and generation.
+pub(super) struct CleaningChecks(LruMap<(PartitionId, Offset, u64), CleaningCheck>);
 
-impl Default for Checks {
+impl Default for CleaningChecks {
     fn default() -> Self {
         Self(LruMap::new(100_000))
     }
 }
 
+/// The state of a check for whether the cleaner has worked beyond the archive's end.
 #[derive(Clone, Copy)]
-enum Check {
-    Scanning(Scan),
-    /// The next reader starts again.
+enum CleaningCheck {
+    Scanning(ScanProgress),
+    /// A read from the hot tier failed. The next reader starts the scan again.
     Interrupted,
-    /// A client that may not read cannot be misled. It must not disturb another's scan.
+    /// This client may not read the topic, so it gets no records anyway. Never cached, so that it
+    /// does not disturb another client's scan.
     Denied,
+    /// The scan found no sign of the cleaner.
     Uncleaned {
-        holds_until: Instant,
+        valid_until: Instant,
     },
+    /// The archive lacks offsets that the cleaner has reached or the hot tier has deleted.
     Incomplete {
         since: Instant,
     },
 }
 
+/// The progress of a scan of the hot tier.
 #[derive(Clone, Copy)]
-struct Scan {
+struct ScanProgress {
     at: Offset,
     until: Offset,
     spent: Duration,
 }
 
 /// What is known of one reader that wants a partition's history.
-pub(super) struct Visitor<'a> {
+pub(super) struct ReaderContext<'a> {
     pub id: &'a PartitionId,
     pub hot_start: Offset,
-    /// It already holds archived values, so it is too late to hide them.
+    /// Whether the reader has already received archived values, so that it is too late to hide
+    /// them.
     pub replaying: bool,
+    /// Whether the hot tier's answer to this fetch showed signs of compaction.
     pub saw_cleaning: bool,
     pub deadline: Instant,
 }
 
-/// Whether a cleaner has been over these batches, which were read from `offset`.
+/// Whether these batches, which were read from `offset`, show signs of compaction.
 pub fn shows_cleaning(batches: &[Batch], mut offset: Offset) -> bool {
     batches.iter().any(|Batch { header, .. }| {
         let follows = header.base_offset <= std::mem::replace(&mut offset, header.next_offset());
@@ -89,109 +99,118 @@ pub fn shows_cleaning(batches: &[Batch], mut offset: Offset) -> bool {
 }
 
 impl Tiers {
-    /// For an archive that starts before the hot tier.
+    /// Decides whether this reader may be served from an archive that starts before the hot tier.
     pub(super) async fn tombstones(
         &self,
         manifest: &Manifest,
-        visitor: Visitor<'_>,
+        context: ReaderContext<'_>,
         hot: &mut dyn HotTier,
-    ) -> Result<Tombstones> {
-        let doubted = manifest.may_lack_tombstones();
-        let cleaner = match hot.cleaner(visitor.id).await? {
-            Cleaner::Own => return Ok(Tombstones::Kept),
+    ) -> Result<TombstoneStatus> {
+        let may_lack_tombstones = manifest.may_lack_tombstones();
+        let cleaner = match hot.cleaner(context.id).await? {
+            Cleaner::Own => return Ok(TombstoneStatus::Kept),
             _ if manifest.broker_compacts => Cleaner::RemovesTombstones,
-            Cleaner::KeepsTombstones => return Ok(Tombstones::Kept),
-            _ if doubted || visitor.saw_cleaning => Cleaner::RemovesTombstones,
+            Cleaner::KeepsTombstones => return Ok(TombstoneStatus::Kept),
+            _ if may_lack_tombstones || context.saw_cleaning => Cleaner::RemovesTombstones,
             cleaner => cleaner,
         };
         let compacts = cleaner == Cleaner::RemovesTombstones;
-        let sound = if compacts { Tombstones::Archived } else { Tombstones::Kept };
-        if visitor.replaying {
-            return Ok(sound);
+        let if_complete = if compacts { TombstoneStatus::Archived } else { TombstoneStatus::Kept };
+        if context.replaying {
+            return Ok(if_complete);
         }
-        let skips = self.settings.on_gap == OnGap::Skip && !manifest.gaps.is_empty();
-        if doubted || (compacts && (skips || !manifest.accepted_gaps.is_empty())) {
-            return Ok(self.missed(manifest, visitor.id));
+        let skips_gaps = self.settings.on_gap == OnGap::Skip && !manifest.gaps.is_empty();
+        if may_lack_tombstones || (compacts && (skips_gaps || !manifest.accepted_gaps.is_empty())) {
+            return Ok(self.report_missed(manifest, context.id));
         }
-        let broken = !manifest.gaps.is_empty() || manifest.next_offset < visitor.hot_start;
-        if broken && !compacts {
+        let lacks_offsets = !manifest.gaps.is_empty() || manifest.next_offset < context.hot_start;
+        if lacks_offsets && !compacts {
             // The reader will stop at whatever is missing.
-            return Ok(sound);
+            return Ok(if_complete);
         }
 
-        let key = (visitor.id.clone(), manifest.next_offset, manifest.generation);
-        let mut check = match self.cleaning.0.get(&key) {
-            Some(check @ Check::Incomplete { .. }) => check,
-            _ if broken => Check::Incomplete { since: Instant::now() },
-            Some(Check::Uncleaned { holds_until }) if Instant::now() < holds_until => {
-                return Ok(sound);
+        let key = (context.id.clone(), manifest.next_offset, manifest.generation);
+        let mut check = match self.cleaning_checks.0.get(&key) {
+            Some(check @ CleaningCheck::Incomplete { .. }) => check,
+            _ if lacks_offsets => CleaningCheck::Incomplete { since: Instant::now() },
+            Some(CleaningCheck::Uncleaned { valid_until }) if Instant::now() < valid_until => {
+                return Ok(if_complete);
             }
-            Some(check @ Check::Scanning(_)) => check,
-            _ => Check::Scanning(Scan {
+            Some(check @ CleaningCheck::Scanning(_)) => check,
+            _ => CleaningCheck::Scanning(ScanProgress {
                 at: manifest.next_offset,
                 until: Offset::MAX,
                 spent: Duration::ZERO,
             }),
         };
-        while let Check::Scanning(scan) = check {
-            check = self.scan_once(scan, &visitor, compacts, hot).await?;
-            if Instant::now() >= visitor.deadline {
+        while let CleaningCheck::Scanning(scan) = check {
+            check = self.scan_once(scan, &context, compacts, hot).await?;
+            if Instant::now() >= context.deadline {
                 break;
             }
         }
-        if !matches!(check, Check::Denied) {
-            self.cleaning.0.insert(key, check);
+        if !matches!(check, CleaningCheck::Denied) {
+            self.cleaning_checks.0.insert(key, check);
         }
         Ok(match check {
-            Check::Scanning(_) | Check::Interrupted => Tombstones::Checking,
-            Check::Uncleaned { .. } | Check::Denied => sound,
-            Check::Incomplete { since } if since.elapsed() < UPLOAD_PATIENCE => {
-                Tombstones::Expected
+            CleaningCheck::Scanning(_) | CleaningCheck::Interrupted => TombstoneStatus::Checking,
+            CleaningCheck::Uncleaned { .. } | CleaningCheck::Denied => if_complete,
+            CleaningCheck::Incomplete { since } if since.elapsed() < MAX_UPLOAD_WAIT => {
+                TombstoneStatus::AwaitingUpload
             }
-            Check::Incomplete { .. } => self.missed(manifest, visitor.id),
+            CleaningCheck::Incomplete { .. } => self.report_missed(manifest, context.id),
         })
     }
 
-    /// Looks for the cleaner's work in the next part of what only the hot tier has.
+    /// Looks for signs of compaction in the next batches beyond the archive's end.
     async fn scan_once(
         &self,
-        Scan { at, until, spent }: Scan,
-        visitor: &Visitor<'_>,
+        ScanProgress { at, until, spent }: ScanProgress,
+        context: &ReaderContext<'_>,
         compacts: bool,
         hot: &mut dyn HotTier,
-    ) -> Result<Check> {
+    ) -> Result<CleaningCheck> {
         let began = Instant::now();
         let mut read =
-            async |at, bytes| hot.read(visitor.id, at, Isolation::ReadUncommitted, bytes).await;
+            async |at, bytes| hot.read(context.id, at, Isolation::ReadUncommitted, bytes).await;
         let found = match read(at, SEARCH_STEP_BYTES).await? {
             Ok(found) => found,
-            Err(ResponseError::TopicAuthorizationFailed) => return Ok(Check::Denied),
-            // If its start has not moved, the hot tier is behind the archive.
-            Err(ResponseError::OffsetOutOfRange) if read(visitor.hot_start, 1).await?.is_ok() => {
-                return Ok(Check::Uncleaned { holds_until: began });
+            Err(ResponseError::TopicAuthorizationFailed) => return Ok(CleaningCheck::Denied),
+            // The hot tier's start is still readable, so the offset is past its end: the hot tier
+            // is behind the archive.
+            Err(ResponseError::OffsetOutOfRange) if read(context.hot_start, 1).await?.is_ok() => {
+                return Ok(CleaningCheck::Uncleaned { valid_until: began });
             }
-            Err(_) => return Ok(Check::Interrupted),
+            Err(_) => return Ok(CleaningCheck::Interrupted),
         };
         let batches = found.fetched.whole_batches();
         let until = until.min(found.high_watermark);
         let spent = spent + began.elapsed();
         let last = batches.last().map(|last| last.header);
-        // Without a sign of compaction, a whole scan would tax every replay of every topic.
+        // Unless the topic is known to be compacted, stop at recent records. A full scan would slow
+        // every replay of every topic.
         let now = self.catalog.archive.system.now();
-        let young = !compacts && last.is_some_and(|last| now.since(last.max_timestamp) < YOUNG);
+        let is_recent = !compacts
+            && last.is_some_and(|last| now.since(last.max_timestamp) < MIN_REMOVED_TOMBSTONE_AGE);
         Ok(match last.map(|last| last.next_offset()) {
-            _ if shows_cleaning(&batches, at) => Check::Incomplete { since: Instant::now() },
-            None if at < until => Check::Incomplete { since: Instant::now() },
-            Some(at) if at < until && !young => Check::Scanning(Scan { at, until, spent }),
-            _ => Check::Uncleaned { holds_until: Instant::now() + spent * SCAN_HOLDS_FOR },
+            _ if shows_cleaning(&batches, at) => {
+                CleaningCheck::Incomplete { since: Instant::now() }
+            }
+            None if at < until => CleaningCheck::Incomplete { since: Instant::now() },
+            Some(at) if at < until && !is_recent => {
+                CleaningCheck::Scanning(ScanProgress { at, until, spent })
+            }
+            _ => CleaningCheck::Uncleaned {
+                valid_until: Instant::now() + spent * SCAN_VALIDITY_FACTOR,
+            },
         })
     }
 
-    fn missed(&self, manifest: &Manifest, id: &PartitionId) -> Tombstones {
+    fn report_missed(&self, manifest: &Manifest, id: &PartitionId) -> TombstoneStatus {
         let message = "the broker compacts it, and the archive may have missed a tombstone, so \
                        consumers get the broker's log alone; check that its sidecar is running, \
                        or see `frostline verify`";
         self.problems.report(id, Some(manifest.revision), message);
-        Tombstones::Missed
+        TombstoneStatus::Missed
     }
 }

@@ -1,5 +1,5 @@
 //! Finds the partitions in a broker's fetch response that the archive may have to answer: those
-//! that are out of range, and those whose records the broker's cleaner has been over.
+//! that are out of range, and those whose records the broker may have compacted.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -9,54 +9,60 @@ use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_response::PartitionData;
 
 use super::FetchHandler;
-use super::response::{EditedFetchResponse, Place};
+use super::response::{EditedFetchResponse, PartitionSlot};
 use crate::archive::PartitionId;
 use crate::base::{Result, TopicName};
 use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::log::RecordBytes;
 use crate::replay::{FetchedBatches, Isolation};
-use crate::serve::proxy::live::{Behind, FetchedTopic};
+use crate::serve::proxy::live::{CachedArchive, FetchedTopic};
 use crate::serve::proxy::upstream::offsets_in;
 use crate::serve::tiered::{Cleaner, HotOffsets, PartitionResult, Wanted, shows_cleaning};
 
-const BOUNDS_AGE: Duration = Duration::from_millis(500);
+/// How long the broker's offsets for a partition are reused.
+const OFFSETS_MAX_AGE: Duration = Duration::from_millis(500);
 
-/// Its topic may still be known by name or by id alone.
+/// A partition that the archive may have to answer. Its topic may be known by name alone or by id
+/// alone.
 struct Candidate {
-    at: Place,
+    at: PartitionSlot,
     name: Option<TopicName>,
     id: TopicId,
     index: PartitionIndex,
     offset: Offset,
     max_bytes: u64,
-    /// `None` if the broker called the offset out of range.
+    /// `None` if the broker's answer has no offsets: it is OFFSET_OUT_OF_RANGE, or in version 4.
     hot: Option<HotOffsets>,
+    /// Whether the broker's records show signs of compaction.
     cleaned: bool,
 }
 
 impl FetchHandler<'_> {
-    /// Also moves the log starts in live answers down to the archive's.
-    pub(super) async fn for_the_archive(
+    /// Returns the partitions to ask the tier boundary about, and where each is in the response.
+    /// Also lowers the log start offset of live partitions to the archive's start.
+    pub(super) async fn partitions_for_archive(
         &mut self,
         fetch: &FetchRequest,
         version: i16,
-        draft: &mut EditedFetchResponse,
-    ) -> Result<(Vec<Place>, Vec<Wanted>)> {
-        self.name_unknown_topics(draft).await?;
-        let candidates = self.candidates(fetch, version, draft);
-        let identified = self.identified(candidates, draft).await?;
-        self.with_offsets(identified, draft).await
+        edited: &mut EditedFetchResponse,
+    ) -> Result<(Vec<PartitionSlot>, Vec<Wanted>)> {
+        self.name_unknown_topics(edited).await?;
+        let candidates = self.candidates(fetch, version, edited);
+        let identified = self.identify_topics(candidates, edited).await?;
+        self.with_offsets(identified, edited).await
     }
 
-    /// A client may have had its metadata from another proxy, or in a version without ids.
-    async fn name_unknown_topics(&mut self, draft: &EditedFetchResponse) -> Result<()> {
+    /// Looks up the topics that the proxy does not know yet. A client may have had its metadata
+    /// from another proxy, or in a version without ids.
+    async fn name_unknown_topics(&mut self, edited: &EditedFetchResponse) -> Result<()> {
         let mut names = BTreeSet::new();
         let mut ids = BTreeSet::new();
-        for answers in &draft.response.responses {
+        for answers in &edited.response.responses {
             let topic = FetchedTopic { name: &answers.topic, id: TopicId(answers.topic_id) };
             let has_deleted_records =
                 |it: &PartitionData| it.error_code == 0 && it.log_start_offset != 0;
-            if answers.partitions.iter().any(has_deleted_records) && !self.proxy.knows(topic) {
+            if answers.partitions.iter().any(has_deleted_records) && !self.proxy.knows_topic(topic)
+            {
                 match topic.name.parse::<TopicName>() {
                     Ok(name) => names.insert(name),
                     Err(_) => ids.insert(topic.id),
@@ -78,7 +84,7 @@ impl FetchHandler<'_> {
         &mut self,
         fetch: &FetchRequest,
         version: i16,
-        draft: &mut EditedFetchResponse,
+        edited: &mut EditedFetchResponse,
     ) -> Vec<Candidate> {
         let asked: HashMap<_, _> = (fetch.topics.iter())
             .flat_map(|t| {
@@ -86,9 +92,9 @@ impl FetchHandler<'_> {
             })
             .collect();
         let mut found = Vec::new();
-        for (nth, answers) in draft.response.responses.iter_mut().enumerate() {
+        for (topic_at, answers) in edited.response.responses.iter_mut().enumerate() {
             let topic = FetchedTopic { name: &answers.topic, id: TopicId(answers.topic_id) };
-            for (place, answer) in answers.partitions.iter_mut().enumerate() {
+            for (partition_at, answer) in answers.partitions.iter_mut().enumerate() {
                 let index = PartitionIndex(answer.partition_index);
                 let Some(asked) = asked.get(&(topic.name, topic.id.0, index.0)) else { continue };
                 let offset = Offset(asked.fetch_offset);
@@ -99,27 +105,33 @@ impl FetchHandler<'_> {
                     || answer.log_start_offset == 0
                     || answer.preferred_read_replica.0 >= 0
                 {
-                    self.state.unwatched.set(topic, index, answer.log_start_offset == 0);
+                    self.state.streamable.set(topic, index, answer.log_start_offset == 0);
                     continue;
                 } else {
-                    let behind = self.proxy.behind(topic, index);
-                    let records = &draft.records[nth][place];
+                    let cached_archive = self.proxy.cached_archive(topic, index);
+                    let records = &edited.records[topic_at][partition_at];
                     // Version 4 has no log start, so that is asked for if it matters.
                     let hot = (version >= 5).then(|| offsets_in(answer));
-                    let cleaned = self.inspect(&behind, offset, answer, records, draft.isolation);
-                    self.state.unwatched.set(
+                    let cleaned = self.inspect_live_records(
+                        &cached_archive,
+                        offset,
+                        answer,
+                        records,
+                        edited.isolation,
+                    );
+                    self.state.streamable.set(
                         topic,
                         index,
-                        version >= 5 && !behind.needs_watching(&self.state.reader),
+                        version >= 5 && !cached_archive.needs_inspection(&self.state.reader),
                     );
-                    if let Some(start) = behind.start() {
+                    if let Some(start) = cached_archive.start() {
                         answer.log_start_offset = answer.log_start_offset.min(start.0);
                     }
                     let Some(cleaned) = cleaned else { continue };
                     (hot, cleaned)
                 };
                 found.push(Candidate {
-                    at: (nth, place),
+                    at: PartitionSlot { topic: topic_at, partition: partition_at },
                     name: topic.name.parse().ok(),
                     id: topic.id,
                     index,
@@ -133,16 +145,17 @@ impl FetchHandler<'_> {
         found
     }
 
-    /// `None` if the broker's records will do. Otherwise, whether they show the cleaner's work.
-    fn inspect(
+    /// Returns `None` if the broker's records can be served as they are. Otherwise returns whether
+    /// they show signs of compaction.
+    fn inspect_live_records(
         &mut self,
-        behind: &Behind,
+        cached_archive: &CachedArchive,
         offset: Offset,
         answer: &PartitionData,
         records: &[RecordBytes],
         isolation: Isolation,
     ) -> Option<bool> {
-        if matches!(behind, Behind::Nothing) {
+        if matches!(cached_archive, CachedArchive::Excluded) {
             return None;
         }
         let batches = FetchedBatches { records: records.to_vec(), ..FetchedBatches::default() }
@@ -150,7 +163,7 @@ impl FetchHandler<'_> {
         if shows_cleaning(&batches, offset) {
             return Some(true);
         }
-        let Behind::Archive(id, manifest) = behind else { return None };
+        let CachedArchive::Archive(id, manifest) = cached_archive else { return None };
         let reached = batches.last().map_or(offset, |last| last.header.next_offset());
         let cleaner = self.upstream.cleaners.get(&id.topic_id).map(|&(cleaner, _)| cleaner);
         if reached >= offsets_in(answer).end(isolation) || cleaner == Some(Cleaner::KeepsTombstones)
@@ -158,23 +171,25 @@ impl FetchHandler<'_> {
             self.state.reader.forget(id);
         }
         let manifest = manifest.as_ref().filter(|manifest| offset < manifest.next_offset)?;
-        // Without records, the cleaner may have removed all up to the end. And where the bucket
-        // compacts too, a value from one tier could miss its tombstone in the other.
+        // An empty answer may mean that the cleaner removed everything up to the end. And if the
+        // maintainer compacts the archive too, a value from one tier could miss its tombstone in
+        // the other.
         let compacted = manifest.broker_compacts || self.state.reader.is_replaying(id);
         let emptied = batches.is_empty() && offset < offsets_in(answer).end(isolation);
         (compacted && (emptied || manifest.cleaning.is_some())).then_some(false)
     }
 
-    /// Keeps those that the filters choose, and whose topic id is certain.
-    async fn identified(
+    /// Keeps the candidates that the filters choose and whose topic id is certain. Where the id is
+    /// uncertain, the client gets no records and asks again.
+    async fn identify_topics(
         &mut self,
         mut candidates: Vec<Candidate>,
-        draft: &mut EditedFetchResponse,
+        edited: &mut EditedFetchResponse,
     ) -> Result<Vec<(Candidate, PartitionId)>> {
         let topics = &self.proxy.settings.topics;
         candidates.retain(|it| it.name.as_ref().is_none_or(|name| topics.chooses(name)));
         let names: BTreeSet<_> = candidates.iter().filter_map(|it| it.name.clone()).collect();
-        let earlier: HashMap<_, _> = names
+        let ids_before: HashMap<_, _> = names
             .iter()
             .map(|name| (name.clone(), self.upstream.broker.topics.ids.get(name).copied()))
             .collect();
@@ -182,27 +197,17 @@ impl FetchHandler<'_> {
         let unnamed = candidates.iter().filter(|it| it.name.is_none()).map(|it| it.id);
         self.upstream.broker.find_topic_names(unnamed.collect::<BTreeSet<_>>()).await?;
 
+        let known = &self.upstream.broker.topics;
         let mut identified = Vec::new();
         for candidate in candidates {
             let identity = match &candidate.name {
-                // The same id before and after the fetch shows which topic the permission was for.
+                // The broker's ACL check applies to this topic id only if the name had that id both
+                // before and after the fetch.
                 Some(name) => {
-                    let id = self
-                        .upstream
-                        .broker
-                        .topics
-                        .ids
-                        .get(name)
-                        .filter(|&&id| earlier[name] == Some(id));
+                    let id = known.ids.get(name).filter(|&&id| ids_before[name] == Some(id));
                     id.map(|&id| (name.clone(), id))
                 }
-                None => self
-                    .upstream
-                    .broker
-                    .topics
-                    .names
-                    .get(&candidate.id)
-                    .map(|name| (name.clone(), candidate.id)),
+                None => known.names.get(&candidate.id).map(|name| (name.clone(), candidate.id)),
             };
             match identity {
                 Some((topic, _)) if !topics.chooses(&topic) => {}
@@ -210,51 +215,51 @@ impl FetchHandler<'_> {
                     let id = PartitionId::new(topic, topic_id, candidate.index);
                     identified.push((candidate, id));
                 }
-                None => draft.set(candidate.at, PartitionResult::Later),
+                None => edited.set(candidate.at, PartitionResult::Later),
             }
         }
         Ok(identified)
     }
 
-    /// Adds the broker's offsets, which a refusal lacks. For an offset past its end, the error stands.
+    /// Adds the broker's offsets, which an OFFSET_OUT_OF_RANGE answer lacks. For an offset past the
+    /// broker's end, that error stands.
     async fn with_offsets(
         &mut self,
         identified: Vec<(Candidate, PartitionId)>,
-        draft: &mut EditedFetchResponse,
-    ) -> Result<(Vec<Place>, Vec<Wanted>)> {
+        edited: &mut EditedFetchResponse,
+    ) -> Result<(Vec<PartitionSlot>, Vec<Wanted>)> {
         let is_current = |candidate: &Candidate, id| {
             self.upstream.bounds.get(id).is_some_and(|bounds| {
-                candidate.offset < bounds.offsets.start && bounds.asked_at.elapsed() < BOUNDS_AGE
+                candidate.offset < bounds.offsets.start
+                    && bounds.asked_at.elapsed() < OFFSETS_MAX_AGE
             })
         };
         let stale = identified.iter().filter(|(it, id)| it.hot.is_none() && !is_current(it, id));
         let stale: Vec<_> = stale.map(|(_, id)| id.clone()).collect();
-        let errors = self.upstream.measure(&stale).await?;
+        let errors = self.upstream.refresh_bounds(&stale).await?;
 
-        let (mut places, mut wanted) = (Vec::new(), Vec::new());
+        let mut slots = Vec::new();
+        let mut wanted = Vec::new();
         for (Candidate { at, offset, max_bytes, hot, cleaned, .. }, id) in identified {
-            let refused = draft.response.responses[at.0].partitions[at.1].error_code != 0;
+            let has_error =
+                edited.response.responses[at.topic].partitions[at.partition].error_code != 0;
             let hot = match (hot, self.upstream.bounds.get(&id)) {
                 (Some(hot), _) => hot,
-                (_, Some(bounds)) if offset < bounds.offsets.start || !refused => bounds.offsets,
+                (_, Some(bounds)) if offset < bounds.offsets.start || !has_error => bounds.offsets,
                 (_, Some(bounds)) if offset > bounds.log_end => continue,
-                // The log has grown to it since, or the broker would not say.
+                // The log has since grown to include the offset, or the broker did not report its
+                // offsets.
                 _ => {
-                    draft.set(
-                        at,
-                        errors
-                            .get(&id)
-                            .copied()
-                            .map_or(PartitionResult::Later, PartitionResult::Failed),
-                    );
+                    let error = errors.get(&id).copied();
+                    edited.set(at, error.map_or(PartitionResult::Later, PartitionResult::Failed));
                     continue;
                 }
             };
             if hot.start > Offset::ZERO {
-                places.push(at);
+                slots.push(at);
                 wanted.push(Wanted { id, offset, max_bytes, hot: Some(hot), cleaned });
             }
         }
-        Ok((places, wanted))
+        Ok((slots, wanted))
     }
 }

@@ -16,7 +16,7 @@ use self::response::EditedFetchResponse;
 use self::streaming::StreamingFetchResponse;
 use super::Proxy;
 use super::addresses::AddressRewriter;
-use super::live::{FetchedTopic, Unwatched};
+use super::live::{FetchedTopic, StreamablePartitions};
 use super::upstream::Upstream;
 use crate::base::Result;
 use crate::protocol::{ClientConnection, Reply, Request};
@@ -29,17 +29,21 @@ const LIVE_LINGER: Duration = Duration::from_millis(2);
 /// A live reply above this is passed on while it arrives.
 const WORTH_STREAMING: usize = 256 << 10;
 
-/// What one connection's fetches leave for the next.
+/// What a connection remembers from one fetch to the next.
 pub struct FetchState {
     reader: Reader,
     /// Whether the last fetch needed the archive.
     reads_archive: bool,
-    unwatched: Unwatched,
+    streamable: StreamablePartitions,
 }
 
 impl FetchState {
     pub fn new(client: IpAddr) -> Self {
-        Self { reader: Reader::new(client), reads_archive: false, unwatched: Unwatched::default() }
+        Self {
+            reader: Reader::new(client),
+            reads_archive: false,
+            streamable: StreamablePartitions::default(),
+        }
     }
 }
 
@@ -51,7 +55,7 @@ pub struct FetchHandler<'a> {
 }
 
 impl FetchHandler<'_> {
-    /// `None` if the reply has gone out already.
+    /// Returns the reply, or `None` if it has already been streamed to the client.
     pub async fn fetch(
         &mut self,
         request: &Request,
@@ -65,11 +69,12 @@ impl FetchHandler<'_> {
                 return request.reply(&FetchResponse::default().with_error_code(code)).map(Some);
             }
             // An incremental fetch would hide the offsets that we need.
-            (fetch.session_id, fetch.session_epoch) = (0, -1);
+            fetch.session_id = 0;
+            fetch.session_epoch = -1;
             self.proxy.tiers.identify(&mut self.state.reader, None, request.client_id());
         }
         let may_stream =
-            from_consumer && !self.state.reads_archive && self.state.unwatched.covers(&fetch);
+            from_consumer && !self.state.reads_archive && self.state.streamable.covers(&fetch);
         if !may_stream {
             // The reply is held in memory until the client has taken it.
             let share = i32::try_from(self.proxy.tiers.memory.reply_share()).unwrap_or(i32::MAX);
@@ -85,36 +90,41 @@ impl FetchHandler<'_> {
             }
             let frame = self.upstream.broker.read_reply(len).await?.into_bytes();
             let response = self.upstream.broker.parse(frame, request.version)?;
-            let mut draft = EditedFetchResponse::new(response, isolation(fetch.isolation_level));
+            let mut edited = EditedFetchResponse::new(response, isolation(fetch.isolation_level));
             let polled_at = Instant::now();
-            let waiting = from_consumer
-                && self.fill_in(&fetch, request.version, &mut draft, deadline).await?;
-            self.state.reads_archive = waiting;
-            if !waiting || draft.len() > 0 || draft.has_error() || Instant::now() >= deadline {
-                if waiting && draft.len() == 0 && draft.is_told_to_retry() {
+            let needs_archive = from_consumer
+                && self.answer_from_archive(&fetch, request.version, &mut edited, deadline).await?;
+            self.state.reads_archive = needs_archive;
+            if !needs_archive
+                || edited.len() > 0
+                || edited.has_error()
+                || Instant::now() >= deadline
+            {
+                if needs_archive && edited.len() == 0 && edited.has_retry_error() {
                     sleep(RETRY_PAUSE).await;
                 }
                 let addresses = AddressRewriter { proxy: self.proxy, local: client.local };
-                draft.response = addresses.fetch(draft.response);
-                return draft.into_reply(request).map(Some);
+                edited.response = addresses.fetch(edited.response);
+                return edited.into_reply(request).map(Some);
             }
-            drop(draft);
+            drop(edited);
             sleep_until(deadline.min(polled_at + LIVE_POLL)).await;
             fetch.max_wait_ms = (deadline - Instant::now()).as_millis() as i32;
         }
     }
 
+    /// Passes the broker's response of `len` bytes to the client while it arrives.
     async fn stream(
         &mut self,
         request: &Request,
         client: &mut ClientConnection,
         len: usize,
     ) -> Result<()> {
-        let Self { proxy, upstream, state: FetchState { reader, unwatched, .. } } = self;
+        let Self { proxy, upstream, state: FetchState { reader, streamable, .. } } = self;
         let archive_start = |topic: FetchedTopic, index| {
-            let behind = proxy.behind(topic, index);
-            unwatched.set(topic, index, !behind.needs_watching(reader));
-            behind.start()
+            let cached_archive = proxy.cached_archive(topic, index);
+            streamable.set(topic, index, !cached_archive.needs_inspection(reader));
+            cached_archive.start()
         };
         let stream = StreamingFetchResponse::new(
             &mut upstream.broker.connection,
@@ -126,40 +136,43 @@ impl FetchHandler<'_> {
         Ok(())
     }
 
-    /// Puts archived records where the broker's will not do. Returns whether it met such a partition.
-    async fn fill_in(
+    /// Answers from the archive the partitions that the broker cannot serve. Returns whether any of
+    /// the broker's answers was replaced.
+    async fn answer_from_archive(
         &mut self,
         fetch: &FetchRequest,
         version: i16,
-        draft: &mut EditedFetchResponse,
+        edited: &mut EditedFetchResponse,
         deadline: Instant,
     ) -> Result<bool> {
-        let (places, wanted) = self.for_the_archive(fetch, version, draft).await?;
+        let (slots, wanted) = self.partitions_for_archive(fetch, version, edited).await?;
         let asked: usize = fetch.topics.iter().map(|topic| topic.partitions.len()).sum();
-        let live_bytes = draft.len_without(&places);
-        let round = Round {
-            isolation: draft.isolation,
+        let live_bytes = edited.len_without(&slots);
+        let limits = Round {
+            isolation: edited.isolation,
             max_bytes: (fetch.max_bytes.max(0) as u64).saturating_sub(live_bytes),
-            // Even beside live records, or a busy live partition would starve a large archived batch.
-            may_exceed: !draft.exceeds_limits_of(fetch, &places),
+            // An oversized batch is allowed even beside live records, or a busy live partition
+            // would starve a large archived batch.
+            may_exceed: !edited.exceeds_limits_of(fetch, &slots),
+            // Wait long for the store only if no live partition would be held up.
             deadline: match live_bytes {
-                0 if draft.replaced + places.len() >= asked => deadline,
+                0 if edited.replaced + slots.len() >= asked => deadline,
                 0 => deadline.min(Instant::now() + LIVE_POLL),
                 _ => Instant::now() + LIVE_LINGER,
             },
         };
         let tiers = &self.proxy.tiers;
         let answers =
-            tiers.fetch(&mut self.state.reader, Some(self.upstream), &wanted, &round).await?;
-        for ((at, wanted), answer) in places.into_iter().zip(wanted).zip(answers) {
+            tiers.fetch(&mut self.state.reader, Some(self.upstream), &wanted, &limits).await?;
+        for ((at, wanted), answer) in slots.into_iter().zip(wanted).zip(answers) {
             if let Some(hot) = wanted.hot {
                 let start = answer.manifest.map_or(hot.start, |manifest| manifest.start_offset);
-                draft.set_offsets(at, hot, start);
+                edited.set_offsets(at, hot, start);
             }
             if let Some(outcome) = answer.outcome {
-                draft.set(at, outcome);
+                edited.set(at, outcome);
             }
         }
-        Ok(draft.replaced > 0)
+        Ok(edited.replaced > 0)
     }
 }

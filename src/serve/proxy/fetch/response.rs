@@ -9,12 +9,17 @@ use crate::protocol::{Reply, Request};
 use crate::replay::Isolation;
 use crate::serve::tiered::{HotOffsets, PartitionResult, fill};
 
-/// A topic's place in the response, and a partition's place in that.
-pub type Place = (usize, usize);
+/// Where a partition is in the response, as two indexes.
+#[derive(Clone, Copy)]
+pub struct PartitionSlot {
+    pub topic: usize,
+    pub partition: usize,
+}
 
-/// `records` mirrors the response's topics and partitions.
+/// A fetch response whose records are held separately, so that they need not be copied.
 pub struct EditedFetchResponse {
     pub response: FetchResponse,
+    /// Indexed like the topics and partitions of `response`.
     pub records: Vec<Vec<Vec<RecordBytes>>>,
     pub isolation: Isolation,
     /// How many partitions no longer have the broker's answer.
@@ -33,25 +38,37 @@ impl EditedFetchResponse {
         Self { records: records.collect(), response, isolation, replaced: 0 }
     }
 
+    /// The size of all records in bytes.
     pub fn len(&self) -> u64 {
         self.records.iter().flatten().flatten().map(RecordBytes::len).sum()
     }
 
-    pub fn len_without(&self, places: &[Place]) -> u64 {
-        self.len() - self.records_at(places).map(RecordBytes::len).sum::<u64>()
+    pub fn len_without(&self, slots: &[PartitionSlot]) -> u64 {
+        self.len() - self.records_at(slots).map(RecordBytes::len).sum::<u64>()
     }
 
-    fn records_at(&self, places: &[Place]) -> impl Iterator<Item = &RecordBytes> {
-        places.iter().flat_map(|&(topic, partition)| &self.records[topic][partition])
+    fn records_at(&self, slots: &[PartitionSlot]) -> impl Iterator<Item = &RecordBytes> {
+        slots.iter().flat_map(|&PartitionSlot { topic, partition }| &self.records[topic][partition])
     }
 
-    pub fn set(&mut self, (topic, partition): Place, outcome: PartitionResult) {
+    /// Replaces the broker's answer for one partition.
+    pub fn set(
+        &mut self,
+        PartitionSlot { topic, partition }: PartitionSlot,
+        outcome: PartitionResult,
+    ) {
         let answer = &mut self.response.responses[topic].partitions[partition];
         self.records[topic][partition] = fill(answer, outcome, self.isolation);
         self.replaced += 1;
     }
 
-    pub fn set_offsets(&mut self, (topic, partition): Place, hot: HotOffsets, start: Offset) {
+    /// Sets one partition's offsets to the hot tier's, but lowers the log start to `start`.
+    pub fn set_offsets(
+        &mut self,
+        PartitionSlot { topic, partition }: PartitionSlot,
+        hot: HotOffsets,
+        start: Offset,
+    ) {
         let answer = &mut self.response.responses[topic].partitions[partition];
         answer.high_watermark = hot.high_watermark.0;
         answer.last_stable_offset = hot.last_stable.0;
@@ -67,18 +84,18 @@ impl EditedFetchResponse {
         self.error_codes().any(|code| code != 0)
     }
 
-    pub fn is_told_to_retry(&self) -> bool {
+    pub fn has_retry_error(&self) -> bool {
         self.error_codes().any(|code| code == PartitionResult::RETRY_ERROR.code())
     }
 
-    /// Whether the broker has already used the one batch that may be too large, outside `places`.
-    pub fn exceeds_limits_of(&self, fetch: &FetchRequest, places: &[Place]) -> bool {
+    /// Whether a partition outside `slots` already has the one batch that may exceed the limits.
+    pub fn exceeds_limits_of(&self, fetch: &FetchRequest, slots: &[PartitionSlot]) -> bool {
         let limits =
             fetch.topics.iter().flat_map(|topic| &topic.partitions).map(|p| p.partition_max_bytes);
         let limit = limits.max().unwrap_or(0).min(fetch.max_bytes).max(0) as u64;
         let exceeds = |run: &&RecordBytes| run.len() > limit;
         self.records.iter().flatten().flatten().filter(exceeds).count()
-            > self.records_at(places).filter(exceeds).count()
+            > self.records_at(slots).filter(exceeds).count()
     }
 
     pub fn into_reply(self, request: &Request) -> Result<Reply> {

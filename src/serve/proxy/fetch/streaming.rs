@@ -1,5 +1,5 @@
-//! Passes a large fetch response on while it arrives, reading only the fields between its records.
-//! Its length has gone out by then, so a field can be overwritten but never resized.
+//! Passes a large fetch response on while it arrives, parsing only the fields between its records.
+//! The frame's length is sent first, so a field can be overwritten but never resized.
 
 use kafka_protocol::ResponseError;
 
@@ -8,19 +8,21 @@ use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::protocol::Connection;
 use crate::serve::proxy::live::FetchedTopic;
 
-/// Shorter records are gathered with the fields around them.
-const WORTH_PASSING: usize = 32 << 10;
-const MAX_GATHERED: usize = 64 << 10;
+/// Records shorter than this are buffered with the fields around them.
+const MIN_UNBUFFERED: usize = 32 << 10;
+const MAX_BUFFERED: usize = 64 << 10;
 /// No client knows this tag, so each skips it.
 const UNKNOWN_TAG: u8 = 127;
 
+/// One response on its way from the broker's connection to the client's.
 pub struct StreamingFetchResponse<'a> {
     from: &'a mut Connection,
     to: &'a mut Connection,
     version: i16,
-    /// Of the frame, not yet read.
-    left: usize,
-    gathered: Vec<u8>,
+    /// The bytes of the frame that are not read yet.
+    unread: usize,
+    /// Read from the broker, and not yet sent to the client.
+    buffer: Vec<u8>,
 }
 
 fn malformed() -> Error {
@@ -29,11 +31,12 @@ fn malformed() -> Error {
 
 impl<'a> StreamingFetchResponse<'a> {
     pub fn new(from: &'a mut Connection, to: &'a mut Connection, len: usize, version: i16) -> Self {
-        Self { from, to, version, left: len, gathered: (len as u32).to_be_bytes().into() }
+        Self { from, to, version, unread: len, buffer: (len as u32).to_be_bytes().into() }
     }
 
-    /// Returns whether the broker called an offset out of range. The client is not told, and gets
-    /// no records for that partition, so it asks again.
+    /// Forwards the response, lowering each log start offset to `archive_start`. Returns whether
+    /// any partition was OFFSET_OUT_OF_RANGE. That error is cleared, so the client sees a partition
+    /// without records and asks again.
     pub async fn run(
         mut self,
         correlation_id: i32,
@@ -42,92 +45,93 @@ impl<'a> StreamingFetchResponse<'a> {
         if i32::from_be_bytes(*self.field().await?) != correlation_id {
             return Err(Error::damaged("the broker answered another request"));
         }
-        self.tags(false).await?;
+        self.forward_tags().await?;
         // Throttle time, and later an error code and a session id.
-        self.skip(if self.version >= 7 { 10 } else { 4 }).await?;
-        let mut refused = false;
+        self.forward(if self.version >= 7 { 10 } else { 4 }).await?;
+        let mut out_of_range = false;
         for _ in 0..self.length::<4>().await? {
             let mut name = String::new();
             let mut id = TopicId(uuid::Uuid::nil());
             if self.version >= 13 {
                 id.0 = uuid::Uuid::from_bytes(*self.field().await?);
             } else {
-                let len = self.length::<2>().await?.min(MAX_GATHERED);
+                let len = self.length::<2>().await?.min(MAX_BUFFERED);
                 name = String::from_utf8_lossy(self.take(len).await?).into_owned();
             }
             for _ in 0..self.length::<4>().await? {
-                refused |= self
+                out_of_range |= self
                     .partition(|index| archive_start(FetchedTopic { name: &name, id }, index))
                     .await?;
             }
-            self.tags(false).await?;
+            self.forward_tags().await?;
         }
-        // The one tag here holds brokers' own addresses. Without it a client asks for metadata.
-        self.tags(true).await?;
-        if self.left > 0 {
+        // The only tag here holds the brokers' real addresses. Without it, a client asks for
+        // metadata.
+        self.blank_tags().await?;
+        if self.unread > 0 {
             return Err(malformed());
         }
         self.send().await?;
-        self.to.flush().await.map(|()| refused)
+        self.to.flush().await.map(|()| out_of_range)
     }
 
+    /// Forwards one partition. Returns whether it was OFFSET_OUT_OF_RANGE.
     async fn partition(
         &mut self,
         archive_start: impl FnOnce(PartitionIndex) -> Option<Offset>,
     ) -> Result<bool> {
         let index = PartitionIndex(i32::from_be_bytes(*self.field().await?));
         let error_code = self.field().await?;
-        let refused = i16::from_be_bytes(*error_code) == ResponseError::OffsetOutOfRange.code();
-        if refused {
+        let out_of_range =
+            i16::from_be_bytes(*error_code) == ResponseError::OffsetOutOfRange.code();
+        if out_of_range {
             *error_code = [0; 2];
         }
         // High watermark and last stable offset.
-        self.skip(16).await?;
+        self.forward(16).await?;
         if self.version >= 5 {
             let field = self.field().await?;
             let start = i64::from_be_bytes(*field);
-            *field = (start > 0)
-                .then(|| archive_start(index))
-                .flatten()
-                .map_or(start, |earlier| earlier.0.min(start))
-                .to_be_bytes();
+            let archived_from = if start > 0 { archive_start(index) } else { None };
+            *field = archived_from.map_or(start, |from| from.0.min(start)).to_be_bytes();
         }
         for _aborted in 0..self.length::<4>().await? {
-            self.skip(16).await?;
-            self.tags(false).await?;
+            self.forward(16).await?;
+            self.forward_tags().await?;
         }
         // The preferred read replica.
-        self.skip(if self.version >= 11 { 4 } else { 0 }).await?;
+        self.forward(if self.version >= 11 { 4 } else { 0 }).await?;
         let records = self.length::<4>().await?;
-        self.skip(records).await?;
-        self.tags(false).await.map(|()| refused)
+        self.forward(records).await?;
+        self.forward_tags().await.map(|()| out_of_range)
     }
 
     async fn send(&mut self) -> Result<()> {
-        self.to.write_all(&[&self.gathered], None).await.map(|()| self.gathered.clear())
+        self.to.write_all(&[&self.buffer], None).await.map(|()| self.buffer.clear())
     }
 
-    /// The next bytes, which the caller may overwrite before they go out.
+    /// Reads the next `len` bytes, which the caller may overwrite before they are sent.
     async fn take(&mut self, len: usize) -> Result<&mut [u8]> {
-        self.left = self.left.checked_sub(len).ok_or_else(malformed)?;
-        if self.gathered.len() >= MAX_GATHERED {
+        self.unread = self.unread.checked_sub(len).ok_or_else(malformed)?;
+        if self.buffer.len() >= MAX_BUFFERED {
             self.send().await?;
         }
-        let start = self.gathered.len();
-        self.gathered.resize(start + len, 0);
-        self.from.read_exact(&mut self.gathered[start..]).await?;
-        Ok(&mut self.gathered[start..])
+        let start = self.buffer.len();
+        self.buffer.resize(start + len, 0);
+        self.from.read_exact(&mut self.buffer[start..]).await?;
+        Ok(&mut self.buffer[start..])
     }
 
     async fn field<const N: usize>(&mut self) -> Result<&mut [u8; N]> {
         self.take(N).await?.try_into().map_err(|_| malformed())
     }
 
-    async fn skip(&mut self, len: usize) -> Result<()> {
-        if len < WORTH_PASSING {
+    /// Forwards `len` bytes unchanged.
+    async fn forward(&mut self, len: usize) -> Result<()> {
+        if len < MIN_UNBUFFERED {
             return self.take(len).await.map(drop);
         }
-        self.left = self.left.checked_sub(len).ok_or_else(malformed)?;
+        self.unread = self.unread.checked_sub(len).ok_or_else(malformed)?;
         self.send().await?;
         self.from.pass(self.to, len).await
     }
@@ -144,7 +148,8 @@ impl<'a> StreamingFetchResponse<'a> {
         Err(malformed())
     }
 
-    /// Of an array, a string or bytes, which takes `N` bytes before version 12. Null counts as empty.
+    /// Reads the length of an array, a string or bytes, which takes `N` bytes before version 12.
+    /// Null counts as empty.
     async fn length<const N: usize>(&mut self) -> Result<usize> {
         if self.version >= 12 {
             return Ok(self.varint().await?.saturating_sub(1));
@@ -157,19 +162,28 @@ impl<'a> StreamingFetchResponse<'a> {
         })
     }
 
-    async fn tags(&mut self, blank: bool) -> Result<()> {
-        for _ in 0..if self.version >= 12 { self.varint().await? } else { 0 } {
-            if !blank {
-                self.varint().await?;
-                let len = self.varint().await?;
-                self.skip(len).await?;
-                continue;
-            }
+    async fn tag_count(&mut self) -> Result<usize> {
+        if self.version >= 12 { self.varint().await } else { Ok(0) }
+    }
+
+    /// Forwards the tagged fields unchanged.
+    async fn forward_tags(&mut self) -> Result<()> {
+        for _ in 0..self.tag_count().await? {
+            self.varint().await?;
+            let len = self.varint().await?;
+            self.forward(len).await?;
+        }
+        Ok(())
+    }
+
+    /// Overwrites tagged field 0 with zeros under an unknown tag. Any other tag is an error.
+    async fn blank_tags(&mut self) -> Result<()> {
+        for _ in 0..self.tag_count().await? {
             let tag @ [0] = self.field().await? else { return Err(malformed()) };
             *tag = [UNKNOWN_TAG];
             let len = self.varint().await?;
-            for start in (0..len).step_by(MAX_GATHERED) {
-                self.take(MAX_GATHERED.min(len - start)).await?.fill(0);
+            for start in (0..len).step_by(MAX_BUFFERED) {
+                self.take(MAX_BUFFERED.min(len - start)).await?.fill(0);
             }
         }
         Ok(())
@@ -187,7 +201,7 @@ mod tests {
     use super::*;
     use crate::protocol::text;
 
-    async fn skim(frame: Vec<u8>, version: i16) -> (Result<bool>, Bytes) {
+    async fn stream_response(frame: Vec<u8>, version: i16) -> (Result<bool>, Bytes) {
         let [(mut broker, from), (to, mut client)] = [(); 2].map(|()| tokio::io::duplex(4 << 20));
         broker.write_all(&frame).await.unwrap();
         drop(broker);
@@ -196,13 +210,13 @@ mod tests {
         let start = |topic: FetchedTopic, _| {
             (topic.name == "orders" || topic.id.0.as_u128() == 9).then_some(Offset(3))
         };
-        let refused = StreamingFetchResponse::new(&mut from, &mut to, frame.len(), version)
+        let out_of_range = StreamingFetchResponse::new(&mut from, &mut to, frame.len(), version)
             .run(7, start)
             .await;
         let mut received = Vec::new();
         drop(to);
         client.read_to_end(&mut received).await.unwrap();
-        (refused, received.into())
+        (out_of_range, received.into())
     }
 
     #[tokio::test]
@@ -233,16 +247,18 @@ mod tests {
             let endpoints = Vec::from_iter(
                 (version >= 16).then(|| NodeEndpoint::default().with_host(text("hidden-host"))),
             );
-            let (mut frame, header_version) = (Vec::new(), FetchResponse::header_version(version));
+            let mut frame = Vec::new();
+            let header_version = FetchResponse::header_version(version);
             ResponseHeader::default()
                 .with_correlation_id(7)
                 .encode(&mut frame, header_version)
                 .unwrap();
             response(1, 100).with_node_endpoints(endpoints).encode(&mut frame, version).unwrap();
 
-            let (refused, mut received) = skim(frame.clone(), version).await;
+            let (out_of_range, mut received) = stream_response(frame.clone(), version).await;
             assert!(
-                refused.unwrap() && !String::from_utf8_lossy(&received).contains("hidden-host")
+                out_of_range.unwrap()
+                    && !String::from_utf8_lossy(&received).contains("hidden-host")
             );
             assert_eq!(received.split_to(4), (frame.len() as u32).to_be_bytes()[..]);
             ResponseHeader::decode(&mut received, header_version).unwrap();
@@ -253,7 +269,7 @@ mod tests {
                 "version {version}"
             );
             for len in [3, 30, 5000, frame.len() - 1] {
-                assert!(skim(frame[..len].to_vec(), version).await.0.is_err());
+                assert!(stream_response(frame[..len].to_vec(), version).await.0.is_err());
             }
         }
     }
