@@ -1,9 +1,9 @@
 //! Tells a file that never existed from one that has vanished.
 //!
-//! A look-up has three results: `Ok(Some(_))` is here, `Ok(None)` is provably not here, and an error
-//! is unknown. The store's "no such key" is only half of that proof, because an unmounted directory
-//! or a careless delete gives it too. Nothing else may show that the file was ever there: neither
-//! this process's memory, nor the objects that are written after it.
+//! A look-up has three results: `Ok(Some(_))` is here, `Ok(None)` is provably not here, and an
+//! error is unknown. The store's "no such key" is only half of that proof, because an unmounted
+//! directory or a careless delete gives it too. Nothing else may show that the file was ever there:
+//! neither this process's memory, nor the objects that are written after it.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -16,18 +16,21 @@ use super::{
 use crate::base::{Error, Reason, Result, TopicName, lock};
 use crate::format::TopicId;
 
-/// What this process has read of files that Frostline never deletes.
+/// Which objects this process has read, of the kinds that Frostline never deletes. If one is absent
+/// later, it has vanished.
 #[derive(Default)]
-pub struct Seen {
+pub struct SeenObjects {
     marker: AtomicBool,
     topics: Mutex<BTreeSet<TopicName>>,
+    /// The highest revision seen of each partition's manifest.
     revisions: Mutex<HashMap<PartitionId, u64>>,
     /// Partitions whose objects' names were compared with their manifest's revision.
-    listed: Mutex<HashSet<PartitionId>>,
+    names_checked: Mutex<HashSet<PartitionId>>,
+    /// Partitions whose manifest's copy a server has read.
     copies_read: Mutex<HashSet<PartitionId>>,
 }
 
-impl Seen {
+impl SeenObjects {
     pub fn note_marker(&self) {
         self.marker.store(true, Relaxed);
     }
@@ -75,7 +78,7 @@ impl Archive {
         if !was_seen && !self.has_traces(name).await? {
             return self.exists().await.map(|_| found);
         }
-        // A sidecar may have written it and a first segment since the read above.
+        // A sidecar may have written `topic.json` and a first segment since the read above.
         let found = self.topics_named(name).await?;
         if found.is_empty() {
             return Err(
@@ -85,7 +88,7 @@ impl Archive {
         Ok(found)
     }
 
-    /// Like `find_topics`, but it also pays for the request that shows a rollback.
+    /// Like `find_topics`, but also reads the copy of `topic.json`, to detect a rollback.
     pub async fn checked_topics(&self, name: &TopicName) -> Result<Vec<Topic>> {
         // The copy is written second, so it is read first.
         let copy = self.examine::<TopicFile>(&topic::copy_key(name)).await?;
@@ -108,7 +111,7 @@ impl Archive {
             || self.has_segments(topic::directory(name)).await?)
     }
 
-    /// The ids under this name that have records, and are none of `topics`.
+    /// The topic ids under this name that have segments, but are not among `topics`.
     pub async fn unlisted_topic_ids(
         &self,
         name: &TopicName,
@@ -127,7 +130,7 @@ impl Archive {
         Ok(unlisted)
     }
 
-    /// For a topic's directory, or that of one of its ids.
+    /// Whether there is a `.log` object below `directory`, which is a topic's or a topic id's.
     async fn has_segments(&self, directory: String) -> Result<bool> {
         let mut directories = vec![directory];
         while let Some(directory) = directories.pop() {
@@ -150,30 +153,31 @@ impl Partition {
     /// The manifest, or `None` if the partition never had one.
     pub async fn find_manifest(&self) -> Result<Option<Arc<Manifest>>> {
         let archive = &self.archive;
-        let seen = archive.seen.revision(&self.stored_as);
+        let seen_revision = archive.seen.revision(&self.stored_as);
         let mut found = self.load().await?;
-        if found.is_none() && seen == 0 {
+        if found.is_none() && seen_revision == 0 {
             let (listing, copy) =
                 tokio::try_join!(archive.store.list(&self.directory), self.read_copy())?;
             if listing.objects.is_empty() && !copy.is_ahead_of(&Manifest::default()) {
                 return archive.exists().await.map(|_| None);
             }
-            // A sidecar may have written it since the read above.
+            // A sidecar may have written the manifest since the read above.
             found = self.load().await?;
         }
-        let what_happened = match found.map(|snapshot| snapshot.manifest) {
-            Some(manifest) if manifest.revision >= seen => {
+        let what_happened = match found.map(|versioned| versioned.manifest) {
+            Some(manifest) if manifest.revision >= seen_revision => {
                 return self.history_in(manifest).await.map(Some);
             }
             Some(manifest) => {
-                format!("it has gone back from revision {seen} to {}", manifest.revision)
+                format!("it has gone back from revision {seen_revision} to {}", manifest.revision)
             }
             None => "it is gone, but the partition had an archive".to_owned(),
         };
         Err(archive.vanished(&self.manifest_key(), what_happened))
     }
 
-    /// The same for a server, whose first read also asks the copy. Later ones go by what it has seen.
+    /// Like `find_manifest`, but the first read also checks the manifest's copy for a rollback.
+    /// Later reads rely on the revisions that this process has seen.
     pub async fn find_manifest_to_serve(&self) -> Result<Option<Arc<Manifest>>> {
         let seen = &self.archive.seen;
         if !lock(&seen.copies_read).contains(&self.stored_as) {
@@ -190,34 +194,35 @@ impl Partition {
         self.find_manifest().await
     }
 
-    /// The stored manifest, for a caller that writes or judges by it. `None` if the partition never
-    /// had one, and `Damaged` if it is lost or was rolled back.
+    /// The stored manifest, for a caller that will commit or decide on it. Returns `None` if the
+    /// partition never had one, and fails as `Damaged` if it is lost or was rolled back.
     pub async fn find_snapshot(&self) -> Result<Option<VersionedManifest>> {
         let seen = &self.archive.seen;
-        // All evidence is older than the manifest that it is held against.
+        // Read the evidence before the manifest, so that a concurrent commit cannot look like a
+        // rollback.
         let mut revision = seen.revision(&self.stored_as);
-        if !lock(&seen.listed).contains(&self.stored_as) {
+        if !lock(&seen.names_checked).contains(&self.stored_as) {
             revision = revision.max(self.objects().await?.latest_revision());
         }
         let copy = self.read_copy().await?;
-        let Some(snapshot) = self.load().await? else {
+        let Some(versioned) = self.load().await? else {
             if revision == 0 && !copy.is_ahead_of(&Manifest::default()) {
                 return self.archive.exists().await.map(|_| None);
             }
             let error = Error::damaged("it is gone, but the partition had an archive");
             return Err(self.archive.error_at(&self.manifest_key(), error));
         };
-        if snapshot.manifest.revision < revision || copy.is_ahead_of(&snapshot.manifest) {
+        if versioned.manifest.revision < revision || copy.is_ahead_of(&versioned.manifest) {
             return Err(self.rolled_back());
         }
-        lock(&seen.listed).insert(self.stored_as.clone());
-        Ok(Some(VersionedManifest { copy: Some(copy), ..snapshot }))
+        lock(&seen.names_checked).insert(self.stored_as.clone());
+        Ok(Some(VersionedManifest { copy: Some(copy), ..versioned }))
     }
 
-    /// Like `manifest`, but it also pays for the requests that show a rollback.
+    /// Like `find_manifest`, but also makes the requests that detect a rollback.
     pub async fn checked_manifest(&self) -> Result<Option<Arc<Manifest>>> {
         match self.find_snapshot().await? {
-            Some(snapshot) => self.history_in(snapshot.manifest).await.map(Some),
+            Some(versioned) => self.history_in(versioned.manifest).await.map(Some),
             None => Ok(None),
         }
     }

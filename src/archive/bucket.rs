@@ -5,13 +5,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
-use super::absence::Seen;
+use super::absence::SeenObjects;
 use super::read::open_segment::Downloads;
 use super::{ChunkCache, Entry, ObjectState, Partition, PartitionId, SegmentIndex};
 use crate::base::{Error, ErrorKind, IfPresent, LoadingCache, Result, System};
 use crate::format::{Document, FileKind, document};
 use crate::store::{Condition, Store, Version};
 
+/// The format marker, which shows that a prefix holds an archive.
 pub(super) const MARKER: &str = "frostline.json";
 /// Far above any manifest, page or index that Frostline writes.
 pub(super) const MAX_METADATA_LEN: u64 = 64 << 20;
@@ -19,26 +20,27 @@ pub(super) const MAX_METADATA_LEN: u64 = 64 << 20;
 const METADATA_CACHE_BYTES: u64 = 32 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Marker {
+struct FormatMarker {
     format: String,
 }
 
-impl Marker {
+impl FormatMarker {
     fn new() -> Self {
         Self { format: "frostline".into() }
     }
 }
 
-impl Document for Marker {
+impl Document for FormatMarker {
     const KIND: FileKind = FileKind::MARKER;
 }
 
+/// Everything that Frostline keeps under one store URL. Clones share their caches.
 #[derive(Clone)]
 pub struct Archive {
     pub store: Store,
     pub system: System,
     pub(super) caches: Arc<Caches>,
-    pub(super) seen: Arc<Seen>,
+    pub(super) seen: Arc<SeenObjects>,
     /// Set once the store has passed its probe.
     probed: Arc<OnceCell<()>>,
     /// Entries in a full page.
@@ -74,7 +76,8 @@ impl Archive {
         }
     }
 
-    /// For a second view of one bucket: a file that either has read must not vanish for the other.
+    /// For a second `Archive` on the same bucket. Once either has read an object, both treat its
+    /// absence as an error.
     pub fn remembering_with(self, other: &Self) -> Self {
         Self { seen: other.seen.clone(), ..self }
     }
@@ -84,9 +87,9 @@ impl Archive {
         Self { page_len, ..self }
     }
 
-    /// How much all readers together can have read ahead, and still find it in the cache.
+    /// How many bytes all readers together can read ahead without evicting each other's chunks.
     pub fn room_ahead(&self) -> u64 {
-        self.caches.chunks.room() / 2
+        self.caches.chunks.read_ahead_capacity() / 2
     }
 
     /// How long a download takes to bring its first chunk.
@@ -95,14 +98,14 @@ impl Archive {
     }
 
     pub fn partition(&self, id: PartitionId) -> Partition {
-        let stored_under = id.set_aside.map_or(id.topic_id, |place| place.topic_id);
+        let stored_under = id.set_aside.map_or(id.topic_id, |history| history.topic_id);
         Partition::new(self.clone(), id, stored_under)
     }
 
-    /// Whether a writer has been here. Fails if it used a newer format, or the marker has vanished.
+    /// Whether the format marker exists. Fails if its format is too new, or if it has vanished.
     pub async fn exists(&self) -> Result<bool> {
         let was_seen = self.seen.has_marker();
-        match self.read::<Marker>(MARKER).await? {
+        match self.read::<FormatMarker>(MARKER).await? {
             Some(_) => self.seen.note_marker(),
             None if was_seen => return Err(self.vanished(MARKER, "it is gone")),
             None => return Ok(false),
@@ -116,7 +119,7 @@ impl Archive {
         self.require_seen()
     }
 
-    /// The same, by what this process has read so far.
+    /// Like `require`, but makes no request: the marker must have been read before.
     pub fn require_seen(&self) -> Result<()> {
         if self.seen.has_marker() {
             return Ok(());
@@ -132,12 +135,12 @@ impl Archive {
         self.probed.get_or_try_init(|| self.probe()).await.copied()
     }
 
-    /// Proves that the store honours conditional writes, and marks the bucket as ours.
+    /// Proves that the store honours conditional writes, and writes the format marker if absent.
     pub async fn prepare_for_writing(&self) -> Result<()> {
         let exists = self.exists().await?;
         self.probe_once().await?;
         if !exists {
-            match self.write(MARKER, &Marker::new(), Condition::Absent).await {
+            match self.write(MARKER, &FormatMarker::new(), Condition::Absent).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => self.require().await?,
                 other => drop(other?),
             }
@@ -145,9 +148,10 @@ impl Archive {
         Ok(())
     }
 
-    /// Writes the marker again if it is damaged, or if topics have outlived it. Returns whether.
+    /// Rewrites the format marker if it is damaged, or absent although topics exist. Returns true
+    /// if it wrote the marker.
     pub async fn repair_marker(&self) -> Result<bool> {
-        let found = self.examine::<Marker>(MARKER).await?;
+        let found = self.examine::<FormatMarker>(MARKER).await?;
         let mut is_needed = matches!(found, ObjectState::Damaged(_));
         if matches!(found, ObjectState::Absent) {
             for name in self.topic_names().await? {
@@ -155,11 +159,12 @@ impl Archive {
             }
         }
         if is_needed {
-            self.write(MARKER, &Marker::new(), found.condition()).await?;
+            self.write(MARKER, &FormatMarker::new(), found.condition()).await?;
         }
         Ok(is_needed)
     }
 
+    /// Reads a JSON document. Returns `None` if the store reports no such key.
     pub async fn read<T: Document>(&self, key: &str) -> Result<Option<(T, Version)>> {
         let Some((bytes, version)) = self.store.get(key, MAX_METADATA_LEN).await.if_present()?
         else {

@@ -17,7 +17,8 @@ use crate::format::index::SparseIndexes;
 use crate::format::{BatchHeader, HEADER_LEN, Malformed, Offset, crc32c};
 use crate::log::RecordBytes;
 
-/// Small enough to stay in a core's own cache between the read and the CRC.
+/// A file is checked this much at a time: little enough to stay in the CPU's cache between the read
+/// and the CRC.
 const WINDOW_LEN: usize = 128 << 10;
 
 thread_local! {
@@ -39,6 +40,7 @@ pub struct Chunk {
 }
 
 impl Chunk {
+    /// The chunk's byte range in its `.log` object.
     pub fn range(&self) -> Range<u64> {
         self.position.0..(self.position + self.len).0
     }
@@ -47,42 +49,44 @@ impl Chunk {
         self.len > CHUNK_LEN
     }
 
-    /// The batches in this chunk's stored bytes. Fails if those are damaged.
+    /// Returns the batches in this chunk's stored bytes. Fails if the bytes are damaged.
     pub fn decode(&self, stored: Bytes) -> Result<Bytes, Malformed> {
         if crc32c(&stored) == self.crc { Ok(stored) } else { Err(Malformed::Checksum) }
     }
 
-    /// The same for a chunk in a local file, which can then be sent from there without a copy.
-    /// Returns where its batches begin.
+    /// Like `decode`, for a chunk in a local file, which can then be sent from there without a
+    /// copy. Returns an index of its batches.
     pub fn decode_in_place(&self, stored: &RecordBytes) -> io::Result<SparseIndexes> {
-        WINDOW.with_borrow_mut(|window| check(stored, self.crc, window))
+        WINDOW.with_borrow_mut(|window| check_and_index(stored, self.crc, window))
     }
 }
 
-/// A `.log` object, or a run of its chunks, as a Kafka segment file. This is for `dump` and `repair`,
-/// which have no index to go by, and must check each batch against its own CRC.
+/// A `.log` object, or a run of its chunks, as a Kafka segment file. This is for `dump` and
+/// `repair`, which have no index, and must check each batch against its own CRC.
 pub fn decode_without_index(stored: Arc<dyn ReadAt>) -> Arc<dyn ReadAt> {
     stored
 }
 
-/// Reads the piece through, and indexes its batches on the way.
-fn check(piece: &RecordBytes, crc: u32, window: &mut [u8]) -> io::Result<SparseIndexes> {
-    let (mut index, mut digest) =
-        (SparseIndexes::new(Offset::ZERO), Digest::new(CrcAlgorithm::Crc32Iscsi));
-    let (mut start, mut batch_at, len) = (0, 0, piece.len() as usize);
+/// Checks `stored` against `crc` one window at a time, and indexes its batches on the way.
+fn check_and_index(stored: &RecordBytes, crc: u32, window: &mut [u8]) -> io::Result<SparseIndexes> {
+    let mut index = SparseIndexes::new(Offset::ZERO);
+    let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
+    let len = stored.len() as usize;
+    let mut start = 0;
+    let mut next_batch_position = 0;
     while start < len {
         let mut end = len.min(start + window.len());
-        piece.read_into(start as u64, &mut window[..end - start])?;
-        while batch_at < end {
-            if batch_at + HEADER_LEN > end && end < len {
+        stored.read_into(start as u64, &mut window[..end - start])?;
+        while next_batch_position < end {
+            if next_batch_position + HEADER_LEN > end && end < len {
                 // The next window begins with this header.
-                end = batch_at;
+                end = next_batch_position;
                 break;
             }
-            let header = BatchHeader::parse(&window[batch_at - start..end - start]);
+            let header = BatchHeader::parse(&window[next_batch_position - start..end - start]);
             let header = header.map_err(io::Error::other)?;
             index.append(&header);
-            batch_at += header.len;
+            next_batch_position += header.len;
         }
         digest.update(&window[..end - start]);
         start = end;
@@ -90,7 +94,7 @@ fn check(piece: &RecordBytes, crc: u32, window: &mut [u8]) -> io::Result<SparseI
     if digest.finalize() != u64::from(crc) {
         return Err(io::Error::other(Malformed::Checksum));
     }
-    if batch_at == len { Ok(index) } else { Err(io::Error::other(Malformed::Truncated)) }
+    if next_batch_position == len { Ok(index) } else { Err(io::Error::other(Malformed::Truncated)) }
 }
 
 #[cfg(test)]
@@ -103,9 +107,10 @@ mod tests {
     fn any_window_gives_the_same_index_and_notices_any_flipped_or_missing_byte() {
         let each = (0..9).map(|offset| sized(offset, [1, 5000, 70][offset as usize % 3]).bytes);
         let bytes = each.collect::<Vec<_>>().concat();
-        let (crc, whole) = (crc32c(&bytes), CachedChunk::new(bytes.clone().into()).unwrap());
+        let crc = crc32c(&bytes);
+        let whole = CachedChunk::new(bytes.clone().into()).unwrap();
         let run = |bytes: &[u8], crc, window| {
-            check(&RecordBytes::Memory(bytes.to_vec().into()), crc, &mut vec![0; window])
+            check_and_index(&RecordBytes::Memory(bytes.to_vec().into()), crc, &mut vec![0; window])
         };
         let positions = |index: &SparseIndexes| {
             (0..9).map(|offset| index.position_of(Offset(offset))).collect::<Vec<_>>()
@@ -114,7 +119,8 @@ mod tests {
             assert_eq!(positions(&run(&bytes, crc, window).unwrap()), positions(&whole.index));
         }
         for at in (0..200).chain([bytes.len() - 1]) {
-            let (mut flipped, short) = (bytes.clone(), &bytes[..bytes.len() - 1 - at % 100]);
+            let short = &bytes[..bytes.len() - 1 - at % 100];
+            let mut flipped = bytes.clone();
             flipped[at] ^= 0x40;
             assert!(run(&flipped, crc, 100).is_err(), "byte {at}");
             assert!(run(short, crc32c(short), 100).is_err(), "{} bytes", short.len());

@@ -20,7 +20,7 @@ pub struct PartitionId {
     pub topic: TopicName,
     pub topic_id: TopicId,
     pub index: PartitionIndex,
-    /// For a history that was set aside, which `topic_id` then stands for.
+    /// Present for an earlier history. `topic_id` may then be the id that it is served under.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub set_aside: Option<SetAsideHistory>,
 }
@@ -34,7 +34,7 @@ impl PartitionId {
 impl fmt::Display for PartitionId {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.set_aside {
-            Some(place) => write!(out, "{}.{}-{}", self.topic, place.served_id(), self.index),
+            Some(history) => write!(out, "{}.{}-{}", self.topic, history.served_id(), self.index),
             None => write!(out, "{}-{}", self.topic, self.index),
         }
     }
@@ -49,12 +49,14 @@ pub struct VersionedManifest {
     pub(super) copy: Option<CopyState>,
 }
 
+/// A handle on one partition's archive, or on one of its earlier histories.
 #[derive(Clone)]
 pub struct Partition {
     pub archive: Archive,
-    /// As the caller names it.
+    /// The id that the caller asked for.
     pub id: PartitionId,
-    /// As its objects were stored and sealed.
+    /// The id that its objects were stored and sealed under. This differs from `id` for an earlier
+    /// history, and for a topic that got its id after it was first archived.
     pub stored_as: PartitionId,
     pub directory: String,
 }
@@ -66,7 +68,7 @@ impl Partition {
         Self { archive, id, stored_as, directory }
     }
 
-    /// The partition whose manifest lists this one: itself, unless it is a history set aside.
+    /// The partition that owns the stored manifest: this one, unless it is an earlier history.
     pub fn current(&self) -> Self {
         Self { id: self.stored_as.clone(), ..self.clone() }
     }
@@ -79,7 +81,8 @@ impl Partition {
         format!("{}/manifest.json", self.directory)
     }
 
-    /// `None` is only the store's word. A reader needs `find_manifest`, and a writer `find_snapshot`.
+    /// Reads the stored manifest. `None` does not prove that there never was one: for that, a
+    /// reader needs `find_manifest`, and a writer `find_snapshot`.
     pub async fn load(&self) -> Result<Option<VersionedManifest>> {
         let key = self.manifest_key();
         let Some((manifest, version)) = self.archive.read::<Manifest>(&key).await? else {
@@ -93,12 +96,13 @@ impl Partition {
     /// Loads the manifest, or creates one that is empty at `start` if there has never been any.
     pub async fn load_or_create(&self, start: Offset, writer: &str) -> Result<VersionedManifest> {
         match self.find_snapshot().await? {
-            Some(snapshot) => Ok(snapshot),
+            Some(versioned) => Ok(versioned),
             None => self.create(start, writer).await,
         }
     }
 
-    /// Only after `find_snapshot` has found none.
+    /// Creates an empty manifest, or loads the one that another writer created first. Call this
+    /// only after `find_snapshot` has returned `None`.
     pub async fn create(&self, start: Offset, writer: &str) -> Result<VersionedManifest> {
         let empty = Manifest {
             writer: writer.to_owned(),
@@ -107,16 +111,17 @@ impl Partition {
             ..Manifest::default()
         };
         match self.write(empty, self.archive.system.token(), Condition::Absent).await {
-            Ok(snapshot) => Ok(VersionedManifest { copy: Some(CopyState::ABSENT), ..snapshot }),
+            Ok(versioned) => Ok(VersionedManifest { copy: Some(CopyState::ABSENT), ..versioned }),
             Err(error) => self.load().await?.ok_or(error),
         }
     }
 
-    pub async fn refresh(&self, known: &mut VersionedManifest) -> Result<()> {
-        let revision = known.manifest.revision;
+    /// Brings `versioned` up to date. Fails if the manifest was deleted or rolled back.
+    pub async fn refresh(&self, versioned: &mut VersionedManifest) -> Result<()> {
+        let revision = versioned.manifest.revision;
         match self.load().await? {
-            Some(found) if found.version == known.version => {}
-            Some(found) if found.manifest.revision > revision => *known = found,
+            Some(found) if found.version == versioned.version => {}
+            Some(found) if found.manifest.revision > revision => *versioned = found,
             _ => {
                 let message =
                     format_args!("it was deleted or rolled back after revision {revision}");
@@ -127,12 +132,16 @@ impl Partition {
     }
 
     /// Applies those of `changes` that still make sense, in one conditional write, and leaves
-    /// `known` up to date. A change that has been applied no longer makes sense, so it is safe
+    /// `versioned` up to date. A change that has been applied no longer makes sense, so it is safe
     /// to repeat a commit whose outcome is unknown. Returns true if this call is known to have
     /// written.
-    pub async fn commit(&self, known: &mut VersionedManifest, changes: &[Change]) -> Result<bool> {
-        let written = self.write_changes(known, changes).await?;
-        if written && let Err(error) = self.back_up(known).await {
+    pub async fn commit(
+        &self,
+        versioned: &mut VersionedManifest,
+        changes: &[Change],
+    ) -> Result<bool> {
+        let written = self.write_changes(versioned, changes).await?;
+        if written && let Err(error) = self.back_up(versioned).await {
             tracing::debug!(%error, "the next commit will bring the manifest's copy up to date");
         }
         Ok(written)
@@ -140,18 +149,18 @@ impl Partition {
 
     async fn write_changes(
         &self,
-        known: &mut VersionedManifest,
+        versioned: &mut VersionedManifest,
         changes: &[Change],
     ) -> Result<bool> {
         for _ in 0..COMMIT_ATTEMPTS {
-            let base = known.manifest.clone();
+            let base = versioned.manifest.clone();
             let manifest = match self.draft(&base, changes).await {
                 Ok(Some(manifest)) => manifest,
                 Ok(None) => return Ok(false),
                 Err(error) if error.kind() == ErrorKind::Damaged => {
                     // A page of an old revision may have been collected.
-                    self.refresh(known).await?;
-                    if known.manifest.revision == base.revision {
+                    self.refresh(versioned).await?;
+                    if versioned.manifest.revision == base.revision {
                         return Err(error);
                     }
                     continue;
@@ -159,23 +168,24 @@ impl Partition {
                 Err(error) => return Err(error),
             };
             // This also keeps a commit from building on a manifest that was rolled back.
-            if base.revision > 1 || known.copy.is_none() {
-                self.back_up(known).await?;
+            if base.revision > 1 || versioned.copy.is_none() {
+                self.back_up(versioned).await?;
             }
-            let (commit_id, condition) =
-                (self.archive.system.token(), Condition::Unchanged(known.version.clone()));
+            let commit_id = self.archive.system.token();
+            let condition = Condition::Unchanged(versioned.version.clone());
             let failure = match self.write(manifest, commit_id.clone(), condition).await {
                 Ok(written) => {
-                    *known = VersionedManifest { copy: known.copy.take(), ..written };
+                    *versioned = VersionedManifest { copy: versioned.copy.take(), ..written };
                     return Ok(true);
                 }
                 Err(failure) => failure,
             };
-            self.refresh(known).await?;
-            if known.manifest.commit_id == commit_id {
+            self.refresh(versioned).await?;
+            if versioned.manifest.commit_id == commit_id {
                 return Ok(true);
             }
-            if known.manifest.revision == base.revision && failure.kind() != ErrorKind::Conflict {
+            if versioned.manifest.revision == base.revision && failure.kind() != ErrorKind::Conflict
+            {
                 return Err(failure);
             }
         }
@@ -186,31 +196,32 @@ impl Partition {
     /// Commits one change that needs no sidecar. A partition without a manifest gets one that is
     /// empty at `start`, but a manifest that has vanished is never replaced.
     pub async fn amend(&self, change: Change, start: Offset) -> Result<Arc<Manifest>> {
-        let mut snapshot = self.load_or_create(start, "").await?;
-        self.commit(&mut snapshot, &self.address(vec![change])).await?;
-        // Once the caller has been told, `repair` must not undo it.
-        self.back_up(&mut snapshot).await?;
-        self.history_in(snapshot.manifest).await
+        let mut versioned = self.load_or_create(start, "").await?;
+        self.commit(&mut versioned, &self.address(vec![change])).await?;
+        // The copy must have the change before success is reported, or `repair` could undo it.
+        self.back_up(&mut versioned).await?;
+        self.history_in(versioned.manifest).await
     }
 
-    /// Changes to this history, as changes to the manifest that lists it.
+    /// Turns changes to this history into changes to the stored manifest. For an earlier history,
+    /// that wraps them in `Change::InSetAside`.
     pub fn address(&self, changes: Vec<Change>) -> Vec<Change> {
         match self.id.set_aside {
-            Some(place) => vec![Change::InSetAside(place.divergence, changes)],
+            Some(history) => vec![Change::InSetAside(history.divergence, changes)],
             None => changes,
         }
     }
 
-    /// This history's own manifest, from the stored one that lists it.
+    /// This history's own manifest: `stored` itself, or an earlier history that `stored` lists.
     pub async fn history_in(&self, stored: Arc<Manifest>) -> Result<Arc<Manifest>> {
         match self.id.set_aside {
-            Some(place) => self.set_aside_in(&stored, place.divergence).await.map(Arc::new),
+            Some(history) => self.set_aside_in(&stored, history.divergence).await.map(Arc::new),
             None => Ok(stored),
         }
     }
 
-    /// What looks like damage to a reader of an old revision may be a collector's work. That is a
-    /// `Conflict`, after which the reader loads the manifest again.
+    /// Passes `result` on, but turns `Damaged` into `Conflict` if objects may have been collected
+    /// since the manifest `read` was loaded. The reader should then load the manifest again.
     pub async fn unless_collected<T>(&self, read: &Manifest, result: Result<T>) -> Result<T> {
         if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Damaged) {
             self.check_not_collected(read).await?;
@@ -218,6 +229,7 @@ impl Partition {
         result
     }
 
+    /// Fails with `Conflict` if objects that the manifest `read` lists may have been collected.
     pub async fn check_not_collected(&self, read: &Manifest) -> Result<()> {
         if self.current().manifest().await?.fence.raised_at <= read.revision {
             return Ok(());
@@ -226,6 +238,7 @@ impl Partition {
         Err(error.at(&self.id).remedy("try again, or raise maintain.delete_grace"))
     }
 
+    /// Writes `manifest` as its next revision, with one attempt and no copy. See `commit`.
     pub async fn write(
         &self,
         manifest: Manifest,
@@ -242,12 +255,14 @@ impl Partition {
     pub async fn page(&self, page: &Page) -> Result<Arc<Vec<Entry>>> {
         let key = self.key(&page.name, "page");
         let load = || {
-            let (archive, key, page) = (self.archive.clone(), key.clone(), page.clone());
+            let archive = self.archive.clone();
+            let key = key.clone();
+            let page = page.clone();
             async move {
                 let found = archive.read::<Vec<Entry>>(&key).await?;
-                let (entries, _) = found.ok_or_else(|| archive.error_at(&key, missing()))?;
-                if !page.lists(&entries) {
-                    return Err(archive.error_at(&key, mismatched()));
+                let (entries, _) = found.ok_or_else(|| archive.error_at(&key, missing_object()))?;
+                if !page.matches(&entries) {
+                    return Err(archive.error_at(&key, mismatched_object()));
                 }
                 Ok(Arc::new(entries))
             }
@@ -258,14 +273,17 @@ impl Partition {
     pub async fn index(&self, segment: &Segment) -> Result<Arc<SegmentIndex>> {
         let key = self.key(&segment.name, "indexes");
         let load = || {
-            let (archive, key, len) = (self.archive.clone(), key.clone(), segment.bytes);
+            let archive = self.archive.clone();
+            let key = key.clone();
+            let len = segment.bytes;
             async move {
                 let found = archive.store.get(&key, MAX_METADATA_LEN).await.if_present()?;
-                let index =
-                    found.ok_or_else(missing).and_then(|(bytes, _)| SegmentIndex::decode(&bytes));
+                let index = found
+                    .ok_or_else(missing_object)
+                    .and_then(|(bytes, _)| SegmentIndex::decode(&bytes));
                 let index = index.map_err(|error| archive.error_at(&key, error))?;
                 if index.log_len() != len {
-                    return Err(archive.error_at(&key, mismatched()));
+                    return Err(archive.error_at(&key, mismatched_object()));
                 }
                 Ok(Arc::new(index))
             }
@@ -274,10 +292,10 @@ impl Partition {
     }
 }
 
-pub(super) fn missing() -> Error {
+pub(super) fn missing_object() -> Error {
     Error::damaged("the manifest lists it, but it does not exist")
 }
 
-fn mismatched() -> Error {
+fn mismatched_object() -> Error {
     Error::damaged("it differs from what the manifest says of it")
 }

@@ -1,4 +1,4 @@
-//! Proves that a store honours conditional writes, on which everything else rests.
+//! Proves that a store honours conditional writes, which every commit depends on.
 
 use std::time::Duration;
 
@@ -10,23 +10,25 @@ use crate::base::{Error, ErrorKind, Result};
 use crate::store::{Condition, Version};
 
 /// Some stores check a condition and write later, which only overlapping writes can show. More
-/// rivals overlap less, since the first is done before the last is sent.
-const RIVALS: usize = 4;
+/// writes would overlap less, since the first would finish before the last is sent.
+const CONCURRENT_WRITES: usize = 4;
 const ROUNDS: usize = 4;
 /// Many stores speak S3's API, and on a busy machine a round's writes often fail to overlap.
 const S3_ROUNDS: usize = 20;
-/// Further rounds stop after this. A store that makes rivals wait for a lock takes seconds over each.
+/// Rounds beyond `ROUNDS` stop after this time. A store that makes concurrent writes wait for a
+/// lock takes seconds for each round.
 const EXTRA_ROUNDS_WITHIN: Duration = Duration::from_secs(3);
 /// Long enough for the writes to overlap in the store.
-const RIVAL_LEN: usize = 1 << 10;
+const BODY_LEN: usize = 1 << 10;
 
 impl Archive {
+    /// Fails as `Unsupported` if the store does not honour conditional writes.
     pub async fn probe(&self) -> Result<()> {
         let key = format!("=probe-{}", self.system.token());
-        let verdict = self.try_conditions(&key).await;
+        let result = self.try_conditions(&key).await;
         // An uploader's policy may well forbid deletes, and then a few bytes stay behind.
         let _ = self.store.delete(&key).await;
-        verdict
+        result
     }
 
     async fn try_conditions(&self, key: &str) -> Result<()> {
@@ -41,11 +43,11 @@ impl Archive {
             }
             latest = self.race(key, round, Condition::Unchanged(latest)).await?;
         }
-        for broken in [Condition::Absent, Condition::Unchanged(first)] {
-            match put("", broken).await {
+        for false_condition in [Condition::Absent, Condition::Unchanged(first)] {
+            match put("", false_condition).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
                 Err(error) => return Err(error),
-                Ok(_) => return Err(self.unfit("ignores conditional writes")),
+                Ok(_) => return Err(self.unsupported_store("ignores conditional writes")),
             }
         }
         Ok(())
@@ -53,14 +55,14 @@ impl Archive {
 
     /// Sends several writes under one condition that holds, and returns the version that won.
     async fn race(&self, key: &str, round: usize, condition: Condition) -> Result<Version> {
-        let writes = (0..RIVALS).map(|rival| {
-            let body = vec![(round * RIVALS + rival) as u8; RIVAL_LEN];
+        let writes = (0..CONCURRENT_WRITES).map(|writer| {
+            let body = vec![(round * CONCURRENT_WRITES + writer) as u8; BODY_LEN];
             self.store.put(key, vec![body.into()], condition.clone())
         });
         let (won, lost): (Vec<_>, Vec<_>) =
             join_all(writes).await.into_iter().partition(Result::is_ok);
         if won.len() > 1 {
-            return Err(self.unfit("ignores conditional writes that arrive together"));
+            return Err(self.unsupported_store("ignores conditional writes that arrive together"));
         }
         let is_failure = |result: &Result<Version>| {
             result.as_ref().is_err_and(|e| e.kind() != ErrorKind::Conflict)
@@ -68,9 +70,10 @@ impl Archive {
         if let Some(result) = won.into_iter().next().or(lost.into_iter().find(is_failure)) {
             return result;
         }
-        // A write that the client repeated is refused because of its own first try.
-        match (self.store.get(key, RIVAL_LEN as u64).await, condition) {
-            (Ok((body, version)), _) if body.first().is_some_and(|&it| usize::from(it) / RIVALS == round) => {
+        // Every write was refused. One may still have won: when the client retries a write that
+        // succeeded, the retry is refused.
+        match (self.store.get(key, BODY_LEN as u64).await, condition) {
+            (Ok((body, version)), _) if body.first().is_some_and(|&it| usize::from(it) / CONCURRENT_WRITES == round) => {
                 Ok(version)
             }
             (Err(error), _) if error.kind() != ErrorKind::Missing => Err(error),
@@ -80,11 +83,11 @@ impl Archive {
                  the ETag is in quotes, so try storage.unquoted_etags = true",
             )
             .at(self.store.url_of(""))),
-            _ => Err(self.unfit("refuses to create an object that does not exist")),
+            _ => Err(self.unsupported_store("refuses to create an object that does not exist")),
         }
     }
 
-    fn unfit(&self, fault: &str) -> Error {
+    fn unsupported_store(&self, fault: &str) -> Error {
         let message = format_args!(
             "the store {fault}, so two writers could lose each other's data; use one that honours \
              If-Match and If-None-Match"

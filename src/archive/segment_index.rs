@@ -5,7 +5,7 @@
 //! u32 count, then each chunk:        u32 length, i64 next offset, i64 max timestamp, u32 CRC-32C
 //! u32 count, then each first marker: i64 producer, i64 offset, u8 1 if it commits
 //! u32 count, then each abort:        i64 producer, i64 first offset, i64 marker offset
-//! u32 count, then each open one:     i64 producer, i64 first offset
+//! u32 count, then each still open:   i64 producer, i64 first offset
 //! u32 CRC-32C of all the above
 //! ```
 
@@ -20,6 +20,7 @@ use crate::format::{
 
 const MAGIC: &[u8] = b"FLIX";
 
+/// A segment's chunks and transactions, as stored in its `.indexes` object.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SegmentIndex {
     pub chunks: Vec<Chunk>,
@@ -31,6 +32,7 @@ impl SegmentIndex {
         self.chunks.last().map_or(0, |chunk| chunk.range().end)
     }
 
+    /// Roughly how many bytes the index takes in a cache.
     pub fn memory(&self) -> usize {
         (self.chunks.len() + self.transactions.entries()) * size_of::<Chunk>()
     }
@@ -71,51 +73,52 @@ impl SegmentIndex {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let foreign = || Error::damaged("it is not a Frostline index");
-        let (covered, crc) = bytes.split_last_chunk().ok_or_else(foreign)?;
-        let mut fields = covered.strip_prefix(MAGIC).ok_or_else(foreign)?;
+        let not_an_index = || Error::damaged("it is not a Frostline index");
+        let (covered, crc) = bytes.split_last_chunk().ok_or_else(not_an_index)?;
+        let mut fields = covered.strip_prefix(MAGIC).ok_or_else(not_an_index)?;
         if crc32c(covered) != u32::from_be_bytes(*crc) {
             return Err(Error::damaged(Malformed::Checksum));
         }
-        FileKind::INDEXES.check(fields.try_get_u32().map_err(|_| foreign())?)?;
+        FileKind::INDEXES.check(fields.try_get_u32().map_err(|_| not_an_index())?)?;
         Self::parse(&mut fields).map_err(Error::damaged)
     }
 
     fn parse(fields: &mut &[u8]) -> Result<Self, Malformed> {
         let mut end = Position(0);
-        let chunks: Vec<Chunk> = list(fields, |fields| {
-            let (position, len) = (end, u64::from(fields.try_get_u32()?));
+        let chunks: Vec<Chunk> = parse_list(fields, |fields| {
+            let position = end;
+            let len = u64::from(fields.try_get_u32()?);
             end = end + len;
             let next_offset = Offset(fields.try_get_i64()?);
             let max_timestamp = Timestamp(fields.try_get_i64()?);
             Ok(Chunk { position, len, next_offset, max_timestamp, crc: fields.try_get_u32()? })
         })?;
-        let pair = |fields: &mut &[u8]| -> Result<_, Malformed> {
+        let producer_and_offset = |fields: &mut &[u8]| -> Result<_, Malformed> {
             Ok((ProducerId(fields.try_get_i64()?), Offset(fields.try_get_i64()?)))
         };
-        let first_markers = list(fields, |fields| {
-            let (producer, offset) = pair(fields)?;
+        let first_markers = parse_list(fields, |fields| {
+            let (producer, offset) = producer_and_offset(fields)?;
             let outcome =
                 if fields.try_get_u8()? == 1 { MarkerType::Commit } else { MarkerType::Abort };
             Ok((producer, (offset, outcome)))
         })?;
-        let aborted = list(fields, |fields| {
-            let (producer, first) = pair(fields)?;
+        let aborted = parse_list(fields, |fields| {
+            let (producer, first) = producer_and_offset(fields)?;
             Ok(Aborted { producer, first, marker: Offset(fields.try_get_i64()?) })
         })?;
-        let open = OpenTransactions(list(fields, pair)?);
-        let sound = fields.is_empty()
+        let open = OpenTransactions(parse_list(fields, producer_and_offset)?);
+        let is_valid = fields.is_empty()
             && chunks.iter().all(|chunk| (1..=MAX_BATCH_LEN as u64).contains(&chunk.len))
             && chunks.is_sorted_by(|left, right| left.next_offset < right.next_offset);
-        if !sound {
+        if !is_valid {
             return Err(Malformed::invalid("its entries are impossible"));
         }
         Ok(Self { chunks, transactions: TransactionSummary { first_markers, aborted, open } })
     }
 }
 
-/// Grows with the entries that are really there, whatever the count claims.
-fn list<T, C: FromIterator<T>>(
+/// Reads a count and then that many entries. The count is not trusted for allocation.
+fn parse_list<T, C: FromIterator<T>>(
     fields: &mut &[u8],
     mut entry: impl FnMut(&mut &[u8]) -> Result<T, Malformed>,
 ) -> Result<C, Malformed> {

@@ -1,3 +1,5 @@
+//! Commits under faults, topic registration, pages, the stored formats and the probe.
+
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -12,11 +14,11 @@ use crate::testing::batches::{marker, plain, sized, tens, transactional};
 use crate::testing::store::{Bucket, Fault};
 use crate::testing::{Shelf, add, consumer, orders, seeded, topic_id};
 
-/// A client whose first manifest write meets `fault`.
-fn unlucky(bucket: &Bucket, fault: Fault) -> Partition {
-    let struck = AtomicBool::new(false);
+/// A partition whose first manifest write meets `fault`.
+fn partition_with_fault(bucket: &Bucket, fault: Fault) -> Partition {
+    let has_failed = AtomicBool::new(false);
     let store = bucket.store(move |call| {
-        if call.writes_manifest() && !struck.swap(true, Relaxed) { fault } else { Fault::None }
+        if call.writes_manifest() && !has_failed.swap(true, Relaxed) { fault } else { Fault::None }
     });
     Archive::new(store, System::real(), 0).partition(orders(0))
 }
@@ -25,12 +27,12 @@ fn unlucky(bucket: &Bucket, fault: Fault) -> Partition {
 async fn a_lost_reply_adds_nothing_twice() {
     let shelf = Shelf::new();
     shelf.add(&tens(0..10, 0)).await;
-    let partition = unlucky(&shelf.bucket, Fault::LoseReply);
-    let mut known = partition.load().await.unwrap().unwrap();
+    let partition = partition_with_fault(&shelf.bucket, Fault::LoseReply);
+    let mut versioned = partition.load().await.unwrap().unwrap();
     let change = [add(shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await)];
     for _ in 0..2 {
-        partition.commit(&mut known, &change).await.unwrap();
-        assert_eq!((known.manifest.revision, known.manifest.size().0), (3, 2));
+        partition.commit(&mut versioned, &change).await.unwrap();
+        assert_eq!((versioned.manifest.revision, versioned.manifest.size().0), (3, 2));
     }
 }
 
@@ -38,16 +40,16 @@ async fn a_lost_reply_adds_nothing_twice() {
 async fn a_write_that_arrives_late_changes_nothing() {
     let shelf = Shelf::new();
     shelf.add(&tens(0..10, 0)).await;
-    let partition = unlucky(&shelf.bucket, Fault::Late(Duration::from_secs(5)));
-    let mut known = partition.load().await.unwrap().unwrap();
+    let partition = partition_with_fault(&shelf.bucket, Fault::Late(Duration::from_secs(5)));
+    let mut versioned = partition.load().await.unwrap().unwrap();
     let late = [add(shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await)];
     assert_eq!(
-        partition.commit(&mut known, &late).await.unwrap_err().kind(),
+        partition.commit(&mut versioned, &late).await.unwrap_err().kind(),
         ErrorKind::Unavailable
     );
     shelf.add(&tens(10..50, 0)).await;
     tokio::time::advance(Duration::from_secs(6)).await;
-    partition.commit(&mut known, &late).await.unwrap();
+    partition.commit(&mut versioned, &late).await.unwrap();
     assert_eq!(
         consumer::offsets(&shelf.history().await, 0, ReadUncommitted).await,
         Vec::from_iter(0..50)
@@ -76,9 +78,9 @@ async fn a_newer_format_is_refused_by_name_and_left_alone() {
 }
 
 #[tokio::test]
-async fn a_name_moves_only_forward_and_only_on_a_live_directorys_word() {
+async fn only_a_newer_topic_with_a_live_directory_becomes_current() {
     let archive = Bucket::default().archive();
-    let see = async |id, created_at, live, cluster: &str| {
+    let register = async |id, created_at, live, cluster: &str| {
         let partition = PartitionId { topic_id: topic_id(id), ..orders(2) };
         let registration = TopicRegistration {
             partition,
@@ -92,12 +94,14 @@ async fn a_name_moves_only_forward_and_only_on_a_live_directorys_word() {
         archive.register(&registration).await?;
         archive.topic("orders").await.map(|topic| topic.unwrap().id)
     };
-    assert_eq!(see(2, 20, true, "east").await.unwrap(), topic_id(2));
-    assert_eq!(see(1, 10, true, "east").await.unwrap(), topic_id(2));
-    assert_eq!(see(3, 30, false, "east").await.unwrap(), topic_id(2));
-    assert_eq!(see(3, 30, true, "east").await.unwrap(), topic_id(3));
-    assert_eq!(see(2, 99, true, "east").await.unwrap(), topic_id(3));
-    assert!(see(4, 40, true, "west").await.unwrap_err().to_string().contains("its own prefix"));
+    assert_eq!(register(2, 20, true, "east").await.unwrap(), topic_id(2));
+    assert_eq!(register(1, 10, true, "east").await.unwrap(), topic_id(2));
+    assert_eq!(register(3, 30, false, "east").await.unwrap(), topic_id(2));
+    assert_eq!(register(3, 30, true, "east").await.unwrap(), topic_id(3));
+    assert_eq!(register(2, 99, true, "east").await.unwrap(), topic_id(3));
+    assert!(
+        register(4, 40, true, "west").await.unwrap_err().to_string().contains("its own prefix")
+    );
     let old = archive.topic(&format!("orders.{}", topic_id(1))).await.unwrap().unwrap();
     assert_eq!((old.id, old.partitions, old.current), (topic_id(1), 3, false));
 }
@@ -105,10 +109,13 @@ async fn a_name_moves_only_forward_and_only_on_a_live_directorys_word() {
 #[tokio::test]
 async fn a_hundred_thousand_segments_keep_commits_small_and_seeks_short() {
     let shelf = Shelf::new();
-    let (real, template) = (54_321, shelf.stage(&orders(0), &[plain(0..1, 0)], 0..1).await);
-    let (partition, mut changes) = (shelf.archive.partition(orders(0)), Vec::new());
-    // Numbers as long as seven years would make them. Only one segment has objects behind it.
-    let (base, time) = (|n: i64| 1_000_000 * n, |n: i64| Timestamp(1_800_000_000_000 + n));
+    let real = 54_321;
+    let template = shelf.stage(&orders(0), &[plain(0..1, 0)], 0..1).await;
+    let partition = shelf.archive.partition(orders(0));
+    let mut changes = Vec::new();
+    // Offsets and times have as many digits as after seven years. Only segment `real` has objects.
+    let base = |n: i64| 1_000_000 * n;
+    let time = |n: i64| Timestamp(1_800_000_000_000 + n);
     let record = crate::testing::batches::record(base(real), time(real).0, "found");
     let batch = crate::testing::batches::build(
         plain(base(real)..base(real) + 1, 0).header,
@@ -136,14 +143,15 @@ async fn a_hundred_thousand_segments_keep_commits_small_and_seeks_short() {
     for group in bulk.chunks(5000) {
         shelf.commit(&orders(0), group).await;
     }
-    let (mut known, mut largest) = (partition.load().await.unwrap().unwrap(), 0);
+    let mut versioned = partition.load().await.unwrap().unwrap();
+    let mut largest = 0;
     for change in singles.chunks(1) {
         shelf.bucket.take_calls();
         shelf.bucket.contents().manifests.clear();
-        partition.commit(&mut known, change).await.unwrap();
+        partition.commit(&mut versioned, change).await.unwrap();
         largest = largest.max(shelf.bucket.take_calls().iter().map(|call| call.len).sum());
     }
-    assert_eq!(known.manifest.size().0, 100_000);
+    assert_eq!(versioned.manifest.size().0, 100_000);
     assert!(largest < 256 << 10, "a commit wrote {largest} bytes");
 
     for by_time in [false, true] {
@@ -201,11 +209,9 @@ async fn the_stored_formats_do_not_drift() {
     let long = |numbers: &[i64]| {
         numbers.iter().flat_map(|number| number.to_be_bytes()).collect::<Vec<_>>()
     };
-    let (one, len, crc) = (
-        1_u32.to_be_bytes(),
-        (log.len() as u32).to_be_bytes(),
-        crate::format::crc32c(&log).to_be_bytes(),
-    );
+    let one = 1_u32.to_be_bytes();
+    let len = (log.len() as u32).to_be_bytes();
+    let crc = crate::format::crc32c(&log).to_be_bytes();
     let expected = [
         b"FLIX",
         &one,

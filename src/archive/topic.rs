@@ -8,7 +8,8 @@ use crate::base::{Error, Result, TopicName};
 use crate::format::{PartitionIndex, TopicId};
 
 pub const PARALLEL_TOPIC_READS: usize = 64;
-/// Holds copies of each topic's `topic.json` and manifests, which outlive the loss of its directory.
+/// The directory for copies of each `topic.json` and manifest. They survive the loss of a topic's
+/// own directory.
 pub(super) const COPIES: &str = "=topics";
 
 /// One topic's archive.
@@ -25,11 +26,12 @@ pub struct Topic {
     pub awaits_subject: bool,
     /// The id that brokers know it by, if it was first archived without one.
     pub broker_id: Option<TopicId>,
-    /// Present if it stands for one partition's displaced history. Its other partitions are empty.
+    /// Present if this topic stands for one partition's earlier history. Its other partitions are
+    /// empty.
     pub set_aside: Option<SetAsideHistory>,
 }
 
-/// Every topic that can be read. One that cannot holds up no other.
+/// The topics that could be read, and the errors of those that could not.
 #[derive(Debug, Default)]
 pub struct Topics {
     pub found: Vec<Topic>,
@@ -37,7 +39,7 @@ pub struct Topics {
 }
 
 impl Topic {
-    /// The name that clients and commands know it by.
+    /// The name that clients and commands use: `<topic>` if current, or else `<topic>.<topic id>`.
     pub fn public_name(&self) -> String {
         if self.current { self.name.to_string() } else { format!("{}.{}", self.name, self.id) }
     }
@@ -62,22 +64,23 @@ impl Topic {
         Ok(Self::by_id(topics_named(name).await?, id))
     }
 
-    /// One of `topics`, or a history that one of them may have set aside.
+    /// The topic with this id, or the earlier history that the id encodes. Does not check that such
+    /// a history exists.
     pub fn by_id(topics: Vec<Self>, id: TopicId) -> Option<Self> {
         topics.into_iter().find_map(|topic| match SetAsideHistory::parse(topic.id, id) {
-            Some(place) => topic.partition(place.index).map(|_| topic.displaced(place)),
+            Some(history) => topic.partition(history.index).map(|_| topic.displaced(history)),
             None => (topic.id == id).then_some(topic),
         })
     }
 
-    /// One of its partitions' displaced histories, as a topic.
-    pub fn displaced(&self, place: SetAsideHistory) -> Self {
+    /// An earlier history of one of this topic's partitions, as a topic of its own.
+    pub fn displaced(&self, history: SetAsideHistory) -> Self {
         Self {
-            id: place.served_id(),
-            partitions: place.index.0 + 1,
+            id: history.served_id(),
+            partitions: history.index.0 + 1,
             current: false,
             broker_id: None,
-            set_aside: Some(place),
+            set_aside: Some(history),
             ..self.clone()
         }
     }
@@ -93,9 +96,11 @@ impl Topic {
         (0..self.partitions).filter_map(|index| self.partition(PartitionIndex(index)))
     }
 
-    /// Without those that only pad a displaced history out to its partition's number.
+    /// Like `partition_ids`, without the empty partitions that come before an earlier history's
+    /// own.
     pub fn archived_ids(&self) -> impl Iterator<Item = PartitionId> {
-        self.partition_ids().filter(|id| self.set_aside.is_none_or(|place| place.index == id.index))
+        self.partition_ids()
+            .filter(|id| self.set_aside.is_none_or(|history| history.index == id.index))
     }
 }
 
@@ -103,7 +108,8 @@ pub fn no_such_topic(name: &str) -> Error {
     Error::refused(format_args!("the archive has no topic {name}; `frostline ls` lists them"))
 }
 
-/// A topic's directory. One legal name would collide with the bucket's marker.
+/// A topic's directory. The legal topic name `frostline.json` would collide with the format marker,
+/// so it gets a suffix.
 pub fn directory(topic: &TopicName) -> String {
     if topic.as_str() == MARKER { format!("{topic}=") } else { topic.to_string() }
 }
@@ -128,7 +134,8 @@ pub async fn for_each_topic<T, F: Future<Output = Result<T>>>(
 }
 
 impl Archive {
-    /// What `topic.json` lists. Empty is only the store's word, so a reader needs `find_topics`.
+    /// The topics that `topic.json` lists. An empty result does not prove that there never were
+    /// any: for that, a reader needs `find_topics`.
     pub async fn topics_named(&self, name: &TopicName) -> Result<Vec<Topic>> {
         let Some((file, _)) = self.read::<TopicFile>(&key(name)).await? else {
             return Ok(Vec::new());
@@ -137,6 +144,7 @@ impl Archive {
         Ok(file.topics(name))
     }
 
+    /// Looks up a topic or an earlier history by its public name.
     pub async fn topic(&self, public_name: &str) -> Result<Option<Topic>> {
         let named = |name| async move { self.find_topics(&name).await };
         let found = Topic::by_public_name(public_name, named).await?;
@@ -148,7 +156,7 @@ impl Archive {
         Ok(found.filter(|_| is_listed))
     }
 
-    /// The archive of a partition as a broker names it, which may be under another id.
+    /// Finds the archive of a partition that a broker names. It may be stored under a stand-in id.
     pub async fn locate(&self, id: PartitionId) -> Result<Partition> {
         let topics = self.find_topics(&id.topic).await?;
         if let Some(upgraded) = topics.iter().find(|topic| topic.broker_id == Some(id.topic_id)) {

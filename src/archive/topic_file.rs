@@ -30,10 +30,11 @@ impl Document for TopicFile {
     }
 }
 
+/// One of the topics that have had the same name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Incarnation {
     pub topic_id: TopicId,
-    /// When the first replica that a sidecar saw of it was created.
+    /// The creation time of the first replica that a sidecar saw.
     pub created_at: Timestamp,
     pub partitions: i32,
     /// Fixed before the first upload, so that a topic's archive is sealed throughout or not at all.
@@ -61,12 +62,12 @@ pub struct TopicRegistration {
     pub partition: PartitionId,
     pub cluster_id: Option<String>,
     pub created_at: Timestamp,
-    /// False if only pins remain.
+    /// Whether the broker still has the partition. False if only pins remain.
     pub live: bool,
     pub shredding: Option<Shredding>,
     /// Whether `shredding` is known to be right: a record has the subject, or a rule says "none".
     pub shredding_is_sure: bool,
-    /// Whether this is the log of the current topic, which was archived without an id.
+    /// Whether this log continues the current topic, which was archived under a stand-in id.
     pub continues_stand_in: bool,
 }
 
@@ -84,7 +85,7 @@ impl Incarnation {
         if self.awaits_subject && registration.shredding.is_some() {
             return Ok(());
         }
-        agree(&self.shredding, &registration.shredding)
+        check_shredding_matches(&self.shredding, &registration.shredding)
     }
 }
 
@@ -93,7 +94,7 @@ impl TopicFile {
         std::iter::once(&self.current).chain(&self.previous)
     }
 
-    /// Whether it knows something that `topics` do not. A topic file only ever gains.
+    /// Whether this file has something that `topics` lack. A topic file is only ever added to.
     pub fn is_ahead_of(&self, topics: &[Topic]) -> bool {
         self.incarnations().any(|ours| {
             topics.iter().find(|it| it.id == ours.topic_id).is_none_or(|theirs| {
@@ -104,17 +105,17 @@ impl TopicFile {
         })
     }
 
-    /// The current one first.
+    /// Each incarnation as a `Topic`, the current one first.
     pub fn topics(&self, name: &TopicName) -> Vec<Topic> {
-        let each = self.incarnations().map(|known| Topic {
+        let each = self.incarnations().map(|incarnation| Topic {
             name: name.clone(),
-            id: known.topic_id,
-            partitions: known.partitions.min(MAX_PARTITIONS),
-            current: known.topic_id == self.current.topic_id,
+            id: incarnation.topic_id,
+            partitions: incarnation.partitions.min(MAX_PARTITIONS),
+            current: incarnation.topic_id == self.current.topic_id,
             cluster_id: self.cluster_id.clone(),
-            shredding: known.shredding.clone(),
-            awaits_subject: known.awaits_subject,
-            broker_id: known.broker_id,
+            shredding: incarnation.shredding.clone(),
+            awaits_subject: incarnation.awaits_subject,
+            broker_id: incarnation.broker_id,
             set_aside: None,
         });
         each.collect()
@@ -122,12 +123,15 @@ impl TopicFile {
 }
 
 /// The file as it should be after `registration`.
-fn record(file: Option<TopicFile>, registration: &TopicRegistration) -> Result<TopicFile> {
+fn apply_registration(
+    file: Option<TopicFile>,
+    registration: &TopicRegistration,
+) -> Result<TopicFile> {
     let PartitionId { topic_id, index, .. } = registration.partition;
     if index.0 >= MAX_PARTITIONS {
         return Err(Error::refused(format_args!("partition {index} is beyond the limit")));
     }
-    let seen = Incarnation {
+    let registered = Incarnation {
         topic_id,
         created_at: registration.created_at,
         partitions: index.0 + 1,
@@ -137,7 +141,7 @@ fn record(file: Option<TopicFile>, registration: &TopicRegistration) -> Result<T
     };
     let Some(mut file) = file else {
         let cluster_id = registration.cluster_id.clone();
-        return Ok(TopicFile { cluster_id, current: seen, previous: Vec::new() });
+        return Ok(TopicFile { cluster_id, current: registered, previous: Vec::new() });
     };
     if let (Some(theirs), Some(ours)) = (&file.cluster_id, &registration.cluster_id)
         && theirs != ours
@@ -148,34 +152,37 @@ fn record(file: Option<TopicFile>, registration: &TopicRegistration) -> Result<T
         )));
     }
     file.cluster_id = file.cluster_id.or_else(|| registration.cluster_id.clone());
-    let is_known = file.incarnations().any(|known| known.has_id(topic_id));
+    let is_known = file.incarnations().any(|incarnation| incarnation.has_id(topic_id));
     if registration.continues_stand_in && !is_known && file.current.topic_id.is_stand_in() {
         file.current.broker_id.get_or_insert(topic_id);
     }
     if file.current.has_id(topic_id) {
         return file.current.update(registration).map(|()| file);
     }
-    let at = match file.previous.iter().position(|known| known.has_id(topic_id)) {
+    let at = match file.previous.iter().position(|incarnation| incarnation.has_id(topic_id)) {
         Some(at) => at,
         None => {
-            // A topic that is created again may take up shredding, but drop it only by a rule.
-            if seen.shredding.is_none() && !registration.shredding_is_sure {
-                agree(&file.current.shredding, &None)?;
+            // A re-created topic may start shredding freely, but needs a rule to stop.
+            if registered.shredding.is_none() && !registration.shredding_is_sure {
+                check_shredding_matches(&file.current.shredding, &None)?;
             }
-            file.previous.push(seen);
+            file.previous.push(registered);
             file.previous.len() - 1
         }
     };
-    let known = &mut file.previous[at];
-    known.update(registration)?;
-    // The times keep a broker that slept through the re-creation from turning the name back.
-    if registration.live && known.created_at > file.current.created_at {
-        std::mem::swap(known, &mut file.current);
+    let incarnation = &mut file.previous[at];
+    incarnation.update(registration)?;
+    // Comparing times keeps a broker that missed the re-creation from making the old topic current.
+    if registration.live && incarnation.created_at > file.current.created_at {
+        std::mem::swap(incarnation, &mut file.current);
     }
     Ok(file)
 }
 
-fn agree(recorded: &Option<Shredding>, configured: &Option<Shredding>) -> Result<()> {
+fn check_shredding_matches(
+    recorded: &Option<Shredding>,
+    configured: &Option<Shredding>,
+) -> Result<()> {
     Err(Error::refused(match (recorded, configured) {
         _ if recorded == configured => return Ok(()),
         (Some(recorded), Some(ours)) if recorded.by == ours.by => format!(
@@ -192,10 +199,12 @@ fn agree(recorded: &Option<Shredding>, configured: &Option<Shredding>) -> Result
 }
 
 impl Archive {
-    /// Returns the topic that the sighting belongs to.
+    /// Records a partition in `topic.json`, and returns the topic that it belongs to.
     pub async fn register(&self, registration: &TopicRegistration) -> Result<Topic> {
         let PartitionId { topic: name, topic_id, .. } = &registration.partition;
-        let file = self.edit_topic_file(name, |file| record(file, registration).map(Some)).await?;
+        let file = self
+            .edit_topic_file(name, |file| apply_registration(file, registration).map(Some))
+            .await?;
         let topics = file.map(|file| file.topics(name)).unwrap_or_default();
         let found =
             topics.into_iter().find(|it| [Some(it.id), it.broker_id].contains(&Some(*topic_id)));
@@ -234,10 +243,8 @@ impl Archive {
         if before.is_none() && !self.find_topics(name).await?.is_empty() {
             return Err(Error::new(ErrorKind::Conflict, "another writer created it first"));
         }
-        if copy
-            .sound()
-            .zip(before.as_ref())
-            .is_some_and(|(copy, it)| copy.is_ahead_of(&it.topics(name)))
+        if let (Some(copy), Some(file)) = (copy.sound(), &before)
+            && copy.is_ahead_of(&file.topics(name))
         {
             return Err(self.topic_rolled_back(name));
         }

@@ -9,16 +9,17 @@ use crate::base::{ErrorKind, IfPresent, Result};
 use crate::format::Offset;
 use crate::store::Object;
 
+/// The extension of the maintainer's note of which objects were unlisted, and when.
 pub const GARBAGE_NOTE: &str = "garbage";
 pub const PAGE_COPY: &str = "page-copy";
 const EXTENSIONS: [&str; 5] = ["log", "indexes", "page", PAGE_COPY, GARBAGE_NOTE];
 
-/// By name, and then by extension.
+/// A partition's objects, by name and then by extension.
 #[derive(Clone, Debug, Default)]
 pub struct PartitionObjects(pub BTreeMap<ObjectName, BTreeMap<&'static str, Object>>);
 
 impl PartitionObjects {
-    /// A revision that the manifest has had.
+    /// The highest revision in any object's name. The manifest must have reached it.
     pub fn latest_revision(&self) -> u64 {
         self.0.keys().filter_map(ObjectName::revision).max().unwrap_or(0)
     }
@@ -29,7 +30,8 @@ impl PartitionObjects {
 }
 
 impl Partition {
-    /// Anything else in the directory is not ours to judge or delete.
+    /// Lists the partition's objects. Names that Frostline does not make are left out, so that they
+    /// are never reported or deleted.
     pub async fn objects(&self) -> Result<PartitionObjects> {
         let mut objects = PartitionObjects::default();
         for object in self.archive.store.list(&self.directory).await?.objects {
@@ -64,7 +66,7 @@ impl Partition {
         Ok(())
     }
 
-    /// An index that no manifest vouches for. `None` if it is absent or damaged.
+    /// Reads an unlisted segment's index. Returns `None` if it is absent or damaged.
     pub async fn find_index(&self, name: &ObjectName) -> Result<Option<SegmentIndex>> {
         let key = self.key(name, "indexes");
         let found = self.archive.store.get(&key, MAX_METADATA_LEN).await;
@@ -74,8 +76,8 @@ impl Partition {
         }
     }
 
-    /// The `unlisted` segments that hold offsets which `manifest` lacks, each with the first run of
-    /// them. Such an object may be those records' last copy.
+    /// The `unlisted` segments that hold offsets which `manifest` lacks, each with the first range
+    /// of such offsets. These segments may be the records' last copy.
     pub async fn recoverable(
         &self,
         manifest: &Manifest,
@@ -85,16 +87,16 @@ impl Partition {
         let mut found = Vec::new();
         for name in unlisted.0.keys().filter(|name| unlisted.get(name, "log").is_some()) {
             let Some(base) = name.base() else { continue };
-            // One that begins among the last archived offsets was replaced, or lost a race.
+            // A segment that begins among the last archived offsets was replaced, or lost a race.
             let next = wanted.iter().find(|range| range.end > base);
             let Some(lacking) = next.filter(|it| it.start <= base || it.end < Offset::MAX) else {
                 continue;
             };
             let index = self.find_index(name).await?;
             let end = index.map_or(Some(base + 1), |it| Some(it.chunks.last()?.next_offset));
-            let held = base.max(lacking.start)..end.unwrap_or(base).min(lacking.end);
-            if !held.is_empty() {
-                found.push((name.clone(), held));
+            let recoverable = base.max(lacking.start)..end.unwrap_or(base).min(lacking.end);
+            if !recoverable.is_empty() {
+                found.push((name.clone(), recoverable));
             }
         }
         Ok(found)

@@ -13,9 +13,9 @@ use rustix::fs::{Advice, fadvise};
 use rustix::io::Errno;
 use tokio::time::Instant;
 
-use super::check::{Checked, open_checked};
+use super::check::{CrcCheck, open_checked};
 use super::slru::Slru;
-use super::{CachedChunk, ChunkKey, Shelf, note_read, put};
+use super::{CachedChunk, ChunkKey, ChunkLru, insert_into, note_read};
 use crate::archive::chunk::Chunk;
 use crate::base::{
     Disk, IoContext, OsDisk, Position, Result, Space, blocking, lock, lock_dir, private_file,
@@ -25,67 +25,69 @@ use crate::log::RecordBytes;
 
 const EXTENSION: &str = "chunk";
 /// The cache leaves one part in this many of its disk free. That is more than a sidecar leaves by
-/// default, so that chunks go before pins do.
+/// default, so a filling disk evicts chunks before it costs pins.
 const KEEP_FREE_ONE_IN: u64 = 16;
 const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
-/// How long after its last use a file is taken to be in the page cache still.
-const RESIDENT_FOR: Duration = Duration::from_secs(30);
+/// How long after its last use a file is assumed to be still in the page cache.
+const IN_PAGE_CACHE_FOR: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-struct Known {
-    checked: Option<Checked>,
+struct FileState {
+    last_check: Option<CrcCheck>,
     used_at: Option<Instant>,
 }
 
-/// How many more bytes the cache may take of its disk. Below zero, it must give some back.
-type Spare = dyn Fn(&Path) -> io::Result<i64> + Send + Sync;
+/// Returns how many more bytes of its disk the cache may use. If negative, the cache must shrink.
+type MeasureSpareBytes = dyn Fn(&Path) -> io::Result<i64> + Send + Sync;
 
-pub struct Files {
+pub struct ChunkFiles {
     dir: PathBuf,
-    shelf: Shelf<Known>,
+    lru: ChunkLru<FileState>,
     capacity: u64,
-    spare: Box<Spare>,
-    /// How much the disk had room for, and when.
-    fitting: Mutex<Option<(u64, Instant)>>,
+    spare_bytes: Box<MeasureSpareBytes>,
+    /// The largest cache that the disk had space for, and when that was measured.
+    disk_limit: Mutex<Option<(u64, Instant)>>,
+    /// Whether the last write failed.
     failing: AtomicBool,
     _lock: File,
 }
 
-fn spare(dir: &Path) -> io::Result<i64> {
+fn spare_bytes(dir: &Path) -> io::Result<i64> {
     let Space { free, total } = OsDisk.space(dir)?;
     Ok(free.checked_signed_diff(total / KEEP_FREE_ONE_IN).unwrap_or(i64::MAX))
 }
 
 fn parse_name(name: &str) -> Option<ChunkKey> {
     let (object, number) = name.strip_suffix(EXTENSION)?.strip_suffix('.')?.split_once('-')?;
-    Some(ChunkKey(u128::from_str_radix(object, 16).ok()?, number.parse().ok()?))
+    Some(ChunkKey { object: u128::from_str_radix(object, 16).ok()?, number: number.parse().ok()? })
 }
 
-impl Files {
-    /// Takes over the files that an earlier process left, the oldest first in line to go.
+impl ChunkFiles {
+    /// Adopts the files that an earlier process left. The oldest will be evicted first.
     pub fn open(dir: &Path, capacity: u64) -> Result<Self> {
         OsDisk.create_dir(dir).doing("create", dir)?;
         let files = Self {
             _lock: lock_dir(dir)?,
             dir: dir.to_owned(),
-            shelf: Mutex::new(Slru::new(capacity)),
+            lru: Mutex::new(Slru::new(capacity)),
             capacity,
-            spare: Box::new(spare),
-            fitting: Mutex::default(),
+            spare_bytes: Box::new(spare_bytes),
+            disk_limit: Mutex::default(),
             failing: false.into(),
         };
         let found = fs::read_dir(dir).doing("list", dir)?.flatten().filter_map(|entry| {
-            let (key, meta) = (parse_name(entry.file_name().to_str()?)?, entry.metadata().ok()?);
+            let key = parse_name(entry.file_name().to_str()?)?;
+            let meta = entry.metadata().ok()?;
             Some((meta.modified().ok(), key, meta.len()))
         });
         let mut found: Vec<_> = found.collect();
         found.sort_by_key(|&(modified, ..)| modified);
-        found.into_iter().for_each(|(_, key, len)| files.admit(key, Known::default(), len));
+        found.into_iter().for_each(|(_, key, len)| files.track(key, FileState::default(), len));
         files.publish_size();
         Ok(files)
     }
 
-    fn path(&self, ChunkKey(object, number): &ChunkKey) -> PathBuf {
+    fn path(&self, ChunkKey { object, number }: &ChunkKey) -> PathBuf {
         self.dir.join(format!("{object:032x}-{number}.{EXTENSION}"))
     }
 
@@ -93,27 +95,27 @@ impl Files {
         self.failing.load(Relaxed)
     }
 
-    pub fn room(&self) -> u64 {
-        lock(&self.shelf).room()
+    pub fn read_ahead_capacity(&self) -> u64 {
+        lock(&self.lru).probation_capacity()
     }
 
     pub fn contains(&self, key: &ChunkKey) -> bool {
-        lock(&self.shelf).contains(key)
+        lock(&self.lru).contains(key)
     }
 
     pub fn note_read(&self, key: &ChunkKey, offsets: &Range<Offset>) {
-        note_read(&self.shelf, key, offsets);
+        note_read(&self.lru, key, offsets);
     }
 
-    /// Takes over the record of reads that came before the file was written.
+    /// Records the reads that were served from memory before the chunk's file was written.
     pub fn note_earlier_reads(&self, key: &ChunkKey, to: Offset, repeated: bool) {
         self.note_read(key, &(to..to));
         if repeated {
-            lock(&self.shelf).protect(key);
+            lock(&self.lru).protect(key);
         }
     }
 
-    /// Returns the chunk as a range of its file, or `None` if the disk would not take it.
+    /// Returns the chunk as a range of its new file, or `None` if the write failed.
     pub fn insert(&self, key: ChunkKey, chunk: &CachedChunk) -> Option<CachedChunk> {
         let file = blocking(|| self.create(key, chunk))?;
         Some(CachedChunk {
@@ -124,12 +126,12 @@ impl Files {
 
     fn create(&self, key: ChunkKey, chunk: &CachedChunk) -> Option<File> {
         let path = self.path(&key);
-        let written = self.fit_disk(chunk.piece.len()).and_then(|()| {
+        let written = self.resize_to_disk(chunk.piece.len()).and_then(|()| {
             let mut file = private_file().create_new(true).open(&path)?;
             file.write_all(&chunk.piece.load()?)?;
-            let checked = Checked::now(chunk, file.metadata()?.modified()?);
-            let known = Known { checked: Some(checked), used_at: Some(Instant::now()) };
-            self.admit(key, known, chunk.piece.len());
+            let check = CrcCheck::now(chunk, file.metadata()?.modified()?);
+            let state = FileState { last_check: Some(check), used_at: Some(Instant::now()) };
+            self.track(key, state, chunk.piece.len());
             Ok(file)
         });
         if written.is_err() {
@@ -148,57 +150,61 @@ impl Files {
         written.ok()
     }
 
-    fn admit(&self, key: ChunkKey, known: Known, len: u64) {
-        self.delete(&put(&self.shelf, key, known, len));
+    /// Adds a file to the LRU, and deletes the files that this evicts.
+    fn track(&self, key: ChunkKey, state: FileState, len: u64) {
+        self.delete_files(&insert_into(&self.lru, key, state, len));
     }
 
-    /// A reply that is being sent from one has it open.
-    fn delete(&self, keys: &[ChunkKey]) {
+    /// Safe while a response is being sent from one of the files, since the sender has it open.
+    fn delete_files(&self, keys: &[ChunkKey]) {
         keys.iter().for_each(|key| drop(fs::remove_file(self.path(key))));
     }
 
     pub fn keys(&self) -> Vec<ChunkKey> {
-        lock(&self.shelf).keys().collect()
+        lock(&self.lru).keys().collect()
     }
 
-    pub fn forget(&self, keys: &[ChunkKey]) {
-        keys.iter().for_each(|key| lock(&self.shelf).remove(key));
-        self.delete(keys);
+    /// Does blocking file I/O.
+    pub fn remove(&self, keys: &[ChunkKey]) {
+        keys.iter().for_each(|key| lock(&self.lru).remove(key));
+        self.delete_files(keys);
         self.publish_size();
     }
 
     fn publish_size(&self) {
-        gauge!("frostline_cache_bytes").set(lock(&self.shelf).bytes as f64);
+        gauge!("frostline_cache_bytes").set(lock(&self.lru).bytes as f64);
     }
 
-    /// Sizes the cache to its disk, and fails if `len` bytes do not fit. Measuring after each
-    /// deletion would empty the cache on a filesystem that frees space late.
-    fn fit_disk(&self, len: u64) -> io::Result<()> {
-        let fitting = &mut *lock(&self.fitting);
-        let bytes = match *fitting {
+    /// Resizes the cache to the space on its disk, and fails if `len` bytes do not fit. It measures
+    /// at intervals: doing so after each deletion would empty the cache on a filesystem that frees
+    /// space late.
+    fn resize_to_disk(&self, len: u64) -> io::Result<()> {
+        let disk_limit = &mut *lock(&self.disk_limit);
+        let bytes = match *disk_limit {
             Some((bytes, at)) if at.elapsed() < MEASURE_INTERVAL => bytes,
             _ => {
-                let spare = (self.spare)(&self.dir)?;
-                let bytes = lock(&self.shelf).bytes.saturating_add_signed(spare);
-                let evicted = lock(&self.shelf).resize(bytes.min(self.capacity));
-                self.delete(&evicted);
-                fitting.insert((bytes, Instant::now())).0
+                let spare_bytes = (self.spare_bytes)(&self.dir)?;
+                let bytes = lock(&self.lru).bytes.saturating_add_signed(spare_bytes);
+                let evicted = lock(&self.lru).resize(bytes.min(self.capacity));
+                self.delete_files(&evicted);
+                disk_limit.insert((bytes, Instant::now())).0
             }
         };
         if len <= bytes { Ok(()) } else { Err(io::ErrorKind::StorageFull.into()) }
     }
 
-    pub fn expect(&self, keys: impl Iterator<Item = ChunkKey>) {
+    /// Asks the kernel to load the files that have probably left the page cache.
+    pub fn prefetch_files(&self, keys: impl Iterator<Item = ChunkKey>) {
         let is_cold = |key: &ChunkKey| {
-            lock(&self.shelf).get(key).is_some_and(|entry| {
+            lock(&self.lru).get(key).is_some_and(|entry| {
                 let used_at = entry.contents.used_at.replace(Instant::now());
-                used_at.is_none_or(|at| at.elapsed() > RESIDENT_FOR)
+                used_at.is_none_or(|at| at.elapsed() > IN_PAGE_CACHE_FOR)
             })
         };
         let cold: Vec<ChunkKey> = keys.filter(is_cold).collect();
         if !cold.is_empty() {
             blocking(|| {
-                // A failure is left for the read that meets it.
+                // The read that needs the file will handle any failure.
                 for file in cold.iter().filter_map(|key| File::open(self.path(key)).ok()) {
                     let _ = fadvise(file, 0, None, Advice::WillNeed);
                 }
@@ -206,20 +212,22 @@ impl Files {
         }
     }
 
+    /// Returns `None` if the chunk is not cached, or if its file is unusable and has been removed.
     pub fn get(&self, key: &ChunkKey, chunk: &Chunk) -> Option<CachedChunk> {
-        let (known, path) = (lock(&self.shelf).get(key)?.contents.checked.clone(), self.path(key));
-        let opened = open_checked(&path, Position(0), chunk, known).inspect_err(|cause| {
-            lock(&self.shelf).remove(key);
-            let _ = fs::remove_file(&path);
-            let blameless = [Errno::NOENT, Errno::MFILE, Errno::NFILE, Errno::NOMEM];
-            if !Errno::from_io_error(cause).is_some_and(|errno| blameless.contains(&errno)) {
+        let last_check = lock(&self.lru).get(key)?.contents.last_check.clone();
+        let path = self.path(key);
+        let result = open_checked(&path, Position(0), chunk, last_check).inspect_err(|cause| {
+            lock(&self.lru).remove(key);
+            let _ = blocking(|| fs::remove_file(&path));
+            let not_damage = [Errno::NOENT, Errno::MFILE, Errno::NFILE, Errno::NOMEM];
+            if !Errno::from_io_error(cause).is_some_and(|errno| not_damage.contains(&errno)) {
                 counter!("frostline_cache_damaged_total").increment(1);
                 tracing::warn!(file = %path.display(), %cause, "dropped a cached chunk; it is downloaded again");
             }
         });
-        let (cached, checked) = opened.ok()?;
-        if let Some(entry) = lock(&self.shelf).get(key).filter(|_| checked.is_some()) {
-            entry.contents = Known { checked, used_at: Some(Instant::now()) };
+        let (cached, new_check) = result.ok()?;
+        if let Some(entry) = lock(&self.lru).get(key).filter(|_| new_check.is_some()) {
+            entry.contents = FileState { last_check: new_check, used_at: Some(Instant::now()) };
         }
         Some(cached)
     }
@@ -228,24 +236,33 @@ impl Files {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::archive::cache::GRAIN;
+    use crate::archive::cache::BLOCK_LEN;
     use crate::testing::batches::sized;
 
     #[tokio::test(start_paused = true)]
-    async fn it_shrinks_by_what_its_disk_lacks_and_grows_again() {
-        let (dir, blocks) = (tempfile::tempdir().unwrap(), Arc::new(Mutex::new(0)));
+    async fn the_cache_shrinks_when_its_disk_fills_and_grows_again() {
+        let dir = tempfile::tempdir().unwrap();
+        let blocks = Arc::new(Mutex::new(0));
+        let key = |number| ChunkKey { object: 1, number };
         // Like some filesystems, this one does not show at once what a deletion has freed.
         let reported = blocks.clone();
-        let spare = move |_: &Path| Ok(*lock(&reported) * GRAIN as i64);
-        let files = Files { spare: Box::new(spare), ..Files::open(dir.path(), 1 << 20).unwrap() };
+        let spare_bytes = move |_: &Path| Ok(*lock(&reported) * BLOCK_LEN as i64);
+        let files = ChunkFiles {
+            spare_bytes: Box::new(spare_bytes),
+            ..ChunkFiles::open(dir.path(), 1 << 20).unwrap()
+        };
         let chunk = CachedChunk::new(sized(0, 100).bytes).unwrap();
         let insert = async |spare_blocks, numbers: Range<usize>| {
             *lock(&blocks) = spare_blocks;
             tokio::time::advance(MEASURE_INTERVAL).await;
-            let taken =
-                numbers.filter(|&at| files.insert(ChunkKey(1, at), &chunk).is_some()).count();
-            let kept = (0..9).filter(|&at| files.path(&ChunkKey(1, at)).exists());
-            (taken, Vec::from_iter(kept), files.room() / GRAIN, files.is_failing())
+            let taken = numbers.filter(|&at| files.insert(key(at), &chunk).is_some()).count();
+            let kept = (0..9).filter(|&at| files.path(&key(at)).exists());
+            (
+                taken,
+                Vec::from_iter(kept),
+                files.read_ahead_capacity() / BLOCK_LEN,
+                files.is_failing(),
+            )
         };
         assert_eq!(insert(9, 0..5).await, (5, vec![0, 1, 2, 3, 4], 9, false));
         assert_eq!(insert(-2, 5..6).await, (1, vec![3, 4, 5], 3, false));

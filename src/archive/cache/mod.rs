@@ -14,11 +14,11 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use metrics::gauge;
 
-use self::check::{Checked, open_checked};
-use self::files::Files;
+use self::check::{CrcCheck, open_checked};
+use self::files::ChunkFiles;
 use self::slru::Slru;
-pub(super) use self::sources::Source;
-use self::sources::Sources;
+pub(super) use self::sources::CachedSegment;
+use self::sources::CachedSegments;
 use self::write_behind::WriteBehind;
 use super::chunk::Chunk;
 use crate::base::{Result, lock};
@@ -26,16 +26,21 @@ use crate::format::index::SparseIndexes;
 use crate::format::{Malformed, Offset, batches};
 use crate::log::RecordBytes;
 
-/// For chunks that the disk would not take.
-const SPILL_BYTES: u64 = 64 << 20;
-/// How much of a local store is remembered as checked.
+/// Memory for the chunks that a disk cache fails to write.
+const FALLBACK_MEMORY_BYTES: u64 = 64 << 20;
+/// How many bytes of a local store's chunks have their last CRC check remembered.
 const IN_PLACE_BYTES: u64 = 8 << 30;
-/// A disk block, which also limits how many entries there can be.
-const GRAIN: u64 = 4096;
+/// Sizes are rounded up to this disk block, which also limits the number of entries.
+const BLOCK_LEN: u64 = 4096;
 
-/// A hash of the object's URL, and the chunk's number in it.
+/// Identifies a chunk in the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ChunkKey(pub u128, pub usize);
+pub struct ChunkKey {
+    /// A hash of the `.log` object's URL.
+    pub object: u128,
+    /// The chunk's number within that object.
+    pub number: usize,
+}
 
 /// A chunk's bytes, and where its batches begin.
 #[derive(Clone)]
@@ -53,37 +58,44 @@ impl CachedChunk {
     }
 }
 
-struct Entry<T> {
+struct CacheEntry<T> {
     contents: T,
-    /// A read from below this is a second use, and not the rest of the first.
+    /// Where the last read ended. A read that starts below this offset is a second use of the
+    /// chunk, and any other read continues the first.
     read_to: Offset,
 }
 
-type Shelf<T> = Mutex<Slru<ChunkKey, Entry<T>>>;
+type ChunkLru<T> = Mutex<Slru<ChunkKey, CacheEntry<T>>>;
 
-fn put<T>(shelf: &Shelf<T>, key: ChunkKey, contents: T, len: u64) -> Vec<ChunkKey> {
-    lock(shelf).insert(key, Entry { contents, read_to: Offset::ZERO }, len.next_multiple_of(GRAIN))
+/// Returns the keys that were evicted to make space.
+fn insert_into<T>(lru: &ChunkLru<T>, key: ChunkKey, contents: T, len: u64) -> Vec<ChunkKey> {
+    let entry = CacheEntry { contents, read_to: Offset::ZERO };
+    lock(lru).insert(key, entry, len.next_multiple_of(BLOCK_LEN))
 }
 
-fn note_read<T>(shelf: &Shelf<T>, key: &ChunkKey, offsets: &Range<Offset>) {
-    let shelf = &mut *lock(shelf);
-    let Some(entry) = shelf.get(key) else { return };
+/// Protects the chunk from scans if these offsets are being read for a second time.
+fn note_read<T>(lru: &ChunkLru<T>, key: &ChunkKey, offsets: &Range<Offset>) {
+    let lru = &mut *lock(lru);
+    let Some(entry) = lru.get(key) else { return };
     if offsets.start < std::mem::replace(&mut entry.read_to, offsets.end) {
-        shelf.protect(key);
+        lru.protect(key);
     }
 }
 
-/// A chunk reaches `files` before it leaves `behind`, so a search looks in `behind` first.
-struct Disk {
-    behind: Arc<WriteBehind>,
-    files: Arc<Files>,
-    sources: Sources,
+/// A chunk is added to `files` before it leaves `write_behind`, so a look-up must try
+/// `write_behind` first.
+struct DiskCache {
+    write_behind: Arc<WriteBehind>,
+    files: Arc<ChunkFiles>,
+    segments: CachedSegments,
 }
 
 pub struct ChunkCache {
-    memory: Shelf<CachedChunk>,
-    disk: Option<Disk>,
-    in_place: Shelf<Checked>,
+    /// All chunks if there is no disk cache, and otherwise those that could not be written.
+    memory: ChunkLru<CachedChunk>,
+    disk: Option<DiskCache>,
+    /// The last check of each chunk that is read straight from a local store's file.
+    in_place: ChunkLru<CrcCheck>,
 }
 
 impl ChunkCache {
@@ -95,52 +107,58 @@ impl ChunkCache {
         }
     }
 
+    /// Does blocking file I/O.
     pub fn on_disk(dir: &Path, capacity: u64) -> Result<Self> {
-        let files = Arc::new(Files::open(dir, capacity)?);
-        let disk =
-            Disk { behind: WriteBehind::new(files.clone()), files, sources: Sources::open(dir)? };
-        Ok(Self { disk: Some(disk), ..Self::in_memory(SPILL_BYTES) })
+        let files = Arc::new(ChunkFiles::open(dir, capacity)?);
+        let write_behind = WriteBehind::new(files.clone());
+        let disk = DiskCache { write_behind, files, segments: CachedSegments::open(dir)? };
+        Ok(Self { disk: Some(disk), ..Self::in_memory(FALLBACK_MEMORY_BYTES) })
     }
 
-    fn working_disk(&self) -> Option<&Disk> {
+    fn working_disk(&self) -> Option<&DiskCache> {
         self.disk.as_ref().filter(|disk| !disk.files.is_failing())
     }
 
     /// How much can be read ahead without displacing other read-ahead.
-    pub fn room(&self) -> u64 {
-        self.working_disk().map_or_else(|| lock(&self.memory).room(), |disk| disk.files.room())
+    pub fn read_ahead_capacity(&self) -> u64 {
+        self.working_disk().map_or_else(
+            || lock(&self.memory).probation_capacity(),
+            |disk| disk.files.read_ahead_capacity(),
+        )
     }
 
     pub fn contains(&self, key: &ChunkKey) -> bool {
-        self.disk.iter().any(|disk| disk.behind.contains(key) || disk.files.contains(key))
+        self.disk.iter().any(|disk| disk.write_behind.contains(key) || disk.files.contains(key))
             || lock(&self.memory).contains(key)
     }
 
     pub fn get(&self, key: &ChunkKey, chunk: &Chunk) -> Option<CachedChunk> {
-        let on_disk = |disk: &Disk| disk.behind.get(key).or_else(|| disk.files.get(key, chunk));
+        let on_disk =
+            |disk: &DiskCache| disk.write_behind.get(key).or_else(|| disk.files.get(key, chunk));
         let in_memory = || lock(&self.memory).get(key).map(|entry| entry.contents.clone());
         self.disk.as_ref().and_then(on_disk).or_else(in_memory)
     }
 
-    /// The chunk within its object's own file, under the same checks. A copy would gain nothing.
+    /// Checks and returns a chunk as a range of a local store's file, `object`. Copying it to the
+    /// cache would gain nothing.
     pub fn get_in_place(
         &self,
         key: ChunkKey,
         chunk: &Chunk,
         object: &Path,
     ) -> io::Result<CachedChunk> {
-        let known = lock(&self.in_place).get(&key).map(|entry| entry.contents.clone());
-        let (cached, checked) = open_checked(object, chunk.position, chunk, known)?;
-        if let Some(checked) = checked {
-            put(&self.in_place, key, checked, chunk.len);
+        let last_check = lock(&self.in_place).get(&key).map(|entry| entry.contents.clone());
+        let (cached, new_check) = open_checked(object, chunk.position, chunk, last_check)?;
+        if let Some(new_check) = new_check {
+            insert_into(&self.in_place, key, new_check, chunk.len);
         }
         Ok(cached)
     }
 
-    /// Returns the chunk in the form in which it is now kept.
+    /// Returns the chunk as it is now kept: in a file or in memory.
     pub fn insert(&self, key: ChunkKey, chunk: CachedChunk) -> CachedChunk {
         self.disk.as_ref().and_then(|disk| disk.files.insert(key, &chunk)).unwrap_or_else(|| {
-            put(&self.memory, key, chunk.clone(), chunk.piece.len());
+            insert_into(&self.memory, key, chunk.clone(), chunk.piece.len());
             if self.disk.is_none() {
                 gauge!("frostline_cache_bytes").set(lock(&self.memory).bytes as f64);
             }
@@ -148,24 +166,27 @@ impl ChunkCache {
         })
     }
 
-    /// The same for a chunk that a replay will read soon, and most likely once.
-    pub fn insert_ahead(&self, key: ChunkKey, chunk: CachedChunk) -> CachedChunk {
-        let taken = self.working_disk().is_some_and(|disk| disk.behind.take(key, &chunk));
-        if taken { chunk } else { self.insert(key, chunk) }
+    /// Like `insert`, for a chunk that a replay will read soon, and most likely once. The file is
+    /// written in the background if possible.
+    pub fn insert_read_ahead(&self, key: ChunkKey, chunk: CachedChunk) -> CachedChunk {
+        let is_queued =
+            self.working_disk().is_some_and(|disk| disk.write_behind.try_enqueue(key, &chunk));
+        if is_queued { chunk } else { self.insert(key, chunk) }
     }
 
-    /// Has the kernel start reading those of the chunks that may be on the disk alone.
-    pub fn expect(&self, keys: impl Iterator<Item = ChunkKey>) {
+    /// Asks the kernel to load these chunks' files into the page cache, unless they are in memory.
+    pub fn prefetch_files(&self, keys: impl Iterator<Item = ChunkKey>) {
         if let Some(disk) = &self.disk {
-            disk.files.expect(keys.filter(|key| !disk.behind.contains(key)));
+            disk.files.prefetch_files(keys.filter(|key| !disk.write_behind.contains(key)));
         }
     }
 
-    /// `to_end` says that the read reached the end of the chunk.
+    /// Records a read, which decides what is evicted first. `to_end` means that the read reached
+    /// the end of the chunk.
     pub fn note_read(&self, key: &ChunkKey, offsets: Range<Offset>, to_end: bool) {
         note_read(&self.memory, key, &offsets);
         if let Some(disk) = &self.disk
-            && !disk.behind.note_read(key, &offsets, to_end)
+            && !disk.write_behind.note_read(key, &offsets, to_end)
         {
             disk.files.note_read(key, &offsets);
         }

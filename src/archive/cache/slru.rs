@@ -1,10 +1,11 @@
-//! Decides what a cache keeps. New entries are on probation, and only one that is wanted again is
-//! protected, so a scan displaces nothing but other entries on probation.
+//! A segmented LRU, which decides what a cache keeps. New entries are on probation, and an entry is
+//! protected once it is used again. So a scan evicts only other entries on probation.
 
 use std::hash::Hash;
 
 use lru::LruCache;
 
+/// Each value is stored with its weight in bytes.
 pub struct Slru<K, V> {
     probation: LruCache<K, (V, u64)>,
     protected: LruCache<K, (V, u64)>,
@@ -24,8 +25,8 @@ impl<K: Copy + Eq + Hash, V> Slru<K, V> {
         }
     }
 
-    /// What is left for entries on probation.
-    pub fn room(&self) -> u64 {
+    /// The capacity that protected entries do not use.
+    pub fn probation_capacity(&self) -> u64 {
         self.capacity - self.protected_bytes
     }
 
@@ -37,7 +38,8 @@ impl<K: Copy + Eq + Hash, V> Slru<K, V> {
         self.probation.contains(key) || self.protected.contains(key)
     }
 
-    /// An entry on probation keeps its place, so what was read goes before what was read ahead.
+    /// Does not refresh an entry on probation, so that a chunk that has been read is evicted before
+    /// newer chunks that were read ahead.
     pub fn get(&mut self, key: &K) -> Option<&mut V> {
         self.protected.get_mut(key).or_else(|| self.probation.peek_mut(key)).map(|(value, _)| value)
     }
@@ -49,6 +51,7 @@ impl<K: Copy + Eq + Hash, V> Slru<K, V> {
         self.limit_protected();
     }
 
+    /// Moves entries back to probation until the protected ones use at most 3/4 of the capacity.
     fn limit_protected(&mut self) {
         while self.protected_bytes > self.capacity / 4 * 3
             && let Some((key, entry)) = self.protected.pop_lru()
@@ -64,7 +67,7 @@ impl<K: Copy + Eq + Hash, V> Slru<K, V> {
         self.bytes -= protected.or_else(|| self.probation.pop(key)).map_or(0, |(_, weight)| weight);
     }
 
-    fn make_room(&mut self, weight: u64) -> Vec<K> {
+    fn evict_to_fit(&mut self, weight: u64) -> Vec<K> {
         let mut evicted = Vec::new();
         while self.bytes + weight > self.capacity
             && let Some((&oldest, _)) = self.probation.peek_lru().or(self.protected.peek_lru())
@@ -75,18 +78,18 @@ impl<K: Copy + Eq + Hash, V> Slru<K, V> {
         evicted
     }
 
-    /// Returns what no longer fits.
+    /// Returns the evicted keys.
     pub fn resize(&mut self, capacity: u64) -> Vec<K> {
         self.capacity = capacity;
         self.limit_protected();
-        self.make_room(0)
+        self.evict_to_fit(0)
     }
 
-    /// Returns what it displaced. The entry stays even if it is too large, or its reader could
-    /// never collect it.
+    /// Returns the evicted keys. The new entry is kept even if it exceeds the capacity, because its
+    /// reader could otherwise never get it.
     pub fn insert(&mut self, key: K, value: V, weight: u64) -> Vec<K> {
         self.remove(&key);
-        let evicted = self.make_room(weight);
+        let evicted = self.evict_to_fit(weight);
         self.bytes += weight;
         self.probation.put(key, (value, weight));
         evicted

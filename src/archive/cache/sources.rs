@@ -1,5 +1,5 @@
-//! Which segment each cached object is, so that chunks leave the disk once their records have left
-//! the archive. Each has a small file beside its chunks.
+//! Records which segment each cached object belongs to, so that chunks can be purged from the disk
+//! once their records have left the archive. Each record is a `.source` file beside the chunks.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -8,40 +8,42 @@ use std::sync::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{ChunkCache, ChunkKey};
-use crate::archive::{Archive, ObjectName, PartitionId};
+use crate::archive::{Archive, Manifest, ObjectName, Partition, PartitionId};
 use crate::base::{Disk, IoContext, OsDisk, Result, blocking, lock};
 use crate::format::{Document, FileKind, Offset, document};
 
 const EXTENSION: &str = ".source";
 
+/// The contents of a `.source` file: enough to find the segment in its manifest.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Source {
+pub struct CachedSegment {
     pub partition: PartitionId,
     pub name: ObjectName,
     pub last_offset: Offset,
 }
 
-impl Document for Source {
+impl Document for CachedSegment {
     const KIND: FileKind = FileKind::CACHED;
 }
 
-pub struct Sources {
+pub struct CachedSegments {
     dir: PathBuf,
-    known: Mutex<HashMap<u128, Source>>,
+    /// Keyed by `ChunkKey::object`.
+    by_object: Mutex<HashMap<u128, CachedSegment>>,
 }
 
-impl Sources {
+impl CachedSegments {
     pub fn open(dir: &Path) -> Result<Self> {
-        let mut known = HashMap::new();
+        let mut by_object = HashMap::new();
         for name in OsDisk.list(dir).doing("list", dir)? {
             let Some(object) = name.strip_suffix(EXTENSION) else { continue };
             let found = OsDisk.read(&dir.join(&name))?.map(|(bytes, _)| document::decode(&bytes));
             match (u128::from_str_radix(object, 16), found) {
-                (Ok(object), Some(Ok(source))) => drop(known.insert(object, source)),
+                (Ok(object), Some(Ok(segment))) => drop(by_object.insert(object, segment)),
                 _ => drop(OsDisk.remove(&dir.join(name))),
             }
         }
-        Ok(Self { dir: dir.to_owned(), known: Mutex::new(known) })
+        Ok(Self { dir: dir.to_owned(), by_object: Mutex::new(by_object) })
     }
 
     fn path(&self, object: u128) -> PathBuf {
@@ -50,62 +52,72 @@ impl Sources {
 }
 
 impl ChunkCache {
-    pub fn note_source(&self, object: u128, source: impl FnOnce() -> Source) {
-        let Some(sources) = self.disk.as_ref().map(|disk| &disk.sources) else { return };
-        if lock(&sources.known).contains_key(&object) {
+    /// Records which segment `object` is, unless that is known or there is no disk cache.
+    pub fn note_segment(&self, object: u128, segment: impl FnOnce() -> CachedSegment) {
+        let Some(segments) = self.disk.as_ref().map(|disk| &disk.segments) else { return };
+        if lock(&segments.by_object).contains_key(&object) {
             return;
         }
-        let source = source();
-        // Without its file, the next process only drops these chunks.
-        if let Ok(contents) = document::encode(&source) {
-            let _ = blocking(|| OsDisk.replace(&sources.path(object), &contents, false));
+        let segment = segment();
+        // If this fails, the only cost is that the next process purges the segment's chunks.
+        if let Ok(contents) = document::encode(&segment) {
+            let _ = blocking(|| OsDisk.replace(&segments.path(object), &contents, false));
         }
-        lock(&sources.known).insert(object, source);
+        lock(&segments.by_object).insert(object, segment);
     }
 }
 
 impl Archive {
-    /// Removes from the cache's disk what was trimmed, removed or rewritten.
+    /// Deletes the cached files of records that were trimmed, removed or rewritten.
     pub async fn purge_cache(&self) {
         let Some(disk) = &self.caches.chunks.cache.disk else { return };
         let mut chunks: HashMap<u128, Vec<ChunkKey>> = HashMap::new();
-        disk.files.keys().into_iter().for_each(|key| chunks.entry(key.0).or_default().push(key));
-        let mut by_partition: BTreeMap<PartitionId, Vec<(u128, Source)>> = BTreeMap::new();
-        for (object, source) in lock(&disk.sources.known).clone() {
-            by_partition.entry(source.partition.clone()).or_default().push((object, source));
+        for key in disk.files.keys() {
+            chunks.entry(key.object).or_default().push(key);
         }
-        let mut doomed = Vec::new();
-        for (id, sources) in by_partition {
+        let mut by_partition: BTreeMap<PartitionId, Vec<(u128, CachedSegment)>> = BTreeMap::new();
+        for (object, segment) in lock(&disk.segments.by_object).clone() {
+            by_partition.entry(segment.partition.clone()).or_default().push((object, segment));
+        }
+        let mut obsolete = Vec::new();
+        for (id, segments) in by_partition {
             let partition = self.partition(id);
             let manifest = partition.manifest().await;
-            for (object, source) in sources {
+            for (object, segment) in segments {
                 let cached = chunks.remove(&object).unwrap_or_default();
-                let first_kept = async {
-                    let manifest = manifest.clone()?;
-                    let listed =
-                        partition.segment_at(&manifest.entries, source.last_offset).await?;
-                    let Some(segment) = listed.filter(|it| it.name == source.name) else {
-                        return Ok(usize::MAX);
-                    };
-                    if segment.offsets.start >= manifest.start_offset {
-                        return Ok(0);
-                    }
-                    // The chunk that the start lies in has trimmed records too.
-                    Ok::<_, crate::base::Error>(
-                        partition.index(&segment).await?.chunk_at(manifest.start_offset) + 1,
-                    )
+                let first_kept = match &manifest {
+                    Ok(manifest) => first_chunk_to_keep(&partition, manifest, &segment).await.ok(),
+                    Err(_) => None,
                 };
-                // What the store cannot tell now is asked again next time.
-                let first_kept = first_kept.await.unwrap_or(0);
-                if cached.iter().all(|key| key.1 < first_kept) {
-                    lock(&disk.sources.known).remove(&object);
-                    let _ = blocking(|| OsDisk.remove(&disk.sources.path(object)));
+                // If the store cannot answer now, keep everything until the next purge.
+                let first_kept = first_kept.unwrap_or(0);
+                if cached.iter().all(|key| key.number < first_kept) {
+                    lock(&disk.segments.by_object).remove(&object);
+                    let _ = blocking(|| OsDisk.remove(&disk.segments.path(object)));
                 }
-                doomed.extend(cached.into_iter().filter(|key| key.1 < first_kept));
+                obsolete.extend(cached.into_iter().filter(|key| key.number < first_kept));
             }
         }
-        // Nothing tells what these are.
-        doomed.extend(chunks.into_values().flatten());
-        blocking(|| disk.files.forget(&doomed));
+        // The remaining chunks belong to no known segment.
+        obsolete.extend(chunks.into_values().flatten());
+        blocking(|| disk.files.remove(&obsolete));
     }
+}
+
+/// The number of the segment's first chunk that has no trimmed records, or `usize::MAX` if the
+/// manifest no longer lists the segment.
+async fn first_chunk_to_keep(
+    partition: &Partition,
+    manifest: &Manifest,
+    cached: &CachedSegment,
+) -> Result<usize> {
+    let listed = partition.segment_at(&manifest.entries, cached.last_offset).await?;
+    let Some(segment) = listed.filter(|it| it.name == cached.name) else {
+        return Ok(usize::MAX);
+    };
+    if segment.offsets.start >= manifest.start_offset {
+        return Ok(0);
+    }
+    // The chunk that holds the start offset may have trimmed records too.
+    Ok(partition.index(&segment).await?.chunk_at(manifest.start_offset) + 1)
 }

@@ -17,12 +17,11 @@ use crate::testing::{Shelf, orders};
 const MIB: u64 = 1 << 20;
 
 /// Each offset is a chunk of about a mebibyte.
-async fn shelf(segments: i64, each: i64) -> Shelf {
+async fn archive_with_chunks(segments: i64, chunks_per_segment: i64) -> Shelf {
     let shelf = Shelf::new();
-    for base in (0..segments * each).step_by(each as usize) {
-        shelf
-            .add(&(base..base + each).map(|offset| sized(offset, 1_040_000)).collect::<Vec<_>>())
-            .await;
+    for base in (0..segments * chunks_per_segment).step_by(chunks_per_segment as usize) {
+        let batches = (base..base + chunks_per_segment).map(|offset| sized(offset, 1_040_000));
+        shelf.add(&batches.collect::<Vec<_>>()).await;
     }
     shelf
 }
@@ -37,23 +36,24 @@ async fn open(shelf: &Shelf, cache: ChunkCache, latency: Duration) -> History {
 }
 
 async fn on_disk(shelf: &Shelf, dir: &Path, mebibytes: u64) -> History {
-    // An earlier cache's last writer gives up the directory's lock.
-    let give_up = std::time::Instant::now() + Duration::from_secs(120);
+    // Wait until an earlier cache's last writer has released the directory's lock.
+    let deadline = std::time::Instant::now() + Duration::from_secs(120);
     while crate::base::lock_dir(dir).is_err() {
-        assert!(std::time::Instant::now() < give_up, "the writers never ended");
+        assert!(std::time::Instant::now() < deadline, "the writers never ended");
         tokio::task::yield_now().await;
     }
     open(shelf, ChunkCache::on_disk(dir, mebibytes * MIB).unwrap(), Duration::ZERO).await
 }
 
-/// Reads and checks each offset, and returns the size of each download that this took.
+/// Reads and checks each offset, and returns the size in MiB of each download that was needed.
 async fn read(
     shelf: &Shelf,
     history: &History,
     offsets: std::ops::Range<i64>,
     read_ahead: u64,
 ) -> Vec<u64> {
-    let (ahead, mut streams) = (ReadAhead::new(read_ahead), ReadAheadState::default());
+    let ahead = ReadAhead::new(read_ahead);
+    let mut streams = ReadAheadState::default();
     shelf.bucket.take_calls();
     for offset in offsets {
         let fetched = history.fetch(Offset(offset), ReadUncommitted, MIB).await.unwrap();
@@ -77,7 +77,8 @@ fn files(dir: &Path) -> Vec<PathBuf> {
 
 #[tokio::test(start_paused = true)]
 async fn the_cache_survives_a_restart_keeps_to_its_size_and_heals_any_damage() {
-    let (shelf, dir) = (shelf(1, 6).await, tempfile::tempdir().unwrap());
+    let shelf = archive_with_chunks(1, 6).await;
+    let dir = tempfile::tempdir().unwrap();
     assert_eq!(read(&shelf, &on_disk(&shelf, dir.path(), 6).await, 0..6, 0).await.len(), 6);
     let flip = |path: &PathBuf| {
         let mut bytes = std::fs::read(path).unwrap();
@@ -88,16 +89,18 @@ async fn the_cache_survives_a_restart_keeps_to_its_size_and_heals_any_damage() {
     let history = on_disk(&shelf, dir.path(), 6).await;
     assert_eq!(read(&shelf, &history, 0..6, 0).await.len(), 1);
 
-    let [flipped, cut, removed, rotted, ..] = &files(dir.path())[..] else { panic!() };
+    let [flipped, truncated, removed, silently_flipped, ..] = &files(dir.path())[..] else {
+        panic!()
+    };
     let touch = |path, time| std::fs::File::open(path).unwrap().set_modified(time).unwrap();
     flip(flipped);
     touch(flipped, std::time::UNIX_EPOCH);
-    std::fs::write(cut, "short").unwrap();
+    std::fs::write(truncated, "short").unwrap();
     std::fs::remove_file(removed).unwrap();
     assert_eq!(read(&shelf, &history, 0..6, 0).await.len(), 3);
-    let unchanged = rotted.metadata().unwrap().modified().unwrap();
-    flip(rotted);
-    touch(rotted, unchanged);
+    let unchanged = silently_flipped.metadata().unwrap().modified().unwrap();
+    flip(silently_flipped);
+    touch(silently_flipped, unchanged);
     tokio::time::advance(Duration::from_secs(600)).await;
     assert_eq!(read(&shelf, &history, 0..6, 0).await.len(), 1);
 
@@ -109,7 +112,8 @@ async fn the_cache_survives_a_restart_keeps_to_its_size_and_heals_any_damage() {
 
 #[tokio::test(start_paused = true)]
 async fn a_cache_that_cannot_be_written_does_not_stop_reads() {
-    let (shelf, parent) = (shelf(1, 12).await, tempfile::tempdir().unwrap());
+    let shelf = archive_with_chunks(1, 12).await;
+    let parent = tempfile::tempdir().unwrap();
     for read_ahead in [0, u64::MAX] {
         let dir = parent.path().join(read_ahead.to_string());
         let history = on_disk(&shelf, &dir, 64).await;
@@ -126,7 +130,8 @@ async fn a_cache_that_cannot_be_written_does_not_stop_reads() {
 
 #[tokio::test(start_paused = true)]
 async fn one_big_scan_does_not_displace_what_is_read_again() {
-    let (shelf, dir) = (shelf(1, 60).await, tempfile::tempdir().unwrap());
+    let shelf = archive_with_chunks(1, 60).await;
+    let dir = tempfile::tempdir().unwrap();
     let in_memory = open(&shelf, ChunkCache::in_memory(12 * MIB), Duration::ZERO).await;
     for history in [on_disk(&shelf, dir.path(), 12).await, in_memory] {
         for _ in 0..2 {
@@ -140,7 +145,7 @@ async fn one_big_scan_does_not_displace_what_is_read_again() {
 
 #[tokio::test(start_paused = true)]
 async fn nothing_is_read_ahead_into_a_cache_that_cannot_hold_it() {
-    let shelf = shelf(1, 4).await;
+    let shelf = archive_with_chunks(1, 4).await;
     let history = open(&shelf, ChunkCache::in_memory(MIB), Duration::ZERO).await;
     assert_eq!(read(&shelf, &history, 0..3, u64::MAX).await, [1; 3]);
     // Under paused time, this ends when no other task has work.
@@ -150,7 +155,8 @@ async fn nothing_is_read_ahead_into_a_cache_that_cannot_hold_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_seek_takes_two_round_trips_and_a_replay_few_large_requests_in_parallel() {
-    let (shelf, latency) = (shelf(4, 40).await, Duration::from_secs(1));
+    let shelf = archive_with_chunks(4, 40).await;
+    let latency = Duration::from_secs(1);
     let history = open(&shelf, ChunkCache::in_memory(512 * MIB), latency).await;
     let started = Instant::now();
     assert_eq!(
@@ -158,7 +164,8 @@ async fn a_seek_takes_two_round_trips_and_a_replay_few_large_requests_in_paralle
         (vec![1], latency * 2)
     );
 
-    let (started, requests) = (Instant::now(), read(&shelf, &history, 0..160, 128 * MIB).await);
+    let started = Instant::now();
+    let requests = read(&shelf, &history, 0..160, 128 * MIB).await;
     assert!(
         requests.len() <= 200 * 160 / 1024 && requests.iter().sum::<u64>() == 159,
         "{requests:?}"
@@ -168,7 +175,7 @@ async fn a_seek_takes_two_round_trips_and_a_replay_few_large_requests_in_paralle
 
 #[tokio::test(start_paused = true)]
 async fn twenty_readers_that_wait_less_than_the_store_takes_share_one_download() {
-    let shelf = shelf(1, 1).await;
+    let shelf = archive_with_chunks(1, 1).await;
     let history = open(&shelf, ChunkCache::in_memory(MIB), Duration::from_secs(2)).await;
     shelf.bucket.take_calls();
     let reader = async |_| {
@@ -189,8 +196,9 @@ async fn twenty_readers_that_wait_less_than_the_store_takes_share_one_download()
 
 #[tokio::test(start_paused = true)]
 async fn what_a_replay_read_ahead_reaches_the_disk_and_serves_after_a_restart() {
-    let (shelf, dir) = (shelf(2, 100).await, tempfile::tempdir().unwrap());
-    // So slow a store makes the window wider than what memory holds for the disk.
+    let shelf = archive_with_chunks(2, 100).await;
+    let dir = tempfile::tempdir().unwrap();
+    // With so slow a store, the read-ahead window outgrows the write-behind queue.
     let cache = ChunkCache::on_disk(dir.path(), 512 * MIB).unwrap();
     let history = open(&shelf, cache, Duration::from_secs(1)).await;
     assert_eq!(read(&shelf, &history, 0..200, u64::MAX).await.iter().sum::<u64>(), 200);
@@ -201,7 +209,8 @@ async fn what_a_replay_read_ahead_reaches_the_disk_and_serves_after_a_restart() 
 
 #[tokio::test]
 async fn what_is_trimmed_or_removed_leaves_the_disk_even_after_a_restart() {
-    let (shelf, dir) = (shelf(2, 3).await, tempfile::tempdir().unwrap());
+    let shelf = archive_with_chunks(2, 3).await;
+    let dir = tempfile::tempdir().unwrap();
     let files = || std::fs::read_dir(dir.path()).unwrap().count() - [".frostline-lock"].len();
     read(&shelf, &on_disk(&shelf, dir.path(), 64).await, 0..6, u64::MAX).await;
     std::fs::write(dir.path().join(format!("{:032x}-0.chunk", 7)), "from 0.1.0").unwrap();

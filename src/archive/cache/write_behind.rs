@@ -1,4 +1,4 @@
-//! Holds what was read ahead in memory, until its reader has had it and it is on the disk.
+//! Keeps read-ahead chunks in memory until they have been both read and written to the disk.
 //!
 //! Background threads write the files, so that neither a download nor a reader waits for the disk.
 
@@ -10,147 +10,168 @@ use std::time::Duration;
 use metrics::gauge;
 use tokio::time::Instant;
 
-use super::files::Files;
-use super::{CachedChunk, ChunkKey, GRAIN};
+use super::files::ChunkFiles;
+use super::{BLOCK_LEN, CachedChunk, ChunkKey};
 use crate::base::lock;
 use crate::format::Offset;
 
 const MEMORY_BYTES: u64 = 128 << 20;
-/// A reader this far behind another is still served from memory.
-const TRAIL_BYTES: u64 = 8 << 20;
-/// A chunk that nobody has come for in this time gives way to others.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// Each waits for the disk. With fewer, a replay on two cores outran them.
+/// How much of the finished chunks stays in memory, for a reader that closely follows another.
+const FINISHED_BYTES: u64 = 8 << 20;
+/// A written chunk that is not read to its end within this time may be dropped from memory.
+const UNREAD_TIMEOUT: Duration = Duration::from_secs(5);
+/// The most writer threads. Each waits for the disk, and with fewer a replay on two cores outran
+/// them.
 const WRITERS: usize = 8;
 
-struct Held {
-    chunk: CachedChunk,
+/// How a chunk has been read so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct ChunkReads {
+    /// Where the last read ended.
     read_to: Offset,
+    /// Whether a read has gone back below `read_to`.
     read_again: bool,
-    read_through: bool,
+}
+
+struct QueuedChunk {
+    chunk: CachedChunk,
+    reads: ChunkReads,
+    /// Whether a read has reached the end of the chunk.
+    read_to_end: bool,
     written: bool,
 }
 
 fn weight(chunk: &CachedChunk) -> u64 {
     // The extra block stands for the bookkeeping, and limits how many tiny chunks are held.
-    chunk.piece.len() + GRAIN
+    chunk.piece.len() + BLOCK_LEN
 }
 
 #[derive(Default)]
-struct Queue {
-    held: HashMap<ChunkKey, Held>,
+struct WriteQueue {
+    chunks: HashMap<ChunkKey, QueuedChunk>,
     bytes: u64,
     unwritten: VecDeque<ChunkKey>,
     unwritten_bytes: u64,
-    /// Written, and waiting for a reader since then.
+    /// Chunks that are written but not read to their end, each with the time of its write.
     unread: VecDeque<(ChunkKey, Instant)>,
-    /// Written and read.
-    trail: VecDeque<ChunkKey>,
-    trail_bytes: u64,
+    /// Chunks that are both written and read, oldest first.
+    finished: VecDeque<ChunkKey>,
+    finished_bytes: u64,
+    /// How many writer threads are running.
     writers: usize,
 }
 
-impl Queue {
+impl WriteQueue {
+    /// Returns false if the chunk does not fit in memory.
     fn add(&mut self, key: ChunkKey, chunk: &CachedChunk, now: Instant) -> bool {
         while self.bytes + weight(chunk) > MEMORY_BYTES {
-            let stale = self.unread.pop_front_if(|(_, since)| now - *since >= PATIENCE);
+            let stale = self.unread.pop_front_if(|(_, since)| now - *since >= UNREAD_TIMEOUT);
             let Some((stale, _)) = stale else { return false };
             self.remove(&stale);
         }
-        let held = Held {
+        let queued = QueuedChunk {
             chunk: chunk.clone(),
-            read_to: Offset::ZERO,
-            read_again: false,
-            read_through: false,
+            reads: ChunkReads { read_to: Offset::ZERO, read_again: false },
+            read_to_end: false,
             written: false,
         };
-        self.held.insert(key, held);
+        self.chunks.insert(key, queued);
         self.unwritten.push_back(key);
         self.bytes += weight(chunk);
         self.unwritten_bytes += chunk.piece.len();
         true
     }
 
+    /// Returns the weight that was freed.
     fn remove(&mut self, key: &ChunkKey) -> u64 {
-        let freed = self.held.remove(key).map_or(0, |held| weight(&held.chunk));
+        let freed = self.chunks.remove(key).map_or(0, |queued| weight(&queued.chunk));
         self.bytes -= freed;
         freed
     }
 
-    /// Returns how far the chunk has been read, and whether more than once.
-    fn note_written(&mut self, key: ChunkKey, now: Instant) -> Option<(Offset, bool)> {
-        let held = self.held.get_mut(&key)?;
-        let reads = (held.read_to, held.read_again);
-        held.written = true;
-        self.unwritten_bytes -= held.chunk.piece.len();
-        if held.read_through {
-            self.retire(key)
+    /// Returns the reads so far, or `None` if the chunk is not in the queue.
+    fn note_written(&mut self, key: ChunkKey, now: Instant) -> Option<ChunkReads> {
+        let queued = self.chunks.get_mut(&key)?;
+        let reads = queued.reads;
+        queued.written = true;
+        self.unwritten_bytes -= queued.chunk.piece.len();
+        if queued.read_to_end {
+            self.mark_finished(key)
         } else {
             self.unread.push_back((key, now))
         }
         Some(reads)
     }
 
+    /// Returns true if the chunk is in the queue and not written yet.
     fn note_read(&mut self, key: &ChunkKey, offsets: &Range<Offset>, to_end: bool) -> bool {
-        let Some(held) = self.held.get_mut(key) else { return false };
-        held.read_again |= offsets.start < std::mem::replace(&mut held.read_to, offsets.end);
-        let written = held.written;
-        if to_end && !std::mem::replace(&mut held.read_through, true) && written {
+        let Some(queued) = self.chunks.get_mut(key) else { return false };
+        queued.reads.read_again |= offsets.start < queued.reads.read_to;
+        queued.reads.read_to = offsets.end;
+        let written = queued.written;
+        if to_end && !std::mem::replace(&mut queued.read_to_end, true) && written {
             if let Some(at) = self.unread.iter().position(|(other, _)| other == key) {
                 self.unread.remove(at);
             }
-            self.retire(*key);
+            self.mark_finished(*key);
         }
         !written
     }
 
-    fn retire(&mut self, key: ChunkKey) {
-        self.trail_bytes += self.held.get(&key).map_or(0, |held| weight(&held.chunk));
-        self.trail.push_back(key);
-        while let Some(oldest) = self.trail.pop_front_if(|_| self.trail_bytes > TRAIL_BYTES) {
-            self.trail_bytes -= self.remove(&oldest);
+    fn mark_finished(&mut self, key: ChunkKey) {
+        self.finished_bytes += self.chunks.get(&key).map_or(0, |queued| weight(&queued.chunk));
+        self.finished.push_back(key);
+        while let Some(oldest) =
+            self.finished.pop_front_if(|_| self.finished_bytes > FINISHED_BYTES)
+        {
+            self.finished_bytes -= self.remove(&oldest);
         }
     }
 
-    fn publish(&self) {
+    fn publish_backlog(&self) {
         gauge!("frostline_cache_unwritten_bytes").set(self.unwritten_bytes as f64);
     }
 }
 
 pub struct WriteBehind {
-    files: Arc<Files>,
-    queue: Mutex<Queue>,
+    files: Arc<ChunkFiles>,
+    queue: Mutex<WriteQueue>,
 }
 
 impl WriteBehind {
-    pub fn new(files: Arc<Files>) -> Arc<Self> {
-        let queue = Queue::default();
-        queue.publish();
+    pub fn new(files: Arc<ChunkFiles>) -> Arc<Self> {
+        let queue = WriteQueue::default();
+        queue.publish_backlog();
         Arc::new(Self { files, queue: Mutex::new(queue) })
     }
 
     pub fn contains(&self, key: &ChunkKey) -> bool {
-        lock(&self.queue).held.contains_key(key)
+        lock(&self.queue).chunks.contains_key(key)
     }
 
     pub fn get(&self, key: &ChunkKey) -> Option<CachedChunk> {
-        lock(&self.queue).held.get(key).map(|held| held.chunk.clone())
+        lock(&self.queue).chunks.get(key).map(|queued| queued.chunk.clone())
     }
 
-    /// True if the chunk's file is still to come, and will be told of this read then.
+    /// Returns true if the chunk's file is not written yet. The writer then passes this read on to
+    /// `ChunkFiles`, so the caller need not.
     pub fn note_read(&self, key: &ChunkKey, offsets: &Range<Offset>, to_end: bool) -> bool {
         lock(&self.queue).note_read(key, offsets, to_end)
     }
 
-    /// False if there is no room, because the disk or the readers are behind.
-    pub fn take(self: &Arc<Self>, key: ChunkKey, chunk: &CachedChunk) -> bool {
+    /// Queues the chunk to be written. Returns false if the queue is full, because the disk or the
+    /// readers are behind.
+    pub fn try_enqueue(self: &Arc<Self>, key: ChunkKey, chunk: &CachedChunk) -> bool {
         let queue = &mut *lock(&self.queue);
-        // A longer backlog would displace chunks that went to the disk first and are still unread.
-        let fits = queue.unwritten_bytes + chunk.piece.len() <= self.files.room() / 2;
-        if !(queue.held.contains_key(&key) || (fits && queue.add(key, chunk, Instant::now()))) {
+        // A longer backlog would evict chunks that went to the disk first and are still unread.
+        let fits =
+            queue.unwritten_bytes + chunk.piece.len() <= self.files.read_ahead_capacity() / 2;
+        let is_queued =
+            queue.chunks.contains_key(&key) || (fits && queue.add(key, chunk, Instant::now()));
+        if !is_queued {
             return false;
         }
-        queue.publish();
+        queue.publish_backlog();
         if queue.writers < WRITERS {
             queue.writers += 1;
             let this = self.clone();
@@ -163,18 +184,20 @@ impl WriteBehind {
         while let Some((key, chunk)) = self.next_to_write() {
             self.files.insert(key, &chunk);
             let queue = &mut *lock(&self.queue);
-            if let Some((read_to, read_again)) = queue.note_written(key, Instant::now()) {
+            if let Some(ChunkReads { read_to, read_again }) =
+                queue.note_written(key, Instant::now())
+            {
                 self.files.note_earlier_reads(&key, read_to, read_again);
             }
-            queue.publish();
+            queue.publish_backlog();
         }
     }
 
-    /// `None` ends the writer.
+    /// Returns `None` when nothing is left, and then counts the calling writer as stopped.
     fn next_to_write(&self) -> Option<(ChunkKey, CachedChunk)> {
         let queue = &mut *lock(&self.queue);
         let key = queue.unwritten.pop_front();
-        let next = key.and_then(|key| Some((key, queue.held.get(&key)?.chunk.clone())));
+        let next = key.and_then(|key| Some((key, queue.chunks.get(&key)?.chunk.clone())));
         queue.writers -= usize::from(next.is_none());
         next
     }
@@ -188,12 +211,12 @@ mod tests {
     const FIRST: Range<Offset> = Offset(0)..Offset(1);
 
     fn key(at: usize) -> ChunkKey {
-        ChunkKey(1, at)
+        ChunkKey { object: 1, number: at }
     }
 
-    /// A queue that takes no more, and how many chunks it took.
-    fn full(chunk: &CachedChunk, now: Instant) -> (Queue, usize) {
-        let mut queue = Queue::default();
+    /// Returns a full queue, and the number of chunks in it.
+    fn full_queue(chunk: &CachedChunk, now: Instant) -> (WriteQueue, usize) {
+        let mut queue = WriteQueue::default();
         let count = (0..).take_while(|&at| queue.add(key(at), chunk, now)).count();
         assert_eq!(count as u64, MEMORY_BYTES / weight(chunk));
         (queue, count)
@@ -201,11 +224,12 @@ mod tests {
 
     #[test]
     fn a_chunk_stays_until_it_is_both_read_and_written() {
-        let (chunk, now) = (CachedChunk::new(sized(0, 1 << 20).bytes).unwrap(), Instant::now());
+        let chunk = CachedChunk::new(sized(0, 1 << 20).bytes).unwrap();
+        let now = Instant::now();
         for read_first in [true, false] {
-            let (mut queue, count) = full(&chunk, now);
+            let (mut queue, count) = full_queue(&chunk, now);
             for reads in [read_first, !read_first] {
-                assert_eq!(queue.held.len(), count);
+                assert_eq!(queue.chunks.len(), count);
                 for at in 0..count {
                     match reads {
                         true => assert_eq!(
@@ -213,27 +237,35 @@ mod tests {
                             [read_first; 2]
                         ),
                         false => {
-                            assert_eq!(queue.note_written(key(at), now).unwrap().1, read_first)
+                            assert_eq!(
+                                queue.note_written(key(at), now).unwrap().read_again,
+                                read_first
+                            )
                         }
                     }
                 }
             }
-            let trail = TRAIL_BYTES / weight(&chunk);
-            assert!((count - trail as usize..count).all(|at| queue.held.contains_key(&key(at))));
-            assert_eq!((queue.bytes, queue.unwritten_bytes), (trail * weight(&chunk), 0));
+            let finished = FINISHED_BYTES / weight(&chunk);
+            assert!(
+                (count - finished as usize..count).all(|at| queue.chunks.contains_key(&key(at)))
+            );
+            assert_eq!((queue.bytes, queue.unwritten_bytes), (finished * weight(&chunk), 0));
             assert!(queue.unread.is_empty());
         }
     }
 
     #[test]
-    fn a_chunk_that_nobody_finishes_gives_way_once_it_is_written() {
-        let (chunk, now) = (CachedChunk::new(sized(0, 1 << 20).bytes).unwrap(), Instant::now());
-        let ((mut queue, count), later) = (full(&chunk, now), now + PATIENCE);
+    fn a_partly_read_chunk_is_dropped_only_after_it_is_written_and_times_out() {
+        let chunk = CachedChunk::new(sized(0, 1 << 20).bytes).unwrap();
+        let now = Instant::now();
+        let (mut queue, count) = full_queue(&chunk, now);
+        let later = now + UNREAD_TIMEOUT;
         assert!(!queue.add(key(count), &chunk, later), "dropped a chunk that is not on the disk");
         queue.note_read(&key(3), &FIRST, false);
-        assert_eq!(queue.note_written(key(3), later), Some((FIRST.end, false)));
+        let read_once = ChunkReads { read_to: FIRST.end, read_again: false };
+        assert_eq!(queue.note_written(key(3), later), Some(read_once));
         assert!(!queue.add(key(count), &chunk, later));
-        assert!(queue.add(key(count), &chunk, later + PATIENCE));
-        assert!(!queue.held.contains_key(&key(3)) && queue.held.len() == count);
+        assert!(queue.add(key(count), &chunk, later + UNREAD_TIMEOUT));
+        assert!(!queue.chunks.contains_key(&key(3)) && queue.chunks.len() == count);
     }
 }

@@ -8,21 +8,23 @@ use crate::archive::{
 };
 use crate::format::{EpochHistory, LeaderEpoch, Offset};
 
+/// One edit to a manifest. A commit drops it if its condition no longer holds; see `applies`.
 #[derive(Clone)]
 pub enum Change {
-    /// Takes over from `from`, unless another sidecar did so first.
+    /// Makes `to` the writer in place of `from`, unless another sidecar took over first.
     Claim {
         from: String,
         to: String,
     },
-    /// Voids the whole commit unless this is still the manifest's writer.
+    /// Cancels the whole commit unless the named sidecar is still the writer.
     OnlyAs(String),
-    /// `replica` is the newest epoch that the sender knows to be committed.
+    /// Lists an uploaded segment. `replica` is the newest epoch that the source replica knows to be
+    /// committed.
     Add {
         staged: Arc<UploadedSegment>,
         replica: Option<LeaderEpoch>,
     },
-    /// Moves the archive's end over offsets that the sender no longer has.
+    /// Moves the archive's end past offsets that the source replica cannot supply.
     Gap {
         offsets: Range<Offset>,
         replica: Option<LeaderEpoch>,
@@ -30,8 +32,8 @@ pub enum Change {
     },
     /// Turns a damaged segment into a gap, which a replica can fill.
     Withdraw(Arc<Segment>),
-    /// Adopts a lineage, if the manifest is still at the revision that was `examined`. The
-    /// `superseded` offsets are set aside, with the whole segment that holds the first.
+    /// Adopts a lineage, if the manifest is still at revision `examined`. The `superseded` offsets
+    /// are set aside, with the whole segment that holds the first of them.
     Follow {
         lineage: EpochHistory,
         examined: u64,
@@ -43,8 +45,9 @@ pub enum Change {
         examined: u64,
         start: Offset,
     },
-    /// Changes a history that was set aside.
+    /// Applies changes to an earlier history.
     InSetAside(DivergenceId, Vec<Change>),
+    /// Moves the archive's start forward for good.
     Trim {
         before: Offset,
     },
@@ -52,15 +55,16 @@ pub enum Change {
     AcceptGaps {
         before: Offset,
     },
-    /// A trim that follows from the segments' age or size, and so holds only for those segments.
+    /// A trim by retention. It was worked out from the segments' age or size, so it applies only
+    /// while the manifest is still at `generation`.
     Expire {
         before: Offset,
         generation: u64,
     },
-    /// Lets go of everything, superseded segments included.
+    /// Trims everything, and drops the earlier histories too.
     Clear,
-    /// Refuses objects that were staged `below` this revision, before a collector deletes some of
-    /// those that revision `examined` does not list.
+    /// Refuses objects whose upload began `below` this revision. The maintainer commits this before
+    /// it deletes objects that revision `examined` does not list.
     Fence {
         below: u64,
         examined: u64,
@@ -74,7 +78,7 @@ pub enum Change {
     },
     /// The topic's policy no longer includes compaction.
     BrokerStoppedCleaning,
-    /// Notes what the bucket compacts.
+    /// Records how much of the partition the maintainer compacts.
     Compacts(CompactionScope),
     Rewrite(Arc<Rewrite>),
     Mirror(Arc<Mirror>),
@@ -84,12 +88,15 @@ pub enum Change {
 #[derive(Default)]
 pub struct Rewrite {
     pub replacements: Vec<Replacement>,
-    /// Compaction judges by later records, so it holds only while those stay as they were.
+    /// The generation that the manifest must still have. Compaction drops records because of later
+    /// ones, so its result is valid only while those are unchanged.
     pub generation: Option<u64>,
     pub removes_tombstones: bool,
+    /// Set on the last rewrite of a compaction pass.
     pub completes: Option<Cleaned>,
 }
 
+/// Adjacent segments, and the segment that takes their place.
 pub struct Replacement {
     pub sources: Vec<Segment>,
     pub segment: Segment,
@@ -113,22 +120,23 @@ impl Mirror {
 }
 
 impl Change {
-    /// Whether it would list an object that a collector may have deleted.
+    /// Whether the change would list an object that may already have been collected.
     pub fn is_fenced(&self, manifest: &Manifest) -> bool {
         let fenced =
             |segment: &Segment| segment.name.revision().is_none_or(|at| at < manifest.fence.below);
         match self {
             Self::Add { staged, .. } => fenced(&staged.segment),
             Self::Rewrite(rewrite) => rewrite.replacements.iter().any(|each| fenced(&each.segment)),
-            Self::Mirror(mirror) => mirror.segments.iter().any(|staged| fenced(&staged.segment)),
+            Self::Mirror(mirror) => mirror.segments.iter().any(|each| fenced(&each.segment)),
             Self::InSetAside(_, changes) => changes.iter().any(|each| each.is_fenced(manifest)),
             _ => false,
         }
     }
 
+    /// Whether the change is still valid for `manifest`, and has not been applied yet.
     pub(in crate::archive) fn applies(&self, manifest: &Manifest) -> bool {
-        let admitted = |staged: &UploadedSegment, replica| {
-            staged.epochs.iter().all(|(epoch, run)| manifest.admits(replica, epoch, &run))
+        let epochs_agree = |uploaded: &UploadedSegment, replica| {
+            uploaded.epochs.iter().all(|(epoch, run)| manifest.admits(replica, epoch, &run))
         };
         match self {
             Self::Claim { from, to } => manifest.writer == *from && from != to,
@@ -160,7 +168,7 @@ impl Change {
                 *examined == manifest.revision
             }
             Self::Gap { offsets, replica, .. } => {
-                // A replica whose log is empty has no epoch to be judged by.
+                // A replica whose log is empty has no epoch to compare with the lineage.
                 offsets.contains(&manifest.next_offset)
                     && (replica.is_none() || !manifest.outranks(*replica))
             }
@@ -170,7 +178,7 @@ impl Change {
                 start < end
                     && start <= manifest.next_offset
                     && manifest.wanted().iter().any(holds)
-                    && admitted(staged, *replica)
+                    && epochs_agree(staged, *replica)
             }
             Self::Rewrite(rewrite) => {
                 rewrite.generation.is_none_or(|then| then == manifest.generation)
@@ -180,14 +188,14 @@ impl Change {
                     (manifest.trimmed_to..=manifest.next_offset).contains(&new.start)
                         && manifest.next_offset <= new.end
                 };
-                let cleaned = mirror.segments.iter().rfind(|staged| staged.segment.cleaned);
+                let last_cleaned = mirror.segments.iter().rfind(|each| each.segment.cleaned);
                 mirror.generation == manifest.generation
-                    && cleaned.is_none_or(|last| {
+                    && last_cleaned.is_none_or(|last| {
                         !manifest.owes_tombstones(mirror.log_start, last.segment.offsets.end)
                     })
                     && mirror.offsets().is_some_and(spans)
                     && !manifest.outranks(mirror.replica)
-                    && mirror.segments.iter().all(|staged| admitted(staged, mirror.replica))
+                    && mirror.segments.iter().all(|each| epochs_agree(each, mirror.replica))
             }
         }
     }

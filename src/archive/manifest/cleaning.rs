@@ -11,40 +11,42 @@ use crate::base::Timestamp;
 use crate::cleanup::Policy;
 use crate::format::Offset;
 
-const MAX_HELD: usize = 64;
+const MAX_TOMBSTONE_RANGES: usize = 64;
 
+/// How far the maintainer has compacted a partition.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cleaning {
     /// Each tombstone below this has had all earlier records of its key removed.
     pub first_dirty: Offset,
     /// There is no tombstone from `first_dirty` up to this.
     pub checked_to: Offset,
-    pub tombstones: Vec<Held>,
-    /// These speak only of the offsets in `BrokerCleaning`. Since version 2.
+    pub tombstones: Vec<HeldTombstones>,
+    /// The fields above apply only to the offsets in `BrokerCleaning`. Since version 2.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub follows_broker: bool,
 }
 
-/// The offsets that were archived while the broker was known to compact the topic, and that
-/// its cleaner has since been over.
+/// The offsets that were archived while the broker was known to compact the topic, and that the
+/// broker's cleaner has since cleaned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerCleaning {
     pub from: Offset,
     pub to: Offset,
 }
 
-/// What the bucket compacts of a partition.
+/// How much of a partition the maintainer compacts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CompactionScope {
     Nothing,
-    /// The default: what `BrokerCleaning` names. A policy that was set on the broker by mistake
-    /// cannot destroy older history then.
+    /// The default: only the offsets in `BrokerCleaning`. So a policy that was set on the broker by
+    /// mistake cannot destroy older history.
     FollowingBroker,
     Everything,
 }
 
 impl Manifest {
-    /// A rule's choice is noted in the manifest, so another process needs no `policy` of its own.
+    /// The scope that `policy` sets, or else the scope that the manifest records. So a process
+    /// without the rule still follows it.
     pub fn scope_under(&self, policy: &Policy) -> CompactionScope {
         match &self.cleaning {
             _ if policy.compaction.is_some() => CompactionScope::Everything,
@@ -55,7 +57,7 @@ impl Manifest {
         }
     }
 
-    /// Whether `cleaning` and `kept_whole` already say this.
+    /// Whether `cleaning` and `kept_whole` need no change to record `scope`.
     pub fn notes_scope(&self, scope: CompactionScope) -> bool {
         let follows = self.cleaning.as_ref().map(|cleaning| cleaning.follows_broker);
         match scope {
@@ -75,17 +77,17 @@ impl Manifest {
         self.cleaning = (scope != CompactionScope::Nothing)
             .then(|| Cleaning { follows_broker, ..Cleaning::default() });
         self.broker_cleaning.take_if(|_| !follows_broker);
-        // A mirror that was planned before the first pass of the default scope still holds.
+        // The default scope keeps the generation, so that a mirror planned earlier stays valid.
         self.generation += u64::from(!follows_broker);
     }
 
-    /// Whether it has records that the default scope does not reach.
+    /// Whether the archive has records that the default scope does not compact.
     pub fn has_older_history(&self) -> bool {
         !self.entries.is_empty()
             && self.broker_cleaning.is_none_or(|it| self.start_offset < it.from)
     }
 
-    /// Whether compaction reaches all of it.
+    /// Whether the whole archive is compacted.
     pub fn is_compacted_under(&self, policy: &Policy) -> bool {
         match self.scope_under(policy) {
             CompactionScope::Nothing => false,
@@ -96,27 +98,27 @@ impl Manifest {
         }
     }
 
-    /// Whether it may keep deleted keys' values, and no rule has said that this is meant.
+    /// Whether the archive may keep deleted keys' values, and no rule says that this is intended.
     pub fn awaits_cleanup_rule(&self, policy: &Policy) -> bool {
         self.broker_compacts
             && self.scope_under(policy) == CompactionScope::FollowingBroker
             && self.has_older_history()
     }
 
-    /// Notes that a broker whose log starts at `log_start` has cleaned it below `to`.
+    /// Records that a broker whose log starts at `log_start` has cleaned its log below `to`.
     pub(in crate::archive) fn note_broker_cleaning(&mut self, to: Offset, log_start: Offset) {
         let from = match self.broker_cleaning {
             _ if self.entries.is_empty() => Offset::ZERO,
             None => self.next_offset,
-            // What expired before the cleaner came may have been written under another policy.
+            // Records that the broker deleted before cleaning them may have had another policy.
             Some(known) if known.to < log_start => known.from.max(log_start),
             Some(known) => known.from,
         };
         self.broker_cleaning = Some(BrokerCleaning { from, to });
     }
 
-    /// Whether a broker's log that starts at `log_start`, and is cleaned below `cleaned_to`, may lack
-    /// a tombstone that the archive holds and has yet to apply to its own older records.
+    /// Whether a broker's log that starts at `log_start`, and is cleaned below `cleaned_to`, may
+    /// lack a tombstone that the archive holds but has not yet applied to its older records.
     pub fn owes_tombstones(&self, log_start: Offset, cleaned_to: Offset) -> bool {
         let applied_to = self.cleaning.as_ref().map_or(Offset::ZERO, |done| done.checked_to);
         self.start_offset < log_start
@@ -128,27 +130,30 @@ impl Manifest {
         self.unreconciled || self.tombstones_missed_below.is_some()
     }
 
-    /// Where the records that may belong to deleted keys end, unless an operator has accepted them.
+    /// The offset below which records may belong to deleted keys. `None` if no tombstone was
+    /// missed, or an operator has accepted the risk.
     pub fn doubted_below(&self) -> Option<Offset> {
         let end = self.tombstones_missed_below.unwrap_or(self.next_offset);
         (self.may_lack_tombstones() && !self.missed_tombstones_accepted).then_some(end)
     }
 
-    pub(in crate::archive) fn doubt_below(&mut self, end: Offset) {
-        // 0.1.0 did not note where its doubt ended.
+    /// Records that tombstones may be missing for the records below `end`.
+    pub(in crate::archive) fn note_missed_tombstones(&mut self, end: Offset) {
+        // Version 0.1.0 set `unreconciled` without an offset, which means the whole archive.
         let known = self.tombstones_missed_below.or(self.unreconciled.then_some(self.next_offset));
         self.tombstones_missed_below = known.max(Some(end));
         self.unreconciled = true;
         self.missed_tombstones_accepted = false;
     }
 
-    pub(in crate::archive) fn end_doubt(&mut self) {
+    pub(in crate::archive) fn clear_missed_tombstones(&mut self) {
         self.tombstones_missed_below = None;
         self.unreconciled = false;
         self.missed_tombstones_accepted = false;
     }
 
-    /// What compaction has found out no longer holds, so it starts again.
+    /// Raises the generation and resets compaction's progress, which the changed records
+    /// invalidate.
     pub(in crate::archive) fn begin_generation(&mut self) {
         self.generation += 1;
         if let Some(cleaning) = &mut self.cleaning {
@@ -157,15 +162,17 @@ impl Manifest {
     }
 }
 
+/// Offsets with tombstones that compaction has applied, and since when it has kept them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Held {
+pub struct HeldTombstones {
     pub offsets: Range<Offset>,
     pub since: Timestamp,
 }
 
-/// What one pass achieved.
+/// What one compaction pass achieved.
 #[derive(Clone, Debug, Default)]
 pub struct Cleaned {
+    /// The end of the offsets whose keys the pass mapped: the new `first_dirty`.
     pub mapped_to: Offset,
     pub checked_to: Offset,
     pub found_tombstones: Option<Range<Offset>>,
@@ -173,37 +180,43 @@ pub struct Cleaned {
 }
 
 impl Cleaning {
-    /// Tombstones that may go. One above a gap stays, since the gap may hold a value of its key.
+    /// The ranges whose tombstones may be removed. Tombstones above a gap stay, since the gap may
+    /// hold a value of their key.
     pub fn expired(
         &self,
         retention: Duration,
         first_gap: Option<Offset>,
         now: Timestamp,
     ) -> Vec<Range<Offset>> {
-        let ripe = self.tombstones.iter().filter(|held| now.since(held.since) >= retention);
-        ripe.map(|held| held.offsets.clone())
+        let old_enough = self.tombstones.iter().filter(|held| now.since(held.since) >= retention);
+        old_enough
+            .map(|held| held.offsets.clone())
             .filter(|offsets| first_gap.is_none_or(|gap| offsets.end <= gap))
             .collect()
     }
 
-    /// Passes may finish in any order.
+    /// Records a finished pass. Passes may finish in any order.
     pub(in crate::archive) fn advance(&mut self, pass: &Cleaned, now: Timestamp) {
         self.tombstones.retain(|held| !pass.removed_tombstones.contains(&held.offsets));
         let found =
             pass.found_tombstones.iter().map(|found| found.start.max(self.first_dirty)..found.end);
         self.tombstones.extend(
-            found.filter(|new| !new.is_empty()).map(|offsets| Held { offsets, since: now }),
+            found
+                .filter(|new| !new.is_empty())
+                .map(|offsets| HeldTombstones { offsets, since: now }),
         );
         self.first_dirty = self.first_dirty.max(pass.mapped_to);
         self.checked_to = self.checked_to.max(pass.checked_to).max(self.first_dirty);
-        if self.tombstones.len() > MAX_HELD {
-            // The two that are closest in time share the later one, which only holds some longer.
-            let apart =
+        if self.tombstones.len() > MAX_TOMBSTONE_RANGES {
+            // Merge the two ranges that are closest in time. Using the later time only keeps some
+            // tombstones longer.
+            let time_apart =
                 |&at: &usize| self.tombstones[at].since.since(self.tombstones[at - 1].since);
-            let at = (1..self.tombstones.len()).min_by_key(apart).unwrap_or(1);
-            let (earlier, later) = (self.tombstones.remove(at - 1), &mut self.tombstones[at - 1]);
-            (later.offsets.start, later.since) =
-                (earlier.offsets.start, later.since.max(earlier.since));
+            let at = (1..self.tombstones.len()).min_by_key(time_apart).unwrap_or(1);
+            let earlier = self.tombstones.remove(at - 1);
+            let later = &mut self.tombstones[at - 1];
+            later.offsets.start = earlier.offsets.start;
+            later.since = later.since.max(earlier.since);
         }
     }
 }

@@ -23,11 +23,12 @@ pub enum ObjectState<T> {
 }
 
 impl<T> ObjectState<T> {
+    /// The contents, if the object exists and is undamaged.
     pub fn sound(&self) -> Option<&T> {
         if let Self::Sound(contents, _) = self { Some(contents) } else { None }
     }
 
-    /// For a write that replaces just this.
+    /// The condition for a write that succeeds only if the object is still in this state.
     pub fn condition(&self) -> Condition {
         match self {
             Self::Absent => Condition::Absent,
@@ -38,7 +39,7 @@ impl<T> ObjectState<T> {
     }
 }
 
-/// The copy, as last read or written. Revision 0 stands for one that is absent or damaged.
+/// The manifest's copy, as last read or written. Revision 0 means absent or damaged.
 #[derive(Clone, Debug)]
 pub(in crate::archive) struct CopyState {
     pub revision: u64,
@@ -54,7 +55,7 @@ impl CopyState {
         Self { revision: manifest.revision, commit_id: manifest.commit_id.clone(), condition }
     }
 
-    /// Whether it records a commit that `manifest` does not stem from.
+    /// Whether the copy records a commit that `manifest` does not include.
     pub fn is_ahead_of(&self, manifest: &Manifest) -> bool {
         self.revision > manifest.revision
             || (self.revision == manifest.revision && self.commit_id != manifest.commit_id)
@@ -62,6 +63,7 @@ impl CopyState {
 }
 
 impl Archive {
+    /// Like `read`, but a damaged object is a result and not an error.
     pub async fn examine<T: Document>(&self, key: &str) -> Result<ObjectState<T>> {
         let Some((bytes, version)) = self.store.get(key, MAX_METADATA_LEN).await.if_present()?
         else {
@@ -76,12 +78,13 @@ impl Archive {
 }
 
 impl Partition {
-    /// Away from the partition's directory, so that it shows the loss of all of that.
+    /// The copy is outside the partition's directory, so that it reveals the loss of that whole
+    /// directory.
     pub fn copy_key(&self) -> String {
         format!("{COPIES}/{}/manifest-copy.json", self.directory)
     }
 
-    /// The manifest or its copy.
+    /// Reads the manifest or its copy at `key`. Offsets that are out of order count as damage.
     pub async fn examine(&self, key: &str) -> Result<ObjectState<Manifest>> {
         Ok(match self.archive.examine::<Manifest>(key).await? {
             ObjectState::Sound(manifest, version) if manifest.check().is_err() => {
@@ -96,26 +99,26 @@ impl Partition {
         Ok(CopyState::of(found.sound().unwrap_or(&Manifest::default()), found.condition()))
     }
 
-    /// Makes the copy at least as new as `known`. Fails if the manifest was rolled back.
-    pub async fn back_up(&self, known: &mut VersionedManifest) -> Result<()> {
+    /// Makes the copy at least as new as `versioned`. Fails if the manifest was rolled back.
+    pub async fn back_up(&self, versioned: &mut VersionedManifest) -> Result<()> {
         for _ in 0..ATTEMPTS {
-            let copy = match known.copy.take() {
+            let copy = match versioned.copy.take() {
                 Some(copy) => copy,
                 None => self.read_copy().await?,
             };
-            if copy.is_ahead_of(&known.manifest) {
+            if copy.is_ahead_of(&versioned.manifest) {
                 // Usually another writer has just committed, and then the manifest is ahead too.
                 let current = self.load().await?.filter(|it| !copy.is_ahead_of(&it.manifest));
                 return current.map(drop).ok_or_else(|| self.rolled_back());
             }
-            if copy.revision == known.manifest.revision {
-                known.copy = Some(copy);
+            if copy.revision == versioned.manifest.revision {
+                versioned.copy = Some(copy);
                 return Ok(());
             }
-            match self.archive.write(&self.copy_key(), &*known.manifest, copy.condition).await {
+            match self.archive.write(&self.copy_key(), &*versioned.manifest, copy.condition).await {
                 Ok(version) => {
-                    known.copy =
-                        Some(CopyState::of(&known.manifest, Condition::Unchanged(version)));
+                    versioned.copy =
+                        Some(CopyState::of(&versioned.manifest, Condition::Unchanged(version)));
                     return Ok(());
                 }
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
@@ -126,7 +129,8 @@ impl Partition {
         Err(self.archive.error_at(&self.copy_key(), error))
     }
 
-    /// Only `repair` reads the copy, so it is compressed to keep the commit small.
+    /// Writes a page and its copy. Only `repair` reads the copy, so it is compressed to keep the
+    /// commit small.
     pub async fn write_page(&self, name: &ObjectName, entries: &Vec<Entry>) -> Result<()> {
         self.archive.write(&self.key(name, "page"), entries, Condition::Always).await?;
         let copy = zstd::encode_all(&*document::encode(entries)?, 1).map_err(Error::unavailable)?;
@@ -134,7 +138,7 @@ impl Partition {
         self.archive.store.put(&key, vec![copy.into()], Condition::Always).await.map(drop)
     }
 
-    /// `None` if it is absent or damaged.
+    /// The entries in the page's copy, or `None` if the copy is absent or damaged.
     pub async fn page_copy(&self, page: &Page) -> Result<Option<Vec<Entry>>> {
         let key = self.key(&page.name, PAGE_COPY);
         let found = self.archive.store.get(&key, MAX_METADATA_LEN).await.if_present()?;
@@ -143,7 +147,7 @@ impl Partition {
             zstd::Decoder::new(&*bytes).ok()?.take(MAX_METADATA_LEN).read_to_end(&mut text).ok()?;
             document::decode::<Vec<Entry>>(&text).ok()
         });
-        Ok(entries.filter(|entries| page.lists(entries)))
+        Ok(entries.filter(|entries| page.matches(entries)))
     }
 
     pub fn rolled_back(&self) -> Error {

@@ -1,5 +1,5 @@
-//! Histories that a newer leader has displaced. Each stays in its partition's manifest, and can be
-//! read as an earlier topic of the same name.
+//! Earlier histories: records that were set aside because a newer leader reused their offsets. Each
+//! stays in its partition's manifest, and can be read as an earlier topic of the same name.
 
 use std::ops::Range;
 
@@ -18,10 +18,12 @@ pub struct Divergence {
     pub leader_epoch: LeaderEpoch,
     pub found_at: Timestamp,
     pub entries: Vec<Entry>,
-    /// The partition has begun again since, so its offsets and trims say nothing of this history.
+    /// The partition's archive has restarted since, so its offsets and trims do not apply to this
+    /// history.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub detached: bool,
-    /// The rest of this history's manifest. Without it, that follows from `entries`. Since version 2.
+    /// This history's manifest, without its entries. If absent, it is rebuilt from `entries`. Since
+    /// version 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub manifest: Option<Box<Manifest>>,
 }
@@ -29,7 +31,7 @@ pub struct Divergence {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct DivergenceId(u32);
 
-/// Where a history that was set aside is listed.
+/// Identifies an earlier history: the partition whose manifest lists it, and the divergence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SetAsideHistory {
     pub topic_id: TopicId,
@@ -38,25 +40,26 @@ pub struct SetAsideHistory {
 }
 
 impl SetAsideHistory {
-    /// The topic id that it is served under. It spells out where the history is, so that a server
-    /// finds it without reading every manifest.
+    /// The topic id that the history is served under. The id encodes the partition and the
+    /// divergence, so that a server finds the history without reading every manifest.
     pub fn served_id(&self) -> TopicId {
         let topic = crc_fast::crc64_nvme(self.topic_id.0.as_bytes());
-        let place = u64::from(self.index.0 as u32) << 32 | u64::from(self.divergence.0);
-        TopicId(Uuid::from_u64_pair(topic, place))
+        let partition_and_divergence =
+            u64::from(self.index.0 as u32) << 32 | u64::from(self.divergence.0);
+        TopicId(Uuid::from_u64_pair(topic, partition_and_divergence))
     }
 
-    /// The history of this topic that `served_id` names, if it names one.
+    /// The inverse of `served_id`. `None` if `served_id` is not for a history of `topic_id`.
     pub fn parse(topic_id: TopicId, served_id: TopicId) -> Option<Self> {
-        let (_, place) = served_id.0.as_u64_pair();
-        let index = PartitionIndex((place >> 32) as i32);
-        let found = Self { topic_id, index, divergence: DivergenceId(place as u32) };
+        let (_, low_bits) = served_id.0.as_u64_pair();
+        let index = PartitionIndex((low_bits >> 32) as i32);
+        let found = Self { topic_id, index, divergence: DivergenceId(low_bits as u32) };
         (found.served_id() == served_id).then_some(found)
     }
 }
 
 impl Divergence {
-    /// All of `history`, which the leader of `leader_epoch` has displaced.
+    /// A divergence that sets all of `history` aside, because of the leader of `leader_epoch`.
     pub fn detaching(history: Manifest, leader_epoch: LeaderEpoch, found_at: Timestamp) -> Self {
         let mut divergence = Self {
             offsets: history.offsets(),
@@ -66,7 +69,7 @@ impl Divergence {
             detached: true,
             manifest: None,
         };
-        divergence.store(history);
+        divergence.set_history(history);
         divergence
     }
 
@@ -80,7 +83,7 @@ impl Divergence {
         self.entries.iter().map(|entry| entry.extent().bytes).fold(0, u64::saturating_add)
     }
 
-    /// Where it is listed, in the manifest of `partition`.
+    /// Identifies this divergence's history, given the partition whose manifest lists it.
     pub fn place(&self, partition: &PartitionId) -> SetAsideHistory {
         SetAsideHistory {
             topic_id: partition.topic_id,
@@ -89,12 +92,12 @@ impl Divergence {
         }
     }
 
-    /// The name that clients and commands know it by.
+    /// The topic name under which clients and commands see the earlier history.
     pub fn public_name(&self, partition: &PartitionId) -> String {
         format!("{}.{}", partition.topic, self.place(partition).served_id())
     }
 
-    pub(in crate::archive) fn store(&mut self, mut history: Manifest) {
+    pub(in crate::archive) fn set_history(&mut self, mut history: Manifest) {
         history.abandoned_transactions.merge(&std::mem::take(&mut history.open_transactions));
         history.divergences.clear();
         self.entries = std::mem::take(&mut history.entries);
@@ -103,9 +106,9 @@ impl Divergence {
 }
 
 impl Partition {
-    /// This one, and each that its manifest has set aside.
-    pub fn histories(&self, listing: &Manifest) -> Vec<Self> {
-        let set_aside = listing.divergences.iter().map(|divergence| {
+    /// This partition, followed by each earlier history that `stored` lists.
+    pub fn histories(&self, stored: &Manifest) -> Vec<Self> {
+        let set_aside = stored.divergences.iter().map(|divergence| {
             let mut history = self.clone();
             history.id.set_aside = Some(divergence.place(&self.id));
             history
@@ -113,30 +116,31 @@ impl Partition {
         std::iter::once(self.clone()).chain(set_aside).collect()
     }
 
-    /// The manifest of one of the histories that `listing` has set aside. Empty if there is none.
-    pub async fn set_aside_in(&self, listing: &Manifest, id: DivergenceId) -> Result<Manifest> {
-        let divergence = listing.divergences.iter().find(|divergence| divergence.id() == id);
+    /// The manifest of the earlier history `id` in `stored`. Empty if there is no such history.
+    pub async fn set_aside_in(&self, stored: &Manifest, id: DivergenceId) -> Result<Manifest> {
+        let divergence = stored.divergences.iter().find(|divergence| divergence.id() == id);
         let mut history = match divergence {
             None => Manifest::default(),
-            Some(Divergence { manifest: Some(stored), entries, .. }) => {
-                Manifest { entries: entries.clone(), ..Manifest::clone(stored) }
+            Some(Divergence { manifest: Some(saved), entries, .. }) => {
+                Manifest { entries: entries.clone(), ..Manifest::clone(saved) }
             }
-            Some(divergence) => self.manifest_of(divergence).await?,
+            Some(divergence) => self.rebuild_manifest(divergence).await?,
         };
-        history.revision = listing.revision;
-        history.fence = listing.fence;
-        history.leader_epoch = listing.leader_epoch;
-        let mut draft = ManifestEditor::new(self, history);
+        history.revision = stored.revision;
+        history.fence = stored.fence;
+        history.leader_epoch = stored.leader_epoch;
+        let mut editor = ManifestEditor::new(self, history);
         if divergence.is_some_and(|divergence| !divergence.detached) {
-            draft.trim(listing.trimmed_to).await?;
+            editor.trim(stored.trimmed_to).await?;
         }
-        Ok(draft.manifest)
+        Ok(editor.manifest)
     }
 
-    async fn manifest_of(&self, divergence: &Divergence) -> Result<Manifest> {
+    /// Works out the manifest of a divergence that has only `entries`.
+    async fn rebuild_manifest(&self, divergence: &Divergence) -> Result<Manifest> {
         let Divergence { offsets, entries, found_at, .. } = divergence;
         let segments = self.segments(entries).await?;
-        // The first segment's head is shared with the current history.
+        // The first segment's records before the divergence belong to the current history too.
         let start = segments.first().map_or(offsets.end, |it| it.offsets.start).max(offsets.start);
         let mut history = Manifest {
             start_offset: start,

@@ -46,7 +46,7 @@ impl GapCause {
     }
 }
 
-/// To follow the words "these offsets".
+/// Completes a sentence that begins "these offsets".
 impl fmt::Display for GapCause {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
@@ -69,7 +69,7 @@ impl Manifest {
         let offsets = offsets.start.max(self.start_offset)..offsets.end;
         // What a replica supplies may hold values whose tombstones the bucket has removed.
         if self.cleaning.is_some() {
-            self.doubt_below(offsets.end);
+            self.note_missed_tombstones(offsets.end);
         }
         self.begin_generation();
         self.gaps.retain(|gap| !offsets.contains(&gap.offsets.start));
@@ -97,7 +97,7 @@ impl Manifest {
         self.gaps.iter().flat_map(|gap| self.unaccepted_in(gap)).collect()
     }
 
-    /// Those of them that were archived once.
+    /// The unaccepted gaps whose records were archived once, and then damaged or lost.
     pub fn damaged_offsets(&self) -> Vec<Range<Offset>> {
         let damaged = self.gaps.iter().filter(|gap| gap.cause == GapCause::DamagedInBucket);
         damaged.flat_map(|gap| self.unaccepted_in(gap)).collect()
@@ -110,25 +110,25 @@ impl Manifest {
         all.map(|gap| gap.start..gap.end.min(before)).filter(|gap| !gap.is_empty()).collect()
     }
 
-    /// The archive's end, or that of the accepted offsets after it.
+    /// The end of `accepted_past_end` if there is one, and otherwise the archive's end.
     fn end_with_accepted(&self) -> Offset {
         self.accepted_past_end.as_ref().map_or(self.next_offset, |it| it.end)
     }
 
-    /// All that readers may pass, in order.
+    /// All the missing offsets that readers may skip, in order.
     pub fn accepted(&self) -> impl Iterator<Item = &Range<Offset>> {
         self.accepted_gaps.iter().chain(&self.accepted_past_end)
     }
 
-    /// As readers see it in front of a hot tier that starts at `hot_start`: what is accepted between
-    /// the two is a gap like any other. `None` if that changes nothing.
+    /// The manifest for readers of a hot tier that starts at `hot_start`: accepted offsets between
+    /// the archive's end and `hot_start` become an accepted gap. `None` if there are none.
     pub fn bridged_to(&self, hot_start: Offset, now: Timestamp) -> Option<Self> {
         let end = self.accepted_past_end.as_ref()?.end.min(hot_start);
         (end > self.next_offset).then(|| {
-            let mut bridged = self.clone();
-            bridged.skip_to(end, GapCause::Gone, now);
-            bridged.clip_accepted_gaps();
-            bridged
+            let mut extended = self.clone();
+            extended.skip_to(end, GapCause::Gone, now);
+            extended.clip_accepted_gaps();
+            extended
         })
     }
 
@@ -145,7 +145,8 @@ impl Manifest {
         self.clip_accepted_gaps();
     }
 
-    /// An acceptance ends with its gap, so that it cannot cover a later loss of the same offsets.
+    /// Cuts the accepted ranges down to the present gaps, so that an acceptance cannot cover a
+    /// later loss of the same offsets.
     pub(in crate::archive) fn clip_accepted_gaps(&mut self) {
         let mut accepted = std::mem::take(&mut self.accepted_gaps);
         accepted.extend(self.accepted_past_end.take_if(|it| it.start != self.next_offset));

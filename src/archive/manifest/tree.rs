@@ -8,24 +8,24 @@ use crate::archive::{Entry, Partition, Segment};
 use crate::base::Result;
 use crate::format::Offset;
 
-/// Visits, in order, the entries whose extent passes a test. A page that fails is not opened.
-pub struct Walk<'a, F> {
+/// Yields, in order, the entries whose extent passes a filter. Other pages are not read.
+pub struct EntryWalk<'a, F> {
     partition: &'a Partition,
-    /// Still to visit, the next one last.
-    pending: Vec<Entry>,
-    test: F,
+    /// The entries still to yield, with the next on top.
+    stack: Vec<Entry>,
+    filter: F,
 }
 
-impl<F: Fn(&Extent) -> bool> Walk<'_, F> {
+impl<F: Fn(&Extent) -> bool> EntryWalk<'_, F> {
     fn push(&mut self, entries: &[Entry]) {
-        let passing = entries.iter().rev().filter(|entry| (self.test)(&entry.extent()));
-        self.pending.extend(passing.cloned());
+        let passing = entries.iter().rev().filter(|entry| (self.filter)(&entry.extent()));
+        self.stack.extend(passing.cloned());
     }
 
     /// The next segment, or the next page before its contents. After an error the walk goes on
     /// past the page that caused it.
     pub async fn next_entry(&mut self) -> Result<Option<Entry>> {
-        let entry = self.pending.pop();
+        let entry = self.stack.pop();
         if let Some(Entry::Page(page)) = &entry {
             let entries = self.partition.page(page).await?;
             self.push(&entries);
@@ -44,14 +44,15 @@ impl<F: Fn(&Extent) -> bool> Walk<'_, F> {
 }
 
 impl Partition {
-    pub fn walk<F: Fn(&Extent) -> bool>(&self, entries: &[Entry], test: F) -> Walk<'_, F> {
-        let mut walk = Walk { partition: self, pending: Vec::new(), test };
+    pub fn walk<F: Fn(&Extent) -> bool>(&self, entries: &[Entry], filter: F) -> EntryWalk<'_, F> {
+        let mut walk = EntryWalk { partition: self, stack: Vec::new(), filter };
         walk.push(entries);
         walk
     }
 
     pub async fn segments(&self, entries: &[Entry]) -> Result<Vec<Segment>> {
-        let (mut walk, mut all) = (self.walk(entries, |_| true), Vec::new());
+        let mut walk = self.walk(entries, |_| true);
+        let mut all = Vec::new();
         while let Some(segment) = walk.next().await? {
             all.push(segment);
         }
@@ -63,7 +64,8 @@ impl Partition {
     }
 
     /// Replaces the pages that span `offset` by their contents, so that an edit can reach it.
-    pub(in crate::archive) async fn unfold(
+    /// Returns the index of the first entry that ends after `offset`.
+    pub(in crate::archive) async fn expand_pages_at(
         &self,
         entries: &mut Vec<Entry>,
         offset: Offset,
@@ -81,14 +83,16 @@ impl Partition {
     }
 
     /// Writes pages until few enough entries are left.
-    pub(in crate::archive) async fn fold(
+    pub(in crate::archive) async fn move_into_pages(
         &self,
         entries: &mut Vec<Entry>,
         revision: u64,
     ) -> Result<()> {
         loop {
             let levels: Vec<u8> = entries.iter().map(Entry::level).collect();
-            let Some(run) = next_fold(&levels, self.archive.page_len) else { return Ok(()) };
+            let Some(run) = next_page_contents(&levels, self.archive.page_len) else {
+                return Ok(());
+            };
             let contents = &entries[run.clone()];
             let Some(extent) = Extent::of(contents) else { return Ok(()) };
             let name = ObjectName::new(None, revision, &self.archive.system.token());
@@ -99,8 +103,9 @@ impl Partition {
     }
 }
 
-/// Which entries to move into a page next. Levels should fall towards the end of the list.
-fn next_fold(levels: &[u8], page_len: usize) -> Option<Range<usize>> {
+/// The entries to move into a page next, given each entry's level. Levels should fall towards the
+/// end of the list.
+fn next_page_contents(levels: &[u8], page_len: usize) -> Option<Range<usize>> {
     let mut start = 0;
     for run in levels.chunk_by(PartialEq::eq) {
         let end = start + run.len();

@@ -6,12 +6,12 @@ use bytes::{Bytes, BytesMut};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
-use crate::archive::partition::missing;
+use crate::archive::partition::missing_object;
 use crate::archive::{Partition, Segment, SegmentIndex};
 use crate::base::{Error, IfPresent, Result};
 use crate::format::{Batch, Offset, batches};
 
-/// What one request asks for, unless a single batch is larger.
+/// The most bytes that one request asks for, unless a single batch is larger.
 pub const REQUEST_LEN: u64 = 8 << 20;
 
 impl SegmentIndex {
@@ -21,8 +21,8 @@ impl SegmentIndex {
         mut chunks: Range<usize>,
     ) -> impl Iterator<Item = Range<usize>> + Send {
         std::iter::from_fn(move || {
-            let (start, limit) =
-                (chunks.start, self.chunks[chunks.clone()].first()?.position.0 + REQUEST_LEN);
+            let start = chunks.start;
+            let limit = self.chunks[chunks.clone()].first()?.position.0 + REQUEST_LEN;
             chunks.start += self.chunks[chunks.clone()]
                 .partition_point(|chunk| chunk.range().end <= limit)
                 .max(1);
@@ -32,8 +32,8 @@ impl SegmentIndex {
 }
 
 impl Partition {
-    /// Gets a run of chunks with one request, and hands each over as soon as it has arrived. An
-    /// error concerns those that were not handed over.
+    /// Gets a run of chunks with one request, and passes each to `deliver` as soon as it has
+    /// arrived. A returned error applies to the chunks that were not delivered.
     pub(in crate::archive) async fn download(
         &self,
         segment: &Segment,
@@ -42,25 +42,31 @@ impl Partition {
         mut deliver: impl FnMut(Result<Bytes>) + Send,
     ) -> Result<()> {
         let key = self.key(&segment.name, "log");
-        let damage = |at: usize| {
+        let checksum_error = |at: usize| {
             let first = index.chunks[..at].last().map_or(segment.offsets.start, |c| c.next_offset);
-            let (position, last) = (index.chunks[at].position, index.chunks[at].next_offset + -1);
+            let last = index.chunks[at].next_offset + -1;
+            let position = index.chunks[at].position;
             let message = format_args!(
                 "offsets {first} to {last}, from byte {position}, fail their checksum"
             );
             self.archive.error_at(&key, Error::damaged(message))
         };
-        let (mut at, mut partial) = (run.start, BytesMut::new());
-        let mut sink = |mut piece: Bytes| {
-            while let Some(chunk) = index.chunks[..run.end].get(at).filter(|_| !piece.is_empty()) {
-                let (len, wanted) = (chunk.len as usize, chunk.len as usize - partial.len());
+        let mut at = run.start;
+        let mut partial = BytesMut::new();
+        let mut sink = |mut received: Bytes| {
+            while let Some(chunk) = index.chunks[..run.end].get(at).filter(|_| !received.is_empty())
+            {
+                let len = chunk.len as usize;
+                let wanted = len - partial.len();
                 if partial.is_empty() {
                     partial = BytesMut::with_capacity(len);
                 }
-                partial.extend_from_slice(&piece.split_to(wanted.min(piece.len())));
+                partial.extend_from_slice(&received.split_to(wanted.min(received.len())));
                 if partial.len() == len {
                     let bytes = std::mem::take(&mut partial).freeze();
-                    deliver(chunk.decode(bytes).map_err(|cause| damage(at).caused_by(cause)));
+                    deliver(
+                        chunk.decode(bytes).map_err(|cause| checksum_error(at).caused_by(cause)),
+                    );
                     at += 1;
                 }
             }
@@ -68,10 +74,11 @@ impl Partition {
         };
         let range = index.chunks[run.start].position.0..index.chunks[run.end - 1].range().end;
         let found = self.archive.store.stream_range(&key, range, &mut sink).await.if_present()?;
-        found.ok_or_else(|| self.archive.error_at(&key, missing()))?;
-        if at < run.end { Err(damage(at)) } else { Ok(()) }
+        found.ok_or_else(|| self.archive.error_at(&key, missing_object()))?;
+        if at < run.end { Err(checksum_error(at)) } else { Ok(()) }
     }
 
+    /// Returns one result for each chunk of `run`.
     async fn download_all(
         &self,
         segment: &Segment,
@@ -86,7 +93,7 @@ impl Partition {
         chunks
     }
 
-    /// Each of `chunks` in order, past the cache, for work that reads a segment through.
+    /// Streams `chunks` in order, bypassing the cache. For work that reads a whole segment once.
     pub fn scan<'a>(
         &'a self,
         segment: &'a Segment,
@@ -98,7 +105,7 @@ impl Partition {
         runs.buffered(2).flat_map(futures::stream::iter).boxed()
     }
 
-    /// The batches that end within `offsets`, or at their end.
+    /// Like `scan`, but yields the batches whose last offset is in `offsets`.
     pub fn scan_batches<'a>(
         &'a self,
         segment: &'a Segment,
@@ -119,8 +126,9 @@ impl Partition {
         self.scan(segment, index, chunks).and_then(split).boxed()
     }
 
+    /// The error for a malformed batch in `segment`.
     pub fn unreadable(&self, segment: &Segment, cause: crate::format::Malformed) -> Error {
-        let place = self.archive.store.url_of(&self.key(&segment.name, "log"));
-        Error::damaged(format_args!("a batch is unreadable: {cause}")).at(place)
+        let url = self.archive.store.url_of(&self.key(&segment.name, "log"));
+        Error::damaged(format_args!("a batch is unreadable: {cause}")).caused_by(cause).at(url)
     }
 }

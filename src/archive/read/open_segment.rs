@@ -14,30 +14,32 @@ use siphasher::sip128::SipHasher13;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 
-use crate::archive::cache::{CachedChunk, ChunkCache, ChunkKey, Source};
+use crate::archive::cache::{CachedChunk, CachedSegment, ChunkCache, ChunkKey};
 use crate::archive::{Partition, Segment, SegmentIndex};
 use crate::base::{Error, Lease, MemoryBudget, Result, catch_panic, lock};
 use crate::format::Offset;
 
-/// For chunks that are arriving. A request holds one at a time.
+/// Memory for chunks that are arriving. A request buffers one chunk at a time.
 const DOWNLOAD_BYTES: u64 = 64 << 20;
-/// For chunks that are being searched by time.
+/// Memory for chunks that are being searched for a timestamp.
 const SEARCH_BYTES: u64 = 128 << 20;
-const MAX_FLIGHTS: usize = 16_384;
+const MAX_PENDING_CHUNKS: usize = 16_384;
 /// Few enough to leave memory for the requests that a reader is waiting for.
-const REQUESTS_AHEAD: usize = 24;
+const MAX_READ_AHEAD_REQUESTS: usize = 24;
 
-const DELAY_MEMORY: Duration = Duration::from_secs(10);
+const DELAY_SAMPLE_LIFETIME: Duration = Duration::from_secs(10);
 
-type Flight = Shared<oneshot::Receiver<Result<CachedChunk>>>;
+/// A chunk that is being downloaded. Any number of readers can wait for it.
+type PendingChunk = Shared<oneshot::Receiver<Result<CachedChunk>>>;
 
+/// The chunk cache and the downloads that fill it, shared by all of an archive's readers.
 pub struct Downloads {
     pub(in crate::archive) cache: ChunkCache,
-    flights: Mutex<HashMap<ChunkKey, Flight>>,
-    memory: MemoryBudget,
-    searches: MemoryBudget,
-    ahead: Arc<Semaphore>,
-    /// The least of late, and when it was seen.
+    in_progress: Mutex<HashMap<ChunkKey, PendingChunk>>,
+    download_memory: MemoryBudget,
+    search_memory: MemoryBudget,
+    read_ahead_permits: Arc<Semaphore>,
+    /// The shortest recent wait for a request's first chunk, and when it was measured.
     delay: Mutex<Option<(Duration, Instant)>>,
 }
 
@@ -45,28 +47,29 @@ impl Downloads {
     pub fn new(cache: ChunkCache) -> Self {
         Self {
             cache,
-            flights: Mutex::default(),
-            memory: MemoryBudget::new(DOWNLOAD_BYTES),
-            searches: MemoryBudget::new(SEARCH_BYTES),
-            ahead: Arc::new(Semaphore::new(REQUESTS_AHEAD)),
+            in_progress: Mutex::default(),
+            download_memory: MemoryBudget::new(DOWNLOAD_BYTES),
+            search_memory: MemoryBudget::new(SEARCH_BYTES),
+            read_ahead_permits: Arc::new(Semaphore::new(MAX_READ_AHEAD_REQUESTS)),
             delay: Mutex::default(),
         }
     }
 
-    pub fn room(&self) -> u64 {
-        self.cache.room()
+    pub fn read_ahead_capacity(&self) -> u64 {
+        self.cache.read_ahead_capacity()
     }
 
-    /// How long the store takes over a request's first chunk, when nothing queues before it.
+    /// How long the store takes to deliver a request's first chunk, when nothing is queued.
     pub fn delay(&self) -> Duration {
         lock(&self.delay).map_or(Duration::ZERO, |(least, _)| least)
     }
 
-    /// Our own requests cause most of the longer waits, so an average would feed on itself.
-    fn note_delay(&self, seen: Duration) {
+    /// Keeps the minimum. Read-ahead causes most of the longer waits and grows with this delay, so
+    /// an average would keep rising.
+    fn note_delay(&self, sample: Duration) {
         let delay = &mut *lock(&self.delay);
-        if delay.is_none_or(|(least, at)| seen <= least || at.elapsed() > DELAY_MEMORY) {
-            *delay = Some((seen, Instant::now()));
+        if delay.is_none_or(|(least, at)| sample <= least || at.elapsed() > DELAY_SAMPLE_LIFETIME) {
+            *delay = Some((sample, Instant::now()));
         }
     }
 }
@@ -77,18 +80,20 @@ pub struct OpenSegment {
     pub partition: Partition,
     pub segment: Segment,
     pub index: Arc<SegmentIndex>,
+    /// See `ChunkKey::object`.
     object: u128,
-    /// Its file, if the store is a directory on this machine's own disk.
-    local: Option<PathBuf>,
+    /// The `.log` file, if the store is a directory on this machine's own disk.
+    local_path: Option<PathBuf>,
 }
 
 impl Partition {
     pub async fn open(&self, segment: Segment) -> Result<OpenSegment> {
         let key = self.key(&segment.name, "log");
-        let (url, local) = (self.archive.store.url_of(&key), self.archive.store.local_path(&key));
+        let url = self.archive.store.url_of(&key);
+        let local_path = self.archive.store.local_path(&key);
         let object = SipHasher13::new().hash(url.as_bytes()).as_u128();
-        if local.is_none() {
-            self.archive.caches.chunks.cache.note_source(object, || Source {
+        if local_path.is_none() {
+            self.archive.caches.chunks.cache.note_segment(object, || CachedSegment {
                 partition: if self.id.set_aside.is_some() { &self.id } else { &self.stored_as }
                     .clone(),
                 name: segment.name.clone(),
@@ -100,7 +105,7 @@ impl Partition {
             index: self.index(&segment).await?,
             segment,
             object,
-            local,
+            local_path,
         })
     }
 }
@@ -111,15 +116,16 @@ impl OpenSegment {
     }
 
     fn key(&self, at: usize) -> ChunkKey {
-        ChunkKey(self.object, at)
+        ChunkKey { object: self.object, number: at }
     }
 
-    /// Memory for searching one chunk. No download needs any of it, so a holder may wait for one.
+    /// Reserves memory for searching one chunk. Downloads have a separate budget, so the holder may
+    /// wait for a download without a deadlock.
     pub async fn lease_for_search(&self, bytes: u64) -> Lease {
-        self.downloads().searches.lease(bytes).await
+        self.downloads().search_memory.lease(bytes).await
     }
 
-    /// The chunk, if it is here already.
+    /// Returns chunk number `at` if it needs no download.
     pub fn ready(&self, at: usize) -> Option<CachedChunk> {
         let found = self
             .in_place(at)
@@ -127,26 +133,30 @@ impl OpenSegment {
         found.inspect(|_| counter!("frostline_cache_hits_total").increment(1))
     }
 
-    /// A failure is left to a download, which names it.
+    /// Reads the chunk from a local store's file. A failure gives `None`, and the download that
+    /// follows reports the error.
     fn in_place(&self, at: usize) -> Option<CachedChunk> {
         self.downloads()
             .cache
-            .get_in_place(self.key(at), &self.index.chunks[at], self.local.as_ref()?)
+            .get_in_place(self.key(at), &self.index.chunks[at], self.local_path.as_ref()?)
             .ok()
     }
 
-    /// Waits for the first of `chunks`, and has the others downloaded with it.
+    /// Returns the first of `chunks`, and downloads the others along with it.
     pub async fn chunk(&self, chunks: Range<usize>) -> Result<CachedChunk> {
         if let Some(cached) = self.in_place(chunks.start) {
             return Ok(cached);
         }
-        // A chunk can be evicted, or found damaged, between the two looks.
+        // A chunk can be evicted, or found damaged, between `start_downloads` and `ready`.
         for _ in 0..3 {
-            self.request(chunks.clone(), None);
-            let flight = lock(&self.downloads().flights).get(&self.key(chunks.start)).cloned();
-            if let Some(flight) = flight {
+            self.start_downloads(chunks.clone(), None);
+            let download =
+                lock(&self.downloads().in_progress).get(&self.key(chunks.start)).cloned();
+            if let Some(download) = download {
                 counter!("frostline_cache_misses_total").increment(1);
-                return flight.await.map_err(|_| Error::unavailable("the process is stopping"))?;
+                return download
+                    .await
+                    .map_err(|_| Error::unavailable("the process is stopping"))?;
             }
             if let Some(cached) = self.ready(chunks.start) {
                 return Ok(cached);
@@ -167,86 +177,99 @@ impl OpenSegment {
         );
     }
 
-    /// Starts the downloads that `chunks` lack. Each request may go on for `overshoot` bytes past
-    /// them, so that it is full although the caller's window moves in small steps.
+    /// Starts downloading those of `chunks` that are not cached. A request may go up to `overshoot`
+    /// bytes past them, so that requests stay large although the caller's window moves in small
+    /// steps.
     pub async fn read_ahead(&self, mut chunks: Range<usize>, overshoot: u64) {
         // The kernel reads ahead in a local file.
-        let Some(last) = self.index.chunks[chunks.clone()].last().filter(|_| self.local.is_none())
+        let Some(last) =
+            self.index.chunks[chunks.clone()].last().filter(|_| self.local_path.is_none())
         else {
             return;
         };
-        self.downloads().cache.expect(chunks.clone().map(|at| self.key(at)));
-        let reach = self
+        self.downloads().cache.prefetch_files(chunks.clone().map(|at| self.key(at)));
+        let overshoot_end = self
             .index
             .chunks
             .partition_point(|chunk| chunk.range().end <= last.range().end + overshoot);
         loop {
-            let lacking = {
-                let flights = lock(&self.downloads().flights);
-                chunks.find(|&at| self.lacks(&flights, at))
+            let needed = {
+                let in_progress = lock(&self.downloads().in_progress);
+                chunks.find(|&at| self.needs_download(&in_progress, at))
             };
-            let Some(run) = lacking.and_then(|first| self.index.requests(first..reach).next())
+            let Some(run) =
+                needed.and_then(|first| self.index.requests(first..overshoot_end).next())
             else {
                 return;
             };
-            let turn = self.downloads().ahead.clone().acquire_owned().await;
-            self.request(run, turn.ok());
+            let permit = self.downloads().read_ahead_permits.clone().acquire_owned().await;
+            self.start_downloads(run, permit.ok());
         }
     }
 
-    fn lacks(&self, flights: &HashMap<ChunkKey, Flight>, at: usize) -> bool {
-        !flights.contains_key(&self.key(at)) && !self.downloads().cache.contains(&self.key(at))
+    fn needs_download(&self, in_progress: &HashMap<ChunkKey, PendingChunk>, at: usize) -> bool {
+        !in_progress.contains_key(&self.key(at)) && !self.downloads().cache.contains(&self.key(at))
     }
 
-    /// `turn` marks read-ahead, and is held until the request ends.
-    fn request(&self, chunks: Range<usize>, turn: Option<OwnedSemaphorePermit>) {
-        let (flights, turn) = (&mut *lock(&self.downloads().flights), turn.map(Arc::new));
-        let lacking: Vec<usize> = chunks
-            .filter(|&at| self.lacks(flights, at))
-            .take(MAX_FLIGHTS.saturating_sub(flights.len()))
+    /// Spawns requests for those of `chunks` that are neither cached nor being downloaded. Only
+    /// read-ahead passes a `permit`, which is held until the requests end.
+    fn start_downloads(&self, chunks: Range<usize>, permit: Option<OwnedSemaphorePermit>) {
+        let in_progress = &mut *lock(&self.downloads().in_progress);
+        let permit = permit.map(Arc::new);
+        let needed: Vec<usize> = chunks
+            .filter(|&at| self.needs_download(in_progress, at))
+            .take(MAX_PENDING_CHUNKS.saturating_sub(in_progress.len()))
             .collect();
-        for neighbours in lacking.chunk_by(|left, right| left + 1 == *right) {
+        for neighbours in needed.chunk_by(|left, right| left + 1 == *right) {
             for run in self.index.requests(neighbours[0]..neighbours[0] + neighbours.len()) {
                 let senders = run.clone().map(|at| {
                     let (sender, receiver) = oneshot::channel();
-                    flights.insert(self.key(at), receiver.shared());
+                    in_progress.insert(self.key(at), receiver.shared());
                     (at, sender)
                 });
-                tokio::spawn(self.clone().fly(run.clone(), senders.collect(), turn.clone()));
+                tokio::spawn(self.clone().download_run(
+                    run.clone(),
+                    senders.collect(),
+                    permit.clone(),
+                ));
             }
         }
     }
 
-    async fn fly(
+    /// Makes one request, and caches each chunk and sends it to its waiting readers.
+    async fn download_run(
         self,
         run: Range<usize>,
         senders: Vec<(usize, oneshot::Sender<Result<CachedChunk>>)>,
-        turn: Option<Arc<OwnedSemaphorePermit>>,
+        permit: Option<Arc<OwnedSemaphorePermit>>,
     ) {
-        let (Self { partition, segment, index, .. }, downloads) = (&self, self.downloads());
-        let _lease = downloads
-            .memory
-            .lease(index.chunks[run.clone()].iter().map(|chunk| chunk.len).max().unwrap_or(0))
-            .await;
+        let Self { partition, segment, index, .. } = &self;
+        let downloads = self.downloads();
+        let largest_chunk = index.chunks[run.clone()].iter().map(|chunk| chunk.len).max();
+        let _lease = downloads.download_memory.lease(largest_chunk.unwrap_or(0)).await;
 
-        let (mut senders, started) = (senders.into_iter(), Instant::now());
-        let in_bulk = turn.is_some() || run.len() > 1;
-        let insert = if in_bulk { ChunkCache::insert_ahead } else { ChunkCache::insert };
-        let mut land = |result: Result<CachedChunk>| {
-            let Some((at, sender)) = senders.next() else { return };
+        let mut senders = senders.into_iter();
+        let started = Instant::now();
+        let in_bulk = permit.is_some() || run.len() > 1;
+        let insert = if in_bulk { ChunkCache::insert_read_ahead } else { ChunkCache::insert };
+        let mut deliver = |result: Result<CachedChunk>| {
+            // The sender stays in `senders` until the end, so that a panic here is reported too.
+            let Some(&(at, _)) = senders.as_slice().first() else { return };
             if at == run.start && result.is_ok() {
                 downloads.note_delay(started.elapsed());
             }
             let result = result.map(|chunk| insert(&downloads.cache, self.key(at), chunk));
-            lock(&downloads.flights).remove(&self.key(at));
-            let _ = sender.send(result);
+            lock(&downloads.in_progress).remove(&self.key(at));
+            if let Some((_, sender)) = senders.next() {
+                let _ = sender.send(result);
+            }
         };
         let parse =
             |bytes| CachedChunk::new(bytes).map_err(|cause| partition.unreadable(segment, cause));
         let download =
-            partition.download(segment, index, run.clone(), |chunk| land(chunk.and_then(parse)));
+            partition.download(segment, index, run.clone(), |chunk| deliver(chunk.and_then(parse)));
         if let Err(error) = catch_panic(download).await {
-            run.clone().for_each(|_| land(Err(error.clone())));
+            run.clone().for_each(|_| deliver(Err(error.clone())));
         }
     }
 }

@@ -7,6 +7,7 @@ use crate::archive::{ObjectName, Segment, SegmentIndex, UploadedSegment};
 use crate::base::{Position, Timestamp};
 use crate::format::{Batch, EpochRuns, Malformed, Offset, OpenTransactions};
 
+/// Groups batches into chunks, and tracks their epochs and transactions.
 pub struct Indexer {
     base: Offset,
     pub next_offset: Offset,
@@ -28,17 +29,18 @@ impl Indexer {
         }
     }
 
-    /// From a stored index, which tells neither epochs nor the number of records.
+    /// Continues from a stored index, which has neither the epochs nor the number of records.
     pub fn resuming(base: Offset, index: SegmentIndex) -> Self {
         let next_offset = index.chunks.last().map_or(base, |last| last.next_offset);
         Self { next_offset, index, ..Self::new(base) }
     }
 
+    /// Whether some offsets have no record, as after compaction.
     pub fn has_holes(&self) -> bool {
         self.records < self.next_offset - self.base
     }
 
-    /// Takes a checked batch that follows the last one. An error leaves everything as it was.
+    /// Indexes a checked batch that follows the previous batch. An error changes nothing.
     pub fn note(&mut self, batch: &Batch) -> Result<(), Malformed> {
         self.index.transactions.append(batch)?;
         let header = &batch.header;
@@ -65,7 +67,7 @@ impl Indexer {
         Ok(())
     }
 
-    /// As a segment that stands for all offsets up to `end`.
+    /// Describes the batches as a segment that covers all offsets up to `end`.
     pub fn finish(self, name: ObjectName, end: Offset, uploaded_at: Timestamp) -> UploadedSegment {
         let times = self.index.chunks.iter().map(|chunk| chunk.max_timestamp);
         let segment = Segment {

@@ -1,24 +1,25 @@
-//! The bytes of a segment that wait to fill a part.
+//! Buffers a segment's bytes until they fill one part of a multipart upload.
 
 use std::collections::VecDeque;
 
 use bytes::{Bytes, BytesMut};
 
-/// Smaller runs are gathered, so that a part is not written in thousands of pieces.
-const WORTH_SHARING: usize = 16 << 10;
+/// Shorter slices are copied together, so that a part does not consist of thousands of them.
+const MIN_SHARED_LEN: usize = 16 << 10;
 const GATHER_LEN: usize = 1 << 20;
 
 #[derive(Default)]
-pub struct Unsent {
-    pieces: VecDeque<Bytes>,
+pub struct PartBuffer {
+    slices: VecDeque<Bytes>,
+    /// Copied bytes, which come after all of `slices`.
     gathered: BytesMut,
     pub len: u64,
 }
 
-impl Unsent {
+impl PartBuffer {
     pub fn copy(&mut self, bytes: &[u8]) {
         if self.gathered.capacity() - self.gathered.len() < bytes.len() {
-            self.close();
+            self.finish_gathering();
             self.gathered =
                 BytesMut::with_capacity(bytes.len().max(GATHER_LEN.min(self.len as usize)));
         }
@@ -26,31 +27,33 @@ impl Unsent {
         self.len += bytes.len() as u64;
     }
 
-    /// Keeps the buffer that `bytes` lie in, so it suits a caller that sends all of that buffer.
+    /// Appends without a copy. This keeps the whole allocation behind `bytes` alive, so it suits a
+    /// caller that sends all of that allocation.
     pub fn share(&mut self, bytes: &Bytes) {
-        if bytes.len() < WORTH_SHARING {
+        if bytes.len() < MIN_SHARED_LEN {
             return self.copy(bytes);
         }
-        self.close();
-        self.pieces.push_back(bytes.clone());
+        self.finish_gathering();
+        self.slices.push_back(bytes.clone());
         self.len += bytes.len() as u64;
     }
 
-    fn close(&mut self) {
-        self.pieces.extend((!self.gathered.is_empty()).then(|| self.gathered.split().freeze()));
+    fn finish_gathering(&mut self) {
+        self.slices.extend((!self.gathered.is_empty()).then(|| self.gathered.split().freeze()));
     }
 
-    /// The first `len` bytes, or all.
+    /// Removes and returns the first `len` bytes, or all if there are fewer.
     pub fn take(&mut self, len: u64) -> Vec<Bytes> {
-        self.close();
-        let (mut taken, rest) = (Vec::new(), self.len.saturating_sub(len));
-        while self.len > rest
-            && let Some(first) = self.pieces.front_mut()
+        self.finish_gathering();
+        let mut taken = Vec::new();
+        let remaining = self.len.saturating_sub(len);
+        while self.len > remaining
+            && let Some(first) = self.slices.front_mut()
         {
-            let piece = first.split_to(first.len().min((self.len - rest) as usize));
-            self.len -= piece.len() as u64;
-            taken.push(piece);
-            self.pieces.pop_front_if(|first| first.is_empty());
+            let slice = first.split_to(first.len().min((self.len - remaining) as usize));
+            self.len -= slice.len() as u64;
+            taken.push(slice);
+            self.slices.pop_front_if(|first| first.is_empty());
         }
         taken
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::task::JoinSet;
 
-use super::part_buffer::Unsent;
+use super::part_buffer::PartBuffer;
 use super::uploads::OpenUpload;
 use crate::archive::manifest::ObjectName;
 use crate::archive::{Indexer, Manifest, Partition, Segment, Uploads};
@@ -22,7 +22,9 @@ pub struct UploadedSegment {
     pub segment: Segment,
     pub transactions: TransactionSummary,
     pub epochs: EpochRuns,
-    /// If the archive has just this many bytes before it, it lacks no tombstone for them.
+    /// Set while a sidecar copies a log into an empty archive: how many bytes it has copied before
+    /// this segment. If the archive has exactly that many before the segment, then no tombstone was
+    /// missed, even if the segment is `cleaned`.
     pub cleaned_with_bytes: Option<u64>,
 }
 
@@ -31,22 +33,30 @@ pub struct SegmentWriter {
     uploads: Arc<Uploads>,
     name: ObjectName,
     indexer: Indexer,
-    unsent: Unsent,
+    unsent: PartBuffer,
     sent: Position,
     // Declared before `upload`, so that a drop stops the parts before it abandons the upload.
     parts: JoinSet<Result<(usize, String)>>,
+    /// What the store returned for each part, which it needs to complete the upload.
     receipts: Vec<String>,
+    /// `None` until the first part is sent. A segment smaller than a part takes a single PUT.
     upload: Option<OpenUpload>,
 }
 
 impl SegmentWriter {
-    pub fn new(partition: &Partition, uploads: &Arc<Uploads>, on: &Manifest, base: Offset) -> Self {
+    /// The object's name includes the revision of `manifest`, for comparison with the fence.
+    pub fn new(
+        partition: &Partition,
+        uploads: &Arc<Uploads>,
+        manifest: &Manifest,
+        base: Offset,
+    ) -> Self {
         Self {
-            name: ObjectName::new(Some(base), on.revision, &partition.archive.system.token()),
+            name: ObjectName::new(Some(base), manifest.revision, &partition.archive.system.token()),
             partition: partition.clone(),
             uploads: uploads.clone(),
             indexer: Indexer::new(base),
-            unsent: Unsent::default(),
+            unsent: PartBuffer::default(),
             sent: Position(0),
             parts: JoinSet::new(),
             receipts: Vec::new(),
@@ -76,12 +86,12 @@ impl SegmentWriter {
         self.unsent.len >= self.uploads.part_size
     }
 
-    /// Takes a checked batch that follows the last one. An error leaves the segment as it was.
+    /// Appends a checked batch that follows the previous batch. An error changes nothing.
     pub fn append(&mut self, batch: &Batch) -> Result<(), Malformed> {
         self.indexer.note(batch).map(|()| self.unsent.copy(&batch.bytes))
     }
 
-    /// The same without a copy, for a caller that appends every batch that it reads.
+    /// Like `append` but without a copy, for a caller that appends every batch that it reads.
     pub fn append_shared(&mut self, batch: &Batch) -> Result<(), Malformed> {
         self.indexer.note(batch).map(|()| self.unsent.share(&batch.bytes))
     }
@@ -102,12 +112,14 @@ impl SegmentWriter {
             None => self.uploads.begin(&self.partition.key(&self.name, "log")).await?,
         };
         let upload = self.upload.insert(upload).upload.clone();
-        let (len, index) = (len_of(&data), self.receipts.len());
+        let len = len_of(&data);
+        let index = self.receipts.len();
         let lease = self.uploads.memory.lease(len).await;
         while let Some(done) = self.parts.try_join_next() {
-            self.file_receipt(done)?;
+            self.record_receipt(done)?;
         }
-        let (uploads, part) = (self.uploads.clone(), Part { index, position: self.sent, data });
+        let uploads = self.uploads.clone();
+        let part = Part { index, position: self.sent, data };
         self.sent = self.sent + len;
         self.receipts.push(String::new());
         self.parts.spawn(async move {
@@ -117,7 +129,7 @@ impl SegmentWriter {
         Ok(())
     }
 
-    fn file_receipt(
+    fn record_receipt(
         &mut self,
         done: Result<Result<(usize, String)>, tokio::task::JoinError>,
     ) -> Result<()> {
@@ -126,17 +138,17 @@ impl SegmentWriter {
         Ok(())
     }
 
-    /// Stores the rest and the indexes. The segment stands for all offsets up to `end`.
+    /// Uploads the remaining bytes and the index. The segment covers all offsets up to `end`.
     pub async fn finish(mut self, end: Offset) -> Result<UploadedSegment> {
         self.flush().await?;
-        let rest = self.unsent.take(u64::MAX);
+        let last_part = self.unsent.take(u64::MAX);
         if self.upload.is_none() {
-            self.uploads.put(&self.partition.key(&self.name, "log"), rest).await?;
-        } else if !rest.is_empty() {
-            self.send_part(rest).await?;
+            self.uploads.put(&self.partition.key(&self.name, "log"), last_part).await?;
+        } else if !last_part.is_empty() {
+            self.send_part(last_part).await?;
         }
         while let Some(done) = self.parts.join_next().await {
-            self.file_receipt(done)?;
+            self.record_receipt(done)?;
         }
         if let Some(upload) = self.upload.take() {
             upload.complete(self.receipts).await?;

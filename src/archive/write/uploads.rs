@@ -1,5 +1,6 @@
-//! What all uploads in a process share: a memory budget, a rate limit, and a journal of
-//! multipart uploads. Stores cannot list those, so without it a crash would leak their parts.
+//! What all uploads in a process share: a memory budget, a rate limit, and a journal of multipart
+//! uploads. Stores cannot list unfinished uploads, so without the journal a crash would leak their
+//! parts.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -20,7 +21,7 @@ const ATTEMPTS: u32 = 3;
 #[derive(Clone, Debug)]
 pub struct UploadSettings {
     pub part_size: u64,
-    /// For parts on their way to the store.
+    /// The most bytes of parts that may be on their way to the store.
     pub memory: u64,
     pub bytes_per_second: Option<u64>,
 }
@@ -38,11 +39,13 @@ pub struct Uploads {
     throttle: Option<Throttle>,
     disk: Arc<dyn Disk>,
     journal: PathBuf,
+    /// Multipart uploads that will never complete, and have yet to be aborted.
     abandoned: Mutex<BTreeSet<Upload>>,
 }
 
 impl Uploads {
-    /// Whatever the journal holds was left by an earlier process, and is abandoned.
+    /// Uploads that are in the `journal` directory were left by an earlier process, and count as
+    /// abandoned. Does blocking file I/O.
     pub fn open(
         archive: Archive,
         settings: &UploadSettings,
@@ -55,7 +58,7 @@ impl Uploads {
             let path = journal.join(name);
             match disk.read(&path)?.map(|(bytes, _)| document::decode(&bytes)) {
                 Some(Ok(upload)) if path.extension().is_none() => drop(abandoned.insert(upload)),
-                // Torn, so no part was ever sent.
+                // The entry was never written in full, so no part was sent.
                 _ => disk.remove(&path).doing("remove", &path)?,
             }
         }
@@ -76,9 +79,10 @@ impl Uploads {
 
     pub(in crate::archive) async fn begin(self: &Arc<Self>, key: &str) -> Result<OpenUpload> {
         let upload = self.archive.store.begin_upload(key).await?;
-        let (path, entry) = (self.journal_path(&upload), document::encode(&upload)?);
+        let path = self.journal_path(&upload);
+        let entry = document::encode(&upload)?;
         let open = OpenUpload { uploads: self.clone(), upload, completed: false };
-        // A full disk must not stop uploads, which are what frees it.
+        // A full disk must not stop uploads, since uploading is what frees space.
         if let Err(error) =
             blocking(|| self.disk.replace(&path, &entry, true).doing("write", &path))
         {
@@ -87,7 +91,7 @@ impl Uploads {
         Ok(open)
     }
 
-    fn forget(&self, upload: &Upload) {
+    fn remove_from_journal(&self, upload: &Upload) {
         // An entry that stays costs one needless abort after the next start.
         let _ = blocking(|| self.disk.remove(&self.journal_path(upload)));
     }
@@ -97,7 +101,7 @@ impl Uploads {
         let abandoned = lock(&self.abandoned).clone();
         for upload in abandoned {
             self.archive.store.abort_upload(&upload).await.if_present()?;
-            self.forget(&upload);
+            self.remove_from_journal(&upload);
             lock(&self.abandoned).remove(&upload);
         }
         Ok(())
@@ -105,14 +109,17 @@ impl Uploads {
 
     pub(in crate::archive) async fn put(&self, key: &str, data: Vec<Bytes>) -> Result<()> {
         let put = || self.archive.store.put(key, data.clone(), Condition::Always);
-        self.send(len_of(&data), put).await.map(drop)
+        self.send_with_retries(len_of(&data), put).await.map(drop)
     }
 
     pub(in crate::archive) async fn put_part(&self, upload: &Upload, part: Part) -> Result<String> {
-        self.send(len_of(&part.data), || self.archive.store.put_part(upload, part.clone())).await
+        self.send_with_retries(len_of(&part.data), || {
+            self.archive.store.put_part(upload, part.clone())
+        })
+        .await
     }
 
-    async fn send<T, F>(&self, len: u64, attempt: impl Fn() -> F) -> Result<T>
+    async fn send_with_retries<T, F>(&self, len: u64, attempt: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
@@ -144,7 +151,7 @@ impl OpenUpload {
     pub async fn complete(mut self, receipts: Vec<String>) -> Result<()> {
         self.uploads.archive.store.complete_upload(&self.upload, receipts).await?;
         self.completed = true;
-        self.uploads.forget(&self.upload);
+        self.uploads.remove_from_journal(&self.upload);
         Ok(())
     }
 }

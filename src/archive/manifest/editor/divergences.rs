@@ -1,4 +1,4 @@
-//! The changes that set a history aside, or alter one that was.
+//! The changes that set a history aside, or alter an earlier history.
 
 use std::ops::Range;
 
@@ -8,15 +8,18 @@ use crate::base::Result;
 use crate::format::{EpochHistory, EpochRuns, Offset};
 
 impl ManifestEditor<'_> {
+    /// Moves the segments with `superseded` offsets into a new divergence.
     pub(super) async fn set_aside(&mut self, superseded: Range<Offset>) -> Result<()> {
-        let (diverges_at, old_end) = (superseded.start, self.manifest.next_offset);
-        let kept = self.partition.unfold(&mut self.manifest.entries, superseded.end).await?;
-        let kept = self.manifest.entries.split_off(kept);
+        let diverges_at = superseded.start;
+        let old_end = self.manifest.next_offset;
+        let first_kept =
+            self.partition.expand_pages_at(&mut self.manifest.entries, superseded.end).await?;
+        let kept = self.manifest.entries.split_off(first_kept);
         let entries = self.rewind(diverges_at).await?;
         let manifest = &mut self.manifest;
         // Compaction may have dropped records in favour of those that are now superseded.
         if manifest.cleaning.is_some() {
-            manifest.doubt_below(diverges_at);
+            manifest.note_missed_tombstones(diverges_at);
         }
         if let Some(cleaned) = &mut manifest.broker_cleaning {
             cleaned.to = cleaned.to.min(diverges_at);
@@ -30,7 +33,8 @@ impl ManifestEditor<'_> {
             manifest: None,
         });
         manifest.epochs.remove(manifest.next_offset..superseded.end);
-        // What already followed the new leader is added again, to inherit the right transactions.
+        // Later segments already follow the new leader. Adding them again gives them the right open
+        // transactions.
         let mut kept = self.partition.walk(&kept, |_| true);
         while let Some(segment) = kept.next().await? {
             let transactions = transactions_of(self.partition, &segment).await?.unwrap_or_default();
@@ -41,28 +45,30 @@ impl ManifestEditor<'_> {
         Ok(())
     }
 
-    /// False if nothing applied.
+    /// Applies `changes` to an earlier history. Returns false if none applied.
     pub(super) async fn change_set_aside(
         &mut self,
         id: DivergenceId,
         changes: &[Change],
     ) -> Result<bool> {
         let history = self.partition.set_aside_in(&self.manifest, id).await?;
-        let mut draft = ManifestEditor::new(self.partition, history);
-        let Some(history) = Box::pin(draft.apply(changes)).await? else { return Ok(false) };
+        let mut editor = ManifestEditor::new(self.partition, history);
+        let Some(history) = Box::pin(editor.apply(changes)).await? else { return Ok(false) };
         let divergences = &mut self.manifest.divergences;
         if history.offsets().is_empty() {
             divergences.retain(|divergence| divergence.id() != id);
         } else if let Some(divergence) = divergences.iter_mut().find(|it| it.id() == id) {
-            divergence.store(history);
+            divergence.set_history(history);
         }
         Ok(true)
     }
 
+    /// Sets the whole archive aside, and leaves an empty manifest that begins at `start`.
     pub(super) async fn restart(&mut self, lineage: &EpochHistory, start: Offset) -> Result<()> {
         let mut divergences = self.manifest.divergences.clone();
         for divergence in divergences.iter_mut().filter(|divergence| !divergence.detached) {
-            divergence.store(self.partition.set_aside_in(&self.manifest, divergence.id()).await?);
+            divergence
+                .set_history(self.partition.set_aside_in(&self.manifest, divergence.id()).await?);
             divergence.detached = true;
         }
         let old = std::mem::take(&mut self.manifest);

@@ -45,9 +45,10 @@ impl<'a> ManifestEditor<'a> {
                     let offsets = &staged.segment.offsets;
                     if offsets.start < self.manifest.next_offset {
                         self.manifest.begin_generation();
-                        // It may hold values whose tombstones a later, cleaned segment lacks.
+                        // The segment may hold values whose tombstones a later, cleaned segment
+                        // lacks.
                         if self.has_cleaned_segment_from(offsets.end).await? {
-                            self.manifest.doubt_below(offsets.end);
+                            self.manifest.note_missed_tombstones(offsets.end);
                         }
                     }
                     self.add(staged).await?;
@@ -96,13 +97,14 @@ impl<'a> ManifestEditor<'a> {
         if !changed {
             return Ok(None);
         }
-        self.partition.fold(&mut self.manifest.entries, self.manifest.revision).await?;
+        self.partition.move_into_pages(&mut self.manifest.entries, self.manifest.revision).await?;
         Ok(Some(std::mem::take(&mut self.manifest)))
     }
 
-    /// Every place that a segment can go is first made a gap, which the segment then fills.
-    async fn add(&mut self, staged: &UploadedSegment) -> Result<()> {
-        let offsets = staged.segment.offsets.clone();
+    /// Lists a segment. Its offsets are first made part of a gap, so that appending, prepending and
+    /// filling a gap are all the same case.
+    async fn add(&mut self, uploaded: &UploadedSegment) -> Result<()> {
+        let offsets = uploaded.segment.offsets.clone();
         if offsets.end > self.manifest.next_offset {
             self.manifest.skip_to(offsets.end, GapCause::Gone, self.now);
         }
@@ -121,37 +123,47 @@ impl<'a> ManifestEditor<'a> {
         let at = manifest.gaps.partition_point(|gap| gap.offsets.end <= offsets.start);
         let gap = Gap { filled_at: Some(self.now), ..manifest.gaps.remove(at) };
 
-        let mut segment = staged.segment.clone();
+        let mut segment = uploaded.segment.clone();
         segment.open_since = open.earliest();
         segment.undecided =
-            open.take(|producer| staged.segment.undecided.0.contains_key(&producer));
-        segment.aborted = open.close(&staged.transactions);
-        open.merge(&staged.transactions.open);
-        staged.epochs.iter().for_each(|(epoch, run)| manifest.epochs.add(epoch, run));
+            open.take(|producer| uploaded.segment.undecided.0.contains_key(&producer));
+        segment.aborted = open.close(&uploaded.transactions);
+        open.merge(&uploaded.transactions.open);
+        uploaded.epochs.iter().for_each(|(epoch, run)| manifest.epochs.add(epoch, run));
 
         let after = Gap { offsets: offsets.end..gap.offsets.end, undecided: open.clone(), ..gap };
         let before = Gap { offsets: gap.offsets.start..offsets.start, ..gap };
-        let closed = after.offsets.is_empty();
+        let reaches_gap_end = after.offsets.is_empty();
         let remaining = [before, after].into_iter().filter(|gap| !gap.offsets.is_empty());
         manifest.gaps.splice(at..at, remaining);
-        let place = self.partition.unfold(&mut manifest.entries, offsets.start).await?;
-        let bytes_before = manifest.entries[..place].iter().map(|it| it.extent().bytes).sum();
-        if segment.cleaned && place > 0 && staged.cleaned_with_bytes != Some(bytes_before) {
-            manifest.doubt_below(offsets.start);
+        let entry_index =
+            self.partition.expand_pages_at(&mut manifest.entries, offsets.start).await?;
+        let bytes_before = manifest.entries[..entry_index].iter().map(|it| it.extent().bytes).sum();
+        if segment.cleaned && entry_index > 0 && uploaded.cleaned_with_bytes != Some(bytes_before) {
+            manifest.note_missed_tombstones(offsets.start);
         }
-        manifest.entries.insert(place, Entry::Segment(segment));
-        if closed { self.carry(open, offsets.end).await } else { Ok(()) }
+        manifest.entries.insert(entry_index, Entry::Segment(segment));
+        if reaches_gap_end {
+            self.propagate_open_transactions(open, offsets.end).await
+        } else {
+            Ok(())
+        }
     }
 
-    /// Follows transactions that are open at `offset` through what is already archived after it.
-    async fn carry(&mut self, mut open: OpenTransactions, mut offset: Offset) -> Result<()> {
+    /// Follows the transactions that are open at `offset` through the segments that are already
+    /// archived after it, and records where each ends.
+    async fn propagate_open_transactions(
+        &mut self,
+        mut open: OpenTransactions,
+        mut offset: Offset,
+    ) -> Result<()> {
         let manifest = &mut self.manifest;
         while !open.is_empty() && offset < manifest.next_offset {
             if let Some(gap) = manifest.gaps.iter_mut().find(|gap| gap.offsets.start == offset) {
                 gap.undecided.merge(&open);
                 return Ok(());
             }
-            let at = self.partition.unfold(&mut manifest.entries, offset).await?;
+            let at = self.partition.expand_pages_at(&mut manifest.entries, offset).await?;
             let Some(Entry::Segment(segment)) = manifest.entries.get_mut(at) else { break };
             segment.open_since = earliest(segment.open_since, open.earliest());
             match transactions_of(self.partition, segment).await?.filter(|_| !segment.cleaned) {
@@ -176,10 +188,10 @@ impl<'a> ManifestEditor<'a> {
         Ok(false)
     }
 
-    /// False if it is no longer listed.
+    /// Replaces the segment by a gap. Returns false if the segment is no longer listed.
     async fn withdraw(&mut self, segment: &Segment) -> Result<bool> {
         let Range { start, end } = segment.offsets;
-        let at = self.partition.unfold(&mut self.manifest.entries, end + -1).await?;
+        let at = self.partition.expand_pages_at(&mut self.manifest.entries, end + -1).await?;
         let manifest = &mut self.manifest;
         let Some(Entry::Segment(listed)) = manifest.entries.get(at) else { return Ok(false) };
         if listed.name != segment.name {
@@ -205,19 +217,20 @@ impl<'a> ManifestEditor<'a> {
             manifest.next_offset = before;
             manifest.open_transactions = OpenTransactions::default();
         }
-        let kept = self.partition.unfold(&mut manifest.entries, before).await?;
+        let kept = self.partition.expand_pages_at(&mut manifest.entries, before).await?;
         manifest.entries.drain(..kept);
         manifest.gaps.retain_mut(|gap| {
             if gap.offsets.start <= before {
-                (gap.offsets.start, gap.undecided) = (before, OpenTransactions::default());
+                gap.offsets.start = before;
+                gap.undecided = OpenTransactions::default();
             }
             !gap.offsets.is_empty()
         });
         manifest.clip_accepted_gaps();
         manifest.divergences.retain(|it| it.detached || it.offsets.end > before);
-        let passed = manifest.tombstones_missed_below.is_some_and(|below| below <= before);
-        if passed || manifest.entries.is_empty() {
-            manifest.end_doubt();
+        let is_trimmed_away = manifest.tombstones_missed_below.is_some_and(|below| below <= before);
+        if is_trimmed_away || manifest.entries.is_empty() {
+            manifest.clear_missed_tombstones();
         }
         if let Some(cleaning) = &mut manifest.cleaning {
             cleaning.tombstones.retain(|held| held.offsets.end > before);
@@ -231,7 +244,7 @@ impl<'a> ManifestEditor<'a> {
     /// Moves the end back to `offset`, or to the start of the segment that holds it. Returns the
     /// entries that this cuts off.
     async fn rewind(&mut self, offset: Offset) -> Result<Vec<Entry>> {
-        let at = self.partition.unfold(&mut self.manifest.entries, offset).await?;
+        let at = self.partition.expand_pages_at(&mut self.manifest.entries, offset).await?;
         let (end, open) = match self.manifest.entries.get(at) {
             Some(Entry::Segment(segment)) if segment.offsets.start <= offset => {
                 let since = segment.open_since.unwrap_or(segment.offsets.start);
@@ -242,7 +255,8 @@ impl<'a> ManifestEditor<'a> {
         };
         let manifest = &mut self.manifest;
         let end = end.max(manifest.start_offset);
-        (manifest.next_offset, manifest.open_transactions) = (end, open);
+        manifest.next_offset = end;
+        manifest.open_transactions = open;
         manifest.gaps.retain_mut(|gap| {
             gap.offsets.end = gap.offsets.end.min(end);
             !gap.offsets.is_empty()
@@ -254,12 +268,14 @@ impl<'a> ManifestEditor<'a> {
 }
 
 impl Partition {
-    /// `manifest` with those of `changes` that apply. Only new pages are written.
+    /// Returns `manifest` after the `changes` that apply, or `None` if none does. Writes any new
+    /// pages, but not the manifest.
     pub async fn draft(&self, manifest: &Manifest, changes: &[Change]) -> Result<Option<Manifest>> {
         ManifestEditor::new(self, manifest.clone()).apply(changes).await
     }
 
-    /// The transactions open at the end of `offsets`, if none of them began before it.
+    /// The transactions that are open at the end of `offsets`, assuming that none is open at the
+    /// start.
     pub async fn open_after(
         &self,
         entries: &[Entry],

@@ -9,23 +9,24 @@ use crate::base::Result;
 use crate::format::{Offset, OpenTransactions, ProducerId, TransactionSummary};
 
 impl ManifestEditor<'_> {
-    /// False if a source is no longer listed as it was read.
+    /// Returns false if a source segment is no longer listed as it was read.
     pub(super) async fn rewrite(&mut self, rewrite: &Rewrite) -> Result<bool> {
         let manifest = &mut self.manifest;
         for Replacement { sources, segment } in &rewrite.replacements {
             let mut end = 0;
             for source in sources {
-                end = self.partition.unfold(&mut manifest.entries, source.offsets.end + -1).await?
-                    + 1;
-                if !matches!(manifest.entries.get(end - 1), Some(Entry::Segment(listed)) if listed == source)
+                let last_offset = source.offsets.end + -1;
+                let at = self.partition.expand_pages_at(&mut manifest.entries, last_offset).await?;
+                if !matches!(manifest.entries.get(at), Some(Entry::Segment(listed)) if listed == source)
                 {
                     return Ok(false);
                 }
+                end = at + 1;
             }
             manifest.entries.splice(end - sources.len()..end, [Entry::Segment(segment.clone())]);
         }
         if rewrite.removes_tombstones {
-            // What a replica might still add in front could hold values of those keys.
+            // Refuse older records from now on, since they could revive the deleted keys.
             manifest.trimmed_to = manifest.start_offset;
         }
         if let Some((cleaning, pass)) = manifest.cleaning.as_mut().zip(rewrite.completes.as_ref()) {
@@ -34,7 +35,7 @@ impl ManifestEditor<'_> {
         Ok(true)
     }
 
-    /// False if it starts inside a segment.
+    /// Returns false if the mirror is empty, or starts inside an archived segment.
     pub(super) async fn mirror(&mut self, mirror: &Mirror) -> Result<bool> {
         let Some(Range { start, .. }) = mirror.offsets() else { return Ok(false) };
         let uncommitted = self.uncommitted_at(mirror.log_start).await?;
@@ -43,22 +44,24 @@ impl ManifestEditor<'_> {
             return Ok(false);
         }
         let manifest = &mut self.manifest;
-        (manifest.start_offset, manifest.next_offset) = (manifest.start_offset.min(start), start);
-        for mut staged in mirror.segments.iter().cloned() {
-            if staged.segment.cleaned && staged.segment.offsets.start >= mirror.log_start {
-                // The cleaner keeps a marker only while the broker has its records, so what the
-                // archive knew of a transaction from before the broker's start has to stand.
+        manifest.start_offset = manifest.start_offset.min(start);
+        manifest.next_offset = start;
+        for mut uploaded in mirror.segments.iter().cloned() {
+            if uploaded.segment.cleaned && uploaded.segment.offsets.start >= mirror.log_start {
+                // The cleaner keeps a marker only while the broker has its transaction's records.
+                // So for a transaction from before the broker's log start, keep the outcome that
+                // the archive knew.
                 let open = &mut self.manifest.open_transactions;
                 open.0.retain(|producer, first| {
                     *first >= mirror.log_start || uncommitted.contains(producer)
                 });
-                staged.segment.undecided = open.clone();
-                staged.segment.undecided.0.retain(|_, first| *first < mirror.log_start);
+                uploaded.segment.undecided = open.clone();
+                uploaded.segment.undecided.0.retain(|_, first| *first < mirror.log_start);
             }
-            self.add(&staged).await?;
+            self.add(&uploaded).await?;
         }
         let manifest = &mut self.manifest;
-        manifest.end_doubt();
+        manifest.clear_missed_tombstones();
         let keeps_older_records = manifest.start_offset < mirror.log_start;
         manifest.tombstones_missed_below = keeps_older_records.then_some(mirror.log_start);
         Ok(true)
@@ -67,12 +70,12 @@ impl ManifestEditor<'_> {
     /// The producers of transactions that are open at `offset`, and not known to commit.
     async fn uncommitted_at(&self, offset: Offset) -> Result<BTreeSet<ProducerId>> {
         let manifest = &self.manifest;
-        let mut found = manifest.open_transactions.clone();
+        let mut uncommitted = manifest.open_transactions.clone();
         manifest
             .gaps
             .iter()
             .filter(|gap| gap.offsets.end > offset)
-            .for_each(|gap| found.merge(&gap.undecided));
+            .for_each(|gap| uncommitted.merge(&gap.undecided));
         let mut walk = self.partition.walk(&manifest.entries, |extent| extent.offsets.end > offset);
         while let Some(mut segment) = walk.next().await? {
             if segment.offsets.start < offset {
@@ -85,12 +88,12 @@ impl ManifestEditor<'_> {
                 let spanning = aborted
                     .iter()
                     .filter(|abort| (abort.first + 1..=abort.marker).contains(&offset));
-                found.0.extend(spanning.map(|abort| (abort.producer, abort.first)));
+                uncommitted.0.extend(spanning.map(|abort| (abort.producer, abort.first)));
             }
-            found.merge(&segment.aborted);
-            found.merge(&segment.undecided);
+            uncommitted.merge(&segment.aborted);
+            uncommitted.merge(&segment.undecided);
         }
-        Ok(found
+        Ok(uncommitted
             .0
             .into_iter()
             .filter(|&(_, first)| first < offset)
