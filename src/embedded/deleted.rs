@@ -1,4 +1,4 @@
-//! A deleted topic's archive stays, and its `retention.ms` goes on applying to that.
+//! A deleted topic's archive stays, and the topic's `retention.ms` still applies to it.
 
 use std::time::Duration;
 
@@ -11,18 +11,19 @@ use crate::cleanup::Retention;
 use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::maintain::trim;
 
+/// A deleted topic whose archive has not fully expired yet.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Expiring {
+pub struct ExpiringTopic {
     pub name: TopicName,
     pub id: TopicId,
-    /// Where each partition ended.
+    /// Each partition's end offset.
     pub ends: Vec<Offset>,
     pub retention: Duration,
     pub deleted_at: Timestamp,
 }
 
 impl Embedded {
-    /// Returns the errors of the topics that it could not look at.
+    /// Trims the deleted topics' archives, and returns an error for each topic that fails.
     pub(super) async fn expire_deleted(&self) -> Vec<Error> {
         let mut errors = Vec::new();
         for topic in blocking(|| lock(&self.registry).expiring.clone()) {
@@ -31,7 +32,7 @@ impl Embedded {
         errors
     }
 
-    async fn expire(&self, topic: &Expiring) -> Result<()> {
+    async fn expire(&self, topic: &ExpiringTopic) -> Result<()> {
         let now = self.archive.system.now();
         let all_expired = now.since(topic.deleted_at) > topic.retention;
         let retention = Retention { age: Some(topic.retention), bytes: None };
@@ -41,7 +42,8 @@ impl Embedded {
             let manifest = partition.manifest().await?;
             let segments = partition.segments(&manifest.entries).await?;
             let segments = Vec::from_iter(segments.iter().map(Segment::metadata));
-            // The last trim reaches the end, so that it also covers what is still only in pins.
+            // The last trim goes to the log's end, to also cover records that are pinned but not
+            // uploaded yet.
             let before =
                 if all_expired { Some(end) } else { retention.expired_to(&segments, 0, now) };
             if let Some(before) = before.filter(|&before| before > manifest.trimmed_to) {
@@ -54,7 +56,7 @@ impl Embedded {
         blocking(|| {
             let registry = &mut *lock(&self.registry);
             registry.expiring.retain(|it| it.id != topic.id);
-            self.save(registry)
+            self.save_registry(registry)
         })
     }
 }

@@ -1,13 +1,13 @@
 //! One compaction pass: map the dirty keys, then rewrite the closed segments from the start.
 //!
 //! Output is written as `.cleaned`, synced, and renamed `.swap`. From then on recovery finishes
-//! the job. Groups are replaced oldest first, so a tombstone never goes before an older value.
+//! the job. Groups are replaced oldest first, so a tombstone outlives its key's older values.
 
 use std::fs;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::Log;
-use super::segment::{self, Cursor, Segment};
+use super::segment::{self, Segment, SegmentCursor};
 use crate::base::{Error, IfPresent, IoContext, Result, Timestamp, lock, sync_dir};
 use crate::cleanup::{
     Compaction, KeyMap, SegmentCleaner, SegmentMetadata, Tier, TransactionOutcome,
@@ -15,58 +15,61 @@ use crate::cleanup::{
 use crate::format::{Offset, names};
 
 impl Log {
-    /// Touches only the segments that end by `limit`.
+    /// Runs a compaction pass if one is due. It touches only segments that end at or before
+    /// `limit`.
     pub(crate) fn compact(&self, limit: Offset, now: Timestamp) -> Result<()> {
-        let (config, _alone) = (self.config(), lock(&self.cleaning));
+        let config = self.config();
+        let _cleaning = lock(&self.cleaning);
         let Some(mut policy) = config.compaction else { return Ok(()) };
-        let (mut closed, first_dirty, horizon) = {
-            let state = lock(&self.state);
-            state.healthy()?;
-            // Evicted records are still read from the archive, and only a tombstone undoes them.
-            policy.delete_retention.take_if(|_| state.first_base() > state.saved.trimmed_to);
-            if state.transactions.entries() > 0 {
-                return Err(Error::refused(
-                    "it holds a broker's transactions, which this cleaner cannot judge",
-                )
-                .at(self.dir.display()));
-            }
-            let horizons = state.closed.iter().filter(|segment| segment.next_offset <= limit);
-            (
-                state.closed_metadata(),
-                state.saved.first_dirty,
-                horizons.filter_map(|segment| segment.horizon).min(),
+        let state = lock(&self.state);
+        state.check_writable()?;
+        // Keep tombstones while evicted records precede them, since the archive still has the
+        // values that they delete.
+        policy.delete_retention.take_if(|_| state.first_base() > state.saved.trimmed_to);
+        if state.transactions.entries() > 0 {
+            return Err(Error::refused(
+                "it holds a broker's transactions, which this cleaner cannot judge",
             )
-        };
+            .at(self.dir.display()));
+        }
+        let mut closed = state.closed_metadata();
+        let first_dirty = state.saved.first_dirty;
+        let within_limit = state.closed.iter().filter(|segment| segment.next_offset <= limit);
+        let delete_horizon = within_limit.filter_map(|segment| segment.delete_horizon).min();
+        drop(state);
         closed.retain(|segment| segment.offsets.end <= limit);
-        let Some(end) = policy.due(&closed, first_dirty, horizon, now) else { return Ok(()) };
+        let Some(end) = policy.due(&closed, first_dirty, delete_horizon, now) else {
+            return Ok(());
+        };
 
         let mut keys = KeyMap::new(first_dirty, config.cleaner_memory);
-        let mut whole = true;
+        let mut has_capacity = true;
         for batch in self.cursors(first_dirty..end).into_iter().flatten() {
-            whole =
+            has_capacity =
                 keys.add(&batch?).map_err(|cause| Error::damaged(cause).at(self.dir.display()))?;
-            if !whole {
+            if !has_capacity {
                 break;
             }
         }
-        if whole {
+        if has_capacity {
             keys.end = end.max(first_dirty);
         }
         closed.retain(|segment| segment.offsets.start < keys.end && segment.offsets.end <= end);
-        for group in groups(&closed, config.segment_bytes) {
+        for group in merge_groups(&closed, config.segment_bytes) {
             self.rewrite(group, &policy, &keys, now)?;
         }
         lock(&self.state).saved.first_dirty = keys.end;
         self.save(&lock(&self.writing))
     }
 
-    fn cursors(&self, offsets: std::ops::Range<Offset>) -> Vec<Cursor> {
+    fn cursors(&self, offsets: std::ops::Range<Offset>) -> Vec<SegmentCursor> {
         let state = lock(&self.state);
         let overlapping =
             state.closed.iter().filter(|s| s.base < offsets.end && s.next_offset > offsets.start);
         overlapping.map(|segment| segment.cursor(offsets.start)).collect()
     }
 
+    /// Replaces a group of neighbouring segments with one compacted segment.
     fn rewrite(
         &self,
         group: &[SegmentMetadata],
@@ -76,7 +79,9 @@ impl Log {
     ) -> Result<()> {
         let offsets = group[0].offsets.start..group[group.len() - 1].offsets.end;
         let path = |extension| self.dir.join(names::segment_file(offsets.start, extension));
-        let (cleaned, swap, live) = (path("log.cleaned"), path("log.swap"), path("log"));
+        let cleaned = path("log.cleaned");
+        let swap = path("log.swap");
+        let live = path("log");
         fs::remove_file(&cleaned).doing("remove", &cleaned).if_present()?;
         let mut output = Segment::open(cleaned.clone(), offsets.start)?;
         output.written_at =
@@ -118,13 +123,14 @@ impl Log {
     }
 }
 
-/// Neighbours that together fit in one segment are merged.
-fn groups(
+/// Divides `closed` into runs of neighbours that fit in one segment together.
+fn merge_groups(
     mut closed: &[SegmentMetadata],
     segment_bytes: u64,
 ) -> impl Iterator<Item = &[SegmentMetadata]> {
     std::iter::from_fn(move || {
-        let (base, mut bytes) = (closed.first()?.offsets.start, 0);
+        let base = closed.first()?.offsets.start;
+        let mut bytes = 0;
         let fitting = closed.iter().take_while(|segment| {
             bytes += segment.bytes;
             bytes <= segment_bytes && segment.offsets.end - base <= i32::MAX.into()

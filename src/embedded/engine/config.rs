@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::config_keys::Values;
+use super::config_keys::ConfigValues;
 use crate::base::Result;
 use crate::cleanup::{Compaction, Retention};
 use crate::format::{Codec, Compression};
@@ -17,18 +17,18 @@ pub struct LogConfig {
     pub(crate) index_bytes: usize,
     pub(crate) max_batch_bytes: usize,
     pub(crate) max_inflated_record_bytes: usize,
-    /// `None` keeps each producer's.
+    /// `None` keeps each producer's compression.
     pub(crate) compression: Option<Compression>,
     pub(crate) flush_messages: i64,
     pub(crate) flushes_by_time: bool,
     pub(crate) log_append_time: bool,
-    /// How far a record's time may lie from the present.
+    /// How far a record's timestamp may lie before and after the present.
     pub(crate) max_millis_before: i64,
     pub(crate) max_millis_after: i64,
     pub(crate) retention: Retention,
     pub(crate) local_retention: Retention,
     pub(crate) compaction: Option<Compaction>,
-    /// For the keys of one compaction pass.
+    /// Bytes for the key map of one compaction pass.
     pub(crate) cleaner_memory: u64,
     /// Every key's value, as text.
     pub(crate) values: BTreeMap<&'static str, String>,
@@ -37,17 +37,18 @@ pub struct LogConfig {
 impl LogConfig {
     /// Takes Kafka's topic configs, such as `("segment.bytes", "1048576")`, over the defaults.
     pub fn parse<'a>(settings: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
-        let values = Values::check(settings)?;
+        let values = ConfigValues::check(settings)?;
         let number = |key| values.get::<i64>(key);
         let size = |key| number(key).map(|bytes| bytes as usize);
         let time = |key| number(key).map(|millis| Duration::from_millis(millis as u64));
-        // A negative limit is none. For the local keys -2 means the topic's own retention, which
-        // applies anyway.
+        // A negative value means no limit. For the `local.` keys, -2 means the topic's overall
+        // retention, which applies anyway.
         let retention = |age, bytes| -> Result<Retention> {
             let limit = |key| number(key).map(|limit| u64::try_from(limit).ok());
             Ok(Retention { age: limit(age)?.map(Duration::from_millis), bytes: limit(bytes)? })
         };
-        // As in Kafka 3, the one older key stands in for each of the two that is not set.
+        // As in Kafka 3, `difference.max.ms` is the fallback for `before.max.ms` and
+        // `after.max.ms`.
         let tolerance = |key| -> Result<i64> {
             Ok(match number(key)? {
                 i64::MAX => number("message.timestamp.difference.max.ms").unwrap_or(i64::MAX),
@@ -89,7 +90,7 @@ impl LogConfig {
     }
 }
 
-fn compression(values: &Values) -> Result<Option<Compression>> {
+fn compression(values: &ConfigValues) -> Result<Option<Compression>> {
     let at = |codec, level| Compression { codec, level: Some(level) };
     Ok(Some(match values.text("compression.type") {
         "uncompressed" => Codec::None.into(),

@@ -7,79 +7,97 @@ use crate::base::{Error, Result};
 use crate::format::MAX_BATCH_LEN;
 
 const NEVER: &str = "9223372036854775807";
-const INT: i64 = i32::MAX as i64;
-const LONG: i64 = i64::MAX;
+const INT_MAX: i64 = i32::MAX as i64;
+const LONG_MAX: i64 = i64::MAX;
 /// The longest string that every version of DescribeConfigs can carry.
 const MAX_VALUE_LEN: usize = i16::MAX as usize;
 
+/// The values that a config key accepts.
 #[derive(Clone, Copy)]
-enum Takes {
+enum ValueRule {
     Number(i64, i64),
     Ratio,
     Boolean,
     OneOf(&'static [&'static str]),
-    Policies,
-    Replicas,
+    CleanupPolicies,
+    ThrottledReplicas,
     BatchSize,
     FormatVersion,
-    /// The default alone, for this reason.
-    Only(&'static str),
+    /// Only the default value, for the given reason.
+    DefaultOnly(&'static str),
 }
 
-use Takes::*;
+use ValueRule::*;
 
-/// The keys of Kafka 4.4, with our defaults. Unlike a broker's, these keep records for ever and
-/// take any timestamp.
-const KEYS: &[(&str, &str, Takes)] = &[
-    ("cleanup.policy", "delete", Policies),
+/// The keys of Kafka 4.4, each with its default here. Unlike a broker's defaults, these keep
+/// records for ever and accept any timestamp.
+const KEYS: &[(&str, &str, ValueRule)] = &[
+    ("cleanup.policy", "delete", CleanupPolicies),
     ("compression.gzip.level", "-1", OneOf(&["-1", "1", "2", "3", "4", "5", "6", "7", "8", "9"])),
-    ("compression.lz4.level", "9", Only("the embedded log has only lz4's default compressor")),
+    (
+        "compression.lz4.level",
+        "9",
+        DefaultOnly("the embedded log has only lz4's default compressor"),
+    ),
     (
         "compression.type",
         "producer",
         OneOf(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]),
     ),
     ("compression.zstd.level", "3", Number(-131_072, 22)),
-    ("delete.retention.ms", "86400000", Number(0, LONG)),
-    ("errors.deadletterqueue.group.enable", "false", Only("the embedded log has no share groups")),
-    ("file.delete.delay.ms", "60000", Number(0, LONG)),
-    ("flush.messages", NEVER, Number(1, LONG)),
-    ("flush.ms", NEVER, Number(0, LONG)),
-    ("follower.replication.throttled.replicas", "", Replicas),
-    ("index.interval.bytes", "4096", Number(0, INT)),
-    ("leader.replication.throttled.replicas", "", Replicas),
-    ("local.retention.bytes", "-1", Number(-2, LONG)),
-    ("local.retention.ms", "86400000", Number(-2, LONG)),
-    ("max.compaction.lag.ms", NEVER, Number(1, LONG)),
+    ("delete.retention.ms", "86400000", Number(0, LONG_MAX)),
+    (
+        "errors.deadletterqueue.group.enable",
+        "false",
+        DefaultOnly("the embedded log has no share groups"),
+    ),
+    ("file.delete.delay.ms", "60000", Number(0, LONG_MAX)),
+    ("flush.messages", NEVER, Number(1, LONG_MAX)),
+    ("flush.ms", NEVER, Number(0, LONG_MAX)),
+    ("follower.replication.throttled.replicas", "", ThrottledReplicas),
+    ("index.interval.bytes", "4096", Number(0, INT_MAX)),
+    ("leader.replication.throttled.replicas", "", ThrottledReplicas),
+    ("local.retention.bytes", "-1", Number(-2, LONG_MAX)),
+    ("local.retention.ms", "86400000", Number(-2, LONG_MAX)),
+    ("max.compaction.lag.ms", NEVER, Number(1, LONG_MAX)),
     ("max.decompressed.message.bytes", "2147483639", Number(1, 2_147_483_639)),
     ("max.message.bytes", "1048588", BatchSize),
-    ("message.timestamp.after.max.ms", NEVER, Number(0, LONG)),
-    ("message.timestamp.before.max.ms", NEVER, Number(0, LONG)),
+    ("message.timestamp.after.max.ms", NEVER, Number(0, LONG_MAX)),
+    ("message.timestamp.before.max.ms", NEVER, Number(0, LONG_MAX)),
     ("message.timestamp.type", "CreateTime", OneOf(&["CreateTime", "LogAppendTime"])),
     ("min.cleanable.dirty.ratio", "0.5", Ratio),
-    ("min.compaction.lag.ms", "0", Number(0, LONG)),
-    ("min.insync.replicas", "1", Only("the embedded log is one node and does not replicate")),
+    ("min.compaction.lag.ms", "0", Number(0, LONG_MAX)),
+    (
+        "min.insync.replicas",
+        "1",
+        DefaultOnly("the embedded log is one node and does not replicate"),
+    ),
     ("preallocate", "false", Boolean),
-    // Either lag is enough for an upload, and the one by time is always met.
-    ("remote.copy.lag.bytes", "-1", Number(-1, LONG)),
-    ("remote.copy.lag.ms", "0", Only("the embedded log uploads each segment once it closes")),
-    ("remote.log.copy.disable", "false", Only("the embedded log archives every topic")),
+    // Any value is harmless: an upload needs only one of the two lags, and the time lag is always
+    // 0.
+    ("remote.copy.lag.bytes", "-1", Number(-1, LONG_MAX)),
+    (
+        "remote.copy.lag.ms",
+        "0",
+        DefaultOnly("the embedded log uploads each segment once it closes"),
+    ),
+    ("remote.log.copy.disable", "false", DefaultOnly("the embedded log archives every topic")),
     ("remote.log.delete.on.disable", "false", Boolean),
-    ("remote.storage.enable", "true", Only("the embedded log archives every topic")),
-    ("retention.bytes", "-1", Number(i64::MIN, LONG)),
-    ("retention.ms", "-1", Number(-1, LONG)),
-    ("segment.bytes", "134217728", Number(14, INT)),
-    ("segment.index.bytes", "10485760", Number(4, INT)),
-    ("segment.jitter.ms", "0", Number(0, LONG)),
-    ("segment.ms", "604800000", Number(1, LONG)),
+    ("remote.storage.enable", "true", DefaultOnly("the embedded log archives every topic")),
+    ("retention.bytes", "-1", Number(i64::MIN, LONG_MAX)),
+    ("retention.ms", "-1", Number(-1, LONG_MAX)),
+    ("segment.bytes", "134217728", Number(14, INT_MAX)),
+    ("segment.index.bytes", "10485760", Number(4, INT_MAX)),
+    ("segment.jitter.ms", "0", Number(0, LONG_MAX)),
+    ("segment.ms", "604800000", Number(1, LONG_MAX)),
     ("unclean.leader.election.enable", "false", Boolean),
 ];
 
 /// Kafka 4 dropped these. They have no default, so they show only where they are set.
-const KAFKA_3_KEYS: &[(&str, Takes)] = &[
+const KAFKA_3_KEYS: &[(&str, ValueRule)] = &[
     ("message.downconversion.enable", Boolean),
     ("message.format.version", FormatVersion),
-    ("message.timestamp.difference.max.ms", Number(0, LONG)),
+    ("message.timestamp.difference.max.ms", Number(0, LONG_MAX)),
 ];
 
 fn items(list: &str) -> impl Iterator<Item = &str> {
@@ -97,12 +115,12 @@ fn has_magic_2(version: &str) -> bool {
     numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|found| found >= (0, 11))
 }
 
-impl Takes {
-    /// What the value must be, if it is not.
-    fn objection(self, value: &str, default: &str) -> Option<String> {
+impl ValueRule {
+    /// If `value` is not acceptable, returns a description of the values that are.
+    fn unmet_requirement(self, value: &str, default: &str) -> Option<String> {
         let within =
             |min, max| value.parse().is_ok_and(|number: i64| (min..=max).contains(&number));
-        let (fine, wanted) = match self {
+        let (is_valid, wanted) = match self {
             _ if value.len() > MAX_VALUE_LEN => (false, format!("at most {MAX_VALUE_LEN} bytes")),
             Number(min, max) => (within(min, max), format!("a whole number from {min} to {max}")),
             Ratio => (
@@ -111,11 +129,11 @@ impl Takes {
             ),
             Boolean => (value.to_ascii_lowercase().parse::<bool>().is_ok(), "true or false".into()),
             OneOf(choices) => (choices.contains(&value), choices.join(" or ")),
-            Policies => (
+            CleanupPolicies => (
                 items(value).all(|policy| ["delete", "compact"].contains(&policy)),
                 "delete, compact or compact,delete".into(),
             ),
-            Replicas => (
+            ThrottledReplicas => (
                 value == "*" || items(value).all(is_replica),
                 "* or a list of PARTITION:BROKER".into(),
             ),
@@ -130,30 +148,30 @@ impl Takes {
                 has_magic_2(value),
                 "0.11.0 or later, because Frostline stores no older message format".into(),
             ),
-            Only(reason) => {
+            DefaultOnly(reason) => {
                 (value.eq_ignore_ascii_case(default), format!("{default}, because {reason}"))
             }
         };
-        (!fine).then_some(wanted)
+        (!is_valid).then_some(wanted)
     }
 }
 
 /// Every key's value, as text.
-pub struct Values(pub BTreeMap<&'static str, String>);
+pub struct ConfigValues(pub BTreeMap<&'static str, String>);
 
-impl Values {
-    /// A later setting of a key replaces an earlier one.
+impl ConfigValues {
+    /// Validates `settings`, and applies them over the defaults. A later setting of a key replaces
+    /// an earlier one.
     pub fn check<'a>(settings: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
-        let known = || {
-            KEYS.iter().copied().chain(KAFKA_3_KEYS.iter().map(|&(key, takes)| (key, "", takes)))
-        };
+        let known =
+            || KEYS.iter().copied().chain(KAFKA_3_KEYS.iter().map(|&(key, rule)| (key, "", rule)));
         let mut values: BTreeMap<_, _> =
             KEYS.iter().map(|&(key, default, _)| (key, default.to_owned())).collect();
         for (name, value) in settings.into_iter().collect::<BTreeMap<_, _>>() {
-            let (key, default, takes) =
-                known().find(|&(key, ..)| key == name).ok_or_else(|| unknown(name))?;
+            let (key, default, rule) =
+                known().find(|&(key, ..)| key == name).ok_or_else(|| unknown_key_error(name))?;
             let value = value.trim();
-            if let Some(wanted) = takes.objection(value, default) {
+            if let Some(wanted) = rule.unmet_requirement(value, default) {
                 return Err(Error::usage(format_args!(
                     "{key} is {:?}, and must be {wanted}",
                     format!("{value:.40}")
@@ -177,7 +195,7 @@ impl Values {
     }
 }
 
-fn unknown(key: &str) -> Error {
+fn unknown_key_error(key: &str) -> Error {
     if key == "internal.segment.bytes" {
         return Error::usage("internal.segment.bytes is for Kafka's own tests; set segment.bytes");
     }

@@ -10,6 +10,7 @@ mod producers;
 mod read;
 mod recovery;
 mod segment;
+mod state;
 mod validate;
 
 use std::fs::File;
@@ -17,99 +18,18 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use serde::{Deserialize, Serialize};
-
 pub use config::LogConfig;
-use producers::Producers;
 use segment::Segment;
+use state::{LogState, SAVED_STATE_FILE};
 pub use validate::AppendError;
-use validate::Checked;
+use validate::ValidatedBatch;
 
 use crate::base::{Error, IoContext, Result, Timestamp, lock, lock_dir, sync_dir, write_durably};
 use crate::cleanup::{Retention, SegmentMetadata};
-use crate::format::{
-    Batch, BatchHeader, Document, FileKind, LeaderEpoch, Offset, Record, TransactionSummary,
-    document, names,
-};
+use crate::format::{Batch, BatchHeader, LeaderEpoch, Offset, Record, document, names};
 
-const SAVED: &str = "frostline-log.json";
-
-/// What the segments cannot tell, or no longer can once old ones are gone.
-#[derive(Default, Serialize, Deserialize)]
-struct Saved {
-    /// Records below this are deleted, in every tier.
-    trimmed_to: Offset,
-    first_dirty: Offset,
-    /// The log's end when this was written. It was on disk by then.
-    as_of: Offset,
-    producers: Producers,
-}
-
-impl Document for Saved {
-    const KIND: FileKind = FileKind::LOG_STATE;
-}
-
-struct State {
-    closed: Vec<Segment>,
-    active: Segment,
-    flushed: Offset,
-    saved: Saved,
-    /// Only a log that a broker wrote has any.
-    transactions: TransactionSummary,
-    /// After a failed sync the page cache cannot be believed, so writing stops until a reopen.
-    failure: Option<Error>,
-}
-
-impl State {
-    fn segments(&self) -> impl Iterator<Item = &Segment> {
-        self.closed.iter().chain([&self.active])
-    }
-
-    fn first_base(&self) -> Offset {
-        self.closed.first().unwrap_or(&self.active).base
-    }
-
-    fn closed_metadata(&self) -> Vec<SegmentMetadata> {
-        self.segments()
-            .zip(self.segments().skip(1))
-            .map(|(segment, next)| segment.metadata(next.base))
-            .collect()
-    }
-
-    /// Whether the active segment should roll by age.
-    fn is_old(&self, config: &LogConfig, now: Timestamp) -> bool {
-        let jitter = config.segment_jitter.min(config.segment_age).mul_f64(self.active.jitter);
-        let is_due =
-            now.since(self.active.first_written_at) >= config.segment_age.saturating_sub(jitter);
-        is_due || self.has_only_expired_records(config, now)
-    }
-
-    /// Retention takes only closed segments. So, like a broker, the log rolls once nothing else is left.
-    fn has_only_expired_records(&self, config: &LogConfig, now: Timestamp) -> bool {
-        let active = self.active.metadata(Offset::MAX);
-        self.closed.is_empty()
-            && active.bytes > 0
-            && active.offsets.start <= self.saved.trimmed_to
-            && config.retention.age.is_some_and(|age| now.since(active.newest()) > age)
-    }
-
-    fn healthy(&self) -> Result<()> {
-        self.failure.clone().map_or(Ok(()), Err)
-    }
-
-    fn note_sync(&mut self, result: Result<()>, end: Offset) -> Result<()> {
-        match result {
-            Ok(()) if self.failure.is_none() => self.flushed = self.flushed.max(end),
-            Ok(()) => {}
-            Err(error) => {
-                self.failure = Some(error.remedy("the log takes no writes until it is reopened"))
-            }
-        }
-        self.healthy()
-    }
-}
-
-struct Writing;
+/// A function that takes a reference to this needs `Log::writing` to be held.
+struct WriteLock;
 
 /// One partition. It can be shared between threads, and its methods block on the disk.
 pub struct Log {
@@ -117,9 +37,10 @@ pub struct Log {
     config: Mutex<Arc<LogConfig>>,
     leader_epoch: LeaderEpoch,
     /// Never held across disk work, because fetches take it on the runtime's own threads.
-    state: Mutex<State>,
+    state: Mutex<LogState>,
     /// Held by whatever appends, rolls or saves.
-    writing: Mutex<Writing>,
+    writing: Mutex<WriteLock>,
+    /// Held by `flush`, so that concurrent callers share one sync.
     syncing: Mutex<()>,
     /// Held by whatever removes or replaces closed segments.
     cleaning: Mutex<()>,
@@ -135,14 +56,14 @@ impl Log {
         Self::open_at(dir, config, epoch.unwrap_or_default(), Offset::ZERO)
     }
 
-    /// `durable` is known to have been on disk.
+    /// Offsets below `durable` are known to have been synced.
     pub(crate) fn open_at(
         dir: &Path,
         config: LogConfig,
         leader_epoch: LeaderEpoch,
         durable: Offset,
     ) -> Result<Self> {
-        let held = lock_dir(dir)?;
+        let dir_lock = lock_dir(dir)?;
         dir.parent()
             .filter(|parent| parent.is_dir())
             .map_or(Ok(()), sync_dir)
@@ -152,10 +73,10 @@ impl Log {
             dir: dir.to_owned(),
             config: Mutex::new(Arc::new(config)),
             leader_epoch,
-            writing: Mutex::new(Writing),
+            writing: Mutex::new(WriteLock),
             syncing: Mutex::new(()),
             cleaning: Mutex::new(()),
-            _lock: held,
+            _lock: dir_lock,
         })
     }
 
@@ -173,16 +94,17 @@ impl Log {
         state.first_base().max(state.saved.trimmed_to)..state.flushed
     }
 
-    /// Includes what is not flushed yet.
+    /// The offset of the next append. Unlike `offsets`, it counts records that are not flushed.
     pub(crate) fn next_offset(&self) -> Offset {
         lock(&self.state).active.next_offset
     }
 
+    /// The log start offset over both tiers. Records below it are deleted.
     pub(crate) fn trimmed_to(&self) -> Offset {
         lock(&self.state).saved.trimmed_to
     }
 
-    /// Each key has one record below this.
+    /// Below this offset, each key has at most one record.
     pub(crate) fn first_dirty(&self) -> Offset {
         lock(&self.state).saved.first_dirty
     }
@@ -193,7 +115,8 @@ impl Log {
         (state.closed_metadata(), state.active.len())
     }
 
-    /// Appends records as one batch, and returns the offsets that replace their own.
+    /// Appends records as one batch, and returns the offsets that they were given. The records' own
+    /// offsets are ignored.
     pub fn append(&self, records: &[Record], now: Timestamp) -> Result<Range<Offset>> {
         let numbered: Vec<_> = records
             .iter()
@@ -211,15 +134,16 @@ impl Log {
         }
     }
 
-    /// Takes a producer's batch, and returns its header as stored, also if it is a repeat.
+    /// Appends a producer's batch, and returns its header as stored. A duplicate is not appended
+    /// again, and gets the offsets of the original.
     pub(crate) fn append_batch(
         &self,
         batch: &Batch,
         now: Timestamp,
     ) -> Result<BatchHeader, AppendError> {
         let config = self.config();
-        let checked = validate::check(batch, &config, now)?;
-        let header = self.write(checked, &config, now)?;
+        let validated = validate::validate_batch(batch, &config, now)?;
+        let header = self.write(validated, &config, now)?;
         let unflushed = header.next_offset() - self.offsets().end;
         if unflushed >= config.flush_messages {
             self.flush()?;
@@ -229,16 +153,16 @@ impl Log {
 
     fn write(
         &self,
-        checked: Checked,
+        validated: ValidatedBatch,
         config: &LogConfig,
         now: Timestamp,
     ) -> Result<BatchHeader, AppendError> {
-        let mut header = checked.header;
+        let mut header = validated.header;
         let writing = lock(&self.writing);
         let must_roll = {
             let state = lock(&self.state);
-            state.healthy()?;
-            if let Some(base_offset) = state.saved.producers.check(&header)? {
+            state.check_writable()?;
+            if let Some(base_offset) = state.saved.producers.check_sequence(&header)? {
                 return Ok(BatchHeader { base_offset, ..header });
             }
             header.base_offset = state.active.next_offset;
@@ -246,15 +170,15 @@ impl Log {
             state.active.len() + header.len as u64 > config.segment_bytes
                 || state.active.indexes.is_full(config.index_bytes)
                 || !state.active.indexes.can_hold(&header)
-                || state.is_old(config, now)
+                || state.should_roll_by_age(config, now)
         };
         if must_roll {
             self.roll(&writing)?;
         }
-        let batch = header.encode(&checked.records);
+        let batch = header.encode(&validated.records);
         let end = lock(&self.state).active.end();
         if let Err(error) = end.write(&batch) {
-            // Half a batch would hide every later one from recovery.
+            // Truncate the partial batch, which would hide every later batch from recovery.
             return Err(self.sync_active(&writing).err().unwrap_or(error).into());
         }
         let state = &mut *lock(&self.state);
@@ -270,30 +194,33 @@ impl Log {
     /// Returns once everything appended so far is on disk.
     pub fn flush(&self) -> Result<()> {
         let wanted = self.next_offset();
-        let _turn = lock(&self.syncing);
-        let (file, end) = match &*lock(&self.state) {
-            state if state.flushed >= wanted => return Ok(()),
-            state => (state.active.file.clone(), state.active.next_offset),
-        };
+        let _syncing = lock(&self.syncing);
+        let state = lock(&self.state);
+        if state.flushed >= wanted {
+            return Ok(());
+        }
+        let file = state.active.file.clone();
+        let end = state.active.next_offset;
+        drop(state);
         let result = file.sync_data().doing("sync a segment in", &self.dir);
         lock(&self.state).note_sync(result, end)
     }
 
-    fn sync_active(&self, _: &Writing) -> Result<()> {
+    fn sync_active(&self, _: &WriteLock) -> Result<()> {
         let end = lock(&self.state).active.end();
         let result = end.sync();
         lock(&self.state).note_sync(result, end.offset)
     }
 
-    fn write_active_indexes(&self, _: &Writing) {
+    fn write_active_indexes(&self, _: &WriteLock) {
         let files = lock(&self.state).active.index_files(&self.dir);
         files.write();
     }
 
-    fn roll(&self, writing: &Writing) -> Result<()> {
+    fn roll(&self, writing: &WriteLock) -> Result<()> {
         let base = match &*lock(&self.state) {
-            state if state.active.len() == 0 => return state.healthy(),
-            state => state.healthy().map(|()| state.active.next_offset)?,
+            state if state.active.len() == 0 => return state.check_writable(),
+            state => state.check_writable().map(|()| state.active.next_offset)?,
         };
         self.save(writing)?;
         self.write_active_indexes(writing);
@@ -305,24 +232,26 @@ impl Log {
         state.note_sync(synced, base)
     }
 
-    fn save(&self, writing: &Writing) -> Result<()> {
+    /// Syncs the active segment, and writes the `SavedState` file.
+    fn save(&self, writing: &WriteLock) -> Result<()> {
         self.sync_active(writing)?;
         let contents = {
             let state = &mut *lock(&self.state);
             state.saved.as_of = state.flushed;
             document::encode(&state.saved)?
         };
-        let path = self.dir.join(SAVED);
+        let path = self.dir.join(SAVED_STATE_FILE);
         write_durably(&path, &contents).doing("write", &path)
     }
 
-    /// Ends all changes. Each later one fails with `reason`.
+    /// Makes the log read-only. Each later change fails with `reason`.
     pub(crate) fn retire(&self, reason: Error) {
-        let _alone = (lock(&self.cleaning), lock(&self.writing));
+        let _cleaning = lock(&self.cleaning);
+        let _writing = lock(&self.writing);
         lock(&self.state).failure = Some(reason);
     }
 
-    /// Flushes, and writes the active segment's indexes.
+    /// Flushes, and writes the `SavedState` file and the active segment's indexes.
     pub(crate) fn checkpoint(&self) -> Result<()> {
         let writing = lock(&self.writing);
         self.save(&writing).map(|()| self.write_active_indexes(&writing))
@@ -341,7 +270,7 @@ impl Log {
         self.compact(Offset::MAX, now)
     }
 
-    /// The end of the last local segment that `retention` lets go.
+    /// The end offset of the last local segment that has expired under `retention`.
     pub(crate) fn expired_to(&self, retention: Retention, now: Timestamp) -> Option<Offset> {
         let (closed, active_bytes) = self.metadata();
         retention.expired_to(&closed, active_bytes, now)
@@ -349,9 +278,9 @@ impl Log {
 
     pub(crate) fn roll_if_old(&self, now: Timestamp) -> Result<()> {
         let config = self.config();
-        let is_old = || lock(&self.state).is_old(&config, now);
-        match is_old().then(|| lock(&self.writing)) {
-            Some(writing) if is_old() => self.roll(&writing),
+        let should_roll_by_age = || lock(&self.state).should_roll_by_age(&config, now);
+        match should_roll_by_age().then(|| lock(&self.writing)) {
+            Some(writing) if should_roll_by_age() => self.roll(&writing),
             _ => Ok(()),
         }
     }
@@ -363,18 +292,18 @@ impl Log {
             state.saved.trimmed_to = state.saved.trimmed_to.max(offset.min(state.flushed));
         }
         let saved = self.save(&lock(&self.writing));
-        // On a full disk the new start can be saved only once the segments have made room.
+        // On a full disk, the new start can be saved only after segments have been removed.
         self.evict_before(self.trimmed_to())?;
         saved.or_else(|_| self.save(&lock(&self.writing)))
     }
 
     /// Removes the closed segments that end by `offset`, oldest first.
     pub(crate) fn evict_before(&self, offset: Offset) -> Result<()> {
-        let _alone = lock(&self.cleaning);
+        let _cleaning = lock(&self.cleaning);
         loop {
             let base = {
                 let state = lock(&self.state);
-                state.healthy()?;
+                state.check_writable()?;
                 match state.segments().nth(1) {
                     Some(next) if next.base <= offset => state.first_base(),
                     _ => return Ok(()),

@@ -3,12 +3,12 @@
 use std::ops::ControlFlow;
 
 use super::Log;
-use super::segment::{Cursor, Segment};
+use super::segment::{Segment, SegmentCursor};
 use crate::base::{Error, ErrorKind, Result, Timestamp, lock};
 use crate::format::{Batch, BatchHeader, BlockingBudget, Malformed, Offset, ProducerId, Record};
 use crate::log::{RecordBytes, SeekHints, SelectedBatches};
 
-/// For stored batches that are being searched by time. A holder may wait for `CODEC_MEMORY`.
+/// Limits the memory of searches by timestamp. A holder may also wait for `CODEC_MEMORY`.
 static SEARCH_MEMORY: BlockingBudget = BlockingBudget::new();
 
 impl Log {
@@ -16,8 +16,8 @@ impl Log {
     /// An offset that compaction removed gives the next record. Transactions are not filtered.
     pub fn read(&self, mut offset: Offset, max_bytes: u64) -> Result<Vec<Record>> {
         loop {
-            let (batches, mut records) =
-                (self.batches(offset..Offset::MAX, max_bytes, true)?, Vec::new());
+            let batches = self.batches(offset..Offset::MAX, max_bytes, true)?;
+            let mut records = Vec::new();
             for batch in batches.iter().filter(|batch| !batch.header.has(BatchHeader::CONTROL)) {
                 let all = batch.records().and_then(Iterator::collect::<Result<Vec<_>, _>>);
                 records.extend(
@@ -33,14 +33,16 @@ impl Log {
         }
     }
 
-    /// Whole batches that overlap `offsets`. `Missing` if those start below the log.
+    /// Whole batches that overlap `offsets`. Fails with `Missing` if `offsets` start below the log.
     pub(crate) fn batches(
         &self,
         offsets: std::ops::Range<Offset>,
         max_bytes: u64,
         at_least_one: bool,
     ) -> Result<Vec<Batch>> {
-        let (mut found, mut bytes, mut offset) = (Vec::<Batch>::new(), 0, offsets.start);
+        let mut found = Vec::<Batch>::new();
+        let mut bytes = 0;
+        let mut offset = offsets.start;
         let end = offsets.end.min(self.offsets().end);
         while offset < end {
             let Some(cursor) = self
@@ -67,9 +69,9 @@ impl Log {
         Ok(found)
     }
 
-    /// The same from one segment, as a part of its file and without checking the batches. `None` if
-    /// there is none at or after `offsets`.
-    pub(crate) fn cut(
+    /// Like `batches`, but returns a part of one segment's file, and does not check the batches.
+    /// Returns `None` if the log has no batch at or after `offsets.start`.
+    pub(crate) fn select_batches(
         &self,
         offsets: &std::ops::Range<Offset>,
         max_bytes: u64,
@@ -86,15 +88,15 @@ impl Log {
             .map_err(|cause| Error::damaged(cause).at(path.display()))
     }
 
-    fn cursor(&self, offset: Offset) -> Result<Option<Cursor>> {
+    fn cursor(&self, offset: Offset) -> Result<Option<SegmentCursor>> {
         self.with_segment(offset, |segment| segment.cursor(offset))
     }
 
-    /// Looks at the first segment that has a batch at or after `offset`.
+    /// Calls `inspect`, under the lock, on the first segment with a batch at or after `offset`.
     fn with_segment<T>(
         &self,
         offset: Offset,
-        look: impl FnOnce(&Segment) -> T,
+        inspect: impl FnOnce(&Segment) -> T,
     ) -> Result<Option<T>> {
         let state = lock(&self.state);
         let start = state.first_base().max(state.saved.trimmed_to);
@@ -104,13 +106,19 @@ impl Log {
                 format_args!("offset {offset} is below the log's start, {start}"),
             ));
         }
-        let passed = state.closed.partition_point(|segment| segment.next_offset <= offset);
-        Ok(state.segments().skip(passed).find(|s| s.len() > 0 && s.next_offset > offset).map(look))
+        let earlier_segments =
+            state.closed.partition_point(|segment| segment.next_offset <= offset);
+        Ok(state
+            .segments()
+            .skip(earlier_segments)
+            .find(|s| s.len() > 0 && s.next_offset > offset)
+            .map(inspect))
     }
 
     /// Where `read_committed` stops.
     pub(crate) fn last_stable_offset(&self) -> Offset {
-        let (offsets, open) = (self.offsets(), lock(&self.state).transactions.open.earliest());
+        let offsets = self.offsets();
+        let open = lock(&self.state).transactions.open.earliest();
         open.filter(|&first| first >= offsets.start).unwrap_or(offsets.end)
     }
 
@@ -144,18 +152,20 @@ impl Log {
         })
     }
 
-    /// The offset and time of the same record, found without holding an inflated batch.
+    /// Like `seek`, but returns only the offset and timestamp, and so holds no decompressed batch.
     pub(crate) fn seek_offset(&self, time: Timestamp) -> Result<Option<(Offset, Timestamp)>> {
         self.search(time, |_, offset, timestamp| Ok((offset, timestamp)))
     }
 
+    /// Finds the first record at or after `time`, and passes its batch, offset and timestamp to
+    /// `extract`.
     fn search<T>(
         &self,
         time: Timestamp,
-        answer: impl FnOnce(&Batch, Offset, Timestamp) -> Result<T, Malformed>,
+        extract: impl FnOnce(&Batch, Offset, Timestamp) -> Result<T, Malformed>,
     ) -> Result<Option<T>> {
         let offsets = self.offsets();
-        let cursors: Vec<Cursor> = (lock(&self.state).segments())
+        let cursors: Vec<SegmentCursor> = (lock(&self.state).segments())
             .filter(|segment| segment.indexes.max_timestamp() >= time)
             .map(|segment| segment.cursor(segment.indexes.offset_of(time).max(offsets.start)))
             .collect();
@@ -173,8 +183,8 @@ impl Log {
                     }
                 });
                 if let Some(record) = found.map_err(Error::damaged)? {
-                    let answer = answer(&batch, record.offset, record.timestamp);
-                    return answer.map(Some).map_err(Error::damaged);
+                    let result = extract(&batch, record.offset, record.timestamp);
+                    return result.map(Some).map_err(Error::damaged);
                 }
             }
         }

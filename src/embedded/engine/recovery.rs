@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use super::segment::{self, Segment};
-use super::{SAVED, Saved, State};
+use super::state::{LogState, SAVED_STATE_FILE, SavedState};
 use crate::base::{
     Disk, Error, IoContext, OsDisk, Position, Reason, Result, create_private_file, sync_dir,
 };
@@ -12,8 +12,8 @@ use crate::format::names::{self, Stage};
 use crate::format::{Offset, TransactionSummary, document};
 use crate::log::{BatchReader, ReadStep};
 
-/// `durable` is an offset that is known to have been synced. Damage below it is never a torn write.
-pub fn recover(dir: &Path, durable: Offset) -> Result<State> {
+/// Offsets below `durable` are known to have been synced, so damage there is never a torn write.
+pub fn recover(dir: &Path, durable: Offset) -> Result<LogState> {
     for name in OsDisk.list(dir).doing("list", dir)? {
         let path = dir.join(&name);
         match names::parse_segment_file(&name) {
@@ -24,20 +24,24 @@ pub fn recover(dir: &Path, durable: Offset) -> Result<State> {
             _ => {}
         }
     }
-    let path = dir.join(SAVED);
-    let saved = OsDisk.read(&path)?.map(|(bytes, _)| document::decode::<Saved>(&bytes));
+    let path = dir.join(SAVED_STATE_FILE);
+    let saved = OsDisk.read(&path)?.map(|(bytes, _)| document::decode::<SavedState>(&bytes));
     let mut saved =
         saved.transpose().map_err(|error| error.at(path.display()))?.unwrap_or_default();
-    let (mut bases, durable) = (live_bases(dir)?, durable.max(saved.as_of));
+    let mut bases = live_bases(dir)?;
+    let durable = durable.max(saved.as_of);
     let last = bases.pop().unwrap_or_default();
-    let (mut transactions, mut closed) = (TransactionSummary::default(), Vec::<Segment>::new());
+    let mut transactions = TransactionSummary::default();
+    let mut closed = Vec::<Segment>::new();
     let mut load = |base, closed: &[Segment], torn_from| {
         let mut segment = Segment::open(dir.join(names::segment_file(base, "log")), base)?;
         if let Some(previous) = closed.last().filter(|previous| previous.next_offset > base) {
-            return Err(damage(previous, "its offsets run into the next segment"));
+            return Err(damage_error(previous, "its offsets run into the next segment"));
         }
         scan(&mut segment, torn_from, |batch| {
-            (batch.header.base_offset >= saved.as_of).then(|| saved.producers.note(&batch.header));
+            if batch.header.base_offset >= saved.as_of {
+                saved.producers.note(&batch.header);
+            }
             transactions.append(batch).map_err(Error::damaged)
         })?;
         segment.index_files(dir).write();
@@ -48,38 +52,41 @@ pub fn recover(dir: &Path, durable: Offset) -> Result<State> {
     }
     let active = load(last, &closed, durable)?;
     if active.next_offset < durable {
-        return Err(damage(
+        return Err(damage_error(
             &active,
             format_args!("it ends at offset {}, though {durable} was on disk", active.next_offset),
         ));
     }
     active.end().sync()?;
     sync_dir(dir).doing("sync", dir)?;
-    Ok(State { flushed: active.next_offset, closed, active, saved, transactions, failure: None })
+    Ok(LogState { flushed: active.next_offset, closed, active, saved, transactions, failure: None })
 }
 
+/// The base offsets of the `.log` files.
 fn live_bases(dir: &Path) -> Result<Vec<Offset>> {
     let listed = OsDisk.list(dir).doing("list", dir)?;
     let files = listed.iter().filter_map(|name| names::parse_segment_file(name));
     Ok(files.filter(|&(_, stage)| stage == Stage::Live).map(|(base, _)| base).collect())
 }
 
-fn damage(segment: &Segment, fault: impl Reason) -> Error {
+fn damage_error(segment: &Segment, fault: impl Reason) -> Error {
     let error = Error::damaged(fault).at(segment.path.display());
     error.remedy("nothing was cut away; put the file back from a copy, or the partition with `frostline restore`")
 }
 
+/// Checks and indexes each batch of `segment`. Damage before the offset `torn_from` is an error.
+/// Later damage is a torn write: the scan ends there, and the caller truncates the file.
 fn scan(
     segment: &mut Segment,
     torn_from: Offset,
-    mut visit: impl FnMut(&crate::format::Batch) -> Result<()>,
+    mut on_batch: impl FnMut(&crate::format::Batch) -> Result<()>,
 ) -> Result<()> {
     let len = segment.file.metadata().doing("read", &segment.path)?.len();
     let mut reader = BatchReader::new(segment.file.clone(), Position(0), segment.base);
     let fault = loop {
         match reader.step().doing("read", &segment.path)? {
             ReadStep::Good(batch) if segment.indexes.can_hold(&batch.header) => {
-                visit(&batch).map_err(|error| damage(segment, error))?;
+                on_batch(&batch).map_err(|error| damage_error(segment, error))?;
                 segment.note(&batch.header);
             }
             ReadStep::End if segment.len() == len => return Ok(()),
@@ -92,9 +99,10 @@ fn scan(
         }
     };
     if segment.next_offset < torn_from {
-        return Err(damage(segment, fault));
+        return Err(damage_error(segment, fault));
     }
-    // The checkpoint lags, so this could be damage to acknowledged records after all.
+    // Keep a copy of the tail. The checkpoint lags, so it could hold acknowledged records after
+    // all.
     let copy = segment.path.with_added_extension("torn");
     let mut tail = &*segment.file;
     let kept = std::io::Seek::seek(&mut tail, std::io::SeekFrom::Start(segment.len()))
@@ -109,7 +117,8 @@ fn is_padding(segment: &Segment) -> Result<bool> {
     Ok(stat.allocated <= segment.len().next_multiple_of(4096) && stat.allocated < stat.len)
 }
 
-/// A `.swap` file is complete, and stands for every segment up to its last offset.
+/// Finishes an interrupted compaction. A `.swap` file is complete, and replaces every segment up to
+/// its last offset.
 fn finish_swap(dir: &Path, base: Offset, path: &Path) -> Result<()> {
     let mut swap = Segment::open(path.to_owned(), base)?;
     scan(&mut swap, Offset::MAX, |_| Ok(()))?;

@@ -1,4 +1,4 @@
-//! One `.log` file, with its indexes in memory. They are written out when it closes.
+//! One `.log` file. Its indexes are kept in memory, and written out when the segment closes.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -23,21 +23,24 @@ pub struct Segment {
     pub indexes: SparseIndexes,
     pub first_written_at: Timestamp,
     pub written_at: Timestamp,
-    /// When the first of its tombstones may be removed.
-    pub horizon: Option<Timestamp>,
+    /// The earliest delete horizon of its batches: when the first tombstone may be removed.
+    pub delete_horizon: Option<Timestamp>,
+    /// In bytes.
     pub largest_batch: usize,
-    /// The share of `segment.jitter.ms` by which it rolls early.
+    /// The fraction of `segment.jitter.ms` by which this segment rolls early.
     pub jitter: f64,
 }
 
 impl Segment {
-    /// Opens or creates the file, and knows nothing of its contents yet.
+    /// Opens or creates the file, without reading it. The segment counts as empty until `note` is
+    /// called for its batches.
     pub fn open(path: PathBuf, base: Offset) -> Result<Self> {
         let file = private_file().create(true).truncate(false).open(&path);
         let file = file.doing("open", &path)?;
         let written_at =
             file.metadata().and_then(|meta| meta.modified()).doing("read", &path)?.into();
-        let (file, indexes) = (Arc::new(file), SparseIndexes::new(base));
+        let file = Arc::new(file);
+        let indexes = SparseIndexes::new(base);
         Ok(Self {
             base,
             next_offset: base,
@@ -46,7 +49,7 @@ impl Segment {
             indexes,
             first_written_at: written_at,
             written_at,
-            horizon: None,
+            delete_horizon: None,
             largest_batch: 0,
             jitter: unpredictable(),
         })
@@ -56,14 +59,15 @@ impl Segment {
         self.indexes.log_len()
     }
 
-    /// Takes account of a batch that is in the file.
+    /// Updates the indexes and offsets for a batch that is already in the file.
     pub fn note(&mut self, batch: &BatchHeader) {
         self.indexes.append(batch);
         self.next_offset = batch.next_offset();
         self.largest_batch = self.largest_batch.max(batch.len);
         if batch.has(BatchHeader::DELETE_HORIZON) {
-            self.horizon = Some(
-                self.horizon.map_or(batch.base_timestamp, |known| known.min(batch.base_timestamp)),
+            self.delete_horizon = Some(
+                self.delete_horizon
+                    .map_or(batch.base_timestamp, |known| known.min(batch.base_timestamp)),
             );
         }
     }
@@ -72,8 +76,8 @@ impl Segment {
         self.end().write(batch).map(|()| self.note(&batch.header))
     }
 
-    pub fn end(&self) -> End {
-        End {
+    pub fn end(&self) -> SegmentEnd {
+        SegmentEnd {
             file: self.file.clone(),
             path: self.path.clone(),
             len: self.len(),
@@ -100,24 +104,30 @@ impl Segment {
         }
     }
 
-    pub fn cursor(&self, offset: Offset) -> Cursor {
+    pub fn cursor(&self, offset: Offset) -> SegmentCursor {
         let reader =
             BatchReader::new(self.file.clone(), self.indexes.position_of(offset), self.base);
         // A reader holds one buffer while it fills the next.
         let memory = 2 * self.largest_batch.max(1 << 20);
-        Cursor { reader, path: self.path.clone(), from: offset, len: Position(self.len()), memory }
+        SegmentCursor {
+            reader,
+            path: self.path.clone(),
+            from: offset,
+            len: Position(self.len()),
+            memory,
+        }
     }
 }
 
 /// Where a segment ends now, for disk work that must not hold the log's lock.
-pub struct End {
+pub struct SegmentEnd {
     file: Arc<File>,
     path: PathBuf,
     len: u64,
     pub offset: Offset,
 }
 
-impl End {
+impl SegmentEnd {
     pub fn write(&self, batch: &Batch) -> Result<()> {
         self.file.write_all_at(&batch.bytes, self.len).doing("write", &self.path)
     }
@@ -132,7 +142,8 @@ impl End {
 pub struct IndexFiles([(PathBuf, Vec<u8>); 2]);
 
 impl IndexFiles {
-    /// A failure stops nothing, since a log on a full disk must still open and roll to be evicted.
+    /// Ignores failures, since a log on a full disk must still open and roll so that its segments
+    /// can be evicted.
     pub fn write(self) {
         for (path, contents) in self.0 {
             if fs::read(&path).ok().as_ref() != Some(&contents)
@@ -155,17 +166,18 @@ pub fn remove(dir: &Path, base: Offset) -> Result<()> {
     })
 }
 
-/// The batches from an offset on, as the segment was. It stays valid if the file is deleted.
-pub struct Cursor {
+/// Reads a segment's batches from an offset up to where the segment ended when the cursor was made.
+/// It stays valid if the file is deleted.
+pub struct SegmentCursor {
     reader: BatchReader,
     path: PathBuf,
     from: Offset,
     len: Position,
-    /// The most that it holds at once.
+    /// The most bytes that the cursor holds at once.
     pub memory: usize,
 }
 
-impl Iterator for Cursor {
+impl Iterator for SegmentCursor {
     type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Result<Batch>> {

@@ -1,3 +1,5 @@
+//! One partition's log on a real disk: compaction, retention, recovery and topic configs.
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::time::{Duration, SystemTime};
@@ -17,7 +19,7 @@ use crate::testing::seeded;
 const COMPACT: [(&str, &str); 3] =
     [("cleanup.policy", "compact"), ("min.cleanable.dirty.ratio", "0"), ("segment.ms", "1000")];
 
-/// Near the present, because a reopened segment takes its age from the file.
+/// A test time, near the present because a reopened segment takes its age from the file.
 fn at(seconds: u64) -> Timestamp {
     static START: std::sync::LazyLock<Timestamp> =
         std::sync::LazyLock::new(|| SystemTime::now().into());
@@ -41,8 +43,9 @@ fn put(log: &Log, key: &str, value: Option<&str>, seconds: u64) {
     log.flush().unwrap();
 }
 
-fn everything(log: &Log) -> Vec<Record> {
-    let (mut all, mut offset) = (Vec::<Record>::new(), log.offsets().start);
+fn read_all(log: &Log) -> Vec<Record> {
+    let mut all = Vec::<Record>::new();
+    let mut offset = log.offsets().start;
     loop {
         let records = log.read(offset, 300).unwrap();
         let Some(last) = records.last() else { return all };
@@ -55,13 +58,13 @@ fn summary(log: &Log) -> Vec<String> {
     let show = |bytes: &Option<Bytes>| {
         String::from_utf8(bytes.clone().unwrap_or("null".into()).into()).unwrap()
     };
-    everything(log)
+    read_all(log)
         .iter()
         .map(|r| format!("{} {} {}", r.offset, show(&r.key), show(&r.value)))
         .collect()
 }
 
-fn logs(dir: &Path) -> Vec<PathBuf> {
+fn log_files(dir: &Path) -> Vec<PathBuf> {
     let mut all: Vec<_> = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect();
     all.retain(|path| path.extension().is_some_and(|extension| extension == "log"));
     all.sort();
@@ -118,7 +121,8 @@ fn a_tombstone_stays_while_evicted_records_lie_before_it() {
 #[test]
 fn a_retired_log_leaves_its_successors_files_alone() {
     let root = tempfile::tempdir().unwrap();
-    let (dir, settings) = (root.path().join("t-0"), &COMPACT);
+    let dir = root.path().join("t-0");
+    let settings = &COMPACT;
     let old = open(&dir, settings);
     (0..3).for_each(|second| put(&old, "k", Some("old"), second));
     old.retire(Error::unavailable("the topic was deleted"));
@@ -136,7 +140,7 @@ fn a_retired_log_leaves_its_successors_files_alone() {
 }
 
 #[test]
-fn a_pass_waits_for_the_dirty_ratio_but_no_longer_than_the_maximum_lag() {
+fn compaction_waits_for_the_dirty_ratio_but_no_longer_than_the_maximum_lag() {
     let dir = tempfile::tempdir().unwrap();
     let log = open(
         dir.path(),
@@ -163,7 +167,7 @@ fn every_field_survives_compaction_in_every_codec() {
         let records = [&[keyed("k", Some("old"), at(0))], &awkward(0)[1..]].concat();
         log.append_batch(&build(header(0..3), codec, &records), at(0)).unwrap();
         log.maintain(at(1)).unwrap();
-        assert_eq!(everything(&log), records[1..]);
+        assert_eq!(read_all(&log), records[1..]);
     }
 }
 
@@ -180,7 +184,7 @@ fn retention_takes_whole_closed_segments_by_whichever_limit_comes_first() {
         ],
     );
     (0..5).for_each(|second| put(&log, "k", Some("v"), second));
-    // Dated far ahead, which must not keep it.
+    // A timestamp far in the future must not exempt the record from retention.
     log.append(&[keyed("k", Some("v"), at(1 << 30))], at(5)).unwrap();
     let start = |seconds| log.maintain(at(seconds)).map(|()| log.offsets().start.0).unwrap();
     assert_eq!([start(5), start(24), start(54), start(55)], [3, 4, 5, 6]);
@@ -188,7 +192,7 @@ fn retention_takes_whole_closed_segments_by_whichever_limit_comes_first() {
 }
 
 #[test]
-fn a_repeat_is_recognised_after_a_reopen_even_if_its_segment_is_gone() {
+fn a_duplicate_is_detected_after_a_reopen_even_if_its_segment_is_gone() {
     let dir = tempfile::tempdir().unwrap();
     let send = |log: &Log, producer_epoch, base_sequence| {
         let header = BatchHeader {
@@ -221,14 +225,14 @@ fn a_repeat_is_recognised_after_a_reopen_even_if_its_segment_is_gone() {
 #[test]
 fn damage_in_the_middle_is_reported_and_not_cut() {
     // A closed segment, and the part of the active one that a checkpoint covers.
-    for victim in [0, 1] {
+    for damaged_segment in [0, 1] {
         let dir = tempfile::tempdir().unwrap();
         let log = open(dir.path(), &[("segment.bytes", "150")]);
         (0..4).for_each(|_| put(&log, "k", Some("v"), 0));
         log.checkpoint().unwrap();
         drop(log);
-        let (path, mut bytes) =
-            (&logs(dir.path())[victim], fs::read(&logs(dir.path())[victim]).unwrap());
+        let path = &log_files(dir.path())[damaged_segment];
+        let mut bytes = fs::read(path).unwrap();
         bytes[65] ^= 1;
         fs::write(path, &bytes).unwrap();
         let error = Log::open(dir.path(), LogConfig::parse([]).unwrap()).err().unwrap().to_string();
@@ -249,10 +253,13 @@ fn an_interrupted_swap_is_finished_or_forgotten() {
     for (suffix, sources_removed, expected) in [("cleaned", 0, 4), ("swap", 0, 2), ("swap", 1, 2)] {
         let dir = before.path().join(format!("{suffix}{sources_removed}"));
         drop(fill(&dir));
-        fs::copy(&logs(after.path())[0], logs(&dir)[0].with_added_extension(suffix)).unwrap();
-        logs(&dir)[1..=sources_removed].iter().for_each(|source| fs::remove_file(source).unwrap());
+        fs::copy(&log_files(after.path())[0], log_files(&dir)[0].with_added_extension(suffix))
+            .unwrap();
+        log_files(&dir)[1..=sources_removed]
+            .iter()
+            .for_each(|source| fs::remove_file(source).unwrap());
         assert_eq!(summary(&open(&dir, &COMPACT)).len(), expected, "{suffix}");
-        assert!(!logs(&dir)[0].with_added_extension(suffix).exists());
+        assert!(!log_files(&dir)[0].with_added_extension(suffix).exists());
     }
 }
 
@@ -273,8 +280,10 @@ fn a_segment_rolls_before_an_index_passes_segment_index_bytes() {
     (0..20).for_each(|second| put(&log, "k", Some(&"v".repeat(5000)), second));
     log.checkpoint().unwrap();
     let len = |path: &PathBuf, kind| fs::metadata(path.with_extension(kind)).unwrap().len();
-    assert_eq!(logs(dir.path()).len(), 4);
-    assert!(logs(dir.path()).iter().all(|log| len(log, "index").max(len(log, "timeindex")) <= 60));
+    assert_eq!(log_files(dir.path()).len(), 4);
+    assert!(
+        log_files(dir.path()).iter().all(|log| len(log, "index").max(len(log, "timeindex")) <= 60)
+    );
 }
 
 #[test]
@@ -283,7 +292,7 @@ fn jitter_rolls_a_segment_early_by_its_own_share() {
     let log = open(dir.path(), &[("segment.ms", "100000"), ("segment.jitter.ms", "40000")]);
     put(&log, "k", Some("v"), 0);
     lock(&log.state).active.jitter = 0.5;
-    let after = |seconds| log.maintain(at(seconds)).map(|()| logs(dir.path()).len()).unwrap();
+    let after = |seconds| log.maintain(at(seconds)).map(|()| log_files(dir.path()).len()).unwrap();
     assert_eq!([after(79), after(80)], [1, 2]);
 }
 
@@ -323,7 +332,7 @@ fn compression_type_stores_every_field_under_its_own_codec_and_level() {
             assert_eq!(stored.codec(), Ok(codec));
         }
         log.flush().unwrap();
-        assert_eq!(everything(&log), [0, 3, 6, 9, 12].map(awkward).concat());
+        assert_eq!(read_all(&log), [0, 3, 6, 9, 12].map(awkward).concat());
     }
 }
 
@@ -339,7 +348,7 @@ fn compaction_reaches_every_record_of_an_unusually_large_batch() {
         .collect();
     log.append_batch(&build(header(0..180), Codec::Lz4, &records), at(0)).unwrap();
     log.maintain(at(1)).unwrap();
-    assert!(everything(&log) == records[173..]);
+    assert!(read_all(&log) == records[173..]);
 }
 
 #[derive(Clone, Debug)]
@@ -348,7 +357,7 @@ enum Action {
     Flush,
     Maintain,
     DeleteBefore(i64),
-    /// Keeps this share of the unflushed bytes, and then adds these.
+    /// Keeps this fraction of the unflushed bytes, and then appends these junk bytes.
     PowerCut(f64, Vec<u8>),
 }
 
@@ -362,7 +371,7 @@ fn action() -> impl Strategy<Value = Action> {
     ]
 }
 
-fn table(records: &[Record]) -> BTreeMap<Bytes, Record> {
+fn latest_by_key(records: &[Record]) -> BTreeMap<Bytes, Record> {
     let mut latest: BTreeMap<_, _> =
         records.iter().map(|record| (record.key.clone().unwrap(), record.clone())).collect();
     latest.retain(|_, record| record.value.is_some());
@@ -373,15 +382,18 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 100, ..seeded() })]
 
     #[test]
-    fn the_log_agrees_with_a_list(compacts: bool, expires: bool, actions in proptest::collection::vec(action(), 1..60)) {
+    fn the_log_matches_an_in_memory_model_across_power_cuts(compacts: bool, expires: bool, actions in proptest::collection::vec(action(), 1..60)) {
         let dir = tempfile::tempdir().unwrap();
         let reopen = || {
-            let (policy, limit) = (if compacts { "compact,delete" } else { "delete" }, if expires { "1500" } else { "-1" });
+            let policy = if compacts { "compact,delete" } else { "delete" };
+            let limit = if expires { "1500" } else { "-1" };
             let settings = [("cleanup.policy", policy), ("retention.bytes", limit), ("segment.bytes", "400"), ("segment.ms", "9000"), ("delete.retention.ms", "3000")];
             // Room for three keys, so that most passes end early.
             Log::open(dir.path(), LogConfig { cleaner_memory: 290, ..LogConfig::parse(settings).unwrap() }).unwrap()
         };
-        let (mut log, mut model, mut floor) = (reopen(), Vec::<Record>::new(), 0);
+        let mut log = reopen();
+        let mut model = Vec::<Record>::new();
+        let mut floor = 0;
         for (action, second) in actions.into_iter().zip(0..) {
             match action {
                 Action::Append(entries) => {
@@ -402,7 +414,8 @@ proptest! {
                     log.delete_before(Offset(offset)).unwrap();
                 }
                 Action::PowerCut(share, junk) => {
-                    let (flushed, path) = (log.offsets().end, logs(dir.path()).pop().unwrap());
+                    let flushed = log.offsets().end;
+                    let path = log_files(dir.path()).pop().unwrap();
                     drop(log);
                     let bytes = fs::read(&path).unwrap();
                     let batches = crate::format::batches(bytes.clone().into()).map(|batch| batch.unwrap().header);
@@ -413,11 +426,12 @@ proptest! {
                     model.truncate(log.offsets().end.0 as usize);
                 }
             }
-            let (offsets, read) = (log.offsets(), everything(&log));
+            let offsets = log.offsets();
+            let read = read_all(&log);
             prop_assert!(offsets.start.0 == floor || (expires && offsets.start.0 > floor));
             let expected = &model[offsets.start.0 as usize..offsets.end.0 as usize];
             prop_assert!(read.is_sorted_by(|a, b| a.offset < b.offset) && read.iter().all(|record| expected.contains(record)));
-            prop_assert_eq!(table(&read), table(expected));
+            prop_assert_eq!(latest_by_key(&read), latest_by_key(expected));
             prop_assert!(compacts || read == expected);
             let time = at(second / 2);
             let first = read.into_iter().find(|record| record.timestamp >= time);
@@ -433,7 +447,7 @@ fn a_fetch_does_not_wait_for_an_append_that_is_waiting_for_the_disk() {
     let log = open(dir.path(), &[("segment.bytes", "100")]);
     put(&log, "k", Some("1"), 0);
     // The next roll writes its state through this name, and blocks until somebody reads the pipe.
-    let pipe = dir.path().join(SAVED).with_added_extension("tmp");
+    let pipe = dir.path().join(SAVED_STATE_FILE).with_added_extension("tmp");
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, 0o600.into()).unwrap();
     let filler =
         private_file().custom_flags(rustix::fs::OFlags::NONBLOCK.bits() as i32).open(&pipe);

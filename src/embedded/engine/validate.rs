@@ -1,4 +1,4 @@
-//! What a producer's batch must be before the log takes it.
+//! Validates a producer's batch, and recompresses it if the topic asks for that.
 
 use std::ops::ControlFlow;
 
@@ -13,6 +13,7 @@ use crate::format::{
 
 keep_as_source!(AppendError);
 
+/// Why a producer's batch was not appended.
 #[derive(Debug, thiserror::Error)]
 pub enum AppendError {
     #[error("the batch has {0} bytes, which is more than max.message.bytes")]
@@ -34,15 +35,19 @@ pub enum AppendError {
 }
 
 /// A batch as it is to be stored.
-pub struct Checked {
-    /// With the true largest time.
+pub struct ValidatedBatch {
+    /// Its `max_timestamp` is computed here, and not taken from the producer.
     pub header: BatchHeader,
     pub records: Bytes,
-    /// Pays for `records` if they were recompressed.
+    /// Reserves the memory of `records`, if they were recompressed.
     _lease: Option<BlockingLease<'static>>,
 }
 
-pub fn check(batch: &Batch, config: &LogConfig, now: Timestamp) -> Result<Checked, AppendError> {
+pub fn validate_batch(
+    batch: &Batch,
+    config: &LogConfig,
+    now: Timestamp,
+) -> Result<ValidatedBatch, AppendError> {
     let mut header = batch.header;
     if header.len > config.max_batch_bytes {
         return Err(AppendError::TooLarge(header.len));
@@ -51,9 +56,11 @@ pub fn check(batch: &Batch, config: &LogConfig, now: Timestamp) -> Result<Checke
     if header.has(BatchHeader::TRANSACTIONAL | BatchHeader::CONTROL) {
         return Err(AppendError::Invalid("the embedded log has no transactions"));
     }
-    let whole = header.count > 0 && header.count - 1 == header.last_offset_delta;
-    let numbered = header.producer_id.0 < 0 || header.base_sequence >= 0;
-    if !whole || !numbered || header.has(BatchHeader::DELETE_HORIZON | BatchHeader::LOG_APPEND_TIME)
+    let has_every_offset = header.count > 0 && header.count - 1 == header.last_offset_delta;
+    let has_valid_sequence = header.producer_id.0 < 0 || header.base_sequence >= 0;
+    if !has_every_offset
+        || !has_valid_sequence
+        || header.has(BatchHeader::DELETE_HORIZON | BatchHeader::LOG_APPEND_TIME)
     {
         return Err(AppendError::Invalid("the batch's header is not one that a producer may send"));
     }
@@ -67,10 +74,11 @@ pub fn check(batch: &Batch, config: &LogConfig, now: Timestamp) -> Result<Checke
             return ControlFlow::Break(AppendError::Invalid(reason));
         }
         expected = expected + 1;
-        // Its length takes up to ten bytes more.
+        // A record's length prefix takes up to ten more bytes.
         inflated_len += record.len + 10;
         header.max_timestamp = header.max_timestamp.max(record.timestamp);
-        refuse(&record, codec, config, now).map_or(ControlFlow::Continue(()), ControlFlow::Break)
+        record_error(&record, codec, config, now)
+            .map_or(ControlFlow::Continue(()), ControlFlow::Break)
     })?;
     if let Some(refusal) = refusal {
         return Err(refusal);
@@ -80,15 +88,18 @@ pub fn check(batch: &Batch, config: &LogConfig, now: Timestamp) -> Result<Checke
         header.max_timestamp = now;
     }
     match config.compression.filter(|wanted| wanted.codec != codec) {
-        None => Ok(Checked { header, records: batch.bytes.slice(HEADER_LEN..), _lease: None }),
+        None => {
+            Ok(ValidatedBatch { header, records: batch.bytes.slice(HEADER_LEN..), _lease: None })
+        }
         Some(wanted) => {
-            let checked = Batch { header, bytes: batch.bytes.clone() };
-            recompress(&checked, wanted, inflated_len, config.max_batch_bytes)
+            let validated = Batch { header, bytes: batch.bytes.clone() };
+            recompress(&validated, wanted, inflated_len, config.max_batch_bytes)
         }
     }
 }
 
-fn refuse(
+/// Returns the reason why the topic cannot take this record, if there is one.
+fn record_error(
     record: &RecordSummary,
     codec: Codec,
     config: &LogConfig,
@@ -115,11 +126,11 @@ fn recompress(
     wanted: Compression,
     inflated_len: usize,
     max_len: usize,
-) -> Result<Checked, AppendError> {
+) -> Result<ValidatedBatch, AppendError> {
     // The output is copied as it grows, and again when it gets its offsets.
     let output = 2 * inflated_len.min(max_len);
     let lease = CODEC_MEMORY.lease(batch.scan_memory() + wanted.memory() + output);
     let stored = batch.recompress(wanted, max_len)?.ok_or(AppendError::TooLargeRecompressed)?;
     let records = stored.bytes.slice(HEADER_LEN..);
-    Ok(Checked { header: stored.header, records, _lease: Some(lease) })
+    Ok(ValidatedBatch { header: stored.header, records, _lease: Some(lease) })
 }
