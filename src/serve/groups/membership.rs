@@ -14,14 +14,15 @@ use crate::base::unpredictable_uuid;
 const MAX_MEMBERS: usize = 1000;
 const MAX_PROTOCOLS: usize = 32;
 const MAX_METADATA_BYTES: usize = 1 << 20;
-/// What a member and a protocol take beside their names and metadata.
+/// The bytes that a member and a protocol take beside their names and metadata.
 const MEMBER_OVERHEAD: usize = 1024;
 const PROTOCOL_OVERHEAD: usize = 128;
 
-/// Says whether the group's members may come to hold this many bytes.
-pub type Fits<'a> = &'a dyn Fn(usize) -> bool;
+/// Returns whether the quota lets the group's members hold this many bytes in all.
+pub type QuotaCheck<'a> = &'a dyn Fn(usize) -> bool;
 
-pub struct Join {
+/// A member's JoinGroup request, and who sent it.
+pub struct JoinRequest {
     /// Empty for a new member.
     pub member_id: String,
     pub instance_id: Option<String>,
@@ -29,7 +30,7 @@ pub struct Join {
     pub client_id: String,
     pub client_host: String,
     pub protocol_type: String,
-    /// By preference, each with its metadata.
+    /// In order of preference, each with its metadata.
     pub protocols: Vec<(String, Bytes)>,
     pub session_timeout: Duration,
     pub rebalance_timeout: Duration,
@@ -37,7 +38,7 @@ pub struct Join {
     pub request_len: usize,
 }
 
-impl Join {
+impl JoinRequest {
     fn names(&self) -> impl Iterator<Item = &String> {
         let protocols = self.protocols.iter().map(|(name, _)| name);
         [&self.client_id, &self.protocol_type].into_iter().chain(&self.instance_id).chain(protocols)
@@ -47,13 +48,14 @@ impl Join {
         let names: usize = self.names().map(String::len).sum();
         let metadata: usize =
             self.protocols.iter().map(|(_, metadata)| PROTOCOL_OVERHEAD + metadata.len()).sum();
-        // The id is a key too.
+        // The member id is stored twice: here, and as a key of `Group::members`.
         MEMBER_OVERHEAD + 2 * self.member_id.len() + self.request_len.max(names + metadata)
     }
 }
 
+/// What a member is told when every member has joined.
 #[derive(Default)]
-pub struct Joined {
+pub struct JoinResult {
     pub member_id: String,
     pub generation: i32,
     pub protocol: String,
@@ -61,10 +63,12 @@ pub struct Joined {
 }
 
 pub struct Member {
-    pub join: Join,
+    pub join: JoinRequest,
     pub assignment: Bytes,
     seen_at: Instant,
-    joining: Option<oneshot::Sender<Joined>>,
+    /// Set while the member waits for its JoinGroup response.
+    joining: Option<oneshot::Sender<JoinResult>>,
+    /// Set while the member waits for its SyncGroup response.
     syncing: Option<oneshot::Sender<()>>,
 }
 
@@ -83,29 +87,31 @@ impl Member {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Phase {
+enum RebalancePhase {
     #[default]
     Stable,
-    /// Members that have not joined by then are dropped.
+    /// Members that have not joined by this deadline are removed.
     Joining(Instant),
-    /// A leader that has not assigned by then is dropped.
+    /// A leader that has not sent assignments by this deadline is removed.
     Syncing(Instant),
 }
 
-/// A waiter whose sender is dropped must join again. Waiters are not sent metadata or assignments,
-/// which they would keep in memory after the group has let go of them.
+/// One consumer group. A waiting member whose channel is dropped must join again.
+///
+/// The channels carry no metadata or assignments, which a waiting request would keep in memory
+/// after the group has freed them.
 #[derive(Default)]
 pub struct Group {
     pub members: BTreeMap<String, Box<Member>>,
     pub protocol: String,
     generation: i32,
     leader: String,
-    phase: Phase,
+    phase: RebalancePhase,
     bytes: usize,
 }
 
 impl Group {
-    /// What its members hold.
+    /// The memory that its members take.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -117,18 +123,20 @@ impl Group {
     pub fn state(&self) -> &'static str {
         match self.phase {
             _ if self.members.is_empty() => "Empty",
-            Phase::Stable => "Stable",
-            Phase::Joining(_) => "PreparingRebalance",
-            Phase::Syncing(_) => "CompletingRebalance",
+            RebalancePhase::Stable => "Stable",
+            RebalancePhase::Joining(_) => "PreparingRebalance",
+            RebalancePhase::Syncing(_) => "CompletingRebalance",
         }
     }
 
+    /// Adds or replaces a member, and starts a rebalance. The receiver gets its result when the new
+    /// generation begins.
     pub fn join(
         &mut self,
-        mut join: Join,
-        fits: Fits,
+        mut join: JoinRequest,
+        fits: QuotaCheck,
         now: Instant,
-    ) -> Result<oneshot::Receiver<Joined>, ResponseError> {
+    ) -> Result<oneshot::Receiver<JoinResult>, ResponseError> {
         if join.protocols.len() > MAX_PROTOCOLS
             || join.names().any(|name| name.len() > MAX_STRING_LEN)
         {
@@ -143,25 +151,23 @@ impl Group {
                 .filter(|(id, m)| **id != join.member_id && !same_instance(m))
                 .map(|(_, m)| m)
         };
-        let shared = join
+        let has_common_protocol = join
             .protocols
             .iter()
             .any(|(name, _)| others().all(|other| other.metadata(name).is_some()));
+        let metadata_bytes: usize =
+            join.protocols.iter().map(|(name, metadata)| name.len() + metadata.len()).sum();
         if !(Duration::from_secs(1)..=Duration::from_secs(1800)).contains(&join.session_timeout) {
             return Err(ResponseError::InvalidSessionTimeout);
         } else if !join.member_id.is_empty() && !self.members.contains_key(&join.member_id) {
-            return Err(self.stranger(join.instance_id.as_deref()));
-        } else if !shared || others().any(|other| other.join.protocol_type != join.protocol_type) {
+            return Err(self.unknown_member_error(join.instance_id.as_deref()));
+        } else if !has_common_protocol
+            || others().any(|other| other.join.protocol_type != join.protocol_type)
+        {
             return Err(ResponseError::InconsistentGroupProtocol);
         } else if others().count() >= MAX_MEMBERS {
             return Err(ResponseError::GroupMaxSizeReached);
-        } else if join
-            .protocols
-            .iter()
-            .map(|(name, metadata)| name.len() + metadata.len())
-            .sum::<usize>()
-            > MAX_METADATA_BYTES
-        {
+        } else if metadata_bytes > MAX_METADATA_BYTES {
             return Err(ResponseError::InvalidRequest);
         }
         let others_bytes: usize = others().map(|other| other.bytes()).sum();
@@ -186,8 +192,9 @@ impl Group {
         Ok(receiver)
     }
 
-    /// A static member that another process has replaced must stop, not join again.
-    fn stranger(&self, instance_id: Option<&str>) -> ResponseError {
+    /// The error for an unknown member id. A static member that another process has replaced is
+    /// fenced, so that it stops and does not join again.
+    fn unknown_member_error(&self, instance_id: Option<&str>) -> ResponseError {
         let replaced = instance_id.is_some()
             && self.members.values().any(|m| m.join.instance_id.as_deref() == instance_id);
         if replaced { ResponseError::FencedInstanceId } else { ResponseError::UnknownMemberId }
@@ -203,8 +210,8 @@ impl Group {
     }
 
     fn rebalance(&mut self, now: Instant) {
-        if !matches!(self.phase, Phase::Joining(_)) {
-            self.phase = Phase::Joining(self.deadline(now));
+        if !matches!(self.phase, RebalancePhase::Joining(_)) {
+            self.phase = RebalancePhase::Joining(self.deadline(now));
             self.members.values_mut().for_each(|member| member.syncing = None);
         }
         if self.members.values().all(|member| member.joining.is_some()) {
@@ -216,32 +223,33 @@ impl Group {
         let Some(leader) = self.members.get(&self.leader).or(self.members.values().next()) else {
             return;
         };
-        let mut offered = leader.join.protocols.iter().map(|(name, _)| name);
-        let protocol = offered
+        let mut preferred = leader.join.protocols.iter().map(|(name, _)| name);
+        let protocol = preferred
             .find(|name| self.members.values().all(|member| member.metadata(name).is_some()));
-        (self.leader, self.protocol) =
-            (leader.join.member_id.clone(), protocol.cloned().unwrap_or_default());
-        (self.generation, self.phase) =
-            (self.generation.wrapping_add(1) & i32::MAX, Phase::Syncing(self.deadline(now)));
+        self.leader = leader.join.member_id.clone();
+        self.protocol = protocol.cloned().unwrap_or_default();
+        self.generation = self.generation.wrapping_add(1) & i32::MAX;
+        self.phase = RebalancePhase::Syncing(self.deadline(now));
         for (id, member) in &mut self.members {
-            let (protocol, leader) = (self.protocol.clone(), self.leader.clone());
+            let protocol = self.protocol.clone();
+            let leader = self.leader.clone();
             member.seen_at = now;
             let joined =
-                Joined { member_id: id.clone(), generation: self.generation, protocol, leader };
+                JoinResult { member_id: id.clone(), generation: self.generation, protocol, leader };
             member.joining.take().map(|waiter| waiter.send(joined));
         }
     }
 
-    /// Checks who is speaking, and counts it as a sign of life.
-    fn hear(
+    /// Checks a request's member id and generation, and renews the member's session.
+    fn check_member(
         &mut self,
         id: &str,
         instance_id: Option<&str>,
         generation: i32,
         now: Instant,
     ) -> Result<(), ResponseError> {
-        let stranger = self.stranger(instance_id);
-        self.members.get_mut(id).ok_or(stranger)?.seen_at = now;
+        let unknown = self.unknown_member_error(instance_id);
+        self.members.get_mut(id).ok_or(unknown)?.seen_at = now;
         if generation == self.generation { Ok(()) } else { Err(ResponseError::IllegalGeneration) }
     }
 
@@ -252,29 +260,30 @@ impl Group {
         generation: i32,
         now: Instant,
     ) -> Result<(), ResponseError> {
-        self.hear(id, instance_id, generation, now)?;
-        if matches!(self.phase, Phase::Joining(_)) {
+        self.check_member(id, instance_id, generation, now)?;
+        if matches!(self.phase, RebalancePhase::Joining(_)) {
             Err(ResponseError::RebalanceInProgress)
         } else {
             Ok(())
         }
     }
 
+    /// The receiver fires once the leader has sent the assignments.
     pub fn sync(
         &mut self,
         id: &str,
         generation: i32,
         assignments: &BTreeMap<&str, &[u8]>,
-        fits: Fits,
+        fits: QuotaCheck,
         now: Instant,
     ) -> Result<oneshot::Receiver<()>, ResponseError> {
         self.heartbeat(id, None, generation, now)?;
-        if self.phase != Phase::Stable && id == self.leader {
+        if self.phase != RebalancePhase::Stable && id == self.leader {
             self.assign(assignments, fits, now)?;
         }
         let (sender, receiver) = oneshot::channel();
         self.members.entry(id.to_owned()).and_modify(|member| member.syncing = Some(sender));
-        for member in self.members.values_mut().filter(|_| self.phase == Phase::Stable) {
+        for member in self.members.values_mut().filter(|_| self.phase == RebalancePhase::Stable) {
             member.syncing.take().map(|waiter| waiter.send(()));
         }
         Ok(receiver)
@@ -283,7 +292,7 @@ impl Group {
     fn assign(
         &mut self,
         assignments: &BTreeMap<&str, &[u8]>,
-        fits: Fits,
+        fits: QuotaCheck,
         now: Instant,
     ) -> Result<(), ResponseError> {
         let assigned = |id: &str| assignments.get(id).copied().unwrap_or_default();
@@ -293,7 +302,7 @@ impl Group {
             return Err(ResponseError::CoordinatorNotAvailable);
         }
         self.bytes = bytes;
-        self.phase = Phase::Stable;
+        self.phase = RebalancePhase::Stable;
         for (id, member) in &mut self.members {
             member.assignment = Bytes::copy_from_slice(assigned(id));
             member.seen_at = now;
@@ -319,8 +328,8 @@ impl Group {
         if generation < 0 && self.members.is_empty() {
             return Ok(());
         }
-        self.hear(id, instance_id, generation, now)?;
-        if matches!(self.phase, Phase::Syncing(_)) {
+        self.check_member(id, instance_id, generation, now)?;
+        if matches!(self.phase, RebalancePhase::Syncing(_)) {
             Err(ResponseError::RebalanceInProgress)
         } else {
             Ok(())
@@ -333,28 +342,32 @@ impl Group {
         instance_id: Option<&str>,
         now: Instant,
     ) -> Result<(), ResponseError> {
-        let named = |known: &str, m: &Member| {
+        let is_leaving = |known: &str, m: &Member| {
             known == id
                 || (id.is_empty()
                     && instance_id.is_some()
                     && m.join.instance_id.as_deref() == instance_id)
         };
-        self.remove(named, now).then_some(()).ok_or(ResponseError::UnknownMemberId)
+        self.remove(is_leaving, now).then_some(()).ok_or(ResponseError::UnknownMemberId)
     }
 
-    pub fn tick(&mut self, now: Instant) {
-        let (phase, leader) = (self.phase, self.leader.clone());
-        let late = |id: &str, member: &Member| match phase {
+    /// Removes members whose session or rebalance deadline has passed.
+    pub fn expire_members(&mut self, now: Instant) {
+        let phase = self.phase;
+        let leader = self.leader.clone();
+        let has_timed_out = |id: &str, member: &Member| match phase {
             _ if member.joining.is_some() || member.syncing.is_some() => false,
-            Phase::Joining(deadline) if now >= deadline => true,
-            Phase::Syncing(deadline) if now >= deadline && id == leader => true,
+            RebalancePhase::Joining(deadline) if now >= deadline => true,
+            RebalancePhase::Syncing(deadline) if now >= deadline && id == leader => true,
             _ => now - member.seen_at > member.join.session_timeout,
         };
-        self.remove(late, now);
+        self.remove(has_timed_out, now);
     }
 
-    fn remove(&mut self, goes: impl Fn(&str, &Member) -> bool, now: Instant) -> bool {
-        let removed = self.members.extract_if(.., |id, member| goes(id, member)).count() > 0;
+    /// Removes the matching members and starts a rebalance. Returns whether any matched.
+    fn remove(&mut self, should_remove: impl Fn(&str, &Member) -> bool, now: Instant) -> bool {
+        let removed =
+            self.members.extract_if(.., |id, member| should_remove(id, member)).count() > 0;
         if removed {
             self.bytes = self.members.values().map(|member| member.bytes()).sum();
             self.rebalance(now);
@@ -367,8 +380,8 @@ impl Group {
 mod tests {
     use super::*;
 
-    fn member(id: &str, instance: Option<&str>, protocol: &str) -> Join {
-        Join {
+    fn member(id: &str, instance: Option<&str>, protocol: &str) -> JoinRequest {
+        JoinRequest {
             member_id: id.into(),
             instance_id: instance.map(Into::into),
             user: None,
@@ -382,17 +395,18 @@ mod tests {
         }
     }
 
-    const ANY: Fits = &|_| true;
+    const ALWAYS_FITS: QuotaCheck = &|_| true;
 
     fn with_one_member(instance: Option<&str>, now: Instant) -> (Group, String) {
         let mut group = Group::default();
         let id = group
-            .join(member("", instance, "range"), ANY, now)
+            .join(member("", instance, "range"), ALWAYS_FITS, now)
             .unwrap()
             .try_recv()
             .unwrap()
             .member_id;
-        let mut synced = group.sync(&id, 1, &[(&*id, &b"all"[..])].into(), ANY, now).unwrap();
+        let mut synced =
+            group.sync(&id, 1, &[(&*id, &b"all"[..])].into(), ALWAYS_FITS, now).unwrap();
         synced.try_recv().unwrap();
         assert_eq!(group.assignment(&id, 1).unwrap(), "all");
         (group, id)
@@ -403,7 +417,7 @@ mod tests {
         for (heartbeats, seconds) in [(false, 11), (true, 60)] {
             let start = Instant::now();
             let (mut group, first) = with_one_member(None, start);
-            let mut second = group.join(member("", None, "range"), ANY, start).unwrap();
+            let mut second = group.join(member("", None, "range"), ALWAYS_FITS, start).unwrap();
             for elapsed in 1..=seconds {
                 assert!(second.try_recv().is_err(), "at {elapsed} s");
                 let now = start + Duration::from_secs(elapsed);
@@ -412,7 +426,7 @@ mod tests {
                         || group.heartbeat(&first, None, 1, now)
                             == Err(ResponseError::RebalanceInProgress)
                 );
-                group.tick(now);
+                group.expire_members(now);
             }
             let joined = second.try_recv().unwrap();
             assert_eq!(Vec::from_iter(group.members.keys()), [&joined.leader]);
@@ -429,14 +443,14 @@ mod tests {
         let now = Instant::now();
         let (mut group, old) = with_one_member(Some("pod-1"), now);
         assert_eq!(
-            group.join(member("", None, "sticky"), ANY, now).err(),
+            group.join(member("", None, "sticky"), ALWAYS_FITS, now).err(),
             Some(ResponseError::InconsistentGroupProtocol)
         );
         assert_eq!(group.allow_commit("", None, -1, now), Err(ResponseError::UnknownMemberId));
         assert_eq!(group.allow_commit(&old, None, 0, now), Err(ResponseError::IllegalGeneration));
         assert_eq!(
             group
-                .join(member("", Some("pod-1"), "range"), ANY, now)
+                .join(member("", Some("pod-1"), "range"), ALWAYS_FITS, now)
                 .unwrap()
                 .try_recv()
                 .unwrap()
@@ -450,11 +464,11 @@ mod tests {
     }
 
     #[test]
-    fn what_does_not_fit_changes_nothing() {
+    fn a_join_or_assignment_over_the_quota_changes_nothing() {
         let now = Instant::now();
         let (mut group, id) = with_one_member(None, now);
         let held = group.bytes();
-        let no_growth: Fits = &|bytes| bytes <= held;
+        let no_growth: QuotaCheck = &|bytes| bytes <= held;
         let full = Some(ResponseError::CoordinatorNotAvailable);
         assert_eq!(group.join(member("", None, "range"), no_growth, now).err(), full);
         assert_eq!(group.state(), "Stable");

@@ -14,30 +14,32 @@ use std::time::Duration;
 use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep};
 
-pub use membership::{Fits, Group, Join, Joined};
-pub use offsets::{Committed, CommittedOffsets, OffsetStore, Place};
-pub use quota::Owner;
+pub use membership::{Group, JoinRequest, JoinResult, QuotaCheck};
+pub use offsets::{Committed, CommittedOffsets, OffsetStore, ServedPartition};
+pub use quota::Requester;
 use quota::{Charge, Quota};
-pub use replies::{Allowance, ReplyMemory};
+pub use replies::{ReplyMemory, ReplyReservation};
 pub use served_name::ServedName;
 
 use crate::base::{Result, System, blocking, lock};
 
-/// For all groups' ids, and their members' ids, metadata and assignments.
+/// Bytes for all groups' ids, and their members' ids, metadata and assignments.
 const MEMBER_MEMORY: usize = 64 << 20;
-/// What a group takes beside its id and members.
+/// The bytes that a group takes beside its id and members.
 const GROUP_OVERHEAD: usize = 1024;
 /// Kafka's limit on an id or name, which is also the most that older replies can carry.
 const MAX_STRING_LEN: usize = i16::MAX as usize;
 
+/// The group coordinator: every group's members and committed offsets.
 pub struct Groups {
     /// Membership is not stored. After a restart, members are unknown and so join again.
-    live: Mutex<Live>,
+    live: Mutex<LiveGroups>,
     pub offsets: OffsetStore,
     pub replies: ReplyMemory,
 }
 
-struct Live {
+/// The groups that have members, and the memory that each is charged.
+struct LiveGroups {
     groups: BTreeMap<String, (Group, Charge)>,
     quota: Quota,
 }
@@ -49,27 +51,31 @@ fn bytes_of(id: &str, group: &Group) -> usize {
 impl Groups {
     pub fn open(dir: &Path, system: System) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            live: Mutex::new(Live { groups: BTreeMap::new(), quota: Quota::new(MEMBER_MEMORY) }),
+            live: Mutex::new(LiveGroups {
+                groups: BTreeMap::new(),
+                quota: Quota::new(MEMBER_MEMORY),
+            }),
             offsets: OffsetStore::open(dir, system)?,
             replies: ReplyMemory::new(),
         }))
     }
 
-    /// A group exists in memory only while it has members.
-    pub fn with<T>(
+    /// Runs `work` on a group, and charges any growth to `requester`. A group exists in memory only
+    /// while it has members, so `work` gets an empty group for an unknown id.
+    pub fn with_group<T>(
         &self,
         id: &str,
-        asker: Owner,
-        work: impl FnOnce(&mut Group, Fits, Instant) -> Result<T, ResponseError>,
+        requester: Requester,
+        work: impl FnOnce(&mut Group, QuotaCheck, Instant) -> Result<T, ResponseError>,
     ) -> Result<T, ResponseError> {
         if id.is_empty() || id.len() > MAX_STRING_LEN {
             return Err(ResponseError::InvalidGroupId);
         }
-        let Live { groups, quota } = &mut *lock(&self.live);
+        let LiveGroups { groups, quota } = &mut *lock(&self.live);
         let (id, (mut group, mut charge)) =
             groups.remove_entry(id).unwrap_or_else(|| (id.to_owned(), Default::default()));
         let fits = |bytes| {
-            let fits = quota.admits(charge, asker, GROUP_OVERHEAD + id.len() + bytes);
+            let fits = quota.admits(charge, requester, GROUP_OVERHEAD + id.len() + bytes);
             if !fits {
                 let group = format!("{id:.200}");
                 tracing::warn!(group, bytes, "no memory is left for this group's members");
@@ -77,19 +83,19 @@ impl Groups {
             fits
         };
         let result = work(&mut group, &fits, Instant::now());
-        quota.update(&mut charge, Some(asker), bytes_of(&id, &group));
+        quota.update(&mut charge, Some(requester), bytes_of(&id, &group));
         if !group.members.is_empty() {
             groups.insert(id, (group, charge));
         }
         result
     }
 
-    /// No less than a reply about the group's members takes.
+    /// An upper bound on the size of a reply about the group's members.
     pub fn member_bytes(&self, id: &str) -> usize {
         lock(&self.live).groups.get(id).map_or(0, |(_, charge)| charge.bytes)
     }
 
-    /// No less than a list of all groups takes.
+    /// An upper bound on the size of a list of all groups.
     pub fn listing_bytes(&self) -> usize {
         let entry = |(id, (group, _)): (&String, &(Group, Charge))| {
             GROUP_OVERHEAD + id.len() + group.protocol_type().len()
@@ -104,16 +110,16 @@ impl Groups {
     }
 
     fn expire_members(&self, now: Instant) {
-        let Live { groups, quota } = &mut *lock(&self.live);
+        let LiveGroups { groups, quota } = &mut *lock(&self.live);
         groups.retain(|id, (group, charge)| {
-            group.tick(now);
+            group.expire_members(now);
             quota.update(charge, None, bytes_of(id, group));
             !group.members.is_empty()
         });
     }
 
-    /// Expires silent members, and compacts the offsets' log.
-    pub async fn tend(&self) {
+    /// Expires silent members and compacts the log of committed offsets, for ever.
+    pub async fn run_maintenance(&self) {
         loop {
             for _ in 0..100 {
                 sleep(Duration::from_millis(100)).await;

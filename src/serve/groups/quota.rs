@@ -1,9 +1,9 @@
 //! Shares a number of bytes between groups, so that a greedy client cannot lock others out.
 //!
-//! A group is charged to the client that last made it grow. It may not grow into the last
-//! sixteenth of the bytes for each of three things that is large: the group itself, all that its
-//! client holds, and all that its user or address holds. So there is room left for whoever is
-//! more modest in any of these ways.
+//! A group is charged to the client that last made it grow. Three things can count as large: the
+//! group, its client's total, and its user's or address's total. For each that is large, the group
+//! is kept out of another sixteenth of the capacity. So a client that is smaller in any of these
+//! ways still finds free memory.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -15,12 +15,12 @@ const LARGE_GROUP: usize = 64 << 10;
 const LARGE_ONE_IN: usize = 64;
 const RESERVE_ONE_IN: usize = 16;
 
-/// Who is asking. Names are hashed, as a client id can be long.
+/// The client that sent a request. Names are hashed, since a client id can be long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Owner {
+pub struct Requester {
     /// The user, or else the address.
     principal: u64,
-    /// That, and the client id.
+    /// The principal together with the client id.
     client: u64,
 }
 
@@ -29,7 +29,7 @@ fn hash(value: impl Hash) -> u64 {
     HASHER.hash_one(value)
 }
 
-impl Owner {
+impl Requester {
     pub fn new(user: Option<&str>, address: IpAddr, client_id: &str) -> Self {
         let principal = hash(user.ok_or(address));
         Self { principal, client: hash((principal, client_id)) }
@@ -40,17 +40,18 @@ impl Owner {
     }
 }
 
-/// What one group holds.
+/// The bytes that one group holds, and the client that they are charged to.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Charge {
     pub bytes: usize,
-    /// Unknown for what was read from disk.
-    owner: Option<Owner>,
+    /// `None` for a group that was read from disk.
+    owner: Option<Requester>,
 }
 
 pub struct Quota {
     capacity: usize,
     used: usize,
+    /// The bytes that are charged to each principal and each client.
     accounts: HashMap<u64, usize>,
 }
 
@@ -59,30 +60,34 @@ impl Quota {
         Self { capacity, used: 0, accounts: HashMap::new() }
     }
 
-    /// Whether `asker` may bring a group to `bytes`. Whatever does not grow it is allowed.
-    pub fn admits(&self, charge: Charge, asker: Owner, bytes: usize) -> bool {
+    /// Whether `requester` may bring the group that has `charge` to `bytes`. A change that does not
+    /// grow the group is always allowed.
+    pub fn admits(&self, charge: Charge, requester: Requester, bytes: usize) -> bool {
         let is_large = |account: &u64| {
             let is_charged = charge.owner.is_some_and(|owner| owner.accounts().contains(account));
             let held = self.accounts.get(account).copied().unwrap_or(0);
-            held - if is_charged { charge.bytes } else { 0 } + bytes > self.capacity / LARGE_ONE_IN
+            let other_groups = held - if is_charged { charge.bytes } else { 0 };
+            other_groups + bytes > self.capacity / LARGE_ONE_IN
         };
-        let reserves = asker.accounts().into_iter().filter(is_large).count()
+        let reserves = requester.accounts().into_iter().filter(is_large).count()
             + usize::from(bytes > LARGE_GROUP);
         let limit = self.capacity - reserves * (self.capacity / RESERVE_ONE_IN);
         bytes <= charge.bytes || self.used - charge.bytes + bytes <= limit
     }
 
     /// Notes that a group now holds `bytes`.
-    pub fn update(&mut self, charge: &mut Charge, asker: Option<Owner>, bytes: usize) {
+    pub fn update(&mut self, charge: &mut Charge, requester: Option<Requester>, bytes: usize) {
         if bytes == charge.bytes {
             return;
         }
-        for account in charge.owner.into_iter().flat_map(Owner::accounts) {
-            let rest = self.accounts.remove(&account).unwrap_or(0).saturating_sub(charge.bytes);
-            self.accounts.extend((rest > 0).then_some((account, rest)));
+        for account in charge.owner.into_iter().flat_map(Requester::accounts) {
+            let remaining =
+                self.accounts.remove(&account).unwrap_or(0).saturating_sub(charge.bytes);
+            self.accounts.extend((remaining > 0).then_some((account, remaining)));
         }
-        let owner = if bytes > charge.bytes { asker } else { charge.owner.filter(|_| bytes > 0) };
-        for account in owner.into_iter().flat_map(Owner::accounts) {
+        let owner =
+            if bytes > charge.bytes { requester } else { charge.owner.filter(|_| bytes > 0) };
+        for account in owner.into_iter().flat_map(Requester::accounts) {
             *self.accounts.entry(account).or_default() += bytes;
         }
         self.used = self.used - charge.bytes + bytes;
@@ -94,18 +99,18 @@ impl Quota {
 mod tests {
     use super::*;
 
-    fn owner(user: &str, client_id: &str) -> Owner {
-        Owner::new(Some(user), [127, 0, 0, 1].into(), client_id)
+    fn owner(user: &str, client_id: &str) -> Requester {
+        Requester::new(Some(user), [127, 0, 0, 1].into(), client_id)
     }
 
     #[test]
-    fn whoever_is_more_modest_finds_room() {
+    fn a_smaller_group_client_or_user_fits_after_larger_ones_are_refused() {
         let mut quota = Quota::new(64 << 20);
         let mut charges = Vec::new();
-        let mut fill = |asker: &dyn Fn(usize) -> Owner, bytes| {
-            while quota.admits(Charge::default(), asker(charges.len()), bytes) {
+        let mut fill = |requester: &dyn Fn(usize) -> Requester, bytes| {
+            while quota.admits(Charge::default(), requester(charges.len()), bytes) {
                 let mut charge = Charge::default();
-                quota.update(&mut charge, Some(asker(charges.len())), bytes);
+                quota.update(&mut charge, Some(requester(charges.len())), bytes);
                 charges.push(charge);
             }
             quota.used >> 20

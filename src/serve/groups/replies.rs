@@ -1,4 +1,4 @@
-//! Memory for replies that copy what groups hold, and that a short request can make very large.
+//! Memory for replies that copy groups' data. A short request can ask for a very large reply.
 
 use crate::base::{Lease, MemoryBudget};
 use crate::protocol::SMALL_FRAME;
@@ -11,8 +11,9 @@ pub struct ReplyMemory {
     large: MemoryBudget,
 }
 
-pub struct Allowance {
-    /// The largest reply that it pays for.
+/// Memory that is reserved for one reply.
+pub struct ReplyReservation {
+    /// The size of the largest reply that it covers.
     pub bytes: usize,
     pub lease: Option<Lease>,
 }
@@ -22,20 +23,21 @@ impl ReplyMemory {
         Self { ordinary: MemoryBudget::new(32 << 20), large: MemoryBudget::new(32 << 20) }
     }
 
-    /// Waits until a reply of `measure()` bytes is paid for. It is measured again after a wait,
-    /// because nothing may be copied before then.
-    pub async fn allow(&self, measure: impl Fn() -> usize) -> Allowance {
+    /// Reserves memory for a reply of `measure()` bytes, before anything is copied. The reply is
+    /// measured again after each wait, because the groups may have grown.
+    pub async fn reserve(&self, measure: impl Fn() -> usize) -> ReplyReservation {
         // Every connection is allowed a small frame anyway.
-        let mut allowance = Allowance { bytes: SMALL_FRAME, lease: None };
+        let mut reservation = ReplyReservation { bytes: SMALL_FRAME, lease: None };
         while let needed = measure()
-            && needed > allowance.bytes
+            && needed > reservation.bytes
         {
-            drop(allowance);
+            drop(reservation);
             let bytes = needed + needed / 8;
             let budget = if bytes <= ORDINARY_REPLY { &self.ordinary } else { &self.large };
-            // It exists twice while it is encoded.
-            allowance = Allowance { bytes, lease: Some(budget.lease(2 * bytes as u64).await) };
+            // The reply exists twice while it is encoded.
+            reservation =
+                ReplyReservation { bytes, lease: Some(budget.lease(2 * bytes as u64).await) };
         }
-        allowance
+        reservation
     }
 }

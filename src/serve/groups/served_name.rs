@@ -1,4 +1,5 @@
-//! The name that a client reads a topic by: `<topic>`, or `<topic>.<topic id>` for an earlier one.
+//! The name that a client reads a topic by: `<topic>`, or `<topic>.<topic id>` for an earlier
+//! incarnation.
 
 use std::str::FromStr;
 
@@ -14,7 +15,7 @@ use crate::format::TopicId;
 pub struct ServedName(String);
 
 impl ServedName {
-    /// Both names that a topic can be read by in its time.
+    /// Both names of a topic: while it is current, and after a later topic has taken its name.
     pub fn all(topic: &TopicName, id: TopicId) -> [Self; 2] {
         [Self(topic.to_string()), Self(format!("{topic}.{id}"))]
     }

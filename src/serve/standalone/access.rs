@@ -15,20 +15,22 @@ use crate::protocol::{Authenticator, Login, Reply, Request, User, text};
 const WRONG_LOGIN: &str = "Authentication failed: wrong user name or password";
 
 #[derive(Clone, Copy)]
-pub enum Right {
+pub enum TopicRight {
     Read,
     Write,
     /// To get a topic's metadata, which both consumers and producers need.
-    See,
+    Describe,
 }
 
+/// Where a connection is in its SASL login.
 pub enum Access<'a> {
+    /// The listener needs no login.
     Anyone,
-    Unknown(&'a Authenticator),
-    /// After version 0 of the handshake, tokens travel in frames without Kafka's headers.
+    AwaitingHandshake(&'a Authenticator),
     LoggingIn {
         users: &'a Authenticator,
         login: Login,
+        /// After version 0 of the handshake, tokens travel in frames without Kafka's headers.
         bare_tokens: bool,
     },
     User(Arc<User>),
@@ -37,7 +39,7 @@ pub enum Access<'a> {
 
 impl<'a> Access<'a> {
     pub fn new(authenticator: Option<&'a Authenticator>) -> Self {
-        authenticator.map_or(Self::Anyone, Self::Unknown)
+        authenticator.map_or(Self::Anyone, Self::AwaitingHandshake)
     }
 
     pub fn is_granted(&self) -> bool {
@@ -49,22 +51,23 @@ impl<'a> Access<'a> {
     }
 
     /// Whether any pattern that grants `right` passes the test.
-    fn grants(&self, right: Right, test: impl Fn(&Globs) -> bool) -> bool {
+    fn grants(&self, right: TopicRight, test: impl Fn(&Globs) -> bool) -> bool {
         let holds = |user: &User| match right {
-            Right::Read => test(&user.read),
-            Right::Write => test(&user.write),
-            Right::See => test(&user.read) || test(&user.write),
+            TopicRight::Read => test(&user.read),
+            TopicRight::Write => test(&user.write),
+            TopicRight::Describe => test(&user.read) || test(&user.write),
         };
         matches!(self, Self::Anyone) || self.user().is_some_and(holds)
     }
 
-    pub fn has(&self, right: Right, name: &str) -> bool {
+    pub fn has(&self, right: TopicRight, name: &str) -> bool {
         self.grants(right, |globs| globs.matches(name))
     }
 
-    /// An earlier topic of a name may have had another owner. So it takes a grant that spells out
-    /// the name it is served under, or one pattern that matches both that and its original name.
-    pub fn has_on(&self, right: Right, topic: &Topic) -> bool {
+    /// Whether the client has `right` on `topic`. An earlier incarnation may have had another
+    /// owner. So it needs a grant that spells out its served name, or one pattern that matches both
+    /// its served name and its original name.
+    pub fn has_on_topic(&self, right: TopicRight, topic: &Topic) -> bool {
         if topic.current {
             return self.has(right, topic.name.as_str());
         }
@@ -76,14 +79,15 @@ impl<'a> Access<'a> {
     }
 
     pub fn may_read(&self, topic: &str) -> bool {
-        self.has(Right::Read, topic)
+        self.has(TopicRight::Read, topic)
     }
 
     pub fn may_write(&self, topic: &str) -> bool {
-        self.has(Right::Write, topic)
+        self.has(TopicRight::Write, topic)
     }
 
-    /// A refusal is sent first, so that the client can report it, and then ends the connection.
+    /// Fails after a refused login, which closes the connection. Call it after the reply is sent,
+    /// so that the client can report the refusal.
     pub fn check_not_refused(&self) -> Result<()> {
         if let Self::Refused(reason) = self { Err(Error::refused(reason)) } else { Ok(()) }
     }
@@ -91,10 +95,10 @@ impl<'a> Access<'a> {
     pub fn handshake(&mut self, request: &Request) -> Result<Reply> {
         let asked: SaslHandshakeRequest = request.body()?;
         let (error, next) = match (&*self, Authenticator::begin(&asked.mechanism)) {
-            (Self::Unknown(users), Some(login)) => {
+            (Self::AwaitingHandshake(users), Some(login)) => {
                 (None, Self::LoggingIn { users, login, bare_tokens: request.version == 0 })
             }
-            (Self::Unknown(_), None) => (
+            (Self::AwaitingHandshake(_), None) => (
                 Some(ResponseError::UnsupportedSaslMechanism),
                 Self::Refused("unknown SASL mechanism"),
             ),
@@ -137,7 +141,8 @@ impl<'a> Access<'a> {
         matches!(self, Self::LoggingIn { bare_tokens: true, .. })
     }
 
-    /// Such a frame has no place for an error, so a broker just closes the connection.
+    /// Answers a token that came without Kafka's headers. The reply has no field for an error, so a
+    /// failed login closes the connection, as on a broker.
     pub fn bare_token(&mut self, token: &[u8]) -> Result<Reply> {
         let answer = self.step(token)?.ok_or_else(|| Error::refused(WRONG_LOGIN))?;
         Ok(Reply::of(answer.into()))

@@ -13,8 +13,8 @@ use kafka_protocol::messages::{
     DescribeAclsResponse, DescribeConfigsRequest, DescribeConfigsResponse,
 };
 
-use super::topics::{Denial, verdict};
-use super::{Named, Right, Session};
+use super::topics::{ApiError, code_and_message};
+use super::{StandaloneSession, TopicRef, TopicRight};
 use crate::archive::PARALLEL_TOPIC_READS;
 use crate::base::Result;
 use crate::cleanup::{Policy, Retention};
@@ -24,26 +24,36 @@ pub const TOPIC_RESOURCE: i8 = 2;
 const SET_ON_THE_TOPIC: i8 = 1;
 const BY_DEFAULT: i8 = 5;
 
-/// A config's name and value, and whether it was set for this topic.
-type Entry = (&'static str, String, bool);
+struct ConfigEntry {
+    name: &'static str,
+    value: String,
+    /// Whether the value was set for this topic, and is not a default.
+    is_set: bool,
+}
 
-/// What the bucket does with a topic, in Kafka's words.
-fn entries_of(policy: &Policy) -> Vec<Entry> {
+/// The archive's cleanup policy for a topic, as Kafka topic configs.
+fn entries_of(policy: &Policy) -> Vec<ConfigEntry> {
     let Retention { age, bytes } = policy.retention;
     let cleanup = match policy.compaction {
         None => "delete",
         Some(_) if policy.retention == Retention::default() => "compact",
         Some(_) => "compact,delete",
     };
-    let limit = |name, limit: Option<u128>| {
-        (name, limit.map_or("-1".to_owned(), |limit| limit.to_string()), limit.is_some())
+    let limit = |name, limit: Option<u128>| ConfigEntry {
+        name,
+        value: limit.map_or("-1".to_owned(), |limit| limit.to_string()),
+        is_set: limit.is_some(),
     };
     vec![
-        ("cleanup.policy", cleanup.to_owned(), policy.compaction.is_some()),
+        ConfigEntry {
+            name: "cleanup.policy",
+            value: cleanup.to_owned(),
+            is_set: policy.compaction.is_some(),
+        },
         limit("retention.bytes", bytes.map(u128::from)),
         limit("retention.ms", age.as_ref().map(Duration::as_millis)),
         // `kafka-topics --describe` reads it to judge each partition.
-        ("min.insync.replicas", "1".to_owned(), false),
+        ConfigEntry { name: "min.insync.replicas", value: "1".to_owned(), is_set: false },
     ]
 }
 
@@ -55,10 +65,10 @@ pub fn describe_acls(request: &Request) -> Result<Reply> {
     request.reply(&response)
 }
 
-impl Session<'_> {
+impl StandaloneSession<'_> {
     pub(super) async fn describe_configs(&self, request: &Request) -> Result<Reply> {
         let mut asked: DescribeConfigsRequest = request.body()?;
-        // Each answer is far larger than its question.
+        // Drop duplicates, since each resource's response is far larger than its request.
         let mut seen = HashSet::new();
         asked.resources.retain(|it| seen.insert((it.resource_type, it.resource_name.clone())));
         let results: Vec<_> =
@@ -72,11 +82,11 @@ impl Session<'_> {
             TOPIC_RESOURCE => self.topic_configs(&resource.resource_name).await,
             _ => Ok(Vec::new()),
         };
-        let (error_code, message) = verdict(&entries);
+        let (error_code, message) = code_and_message(&entries);
         let keys = resource.configuration_keys.unwrap_or_default();
         let chosen = (entries.into_iter().flatten())
-            .filter(|(name, ..)| keys.is_empty() || keys.iter().any(|key| key == *name));
-        let configs = chosen.map(|(name, value, is_set)| {
+            .filter(|entry| keys.is_empty() || keys.iter().any(|key| key == entry.name));
+        let configs = chosen.map(|ConfigEntry { name, value, is_set }| {
             DescribeConfigsResourceResult::default()
                 .with_name(text(name))
                 .with_value(Some(text(value)))
@@ -90,14 +100,16 @@ impl Session<'_> {
             .with_configs(configs.collect())
     }
 
-    async fn topic_configs(&self, name: &str) -> Result<Vec<Entry>, Denial> {
+    async fn topic_configs(&self, name: &str) -> Result<Vec<ConfigEntry>, ApiError> {
         let freshness = self.broker.tiers.catalog.relaxed();
-        let topic = self.topic_for(Right::See, Named::Name(name), freshness).await?;
+        let topic = self.topic_for(TopicRight::Describe, TopicRef::Name(name), freshness).await?;
         let Some(embedded) = &self.broker.embedded else {
             return Ok(entries_of(&self.broker.policies.of(&topic.name)));
         };
         let own = crate::base::blocking(|| embedded.configs(&topic.name));
         let values = embedded.log_config(&own)?.values.into_iter();
-        Ok(values.map(|(name, value)| (name, value, own.contains_key(name))).collect())
+        Ok(values
+            .map(|(name, value)| ConfigEntry { name, value, is_set: own.contains_key(name) })
+            .collect())
     }
 }

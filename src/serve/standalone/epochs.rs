@@ -1,9 +1,9 @@
-//! The leader epoch that a listener claims. A client validates its position whenever that changes,
-//! and ignores metadata whose epoch is below that of a record that it has read.
+//! The leader epoch that a listener reports. A client validates its position whenever the epoch
+//! changes, and ignores metadata whose epoch is below that of a record that it has read.
 //!
-//! Over the bucket alone, the real epoch would cost a manifest for each partition in each Metadata
-//! request. So the listener claims one above any real epoch, which needs none. It rises only when
-//! an unclean election has reused archived offsets, and a fetch tells the client so.
+//! Over the bucket alone, reporting the real epoch would cost a manifest read for each partition in
+//! each Metadata request. So the listener reports an epoch above any real one. That epoch rises
+//! only when an unclean election has reused archived offsets. A fetch then fences the client.
 
 use kafka_protocol::ResponseError;
 
@@ -12,15 +12,15 @@ use crate::format::LeaderEpoch;
 
 const ABOVE_ANY_REAL_EPOCH: i32 = 1 << 30;
 
-/// `manifest` is whatever happens to be cached.
+/// The epoch to report for an archived partition. `manifest` is `None` if it is not cached.
 pub fn of_archive(manifest: Option<&Manifest>) -> LeaderEpoch {
     let divergences = manifest.iter().flat_map(|manifest| &manifest.divergences);
     let latest = divergences.map(|divergence| divergence.leader_epoch.0).max();
     LeaderEpoch(ABOVE_ANY_REAL_EPOCH.saturating_add(latest.unwrap_or(0)))
 }
 
-/// Fences a client that has yet to hear of a divergence. One with a higher epoch had it from an
-/// earlier process, or before a trim dropped the divergence.
+/// Fences a client whose epoch predates the latest divergence. A higher epoch is accepted: the
+/// client got it from an earlier process, or before a trim dropped a divergence.
 pub fn check_archive(client: LeaderEpoch, manifest: &Manifest) -> Result<(), ResponseError> {
     if manifest.divergences.is_empty() {
         return Ok(());

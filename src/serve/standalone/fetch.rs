@@ -10,7 +10,7 @@ use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, Partition
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::{Named, Session, epochs};
+use super::{StandaloneSession, TopicRef, epochs};
 use crate::archive::PartitionId;
 use crate::base::Result;
 use crate::embedded::LocalPartition;
@@ -23,24 +23,31 @@ use crate::serve::tiered::{
     wait_of,
 };
 
-const POLL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Where one partition's records come from.
-enum Source {
+enum FetchSource {
+    /// With the leader epoch that the client sent.
     Archive(Wanted, LeaderEpoch),
-    Local { partition: Arc<LocalPartition>, offset: Offset, max_bytes: u64 },
+    Local {
+        partition: Arc<LocalPartition>,
+        offset: Offset,
+        max_bytes: u64,
+    },
+    /// Nothing is read, because the look-up failed or timed out.
     Nowhere(PartitionResult),
 }
 
-/// One partition's place in the reply.
-struct Slot {
+/// One partition's part of the reply.
+struct PartitionSlot {
     answer: PartitionData,
     records: Vec<RecordBytes>,
-    /// Whether waiting could add nothing: it failed, or it has records and more are ready.
+    /// Whether waiting could add nothing: the read failed, or it returned records and more are
+    /// ready.
     complete: bool,
 }
 
-impl Slot {
+impl PartitionSlot {
     fn fill(&mut self, outcome: PartitionResult, isolation: Isolation) {
         let end = if isolation == Isolation::ReadCommitted {
             self.answer.last_stable_offset
@@ -62,7 +69,7 @@ impl Slot {
         self.answer.high_watermark = end.0;
     }
 
-    /// On a bucket-only listener the manifest has the last word on offsets and epochs.
+    /// On a bucket-only listener, the offsets and the leader epoch come from the manifest.
     fn fill_from_archive(
         &mut self,
         wanted: &Wanted,
@@ -85,22 +92,23 @@ impl Slot {
     }
 }
 
-fn bytes_in(slots: &[Slot]) -> u64 {
+fn bytes_in(slots: &[PartitionSlot]) -> u64 {
     slots.iter().flat_map(|slot| &slot.records).map(RecordBytes::len).sum()
 }
 
-impl Session<'_> {
+impl StandaloneSession<'_> {
     pub(super) async fn fetch(&mut self, request: &Request) -> Result<Reply> {
         let fetch: FetchRequest = request.body()?;
         if fetch.session_id != 0 && fetch.session_epoch > 0 {
             let code = ResponseError::FetchSessionIdNotFound.code();
             return request.reply(&FetchResponse::default().with_error_code(code));
         }
-        let (broker, user) = (self.broker, self.access.user().map(|user| user.name.as_str()));
+        let broker = self.broker;
+        let user = self.access.user().map(|user| user.name.as_str());
         broker.tiers.identify(&mut self.reader, user, request.client_id());
         let (poll_until, deadline) = wait_of(&fetch);
         loop {
-            // Made before the read, so that it hears of anything that the read misses.
+            // Subscribe before the read, so that a flush during the read still ends the wait.
             let flushed = broker.embedded.as_ref().map(|embedded| embedded.flushed.notified());
             let slots = self.read_once(&fetch, request.version, deadline).await?;
             let bytes = bytes_in(&slots);
@@ -108,9 +116,10 @@ impl Session<'_> {
                 || bytes as i64 >= fetch.min_bytes.into()
                 || Instant::now() >= poll_until
             {
-                let retries =
-                    |slot: &Slot| slot.answer.error_code == PartitionResult::RETRY_ERROR.code();
-                if bytes == 0 && slots.iter().any(retries) {
+                let must_retry = |slot: &PartitionSlot| {
+                    slot.answer.error_code == PartitionResult::RETRY_ERROR.code()
+                };
+                if bytes == 0 && slots.iter().any(must_retry) {
                     sleep(RETRY_PAUSE).await;
                 }
                 let (answers, records): (Vec<_>, _) =
@@ -126,7 +135,7 @@ impl Session<'_> {
                 return request.fetch_reply(response, records);
             }
             drop(slots);
-            let next_poll = poll_until.min(Instant::now() + POLL);
+            let next_poll = poll_until.min(Instant::now() + POLL_INTERVAL);
             match flushed.filter(|_| bytes == 0) {
                 Some(flushed) => drop(timeout_at(next_poll, flushed).await),
                 None => sleep_until(next_poll).await,
@@ -134,53 +143,65 @@ impl Session<'_> {
         }
     }
 
+    /// Reads each partition once, without waiting for new records.
     async fn read_once(
         &mut self,
         fetch: &FetchRequest,
         version: i16,
         deadline: Instant,
-    ) -> Result<Vec<Slot>> {
+    ) -> Result<Vec<PartitionSlot>> {
         let isolation = isolation(fetch.isolation_level);
         let mut embedded = self.broker.embedded.as_deref();
         // A slow store must not hold up what is on the local disk.
-        let deadline =
-            if embedded.is_some() { deadline.min(Instant::now() + POLL) } else { deadline };
+        let deadline = if embedded.is_some() {
+            deadline.min(Instant::now() + POLL_INTERVAL)
+        } else {
+            deadline
+        };
         let mut lookups = Vec::new();
         for topic in &fetch.topics {
             lookups.extend(
-                topic.partitions.iter().map(|asked| self.slot(topic, asked, version, deadline)),
+                topic
+                    .partitions
+                    .iter()
+                    .map(|asked| self.prepare_slot(topic, asked, version, deadline)),
             );
         }
         let (mut slots, sources): (Vec<_>, Vec<_>) = join_all(lookups).await.into_iter().unzip();
         let max_bytes = (fetch.max_bytes.max(0) as u64).min(MAX_FETCH_BYTES);
         let mut round = Round { isolation, max_bytes, may_exceed: true, deadline };
         let mut memory = self.broker.tiers.memory.reply_share().max(1);
-        let (mut places, mut wanted) = (Vec::new(), Vec::new());
-        for (at, source) in sources.into_iter().enumerate() {
+        // For each of `wanted`, the index of its slot and the client's leader epoch.
+        let mut archive_slots = Vec::new();
+        let mut wanted = Vec::new();
+        for (index, source) in sources.into_iter().enumerate() {
             let outcome = match source {
-                Source::Nowhere(outcome) => outcome,
-                Source::Archive(each, epoch) => {
-                    places.push((at, epoch));
+                FetchSource::Nowhere(outcome) => outcome,
+                FetchSource::Archive(each, epoch) => {
+                    archive_slots.push((index, epoch));
                     wanted.push(each);
                     continue;
                 }
-                Source::Local { partition, offset, max_bytes } => {
+                FetchSource::Local { partition, offset, max_bytes } => {
                     self.read_local(&partition, offset, max_bytes, &round, &mut memory).await
                 }
             };
             round.max_bytes = round.max_bytes.saturating_sub(outcome.len());
             round.may_exceed &= outcome.len() == 0;
-            slots[at].fill(outcome, isolation);
+            slots[index].fill(outcome, isolation);
         }
         let hot = embedded.as_mut().map(|it| it as &mut dyn HotTier);
         let answers = self.broker.tiers.fetch(&mut self.reader, hot, &wanted, &round).await?;
-        for (((at, epoch), wanted), answer) in places.into_iter().zip(&wanted).zip(answers) {
-            slots[at].fill_from_archive(wanted, epoch, answer, isolation);
+        for (((index, epoch), wanted), answer) in
+            archive_slots.into_iter().zip(&wanted).zip(answers)
+        {
+            slots[index].fill_from_archive(wanted, epoch, answer, isolation);
         }
         Ok(slots)
     }
 
-    /// `memory` is how much of the reply may still be copied. The rest goes straight from the file.
+    /// Reads from the embedded log. `memory` is how many more bytes this reply may copy into
+    /// memory. Large reads are sent straight from the file, and do not count.
     async fn read_local(
         &self,
         partition: &LocalPartition,
@@ -192,9 +213,10 @@ impl Session<'_> {
         if offset >= partition.offsets().end(round.isolation) || *memory == 0 {
             return PartitionResult::Later;
         }
-        // Only the first waits for memory, so that no fetch waits while it holds some.
-        let patience = if round.may_exceed { round.deadline } else { Instant::now() };
-        let Ok(lease) = timeout_at(patience, self.broker.tiers.memory.lease(WORTH_SENDING)).await
+        // Only a reply without records waits for memory, so that no fetch waits while it holds
+        // some.
+        let wait_until = if round.may_exceed { round.deadline } else { Instant::now() };
+        let Ok(lease) = timeout_at(wait_until, self.broker.tiers.memory.lease(WORTH_SENDING)).await
         else {
             return PartitionResult::Later;
         };
@@ -208,78 +230,78 @@ impl Session<'_> {
                 }
                 PartitionResult::FetchedBatches(fetched)
             }
-            // The next look finds it in the archive.
+            // The offset was just evicted. The next read finds it in the archive.
             Err(ResponseError::OffsetOutOfRange) => PartitionResult::Later,
             Err(error) => PartitionResult::Failed(error),
         }
     }
 
-    async fn slot(
+    async fn prepare_slot(
         &self,
         topic: &FetchTopic,
         asked: &FetchPartition,
         version: i16,
         deadline: Instant,
-    ) -> (Slot, Source) {
-        let named = if version >= 13 {
-            Named::Id(TopicId(topic.topic_id))
+    ) -> (PartitionSlot, FetchSource) {
+        let topic_ref = if version >= 13 {
+            TopicRef::Id(TopicId(topic.topic_id))
         } else {
-            Named::Name(&topic.topic)
+            TopicRef::Name(&topic.topic)
         };
         let answer =
             PartitionData::default().with_partition_index(asked.partition).with_high_watermark(-1);
-        let mut slot = Slot { answer, records: Vec::new(), complete: false };
-        let source = match timeout_at(deadline, self.source(named, asked, &mut slot)).await {
-            Ok(found) => {
-                found.unwrap_or_else(|error| Source::Nowhere(PartitionResult::Failed(error)))
-            }
-            Err(_) => Source::Nowhere(PartitionResult::Later),
-        };
+        let mut slot = PartitionSlot { answer, records: Vec::new(), complete: false };
+        let source =
+            match timeout_at(deadline, self.choose_source(topic_ref, asked, &mut slot)).await {
+                Ok(found) => found
+                    .unwrap_or_else(|error| FetchSource::Nowhere(PartitionResult::Failed(error))),
+                Err(_) => FetchSource::Nowhere(PartitionResult::Later),
+            };
         (slot, source)
     }
 
-    /// Like `partition`, but the longer a reader has waited at one offset, the less often its topic
-    /// is read again.
+    /// Like `partition`, but the longer a reader has waited at one offset, the less often the topic
+    /// is reloaded from the store.
     async fn fetched_partition(
         &self,
-        named: Named<'_>,
+        topic_ref: TopicRef<'_>,
         asked: &FetchPartition,
     ) -> Result<PartitionId, ResponseError> {
         let catalog = &self.broker.tiers.catalog;
         let index = PartitionIndex(asked.partition);
-        let last_known = self.topic(named, catalog.idle_topic(Duration::MAX)).await;
+        let last_known = self.topic(topic_ref, catalog.idle_topic(Duration::MAX)).await;
         let idle = match last_known.map(|topic| topic.partition(index)) {
             Ok(Some(id)) => self.reader.idle(&id, Offset(asked.fetch_offset)),
             Err(error @ PartitionResult::RETRY_ERROR) => return Err(error),
             _ => Duration::ZERO,
         };
-        let topic = self.topic(named, catalog.idle_topic(idle)).await?;
+        let topic = self.topic(topic_ref, catalog.idle_topic(idle)).await?;
         topic.partition(index).ok_or(ResponseError::UnknownTopicOrPartition)
     }
 
-    /// Also writes the embedded log's offsets into `slot`.
-    async fn source(
+    /// Decides which tier has the offset. Also writes the embedded log's offsets into `slot`.
+    async fn choose_source(
         &self,
-        named: Named<'_>,
+        topic_ref: TopicRef<'_>,
         asked: &FetchPartition,
-        slot: &mut Slot,
-    ) -> Result<Source, ResponseError> {
-        let id = self.fetched_partition(named, asked).await?;
+        slot: &mut PartitionSlot,
+    ) -> Result<FetchSource, ResponseError> {
+        let id = self.fetched_partition(topic_ref, asked).await?;
         let offset = Offset(asked.fetch_offset);
         let epoch = LeaderEpoch(asked.current_leader_epoch);
         let max_bytes = asked.partition_max_bytes.max(0) as u64;
         let mut hot = None;
-        if let Some(partition) = self.local(&id, epoch)? {
+        if let Some(partition) = self.local_partition(&id, epoch)? {
             let offsets = partition.offsets();
             slot.set_offsets(offsets.deleted_to, offsets.last_stable, offsets.high_watermark);
             // An acks=1 producer learns an offset a moment before it is flushed.
             if !(offsets.deleted_to..=partition.log.next_offset()).contains(&offset) {
                 return Err(ResponseError::OffsetOutOfRange);
             } else if offset >= offsets.start {
-                return Ok(Source::Local { partition, offset, max_bytes });
+                return Ok(FetchSource::Local { partition, offset, max_bytes });
             }
             hot = Some(offsets);
         }
-        Ok(Source::Archive(Wanted { id, offset, max_bytes, hot, cleaned: false }, epoch))
+        Ok(FetchSource::Archive(Wanted { id, offset, max_bytes, hot, cleaned: false }, epoch))
     }
 }

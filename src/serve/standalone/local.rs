@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use kafka_protocol::ResponseError;
 
-use super::Session;
+use super::StandaloneSession;
 use crate::archive::PartitionId;
 use crate::base::{Error, ErrorKind, Result, Timestamp, blocking};
 use crate::embedded::{Embedded, LocalPartition};
@@ -24,19 +24,20 @@ impl LocalPartition {
     }
 
     pub(super) fn offsets(&self) -> HotOffsets {
-        // In this order, each is at most the next even if the log moves meanwhile.
+        // Read in this order, each offset is at most the next, even if the log moves meanwhile.
         let deleted_to = self.log.trimmed_to();
         let start = self.log.offsets().start;
         let last_stable = self.log.last_stable_offset();
         HotOffsets { deleted_to, start, last_stable, high_watermark: self.log.offsets().end }
     }
 
-    fn failure(&self, error: &Error) -> ResponseError {
+    fn log_read_error(&self, error: &Error) -> ResponseError {
         tracing::error!(partition = %self.id, %error, "cannot read the embedded log");
         error_code(error)
     }
 
-    /// OFFSET_OUT_OF_RANGE here means that the offset has just been evicted.
+    /// Reads batches from the local disk. OFFSET_OUT_OF_RANGE means that the offset has just been
+    /// evicted.
     pub(super) fn read(
         &self,
         offset: Offset,
@@ -44,7 +45,7 @@ impl LocalPartition {
         limit: ReadLimit,
     ) -> Result<FetchedBatches, ResponseError> {
         let offsets = offset..self.offsets().end(isolation);
-        match blocking(|| self.log.cut(&offsets, limit.bytes, limit.at_least_one)) {
+        match blocking(|| self.log.select_batches(&offsets, limit.bytes, limit.at_least_one)) {
             Ok(Some(SelectedBatches { piece, next_offset, .. })) if piece.len() > 0 => {
                 Ok(FetchedBatches {
                     records: vec![piece],
@@ -53,25 +54,33 @@ impl LocalPartition {
                     withheld: 0,
                 })
             }
-            Ok(Some(cut)) if cut.next_offset < offsets.end => Ok(FetchedBatches::default()),
+            // The first batch is larger than the limit.
+            Ok(Some(selected)) if selected.next_offset < offsets.end => {
+                Ok(FetchedBatches::default())
+            }
             // Compaction has left no batch there.
             Ok(_) => Ok(FetchedBatches::filler(offsets)),
             Err(error) if error.kind() == ErrorKind::Missing => {
                 Err(ResponseError::OffsetOutOfRange)
             }
-            Err(error) => Err(self.failure(&error)),
+            Err(error) => Err(self.log_read_error(&error)),
         }
     }
 
     /// Answers one ListOffsets query from the local disk alone.
-    pub(super) fn find(&self, time: i64, isolation: Isolation) -> Result<HotAnswer, ResponseError> {
+    pub(super) fn list_offset(
+        &self,
+        time: i64,
+        isolation: Isolation,
+    ) -> Result<HotAnswer, ResponseError> {
         let at = |offset, timestamp| OffsetAndTime {
             offset,
             timestamp,
             leader_epoch: self.epochs.epoch_at(offset).unwrap_or(LeaderEpoch::NONE),
         };
-        let seek =
-            |time| blocking(|| self.log.seek_offset(time)).map_err(|error| self.failure(&error));
+        let seek = |time| {
+            blocking(|| self.log.seek_offset(time)).map_err(|error| self.log_read_error(&error))
+        };
         let found = match time {
             LATEST | EARLIEST => None,
             MAX_TIMESTAMP => seek(self.log.max_timestamp())?,
@@ -117,9 +126,10 @@ impl HotTier for &Embedded {
     }
 }
 
-impl Session<'_> {
+impl StandaloneSession<'_> {
+    /// Looks up a partition of the embedded log, and checks the client's leader epoch. Returns
     /// `None` on a bucket-only listener.
-    pub(super) fn local(
+    pub(super) fn local_partition(
         &self,
         id: &PartitionId,
         client_epoch: LeaderEpoch,

@@ -10,7 +10,7 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse};
 
-use super::{Named, Right, Session, epochs};
+use super::{StandaloneSession, TopicRef, TopicRight, epochs};
 use crate::archive::{PARALLEL_TOPIC_READS, PartitionId, Topic};
 use crate::base::Result;
 use crate::format::{LeaderEpoch, TopicId};
@@ -18,7 +18,7 @@ use crate::protocol::{Reply, Request, text};
 
 pub const NODE: BrokerId = BrokerId(0);
 
-impl Session<'_> {
+impl StandaloneSession<'_> {
     pub(super) async fn metadata(&self, request: &Request) -> Result<Reply> {
         let MetadataRequest { topics: asked, allow_auto_topic_creation, .. } = request.body()?;
         // In version 0 an empty list asks for everything.
@@ -28,8 +28,9 @@ impl Session<'_> {
                 asked.retain(|topic| seen.insert((topic.name.clone(), topic.topic_id)));
                 let names = asked.iter().filter_map(|topic| topic.name.as_ref());
                 names.filter(|_| allow_auto_topic_creation).for_each(|name| self.auto_create(name));
-                let each: Vec<_> = asked.iter().map(|topic| self.describe_asked(topic)).collect();
-                futures::stream::iter(each).buffered(PARALLEL_TOPIC_READS).collect().await
+                let lookups: Vec<_> =
+                    asked.iter().map(|topic| self.describe_requested(topic)).collect();
+                futures::stream::iter(lookups).buffered(PARALLEL_TOPIC_READS).collect().await
             }
             None => self.describe_all().await?,
         };
@@ -47,13 +48,11 @@ impl Session<'_> {
     }
 
     fn auto_create(&self, name: &str) {
-        let embedded = self
-            .broker
-            .embedded
-            .as_ref()
-            .filter(|log| log.settings.auto_create_topics && log.topic(name).is_none());
-        if let (Some(embedded), Ok(name), true) =
-            (embedded, name.parse(), self.access.may_write(name))
+        if let Some(embedded) = &self.broker.embedded
+            && embedded.settings.auto_create_topics
+            && embedded.topic(name).is_none()
+            && self.access.may_write(name)
+            && let Ok(name) = name.parse()
             && let Err(error) = crate::base::blocking(|| {
                 embedded.create(&name, embedded.settings.partitions, Default::default())
             })
@@ -65,7 +64,9 @@ impl Session<'_> {
     /// If the listing fails the connection closes, since there is no field for that error.
     async fn describe_all(&self) -> Result<Vec<MetadataResponseTopic>> {
         let visible = |topics: Vec<Topic>| {
-            let allowed = topics.into_iter().filter(|topic| self.access.has_on(Right::See, topic));
+            let allowed = topics
+                .into_iter()
+                .filter(|topic| self.access.has_on_topic(TopicRight::Describe, topic));
             allowed.map(|topic| self.describe(&topic))
         };
         if let Some(embedded) = &self.broker.embedded {
@@ -74,15 +75,16 @@ impl Session<'_> {
         let tiers = &self.broker.tiers;
         let mut described = Vec::new();
         let all = tiers.catalog.topics_by_name().await?;
-        let store_answers = all.iter().any(|(_, topics)| topics.is_ok());
+        let any_readable = all.iter().any(|(_, topics)| topics.is_ok());
         for (name, topics) in all {
             match topics {
                 Ok(topics) => described.extend(visible(topics)),
-                Err(error) if self.access.has(Right::See, name.as_str()) => {
+                Err(error) if self.access.has(TopicRight::Describe, name.as_str()) => {
                     let error = tiers.problems.failure(&name, None, &error);
-                    // An error here fails some clients' whole listing. So the topic is only named,
-                    // with no partitions, and whoever asks for it gets the error.
-                    let entry = if store_answers { Default::default() } else { failed(error) };
+                    // An error on one topic fails some clients' whole listing. So unless all topics
+                    // have failed, list this one without partitions. A client that asks for it by
+                    // name gets the error.
+                    let entry = if any_readable { Default::default() } else { failed_topic(error) };
                     described.push(entry.with_name(Some(text(name).into())));
                 }
                 Err(_) => {}
@@ -91,15 +93,19 @@ impl Session<'_> {
         Ok(described)
     }
 
-    async fn describe_asked(&self, asked: &MetadataRequestTopic) -> MetadataResponseTopic {
-        let named = match &asked.name {
-            Some(name) if asked.topic_id.is_nil() => Named::Name(name),
-            _ => Named::Id(TopicId(asked.topic_id)),
+    async fn describe_requested(&self, asked: &MetadataRequestTopic) -> MetadataResponseTopic {
+        let topic_ref = match &asked.name {
+            Some(name) if asked.topic_id.is_nil() => TopicRef::Name(name),
+            _ => TopicRef::Id(TopicId(asked.topic_id)),
         };
-        match (self.topic_for(Right::See, named, self.broker.tiers.catalog.recent()).await, named) {
-            (Ok(topic), Named::Id(_)) => self.describe(&topic),
-            (Ok(topic), Named::Name(_)) => self.describe(&topic).with_name(asked.name.clone()),
-            (Err(error), _) => failed(error)
+        match (
+            self.topic_for(TopicRight::Describe, topic_ref, self.broker.tiers.catalog.recent())
+                .await,
+            topic_ref,
+        ) {
+            (Ok(topic), TopicRef::Id(_)) => self.describe(&topic),
+            (Ok(topic), TopicRef::Name(_)) => self.describe(&topic).with_name(asked.name.clone()),
+            (Err(error), _) => failed_topic(error)
                 .with_name(Some(asked.name.clone().unwrap_or_default()))
                 .with_topic_id(asked.topic_id),
         }
@@ -113,7 +119,7 @@ impl Session<'_> {
     }
 
     fn describe_partition(&self, id: &PartitionId) -> MetadataResponsePartition {
-        let epoch = match self.local(id, LeaderEpoch::NONE) {
+        let epoch = match self.local_partition(id, LeaderEpoch::NONE) {
             Ok(Some(local)) => local.leader_epoch(),
             Ok(None) => {
                 epochs::of_archive(self.broker.tiers.catalog.cached_manifest(id).as_deref())
@@ -129,8 +135,8 @@ impl Session<'_> {
     }
 }
 
-fn failed(error: ResponseError) -> MetadataResponseTopic {
-    // The error that clients expect here of a topic that is there but cannot be used yet.
+fn failed_topic(error: ResponseError) -> MetadataResponseTopic {
+    // In Metadata, clients expect LEADER_NOT_AVAILABLE for a topic that exists but is unusable.
     let error = match error {
         ResponseError::KafkaStorageError => ResponseError::LeaderNotAvailable,
         other => other,

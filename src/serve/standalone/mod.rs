@@ -19,7 +19,7 @@ use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
 use tokio::net::TcpListener;
 use tokio::time::{Instant, timeout_at};
 
-use access::{Access, Right};
+use access::{Access, TopicRight};
 
 use super::groups::Groups;
 use super::tiered::{Reader, Tiers};
@@ -34,6 +34,7 @@ use crate::protocol::{
     unsupported_api_versions,
 };
 
+/// The APIs that only the embedded log adds to `APIS`.
 const EMBEDDED_APIS: &[(ApiKey, i16, i16)] = &[
     (ApiKey::CreateTopics, 2, 4),
     (ApiKey::DeleteTopics, 1, 5),
@@ -42,8 +43,9 @@ const EMBEDDED_APIS: &[(ApiKey, i16, i16)] = &[
     (ApiKey::IncrementalAlterConfigs, 0, 1),
 ];
 
+/// Each API, with its lowest and highest version.
 const APIS: &[(ApiKey, i16, i16)] = &[
-    // Offered even where it is refused, or librdkafka would not read modern batches.
+    // Advertised even by a read-only listener, or librdkafka would not read modern batches.
     (ApiKey::Produce, 0, 12),
     (ApiKey::Fetch, 4, 18),
     (ApiKey::ListOffsets, 1, 7),
@@ -67,10 +69,12 @@ const APIS: &[(ApiKey, i16, i16)] = &[
     (ApiKey::DescribeAcls, 1, 3),
 ];
 
+/// What all connections of a standalone listener share.
 pub struct Broker {
     pub tiers: Tiers,
-    /// Only to describe topics.
+    /// The archive's cleanup policies. They are used here only to answer DescribeConfigs.
     pub policies: Rules<Policy>,
+    /// `None` on a bucket-only listener, which is read-only.
     pub embedded: Option<Arc<Embedded>>,
     pub groups: Arc<Groups>,
     /// `None` lets anyone read everything.
@@ -79,41 +83,49 @@ pub struct Broker {
     pub advertise: Option<Address>,
 }
 
-struct Session<'a> {
+/// The state of one client connection.
+struct StandaloneSession<'a> {
     broker: &'a Broker,
     access: Access<'a>,
     reader: Reader,
-    local: SocketAddr,
+    local_address: SocketAddr,
     peer: SocketAddr,
 }
 
 /// A topic as a request names it.
 #[derive(Clone, Copy)]
-enum Named<'a> {
+enum TopicRef<'a> {
     Name(&'a str),
     Id(TopicId),
 }
 
 impl Broker {
     pub async fn serve(self, acceptor: Arc<Acceptor>, listener: TcpListener) {
-        let (groups, broker) = (self.groups.clone(), Arc::new(self));
+        let groups = self.groups.clone();
+        let broker = Arc::new(self);
         let handle_connection = move |client| {
             let broker = broker.clone();
             async move { broker.handle_connection(client).await }
         };
-        tokio::join!(acceptor.accept(listener, handle_connection), groups.tend());
+        tokio::join!(acceptor.accept(listener, handle_connection), groups.run_maintenance());
     }
 
     async fn handle_connection(&self, mut client: ClientConnection) -> Result<()> {
         let access = Access::new(self.authenticator.as_ref());
         let reader = Reader::new(client.peer.ip());
-        let mut session =
-            Session { broker: self, access, reader, local: client.local, peer: client.peer };
-        // A client that never says anything gets no more time than one that never logs in.
-        let mut greeted = false;
+        let mut session = StandaloneSession {
+            broker: self,
+            access,
+            reader,
+            local_address: client.local,
+            peer: client.peer,
+        };
+        // The handshake timeout applies until the client has sent a request and has logged in.
+        let mut has_sent_request = false;
         loop {
-            let (acceptor, granted) = (client.acceptor.clone(), session.access.is_granted());
-            let (deadline, setting) = match greeted && granted {
+            let acceptor = client.acceptor.clone();
+            let granted = session.access.is_granted();
+            let (deadline, setting) = match has_sent_request && granted {
                 true => (Instant::now() + acceptor.limits.idle_timeout, "idle"),
                 false => (client.handshake_deadline, "handshake"),
             };
@@ -126,31 +138,32 @@ impl Broker {
                 let len = client.connection.read_length().await?;
                 client.connection.read_body(len, limit, &acceptor.request_memory).await.map(Some)
             };
-            let late = |_| Error::refused(format_args!("serve.{setting}_timeout has passed"));
-            let Some(frame) = timeout_at(deadline, receive).await.map_err(late)?? else {
+            let timed_out = |_| Error::refused(format_args!("serve.{setting}_timeout has passed"));
+            let Some(frame) = timeout_at(deadline, receive).await.map_err(timed_out)?? else {
                 return Ok(());
             };
             let reply = match session.access.expects_bare_token() {
                 true => Some(session.access.bare_token(&frame.bytes)?),
-                false => session.answer(&Request::parse(frame.bytes)?).await?,
+                false => session.handle_request(&Request::parse(frame.bytes)?).await?,
             };
             drop(frame.lease);
             if let Some(reply) = reply {
                 client.send(reply).await?;
             }
             session.access.check_not_refused()?;
-            greeted = true;
+            has_sent_request = true;
         }
     }
 }
 
+/// The error code of a response. Zero means success.
 fn code<T>(result: &Result<T, ResponseError>) -> i16 {
     result.as_ref().err().map_or(0, ResponseError::code)
 }
 
-impl Session<'_> {
-    /// `None` where the protocol has no reply.
-    async fn answer(&mut self, request: &Request) -> Result<Option<Reply>> {
+impl StandaloneSession<'_> {
+    /// Returns `None` for a Produce with `acks=0`, which has no reply.
+    async fn handle_request(&mut self, request: &Request) -> Result<Option<Reply>> {
         let versions =
             Versions(if self.broker.embedded.is_some() { &[EMBEDDED_APIS, APIS] } else { &[APIS] });
         if let Some(reply) = unsupported_api_versions(request, &versions)? {
@@ -169,7 +182,7 @@ impl Session<'_> {
             ApiKey::Metadata => self.metadata(request).await,
             ApiKey::Fetch => self.fetch(request).await,
             ApiKey::ListOffsets => self.list_offsets(request).await,
-            ApiKey::OffsetForLeaderEpoch => self.epoch_ends(request).await,
+            ApiKey::OffsetForLeaderEpoch => self.offsets_for_leader_epochs(request).await,
             ApiKey::InitProducerId => produce::init_producer_id(request),
             ApiKey::Produce => return self.produce(request).await,
             ApiKey::FindCoordinator => self.find_coordinator(request),
@@ -187,7 +200,7 @@ impl Session<'_> {
             _ => match &self.broker.embedded {
                 Some(embedded) => {
                     let reply = crate::base::blocking(|| self.administer(embedded, request));
-                    embedded.topics_saved().await;
+                    embedded.wait_until_topics_saved().await;
                     reply
                 }
                 None => Err(Error::refused("this listener is read-only")),
@@ -196,45 +209,55 @@ impl Session<'_> {
         reply.map(Some)
     }
 
+    /// The address that clients are told to connect to.
     fn address(&self) -> Address {
-        self.broker.advertise.clone().unwrap_or(self.local.into())
+        self.broker.advertise.clone().unwrap_or(self.local_address.into())
     }
 
-    /// A topic that this client may read. It is not told whether any other exists.
-    async fn topic(&self, named: Named<'_>, freshness: Freshness) -> Result<Topic, ResponseError> {
-        self.topic_for(Right::Read, named, freshness).await
+    /// Looks up a topic that this client may read. A client without the right is not told whether
+    /// the topic exists.
+    async fn topic(
+        &self,
+        topic_ref: TopicRef<'_>,
+        freshness: Freshness,
+    ) -> Result<Topic, ResponseError> {
+        self.topic_for(TopicRight::Read, topic_ref, freshness).await
     }
 
     async fn topic_for(
         &self,
-        right: Right,
-        named: Named<'_>,
+        right: TopicRight,
+        topic_ref: TopicRef<'_>,
         freshness: Freshness,
     ) -> Result<Topic, ResponseError> {
         let Tiers { catalog, problems, .. } = &self.broker.tiers;
-        let found = match (&self.broker.embedded, named) {
-            (Some(embedded), Named::Name(name)) => Ok(embedded.topic(name)),
-            (Some(embedded), Named::Id(id)) => Ok(embedded.topic_by_id(id)),
-            (None, Named::Name(name)) if name.len() > 300 => Ok(None),
-            (None, Named::Name(name)) => catalog.topic(name, freshness).await,
-            (None, Named::Id(id)) => catalog.topic_by_id(id, freshness).await,
+        let found = match (&self.broker.embedded, topic_ref) {
+            (Some(embedded), TopicRef::Name(name)) => Ok(embedded.topic(name)),
+            (Some(embedded), TopicRef::Id(id)) => Ok(embedded.topic_by_id(id)),
+            (None, TopicRef::Name(name)) if name.len() > 300 => Ok(None),
+            (None, TopicRef::Name(name)) => catalog.topic(name, freshness).await,
+            (None, TopicRef::Id(id)) => catalog.topic_by_id(id, freshness).await,
         };
-        match (found, named) {
-            (Ok(Some(topic)), _) if self.access.has_on(right, &topic) => Ok(topic),
-            (Ok(None), Named::Id(_)) => Err(ResponseError::UnknownTopicId),
-            (Ok(None), Named::Name(name)) if self.access.has(right, name) => {
+        match (found, topic_ref) {
+            (Ok(Some(topic)), _) if self.access.has_on_topic(right, &topic) => Ok(topic),
+            (Ok(None), TopicRef::Id(_)) => Err(ResponseError::UnknownTopicId),
+            (Ok(None), TopicRef::Name(name)) if self.access.has(right, name) => {
                 Err(ResponseError::UnknownTopicOrPartition)
             }
-            (Err(error), Named::Id(id)) => Err(problems.failure(id, None, &error)),
-            (Err(error), Named::Name(name)) if self.access.has(right, name) => {
+            (Err(error), TopicRef::Id(id)) => Err(problems.failure(id, None, &error)),
+            (Err(error), TopicRef::Name(name)) if self.access.has(right, name) => {
                 Err(problems.failure(name, None, &error))
             }
             _ => Err(ResponseError::TopicAuthorizationFailed),
         }
     }
 
-    async fn partition(&self, named: Named<'_>, index: i32) -> Result<PartitionId, ResponseError> {
-        let topic = self.topic(named, self.broker.tiers.catalog.relaxed()).await?;
+    async fn partition(
+        &self,
+        topic_ref: TopicRef<'_>,
+        index: i32,
+    ) -> Result<PartitionId, ResponseError> {
+        let topic = self.topic(topic_ref, self.broker.tiers.catalog.relaxed()).await?;
         topic.partition(PartitionIndex(index)).ok_or(ResponseError::UnknownTopicOrPartition)
     }
 }

@@ -19,24 +19,32 @@ use kafka_protocol::messages::{
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::{Named, Session, epochs};
+use super::{StandaloneSession, TopicRef, epochs};
 use crate::archive::PARALLEL_TOPIC_READS;
 use crate::base::Result;
-use crate::format::{EpochRuns, LeaderEpoch};
+use crate::format::{EpochRuns, LeaderEpoch, Offset};
 use crate::protocol::{Reply, Request};
 use crate::replay::Isolation;
 use crate::serve::tiered::{EARLIEST, HotTier, LATEST, Query, isolation, with_found};
 
 /// Below the 30 seconds after which clients give up on a request.
-const STORE_PATIENCE: Duration = Duration::from_secs(20);
-/// A search of the embedded log holds a thread while it waits for memory.
+const STORE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Limits searches of the embedded log by time. Each holds a thread while it waits for memory.
 static LOCAL_SEARCHES: Semaphore = Semaphore::const_new(64);
 
-impl Session<'_> {
+/// What OffsetForLeaderEpoch needs to know about a partition.
+struct PartitionEpochs {
+    runs: EpochRuns,
+    /// The epoch that this listener reports.
+    latest: LeaderEpoch,
+    log_end: Offset,
+}
+
+impl StandaloneSession<'_> {
     pub(super) async fn list_offsets(&self, request: &Request) -> Result<Reply> {
         let asked: ListOffsetsRequest = request.body()?;
         let isolation = isolation(asked.isolation_level);
-        let deadline = Instant::now() + STORE_PATIENCE;
+        let deadline = Instant::now() + STORE_TIMEOUT;
         let mut lookups = Vec::new();
         for topic in &asked.topics {
             lookups
@@ -69,22 +77,22 @@ impl Session<'_> {
         request.reply(&ListOffsetsResponse::default().with_topics(topics.collect()))
     }
 
-    /// With the embedded log's own answer, if there is one.
+    /// Makes the query for one partition, which includes the embedded log's answer if there is one.
     async fn query(
         &self,
         topic: &str,
         asked: &ListOffsetsPartition,
         isolation: Isolation,
     ) -> Result<Query, ResponseError> {
-        let id = self.partition(Named::Name(topic), asked.partition_index).await?;
-        let local = self.local(&id, LeaderEpoch(asked.current_leader_epoch))?;
+        let id = self.partition(TopicRef::Name(topic), asked.partition_index).await?;
+        let local = self.local_partition(&id, LeaderEpoch(asked.current_leader_epoch))?;
         let is_search = local.is_some() && !matches!(asked.timestamp, EARLIEST | LATEST);
-        let _turn = if is_search { LOCAL_SEARCHES.acquire().await.ok() } else { None };
-        let hot = local.map(|local| local.find(asked.timestamp, isolation)).transpose()?;
+        let _permit = if is_search { LOCAL_SEARCHES.acquire().await.ok() } else { None };
+        let hot = local.map(|local| local.list_offset(asked.timestamp, isolation)).transpose()?;
         Ok(Query { id, time: asked.timestamp, hot })
     }
 
-    pub(super) async fn epoch_ends(&self, request: &Request) -> Result<Reply> {
+    pub(super) async fn offsets_for_leader_epochs(&self, request: &Request) -> Result<Reply> {
         let mut topics = Vec::new();
         for topic in request.body::<OffsetForLeaderEpochRequest>()?.topics {
             let mut answers = Vec::new();
@@ -104,22 +112,28 @@ impl Session<'_> {
         let answer = EpochEndOffset::default().with_partition(asked.partition);
         let wanted = LeaderEpoch(asked.leader_epoch);
         let lookup = async {
-            let id = self.partition(Named::Name(topic), asked.partition).await?;
+            let id = self.partition(TopicRef::Name(topic), asked.partition).await?;
             let current = LeaderEpoch(asked.current_leader_epoch);
-            let Some(local) = self.local(&id, current)? else {
+            let Some(local) = self.local_partition(&id, current)? else {
                 let manifest = self.broker.tiers.recent_history(&id).await?.manifest;
                 epochs::check_archive(current, &manifest)?;
                 let latest = epochs::of_archive(Some(&manifest));
-                return Ok((manifest.epochs.clone(), latest, manifest.next_offset));
+                let runs = manifest.epochs.clone();
+                return Ok(PartitionEpochs { runs, latest, log_end: manifest.next_offset });
             };
             let mut runs = EpochRuns::default();
             local.epochs.entries().iter().for_each(|&(epoch, start)| runs.add(epoch, start..start));
-            Ok::<_, ResponseError>((runs, local.leader_epoch(), local.log.offsets().end))
+            let latest = local.leader_epoch();
+            Ok::<_, ResponseError>(PartitionEpochs {
+                runs,
+                latest,
+                log_end: local.log.offsets().end,
+            })
         };
         match lookup.await {
             Err(error) => answer.with_error_code(error.code()),
-            Ok((_, latest, _)) if wanted.0 < 0 || wanted > latest => answer,
-            Ok((runs, _, log_end)) => {
+            Ok(PartitionEpochs { latest, .. }) if wanted.0 < 0 || wanted > latest => answer,
+            Ok(PartitionEpochs { runs, log_end, .. }) => {
                 let (epoch, end) = runs.end_of(wanted, log_end);
                 answer.with_leader_epoch(epoch.0).with_end_offset(end.0)
             }

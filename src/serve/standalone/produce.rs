@@ -1,4 +1,5 @@
-//! Produce. `acks=all` waits until the records are on disk, and the others start that at once.
+//! Produce. `acks=all` waits until the records are synced. Other `acks` start a sync without
+//! waiting for it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,20 +12,21 @@ use kafka_protocol::messages::{InitProducerIdResponse, ProduceRequest, ProduceRe
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinHandle;
 
-use super::Session;
-use super::topics::{Denial, verdict};
+use super::StandaloneSession;
+use super::topics::{ApiError, code_and_message};
 use crate::base::{Error, Result, blocking, lock, unpredictable};
-use crate::embedded::{AppendError, LocalPartition};
+use crate::embedded::{AppendError, BackgroundFlush, LocalPartition};
 use crate::format::{BatchHeader, Malformed, ORDINARY_JOB, batches};
 use crate::protocol::{Reply, Request};
 
 const READ_ONLY: &str =
     "This Frostline listener serves a read-only archive; produce to the Kafka cluster instead";
 
-/// Older ones are advertised too, as by Kafka 4, or librdkafka before 2.11.1 would not compress.
+/// The oldest version that is accepted. Like Kafka 4, the listener advertises older versions too,
+/// or librdkafka before 2.11.1 would not compress.
 const FIRST_VERSION: i16 = 3;
 
-/// The most that checking one of its batches takes.
+/// The most memory that validating any one of the request's batches takes.
 fn decoder_memory(produce: &ProduceRequest) -> usize {
     let sent = produce.topic_data.iter().flat_map(|topic| &topic.partition_data);
     let first_batches =
@@ -32,9 +34,9 @@ fn decoder_memory(produce: &ProduceRequest) -> usize {
     first_batches.map(|batch| batch.scan_memory()).max().unwrap_or(0)
 }
 
-/// A request that waits for a decoder's memory blocks a thread, and the runtime has only so many.
-/// So most wait here instead, and those that need much memory wait apart from the others.
-async fn turn_to_decode(memory: usize) -> Option<SemaphorePermit<'static>> {
+/// Limits how many requests decompress at once. Waiting for a decoder's memory blocks a thread, so
+/// most requests wait here instead. Large ones have their own queue.
+async fn decode_permit(memory: usize) -> Option<SemaphorePermit<'static>> {
     static ORDINARY: Semaphore = Semaphore::const_new(64);
     static LARGE: Semaphore = Semaphore::const_new(4);
     match memory {
@@ -44,11 +46,11 @@ async fn turn_to_decode(memory: usize) -> Option<SemaphorePermit<'static>> {
     }
 }
 
-/// A client that predates KAFKA_STORAGE_ERROR would not retry it.
-fn as_of_version(denial: Denial, version: i16) -> Denial {
-    match denial {
-        Denial(ResponseError::KafkaStorageError, message) if version <= 3 => {
-            Denial(ResponseError::NotLeaderOrFollower, message)
+/// Replaces KAFKA_STORAGE_ERROR for a client that predates it, and so would not retry it.
+fn error_for_version(error: ApiError, version: i16) -> ApiError {
+    match error {
+        ApiError(ResponseError::KafkaStorageError, message) if version <= 3 => {
+            ApiError(ResponseError::NotLeaderOrFollower, message)
         }
         other => other,
     }
@@ -61,7 +63,7 @@ pub fn init_producer_id(request: &Request) -> Result<Reply> {
     request.reply(&InitProducerIdResponse::default().with_producer_id(id.into()))
 }
 
-impl From<AppendError> for Denial {
+impl From<AppendError> for ApiError {
     fn from(refusal: AppendError) -> Self {
         let code = match refusal {
             AppendError::Storage(error) => return error.into(),
@@ -78,7 +80,7 @@ impl From<AppendError> for Denial {
     }
 }
 
-impl Session<'_> {
+impl StandaloneSession<'_> {
     pub(super) async fn produce(&self, request: &Request) -> Result<Option<Reply>> {
         if request.version < FIRST_VERSION {
             return Err(Error::refused(format_args!(
@@ -88,20 +90,21 @@ impl Session<'_> {
             )));
         }
         let produce: ProduceRequest = request.body()?;
-        let turn = turn_to_decode(decoder_memory(&produce)).await;
-        let each =
+        let permit = decode_permit(decoder_memory(&produce)).await;
+        let partitions =
             produce.topic_data.iter().flat_map(|t| t.partition_data.iter().map(move |p| (t, p)));
         let appended: Vec<_> = blocking(|| {
-            each.map(|(t, p)| self.append(&t.name, p.index, p.records.clone())).collect()
+            partitions.map(|(t, p)| self.append(&t.name, p.index, p.records.clone())).collect()
         });
-        drop(turn);
+        drop(permit);
         let flushes: Vec<_> = appended
             .into_iter()
             .map(|result| {
                 result.map(|(local, header)| (self.flush(local, produce.acks == -1), header))
             })
             .collect();
-        let (mut results, mut topics) = (flushes.into_iter(), Vec::new());
+        let mut results = flushes.into_iter();
+        let mut topics = Vec::new();
         for topic in &produce.topic_data {
             let mut answers = Vec::new();
             for (asked, result) in topic.partition_data.iter().zip(&mut results) {
@@ -109,12 +112,13 @@ impl Session<'_> {
                     Ok((Some(flush), header)) => flush.await?.map(|()| header),
                     other => other.map(|(_, header)| header),
                 };
-                if let (0, Err(Denial(_, message))) = (produce.acks, &stored) {
+                if let (0, Err(ApiError(_, message))) = (produce.acks, &stored) {
                     // With no reply to carry the error, a broker closes the connection.
                     return Err(Error::refused(message));
                 }
-                let stored = stored.map_err(|denial| as_of_version(denial, request.version));
-                let ((error_code, message), header) = (verdict(&stored), stored.ok());
+                let stored = stored.map_err(|error| error_for_version(error, request.version));
+                let (error_code, message) = code_and_message(&stored);
+                let header = stored.ok();
                 let appended_at = header.filter(|header| header.has(BatchHeader::LOG_APPEND_TIME));
                 let answer = PartitionProduceResponse::default()
                     .with_index(asked.index)
@@ -141,14 +145,14 @@ impl Session<'_> {
         topic: &str,
         index: i32,
         records: Option<Bytes>,
-    ) -> Result<(Arc<LocalPartition>, BatchHeader), Denial> {
+    ) -> Result<(Arc<LocalPartition>, BatchHeader), ApiError> {
         let Some(embedded) = &self.broker.embedded else {
             let code = if self.access.may_write(topic) {
                 ResponseError::PolicyViolation
             } else {
                 ResponseError::TopicAuthorizationFailed
             };
-            return Err(Denial(code, READ_ONLY.into()));
+            return Err(ApiError(code, READ_ONLY.into()));
         };
         let local = self.writable_partition(embedded, topic, index)?;
         let mut sent = batches(records.unwrap_or_default());
@@ -164,19 +168,21 @@ impl Session<'_> {
         Ok((local, header))
     }
 
-    /// Starts a sync, and returns it if it is `awaited`.
+    /// Starts a sync, and returns its handle if it is `awaited`. If it is not awaited and another
+    /// such sync is still queued, that one covers these records too.
     fn flush(
         &self,
         local: Arc<LocalPartition>,
         awaited: bool,
-    ) -> Option<JoinHandle<Result<(), Denial>>> {
-        if !awaited && local.background_sync.0.swap(true, SeqCst) {
+    ) -> Option<JoinHandle<Result<(), ApiError>>> {
+        if !awaited && local.background_flush.is_queued.swap(true, SeqCst) {
             return None;
         }
         let embedded = self.broker.embedded.clone();
         let sync = tokio::task::spawn_blocking(move || {
-            let (in_line, running) = &local.background_sync;
-            let _turn = (!awaited).then(|| lock(running)).inspect(|_| in_line.store(false, SeqCst));
+            let BackgroundFlush { is_queued, running } = &local.background_flush;
+            let _running =
+                (!awaited).then(|| lock(running)).inspect(|_| is_queued.store(false, SeqCst));
             local.log.flush()?;
             embedded.inspect(|embedded| embedded.flushed.notify_waiters());
             Ok(())

@@ -19,10 +19,10 @@ use crate::testing::store::Fault;
 use crate::testing::{Shelf, orders, system, topic_id};
 
 /// A client of a new listener, whose store takes 20 ms for each request.
-fn serve(shelf: &Shelf) -> Consumer {
+fn serve(fixture: &Shelf) -> Consumer {
     let acceptor = Acceptor::new(Limits::default(), None);
-    let store = shelf.bucket.store(|_| Fault::Delay(Duration::from_millis(20)));
-    let system = system(shelf.began, 1);
+    let store = fixture.bucket.store(|_| Fault::Delay(Duration::from_millis(20)));
+    let system = system(fixture.began, 1);
     let archive = Archive::new(store, system.clone(), 1 << 20);
     let catalog = Catalog::new(archive, None, Duration::from_secs(1));
     let dir = tempfile::tempdir().unwrap();
@@ -41,44 +41,49 @@ fn serve(shelf: &Shelf) -> Consumer {
 
 #[tokio::test(start_paused = true)]
 async fn metadata_for_many_topics_is_quick_and_reads_no_manifest() {
-    let shelf = Shelf::new();
+    let fixture = Shelf::new();
     let names: Vec<_> = (0..1500).map(|nth| format!("topic-{nth}")).collect();
     for (name, number) in names.iter().zip(1..) {
-        let (topic, topic_id) = (name.parse().unwrap(), topic_id(number));
-        shelf.commit(&PartitionId { topic, topic_id, ..orders(0) }, &[]).await;
+        let topic = name.parse().unwrap();
+        let topic_id = topic_id(number);
+        fixture.commit(&PartitionId { topic, topic_id, ..orders(0) }, &[]).await;
     }
     let by_name = |name| MetadataRequestTopic::default().with_name(Some(text(name).into()));
     for asked in [None, Some(names.iter().map(by_name).collect())] {
-        shelf.bucket.take_calls();
-        let (request, began) = (MetadataRequest::default().with_topics(asked), Instant::now());
-        let topics = serve(&shelf).connection.ask(&request, 12).await.unwrap().topics;
+        fixture.bucket.take_calls();
+        let request = MetadataRequest::default().with_topics(asked);
+        let began = Instant::now();
+        let topics = serve(&fixture).connection.ask(&request, 12).await.unwrap().topics;
         assert_eq!(topics.iter().filter(|topic| topic.partitions.len() == 1).count(), 1500);
         println!("{:?}", began.elapsed());
         assert!(began.elapsed() < Duration::from_secs(5), "{:?}", began.elapsed());
-        assert!(shelf.bucket.take_calls().iter().all(|call| !call.key.ends_with("manifest.json")));
+        assert!(
+            fixture.bucket.take_calls().iter().all(|call| !call.key.ends_with("manifest.json"))
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_idle_consumer_costs_few_requests_and_still_gets_new_records() {
     for version in [12, 13] {
-        let shelf = Shelf::new();
-        shelf.add(&tens(0..10, 0)).await;
-        let mut consumer = serve(&shelf);
+        let fixture = Shelf::new();
+        fixture.add(&tens(0..10, 0)).await;
+        let mut consumer = serve(&fixture);
         consumer.version = version;
         let mut requests_in = async |seconds| {
             let began = Instant::now();
             while began.elapsed() < Duration::from_secs(seconds) {
                 assert_eq!(consumer.fetch(Offset(10)).await.unwrap().next_offset, Offset(10));
             }
-            shelf.bucket.take_calls().len()
+            fixture.bucket.take_calls().len()
         };
         requests_in(30).await;
-        let (at_first, later) = (requests_in(60).await, requests_in(600).await);
+        let at_first = requests_in(60).await;
+        let later = requests_in(600).await;
         println!("{:.3} requests a second", later as f64 / 600.0);
         assert!(at_first < 60 / 20 && later < 600 / 20, "{at_first} and {later}");
 
-        shelf.add(&tens(10..20, 0)).await;
+        fixture.add(&tens(10..20, 0)).await;
         let added_at = Instant::now();
         while consumer.fetch(Offset(10)).await.unwrap().next_offset < Offset(20) {
             assert!(added_at.elapsed() < Duration::from_secs(42));
@@ -89,15 +94,15 @@ async fn an_idle_consumer_costs_few_requests_and_still_gets_new_records() {
 #[tokio::test(start_paused = true)]
 async fn a_file_that_has_vanished_is_not_an_empty_or_unknown_topic() {
     for file in ["manifest.json", "topic.json"] {
-        let shelf = Shelf::new();
-        shelf.add(&tens(0..20, 0)).await;
-        let mut served = serve(&shelf);
+        let fixture = Shelf::new();
+        fixture.add(&tens(0..20, 0)).await;
+        let mut served = serve(&fixture);
         served.version = 12;
         assert_eq!(served.fetch(Offset(0)).await.unwrap().next_offset, Offset(20));
-        let key = shelf.bucket.keys(file).remove(0);
-        let bytes = shelf.bucket.contents().objects.remove(&key).unwrap();
+        let key = fixture.bucket.keys(file).remove(0);
+        let bytes = fixture.bucket.contents().objects.remove(&key).unwrap();
         sleep(Duration::from_secs(5)).await;
-        let mut new = serve(&shelf);
+        let mut new = serve(&fixture);
         for consumer in [&mut served, &mut new] {
             assert_eq!(consumer.fetch(Offset(10)).await.unwrap_err(), KafkaStorageError, "{file}");
             for time in [EARLIEST, LATEST, 0] {
@@ -108,7 +113,7 @@ async fn a_file_that_has_vanished_is_not_an_empty_or_unknown_topic() {
             let expected = if file == "topic.json" { LeaderNotAvailable.code() } else { 0 };
             assert_eq!(listed[0].error_code, expected);
         }
-        shelf.bucket.contents().objects.insert(key, bytes);
+        fixture.bucket.contents().objects.insert(key, bytes);
         sleep(Duration::from_secs(5)).await;
         assert_eq!(served.fetch(Offset(10)).await.unwrap().next_offset, Offset(20));
     }

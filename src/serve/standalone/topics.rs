@@ -15,7 +15,7 @@ use kafka_protocol::messages::incremental_alter_configs_response::AlterConfigsRe
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 
-use super::Session;
+use super::StandaloneSession;
 use super::configs::TOPIC_RESOURCE;
 use crate::archive::Topic;
 use crate::base::{Error, ErrorKind, Result};
@@ -23,10 +23,10 @@ use crate::embedded::{Configs, Embedded, LocalPartition};
 use crate::format::{Offset, PartitionIndex};
 use crate::protocol::{Reply, Request, text};
 
-/// An error code, and words for the operator.
-pub struct Denial(pub ResponseError, pub String);
+/// An error code for a response, with its error message.
+pub struct ApiError(pub ResponseError, pub String);
 
-impl From<Error> for Denial {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let code = match error.kind() {
             ErrorKind::Usage => ResponseError::InvalidConfig,
@@ -40,22 +40,24 @@ impl From<Error> for Denial {
     }
 }
 
-impl From<ResponseError> for Denial {
+impl From<ResponseError> for ApiError {
     fn from(code: ResponseError) -> Self {
         Self(code, code.to_string())
     }
 }
 
-pub fn verdict<T>(result: &Result<T, Denial>) -> (i16, Option<StrBytes>) {
+/// The error code and error message that a response carries for `result`.
+pub fn code_and_message<T>(result: &Result<T, ApiError>) -> (i16, Option<StrBytes>) {
     result
         .as_ref()
         .err()
-        .map_or((0, None), |Denial(code, message)| (code.code(), Some(text(message))))
+        .map_or((0, None), |ApiError(code, message)| (code.code(), Some(text(message))))
 }
 
 /// Applies one of SET, DELETE, APPEND and SUBTRACT. `current` is the value in force.
-fn alter(configs: &mut Configs, change: &AlterableConfig, current: &str) {
-    let (name, value) = (change.name.to_string(), change.value.as_deref().unwrap_or_default());
+fn apply_config_change(configs: &mut Configs, change: &AlterableConfig, current: &str) {
+    let name = change.name.to_string();
+    let value = change.value.as_deref().unwrap_or_default();
     let others = current.split(',').filter(|item| !value.split(',').any(|named| named == *item));
     match change.config_operation {
         0 => configs.insert(name, value.to_owned()),
@@ -67,19 +69,19 @@ fn alter(configs: &mut Configs, change: &AlterableConfig, current: &str) {
     };
 }
 
-impl Session<'_> {
+impl StandaloneSession<'_> {
     pub(super) fn writable_partition(
         &self,
         embedded: &Embedded,
         topic: &str,
         index: i32,
-    ) -> Result<Arc<LocalPartition>, Denial> {
-        let id = self.writable(embedded, topic)?.partition(PartitionIndex(index));
+    ) -> Result<Arc<LocalPartition>, ApiError> {
+        let id = self.writable_topic(embedded, topic)?.partition(PartitionIndex(index));
         id.and_then(|id| embedded.partition(&id))
             .ok_or(ResponseError::UnknownTopicOrPartition.into())
     }
 
-    fn writable(&self, embedded: &Embedded, name: &str) -> Result<Topic, Denial> {
+    fn writable_topic(&self, embedded: &Embedded, name: &str) -> Result<Topic, ApiError> {
         if !self.access.may_write(name) {
             return Err(ResponseError::TopicAuthorizationFailed.into());
         }
@@ -101,7 +103,7 @@ impl Session<'_> {
         let asked: CreateTopicsRequest = request.body()?;
         let results = asked.topics.iter().map(|topic| {
             let (error_code, message) =
-                verdict(&self.create_topic(embedded, topic, asked.validate_only));
+                code_and_message(&self.create_topic(embedded, topic, asked.validate_only));
             CreatableTopicResult::default()
                 .with_name(topic.name.clone())
                 .with_error_code(error_code)
@@ -115,11 +117,11 @@ impl Session<'_> {
         embedded: &Embedded,
         topic: &CreatableTopic,
         validate_only: bool,
-    ) -> Result<(), Denial> {
+    ) -> Result<(), ApiError> {
         let name = topic
             .name
             .parse()
-            .map_err(|cause| Denial(ResponseError::InvalidTopicException, format!("{cause}")))?;
+            .map_err(|cause| ApiError(ResponseError::InvalidTopicException, format!("{cause}")))?;
         let configs = topic
             .configs
             .iter()
@@ -130,11 +132,11 @@ impl Session<'_> {
         } else {
             topic.num_partitions
         };
-        match self.writable(embedded, &topic.name) {
-            Err(Denial(ResponseError::UnknownTopicOrPartition, _)) => {}
-            Err(denial) => return Err(denial),
+        match self.writable_topic(embedded, &topic.name) {
+            Err(ApiError(ResponseError::UnknownTopicOrPartition, _)) => {}
+            Err(error) => return Err(error),
             Ok(_) => {
-                return Err(Denial(
+                return Err(ApiError(
                     ResponseError::TopicAlreadyExists,
                     format!("Topic '{name}' already exists."),
                 ));
@@ -142,7 +144,7 @@ impl Session<'_> {
         }
         if ![-1, 1].contains(&topic.replication_factor) || !topic.assignments.is_empty() {
             let message = "The embedded log is one node and does not replicate; use a replication factor of 1";
-            return Err(Denial(ResponseError::InvalidReplicationFactor, message.into()));
+            return Err(ApiError(ResponseError::InvalidReplicationFactor, message.into()));
         } else if partitions < 1 {
             return Err(ResponseError::InvalidPartitions.into());
         }
@@ -156,9 +158,9 @@ impl Session<'_> {
     fn create_partitions(&self, embedded: &Embedded, request: &Request) -> Result<Reply> {
         let asked: CreatePartitionsRequest = request.body()?;
         let results = asked.topics.iter().map(|wanted| {
-            let grown = self.writable(embedded, &wanted.name).and_then(|topic| {
+            let grown = self.writable_topic(embedded, &wanted.name).and_then(|topic| {
                 if wanted.count <= topic.partitions {
-                    return Err(Denial(
+                    return Err(ApiError(
                         ResponseError::InvalidPartitions,
                         format!("The topic already has {} partitions", topic.partitions),
                     ));
@@ -169,7 +171,7 @@ impl Session<'_> {
                 };
                 Ok(embedded.alter(&topic.name, grow)?)
             });
-            let (error_code, message) = verdict(&grown);
+            let (error_code, message) = code_and_message(&grown);
             CreatePartitionsTopicResult::default()
                 .with_name(wanted.name.clone())
                 .with_error_code(error_code)
@@ -180,8 +182,10 @@ impl Session<'_> {
 
     fn delete_topics(&self, embedded: &Embedded, request: &Request) -> Result<Reply> {
         let results = request.body::<DeleteTopicsRequest>()?.topic_names.into_iter().map(|name| {
-            let (error_code, message) = verdict(
-                &self.writable(embedded, &name).and_then(|topic| Ok(embedded.delete(&topic)?)),
+            let (error_code, message) = code_and_message(
+                &self
+                    .writable_topic(embedded, &name)
+                    .and_then(|topic| Ok(embedded.delete(&topic)?)),
             );
             DeletableTopicResult::default()
                 .with_name(Some(name))
@@ -192,7 +196,7 @@ impl Session<'_> {
     }
 
     fn delete_records(&self, embedded: &Embedded, request: &Request) -> Result<Reply> {
-        let delete = |topic: &str, index, offset| -> Result<Offset, Denial> {
+        let delete = |topic: &str, index, offset| -> Result<Offset, ApiError> {
             let local = self.writable_partition(embedded, topic, index)?;
             let end = local.log.offsets().end;
             let before = Some(if offset == -1 { end } else { Offset(offset) })
@@ -206,7 +210,7 @@ impl Session<'_> {
                 let result = DeleteRecordsPartitionResult::default()
                     .with_partition_index(asked.partition_index);
                 result
-                    .with_error_code(verdict(&start).0)
+                    .with_error_code(code_and_message(&start).0)
                     .with_low_watermark(start.map_or(-1, |start| start.0))
             });
             DeleteRecordsTopicResult::default()
@@ -220,10 +224,14 @@ impl Session<'_> {
         let asked: IncrementalAlterConfigsRequest = request.body()?;
         let results = asked.resources.iter().map(|resource| {
             let change = |_: &mut i32, configs: &mut Configs| {
-                let (current, mut changed) =
-                    (embedded.log_config(configs)?.values, configs.clone());
+                let current = embedded.log_config(configs)?.values;
+                let mut changed = configs.clone();
                 resource.configs.iter().for_each(|c| {
-                    alter(&mut changed, c, current.get(c.name.as_str()).map_or("", |value| value))
+                    apply_config_change(
+                        &mut changed,
+                        c,
+                        current.get(c.name.as_str()).map_or("", |value| value),
+                    )
                 });
                 embedded.log_config(&changed)?;
                 if !asked.validate_only {
@@ -231,11 +239,11 @@ impl Session<'_> {
                 }
                 Ok(())
             };
-            let (error_code, message) = verdict(&match resource.resource_type {
+            let (error_code, message) = code_and_message(&match resource.resource_type {
                 TOPIC_RESOURCE => self
-                    .writable(embedded, &resource.resource_name)
+                    .writable_topic(embedded, &resource.resource_name)
                     .and_then(|topic| Ok(embedded.alter(&topic.name, change)?)),
-                _ => Err(Denial(
+                _ => Err(ApiError(
                     ResponseError::InvalidRequest,
                     "Only topics have configs here".into(),
                 )),
