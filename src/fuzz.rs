@@ -1,5 +1,5 @@
-//! What the targets under `fuzz/` run. Inputs get a valid checksum first, or no mutation would
-//! reach the code behind it.
+//! The functions that the targets under `fuzz/` run. Inputs get a valid checksum first, or no
+//! mutation would reach the code behind the checksum test.
 
 use std::io::Cursor;
 use std::time::Duration;
@@ -16,14 +16,14 @@ use crate::format::{
 };
 use crate::protocol::{Authenticator, Connection, Request};
 
-/// A connection's bytes. Returns how many requests decoded.
+/// Reads `input` as a client's bytes on a connection. Returns how many requests decoded.
 pub fn request(input: &[u8]) -> usize {
     thread_local! {
-        static TIMERS: std::io::Result<tokio::runtime::Runtime> =
+        static RUNTIME: std::io::Result<tokio::runtime::Runtime> =
             tokio::runtime::Builder::new_current_thread().enable_time().build();
     }
-    TIMERS.with(|timers| {
-        let _inside = timers.as_ref().map(tokio::runtime::Runtime::enter);
+    RUNTIME.with(|runtime| {
+        let _entered = runtime.as_ref().map(tokio::runtime::Runtime::enter);
         let mut connection =
             Connection::new(Box::new(Cursor::new(input.to_vec())), Duration::from_secs(1));
         let mut next = || {
@@ -36,6 +36,7 @@ pub fn request(input: &[u8]) -> usize {
     })
 }
 
+/// Whether the request's body decodes. Also checks that no SASL input can log in without a user.
 fn decodes(request: &Request) -> bool {
     match request.api {
         ApiKey::Produce => request.body::<kafka::ProduceRequest>().is_ok(),
@@ -73,26 +74,26 @@ fn decodes(request: &Request) -> bool {
     }
 }
 
-/// Returns how many records parsed.
+/// Reads `input` as record batches. Returns how many records parsed.
 pub fn batch(input: &[u8]) -> usize {
     let mut transactions = TransactionSummary::default();
-    let each = batches(Bytes::copy_from_slice(input)).flatten().map(|batch| {
-        let sealed = batch.header.encode(&batch.bytes[HEADER_LEN..]);
+    let record_counts = batches(Bytes::copy_from_slice(input)).flatten().map(|batch| {
+        let checksummed = batch.header.encode(&batch.bytes[HEADER_LEN..]);
         assert_eq!(
-            (BatchHeader::parse(&sealed.bytes), sealed.check_crc()),
-            (Ok(sealed.header), Ok(()))
+            (BatchHeader::parse(&checksummed.bytes), checksummed.check_crc()),
+            (Ok(checksummed.header), Ok(()))
         );
-        let _ = transactions.append(&sealed);
-        sealed.records().map_or(0, |records| {
+        let _ = transactions.append(&checksummed);
+        checksummed.records().map_or(0, |records| {
             let parse =
                 |it: &Record| drop(MetadataRecord::parse(it.value.clone().unwrap_or_default()));
             records.flatten().inspect(parse).count()
         })
     });
-    each.sum()
+    record_counts.sum()
 }
 
-/// Returns how many chunks the index has.
+/// Reads `input` as an `.indexes` object without its checksum. Returns how many chunks it has.
 pub fn index(input: &[u8]) -> usize {
     let Ok(index) = SegmentIndex::decode(&[input, &crc32c(input).to_be_bytes()].concat()) else {
         return 0;
@@ -102,7 +103,7 @@ pub fn index(input: &[u8]) -> usize {
     index.chunks.len()
 }
 
-/// Returns how many entries the manifest has.
+/// Reads `input` as a manifest's JSON. Returns how many entries it has.
 pub fn manifest(input: &[u8]) -> usize {
     let _ = document::decode::<Manifest>(input);
     let Some(manifest) =
@@ -122,23 +123,23 @@ pub fn manifest(input: &[u8]) -> usize {
     manifest.entries.len()
 }
 
-/// Also writes the fuzzers' first inputs, where `scripts/fuzz` asks for them.
+/// Also writes the fuzzers' seed inputs, if `scripts/fuzz` sets `FROSTLINE_CORPUS`.
 #[cfg(test)]
 #[tokio::test]
 async fn each_target_gets_to_the_end_of_a_valid_input() {
     use crate::format::{Codec, MarkerType};
     use crate::testing::batches::{awkward, build, header, marker, transactional};
 
-    let shelf = crate::testing::Shelf::with_page_len(2);
-    shelf
+    let fixture = crate::testing::Shelf::with_page_len(2);
+    fixture
         .add(&[transactional(1, 0..2), marker(1, 2, MarkerType::Abort), transactional(2, 3..4)])
         .await;
-    shelf.gap(4..9).await;
+    fixture.gap(4..9).await;
     for offset in 9..11 {
-        shelf.add(&[transactional(3, offset..offset + 1)]).await;
+        fixture.add(&[transactional(3, offset..offset + 1)]).await;
     }
-    let key = shelf.bucket.keys(".indexes").remove(0);
-    let stored = shelf.bucket.contents().objects[&key].clone();
+    let key = fixture.bucket.keys(".indexes").remove(0);
+    let stored = fixture.bucket.contents().objects[&key].clone();
     let topics =
         vec![kafka::fetch_request::FetchTopic::default().with_partitions(vec![Default::default()])];
     let login = kafka::SaslAuthenticateRequest::default()
@@ -164,7 +165,7 @@ async fn each_target_gets_to_the_end_of_a_valid_input() {
             15,
         ),
         ("index", index, stored[..stored.len() - 4].to_vec(), 1),
-        ("manifest", manifest, serde_json::to_vec(&*shelf.history().await.manifest).unwrap(), 2),
+        ("manifest", manifest, serde_json::to_vec(&*fixture.history().await.manifest).unwrap(), 2),
     ];
     for (name, target, input, expected) in cases {
         assert_eq!(

@@ -12,7 +12,7 @@ use rustix::process::{Flock, FlockType};
 
 use super::{Error, IfPresent, IoContext, Result, Timestamp, number};
 
-/// No checkpoint or state file comes near this.
+/// The most that `Disk::read` accepts. No checkpoint or state file comes near this size.
 const MAX_SMALL_FILE: u64 = 64 << 20;
 
 number! {
@@ -34,7 +34,7 @@ impl Sub for Position {
     }
 }
 
-/// Names a file through renames and links: its inode number.
+/// A file's inode number, which stays the same across renames and hard links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FileId(pub u64);
 
@@ -42,23 +42,26 @@ pub struct FileId(pub u64);
 pub struct Stat {
     pub id: FileId,
     pub len: u64,
-    /// What it takes of the disk. With `log.preallocate`, that is far less than its length.
+    /// The bytes that the file occupies on disk. With `log.preallocate`, far fewer than `len`.
     pub allocated: u64,
     pub modified: Timestamp,
 }
 
+/// A filesystem's free and total bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Space {
     pub free: u64,
     pub total: u64,
 }
 
+/// An open file that can be read at any position.
 pub trait ReadAt: Send + Sync {
     /// Up to `len` bytes. Fewer means that the file ends there.
     fn read_at(&self, position: Position, len: usize) -> io::Result<Bytes>;
     fn stat(&self) -> io::Result<Stat>;
 }
 
+/// A filesystem: `OsDisk`, or a model in tests. Every method blocks.
 pub trait Disk: Send + Sync {
     /// The names in a directory, sorted.
     fn list(&self, dir: &Path) -> io::Result<Vec<String>>;
@@ -72,7 +75,7 @@ pub trait Disk: Send + Sync {
     /// Creates a directory of Frostline's own, or makes an existing one private.
     fn create_dir(&self, dir: &Path) -> io::Result<()>;
     fn link(&self, original: &Path, link: &Path) -> io::Result<()>;
-    /// Replaces a file atomically. If `durable`, it and its directory reach the disk first.
+    /// Replaces a file atomically. If `durable`, syncs the file and its directory before returning.
     fn replace(&self, path: &Path, contents: &[u8], durable: bool) -> io::Result<()>;
     /// Removes a file, or a directory with all that it holds.
     fn remove(&self, path: &Path) -> io::Result<()>;
@@ -200,11 +203,14 @@ impl Disk for OsDisk {
     }
 }
 
-/// Records are for their owner alone, whatever the umask. Directories that exist stay as they are.
+/// Creates directories that only their owner can enter, whatever the umask, because they will hold
+/// records. Existing directories stay as they are.
 fn create_private_dirs(dir: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)
 }
 
+/// Options to open a file for reading and writing. Only its owner can access a file that they
+/// create.
 pub fn private_file() -> fs::OpenOptions {
     let mut options = File::options();
     options.read(true).write(true).mode(0o600);

@@ -15,7 +15,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// It may pass by itself. Try again later.
+    /// The failure may be temporary. Try again later.
     Unavailable,
     /// The file or object does not exist.
     Missing,
@@ -138,7 +138,7 @@ impl Error {
         Self { message: format!("{self}; {remedy}"), ..self }
     }
 
-    /// For a message that was written around another error.
+    /// Keeps `source` as the cause, for a message that was written around it.
     pub(crate) fn caused_by(
         self,
         source: impl Into<Box<dyn std::error::Error + Send + Sync>>,
@@ -148,15 +148,16 @@ impl Error {
 }
 
 impl From<JoinError> for Error {
-    fn from(ended: JoinError) -> Self {
-        match ended.is_panic() {
-            true => Self::internal(ended.to_string()),
+    fn from(cause: JoinError) -> Self {
+        match cause.is_panic() {
+            true => Self::internal(cause.to_string()),
             false => Self::unavailable("the process is stopping"),
         }
     }
 }
 
-/// Turns a panic into an error, for a task that others wait for without holding its handle.
+/// Turns a panic into an `Internal` error. For a task whose result others wait for without holding
+/// its `JoinHandle`.
 pub async fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let caught = AssertUnwindSafe(work).catch_unwind().await;
     caught.unwrap_or_else(|_| Err(Error::internal("a task panicked, as the log shows")))
@@ -164,6 +165,7 @@ pub async fn catch_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> 
 
 /// Adds the action and the path that `io::Error` leaves out.
 pub trait IoContext<T> {
+    /// Makes the error "cannot `action` `path`: ...", with a kind and a remedy that fit the cause.
     fn doing(self, action: &str, path: &Path) -> Result<T>;
 }
 
@@ -209,7 +211,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_source_outlives_the_place_and_the_remedy() {
+    fn adding_a_place_or_a_remedy_keeps_the_source() {
         let cause = || io::Error::from(io::ErrorKind::PermissionDenied);
         let with_path = Err::<(), _>(cause()).doing("open", Path::new("a.log")).unwrap_err();
         for error in [with_path, Error::refused(cause())] {

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::{Error, Result, TopicName};
 
-/// Any number of patterns with `*`, `?`, `[a-z]` and `{a,b}`. None at all matches nothing.
+/// Any number of patterns with `*`, `?`, `[a-z]` and `{a,b}`. An empty list matches nothing.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(try_from = "Vec<String>")]
 pub struct Globs {
@@ -35,24 +35,26 @@ impl std::fmt::Display for Globs {
     }
 }
 
-/// Far more than patterns of the usual kinds need.
+/// Bounds the search for unreachable patterns. Ordinary patterns need far fewer automaton states.
 const MAX_STATES: usize = 20_000;
 
-/// The first of `patterns` that is the first match of no topic name.
+/// The index of the first pattern that can never apply: every topic name that it matches also
+/// matches an earlier pattern.
 pub fn first_unreachable(patterns: &[&str]) -> Option<usize> {
-    let is_hidden = |later: usize| {
-        let hides =
+    let is_shadowed = |later: usize| {
+        let shadows =
             |earlier: &&str| unreached(&[earlier, patterns[later]]).is_ok_and(|it| it.contains(&1));
-        patterns[..later].iter().any(hides)
+        patterns[..later].iter().any(shadows)
     };
     match unreached(patterns) {
         Ok(unreached) => unreached.first().copied(),
-        // Together they are too intricate, so each is held against the others one by one.
-        Err(undecided) => undecided.into_iter().find(|&nth| is_hidden(nth)),
+        // The patterns are too complex to search together, so compare them in pairs.
+        Err(undecided) => undecided.into_iter().find(|&nth| is_shadowed(nth)),
     }
 }
 
-/// Follows every name through one automaton of all the patterns. `Err` if it had to stop early.
+/// Explores all topic names in one automaton, and returns the indexes of the patterns that are
+/// never the first match. If the search stops early, `Err` holds those that are still undecided.
 fn unreached(patterns: &[&str]) -> Result<BTreeSet<usize>, BTreeSet<usize>> {
     let mut unreached = BTreeSet::from_iter(0..patterns.len());
     let search = |unreached: &mut BTreeSet<usize>| {
@@ -70,7 +72,8 @@ fn unreached(patterns: &[&str]) -> Result<BTreeSet<usize>, BTreeSet<usize>> {
         let cache = &mut automaton.create_cache();
         let start =
             automaton.start_state(cache, &start::Config::new().anchored(Anchored::Yes)).ok()?;
-        let (mut queue, mut seen) = (VecDeque::from([start]), HashSet::new());
+        let mut queue = VecDeque::from([start]);
+        let mut seen = HashSet::new();
         while let Some(state) = queue.pop_front().filter(|_| !unreached.is_empty()) {
             for byte in (0..=u8::MAX).filter(|&byte| TopicName::allows(byte)) {
                 let next = automaton.next_state(cache, state, byte).ok()?;
@@ -105,7 +108,7 @@ impl Globs {
     }
 }
 
-/// Which topics a sidecar archives, or a proxy fills in.
+/// Which topics a sidecar archives, or a proxy serves from the archive.
 #[derive(Clone, Debug, Default)]
 pub struct TopicFilter {
     /// `None` chooses every topic.
@@ -113,15 +116,17 @@ pub struct TopicFilter {
     pub exclude: Globs,
     /// Whether topics that start with `__` can be chosen.
     pub internal: bool,
-    /// The patterns of the `[[topics]]` rules.
+    /// The patterns of the `[[topics]]` rules. A pattern here or in `include` that contains
+    /// "repartition" opts the repartition topics that it matches back in.
     pub rules: Globs,
 }
 
+/// Whether a `TopicFilter` includes a topic, and if not, why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TopicChoice {
     Chosen,
-    /// Left out for its name alone. Kafka Streams deletes a repartition topic's records once it has
-    /// processed them, and would process them again if they came back.
+    /// Left out only because its name ends in `-repartition`. Kafka Streams deletes such a topic's
+    /// records once it has processed them, and would process them again if they came back.
     Repartition,
     Excluded,
 }
@@ -129,7 +134,7 @@ pub enum TopicChoice {
 impl TopicFilter {
     pub fn choice(&self, topic: &TopicName) -> TopicChoice {
         let name = topic.as_str();
-        let names_it = |globs: &Globs| {
+        let mentions_repartition = |globs: &Globs| {
             globs.matching(name).iter().any(|pattern| pattern.contains("repartition"))
         };
         if (name.starts_with("__") && !self.internal)
@@ -138,7 +143,7 @@ impl TopicFilter {
         {
             TopicChoice::Excluded
         } else if name.ends_with("-repartition")
-            && !self.include.iter().chain([&self.rules]).any(names_it)
+            && !self.include.iter().chain([&self.rules]).any(mentions_repartition)
         {
             TopicChoice::Repartition
         } else {
@@ -151,7 +156,8 @@ impl TopicFilter {
     }
 }
 
-/// For `check` and status, about topics whose choice is `Repartition`.
+/// The note that `check` and `status` show about topics whose choice is `Repartition`. `None` if
+/// there are no such topics.
 pub fn repartition_note<'a>(topics: impl IntoIterator<Item = &'a TopicName>) -> Option<String> {
     let names: Vec<_> = topics.into_iter().map(TopicName::as_str).collect();
     (!names.is_empty()).then(|| {
@@ -174,6 +180,7 @@ impl<T> Default for Rules<T> {
 }
 
 impl<T: Clone + Default> Rules<T> {
+    /// The settings of the first rule that matches `topic`, or the default.
     pub fn of(&self, topic: &TopicName) -> T {
         let first = self.0.iter().find(|(pattern, _)| pattern.matches(topic.as_str()));
         first.map(|(_, rule)| rule.clone()).unwrap_or_default()

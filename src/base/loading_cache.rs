@@ -1,5 +1,5 @@
-//! A bounded cache whose loads are shared, and finish even if every caller has given up.
-//! A consumer that waits less than the store takes still makes progress by asking again.
+//! A bounded cache whose loads are shared, and finish even if every caller has given up. So a
+//! consumer whose timeout is shorter than a read from the store still makes progress by retrying.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -13,16 +13,16 @@ use tokio::time::Instant;
 
 use super::{Error, Result, catch_panic, lock};
 
-const MAX_RUNNING: usize = 4096;
+const MAX_RUNNING_LOADS: usize = 4096;
 /// Roughly what a key and the cache's bookkeeping cost.
 const ENTRY_OVERHEAD: usize = 256;
 
 /// How old a cached value may be.
 #[derive(Clone, Copy, Debug)]
 pub struct Freshness {
-    /// From this age it is loaded again, in the background.
+    /// From this age, a `get` also reloads the value in the background.
     pub refresh_after: Duration,
-    /// From this age the caller waits for that load.
+    /// From this age, a `get` waits for the reload.
     pub usable_for: Duration,
 }
 
@@ -34,32 +34,35 @@ impl Freshness {
     }
 }
 
-/// How many loads a cache has begun. It names a moment more exactly than a clock can.
+/// How many loads a cache has begun. It serves as a logical clock, which tells exactly whether a
+/// load began before or after some event.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LoadCount(u64);
 
-struct Loaded<V> {
+struct CachedValue<V> {
     value: V,
-    at: Instant,
+    loaded_at: Instant,
+    /// The cache's load count when this value's load began.
     begun: LoadCount,
 }
 
-type Running<V> = Shared<BoxFuture<'static, Result<V>>>;
+type RunningLoad<V> = Shared<BoxFuture<'static, Result<V>>>;
 
-pub struct LoadingCache<K, V>(Arc<Mutex<State<K, V>>>);
+pub struct LoadingCache<K, V>(Arc<Mutex<CacheState<K, V>>>);
 
-/// Plain LRU: an admission filter could turn away a load before its caller came back for it, and
-/// a lock-free cache frees evicted values too late to keep within a budget.
-struct State<K, V> {
-    loaded: LruCache<K, Loaded<V>>,
-    running: HashMap<K, (LoadCount, Running<V>)>,
+/// A plain LRU cache. An admission filter could reject a loaded value before its caller retried,
+/// and a lock-free cache frees evicted values too late to keep within a memory budget.
+struct CacheState<K, V> {
+    loaded: LruCache<K, CachedValue<V>>,
+    /// Each load in progress, with the load count at which it began.
+    running: HashMap<K, (LoadCount, RunningLoad<V>)>,
     begun: LoadCount,
     bytes: u64,
     capacity_bytes: u64,
     size_of: fn(&V) -> usize,
 }
 
-impl<K: Eq + Hash, V> State<K, V> {
+impl<K: Eq + Hash, V> CacheState<K, V> {
     fn weight(&self, value: &V) -> u64 {
         ((self.size_of)(value) + ENTRY_OVERHEAD) as u64
     }
@@ -71,7 +74,8 @@ impl<K: Eq + Hash, V> State<K, V> {
         }
     }
 
-    /// The newest value stays even if it is too large, or nobody could ever collect it.
+    /// Keeps the new value even if it alone exceeds the capacity, so that a caller that retries
+    /// finds it.
     fn insert(&mut self, key: K, value: V, begun: LoadCount) {
         self.remove(&key);
         self.bytes += self.weight(&value);
@@ -80,7 +84,7 @@ impl<K: Eq + Hash, V> State<K, V> {
         {
             self.bytes -= self.weight(&old.value);
         }
-        self.loaded.put(key, Loaded { value, at: Instant::now(), begun });
+        self.loaded.put(key, CachedValue { value, loaded_at: Instant::now(), begun });
     }
 }
 
@@ -90,7 +94,7 @@ where
     V: Clone + Send + Sync + 'static,
 {
     pub fn new(capacity_bytes: u64, size_of: fn(&V) -> usize) -> Self {
-        Self(Arc::new(Mutex::new(State {
+        Self(Arc::new(Mutex::new(CacheState {
             loaded: LruCache::unbounded(),
             running: HashMap::new(),
             begun: LoadCount::default(),
@@ -104,6 +108,8 @@ where
         lock(&self.0).begun
     }
 
+    /// The cached value if it is fresh enough. Otherwise joins the running load for `key`, or
+    /// starts `load`.
     pub async fn get<F>(&self, key: K, freshness: Freshness, load: impl FnOnce() -> F) -> Result<V>
     where
         F: Future<Output = Result<V>> + Send + 'static,
@@ -111,7 +117,7 @@ where
         self.get_since(key, freshness, LoadCount::default(), load).await
     }
 
-    /// Takes no value whose load was already among the first `since`.
+    /// Like `get`, but accepts only a value whose load began after `load_count` returned `since`.
     pub async fn get_since<F>(
         &self,
         key: K,
@@ -122,20 +128,21 @@ where
     where
         F: Future<Output = Result<V>> + Send + 'static,
     {
-        let too_early =
+        let outdated_load =
             lock(&self.0).running.get(&key).filter(|(begun, _)| *begun < since).cloned();
-        if let Some((_, earlier)) = too_early {
-            // Others are waiting for it, and its successor will do.
+        if let Some((_, earlier)) = outdated_load {
+            // Other callers are waiting for that load, so let it finish and use the next one.
             let _ = earlier.await;
         }
         let (running, usable) = {
-            let State { loaded, running, begun, .. } = &mut *lock(&self.0);
+            let CacheState { loaded, running, begun, .. } = &mut *lock(&self.0);
             let cached = loaded.get(&key).filter(|cached| cached.begun >= since);
-            let usable = match cached.map(|cached| (cached.value.clone(), cached.at.elapsed())) {
-                Some((value, age)) if age < freshness.refresh_after => return Ok(value),
-                other => other.filter(|(_, age)| *age < freshness.usable_for),
-            };
-            if !running.contains_key(&key) && running.len() < MAX_RUNNING {
+            let usable =
+                match cached.map(|cached| (cached.value.clone(), cached.loaded_at.elapsed())) {
+                    Some((value, age)) if age < freshness.refresh_after => return Ok(value),
+                    other => other.filter(|(_, age)| *age < freshness.usable_for),
+                };
+            if !running.contains_key(&key) && running.len() < MAX_RUNNING_LOADS {
                 running.insert(key.clone(), (*begun, self.start(key.clone(), load())));
                 begun.0 += 1;
             }
@@ -148,12 +155,12 @@ where
         }
     }
 
-    /// Whatever is cached, however old. It starts no load.
+    /// The cached value, however old. Starts no load.
     pub fn peek(&self, key: &K) -> Option<V> {
         lock(&self.0).loaded.peek(key).map(|cached| cached.value.clone())
     }
 
-    /// For a process that has just written the value itself.
+    /// Caches a value that this process has just written to the store.
     pub fn put(&self, key: K, value: V) {
         let state = &mut *lock(&self.0);
         state.insert(key, value, state.begun);
@@ -164,24 +171,30 @@ where
         lock(&self.0).remove(key);
     }
 
-    fn start(&self, key: K, load: impl Future<Output = Result<V>> + Send + 'static) -> Running<V> {
-        let (finish, finished) = tokio::sync::oneshot::channel();
-        let shared = finished
+    /// Spawns `load`, and caches its value unless `put` or `forget` was called for `key` meanwhile.
+    fn start(
+        &self,
+        key: K,
+        load: impl Future<Output = Result<V>> + Send + 'static,
+    ) -> RunningLoad<V> {
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        let shared = receiver
             .map(|sent| sent.map_err(|_| Error::unavailable("the process is stopping"))?)
             .boxed()
             .shared();
-        let (state, own) = (self.0.clone(), shared.clone());
+        let state = self.0.clone();
+        let this_load = shared.clone();
         tokio::spawn(async move {
             let result = catch_panic(load).await;
             let mut state = lock(&state);
-            let current = state.running.get(&key).filter(|(_, current)| current.ptr_eq(&own));
+            let current = state.running.get(&key).filter(|(_, current)| current.ptr_eq(&this_load));
             if let Some(&(begun, _)) = current {
                 match &result {
                     Ok(value) => state.insert(key, value.clone(), begun),
                     Err(_) => drop(state.running.remove(&key)),
                 }
             }
-            let _ = finish.send(result);
+            let _ = sender.send(result);
         });
         shared
     }

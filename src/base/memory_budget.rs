@@ -9,34 +9,37 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 #[derive(Clone)]
 pub struct MemoryBudget {
     kibibytes: u32,
+    /// One permit for each kibibyte.
     free: Arc<Semaphore>,
-    /// Cloned by each task that waits, so that its count tells whether any does.
-    queue: Arc<Queue>,
+    /// Shared with the budgets that `part` makes.
+    waiters: Arc<Waiters>,
 }
 
+/// Each waiting task holds a clone of the `Arc`, so its reference count shows whether any task
+/// waits.
 #[derive(Default)]
-struct Queue(Arc<()>);
+struct Waiters(Arc<()>);
 
 /// Borrowed bytes, given back when dropped.
 pub struct Lease {
     _permit: Option<OwnedSemaphorePermit>,
 }
 
-struct Leased {
+struct LeasedBytes {
     bytes: Bytes,
     _lease: Lease,
 }
 
-impl AsRef<[u8]> for Leased {
+impl AsRef<[u8]> for LeasedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
 impl Lease {
-    /// The same bytes, which give the lease back when their last slice is dropped.
+    /// Ties the lease to `bytes`, so that it ends when the last slice of them is dropped.
     pub fn attach(self, bytes: Bytes) -> Bytes {
-        Bytes::from_owner(Leased { bytes, _lease: self })
+        Bytes::from_owner(LeasedBytes { bytes, _lease: self })
     }
 }
 
@@ -46,36 +49,39 @@ impl MemoryBudget {
         Self {
             kibibytes,
             free: Arc::new(Semaphore::new(kibibytes as usize)),
-            queue: Arc::default(),
+            waiters: Arc::default(),
         }
     }
 
-    /// Asking for more than there is takes all of it, so that an oversized job runs alone.
-    fn share(&self, bytes: u64) -> u32 {
+    /// A request that exceeds the budget takes the whole budget, so that an oversized job runs
+    /// alone.
+    fn permits_for(&self, bytes: u64) -> u32 {
         bytes.div_ceil(1024).min(self.kibibytes.into()) as u32
     }
 
-    /// A part of this budget. Its waiters count as waiting for the whole.
+    /// A smaller budget for one kind of work. Its bytes are counted separately, but a task that
+    /// waits for either budget makes both `is_contended`.
     pub fn part(&self, bytes: u64) -> Self {
-        Self { queue: self.queue.clone(), ..Self::new(bytes) }
+        Self { waiters: self.waiters.clone(), ..Self::new(bytes) }
     }
 
     pub fn bytes(&self) -> u64 {
         u64::from(self.kibibytes) << 10
     }
 
-    /// How much one reply may take now. A slow client holds it for long, so each takes a fraction
-    /// of what is left, and there is always some for the next.
+    /// How many bytes one reply may take now. A slow client holds its reply for a long time, so
+    /// each reply gets only a fraction of what is free, which leaves some for the next.
     pub fn reply_share(&self) -> u64 {
         ((self.free.available_permits() as u64) << 10) / 8
     }
 
     pub async fn lease(&self, bytes: u64) -> Lease {
-        let _waiting = self.queue.0.clone();
-        Lease { _permit: self.free.clone().acquire_many_owned(self.share(bytes)).await.ok() }
+        let _waiting = self.waiters.0.clone();
+        Lease { _permit: self.free.clone().acquire_many_owned(self.permits_for(bytes)).await.ok() }
     }
 
+    /// Whether any task is waiting for a lease.
     pub fn is_contended(&self) -> bool {
-        Arc::strong_count(&self.queue.0) > 1
+        Arc::strong_count(&self.waiters.0) > 1
     }
 }

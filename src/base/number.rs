@@ -1,4 +1,5 @@
-//! Declares a type for one kind of number, so that an offset can never pass for a byte position.
+//! A macro that wraps an integer in a type of its own, so that an offset cannot be mistaken for a
+//! byte position.
 
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident($raw:ty)) => {

@@ -13,7 +13,7 @@ pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Locks a mutex without spreading another thread's panic.
+/// Locks a mutex and ignores poisoning, so that one thread's panic does not spread to others.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -10,24 +10,26 @@ use super::lock;
 /// Spreads bytes over time at a fixed rate.
 pub struct Throttle {
     bytes_per_second: u64,
-    paid_until: Mutex<Instant>,
+    busy_until: Mutex<Instant>,
 }
 
 impl Throttle {
     pub fn new(bytes_per_second: u64) -> Self {
-        Self { bytes_per_second: bytes_per_second.max(1), paid_until: Mutex::new(Instant::now()) }
+        Self { bytes_per_second: bytes_per_second.max(1), busy_until: Mutex::new(Instant::now()) }
     }
 
-    /// When the bytes booked so far are paid for.
+    /// When all the bytes booked so far will have been sent, at this rate.
     pub fn free_at(&self) -> Instant {
-        *lock(&self.paid_until)
+        *lock(&self.busy_until)
     }
 
-    /// Books `bytes`, and returns when they may go: once the bytes before them are paid for.
+    /// Reserves time for `bytes`, and returns when they may be sent: after all bytes booked
+    /// earlier.
     pub fn book(&self, bytes: u64) -> Instant {
-        let mut paid_until = lock(&self.paid_until);
-        let turn = (*paid_until).max(Instant::now());
-        *paid_until = turn + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
-        turn
+        let mut busy_until = lock(&self.busy_until);
+        let send_at = (*busy_until).max(Instant::now());
+        *busy_until =
+            send_at + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        send_at
     }
 }

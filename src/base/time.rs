@@ -16,7 +16,7 @@ number! {
 }
 
 impl Timestamp {
-    /// Kafka's mark for a record without a time.
+    /// Kafka's value for a record without a timestamp.
     pub const NONE: Self = Self(-1);
 
     /// How long after `earlier` this is, or zero if it is before.
@@ -39,11 +39,11 @@ impl From<SystemTime> for Timestamp {
     }
 }
 
-/// The wall clock and a source of chance. Intervals use tokio's clock, which tests can pause.
+/// The wall clock and a random number generator. Intervals use tokio's clock, which tests can pause.
 #[derive(Clone)]
 pub struct System {
     clock: Arc<dyn Fn() -> Timestamp + Send + Sync>,
-    chance: Arc<Mutex<StdRng>>,
+    rng: Arc<Mutex<StdRng>>,
 }
 
 impl System {
@@ -53,7 +53,7 @@ impl System {
     }
 
     pub fn new(clock: impl Fn() -> Timestamp + Send + Sync + 'static, seed: [u8; 32]) -> Self {
-        Self { clock: Arc::new(clock), chance: Arc::new(Mutex::new(StdRng::from_seed(seed))) }
+        Self { clock: Arc::new(clock), rng: Arc::new(Mutex::new(StdRng::from_seed(seed))) }
     }
 
     pub fn now(&self) -> Timestamp {
@@ -62,12 +62,12 @@ impl System {
 
     /// Sixteen random hex digits.
     pub fn token(&self) -> String {
-        format!("{:016x}", lock(&self.chance).random::<u64>())
+        format!("{:016x}", lock(&self.rng).random::<u64>())
     }
 
     /// Between half of `wait` and all of it, so that peers do not act in step.
     pub fn jitter(&self, wait: Duration) -> Duration {
-        wait.mul_f64(lock(&self.chance).random_range(0.5..=1.0))
+        wait.mul_f64(lock(&self.rng).random_range(0.5..=1.0))
     }
 
     /// The pause after `failures` failures in a row: doubles from 100 ms up to `limit`.

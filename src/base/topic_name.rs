@@ -9,12 +9,13 @@ use serde::{Deserialize, Serialize};
 #[error("{0:.300?} is not a topic name: use up to 249 letters, digits, '.', '_' and '-'")]
 pub struct InvalidTopicName(String);
 
-/// A legal topic name, which is also safe as one step of a path.
+/// A legal topic name, which is also safe as one component of a path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct TopicName(String);
 
 impl TopicName {
+    /// Whether a topic name may contain `byte`.
     pub(crate) fn allows(byte: u8) -> bool {
         byte.is_ascii_alphanumeric() || b"._-".contains(&byte)
     }

@@ -1,5 +1,6 @@
 //! Numbers as messages and reports show them.
 
+/// Such as "1 segment" or "2 segments".
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
