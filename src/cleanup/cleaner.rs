@@ -1,44 +1,46 @@
-//! The log cleaner of both tiers. It takes a segment's batches in order, and keeps each key's latest
-//! committed record. Offsets and order never change.
+//! The log cleaner, for the embedded log and for the bucket. It takes a segment's batches in order,
+//! and keeps each key's latest committed record. Offsets and order never change.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Duration;
 
 use super::KeyMap;
-use super::key_map::Standing;
+use super::key_map::KeyStatus;
 use crate::base::Timestamp;
 use crate::format::{
     Batch, BatchBuilder, BatchHeader, BlockingLease, Malformed, MarkerType, Offset, ProducerId,
     Record, Records,
 };
 
-/// Unless it erases something, a rewrite must save one part in this many.
-const WORTH_ONE_IN: u64 = 20;
+/// Unless it erases data, a rewrite must save more than the segment's size divided by this.
+const MIN_SAVING_DIVISOR: u64 = 20;
 
-/// What became of a batch's transaction. A batch outside any is committed.
+/// How a batch's transaction ended. A batch that is not transactional counts as committed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TransactionOutcome {
     Committed,
     Aborted,
-    /// Its marker was lost, and may yet turn up.
+    /// The transaction's marker is missing, and may still be recovered.
     Undecided,
 }
 
-/// The tiers differ in how they time a tombstone's retention, and in what a record without a key is.
+/// Where the segment is. The tiers differ in how they time a tombstone's retention, and in whether
+/// they keep records without a key.
 #[derive(Clone, Copy)]
 pub enum Tier<'a> {
     /// As on a broker: the first pass over a tombstone stamps its batch with a delete horizon, and a
     /// pass after that time removes it. Records without a key are removed. With no
     /// `delete_retention`, every tombstone stays.
     Local { delete_retention: Option<Duration>, now: Timestamp },
-    /// The manifest times tombstones, because stamping a batch would mean uploading its segment
-    /// again. Records without a key stay, since the topic may once have kept every record.
+    /// The manifest tracks when tombstones expire, because stamping a batch would mean uploading
+    /// its segment again. Records without a key stay, since the topic may not always have been
+    /// compacted.
     Bucket { expired_tombstones: &'a [Range<Offset>] },
 }
 
 impl Tier<'_> {
-    /// Whether a record goes although no later record has its key.
+    /// Whether to remove a record even though no later record has its key.
     fn removes(self, batch: &BatchHeader, record: &Record, outcome: TransactionOutcome) -> bool {
         let is_expired = || match self {
             Self::Local { delete_retention, now } => {
@@ -58,8 +60,9 @@ impl Tier<'_> {
         }
     }
 
-    /// The header for what remains of a batch.
-    fn stamp(self, mut header: BatchHeader, has_tombstone: bool) -> BatchHeader {
+    /// The header for what remains of a batch. In the local tier, sets the delete horizon if a
+    /// tombstone remains that can expire, and otherwise clears its flag.
+    fn with_delete_horizon(self, mut header: BatchHeader, has_tombstone: bool) -> BatchHeader {
         if let Self::Local { delete_retention, now } = self
             && header.has(BatchHeader::DELETE_HORIZON)
                 != (has_tombstone && delete_retention.is_some())
@@ -71,15 +74,17 @@ impl Tier<'_> {
     }
 }
 
+/// Filters one segment's batches, and counts what that removes.
 pub struct SegmentCleaner<'a> {
     keys: &'a KeyMap,
     tier: Tier<'a>,
     /// Producers that have had a marker in this segment.
-    marked: BTreeSet<ProducerId>,
-    /// Producers with a record that stays, since their last marker.
-    surviving: BTreeSet<ProducerId>,
+    producers_with_marker: BTreeSet<ProducerId>,
+    /// Producers that have had a transactional record kept since their last marker.
+    producers_with_records: BTreeSet<ProducerId>,
     removed_bytes: u64,
-    erases: bool,
+    /// Whether a record was removed for any reason but a newer value, such as an abort or a delete.
+    erases_data: bool,
 }
 
 impl<'a> SegmentCleaner<'a> {
@@ -87,19 +92,19 @@ impl<'a> SegmentCleaner<'a> {
         Self {
             keys,
             tier,
-            marked: BTreeSet::new(),
-            surviving: BTreeSet::new(),
+            producers_with_marker: BTreeSet::new(),
+            producers_with_records: BTreeSet::new(),
             removed_bytes: 0,
-            erases: false,
+            erases_data: false,
         }
     }
 
     /// Whether the batches so far justify rewriting a segment of this size.
     pub fn is_worthwhile(&self, segment_bytes: u64) -> bool {
-        self.erases || self.removed_bytes > segment_bytes / WORTH_ONE_IN
+        self.erases_data || self.removed_bytes > segment_bytes / MIN_SAVING_DIVISOR
     }
 
-    /// What remains of the next batch.
+    /// What remains of the next batch, or `None` if the whole batch is removed.
     pub fn retain(
         &mut self,
         batch: &Batch,
@@ -111,7 +116,7 @@ impl<'a> SegmentCleaner<'a> {
                 self.needs_marker(batch)?.then(|| batch.clone())
             }
             TransactionOutcome::Aborted => {
-                self.erases = true;
+                self.erases_data = true;
                 None
             }
             _ => self.clean_records(batch, outcome)?,
@@ -121,14 +126,16 @@ impl<'a> SegmentCleaner<'a> {
         Ok(kept)
     }
 
-    /// A producer's first marker may end a transaction of an earlier segment. An abort stays, or a
-    /// restore that has already copied its records would hand them to the next commit.
+    /// Whether to keep a control batch. A producer's first marker stays, because it may end a
+    /// transaction of an earlier segment. So does a marker whose transaction still has records. An
+    /// abort always stays: a restore may already have copied its records, and the producer's next
+    /// commit would then commit them.
     fn needs_marker(&mut self, control: &Batch) -> Result<bool, Malformed> {
-        let (Some(outcome), producer) = (control.marker()?, control.header.producer_id) else {
-            return Ok(true);
-        };
-        let (first, has_records) = (self.marked.insert(producer), self.surviving.remove(&producer));
-        Ok(first || has_records || outcome == MarkerType::Abort)
+        let Some(outcome) = control.marker()? else { return Ok(true) };
+        let producer = control.header.producer_id;
+        let is_first = self.producers_with_marker.insert(producer);
+        let has_records = self.producers_with_records.remove(&producer);
+        Ok(is_first || has_records || outcome == MarkerType::Abort)
     }
 
     fn clean_records(
@@ -139,11 +146,11 @@ impl<'a> SegmentCleaner<'a> {
         let kept = select_records(batch, self.keys, |record| {
             self.tier.removes(&batch.header, record, outcome)
         })?;
-        self.erases |= kept.erases;
+        self.erases_data |= kept.erases_data;
         if batch.header.awaits_marker() && kept.count > 0 {
-            self.surviving.insert(batch.header.producer_id);
+            self.producers_with_records.insert(batch.header.producer_id);
         }
-        let header = self.tier.stamp(batch.header, kept.has_tombstone);
+        let header = self.tier.with_delete_horizon(batch.header, kept.has_tombstone);
         match kept.count {
             0 => Ok(None),
             count if count == header.count && header.attributes == batch.header.attributes => {
@@ -154,19 +161,20 @@ impl<'a> SegmentCleaner<'a> {
     }
 }
 
-/// The records of one batch that stay. They are parsed again if the batch must be rewritten, as
-/// a batch can have tens of millions.
-struct Kept {
+/// Which records of one batch are kept. A batch can have tens of millions, so they are not held in
+/// memory, but parsed again if the batch must be rewritten.
+struct KeptRecords {
     count: i32,
     has_tombstone: bool,
-    /// Whether a record was left out for another reason than a newer value.
-    erases: bool,
+    /// Whether a record was removed for any reason but a newer value.
+    erases_data: bool,
     records: Records,
+    /// For each of `records`, whether it is kept.
     stays: Vec<bool>,
     _lease: Option<BlockingLease<'static>>,
 }
 
-impl Kept {
+impl KeptRecords {
     fn into_batch(self, header: BatchHeader) -> Result<Batch, Malformed> {
         let mut builder = BatchBuilder::new(header)?;
         for (record, _) in self.records.zip(self.stays).filter(|&(_, stays)| stays) {
@@ -176,17 +184,17 @@ impl Kept {
     }
 }
 
-/// Keeps the records that are the latest of their key, unless they are to be `dropped`.
+/// Keeps the records that are the latest of their key, except those that `should_remove` picks.
 fn select_records(
     batch: &Batch,
     keys: &KeyMap,
-    dropped: impl Fn(&Record) -> bool,
-) -> Result<Kept, Malformed> {
+    should_remove: impl Fn(&Record) -> bool,
+) -> Result<KeptRecords, Malformed> {
     let (mut records, _lease) = batch.records_in_turn()?;
-    let mut kept = Kept {
+    let mut kept = KeptRecords {
         count: 0,
         has_tombstone: false,
-        erases: false,
+        erases_data: false,
         records: records.clone(),
         stays: Vec::new(),
         _lease,
@@ -194,12 +202,12 @@ fn select_records(
     while let run = records.next_run()?
         && !run.is_empty()
     {
-        for (standing, record) in keys.standings(&run).into_iter().zip(&run) {
-            let stays = standing == Standing::Latest && !dropped(record);
+        for (status, record) in keys.statuses(&run).into_iter().zip(&run) {
+            let stays = status == KeyStatus::Latest && !should_remove(record);
             kept.stays.push(stays);
             kept.count += i32::from(stays);
             kept.has_tombstone |= stays && record.value.is_none();
-            kept.erases |= !stays && standing != Standing::Outdated;
+            kept.erases_data |= !stays && status != KeyStatus::Outdated;
         }
     }
     Ok(kept)

@@ -6,12 +6,15 @@ use super::SegmentMetadata;
 use crate::base::Timestamp;
 use crate::format::Offset;
 
+/// Kafka's `min.cleanable.dirty.ratio`, `min.compaction.lag.ms`, `max.compaction.lag.ms` and
+/// `delete.retention.ms`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Compaction {
     pub min_dirty_ratio: f64,
     pub min_lag: Duration,
     pub max_lag: Option<Duration>,
-    /// `None` keeps tombstones, for as long as older values lie beyond the cleaner's reach.
+    /// `None` keeps every tombstone. That is needed while a key's older values may lie where this
+    /// cleaner cannot remove them.
     pub delete_retention: Option<Duration>,
 }
 
@@ -28,7 +31,8 @@ impl Default for Compaction {
 }
 
 impl Compaction {
-    /// The segments that end by `first_dirty`, and those after them that are old enough to clean.
+    /// Returns the clean segments, which end by `first_dirty`, and then the dirty segments that are
+    /// old enough to clean.
     pub fn divide<'a>(
         &self,
         closed: &'a [SegmentMetadata],
@@ -37,11 +41,12 @@ impl Compaction {
     ) -> (&'a [SegmentMetadata], &'a [SegmentMetadata]) {
         let (clean, dirty) =
             closed.split_at(closed.partition_point(|s| s.offsets.end <= first_dirty));
-        let ripe = dirty.iter().take_while(|s| now.since(s.newest()) >= self.min_lag).count();
-        (clean, &dirty[..ripe])
+        let cleanable = dirty.iter().take_while(|s| now.since(s.newest()) >= self.min_lag).count();
+        (clean, &dirty[..cleanable])
     }
+
     /// Where a pass should end, if one is due. Everything below `first_dirty` has one record for
-    /// each key. `horizon` is the earliest time at which a tombstone there may go.
+    /// each key. `horizon` is the earliest time at which a tombstone there expires.
     pub fn due(
         &self,
         closed: &[SegmentMetadata],
@@ -53,12 +58,14 @@ impl Compaction {
         let bytes = |segments: &[SegmentMetadata]| {
             segments.iter().map(|segment| segment.bytes).sum::<u64>() as f64
         };
-        let due = bytes(dirty) > self.min_dirty_ratio * (bytes(clean) + bytes(dirty))
-            || dirty
-                .first()
-                .zip(self.max_lag)
-                .is_some_and(|(first, lag)| now.since(first.oldest()) >= lag)
-            || self.delete_retention.and(horizon).is_some_and(|horizon| horizon <= now);
+        let is_dirty_enough = bytes(dirty) > self.min_dirty_ratio * (bytes(clean) + bytes(dirty));
+        let exceeds_max_lag = dirty
+            .first()
+            .zip(self.max_lag)
+            .is_some_and(|(first, lag)| now.since(first.oldest()) >= lag);
+        let has_expired_tombstone =
+            self.delete_retention.and(horizon).is_some_and(|horizon| horizon <= now);
+        let due = is_dirty_enough || exceeds_max_lag || has_expired_tombstone;
         dirty.last().or(clean.last()).filter(|_| due).map(|segment| segment.offsets.end)
     }
 }

@@ -9,8 +9,10 @@ use siphasher::sip128::SipHasher13;
 use crate::base::unpredictable;
 use crate::format::{Batch, Malformed, Offset, Record};
 
-/// Tables grow one at a time, so that the old and new copy of the whole never exist together.
+/// The map is split into tables that grow one at a time, so that growing never copies the whole
+/// map.
 const TABLES: usize = 64;
+/// A flag in `Slot::latest`.
 const DELETED: u32 = 1 << 31;
 
 /// A key's 128-bit hash. Each map has a random hash key, so no producer can arrange a collision.
@@ -22,24 +24,26 @@ struct Slot {
     latest: u32,
 }
 
-/// What the map says of a record.
+/// Whether a later record in the map has the same key as a given record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum KeyStatus {
     Latest,
     Outdated,
     /// Outdated, and its key has a tombstone.
     Deleted,
 }
 
-/// When it is full, the pass ends early and the next goes on.
+/// Like the offset map of Kafka's cleaner. When it is full, the compaction pass ends early, and the
+/// next pass continues from `end`.
 pub struct KeyMap {
     tables: Vec<HashTable<Slot>>,
     hasher: SipHasher13,
-    memory: u64,
+    max_bytes: u64,
+    /// The base offset of the first batch that was added.
     base: Option<Offset>,
-    /// Batches below this are mapped.
+    /// The offset after the last batch that was added.
     pub end: Offset,
-    /// From the first tombstone to the last.
+    /// The offsets from the first tombstone in the map to the last.
     pub tombstones: Option<Range<Offset>>,
 }
 
@@ -48,31 +52,33 @@ fn table_hash(digest: &Digest) -> u64 {
 }
 
 impl KeyMap {
-    pub fn new(start: Offset, memory: u64) -> Self {
+    pub fn new(start: Offset, max_bytes: u64) -> Self {
         let tables = (0..TABLES).map(|_| HashTable::new()).collect();
         // A simulation must replay exactly, down to where a map fills up.
         let hasher = SipHasher13::new_with_key(&if cfg!(test) { [0; 16] } else { unpredictable() });
-        Self { tables, hasher, memory, base: None, end: start, tombstones: None }
+        Self { tables, hasher, max_bytes, base: None, end: start, tombstones: None }
     }
 
-    /// Each record's table and digest. Their slots are touched in a loop of their own, where the
-    /// processor can wait for many at once; in a large map nearly every one misses its caches.
+    /// Each record's table and digest, or `None` if it has no key. Also prefetches their slots: in
+    /// a large map nearly every slot misses the CPU's caches, and a tight loop lets the misses
+    /// overlap.
     fn locate(&self, records: &[Record]) -> Vec<Option<(usize, Digest)>> {
         let digest = |key: &[u8]| {
             let hash = self.hasher.hash(key).as_u128();
             ((hash >> 96) as usize % TABLES, [0, 32, 64, 96].map(|shift| (hash >> shift) as u32))
         };
-        let places: Vec<_> =
+        let locations: Vec<_> =
             records.iter().map(|record| record.key.as_deref().map(digest)).collect();
-        let slots = places
+        let slots = locations
             .iter()
             .flatten()
             .filter_map(|(table, digest)| self.tables[*table].iter_hash(table_hash(digest)).next());
         std::hint::black_box(slots.fold(0, |all, slot| all ^ slot.digest[0] ^ slot.latest));
-        places
+        locations
     }
 
-    /// Maps the next batch if it can, and returns whether there is room for another.
+    /// Adds the next batch, unless its offsets are too far from `base`. Returns whether the map can
+    /// take another batch.
     pub fn add(&mut self, batch: &Batch) -> Result<bool, Malformed> {
         let base = *self.base.get_or_insert(batch.header.base_offset);
         if batch.header.last_offset() - base >= DELETED.into() {
@@ -85,17 +91,18 @@ impl KeyMap {
             self.add_records(&run, base);
         }
         self.end = batch.header.next_offset();
-        Ok((self.tables.iter().map(HashTable::allocation_size).sum::<usize>() as u64) < self.memory)
+        let allocated: usize = self.tables.iter().map(HashTable::allocation_size).sum();
+        Ok((allocated as u64) < self.max_bytes)
     }
 
     fn add_records(&mut self, records: &[Record], base: Offset) {
-        for (place, &Record { offset, ref value, .. }) in
+        for (location, &Record { offset, ref value, .. }) in
             self.locate(records).into_iter().zip(records)
         {
-            let Some((table, digest)) = place else { continue };
+            let Some((table, digest)) = location else { continue };
             let latest = (offset - base) as u32 | if value.is_none() { DELETED } else { 0 };
-            let (same, rehash) =
-                (|slot: &Slot| slot.digest == digest, |slot: &Slot| table_hash(&slot.digest));
+            let same = |slot: &Slot| slot.digest == digest;
+            let rehash = |slot: &Slot| table_hash(&slot.digest);
             match self.tables[table].entry(table_hash(&digest), same, rehash) {
                 Entry::Occupied(mut slot) => {
                     slot.get_mut().latest = latest | slot.get().latest & DELETED
@@ -108,26 +115,25 @@ impl KeyMap {
         }
     }
 
-    /// A record without a key has nothing to outdate it.
-    pub fn standings(&self, records: &[Record]) -> Vec<Standing> {
+    /// The status of each record. A record without a key is always `Latest`.
+    pub fn statuses(&self, records: &[Record]) -> Vec<KeyStatus> {
         self.locate(records)
             .into_iter()
             .zip(records)
-            .map(|(place, record)| self.standing(place, record))
+            .map(|(location, record)| self.status(location, record))
             .collect()
     }
 
-    fn standing(&self, place: Option<(usize, Digest)>, record: &Record) -> Standing {
-        let found = place.zip(self.base).and_then(|((table, digest), base)| {
-            let slot =
-                self.tables[table].find(table_hash(&digest), |slot| slot.digest == digest)?;
-            (base + (slot.latest & !DELETED).into() > record.offset)
-                .then_some(slot.latest & DELETED)
-        });
-        match found {
-            None => Standing::Latest,
-            Some(0) => Standing::Outdated,
-            Some(_) => Standing::Deleted,
+    fn status(&self, location: Option<(usize, Digest)>, record: &Record) -> KeyStatus {
+        let Some(((table, digest), base)) = location.zip(self.base) else {
+            return KeyStatus::Latest;
+        };
+        let slot = self.tables[table].find(table_hash(&digest), |slot| slot.digest == digest);
+        let later = slot.filter(|slot| base + (slot.latest & !DELETED).into() > record.offset);
+        match later {
+            None => KeyStatus::Latest,
+            Some(slot) if slot.latest & DELETED == 0 => KeyStatus::Outdated,
+            Some(_) => KeyStatus::Deleted,
         }
     }
 }

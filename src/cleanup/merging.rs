@@ -1,28 +1,31 @@
-//! Which small neighbours to join. A merged segment expires as a whole and with its newest record,
-//! so its span of time and its size are held to a tenth of the topic's limits.
+//! Which small neighbouring segments to merge. A merged segment expires as a whole, when its newest
+//! record does. So its time span and its size are kept within a tenth of the topic's limits.
 
 use std::ops::Range;
 use std::time::Duration;
 
 use super::{Policy, SegmentMetadata};
 
-const SHARE_OF_LIMIT: u32 = 10;
-/// Also where no retention is set, because one may be set later.
-const LONGEST_SPAN: Duration = Duration::from_secs(7 * 86_400);
-/// A group that can still grow waits for this many.
-const WORTH_MERGING: usize = 4;
-const MOST_SOURCES: usize = 1024;
+const LIMIT_DIVISOR: u32 = 10;
+/// Applies even to a topic without retention, because retention may be set later.
+const MAX_SPAN: Duration = Duration::from_secs(7 * 86_400);
+/// A group that can still grow is not merged until it has this many segments.
+const MIN_GROWING_GROUP_LEN: usize = 4;
+const MAX_GROUP_LEN: usize = 1024;
 
+/// The size limits of merging, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Merging {
-    /// Only smaller segments are merged.
+    /// Only segments smaller than this are merged.
     pub below: u64,
+    /// The largest that a merged segment may be.
     pub up_to: u64,
 }
 
 impl Merging {
-    /// Groups of two or more among neighbours, which are all `dirty` or all compacted. With
-    /// `growing`, more segments may follow the last.
+    /// The groups to merge, as index ranges of two or more segments in `run`. The segments of `run`
+    /// are neighbours, and are either all `dirty` or all compacted. `growing` means that more
+    /// segments may follow the last.
     pub fn groups(
         &self,
         run: &[SegmentMetadata],
@@ -30,28 +33,31 @@ impl Merging {
         dirty: bool,
         growing: bool,
     ) -> Vec<Range<usize>> {
-        let limits =
+        let time_limits =
             [policy.retention.age, policy.compaction.and_then(|c| c.max_lag).filter(|_| dirty)];
-        let span = limits
+        let max_span = time_limits
             .into_iter()
             .flatten()
-            .map(|limit| limit / SHARE_OF_LIMIT)
-            .fold(LONGEST_SPAN, Ord::min);
-        let share =
-            policy.retention.bytes.map_or(u64::MAX, |limit| limit / u64::from(SHARE_OF_LIMIT));
-        let (mut groups, mut start) = (Vec::new(), 0);
+            .map(|limit| limit / LIMIT_DIVISOR)
+            .fold(MAX_SPAN, Ord::min);
+        let share_of_retention =
+            policy.retention.bytes.map_or(u64::MAX, |limit| limit / u64::from(LIMIT_DIVISOR));
+        let max_bytes = self.up_to.min(share_of_retention);
+        let mut groups = Vec::new();
+        let mut start = 0;
         while let Some(first) = run.get(start) {
-            let (mut bytes, mut oldest, mut newest) = (0, first.oldest(), first.newest());
-            let fitting = run[start..].iter().take(MOST_SOURCES).take_while(|segment| {
+            let mut bytes = 0;
+            let mut oldest = first.oldest();
+            let mut newest = first.newest();
+            let fitting = run[start..].iter().take(MAX_GROUP_LEN).take_while(|segment| {
                 bytes += segment.bytes;
-                (oldest, newest) = (oldest.min(segment.oldest()), newest.max(segment.newest()));
-                segment.bytes < self.below
-                    && bytes <= self.up_to.min(share)
-                    && newest.since(oldest) <= span
+                oldest = oldest.min(segment.oldest());
+                newest = newest.max(segment.newest());
+                segment.bytes < self.below && bytes <= max_bytes && newest.since(oldest) <= max_span
             });
             let end = start + fitting.count().max(1);
             let from = if growing && end == run.len() {
-                start + balanced_from(&run[start..])
+                start + balanced_tail_start(&run[start..])
             } else {
                 start
             };
@@ -62,13 +68,17 @@ impl Merging {
     }
 }
 
-/// Where the longest tail starts in which no segment outweighs the rest. Each merge then at least
-/// doubles a record's segment, which bounds how often a growing partition rewrites it.
-fn balanced_from(group: &[SegmentMetadata]) -> usize {
-    let (mut total, mut largest, mut from) = (0, 0, group.len());
+/// The start of the longest tail of `group` in which no segment is larger than the others together,
+/// or `group.len()` if no such tail is long enough. Each merge then at least doubles the size of a
+/// record's segment, which bounds how often a growing partition rewrites the record.
+fn balanced_tail_start(group: &[SegmentMetadata]) -> usize {
+    let mut total = 0;
+    let mut largest = 0;
+    let mut from = group.len();
     for (at, segment) in group.iter().enumerate().rev() {
-        (total, largest) = (total + segment.bytes, largest.max(segment.bytes));
-        if largest <= total / 2 && group.len() - at >= WORTH_MERGING {
+        total += segment.bytes;
+        largest = largest.max(segment.bytes);
+        if largest <= total / 2 && group.len() - at >= MIN_GROWING_GROUP_LEN {
             from = at;
         }
     }

@@ -17,11 +17,13 @@ use std::ops::Range;
 use crate::base::Timestamp;
 use crate::format::Offset;
 
+/// The warning for a topic that the broker compacts, and whose archive needs an explicit `cleanup`
+/// rule.
 pub const AWAITS_RULE: &str = "the broker compacts it, and the bucket keeps its older or shredded \
     records, deleted keys' values among them; give the topic a rule with cleanup = \"delete\" to \
     keep everything or, unless it is shredded, with cleanup = \"compact\" to compact those too";
 
-/// For an archive whose records below `end` may lack their tombstones.
+/// The warning for an archive whose records below `end` may lack their tombstones.
 pub fn missed_tombstones(end: Offset) -> String {
     format!(
         "the archive may have missed a tombstone, so records below offset {end} may belong to \
@@ -31,12 +33,13 @@ pub fn missed_tombstones(end: Offset) -> String {
     )
 }
 
-/// What the bucket does with a topic. By default nothing expires, and compaction follows the broker.
+/// A topic's retention and compaction in the bucket. By default nothing expires, and compaction
+/// follows the broker.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Policy {
     pub retention: Retention,
     pub compaction: Option<Compaction>,
-    /// Whether compaction was turned off in so many words, and not merely left out.
+    /// Whether a rule explicitly turns compaction off, as opposed to not mentioning it.
     pub never_compacts: bool,
 }
 
@@ -53,11 +56,14 @@ pub struct SegmentMetadata {
 }
 
 impl SegmentMetadata {
-    /// What the age of its oldest part would count from, had nothing been merged.
+    /// The time that the age of the segment's oldest part would count from, had nothing been
+    /// merged.
     pub fn oldest(&self) -> Timestamp {
         self.merged_from.unwrap_or(self.newest())
     }
-    /// A record dated in the future, or not at all, must not keep its segment for ever.
+
+    /// The time that the segment's age counts from. It is at most `written_at`, so that a record
+    /// with a future timestamp, or none, cannot keep the segment for ever.
     pub fn newest(&self) -> Timestamp {
         if self.max_timestamp < Timestamp(0) {
             self.written_at

@@ -12,21 +12,22 @@ pub struct Retention {
     pub bytes: Option<u64>,
 }
 
-/// Why a segment goes.
+/// Why a segment has expired.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Expiry {
     /// The later segments reach the size limit without it.
     Size,
     /// Its newest record is too old.
     Age,
-    /// It was written too long ago, and its records have no time.
+    /// It was written too long ago, and its records have no timestamps.
     Undated,
-    /// It was written too long ago, and has a record that is dated after that.
+    /// It was written too long ago, and has a timestamp that is later than when it was written.
     Postdated,
 }
 
 impl Retention {
-    /// A reason for each expired segment. Like a broker, it never goes below the size limit.
+    /// A reason for each expired segment at the start of `closed`. As on a broker, the size limit
+    /// never shrinks a log to less than that limit.
     pub fn expiries(
         &self,
         closed: &[SegmentMetadata],

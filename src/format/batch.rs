@@ -27,7 +27,7 @@ const CRC_END: usize = 21;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchHeader {
     pub base_offset: Offset,
-    /// The whole batch, header included.
+    /// The length of the whole batch, header included.
     pub len: usize,
     pub leader_epoch: LeaderEpoch,
     pub crc: u32,
@@ -66,7 +66,7 @@ impl BatchHeader {
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
-        // An old message can be shorter than our header, so the magic comes first.
+        // A message with magic 0 or 1 can be shorter than this header, so check the magic first.
         match *bytes.get(MAGIC_AT).ok_or(Malformed::Truncated)? {
             2 => {}
             _ if bytes[8..LENGTH_END] == [0; 4] => return Err(Malformed::invalid("it is blank")),
@@ -146,7 +146,7 @@ impl BatchHeader {
         self.attributes & attribute != 0
     }
 
-    /// Whether it holds records whose fate a later marker decides.
+    /// Whether the batch holds records that a later marker will commit or abort.
     pub fn awaits_marker(&self) -> bool {
         self.has(Self::TRANSACTIONAL) && !self.has(Self::CONTROL) && self.count > 0
     }
@@ -210,14 +210,15 @@ impl Batch {
             .fill(&records)
     }
 
-    /// The same records in a batch that spans the offsets up to `end`, as if the cleaner had removed
-    /// the rest. `None` if one batch cannot span that many.
+    /// The same records in a batch whose offsets reach up to `end`, as if the cleaner had removed
+    /// records from its tail. `None` if one batch cannot span that many offsets.
     pub fn extended_to(&self, end: Offset) -> Option<Self> {
         let last_offset_delta = i32::try_from(end - self.header.base_offset - 1).ok()?;
         Some(BatchHeader { last_offset_delta, ..self.header }.encode(&self.bytes[HEADER_LEN..]))
     }
 
-    /// A copy under another producer id, with a new CRC. So the old one must have been checked.
+    /// A copy under another producer id. It gets a new CRC, which would hide damage, so check the
+    /// old CRC first.
     pub fn with_producer_id(&self, producer_id: ProducerId) -> Self {
         BatchHeader { producer_id, ..self.header }.encode(&self.bytes[HEADER_LEN..])
     }
@@ -230,8 +231,8 @@ impl Batch {
     }
 }
 
-/// The length and last offset of the message with magic 0 or 1 that `bytes` begin with. A compressed
-/// one carries the offset of the last message inside it.
+/// The length and last offset of the message with magic 0 or 1 that `bytes` begin with, if any. A
+/// compressed message carries the offset of the last message inside it.
 pub fn old_message(mut bytes: &[u8]) -> Option<(usize, Offset)> {
     let is_old = matches!(bytes.get(MAGIC_AT), Some(0 | 1));
     let offset = Offset(bytes.try_get_i64().ok()?);
@@ -239,8 +240,9 @@ pub fn old_message(mut bytes: &[u8]) -> Option<(usize, Offset)> {
     (is_old && (MAGIC_AT + 1..=MAX_BATCH_LEN).contains(&len)).then_some((len, offset))
 }
 
-/// Whether such a message, given whole, passes its CRC-32, which covers all from the magic on.
-pub fn old_message_is_sound(message: &[u8]) -> bool {
+/// Whether a whole message with magic 0 or 1 passes its CRC-32, which covers the bytes from the
+/// magic on.
+pub fn old_message_passes_crc(message: &[u8]) -> bool {
     let crc = crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32IsoHdlc, &message[MAGIC_AT..]) as u32;
     message[LENGTH_END..MAGIC_AT] == crc.to_be_bytes()
 }
@@ -278,10 +280,11 @@ pub fn marker_batch(template: BatchHeader, outcome: MarkerType) -> Batch {
     header.encode(&record)
 }
 
-/// Moves a consumer from `offsets.start` to their end, or as far as one batch can, where no later
-/// batch exists. A batch without records would do for Java, but kafka-go then starts again from
-/// offset 1, and kafkajs stalls. So this one holds a marker of no producer, just below the
-/// consumer's position, where every client skips it. That holds for offset -1 too.
+/// A batch that moves a consumer from `offsets.start` to `offsets.end`, or as far as one batch can
+/// span, when no real batch follows. A batch without records would do for Java, but kafka-go then
+/// starts again from offset 1, and kafkajs stalls. So the filler holds one marker without a
+/// producer, just below the consumer's position, where every client skips it. That works even at
+/// offset -1.
 pub fn filler_batch(offsets: Range<Offset>) -> Batch {
     let marker = marker_batch(BatchHeader::blank(offsets.start + -1), MarkerType::Commit);
     let last_offset_delta = (offsets.end - offsets.start).clamp(0, (i32::MAX - 1).into()) as i32;

@@ -1,77 +1,82 @@
-//! Memory that threads borrow for work that never waits for a client or a store.
+//! A memory budget for CPU work, such as compression, that never waits for a client or a store.
 //!
 //! A thread holds at most one lease of a budget, and never across an `await`. So every holder is
-//! running, and every waiter gets its turn.
+//! running and will give its lease back, and waiters cannot deadlock.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-const LANE_BYTES: usize = 64 << 20;
-/// Larger jobs have a lane of their own, so that they do not hold up the others.
+const POOL_BYTES: usize = 64 << 20;
+/// The most bytes that count as an ordinary job. Larger jobs have a pool of their own, so that they
+/// do not hold up the others.
 pub const ORDINARY_JOB: usize = 16 << 20;
 
-/// For decoders, encoders and their output, in the whole process. A holder waits for no other
-/// budget.
+/// The process's budget for decoders, encoders and their output. A holder must not wait for any
+/// other budget.
 pub static CODEC_MEMORY: BlockingBudget = BlockingBudget::new();
 
+/// Like `MemoryBudget`, but blocks the thread while it waits.
 pub struct BlockingBudget {
-    ordinary: Lane,
-    large: Lane,
+    ordinary: Pool,
+    large: Pool,
 }
 
-struct Lane {
-    queue: Mutex<Queue>,
+struct Pool {
+    state: Mutex<PoolState>,
     changed: Condvar,
 }
 
-struct Queue {
+/// Each caller takes a ticket, and tickets are admitted in order.
+struct PoolState {
     free: usize,
     next_ticket: u64,
+    /// How many tickets have got their lease.
     admitted: u64,
 }
 
 /// Borrowed bytes, given back when dropped.
 pub struct BlockingLease<'a> {
-    lane: &'a Lane,
+    pool: &'a Pool,
     bytes: usize,
 }
 
 impl BlockingBudget {
     pub const fn new() -> Self {
-        Self { ordinary: Lane::new(), large: Lane::new() }
+        Self { ordinary: Pool::new(), large: Pool::new() }
     }
 
-    /// Blocks, in order of arrival. A job that is larger than a lane has it alone.
+    /// Blocks until `bytes` are free, in order of arrival. A job that exceeds its pool takes the
+    /// whole pool.
     pub fn lease(&self, bytes: usize) -> BlockingLease<'_> {
-        let lane = if bytes <= ORDINARY_JOB { &self.ordinary } else { &self.large };
-        let bytes = bytes.min(LANE_BYTES);
+        let pool = if bytes <= ORDINARY_JOB { &self.ordinary } else { &self.large };
+        let bytes = bytes.min(POOL_BYTES);
         if bytes > 0 {
-            let mut queue = lane.lock();
-            let ticket = queue.next_ticket;
-            queue.next_ticket += 1;
-            let must_wait = |queue: &mut Queue| queue.admitted < ticket || queue.free < bytes;
-            queue =
-                lane.changed.wait_while(queue, must_wait).unwrap_or_else(PoisonError::into_inner);
-            queue.free -= bytes;
-            queue.admitted += 1;
-            lane.wake(&queue);
+            let mut state = pool.lock();
+            let ticket = state.next_ticket;
+            state.next_ticket += 1;
+            let must_wait = |state: &mut PoolState| state.admitted < ticket || state.free < bytes;
+            state =
+                pool.changed.wait_while(state, must_wait).unwrap_or_else(PoisonError::into_inner);
+            state.free -= bytes;
+            state.admitted += 1;
+            pool.wake_waiters(&state);
         }
-        BlockingLease { lane, bytes }
+        BlockingLease { pool, bytes }
     }
 }
 
-impl Lane {
+impl Pool {
     const fn new() -> Self {
-        let queue = Queue { free: LANE_BYTES, next_ticket: 0, admitted: 0 };
-        Self { queue: Mutex::new(queue), changed: Condvar::new() }
+        let state = PoolState { free: POOL_BYTES, next_ticket: 0, admitted: 0 };
+        Self { state: Mutex::new(state), changed: Condvar::new() }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, PoolState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Waking costs a system call even when nobody waits.
-    fn wake(&self, queue: &Queue) {
-        if queue.admitted < queue.next_ticket {
+    /// Checks for waiters first, because notifying costs a system call even when there are none.
+    fn wake_waiters(&self, state: &PoolState) {
+        if state.admitted < state.next_ticket {
             self.changed.notify_all();
         }
     }
@@ -80,9 +85,9 @@ impl Lane {
 impl Drop for BlockingLease<'_> {
     fn drop(&mut self) {
         if self.bytes > 0 {
-            let mut queue = self.lane.lock();
-            queue.free += self.bytes;
-            self.lane.wake(&queue);
+            let mut state = self.pool.lock();
+            state.free += self.bytes;
+            self.pool.wake_waiters(&state);
         }
     }
 }
@@ -105,6 +110,6 @@ mod tests {
             drop(first);
             second.join().unwrap();
         });
-        assert_eq!([budget.ordinary.lock().free, budget.large.lock().free], [LANE_BYTES; 2]);
+        assert_eq!([budget.ordinary.lock().free, budget.large.lock().free], [POOL_BYTES; 2]);
     }
 }

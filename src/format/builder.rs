@@ -10,8 +10,9 @@ use crate::base::Timestamp;
 pub struct BatchBuilder {
     header: BatchHeader,
     body: Encoder,
-    /// Reused for each record.
+    /// A reused buffer for a record's length, attributes and deltas.
     prefix: Vec<u8>,
+    /// A reused buffer for a record's key, value and headers.
     contents: Vec<u8>,
 }
 
@@ -27,7 +28,7 @@ impl BatchBuilder {
         Ok(Self { header, body, prefix: Vec::new(), contents: Vec::new() })
     }
 
-    /// The batch's size so far. A codec may hold some back.
+    /// The batch's size so far, without the bytes that the codec still buffers.
     pub fn len(&self) -> usize {
         HEADER_LEN + self.body.len()
     }
@@ -35,19 +36,19 @@ impl BatchBuilder {
     pub fn push(&mut self, record: &Record) -> Result<(), Malformed> {
         self.contents.clear();
         record.put_contents(&mut self.contents);
-        self.begin(record, self.contents.len())?;
+        self.write_prefix(record, self.contents.len())?;
         self.body.write(&self.contents)
     }
 
-    /// Adds a record with the offset and time of `place`. Its key, value and headers are the `len`
+    /// Adds a record with the offset and time of `template`. Its key, value and headers are the `len`
     /// bytes of `contents`.
     pub fn push_contents(
         &mut self,
-        place: &Record,
+        template: &Record,
         len: usize,
         mut contents: impl BufRead,
     ) -> Result<(), Malformed> {
-        self.begin(place, len)?;
+        self.write_prefix(template, len)?;
         let mut written = 0;
         while let more @ 1.. = self.body.write_from(&mut contents)? {
             written += more;
@@ -55,7 +56,7 @@ impl BatchBuilder {
         if written == len { Ok(()) } else { Err(Malformed::Truncated) }
     }
 
-    fn begin(&mut self, record: &Record, contents_len: usize) -> Result<(), Malformed> {
+    fn write_prefix(&mut self, record: &Record, contents_len: usize) -> Result<(), Malformed> {
         let Self { header, body, prefix, .. } = self;
         if header.count == 0 {
             header.max_timestamp = record.timestamp;
@@ -69,7 +70,8 @@ impl BatchBuilder {
         prefix.push(0);
         put_varint(prefix, record.timestamp.0.wrapping_sub(header.base_timestamp.0));
         put_varint(prefix, record.offset - header.base_offset);
-        // The length goes first, and depends on the rest.
+        // The record's length comes first but counts the deltas, so append it and rotate it to the
+        // front.
         let deltas_len = prefix.len();
         put_varint(prefix, deltas_len.saturating_add(contents_len) as i64);
         prefix.rotate_left(deltas_len);

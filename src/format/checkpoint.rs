@@ -26,6 +26,7 @@ pub fn write_offsets(offsets: &PartitionOffsets) -> String {
     text
 }
 
+/// Parses a `leader-epoch-checkpoint`.
 pub fn parse_epochs(text: &str) -> Result<EpochHistory, Malformed> {
     let entries = parse_entries(text, |fields| {
         let [epoch, start] = fields else { return None };

@@ -47,6 +47,7 @@ impl Codec {
         Ok(output.into())
     }
 
+    /// Turns an error from this codec into `Malformed`, or unwraps the `Malformed` that it carries.
     pub(super) fn broken(self, cause: impl Into<io::Error>) -> Malformed {
         cause.into().downcast().unwrap_or_else(|cause| {
             Malformed::invalid(format_args!("its {} data is broken: {cause}", self.name()))

@@ -11,16 +11,17 @@ use super::{Codec, Malformed};
 /// A decoder's own state and buffers, beside its window or block.
 const OVERHEAD: usize = 512 << 10;
 const LZ4_MAGIC: [u8; 4] = [0x04, 0x22, 0x4d, 0x18];
-/// That of lz4's legacy frames.
+/// The block size of lz4's legacy frames, which is the largest.
 const MAX_LZ4_BLOCK: usize = 8 << 20;
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
-/// The zstd library refuses a larger one.
+/// The zstd library refuses a larger window.
 const MAX_ZSTD_WINDOW: usize = 128 << 20;
 
-/// Fails once its output passes a limit.
+/// Decompresses a batch's records. Fails once its output passes a limit.
 pub struct Decoder<'a> {
     inner: Box<dyn Read + 'a>,
-    room: usize,
+    /// How many more bytes of output are allowed.
+    remaining: usize,
 }
 
 impl<'a> Decoder<'a> {
@@ -31,7 +32,7 @@ impl<'a> Decoder<'a> {
     pub(super) fn with_limit(
         codec: Codec,
         input: &'a [u8],
-        room: usize,
+        limit: usize,
     ) -> Result<Self, Malformed> {
         let inner: Box<dyn Read> = match codec {
             Codec::None => Box::new(input),
@@ -45,10 +46,11 @@ impl<'a> Decoder<'a> {
                 Box::new(zstd::Decoder::with_buffer(input).map_err(|cause| codec.broken(cause))?)
             }
         };
-        Ok(Self { inner, room })
+        Ok(Self { inner, remaining: limit })
     }
 
-    /// The most that decoding `input` holds at once. The producer chooses that, in its headers.
+    /// The peak memory that decoding `input` needs. It depends on the window or block size that the
+    /// producer wrote in the codec's headers.
     pub fn memory(codec: Codec, input: &[u8]) -> usize {
         let window = match codec {
             Codec::None => return 0,
@@ -57,7 +59,7 @@ impl<'a> Decoder<'a> {
                 let blocks = SnappyBlocks::new(input).into_iter().flatten();
                 blocks.map_while(Result::ok).map(|(_, len)| len).max().unwrap_or(0)
             }
-            // One block as it came, and two inflated.
+            // One compressed block, and two decompressed ones.
             Codec::Lz4 => 3 * lz4_block_len(input),
             Codec::Zstd => largest_zstd_window(input),
         };
@@ -68,8 +70,8 @@ impl<'a> Decoder<'a> {
 impl Read for Decoder<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let len = self.inner.read(into)?;
-        let room = self.room.checked_sub(len);
-        self.room = room.ok_or_else(|| io::Error::other(Malformed::TooLarge))?;
+        let remaining = self.remaining.checked_sub(len);
+        self.remaining = remaining.ok_or_else(|| io::Error::other(Malformed::TooLarge))?;
         Ok(len)
     }
 }
@@ -85,14 +87,15 @@ fn largest_zstd_window(mut frames: &[u8]) -> usize {
     let mut largest = 0;
     while !frames.is_empty() {
         largest = largest.max(zstd_window(frames));
-        // Decoding ends in a broken frame too.
+        // Stop at a broken frame, as the decoder will.
         let len = zstd_safe::find_frame_compressed_size(frames).ok().filter(|&len| len > 0);
         frames = len.and_then(|len| frames.get(len..)).unwrap_or_default();
     }
     largest
 }
 
-/// As RFC 8878 has it. No more of a window is used than the frame has contents.
+/// A frame's window size, by RFC 8878. The decoder uses no more of the window than the frame's
+/// content size.
 fn zstd_window(frame: &[u8]) -> usize {
     const SINGLE_SEGMENT: u8 = 1 << 5;
     let Some(&[flags, descriptor, ..]) = frame.strip_prefix(&ZSTD_MAGIC) else {
@@ -106,7 +109,7 @@ fn zstd_window(frame: &[u8]) -> usize {
     window.min(contents).min(MAX_ZSTD_WINDOW as u64) as usize
 }
 
-/// One frame, which is all that Kafka reads.
+/// Decodes exactly one lz4 frame, which is all that Kafka reads.
 struct Lz4<'a>(lz4_flex::frame::FrameDecoder<&'a [u8]>);
 
 impl Read for Lz4<'_> {
@@ -120,7 +123,8 @@ impl Read for Lz4<'_> {
     }
 }
 
-/// Each block and its inflated length. Without Java's framing, the whole input is one block.
+/// Yields each compressed block and its decompressed length. Without Java's framing, the whole
+/// input is one block.
 struct SnappyBlocks<'a> {
     rest: &'a [u8],
     is_framed: bool,
@@ -135,7 +139,7 @@ impl<'a> SnappyBlocks<'a> {
         Ok(Self { rest, is_framed: true })
     }
 
-    fn split(&mut self) -> Result<(&'a [u8], usize), Malformed> {
+    fn next_block(&mut self) -> Result<(&'a [u8], usize), Malformed> {
         let stored =
             if self.is_framed { self.rest.try_get_u32()? as usize } else { self.rest.len() };
         let block = self.rest.split_off(..stored).ok_or(Malformed::Truncated)?;
@@ -152,7 +156,7 @@ impl<'a> Iterator for SnappyBlocks<'a> {
     type Item = Result<(&'a [u8], usize), Malformed>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        (!self.rest.is_empty()).then(|| self.split().inspect_err(|_| self.rest = &[]))
+        (!self.rest.is_empty()).then(|| self.next_block().inspect_err(|_| self.rest = &[]))
     }
 }
 
@@ -167,7 +171,7 @@ impl Read for Snappy<'_> {
             && let Some(next) = self.blocks.next()
         {
             let (stored, len) = next.map_err(io::Error::other)?;
-            // The last block is freed first.
+            // Free the previous block before allocating the next.
             self.block = Cursor::default();
             let mut block = vec![0; len];
             snap::raw::Decoder::new().decompress(stored, &mut block)?;

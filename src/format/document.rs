@@ -36,7 +36,9 @@ pub fn encode(body: &impl Document) -> Result<Bytes> {
 }
 
 pub fn decode<T: Document>(bytes: &[u8]) -> Result<T> {
-    let unreadable = |cause| Error::damaged(format_args!("it is not a Frostline file: {cause}"));
+    let unreadable = |cause: serde_json::Error| {
+        Error::damaged(format_args!("it is not a Frostline file: {cause}")).caused_by(cause)
+    };
     let envelope: Envelope = serde_json::from_slice(bytes).map_err(unreadable)?;
     T::KIND.check(envelope.version)?;
     let body = envelope.body.map_or("", RawValue::get);

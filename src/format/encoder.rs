@@ -11,7 +11,7 @@ use super::{Batch, Codec, Decoder, HEADER_LEN, Malformed};
 
 /// A codec is fed in blocks of this size, so its output depends only on the bytes.
 const BLOCK_LEN: usize = 64 << 10;
-/// Higher levels are held to the window and tables below, or they would take up to 800 MiB.
+/// Higher levels get `ZSTD_LIMITS`, without which they would take up to 800 MiB.
 const LAST_SMALL_ZSTD_LEVEL: i32 = 6;
 const ZSTD_LIMITS: [CParameter; 3] =
     [CParameter::WindowLog(21), CParameter::HashLog(20), CParameter::ChainLog(20)];
@@ -30,7 +30,7 @@ impl From<Codec> for Compression {
 }
 
 impl Compression {
-    /// The most that an encoder holds, beside its output.
+    /// The peak memory that an encoder needs, beside its output.
     pub fn memory(self) -> usize {
         match (self.codec, self.level.unwrap_or(0)) {
             (Codec::None, _) => 0,
@@ -42,7 +42,7 @@ impl Compression {
     }
 }
 
-enum Stream {
+enum CodecWriter {
     Plain(Vec<u8>),
     Gzip(Box<flate2::write::GzEncoder<Vec<u8>>>),
     Snappy(Box<snap::raw::Encoder>, Vec<u8>),
@@ -50,7 +50,7 @@ enum Stream {
     Zstd(zstd::Encoder<'static, Vec<u8>>),
 }
 
-impl Stream {
+impl CodecWriter {
     fn new(Compression { codec, level }: Compression) -> io::Result<Self> {
         Ok(match codec {
             Codec::None => Self::Plain(Vec::new()),
@@ -105,44 +105,47 @@ impl Stream {
     }
 }
 
+/// Compresses bytes into a buffer in memory.
 pub struct Encoder {
     codec: Codec,
-    stream: Stream,
+    writer: CodecWriter,
+    /// Input that does not fill a block yet.
     block: Vec<u8>,
 }
 
 impl Encoder {
     pub fn new(compression: Compression) -> Result<Self, Malformed> {
         let codec = compression.codec;
-        let stream = Stream::new(compression).map_err(|cause| codec.broken(cause))?;
-        Ok(Self { codec, stream, block: Vec::new() })
+        let writer = CodecWriter::new(compression).map_err(|cause| codec.broken(cause))?;
+        Ok(Self { codec, writer, block: Vec::new() })
     }
 
-    /// The output so far. A codec may hold some back.
+    /// The length of the output so far, without the bytes that are still buffered.
     pub fn len(&self) -> usize {
-        match &self.stream {
-            Stream::Plain(output) | Stream::Snappy(_, output) => output.len(),
-            Stream::Gzip(encoder) => encoder.get_ref().len(),
-            Stream::Lz4(encoder) => encoder.get_ref().len(),
-            Stream::Zstd(encoder) => encoder.get_ref().len(),
+        match &self.writer {
+            CodecWriter::Plain(output) | CodecWriter::Snappy(_, output) => output.len(),
+            CodecWriter::Gzip(encoder) => encoder.get_ref().len(),
+            CodecWriter::Lz4(encoder) => encoder.get_ref().len(),
+            CodecWriter::Zstd(encoder) => encoder.get_ref().len(),
         }
     }
 
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<(), Malformed> {
-        if let Stream::Plain(output) = &mut self.stream {
+        if let CodecWriter::Plain(output) = &mut self.writer {
             output.extend_from_slice(bytes);
             return Ok(());
         }
         while let Some(part) = bytes.split_off(..BLOCK_LEN - self.block.len()) {
             self.block.extend_from_slice(part);
-            self.stream.write(&self.block).map_err(|cause| self.codec.broken(cause))?;
+            self.writer.write(&self.block).map_err(|cause| self.codec.broken(cause))?;
             self.block.clear();
         }
         self.block.extend_from_slice(bytes);
         Ok(())
     }
 
-    /// Takes what `source` has ready, and returns how much that was. Zero at its end.
+    /// Writes the next buffer of `source`, and returns its length. Zero means that `source` has
+    /// ended.
     pub fn write_from(&mut self, source: &mut impl BufRead) -> Result<usize, Malformed> {
         let ready = source.fill_buf().map_err(Malformed::invalid)?;
         let len = ready.len();
@@ -152,18 +155,19 @@ impl Encoder {
     }
 
     pub fn finish(self) -> Result<Vec<u8>, Malformed> {
-        let Self { codec, mut stream, block } = self;
-        stream.write(&block).and_then(|()| stream.finish()).map_err(|cause| codec.broken(cause))
+        let Self { codec, mut writer, block } = self;
+        writer.write(&block).and_then(|()| writer.finish()).map_err(|cause| codec.broken(cause))
     }
 }
 
 impl Batch {
-    /// The same records under another codec, or `None` if that has more than `max_len` bytes.
+    /// The same records under another codec, or `None` if the new batch would exceed `max_len`
+    /// bytes.
     pub fn recompress(&self, to: Compression, max_len: usize) -> Result<Option<Self>, Malformed> {
         let decoder = Decoder::new(self.header.codec()?, &self.bytes[HEADER_LEN..])?;
-        let mut inflated = BufReader::with_capacity(BLOCK_LEN, decoder);
+        let mut decompressed = BufReader::with_capacity(BLOCK_LEN, decoder);
         let mut encoder = Encoder::new(to)?;
-        while encoder.write_from(&mut inflated)? > 0 {
+        while encoder.write_from(&mut decompressed)? > 0 {
             if HEADER_LEN + encoder.len() > max_len {
                 return Ok(None);
             }

@@ -1,5 +1,5 @@
 //! Leader epochs. One leader writes each epoch and never rewrites its own log, so an epoch and
-//! an offset together identify a record on every replica. All reasoning here rests on that.
+//! an offset together identify a record on every replica. Everything here depends on that.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,7 +10,8 @@ use super::{LeaderEpoch, Malformed, Offset};
 
 /// Where each epoch starts in one replica's log, in rising order.
 ///
-/// Kafka drops entries below the log start, and moves the oldest survivor up to it.
+/// Kafka drops entries below the log start, and raises the oldest remaining entry's offset to the
+/// log start.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Vec<(LeaderEpoch, Offset)>")]
 pub struct EpochHistory(Vec<(LeaderEpoch, Offset)>);
@@ -44,14 +45,15 @@ impl EpochHistory {
         self.0[..after].last().map(|&(epoch, _)| epoch)
     }
 
-    /// Notes a batch's epoch, as a follower does.
+    /// Adds an entry if a batch's epoch is newer than the latest, as a follower does.
     pub fn observe(&mut self, epoch: LeaderEpoch, offset: Offset) {
         if epoch > self.latest().unwrap_or(LeaderEpoch::NONE) {
             self.0.push((epoch, offset));
         }
     }
 
-    /// Whether a record of `epoch` at `offset` can belong to this log.
+    /// Whether a record of `epoch` at `offset` can belong to this log. Below the first entry, any
+    /// epoch up to the first one can.
     pub fn admits(&self, epoch: LeaderEpoch, offset: Offset) -> bool {
         match (self.epoch_at(offset), self.0.first()) {
             (Some(known), _) => known == epoch,
@@ -72,7 +74,9 @@ impl EpochHistory {
         self.0.drain(..reached.saturating_sub(1));
     }
 
-    /// This history, with the front that Kafka has dropped put back from an `older` one.
+    /// This history, with the early entries that Kafka has dropped restored from `older`, an
+    /// earlier copy. Unchanged if `older` does not have the first epoch at or before its start
+    /// here.
     pub fn continuing(&self, older: &Self) -> Self {
         let Some(&(first, start)) = self.0.first() else { return self.clone() };
         match older.0.iter().position(|&(epoch, from)| epoch == first && from <= start) {
@@ -84,12 +88,13 @@ impl EpochHistory {
 
 /// For each epoch, the offset below which its records are known to have been committed.
 ///
-/// A high watermark alone goes stale when a log is truncated and regrows. This never does.
+/// A high watermark alone becomes wrong when a log is truncated and grows again. An offset that is
+/// tied to an epoch stays true.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Commitment(BTreeMap<LeaderEpoch, Offset>);
 
 impl Commitment {
-    /// Learns from a high watermark that is true of a log with this `history`.
+    /// Notes that a log with this `history` is committed up to `high_watermark`.
     pub fn learn(&mut self, history: &EpochHistory, high_watermark: Offset) {
         let ends = history.0.iter().skip(1).map(|&(_, start)| start).chain([Offset::MAX]);
         for (&(epoch, start), end) in history.0.iter().zip(ends) {
@@ -100,7 +105,7 @@ impl Commitment {
         }
     }
 
-    /// Whether a batch of `epoch` that ends at `next_offset` was committed.
+    /// Whether a batch of `epoch` that ends at `next_offset` is known to be committed.
     pub fn proves(&self, epoch: LeaderEpoch, next_offset: Offset) -> bool {
         self.0.get(&epoch).is_some_and(|&end| next_offset <= end)
     }
@@ -110,17 +115,20 @@ impl Commitment {
     }
 }
 
-/// For each epoch, the first and next offset of the batches actually seen.
+/// For each epoch, its run: the first and next offset of the batches that were seen with that
+/// epoch.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EpochRuns(BTreeMap<LeaderEpoch, (Offset, Offset)>);
 
-/// Archived offsets that a replica's history gives to another epoch.
+/// Offsets that the archive holds under `epoch`, and that a replica's history assigns to another
+/// epoch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dispute {
     pub epoch: LeaderEpoch,
     pub offsets: Range<Offset>,
-    /// A replica that copied a compacted log learns each epoch late, or never. So where it
-    /// names an older epoch than the archive, only one of its batches can settle the matter.
+    /// Whether the dispute counts only if one of the replica's batches confirms it. A replica that
+    /// copied a compacted log learns each epoch late, or never, so its history can wrongly name an
+    /// older epoch than the archive does.
     pub needs_witness: bool,
 }
 
@@ -138,7 +146,7 @@ impl EpochRuns {
         *run = (run.0.min(offsets.start), run.1.max(offsets.end));
     }
 
-    /// Whether epochs would still rise with offsets after adding this.
+    /// Whether epochs would still rise with offsets after `add(epoch, offsets)`.
     pub fn fits(&self, epoch: LeaderEpoch, offsets: &Range<Offset>) -> bool {
         let before = self.0.range(..epoch).next_back();
         let after = self.0.range(epoch..).find(|(later, _)| **later > epoch);
@@ -146,8 +154,8 @@ impl EpochRuns {
             && after.is_none_or(|(_, run)| offsets.end <= run.0)
     }
 
-    /// Drops what lies below `start`, but for the newest run's last offset. That shows how far the
-    /// old leaders wrote, should a new one reuse their offsets.
+    /// Drops the offsets below `start`, except the newest run's last offset. That offset shows how
+    /// far earlier leaders wrote, in case a new leader reuses their offsets.
     pub fn forget_before(&mut self, start: Offset) {
         let last = self.end().map_or(start, |end| end + -1);
         self.remove(Offset::ZERO..start.min(last));
@@ -183,17 +191,25 @@ impl EpochRuns {
 
     /// Where `history` disagrees with these runs, in offset order.
     pub fn disputes(&self, history: &EpochHistory) -> Vec<Dispute> {
-        let mut found = Vec::new();
+        let mut disputes = Vec::new();
         for (epoch, run) in self.iter() {
             let newer = history.0.iter().find(|&&(later, _)| later > epoch);
-            let overrun = newer.map_or(run.end, |&(_, start)| start.clamp(run.start, run.end));
-            if run.start < overrun && !history.admits(epoch, run.start) {
-                found.push(Dispute { epoch, offsets: run.start..overrun, needs_witness: true });
+            let newer_from = newer.map_or(run.end, |&(_, start)| start.clamp(run.start, run.end));
+            if run.start < newer_from && !history.admits(epoch, run.start) {
+                disputes.push(Dispute {
+                    epoch,
+                    offsets: run.start..newer_from,
+                    needs_witness: true,
+                });
             }
-            if overrun < run.end {
-                found.push(Dispute { epoch, offsets: overrun..run.end, needs_witness: false });
+            if newer_from < run.end {
+                disputes.push(Dispute {
+                    epoch,
+                    offsets: newer_from..run.end,
+                    needs_witness: false,
+                });
             }
         }
-        found
+        disputes
     }
 }

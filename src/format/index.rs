@@ -19,8 +19,11 @@ const INTERVAL_BYTES: u64 = 4096;
 pub struct SparseIndexes {
     base: Offset,
     len: Position,
+    /// The entries of the `.index` file.
     positions: Vec<(Offset, Position)>,
+    /// The entries of the `.timeindex` file.
     times: Vec<(Timestamp, Offset)>,
+    /// The largest timestamp so far, and the last offset of the batch that holds it.
     largest: (Timestamp, Offset),
 }
 
@@ -46,12 +49,12 @@ impl SparseIndexes {
     }
 
     /// A batch boundary at or before `position`.
-    pub fn boundary_by(&self, position: Position) -> Position {
+    pub fn boundary_at_or_before(&self, position: Position) -> Position {
         let after = self.positions.partition_point(|&(_, known)| known <= position);
         self.positions[..after].last().map_or(Position(0), |&(_, known)| known)
     }
 
-    /// An offset at or before the first record of `time` or later.
+    /// An offset at or before the first record whose timestamp is `time` or later.
     pub fn offset_of(&self, time: Timestamp) -> Offset {
         let after = self.times.partition_point(|&(largest, _)| largest < time);
         self.times[..after].last().map_or(self.base, |&(_, offset)| offset)
@@ -81,11 +84,13 @@ impl SparseIndexes {
         self.len = self.len + batch.len as u64;
     }
 
+    /// The entry for the largest timestamp, unless the time index already has it.
     fn unindexed_time(&self) -> Option<(Timestamp, Offset)> {
         let indexed = self.times.last().map_or(Timestamp::NONE, |&(time, _)| time);
         (self.largest.0 > indexed).then_some(self.largest)
     }
 
+    /// The contents of the `.index` file.
     pub fn offset_index(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(self.positions.len() * 8);
         for &(offset, position) in &self.positions {
@@ -95,7 +100,8 @@ impl SparseIndexes {
         out
     }
 
-    /// Ends with the segment's largest timestamp, which a broker's retention reads from there.
+    /// The contents of the `.timeindex` file. Its last entry is the segment's largest timestamp,
+    /// which a broker's retention relies on.
     pub fn time_index(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(self.times.len() * 12 + 12);
         for (time, offset) in self.times.iter().copied().chain(self.unindexed_time()) {

@@ -13,14 +13,14 @@ const TOPIC_RESOURCE: u8 = 2;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum MetadataRecord {
-    /// Its configs come in later records.
+    /// The topic's configs come in later records.
     TopicCreated(TopicName),
-    /// `compacts` is false too if the topic goes back to the brokers' default.
+    /// `compacts` is also false when the override is removed, so that the brokers' default applies.
     CleanupPolicy { topic: TopicName, compacts: bool },
 }
 
 impl MetadataRecord {
-    /// `None` for any other record, and for a version that may be laid out otherwise.
+    /// `None` for any other kind of record, and for a version whose layout is unknown.
     pub fn parse(mut value: Bytes) -> Result<Option<Self>, Malformed> {
         let value = &mut value;
         match [unsigned_varint(value)?, unsigned_varint(value)?, unsigned_varint(value)?] {
@@ -38,7 +38,7 @@ impl MetadataRecord {
     }
 }
 
-/// Null reads as empty.
+/// Reads a compact string. Null reads as empty.
 fn string(bytes: &mut Bytes) -> Result<String, Malformed> {
     let len = usize::try_from(unsigned_varint(bytes)?.saturating_sub(1)).unwrap_or(usize::MAX);
     if len > bytes.len() {

@@ -20,7 +20,7 @@ mod version;
 
 pub use batch::{
     Batch, BatchHeader, HEADER_LEN, MAX_BATCH_LEN, batches, filler_batch, marker_batch,
-    old_message, old_message_is_sound,
+    old_message, old_message_passes_crc,
 };
 pub use budget::{BlockingBudget, BlockingLease, CODEC_MEMORY, ORDINARY_JOB};
 pub use builder::BatchBuilder;

@@ -8,9 +8,10 @@ pub const CLEANER_OFFSETS: &str = "cleaner-offset-checkpoint";
 pub const LEADER_EPOCHS: &str = "leader-epoch-checkpoint";
 pub const PARTITION_METADATA: &str = "partition.metadata";
 pub const META_PROPERTIES: &str = "meta.properties";
-/// A KRaft broker keeps its copy in its first log dir, unless `metadata.log.dir` is set.
+/// The KRaft metadata log. A broker keeps its copy in its first log dir, unless `metadata.log.dir`
+/// is set.
 pub const METADATA_LOG: &str = "__cluster_metadata-0";
-/// A broker removes it when it stops cleanly.
+/// A running broker locks this file, and removes it when it stops cleanly.
 pub const LOCK: &str = ".lock";
 pub const CLEAN_SHUTDOWN: &str = ".kafka_cleanshutdown";
 /// A broker with Kafka's own tiered storage keeps this in its first log dir.
@@ -25,7 +26,7 @@ pub fn parse_partition_dir(name: &str) -> Option<(TopicName, PartitionIndex)> {
     Some((topic.parse().ok().filter(|_| is_topic)?, parsed))
 }
 
-/// Where a `.log` file is in its life.
+/// What a `.log` file's suffix says about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     Live,
@@ -35,6 +36,7 @@ pub enum Stage {
     Deleted,
 }
 
+/// The base offset and stage in a `.log` file's name. `None` for any other file.
 pub fn parse_segment_file(name: &str) -> Option<(Offset, Stage)> {
     let (digits, suffix) = name.split_at_checked(20)?;
     let stage = match suffix {
@@ -47,7 +49,7 @@ pub fn parse_segment_file(name: &str) -> Option<(Offset, Stage)> {
     Some((Offset(base), stage))
 }
 
-/// The offset that a snapshot of the metadata log ends before.
+/// The end offset (exclusive) in the file name of a snapshot of the metadata log.
 pub fn parse_snapshot(name: &str) -> Option<Offset> {
     name.strip_suffix(".checkpoint")?.split_once('-')?.0.parse().ok().map(Offset)
 }

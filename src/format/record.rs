@@ -9,7 +9,8 @@ use crate::base::Timestamp;
 
 /// A header takes two bytes on disk and 64 in memory, so their number needs its own limit.
 pub(super) const MAX_HEADERS: usize = 1 << 20;
-/// Parsed records can be thirty times the size of their bytes, so few are held at once.
+/// About how many bytes `next_run` parses. Parsed records can be thirty times the size of their
+/// bytes, so few are held at once.
 const RUN_BYTES: usize = 256 << 10;
 
 /// One record, as a consumer sees it.
@@ -44,7 +45,8 @@ impl Record {
         timestamp: Timestamp,
         mut fields: Bytes,
     ) -> Result<Self, Malformed> {
-        let (key, value) = (nullable(&mut fields)?, nullable(&mut fields)?);
+        let key = nullable(&mut fields)?;
+        let value = nullable(&mut fields)?;
         let count = usize::try_from(varint(&mut fields)?).ok().filter(|&n| n <= MAX_HEADERS);
         let mut headers = Vec::new();
         for _ in 0..count.ok_or_else(|| Malformed::invalid("a record has too many headers"))? {
@@ -68,12 +70,12 @@ pub(super) fn stray_bytes() -> Malformed {
 pub struct Records {
     header: BatchHeader,
     body: Bytes,
-    left: i32,
+    records_left: i32,
 }
 
 impl Records {
     pub(super) fn new(header: BatchHeader, body: Bytes) -> Self {
-        Self { header, body, left: header.count }
+        Self { header, body, records_left: header.count }
     }
 
     /// The next few records. Empty at the end.
@@ -91,17 +93,18 @@ impl Records {
     fn parse(&mut self) -> Result<Record, Malformed> {
         let mut fields = nullable(&mut self.body)?.ok_or(Malformed::Truncated)?;
         fields.try_get_u8()?;
-        let created = Timestamp(self.header.base_timestamp.0.wrapping_add(varint(&mut fields)?));
+        let create_time =
+            Timestamp(self.header.base_timestamp.0.wrapping_add(varint(&mut fields)?));
         let offset = self.header.base_offset + varint(&mut fields)?;
         if !self.header.offsets().contains(&offset) {
             return Err(Malformed::invalid("a record's offset lies outside its batch"));
         }
-        self.left -= 1;
-        if self.left == 0 && !self.body.is_empty() {
+        self.records_left -= 1;
+        if self.records_left == 0 && !self.body.is_empty() {
             return Err(stray_bytes());
         }
-        let appended = self.header.has(BatchHeader::LOG_APPEND_TIME);
-        let timestamp = if appended { self.header.max_timestamp } else { created };
+        let has_log_append_time = self.header.has(BatchHeader::LOG_APPEND_TIME);
+        let timestamp = if has_log_append_time { self.header.max_timestamp } else { create_time };
         Record::from_contents(offset, timestamp, fields)
     }
 }
@@ -110,7 +113,7 @@ impl Iterator for Records {
     type Item = Result<Record, Malformed>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        (self.left > 0).then(|| self.parse().inspect_err(|_| self.left = 0))
+        (self.records_left > 0).then(|| self.parse().inspect_err(|_| self.records_left = 0))
     }
 }
 
@@ -139,15 +142,16 @@ fn nullable(bytes: &mut Bytes) -> Result<Option<Bytes>, Malformed> {
 }
 
 impl Batch {
-    /// Like `records`, for background work. A batch that inflates to an unusual size waits until
-    /// it is the only one in the process, for as long as the lease lives.
+    /// Like `records`, but bounds the memory of background work. For a batch that needs more than
+    /// `ORDINARY_JOB` bytes, this blocks until no other such batch is in memory, and returns a
+    /// lease. Hold the lease for as long as the records.
     pub fn records_in_turn(&self) -> Result<(Records, Option<BlockingLease<'static>>), Malformed> {
         let codec = self.header.codec()?;
         let body = self.bytes.slice(HEADER_LEN..);
         if self.scan_memory() <= ORDINARY_JOB {
             match codec.decompress_within(body, ORDINARY_JOB) {
                 Err(Malformed::TooLarge) => {}
-                inflated => return Ok((Records::new(self.header, inflated?), None)),
+                decompressed => return Ok((Records::new(self.header, decompressed?), None)),
             }
         }
         let lease = CODEC_MEMORY.lease(usize::MAX);

@@ -9,59 +9,60 @@ use crate::base::Timestamp;
 
 const BUFFER_LEN: usize = 32 << 10;
 
-/// What a scan tells of a well-formed record.
+/// What a scan reports about a well-formed record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecordSummary {
     pub offset: Offset,
     pub timestamp: Timestamp,
     pub has_key: bool,
-    /// Uncompressed, without the length in front of it.
+    /// The record's uncompressed length, without its length prefix.
     pub len: usize,
 }
 
 impl Batch {
-    /// What a scan leases. Zero if the batch is not compressed.
+    /// How many bytes of `CODEC_MEMORY` a scan leases. Zero if the batch is not compressed.
     pub fn scan_memory(&self) -> usize {
         self.header.codec().map_or(0, |codec| Decoder::memory(codec, &self.bytes[HEADER_LEN..]))
     }
 
-    /// Shows each record to `visit`, and returns what it breaks off with. For a compressed batch
-    /// this blocks until it has a lease of `CODEC_MEMORY`, so the caller must hold none.
+    /// Calls `on_record` for each record until it breaks, and returns the break value. For a
+    /// compressed batch this blocks until it has a lease of `CODEC_MEMORY`, so the caller must hold
+    /// none.
     pub fn scan<T>(
         &self,
-        visit: impl FnMut(RecordSummary) -> ControlFlow<T>,
+        on_record: impl FnMut(RecordSummary) -> ControlFlow<T>,
     ) -> Result<Option<T>, Malformed> {
         let codec = self.header.codec()?;
         let body = &self.bytes[HEADER_LEN..];
         if codec == Codec::None {
-            return Scanner { codec, source: body, left: 0 }.run(&self.header, visit);
+            return RecordScanner { codec, source: body, record_bytes_left: 0 }
+                .run(&self.header, on_record);
         }
         let _lease = CODEC_MEMORY.lease(self.scan_memory());
         let source = BufReader::with_capacity(BUFFER_LEN, Decoder::new(codec, body)?);
-        Scanner { codec, source, left: 0 }.run(&self.header, visit)
+        RecordScanner { codec, source, record_bytes_left: 0 }.run(&self.header, on_record)
     }
 }
 
-struct Scanner<R> {
+struct RecordScanner<R> {
     codec: Codec,
     source: R,
-    /// Of the current record.
-    left: usize,
+    record_bytes_left: usize,
 }
 
-impl<R: BufRead> Scanner<R> {
+impl<R: BufRead> RecordScanner<R> {
     fn run<T>(
         mut self,
         header: &BatchHeader,
-        mut visit: impl FnMut(RecordSummary) -> ControlFlow<T>,
+        mut on_record: impl FnMut(RecordSummary) -> ControlFlow<T>,
     ) -> Result<Option<T>, Malformed> {
         for nth in 1..=header.count {
             let record = self.record(header)?;
             // Reading to the end also makes the codec check its checksum.
-            if nth == header.count && !self.ready()?.is_empty() {
+            if nth == header.count && !self.buffered()?.is_empty() {
                 return Err(stray_bytes());
             }
-            if let ControlFlow::Break(found) = visit(record) {
+            if let ControlFlow::Break(found) = on_record(record) {
                 return Ok(Some(found));
             }
         }
@@ -69,11 +70,11 @@ impl<R: BufRead> Scanner<R> {
     }
 
     fn record(&mut self, header: &BatchHeader) -> Result<RecordSummary, Malformed> {
-        self.left = usize::MAX;
+        self.record_bytes_left = usize::MAX;
         let len = usize::try_from(self.varint()?).map_err(|_| Malformed::Truncated)?;
-        self.left = len;
+        self.record_bytes_left = len;
         self.skip(1)?;
-        let created = Timestamp(header.base_timestamp.0.wrapping_add(self.varint()?));
+        let create_time = Timestamp(header.base_timestamp.0.wrapping_add(self.varint()?));
         let offset = header.base_offset + self.varint()?;
         if !header.offsets().contains(&offset) {
             return Err(Malformed::invalid("a record's offset lies outside its batch"));
@@ -87,30 +88,32 @@ impl<R: BufRead> Scanner<R> {
             }
             self.skip_nullable()?;
         }
-        if self.left > 0 {
+        if self.record_bytes_left > 0 {
             return Err(stray_bytes());
         }
-        let appended = header.has(BatchHeader::LOG_APPEND_TIME);
-        let timestamp = if appended { header.max_timestamp } else { created };
+        let has_log_append_time = header.has(BatchHeader::LOG_APPEND_TIME);
+        let timestamp = if has_log_append_time { header.max_timestamp } else { create_time };
         Ok(RecordSummary { offset, timestamp, has_key, len })
     }
 
-    fn ready(&mut self) -> Result<&[u8], Malformed> {
+    fn buffered(&mut self) -> Result<&[u8], Malformed> {
         self.source.fill_buf().map_err(|cause| self.codec.broken(cause))
     }
 
     /// Counts `len` bytes against the record's length.
-    fn claim(&mut self, len: usize) -> Result<(), Malformed> {
-        let Some(left) = self.left.checked_sub(len) else { return Err(Malformed::Truncated) };
-        self.left = left;
+    fn count_bytes(&mut self, len: usize) -> Result<(), Malformed> {
+        let Some(record_bytes_left) = self.record_bytes_left.checked_sub(len) else {
+            return Err(Malformed::Truncated);
+        };
+        self.record_bytes_left = record_bytes_left;
         Ok(())
     }
 
     fn varint(&mut self) -> Result<i64, Malformed> {
         let mut zigzag = 0_u64;
         for nth in 0..10 {
-            self.claim(1)?;
-            let &[byte, ..] = self.ready()? else { return Err(Malformed::Truncated) };
+            self.count_bytes(1)?;
+            let &[byte, ..] = self.buffered()? else { return Err(Malformed::Truncated) };
             self.source.consume(1);
             zigzag |= u64::from(byte & 0x7f) << (7 * nth);
             if byte < 0x80 {
@@ -121,9 +124,9 @@ impl<R: BufRead> Scanner<R> {
     }
 
     fn skip(&mut self, mut len: usize) -> Result<(), Malformed> {
-        self.claim(len)?;
+        self.count_bytes(len)?;
         while len > 0 {
-            let step = self.ready()?.len().min(len);
+            let step = self.buffered()?.len().min(len);
             if step == 0 {
                 return Err(Malformed::Truncated);
             }
@@ -133,7 +136,7 @@ impl<R: BufRead> Scanner<R> {
         Ok(())
     }
 
-    /// False for null.
+    /// Skips a length-prefixed field. Returns false if it is null.
     fn skip_nullable(&mut self) -> Result<bool, Malformed> {
         match usize::try_from(self.varint()?) {
             Ok(len) => self.skip(len).map(|()| true),

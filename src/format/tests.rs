@@ -1,3 +1,5 @@
+//! Tests of the parsers and writers of Kafka's formats, and of Frostline's JSON files.
+
 use bytes::Bytes;
 use proptest::prelude::*;
 
@@ -71,7 +73,7 @@ fn decompression_stops_at_its_cap() {
 }
 
 #[test]
-fn old_message_formats_are_named() {
+fn old_message_formats_are_reported_with_their_magic() {
     for magic in [0, 1] {
         let message = [&[0; 11][..], &[14, 1, 2, 3, 4, magic], &[0; 9]].concat();
         assert_eq!(BatchHeader::parse(&message), Err(Malformed::LegacyMagic(magic)));
@@ -79,7 +81,7 @@ fn old_message_formats_are_named() {
 }
 
 #[test]
-fn a_filler_hides_its_one_record_below_the_reader_and_spans_at_most_what_a_delta_can() {
+fn a_fillers_record_lies_below_the_requested_offset_and_its_span_is_capped() {
     let filler = filler_batch(Offset(5)..Offset(9));
     assert_eq!(BatchHeader::parse(&filler.bytes).unwrap().offsets(), Offset(4)..Offset(9));
     assert_eq!(filler.records().unwrap().next().unwrap().unwrap().offset, Offset(4));
@@ -150,6 +152,7 @@ fn sparse_indexes_follow_the_brokers_rule() {
     assert_eq!(indexes.time_index(), [entry(1129, 29), entry(1139, 39)].concat());
 }
 
+/// A record's distance from the previous offset, its timestamp, its key and its value.
 fn any_record() -> impl Strategy<Value = (i64, i64, Option<Vec<u8>>, Option<Vec<u8>>)> {
     let bytes = || proptest::option::of(proptest::collection::vec(any::<u8>(), 0..200));
     (1..1000_i64, 0..1_i64 << 50, bytes(), bytes())
@@ -184,8 +187,13 @@ proptest! {
 
     #[test]
     fn epoch_lookups_agree_with_a_scan(steps in proptest::collection::vec((1..4, 0..20_i64), 0..8), probe in 0..150_i64) {
-        let (mut epoch, mut start) = (0, 0);
-        let entries: Vec<_> = steps.iter().map(|(e, o)| { (epoch, start) = (epoch + e, start + o); (LeaderEpoch(epoch), Offset(start)) }).collect();
+        let mut epoch = 0;
+        let mut start = 0;
+        let entries: Vec<_> = steps.iter().map(|(epoch_step, offset_step)| {
+            epoch += epoch_step;
+            start += offset_step;
+            (LeaderEpoch(epoch), Offset(start))
+        }).collect();
         let history = EpochHistory::try_from(entries.clone()).unwrap();
         let expected = entries.iter().rfind(|(_, start)| start.0 <= probe).map(|(epoch, _)| *epoch);
         prop_assert_eq!(history.epoch_at(Offset(probe)), expected);
@@ -224,7 +232,7 @@ proptest! {
 }
 
 #[test]
-fn a_scan_stops_at_the_same_cap() {
+fn a_scan_stops_at_the_decompression_cap() {
     let mut start = Vec::new();
     // The record's length, its attributes and deltas, a null key, and the value's length.
     [300 << 20, 0, 0, 0, -1, 299 << 20].into_iter().for_each(|n| record::put_varint(&mut start, n));

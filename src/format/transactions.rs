@@ -12,6 +12,7 @@ pub enum MarkerType {
     Commit,
 }
 
+/// An aborted transaction, with the offsets of its first batch and of its abort marker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Aborted {
     pub producer: ProducerId,
@@ -32,12 +33,12 @@ impl OpenTransactions {
         self.0.values().min().copied()
     }
 
-    /// Whether one of these had begun by `offset` under `producer`.
+    /// Whether `producer` has an open transaction that began at or before `offset`.
     pub fn covers(&self, producer: ProducerId, offset: Offset) -> bool {
         self.0.get(&producer).is_some_and(|&first| first <= offset)
     }
 
-    /// Adds `other`. Where both know a producer, the earlier start is the true one.
+    /// Adds the transactions of `other`. If both have the same producer, the earlier start wins.
     pub fn merge(&mut self, other: &Self) {
         for (&producer, &first) in &other.0 {
             let known = self.0.entry(producer).or_insert(first);
@@ -45,21 +46,24 @@ impl OpenTransactions {
         }
     }
 
-    /// Removes and returns those that `ends` picks.
+    /// Removes and returns the transactions of the producers for which `ends` is true.
     pub fn take(&mut self, mut ends: impl FnMut(ProducerId) -> bool) -> Self {
         Self(self.0.extract_if(.., |&producer, _| ends(producer)).collect())
     }
 
-    /// Closes those whose marker is in the run that follows, and returns the aborted ones.
+    /// Removes the transactions that a marker in `run`, the next batches of the log, ends. Returns
+    /// those that were aborted.
     pub fn close(&mut self, run: &TransactionSummary) -> Self {
         let outcome = |producer| run.first_markers.get(&producer).map(|&(_, outcome)| outcome);
         self.take(|producer| outcome(producer) == Some(MarkerType::Commit));
         self.take(|producer| outcome(producer) == Some(MarkerType::Abort))
     }
 
-    /// Follows one batch, and returns the transaction that it aborts, if any.
+    /// Applies the next batch of the log, and returns the transaction that it aborts, if any.
+    /// `marker` is the result of `batch.marker()`.
     pub fn follow(&mut self, batch: &Batch, marker: Option<MarkerType>) -> Option<Aborted> {
-        let (producer, offset) = (batch.header.producer_id, batch.header.base_offset);
+        let producer = batch.header.producer_id;
+        let offset = batch.header.base_offset;
         if batch.header.awaits_marker() {
             self.0.entry(producer).or_insert(offset);
         }
@@ -75,6 +79,7 @@ pub struct TransactionSummary {
     pub first_markers: BTreeMap<ProducerId, (Offset, MarkerType)>,
     /// In marker order. `first` is the first offset within the run.
     pub aborted: Vec<Aborted>,
+    /// The transactions that are still open at the end of the run.
     pub open: OpenTransactions,
 }
 
@@ -89,6 +94,7 @@ impl TransactionSummary {
         Ok(())
     }
 
+    /// How many markers and transactions the summary holds.
     pub fn entries(&self) -> usize {
         self.first_markers.len() + self.aborted.len() + self.open.0.len()
     }

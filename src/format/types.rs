@@ -56,14 +56,16 @@ pub fn describe_offsets(offsets: &Range<Offset>) -> String {
 }
 
 impl ProducerId {
-    /// A cluster counts ids up from 0, and never gets this far.
+    /// What a restore adds to each id. A cluster counts ids up from 0, and never gets this far.
     const RESTORE_STEP: i64 = 1 << 52;
 
-    /// The id that a restore writes in its place. No two share one, however often that is repeated.
+    /// The id that a restore writes in place of this one, so that it cannot clash with the new
+    /// cluster's ids. Distinct ids stay distinct, however often records are restored.
     pub fn restored(self) -> Self {
         self.moved_by(Self::RESTORE_STEP)
     }
 
+    /// The inverse of `restored`.
     pub fn before_restore(self) -> Self {
         self.moved_by(-Self::RESTORE_STEP)
     }
@@ -74,7 +76,7 @@ impl ProducerId {
 }
 
 impl LeaderEpoch {
-    /// Kafka's mark for an unknown epoch.
+    /// Kafka's value for an unknown epoch.
     pub const NONE: Self = Self(-1);
 }
 
@@ -84,7 +86,8 @@ impl LeaderEpoch {
 pub struct TopicId(pub(crate) Uuid);
 
 impl TopicId {
-    /// The id for a directory that has none. It follows from the name, so all sidecars agree.
+    /// The stand-in id, for a log that has no topic id. It is derived from the topic's name, so all
+    /// sidecars agree on it.
     pub(crate) fn stand_in(topic: &TopicName) -> Self {
         let hash = crc_fast::crc64_nvme(topic.as_str().as_bytes());
         Self(Uuid::from_u64_pair(u64::from_be_bytes(*b"stand-in"), hash))

@@ -4,6 +4,7 @@
 
 use crate::base::{Error, ErrorKind, Result};
 
+/// A kind of stored file, and the newest version of it that this release knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileKind {
     name: &'static str,
@@ -32,6 +33,7 @@ impl FileKind {
     pub const RESTORE: Self = Self { name: "restore progress", newest: 2 };
     pub const CACHED: Self = Self { name: "cached object's source", newest: 1 };
 
+    /// Fails unless this release can read `version`.
     pub fn check(self, version: u32) -> Result<()> {
         let Self { name, newest } = self;
         match version {

@@ -11,7 +11,8 @@ use crate::format::checkpoint::{self, PartitionOffsets};
 use crate::format::names::{self, Stage};
 use crate::format::{EpochHistory, HEADER_LEN, Malformed, Offset, PartitionIndex, TopicId};
 
-/// The high-watermark checkpoint, as last read.
+/// A checkpoint file with one offset for each partition, as last read: the high watermarks, or the
+/// cleaner's offsets.
 #[derive(Clone, Default)]
 pub struct Watermarks {
     /// How many times this process has seen the file replaced.
@@ -21,16 +22,17 @@ pub struct Watermarks {
     pub file: Option<Stat>,
 }
 
+/// One of a broker's `log.dirs`. Its methods block on the disk.
 pub struct LogDir {
     pub disk: Arc<dyn Disk>,
     pub path: PathBuf,
     watermarks: Mutex<Watermarks>,
-    cleaned: Mutex<Watermarks>,
+    cleaner_offsets: Mutex<Watermarks>,
 }
 
 impl LogDir {
     pub fn new(disk: Arc<dyn Disk>, path: PathBuf) -> Self {
-        Self { disk, path, watermarks: Mutex::default(), cleaned: Mutex::default() }
+        Self { disk, path, watermarks: Mutex::default(), cleaner_offsets: Mutex::default() }
     }
 
     pub fn partitions(&self) -> Result<Vec<(TopicName, PartitionIndex)>> {
@@ -54,13 +56,16 @@ impl LogDir {
         Ok(held.if_present()?.unwrap_or(false))
     }
 
+    /// Whether the log dir has a file or directory of this name.
     pub fn has(&self, name: &str) -> Result<bool> {
         let path = self.path.join(name);
         Ok(self.disk.stat(&path).doing("read", &path).if_present()?.is_some())
     }
 
-    /// Where a log starts whose oldest records are only in Kafka's own tiered storage. A broker keeps
-    /// the epochs of its whole log. In a copied directory, files may just have been left out.
+    /// The log's start offset, if its oldest records are only in Kafka's own tiered storage. A
+    /// broker keeps the epochs of its whole log, so the sign is an epoch that starts below the
+    /// first file. But a copied directory may just lack files, so the broker must also be running,
+    /// or have a remote index cache.
     pub fn remote_from(
         &self,
         first_epoch_start: Option<Offset>,
@@ -82,28 +87,35 @@ impl LogDir {
         Ok(self.cleaned_to(partition)?.is_some())
     }
 
+    /// The partition's offset in the cleaner's checkpoint.
     pub fn cleaned_to(&self, partition: &(TopicName, PartitionIndex)) -> Result<Option<Offset>> {
-        Ok(self.refresh(&self.cleaned, names::CLEANER_OFFSETS)?.offsets.get(partition).copied())
+        Ok(self
+            .refresh(&self.cleaner_offsets, names::CLEANER_OFFSETS)?
+            .offsets
+            .get(partition)
+            .copied())
     }
 
-    fn refresh(&self, known: &Mutex<Watermarks>, name: &str) -> Result<Watermarks> {
-        let (mut known, path) = (lock(known), self.path.join(name));
-        if self.disk.stat(&path).doing("read", &path).if_present()? != known.file {
+    /// Reads the checkpoint `name` again if the file has changed.
+    fn refresh(&self, cached: &Mutex<Watermarks>, name: &str) -> Result<Watermarks> {
+        let mut cached = lock(cached);
+        let path = self.path.join(name);
+        if self.disk.stat(&path).doing("read", &path).if_present()? != cached.file {
             let (offsets, file) = read_text(&*self.disk, &path, checkpoint::parse_offsets)?.unzip();
             let offsets = Arc::new(offsets.unwrap_or_default());
-            *known = Watermarks { rewrites: known.rewrites + 1, offsets, file };
+            *cached = Watermarks { rewrites: cached.rewrites + 1, offsets, file };
         }
-        Ok(known.clone())
+        Ok(cached.clone())
     }
 }
 
-/// Which topic and which line of leaders a directory holds.
+/// A partition directory's topic id and leader epochs, which together say which log it holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartitionIdentity {
-    /// The id and when it was written, unless the directory has none.
+    /// The topic id, and when `partition.metadata` was written. `None` if the directory has no id.
     pub topic: Option<(TopicId, Timestamp)>,
     pub epochs: EpochHistory,
-    /// When either of them last changed.
+    /// When the topic id or the epochs were last written.
     pub changed_at: Timestamp,
 }
 
@@ -116,6 +128,7 @@ pub struct SegmentFile {
     pub stat: Stat,
 }
 
+/// One replica's directory. Its methods block on the disk.
 #[derive(Clone)]
 pub struct PartitionDir {
     disk: Arc<dyn Disk>,
@@ -131,6 +144,7 @@ impl PartitionDir {
         Self { disk, path }
     }
 
+    /// The topic id, and when `partition.metadata` was written.
     pub fn topic_id(&self) -> Result<Option<(TopicId, Timestamp)>> {
         let parse = |text: &str| (!text.is_empty()).then(|| checkpoint::parse_topic_id(text));
         let path = self.path.join(names::PARTITION_METADATA);
@@ -142,7 +156,8 @@ impl PartitionDir {
         let path = self.path.join(names::LEADER_EPOCHS);
         let epochs = read_text(&*self.disk, &path, checkpoint::parse_epochs)?;
         let topic = self.topic_id()?;
-        let changed_at = epochs.as_ref().map(|(_, stat)| stat.modified).max(topic.map(|it| it.1));
+        let epochs_written_at = epochs.as_ref().map(|(_, stat)| stat.modified);
+        let changed_at = epochs_written_at.max(topic.map(|(_, written_at)| written_at));
         let epochs = epochs.map(|(epochs, _)| epochs).unwrap_or_default();
         Ok(PartitionIdentity { topic, epochs, changed_at: changed_at.unwrap_or_default() })
     }

@@ -1,5 +1,6 @@
-//! Follows a broker's copy of the KRaft metadata log, for the topics that have a `cleanup.policy` of
-//! their own. The cleaner's checkpoint shows a compacted topic only after its first uploads.
+//! Follows a broker's copy of the KRaft metadata log, to learn which topics override
+//! `cleanup.policy`. The cleaner's checkpoint also shows that a topic is compacted, but too late
+//! for the topic's first uploads.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -13,80 +14,88 @@ use crate::format::{Batch, BatchHeader, Malformed, MetadataRecord, Offset};
 pub struct MetadataLog {
     dir: PartitionDir,
     disk: Arc<dyn Disk>,
-    read: Option<Replayed>,
+    state: Option<ReplayState>,
 }
 
+/// What the metadata log says up to `next_offset`.
 #[derive(Default)]
-struct Replayed {
+struct ReplayState {
     compacts: HashMap<TopicName, bool>,
     next_offset: Offset,
-    /// Where `next_offset` is.
+    /// The file and position at which to continue reading.
     resume: Option<(FileId, Position)>,
 }
 
 impl MetadataLog {
     pub fn new(disk: Arc<dyn Disk>, log_dir: &Path) -> Self {
         let dir = PartitionDir::on(disk.clone(), log_dir.join(names::METADATA_LOG));
-        Self { dir, disk, read: None }
+        Self { dir, disk, state: None }
     }
 
-    /// `None` if the topic has never had a policy of its own, or there is no metadata log here.
+    /// Reads any new records, and returns whether the topic's own `cleanup.policy` includes
+    /// `compact`. `None` if the topic has never had a policy of its own, or this log dir has no
+    /// usable metadata log.
     pub fn compacts(&mut self, topic: &TopicName) -> Result<Option<bool>> {
         let mut files = self.dir.segments()?.unwrap_or_default();
         files.retain(|file| file.stage == Stage::Live);
         let Some(first) = files.first() else { return Ok(None) };
-        let was_truncated = |read: &Replayed| {
-            let (id, position) = read.resume.unzip();
-            files.iter().any(|it| Some(it.stat.id) == id && Some(Position(it.stat.len)) < position)
+        let was_truncated = |state: &ReplayState| {
+            let (id, position) = state.resume.unzip();
+            files
+                .iter()
+                .any(|file| Some(file.stat.id) == id && Some(Position(file.stat.len)) < position)
         };
         // After a failure, the next call starts again from a snapshot.
-        let mut read = match self.read.take() {
-            Some(read) if read.next_offset >= first.base && !was_truncated(&read) => read,
-            _ => self.snapshot()?,
+        let mut state = match self.state.take() {
+            Some(state) if state.next_offset >= first.base && !was_truncated(&state) => state,
+            _ => self.load_snapshot()?,
         };
-        if read.next_offset < first.base {
+        if state.next_offset < first.base {
             return Ok(None);
         }
-        let from = files.partition_point(|file| file.base <= read.next_offset) - 1;
+        let from = files.partition_point(|file| file.base <= state.next_offset) - 1;
         for file in &files[from..] {
-            let position = read.resume.filter(|it| it.0 == file.stat.id).map(|it| it.1);
+            let position =
+                state.resume.filter(|&(id, _)| id == file.stat.id).map(|(_, position)| position);
             let (position, next_offset) =
-                self.replay(&file.path, position.unwrap_or_default(), &mut read)?;
-            read.resume = Some((file.stat.id, position));
-            read.next_offset = read.next_offset.max(next_offset);
+                self.replay(&file.path, position.unwrap_or_default(), &mut state)?;
+            state.resume = Some((file.stat.id, position));
+            state.next_offset = state.next_offset.max(next_offset);
         }
-        Ok(self.read.insert(read).compacts.get(topic).copied())
+        Ok(self.state.insert(state).compacts.get(topic).copied())
     }
 
-    fn snapshot(&self) -> Result<Replayed> {
+    /// The state in the newest snapshot, or an empty state if there is none.
+    fn load_snapshot(&self) -> Result<ReplayState> {
         let names = self.disk.list(&self.dir.path).doing("list", &self.dir.path)?;
-        let snapshots = names.iter().filter_map(|it| Some((names::parse_snapshot(it)?, it)));
-        let mut read = Replayed::default();
+        let snapshots = names.iter().filter_map(|name| Some((names::parse_snapshot(name)?, name)));
+        let mut state = ReplayState::default();
         if let Some((end, name)) = snapshots.max() {
-            self.replay(&self.dir.path.join(name), Position(0), &mut read)?;
-            read.next_offset = end;
+            self.replay(&self.dir.path.join(name), Position(0), &mut state)?;
+            state.next_offset = end;
         }
-        Ok(read)
+        Ok(state)
     }
 
-    /// Returns the position and offset that it reached.
+    /// Applies the batches of one file to `state`. Returns the position and offset after the last
+    /// whole batch.
     fn replay(
         &self,
         path: &Path,
         from: Position,
-        read: &mut Replayed,
+        state: &mut ReplayState,
     ) -> Result<(Position, Offset)> {
         let file = self.disk.open(path).doing("open", path)?;
         let mut reader = BatchReader::new(file, from, Offset::ZERO);
         loop {
             let reached = reader.place();
             match reader.step().doing("read", path)? {
-                ReadStep::Good(batch) if batch.header.base_offset < read.next_offset => {}
+                ReadStep::Good(batch) if batch.header.base_offset < state.next_offset => {}
                 ReadStep::Good(batch) => {
-                    read.apply(&batch).map_err(|it| Error::damaged(it).at(path.display()))?
+                    state.apply(&batch).map_err(|cause| Error::damaged(cause).at(path.display()))?
                 }
                 ReadStep::End => return Ok(reached),
-                // The broker is writing it.
+                // The broker is still writing this batch.
                 ReadStep::Bad(bad) if bad.cause == Malformed::Truncated => return Ok(reached),
                 ReadStep::Bad(bad) => return Err(Error::damaged(bad).at(path.display())),
             }
@@ -94,7 +103,7 @@ impl MetadataLog {
     }
 }
 
-impl Replayed {
+impl ReplayState {
     fn apply(&mut self, batch: &Batch) -> Result<(), Malformed> {
         if batch.header.has(BatchHeader::CONTROL) {
             return Ok(());

@@ -2,12 +2,12 @@
 
 mod dir;
 mod metadata;
-mod piece;
 mod reader;
+mod record_bytes;
 mod writer;
 
 pub use dir::{LogDir, PartitionDir, PartitionIdentity, SegmentFile, Watermarks};
 pub use metadata::MetadataLog;
-pub use piece::{RecordBytes, SeekHints, SelectedBatches, WORTH_SENDING};
 pub use reader::{BadBatch, BatchReader, ReadStep};
+pub use record_bytes::{RecordBytes, SeekHints, SelectedBatches, WORTH_SENDING};
 pub use writer::{PartitionWriter, Written};

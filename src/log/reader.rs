@@ -9,13 +9,13 @@ use bytes::{Buf, Bytes};
 
 use crate::base::{Position, ReadAt, keep_as_source};
 use crate::format::{
-    Batch, BatchHeader, HEADER_LEN, Malformed, Offset, old_message, old_message_is_sound,
+    Batch, BatchHeader, HEADER_LEN, Malformed, Offset, old_message, old_message_passes_crc,
 };
 
 const READ_LEN: usize = 1 << 20;
-/// A record can hold a whole batch as its value. So after damage, a batch counts only if this many
-/// follow it in order, or the file ends right after them.
-const WITNESSES: usize = 8;
+/// A record's value can itself look like a batch. So a batch that is found after damage counts only
+/// if this many batches follow it in order, or the file ends cleanly before that many.
+const CONFIRMING_BATCHES: usize = 8;
 
 /// A batch that cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +40,7 @@ impl std::fmt::Display for BadBatch {
     }
 }
 
+/// What `BatchReader::step` found next.
 #[derive(Debug)]
 pub enum ReadStep {
     /// A batch that passed its checks.
@@ -48,6 +49,7 @@ pub enum ReadStep {
     End,
 }
 
+/// Reads and checks a file's batches in order, and skips over damage.
 pub struct BatchReader {
     file: Arc<dyn ReadAt>,
     /// Where `buffer` starts in the file.
@@ -55,11 +57,14 @@ pub struct BatchReader {
     buffer: Bytes,
     /// No later batch may start below this.
     next_offset: Offset,
-    lost: bool,
-    /// Whether zeros are damage. Otherwise they are the padding of `log.preallocate`.
+    /// Whether no batch could be found after some damage. Every later step is then `End`.
+    gave_up: bool,
+    /// Whether the segment is closed, so that zeros are damage. In an active segment they are the
+    /// padding of `log.preallocate`.
     closed: bool,
 }
 
+/// Whether `bytes` have only zeros where a batch header would be.
 pub(super) fn is_blank(bytes: &[u8]) -> bool {
     bytes.iter().take(HEADER_LEN).all(|&byte| byte == 0)
 }
@@ -67,15 +72,15 @@ pub(super) fn is_blank(bytes: &[u8]) -> bool {
 impl BatchReader {
     /// Starts at a batch boundary, where offsets are at least `next_offset`.
     pub fn new(file: Arc<dyn ReadAt>, position: Position, next_offset: Offset) -> Self {
-        Self { file, position, buffer: Bytes::new(), next_offset, lost: false, closed: false }
+        Self { file, position, buffer: Bytes::new(), next_offset, gave_up: false, closed: false }
     }
 
-    /// Kafka trims a segment when it closes it.
+    /// Says whether the segment is closed. Kafka trims the padding of a segment when it closes it.
     pub fn closed(self, closed: bool) -> Self {
         Self { closed, ..self }
     }
 
-    /// Where the next batch starts, and the end of the one before it.
+    /// The position where the next batch starts, and the offset after the previous batch.
     pub fn place(&self) -> (Position, Offset) {
         (self.position, self.next_offset)
     }
@@ -83,10 +88,12 @@ impl BatchReader {
     pub fn step(&mut self) -> io::Result<ReadStep> {
         let (position, expected) = self.place();
         let header = match self.header_at(0)? {
-            Some(Ok(header)) if !self.lost => header,
-            Some(Err(Malformed::LegacyMagic(magic))) if !self.lost => return self.skip_old(magic),
-            Some(Err(cause)) if !self.lost => return self.skip_damage(cause),
-            None if self.closed && !self.lost && !self.buffer.is_empty() => {
+            Some(Ok(header)) if !self.gave_up => header,
+            Some(Err(Malformed::LegacyMagic(magic))) if !self.gave_up => {
+                return self.skip_old_messages(magic);
+            }
+            Some(Err(cause)) if !self.gave_up => return self.skip_damage(cause),
+            None if self.closed && !self.gave_up && !self.buffer.is_empty() => {
                 return self.skip_damage(Malformed::invalid("it is blank"));
             }
             _ => return Ok(ReadStep::End),
@@ -96,17 +103,18 @@ impl BatchReader {
             return self.skip_damage(Malformed::Truncated);
         }
         let batch = Batch { header, bytes: self.buffer.slice(..header.len) };
-        let mut verdict = batch.check_crc();
-        if verdict.is_ok() && header.base_offset == expected {
+        let mut checked = batch.check_crc();
+        if checked.is_ok() && header.base_offset == expected {
             return Ok(self.accept(batch));
         }
-        // The CRC leaves out the base offset, so the neighbours must vouch for a jump.
+        // The CRC does not cover the base offset, so check a jump in offsets against both
+        // neighbours.
         let following = self.header_at(header.len)?.and_then(Result::ok);
         let overlaps = following.is_some_and(|next| next.base_offset < header.next_offset());
         if header.base_offset < expected || overlaps {
-            verdict = verdict.and(Err(Malformed::invalid("its base offset is out of order")));
+            checked = checked.and(Err(Malformed::invalid("its base offset is out of order")));
         }
-        Ok(match (verdict, following) {
+        Ok(match (checked, following) {
             (Ok(()), _) => self.accept(batch),
             (Err(cause), Some(next)) if next.base_offset > expected => {
                 self.advance(header.len, next.base_offset);
@@ -123,16 +131,18 @@ impl BatchReader {
 
     fn advance(&mut self, len: usize, next_offset: Offset) {
         self.buffer.advance(len.min(self.buffer.len()));
-        (self.position, self.next_offset) = (self.position + len as u64, next_offset);
+        self.position = self.position + len as u64;
+        self.next_offset = next_offset;
     }
 
-    /// Passes a run of messages with magic 0 or 1.
-    fn skip_old(&mut self, magic: u8) -> io::Result<ReadStep> {
+    /// Skips a run of messages with magic 0 or 1, and reports them as one bad batch.
+    fn skip_old_messages(&mut self, magic: u8) -> io::Result<ReadStep> {
         let (position, start) = self.place();
         self.fill(HEADER_LEN)?;
         while let Some((len, last)) = old_message(&self.buffer) {
             self.fill(len)?;
-            if last < self.next_offset || !self.buffer.get(..len).is_some_and(old_message_is_sound)
+            if last < self.next_offset
+                || !self.buffer.get(..len).is_some_and(old_message_passes_crc)
             {
                 break;
             }
@@ -146,19 +156,22 @@ impl BatchReader {
         Ok(ReadStep::Bad(BadBatch { position, offsets: start..self.next_offset, cause }))
     }
 
-    /// Searches for the next batch, where no length leads to it.
+    /// Searches byte by byte for the next batch, because the current batch's length cannot be
+    /// trusted.
     fn skip_damage(&mut self, cause: Malformed) -> io::Result<ReadStep> {
         let (position, start) = self.place();
         let mut from = position + 1;
         loop {
             let window = self.file.read_at(from, READ_LEN + HEADER_LEN)?;
             for (nth, bytes) in window.windows(HEADER_LEN).take(READ_LEN).enumerate() {
-                let header = Some(bytes).filter(|it| it[16] == 2).map(BatchHeader::parse);
+                let has_magic_2 = bytes[16] == 2;
+                let header = has_magic_2.then(|| BatchHeader::parse(bytes));
                 if let Some(Ok(header)) = header
                     && header.base_offset > start
-                    && self.begins_a_run(from + nth as u64, header)?
+                    && self.is_confirmed_batch(from + nth as u64, header)?
                 {
-                    (self.position, self.next_offset) = (from + nth as u64, header.base_offset);
+                    self.position = from + nth as u64;
+                    self.next_offset = header.base_offset;
                     self.buffer.clear();
                     return Ok(ReadStep::Bad(BadBatch {
                         position,
@@ -168,7 +181,7 @@ impl BatchReader {
                 }
             }
             if window.len() < READ_LEN + HEADER_LEN {
-                self.lost = true;
+                self.gave_up = true;
                 return Ok(ReadStep::Bad(BadBatch {
                     position,
                     offsets: start..Offset::MAX,
@@ -179,9 +192,11 @@ impl BatchReader {
         }
     }
 
-    fn begins_a_run(&self, position: Position, first: BatchHeader) -> io::Result<bool> {
-        let (mut at, mut last) = (position, first);
-        for _ in 0..WITNESSES {
+    /// Whether the batch at `position` passes its CRC, and the headers after it are in order.
+    fn is_confirmed_batch(&self, position: Position, first: BatchHeader) -> io::Result<bool> {
+        let mut at = position;
+        let mut last = first;
+        for _ in 0..CONFIRMING_BATCHES {
             at = at + last.len as u64;
             let bytes = self.file.read_at(at, HEADER_LEN)?;
             match BatchHeader::parse(&bytes) {
@@ -203,7 +218,8 @@ impl BatchReader {
         Ok(Some(self.next_offset))
     }
 
-    /// `None` at the end of the file, or of the zeros that `preallocate` pads it with.
+    /// The header `skip` bytes after the current position. `None` at the end of the file, or where
+    /// the zeros of `log.preallocate` begin.
     fn header_at(&mut self, skip: usize) -> io::Result<Option<Result<BatchHeader, Malformed>>> {
         self.fill(skip + HEADER_LEN)?;
         let bytes = self.buffer.get(skip..).unwrap_or_default();

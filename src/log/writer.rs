@@ -12,7 +12,7 @@ use crate::format::{
     Batch, BatchHeader, EpochHistory, Offset, OpenTransactions, TopicId, checkpoint, names,
 };
 
-/// All that a writer needs to carry on after the segments it has closed.
+/// What a writer has written so far. Saved after a roll, it lets a new writer resume from there.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Written {
     #[serde(default)]
@@ -22,7 +22,7 @@ pub struct Written {
     epochs: EpochHistory,
 }
 
-struct Active {
+struct ActiveSegment {
     base: Offset,
     log: BufWriter<File>,
     indexes: SparseIndexes,
@@ -33,7 +33,7 @@ pub struct PartitionWriter {
     dir: PathBuf,
     segment_bytes: u64,
     written: Written,
-    active: Option<Active>,
+    active: Option<ActiveSegment>,
 }
 
 impl PartitionWriter {
@@ -45,8 +45,9 @@ impl PartitionWriter {
         &self.written
     }
 
+    /// Whether `batch` does not fit in the active segment.
     pub fn must_roll_before(&self, batch: &BatchHeader) -> bool {
-        self.active.as_ref().is_some_and(|Active { indexes, .. }| {
+        self.active.as_ref().is_some_and(|ActiveSegment { indexes, .. }| {
             indexes.log_len() + batch.len as u64 > self.segment_bytes || !indexes.can_hold(batch)
         })
     }
@@ -79,16 +80,16 @@ impl PartitionWriter {
         self.dir.join(names::segment_file(base, extension))
     }
 
-    fn create(&self, base: Offset) -> Result<Active> {
+    fn create(&self, base: Offset) -> Result<ActiveSegment> {
         let path = self.path(base, "log");
         let log =
             BufWriter::with_capacity(1 << 20, create_private_file(&path).doing("create", &path)?);
-        Ok(Active { base, log, indexes: SparseIndexes::new(base), txn_index: Vec::new() })
+        Ok(ActiveSegment { base, log, indexes: SparseIndexes::new(base), txn_index: Vec::new() })
     }
 
     /// Makes the active segment and its indexes durable.
     pub fn roll(&mut self) -> Result<()> {
-        let Some(Active { base, mut log, indexes, txn_index }) = self.active.take() else {
+        let Some(ActiveSegment { base, mut log, indexes, txn_index }) = self.active.take() else {
             return Ok(());
         };
         log.flush()

@@ -14,10 +14,12 @@ use crate::format::index::SparseIndexes;
 use crate::format::{BatchHeader, HEADER_LEN, Offset};
 
 /// Enough for all the headers between two entries of a sparse index.
-const WINDOW: usize = 4096 + 2 * HEADER_LEN;
-/// Less is copied, which is as fast and holds no file open.
+const HEADER_WINDOW_LEN: usize = 4096 + 2 * HEADER_LEN;
+/// The fewest bytes to send straight from a file. Fewer are copied into memory, which is as fast
+/// and holds no file open.
 pub const WORTH_SENDING: u64 = 32 << 10;
 
+/// Encoded batches, in memory or as a byte range of an open file.
 #[derive(Clone, Debug)]
 pub enum RecordBytes {
     Memory(Bytes),
@@ -30,10 +32,13 @@ impl From<Bytes> for RecordBytes {
     }
 }
 
-/// Where a search for batches can begin. They come from an index, which its owner may have locked.
+/// Positions from a sparse index, where `RecordBytes::cut` starts to read headers. They are looked
+/// up beforehand, so that a lock on the index need not be held during the reads.
 #[derive(Clone, Copy)]
 pub struct SeekHints {
+    /// A batch boundary at or before the first wanted batch.
     first: Position,
+    /// A batch boundary at or before the last batch that is wanted and fits.
     last: Position,
 }
 
@@ -42,21 +47,25 @@ impl SeekHints {
         let first = index.position_of(offsets.start);
         Self {
             first,
-            last: index.position_of(offsets.end + -1).min(index.boundary_by(first + max_bytes)),
+            last: index
+                .position_of(offsets.end + -1)
+                .min(index.boundary_at_or_before(first + max_bytes)),
         }
     }
 }
 
+/// The result of `RecordBytes::cut`.
 pub struct SelectedBatches {
     pub piece: RecordBytes,
-    /// No batch that was left out has an offset below this.
+    /// Where the next read should start. No batch after the selected ones has an offset below this.
     pub next_offset: Offset,
-    /// Whether a limit ended it, and not the end of the data.
+    /// Whether the selection stopped at the byte limit or the end offset, and not at the end of the
+    /// data.
     pub limited: bool,
 }
 
-/// Reads as much as the page cache has.
-fn read_resident(file: &File, position: u64, into: &mut [u8]) -> Result<usize, Errno> {
+/// Reads as much as the page cache has, without waiting for the disk.
+fn read_from_page_cache(file: &File, position: u64, into: &mut [u8]) -> Result<usize, Errno> {
     preadv2(file, &mut [IoSliceMut::new(into)], position, ReadWriteFlags::NOWAIT)
 }
 
@@ -69,7 +78,8 @@ impl RecordBytes {
     }
 
     pub fn slice(&self, part: Range<u64>) -> Self {
-        let (start, end) = (part.start.min(self.len()), part.end.min(self.len()));
+        let start = part.start.min(self.len());
+        let end = part.end.min(self.len());
         match self {
             Self::Memory(bytes) => Self::Memory(bytes.slice(start as usize..end as usize)),
             Self::File(file, range) => {
@@ -78,14 +88,14 @@ impl RecordBytes {
         }
     }
 
-    /// Whether it would have to come from a disk, going by its last byte. Some filesystems do not
-    /// tell.
+    /// Whether the last byte is known not to be in the page cache, so that a read would wait for
+    /// the disk. False on filesystems that cannot tell.
     pub fn is_known_cold(&self) -> bool {
         let Self::File(file, range) = self else { return false };
-        read_resident(file, range.end.saturating_sub(1), &mut [0]) == Err(Errno::AGAIN)
+        read_from_page_cache(file, range.end.saturating_sub(1), &mut [0]) == Err(Errno::AGAIN)
     }
 
-    /// Fills `into` with its bytes from `at` on.
+    /// Fills `into` with the bytes that start at `at`.
     pub fn read_into(&self, at: u64, into: &mut [u8]) -> io::Result<()> {
         let (file, position) = match self.slice(at..at + into.len() as u64) {
             part if part.len() < into.len() as u64 => {
@@ -95,9 +105,11 @@ impl RecordBytes {
             Self::File(file, range) => (file, range.start),
         };
         // Leaving the runtime's thread costs more than a read from the page cache.
-        match read_resident(&file, position, into) {
+        match read_from_page_cache(&file, position, into) {
             Ok(read) if read == into.len() => Ok(()),
-            Err(Errno::OPNOTSUPP) if into.len() <= WINDOW => file.read_exact_at(into, position),
+            Err(Errno::OPNOTSUPP) if into.len() <= HEADER_WINDOW_LEN => {
+                file.read_exact_at(into, position)
+            }
             _ => blocking(|| file.read_exact_at(into, position)),
         }
     }
@@ -118,15 +130,17 @@ impl RecordBytes {
         max_bytes: u64,
         at_least_one: bool,
     ) -> io::Result<SelectedBatches> {
-        let mut window = (0, Bytes::new());
+        let mut window_start = 0;
+        let mut window = Bytes::new();
         let mut header_at = |at: u64| {
             if at >= self.len() {
                 return Ok(None);
             }
-            if at + HEADER_LEN as u64 > window.0 + window.1.len() as u64 {
-                window = (at, self.slice(at..at + WINDOW as u64).load()?);
+            if at + HEADER_LEN as u64 > window_start + window.len() as u64 {
+                window = self.slice(at..at + HEADER_WINDOW_LEN as u64).load()?;
+                window_start = at;
             }
-            let header = BatchHeader::parse(&window.1[(at - window.0) as usize..]);
+            let header = BatchHeader::parse(&window[(at - window_start) as usize..]);
             header.map(Some).map_err(|cause| {
                 io::Error::new(
                     io::ErrorKind::InvalidData,
@@ -135,29 +149,31 @@ impl RecordBytes {
             })
         };
         let mut start = hints.first.0;
-        while let Some(passed) =
+        while let Some(skipped) =
             header_at(start)?.filter(|header| header.next_offset() <= offsets.start)
         {
-            start += passed.len as u64;
+            start += skipped.len as u64;
         }
-        let (mut end, mut next_offset, mut limited) =
-            (start.max(hints.last.0), offsets.start, false);
+        let mut end = start.max(hints.last.0);
+        let mut next_offset = offsets.start;
+        let mut limited = false;
         while let Some(header) = header_at(end)? {
             let fits =
                 end + header.len as u64 - start <= max_bytes || (at_least_one && end == start);
             if !fits || header.base_offset >= offsets.end {
-                (next_offset, limited) =
-                    (next_offset.max(header.base_offset.min(offsets.end)), true);
+                next_offset = next_offset.max(header.base_offset.min(offsets.end));
+                limited = true;
                 break;
             }
-            (end, next_offset) = (end + header.len as u64, header.next_offset());
+            end += header.len as u64;
+            next_offset = header.next_offset();
         }
         if end > self.len() {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        let piece = self.slice(start..end);
+        let selected = self.slice(start..end);
         Ok(SelectedBatches {
-            piece: if piece.len() < WORTH_SENDING { piece.load()?.into() } else { piece },
+            piece: if selected.len() < WORTH_SENDING { selected.load()?.into() } else { selected },
             next_offset,
             limited,
         })
