@@ -13,19 +13,20 @@ use object_store::path::Path;
 use url::Url;
 
 use super::Options;
-use super::cloud::{Cloud, Provider, failed, send, takes_class};
+use super::cloud::{Cloud, Provider, generic_error, gets_storage_class, send};
 use super::explain::Advice;
-use super::settings::{self, Classes, Endpoint};
+use super::settings::{self, EndpointVariables, StorageClasses};
 use super::transport::{Transport, has_parameter};
 use crate::base::{Error, Result};
 
-const ENDPOINT: Endpoint = Endpoint {
+const ENDPOINT: EndpointVariables = EndpointVariables {
     variable: "AZURE_STORAGE_ENDPOINT",
     allow_http: "AZURE_ALLOW_HTTP",
     credentials: "AZURE_STORAGE_KEY, AZURE_STORAGE_SAS_TOKEN, or AZURE_CLIENT_ID with \
                   AZURE_TENANT_ID and AZURE_CLIENT_SECRET",
 };
-const CLASSES: Classes = Classes { readable: &["Hot", "Cool", "Cold"], offline: &["Archive"] };
+const CLASSES: StorageClasses =
+    StorageClasses { readable: &["Hot", "Cool", "Cold"], offline: &["Archive"] };
 
 pub struct Azure {
     client: MicrosoftAzure,
@@ -46,11 +47,11 @@ impl Provider for Azure {
         &self.client
     }
 
-    /// The client deletes only in batches, which hide why a delete failed, and it indexes an
-    /// array with a number from the reply.
+    /// Sends its own request. The client deletes only in batches, which hide why a delete failed,
+    /// and it can panic on a bad index in the reply.
     async fn delete(&self, path: &Path) -> object_store::Result<()> {
         let mut url = self.container.clone();
-        url.path_segments_mut().map_err(|()| failed("not a base URL"))?.extend(path.parts());
+        url.path_segments_mut().map_err(|()| generic_error("not a base URL"))?.extend(path.parts());
         self.send(Method::DELETE, url).await.map(drop)
     }
 
@@ -65,7 +66,7 @@ impl Provider for Azure {
 impl Azure {
     async fn send(&self, method: Method, url: Url) -> object_store::Result<String> {
         let request = Request::builder().method(method).uri(url.as_str()).header(CONTENT_LENGTH, 0);
-        let mut request = request.body(HttpRequestBody::empty()).map_err(failed)?;
+        let mut request = request.body(HttpRequestBody::empty()).map_err(generic_error)?;
         let credential = self.client.credentials().get_credential().await?;
         AzureAuthorizer::new(&credential, &self.account).try_authorize(&mut request)?;
         send(&self.http, request).await
@@ -80,17 +81,17 @@ pub fn open(
 ) -> Result<Cloud<Azure>> {
     let mut http_options = settings::client_options();
     let mut builder = MicrosoftAzureBuilder::new().with_retry(settings::retries());
-    for (key, value) in read(variables)? {
+    for (key, value) in config_from_variables(variables)? {
         match key {
             Key::Client(key) => http_options = http_options.with_config(key, value),
             key => builder = builder.with_config(key, value),
         }
     }
     let builder = builder.with_client_options(http_options.clone());
-    let (account, endpoint) = locate(&builder)?;
-    let named =
+    let (account, endpoint) = account_and_endpoint(&builder)?;
+    let credential_keys =
         [Key::AccessKey, Key::SasKey, Key::Token, Key::ClientSecret, Key::FederatedTokenFile];
-    if named.iter().all(|key| builder.get_config_value(key).is_none()) {
+    if credential_keys.iter().all(|key| builder.get_config_value(key).is_none()) {
         let ignored = ["AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_USERNAME"];
         settings::refuse_ignored(variables, &ignored, ENDPOINT.credentials)?;
     }
@@ -106,17 +107,18 @@ pub fn open(
             .build()
             .map_err(|cause| Error::usage(cause).remedy("check the AZURE_* variables"))?,
     };
-    // The transport sets the tier, because the client cannot for a blob that is made of blocks.
+    // The transport sets the access tier, because the client cannot set it on a multipart upload.
     Cloud::new(azure, prefix, None, options)
 }
 
-/// A connection string comes first, so that the other variables override it.
-fn read(variables: &[(String, String)]) -> Result<Vec<(Key, String)>> {
+/// The client's settings. A connection string's come first, so that the other variables override
+/// them.
+fn config_from_variables(variables: &[(String, String)]) -> Result<Vec<(Key, String)>> {
     let mut found = Vec::new();
-    for (name, value) in settings::given(variables) {
+    for (name, value) in settings::non_empty(variables) {
         let key = match name {
             "AZURE_STORAGE_CONNECTION_STRING" => {
-                found.splice(..0, connection_string(value)?);
+                found.splice(..0, parse_connection_string(value)?);
                 continue;
             }
             // The Azure CLI's names, and App Service's.
@@ -126,14 +128,14 @@ fn read(variables: &[(String, String)]) -> Result<Vec<(Key, String)>> {
             _ => name.strip_prefix("AZURE_").and(name.to_ascii_lowercase().parse().ok()),
         };
         if key == Some(Key::Token) {
-            settings::header(name, value)?;
+            settings::header_value(name, value)?;
         }
         found.extend(key.map(|key| (key, value.to_owned())));
     }
     Ok(found)
 }
 
-fn connection_string(text: &str) -> Result<Vec<(Key, String)>> {
+fn parse_connection_string(text: &str) -> Result<Vec<(Key, String)>> {
     let field = |name: &str| {
         let mut fields = text.split(';').filter_map(|field| field.trim().split_once('='));
         fields
@@ -157,7 +159,7 @@ fn connection_string(text: &str) -> Result<Vec<(Key, String)>> {
 }
 
 /// The account's name and URL.
-fn locate(builder: &MicrosoftAzureBuilder) -> Result<(String, String)> {
+fn account_and_endpoint(builder: &MicrosoftAzureBuilder) -> Result<(String, String)> {
     let value = |key| builder.get_config_value(&key);
     if settings::is_on(value(Key::UseEmulator)) {
         return Err(Error::usage(
@@ -173,7 +175,7 @@ fn locate(builder: &MicrosoftAzureBuilder) -> Result<(String, String)> {
         let endpoint = format!("https://{account}.blob.core.windows.net");
         return Ok((account, endpoint));
     };
-    let sources: [&[Key]; 5] = [
+    let credential_sources: [&[Key]; 5] = [
         &[Key::AccessKey],
         &[Key::SasKey],
         &[Key::Token],
@@ -183,20 +185,22 @@ fn locate(builder: &MicrosoftAzureBuilder) -> Result<(String, String)> {
     ENDPOINT.check(
         &endpoint,
         settings::is_on(value(Key::Client(ClientConfigKey::AllowHttp))),
-        sources.iter().any(|keys| keys.iter().all(|&key| value(key).is_some()))
+        credential_sources.iter().any(|keys| keys.iter().all(|&key| value(key).is_some()))
             && value(Key::CredentialType).as_deref() != Some("managed_identity"),
     )?;
     Ok((account, endpoint.trim_end_matches('/').to_owned()))
 }
 
-/// Names the encryption scope on every write, and the tier on those that make a whole blob.
+/// A transport that adds the encryption scope to every write, and the access tier to writes that
+/// complete a segment.
 fn transport(
     builder: &MicrosoftAzureBuilder,
     account: &str,
     options: &Options,
 ) -> Result<Transport> {
     let tier = CLASSES.choose(options)?.map(HeaderValue::from_static);
-    let (scope, account) = (settings::encryption_key(options)?, account.to_owned());
+    let scope = settings::encryption_key(options)?;
+    let account = account.to_owned();
     let key = builder.get_config_value(&Key::AccessKey).map(|key| AzureAccessKey::try_new(&key));
     let key = key.transpose().map_err(|_| {
         Error::usage("AZURE_STORAGE_KEY is not base64; copy one of the account's access keys")
@@ -206,17 +210,19 @@ fn transport(
         if request.method() != Method::PUT {
             return Ok(());
         }
-        let tiered = takes_class(request.uri().path()) && !has_parameter(request, "comp=block");
+        let gets_tier =
+            gets_storage_class(request.uri().path()) && !has_parameter(request, "comp=block");
         let headers = request.headers_mut();
-        if let Some(tier) = tier.as_ref().filter(|_| tiered) {
+        if let Some(tier) = tier.as_ref().filter(|_| gets_tier) {
             headers.insert("x-ms-access-tier", tier.clone());
         }
         if let Some(scope) = &scope {
             headers.insert("x-ms-encryption-scope", scope.clone());
         }
-        // A shared key's signature covers those headers. A token's does not.
-        let signed = |value: &HeaderValue| value.as_bytes().starts_with(b"SharedKey ");
-        match key.as_ref().filter(|_| headers.get(AUTHORIZATION).is_some_and(signed)) {
+        // A shared key's signature covers those headers, so sign again. A token does not cover
+        // them.
+        let is_shared_key = |value: &HeaderValue| value.as_bytes().starts_with(b"SharedKey ");
+        match key.as_ref().filter(|_| headers.get(AUTHORIZATION).is_some_and(is_shared_key)) {
             Some(key) => {
                 headers.remove(AUTHORIZATION);
                 AzureAuthorizer::new(key, &account).try_authorize(request)

@@ -1,4 +1,4 @@
-//! Adapts an `object_store` client.
+//! Implements `Backend` for any cloud that the `object_store` crate has a client for.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -25,9 +25,9 @@ use super::{
 };
 use crate::base::{Error, Result, Timestamp, unpredictable};
 
-/// Between writes that the store refused as too frequent. Random, so that rivals take turns.
-const PAUSE_MILLIS: Range<u64> = 400..1000;
-/// Millions of objects, which is more than a partition gathers in decades.
+/// The pause before retrying a throttled write. It is random, so that competing writers take turns.
+const THROTTLED_PAUSE_MILLIS: Range<u64> = 400..1000;
+/// Enough for millions of objects, which is more than a partition gathers in decades.
 const MAX_LISTING_MEMORY: usize = 512 << 20;
 
 /// What differs between the clouds.
@@ -42,22 +42,26 @@ pub trait Provider: Send + Sync {
         ObjectStoreExt::delete(self.client(), path).await
     }
 
-    /// Whether any object under `prefix` is soft-deleted. S3 has only versions.
+    /// Whether any object under `prefix` is soft-deleted. S3 has versions, but no soft delete.
     async fn keeps_deleted(&self, _prefix: &str) -> object_store::Result<bool> {
         Ok(false)
     }
 }
 
-pub fn failed(source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> object_store::Error {
+pub fn generic_error(
+    source: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+) -> object_store::Error {
     object_store::Error::Generic { store: "the store", source: source.into() }
 }
 
-/// For a request that the client has no method for. A failure reads as the client's own do.
+/// Sends a request that the client has no method for, and returns the reply's body. Errors have the
+/// same form as the client's, so that `explain` understands them.
 pub async fn send(http: &HttpClient, request: HttpRequest) -> object_store::Result<String> {
     let path = request.uri().path().to_owned();
-    let reply = http.execute(request).await.map_err(failed)?;
+    let reply = http.execute(request).await.map_err(generic_error)?;
     let status = reply.status();
-    let body = Limited::new(reply.into_body(), MAX_REPLY_LEN).collect().await.map_err(failed)?;
+    let body =
+        Limited::new(reply.into_body(), MAX_REPLY_LEN).collect().await.map_err(generic_error)?;
     let text = String::from_utf8_lossy(&body.to_bytes()).into_owned();
     let source = || format!("status code: {status}: {text}").into();
     match status {
@@ -69,8 +73,9 @@ pub async fn send(http: &HttpClient, request: HttpRequest) -> object_store::Resu
     }
 }
 
-/// Everything else is small or often rewritten, which the colder classes charge extra for.
-pub fn takes_class(key: &str) -> bool {
+/// Only segments get the configured storage class. Other objects are small or often rewritten,
+/// which the colder classes charge extra for.
+pub fn gets_storage_class(key: &str) -> bool {
     key.ends_with(".log")
 }
 
@@ -78,8 +83,9 @@ pub struct Cloud<P> {
     provider: P,
     prefix: Path,
     class: Option<&'static str>,
-    /// How long a write waits for its turn. Less than its deadline, so that the error says why.
-    patience: Duration,
+    /// How long a throttled write is retried. Shorter than the call's deadline, so that the error
+    /// names the throttling and not a timeout.
+    throttled_retry_limit: Duration,
     unquoted_etags: bool,
 }
 
@@ -91,8 +97,14 @@ impl<P: Provider> Cloud<P> {
         options: &Options,
     ) -> Result<Self> {
         let prefix = Path::parse(prefix).map_err(Error::usage)?;
-        let patience = options.deadlines.base / 4 * 3;
-        Ok(Self { provider, prefix, class, patience, unquoted_etags: options.unquoted_etags })
+        let throttled_retry_limit = options.deadlines.base / 4 * 3;
+        Ok(Self {
+            provider,
+            prefix,
+            class,
+            throttled_retry_limit,
+            unquoted_etags: options.unquoted_etags,
+        })
     }
 
     fn client(&self) -> &P::Client {
@@ -104,7 +116,7 @@ impl<P: Provider> Cloud<P> {
     }
 
     fn attributes(&self, key: &str) -> Attributes {
-        let class = self.class.filter(|_| takes_class(key));
+        let class = self.class.filter(|_| gets_storage_class(key));
         class.map(|class| (Attribute::StorageClass, class)).into_iter().collect()
     }
 
@@ -112,40 +124,42 @@ impl<P: Provider> Cloud<P> {
         explain(cause, &P::ADVICE)
     }
 
-    /// GCS takes one write a second to an object. It refuses the others with 429 and no effect.
-    async fn in_turn<T, F>(&self, write: impl Fn() -> F) -> Result<T>
+    /// Retries a write that gets status 429. GCS accepts one write a second to an object, and
+    /// refuses the others that way, with no effect.
+    async fn retry_while_throttled<T, F>(&self, write: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = object_store::Result<T>>,
     {
         let started = Instant::now();
         loop {
             let pause = Duration::from_millis(
-                PAUSE_MILLIS.start
-                    + unpredictable::<u64>() % (PAUSE_MILLIS.end - PAUSE_MILLIS.start),
+                THROTTLED_PAUSE_MILLIS.start
+                    + unpredictable::<u64>()
+                        % (THROTTLED_PAUSE_MILLIS.end - THROTTLED_PAUSE_MILLIS.start),
             );
             match write().await {
                 Err(cause)
-                    if status(&cause) == Some(429) && started.elapsed() + pause < self.patience => {
-                }
+                    if status(&cause) == Some(429)
+                        && started.elapsed() + pause < self.throttled_retry_limit => {}
                 result => return result.map_err(Self::explain),
             }
             sleep(pause).await;
         }
     }
 
-    /// Reads a body without believing its stated length.
-    async fn collect(reply: GetResult, limit: u64) -> Result<Bytes> {
-        let stated = reply.range.end.saturating_sub(reply.range.start);
-        if stated > limit {
+    /// Reads a body of at most `limit` bytes, without trusting its stated length.
+    async fn read_body(reply: GetResult, limit: u64) -> Result<Bytes> {
+        let stated_len = reply.range.end.saturating_sub(reply.range.start);
+        if stated_len > limit {
             return Err(too_long(limit));
         }
-        let mut body = Vec::with_capacity(stated as usize);
-        let mut pieces = reply.into_stream();
-        while let Some(piece) = pieces.try_next().await.map_err(Self::explain)? {
-            if (body.len() + piece.len()) as u64 > limit {
+        let mut body = Vec::with_capacity(stated_len as usize);
+        let mut stream = reply.into_stream();
+        while let Some(bytes) = stream.try_next().await.map_err(Self::explain)? {
+            if (body.len() + bytes.len()) as u64 > limit {
                 return Err(too_long(limit));
             }
-            body.extend_from_slice(&piece);
+            body.extend_from_slice(&bytes);
         }
         Ok(body.into())
     }
@@ -155,34 +169,36 @@ impl<P: Provider> Cloud<P> {
 impl<P: Provider> Backend for Cloud<P> {
     async fn get(&self, key: &str, limit: u64) -> Result<(Bytes, Version)> {
         let reply = self.client().get(&self.path(key)).await.map_err(Self::explain)?;
-        let (e_tag, generation) = (reply.meta.e_tag.clone(), reply.meta.version.clone());
-        Ok((Self::collect(reply, limit).await?, Version { e_tag, generation }))
+        let version =
+            Version { e_tag: reply.meta.e_tag.clone(), generation: reply.meta.version.clone() };
+        Ok((Self::read_body(reply, limit).await?, version))
     }
 
     async fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
         let limit = range.end - range.start;
         let options = GetOptions::new().with_range(Some(range));
         match self.client().get_opts(&self.path(key), options).await {
-            Ok(reply) => Self::collect(reply, limit).await,
+            Ok(reply) => Self::read_body(reply, limit).await,
             Err(cause) if is_past_end(&cause) => Ok(Bytes::new()),
             Err(cause) => Err(Self::explain(cause)),
         }
     }
 
     async fn stream_range(&self, key: &str, range: Range<u64>, sink: Sink<'_>) -> Result<()> {
-        let (limit, mut received) = (range.end - range.start, 0);
+        let limit = range.end - range.start;
+        let mut received = 0;
         let options = GetOptions::new().with_range(Some(range));
-        let mut pieces = match self.client().get_opts(&self.path(key), options).await {
+        let mut stream = match self.client().get_opts(&self.path(key), options).await {
             Ok(reply) => reply.into_stream(),
             Err(cause) if is_past_end(&cause) => return Ok(()),
             Err(cause) => return Err(Self::explain(cause)),
         };
-        while let Some(piece) = pieces.try_next().await.map_err(Self::explain)? {
-            received += piece.len() as u64;
+        while let Some(bytes) = stream.try_next().await.map_err(Self::explain)? {
+            received += bytes.len() as u64;
             if received > limit {
                 return Err(too_long(limit));
             }
-            sink(piece)?;
+            sink(bytes)?;
         }
         Ok(())
     }
@@ -190,7 +206,7 @@ impl<P: Provider> Backend for Cloud<P> {
     async fn get_overwritten(&self, key: &str, version: &Version, limit: u64) -> Result<Bytes> {
         let generation = version.generation.clone().ok_or_else(no_old_versions)?;
         let options = GetOptions::new().with_version(Some(generation));
-        Self::collect(
+        Self::read_body(
             self.client().get_opts(&self.path(key), options).await.map_err(Self::explain)?,
             limit,
         )
@@ -216,19 +232,15 @@ impl<P: Provider> Backend for Cloud<P> {
                 PutMode::Update(UpdateVersion { e_tag, version: generation })
             }
         };
-        let (path, payload) = (self.path(key), PutPayload::from_iter(data));
+        let path = self.path(key);
+        let payload = PutPayload::from_iter(data);
         let options = PutOptions { mode, attributes: self.attributes(key), ..Default::default() };
         let put = || self.client().put_opts(&path, payload.clone(), options.clone());
-        let reply = match self.in_turn(put).await {
+        let reply = match self.retry_while_throttled(put).await {
             // MinIO resets a connection after refusing a write on it, and the client's pool may
-            // hand that one out. A repeat that meets its own first try is a conflict like any other.
-            Err(error)
-                if ["Connection reset", "Broken pipe"]
-                    .iter()
-                    .any(|cause| error.to_string().contains(cause)) =>
-            {
-                self.in_turn(put).await
-            }
+            // reuse that connection, so try once more. If the first try did take effect, a
+            // conditional retry fails with an ordinary conflict.
+            Err(error) if is_dropped_connection(&error) => self.retry_while_throttled(put).await,
             other => other,
         }?;
         Ok(Version { e_tag: reply.e_tag, generation: reply.version })
@@ -238,7 +250,8 @@ impl<P: Provider> Backend for Cloud<P> {
         let path = self.path(prefix);
         let prefix = (!path.as_ref().is_empty()).then(|| format!("{path}/"));
         let name = |path: &Path| path.filename().unwrap_or_default().to_owned();
-        let (mut listing, mut memory) = (Listing::default(), 0);
+        let mut listing = Listing::default();
+        let mut memory = 0;
         let mut options =
             PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
         loop {
@@ -272,16 +285,18 @@ impl<P: Provider> Backend for Cloud<P> {
 
     async fn delete(&self, key: &str) -> Result<()> {
         let path = self.path(key);
-        self.in_turn(|| self.provider.delete(&path)).await
+        self.retry_while_throttled(|| self.provider.delete(&path)).await
     }
 
     async fn begin_upload(&self, key: &str) -> Result<String> {
-        let (path, options) = (self.path(key), self.attributes(key).into());
+        let path = self.path(key);
+        let options = self.attributes(key).into();
         self.client().create_multipart_opts(&path, options).await.map_err(Self::explain)
     }
 
     async fn put_part(&self, upload: &Upload, part: Part) -> Result<String> {
-        let (path, payload) = (self.path(&upload.key), part.data.into_iter().collect());
+        let path = self.path(&upload.key);
+        let payload = part.data.into_iter().collect();
         let reply = self.client().put_part(&path, &upload.id, part.index, payload).await;
         Ok(reply.map_err(Self::explain)?.content_id)
     }
@@ -304,7 +319,12 @@ impl<P: Provider> Backend for Cloud<P> {
     }
 }
 
-/// Azurite answers a range that starts at the very end with an empty one, which the client rejects.
+fn is_dropped_connection(error: &Error) -> bool {
+    ["Connection reset", "Broken pipe"].iter().any(|cause| error.to_string().contains(cause))
+}
+
+/// Whether a ranged read failed because it starts at or after the end of the object. Azurite
+/// answers a range that starts exactly at the end with an empty range, which the client rejects.
 fn is_past_end(cause: &object_store::Error) -> bool {
     status(cause) == Some(416) || cause.to_string().contains("Wanted range starting at")
 }

@@ -15,8 +15,8 @@ use crate::base::{
     Error, ErrorKind, IfPresent, IoContext, Position, ReadAt, Result, sync_dir, unpredictable_uuid,
 };
 
-/// Starts the names of the store's own files. No topic name can hold it.
-const PRIVATE: char = '~';
+/// Starts the names of staging and lock files, which listings hide. No topic name can contain it.
+const INTERNAL_PREFIX: char = '~';
 
 #[derive(Clone)]
 pub struct Directory {
@@ -28,8 +28,9 @@ impl Directory {
         Self { root }
     }
 
-    /// Runs `work` on a thread of its own, so that a hung mount cannot outlast the deadline.
-    async fn with<T: Send + 'static>(
+    /// Runs `work` with the object's path on a blocking thread, so that a hung mount cannot make
+    /// the call miss its deadline.
+    async fn spawn_on_path<T: Send + 'static>(
         &self,
         key: &str,
         work: impl FnOnce(&Path) -> Result<T> + Send + 'static,
@@ -42,7 +43,7 @@ impl Directory {
 #[async_trait]
 impl Backend for Directory {
     async fn get(&self, key: &str, limit: u64) -> Result<(Bytes, Version)> {
-        self.with(key, move |path| {
+        self.spawn_on_path(key, move |path| {
             let file = File::open(path).doing("open", path)?;
             if file.stat().doing("read", path)?.len > limit {
                 return Err(too_long(limit));
@@ -55,20 +56,20 @@ impl Backend for Directory {
     }
 
     async fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
-        self.with(key, move |path| {
-            let (file, len) = (File::open(path).doing("open", path)?, range.end - range.start);
+        self.spawn_on_path(key, move |path| {
+            let file = File::open(path).doing("open", path)?;
+            let len = range.end - range.start;
             ReadAt::read_at(&file, Position(range.start), len as usize).doing("read", path)
         })
         .await
     }
 
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {
-        self.with(key, move |path| {
-            let (staging, _held) = match condition {
-                Condition::Always => (staging_path(path, &begin(path)?), None),
-                _ => {
-                    begin_checked(path, &condition).map(|(staging, held)| (staging, Some(held)))?
-                }
+        self.spawn_on_path(key, move |path| {
+            let (staging, _lock) = match condition {
+                Condition::Always => (staging_path(path, &create_staging(path)?), None),
+                _ => create_staging_if(path, &condition)
+                    .map(|(staging, lock)| (staging, Some(lock)))?,
             };
             write_at(&staging, Position(0), &data)
                 .and_then(|()| publish(&staging, path))
@@ -79,44 +80,44 @@ impl Backend for Directory {
     }
 
     async fn list(&self, prefix: &str) -> Result<Listing> {
-        self.with(prefix, |path| {
+        self.spawn_on_path(prefix, |path| {
             Ok(list(path).doing("list", path).if_present()?.unwrap_or_default())
         })
         .await
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        self.with(key, remove).await
+        self.spawn_on_path(key, remove).await
     }
 
     async fn begin_upload(&self, key: &str) -> Result<String> {
-        self.with(key, begin).await
+        self.spawn_on_path(key, create_staging).await
     }
 
     async fn put_part(&self, upload: &Upload, part: Part) -> Result<String> {
         let id = upload.id.clone();
         let write =
             move |path: &Path| write_at(&staging_path(path, &id), part.position, &part.data);
-        self.with(&upload.key, write).await.map(|()| String::new())
+        self.spawn_on_path(&upload.key, write).await.map(|()| String::new())
     }
 
     async fn complete_upload(&self, upload: &Upload, _receipts: Vec<String>) -> Result<()> {
         let id = upload.id.clone();
         let finish = move |path: &Path| publish(&staging_path(path, &id), path);
-        self.with(&upload.key, finish).await
+        self.spawn_on_path(&upload.key, finish).await
     }
 
     async fn abort_upload(&self, upload: &Upload) -> Result<()> {
         let id = upload.id.clone();
-        self.with(&upload.key, move |path| remove(&staging_path(path, &id))).await
+        self.spawn_on_path(&upload.key, move |path| remove(&staging_path(path, &id))).await
     }
 }
 
-/// A server reads a local directory in place, which replays several times faster than copying it into
-/// the cache. Those reads have no deadline, so they must not meet a mount that can hang.
-///
 /// Whether `dir` is on a filesystem that cannot hang as a network mount does: ext4, XFS, Btrfs,
 /// ZFS, F2FS, tmpfs or overlayfs.
+///
+/// A server reads such a directory in place, which is several times faster than copying it into the
+/// cache. Those reads have no deadline, so they are unsafe on a mount that can hang.
 pub fn is_local(dir: &Path) -> bool {
     const LOCAL: [u32; 7] =
         [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0xf2f5_2010, 0x0102_1994, 0x794c_7630];
@@ -124,10 +125,11 @@ pub fn is_local(dir: &Path) -> bool {
     found.is_some_and(|filesystem| LOCAL.contains(&(filesystem.f_type as u32)))
 }
 
-/// Like an S3 tag it follows from the contents, which is why each manifest holds a revision.
+/// A hash of the contents, like an S3 ETag. Equal contents get equal versions, which is why each
+/// manifest holds a revision.
 fn version_of(data: &[Bytes]) -> Version {
     let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc64Nvme);
-    data.iter().for_each(|piece| digest.update(piece));
+    data.iter().for_each(|bytes| digest.update(bytes));
     Version { e_tag: Some(format!("{:016x}", digest.finalize())), generation: None }
 }
 
@@ -136,17 +138,17 @@ fn parent(path: &Path) -> &Path {
 }
 
 fn staging_path(path: &Path, id: &str) -> PathBuf {
-    parent(path).join(format!("{PRIVATE}{id}"))
+    parent(path).join(format!("{INTERNAL_PREFIX}{id}"))
 }
 
-/// The permissions that a new entry of `dir` may have. Its group has a share only if the directory is
-/// setgid, which is how an operator says that several users work in it.
-fn permitted(dir: &Path) -> io::Result<u32> {
+/// The permissions that a new entry of `dir` may have. The group gets access only if `dir` is
+/// setgid, which is how an operator says that several users share it.
+fn permitted_mode(dir: &Path) -> io::Result<u32> {
     Ok(if fs::metadata(dir)?.mode() & 0o2000 == 0 { 0o700 } else { 0o770 })
 }
 
 fn create_file(path: &Path) -> io::Result<File> {
-    let mode = permitted(parent(path))? & 0o666;
+    let mode = permitted_mode(parent(path))? & 0o666;
     File::options().write(true).create(true).truncate(true).mode(mode).open(path)
 }
 
@@ -155,13 +157,14 @@ fn create_dirs(dir: &Path) -> io::Result<()> {
         return Ok(());
     }
     create_dirs(parent(dir))?;
-    match fs::DirBuilder::new().mode(permitted(parent(dir))?).create(dir) {
+    match fs::DirBuilder::new().mode(permitted_mode(parent(dir))?).create(dir) {
         Err(cause) if !dir.is_dir() => Err(cause),
         _ => sync_dir(parent(dir)),
     }
 }
 
-fn begin(path: &Path) -> Result<String> {
+/// Creates an empty staging file beside `path`, and returns its random id.
+fn create_staging(path: &Path) -> Result<String> {
     create_dirs(parent(path)).doing("create", parent(path))?;
     let id = unpredictable_uuid().simple().to_string();
     create_file(&staging_path(path, &id)).doing("write in", parent(path))?;
@@ -170,11 +173,12 @@ fn begin(path: &Path) -> Result<String> {
 
 fn write_at(staging: &Path, mut position: Position, data: &[Bytes]) -> Result<()> {
     let file = OpenOptions::new().write(true).open(staging).doing("open", staging)?;
-    for piece in data {
-        file.write_all_at(piece, position.0).doing("write", staging)?;
-        position = position + piece.len() as u64;
+    for bytes in data {
+        file.write_all_at(bytes, position.0).doing("write", staging)?;
+        position = position + bytes.len() as u64;
     }
-    // Synced through the descriptor that wrote, which is the one sure to hear of an error.
+    // Sync through the descriptor that wrote, because only that one is sure to report a write
+    // error.
     file.sync_all().doing("sync", staging)
 }
 
@@ -182,9 +186,10 @@ fn publish(staging: &Path, path: &Path) -> Result<()> {
     fs::rename(staging, path).and_then(|()| sync_dir(parent(path))).doing("write", path)
 }
 
-/// Takes the lock and checks the condition. The staging file's name follows from the object's, so
-/// that the next write replaces what a killed writer left, which may hold a key to be erased.
-fn begin_checked(path: &Path, condition: &Condition) -> Result<(PathBuf, File)> {
+/// Locks the directory and checks `condition`. Returns an empty staging file's path, and the lock.
+/// The staging file is named after the object, so that the next write replaces whatever a killed
+/// writer left behind, which may hold a subject's key that must be erased.
+fn create_staging_if(path: &Path, condition: &Condition) -> Result<(PathBuf, File)> {
     create_dirs(parent(path)).doing("create", parent(path))?;
     let lock_path = staging_path(path, "lock");
     let lock = create_file(&lock_path).doing("create", &lock_path)?;
@@ -213,7 +218,7 @@ fn list(dir: &Path) -> io::Result<Listing> {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
         match fs::metadata(entry.path()) {
-            _ if name.starts_with(PRIVATE) => {}
+            _ if name.starts_with(INTERNAL_PREFIX) => {}
             Ok(found) if found.is_dir() => listing.directories.push(name),
             Ok(found) => {
                 let modified = found.modified()?.into();

@@ -12,12 +12,14 @@ use crate::base::{Error, Result, Timestamp, lock};
 
 struct DryRun {
     real: Arc<dyn Backend>,
-    /// Segments are left out, as they can be of any size.
+    /// The objects that the dry run has written. Segments are kept as empty, since they can be
+    /// huge.
     written: Mutex<BTreeMap<String, (Bytes, Version)>>,
 }
 
 impl Store {
-    /// Nobody else writes to it, so every condition holds.
+    /// A store that reads from this one and keeps its writes in memory. It has no other writer, so
+    /// it treats every condition as met.
     pub fn dry_run(&self) -> Self {
         let backend = Arc::new(DryRun { real: self.backend.clone(), written: Mutex::default() });
         Self { backend, local_root: None, ..self.clone() }

@@ -4,14 +4,15 @@ use object_store::Error as Cause;
 
 use crate::base::{Error, ErrorKind};
 
-/// What to check in one cloud, each to follow the word "check".
+/// What an error tells the user to check in one cloud. Each text follows the word "check".
 pub struct Advice {
     pub credentials: &'static str,
     pub permissions: &'static str,
 }
 
-/// `object_store` keeps the type that holds the status and the reply private, and reports a listing's
-/// failures as `Generic`. Only the error's text has them.
+/// The HTTP status of the store's reply, if it replied. It is parsed from the error's text, because
+/// `object_store` keeps the type that holds it private, and reports a listing's failures as
+/// `Generic`.
 pub fn status(cause: &Cause) -> Option<u16> {
     cause.to_string().split_once("status code: ")?.1.get(..3)?.parse().ok()
 }
@@ -25,15 +26,16 @@ pub fn explain(cause: Cause, advice: &Advice) -> Error {
 
 fn classify(cause: &Cause, advice: &Advice) -> Error {
     let Advice { credentials, permissions } = advice;
-    let root = std::iter::successors(Some(cause as &dyn std::error::Error), |&e| e.source());
-    let (text, root) =
-        (cause.to_string(), root.last().map(ToString::to_string).unwrap_or_default());
-    let (status, code) = (status(cause), error_code(&text));
-    let lasting = matches!(status, Some(400..=404 | 409));
-    let about = |word| lasting && code.to_ascii_lowercase().contains(word);
-    // The text repeats the object's key. Each phrase has a space, which no topic name can.
+    let causes = std::iter::successors(Some(cause as &dyn std::error::Error), |&e| e.source());
+    let text = cause.to_string();
+    let root = causes.last().map(ToString::to_string).unwrap_or_default();
+    let status = status(cause);
+    let code = error_code(&text);
+    let is_permanent = matches!(status, Some(400..=404 | 409));
+    let refusal_mentions = |word| is_permanent && code.to_ascii_lowercase().contains(word);
+    // The text includes the object's key. Each phrase has a space, so no topic name can match it.
     if ["token request", "/latest/api/token "].iter().any(|words| text.contains(words)) {
-        let kind = if lasting { ErrorKind::Refused } else { ErrorKind::Unavailable };
+        let kind = if is_permanent { ErrorKind::Refused } else { ErrorKind::Unavailable };
         let message = format_args!("cannot get credentials: {root:.300}; check {credentials}");
         return Error::new(kind, message);
     }
@@ -56,10 +58,14 @@ fn classify(cause: &Cause, advice: &Advice) -> Error {
             "the store forbids changing it ({code}); manifests are rewritten, so use a bucket \
              without a retention lock"
         ),
-        _ if (about("kms") || about("encryption")) && !about("throttl") => format!(
-            "the store cannot use the encryption key ({code}); check storage.encryption_key, and \
+        _ if (refusal_mentions("kms") || refusal_mentions("encryption"))
+            && !refusal_mentions("throttl") =>
+        {
+            format!(
+                "the store cannot use the encryption key ({code}); check storage.encryption_key, and \
              that the key is enabled and may be used"
-        ),
+            )
+        }
         _ if status == Some(401) || BAD_CREDENTIALS.contains(&code) => {
             format!("the store rejects the credentials ({code}); check {credentials}")
         }
@@ -99,7 +105,8 @@ const NO_SUCH_OBJECT: &[&str] = &["NoSuchKey", "NoSuchVersion", "NoSuchUpload", 
 const BAD_CREDENTIALS: &[&str] =
     &["InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "AuthenticationFailed"];
 
-/// Only the code is quoted, because the rest of such a reply repeats the key and signature.
+/// The `<Code>` of an XML error reply. Refusals quote only that, because the rest of the reply can
+/// repeat the access key and the signature.
 fn error_code(reply: &str) -> &str {
     let code = reply.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
     code.map(|(code, _)| code).filter(|code| code.len() <= 100).unwrap_or("no reason given")

@@ -25,21 +25,26 @@ impl FromStr for StoreUrl {
 
     fn from_str(url: &str) -> Result<Self> {
         match url.trim().split_once("://") {
-            Some(("file", path)) if !path.is_empty() => directory(path).map(Self::File),
-            Some(("s3", rest)) => split(rest).map(|(bucket, prefix)| Self::S3 { bucket, prefix }).ok_or_else(|| {
-                Error::usage(
-                    "write the store as s3://BUCKET/PREFIX; the endpoint and credentials belong \
-                     in AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
-                )
-            }),
-            Some(("gs", rest)) => split(rest).map(|(bucket, prefix)| Self::Gcs { bucket, prefix }).ok_or_else(|| {
-                Error::usage(
-                    "write the store as gs://BUCKET/PREFIX; credentials belong in the file that \
-                     GOOGLE_APPLICATION_CREDENTIALS names",
-                )
-            }),
-            Some(("az", rest)) => split(rest)
-                // A dot means that this is the account's host name.
+            Some(("file", path)) if !path.is_empty() => parse_directory(path).map(Self::File),
+            Some(("s3", rest)) => bucket_and_prefix(rest)
+                .map(|(bucket, prefix)| Self::S3 { bucket, prefix })
+                .ok_or_else(|| {
+                    Error::usage(
+                        "write the store as s3://BUCKET/PREFIX; the endpoint and credentials belong \
+                         in AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+                    )
+                }),
+            Some(("gs", rest)) => bucket_and_prefix(rest)
+                .map(|(bucket, prefix)| Self::Gcs { bucket, prefix })
+                .ok_or_else(|| {
+                    Error::usage(
+                        "write the store as gs://BUCKET/PREFIX; credentials belong in the file that \
+                         GOOGLE_APPLICATION_CREDENTIALS names",
+                    )
+                }),
+            Some(("az", rest)) => bucket_and_prefix(rest)
+                // A dot means that the user wrote the account's host name in place of the
+                // container.
                 .filter(|(container, _)| !container.contains('.'))
                 .map(|(container, prefix)| Self::Azure { container, prefix })
                 .ok_or_else(|| {
@@ -56,14 +61,15 @@ impl FromStr for StoreUrl {
     }
 }
 
-fn split(rest: &str) -> Option<(String, String)> {
+fn bucket_and_prefix(rest: &str) -> Option<(String, String)> {
     let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
     let legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     (!bucket.is_empty() && bucket.chars().all(legal) && !prefix.contains('?'))
         .then(|| (bucket.into(), prefix.trim_matches('/').into()))
 }
 
-fn directory(path: &str) -> Result<PathBuf> {
+/// Expands a leading `~`, and normalizes the path.
+fn parse_directory(path: &str) -> Result<PathBuf> {
     let path = match path.strip_prefix('~') {
         None => PathBuf::from(path),
         Some(rest) if rest.is_empty() || rest.starts_with('/') => std::env::home_dir()

@@ -25,13 +25,15 @@ pub use self::location::StoreUrl;
 use crate::base::{Error, ErrorKind, Position, Result, Timestamp};
 use crate::format::{Document, FileKind};
 
-/// Names one state of an object. S3 and Azure compare the tag, and GCS the generation.
+/// Identifies one state of an object, for a conditional write. S3 and Azure compare the ETag, and
+/// GCS its own generation number.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Version {
     pub e_tag: Option<String>,
     pub generation: Option<String>,
 }
 
+/// What must be true of an object for a write to succeed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Condition {
     /// For objects with a unique name.
@@ -40,6 +42,7 @@ pub enum Condition {
     Unchanged(Version),
 }
 
+/// An object in a listing. `name` is the last component of its key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Object {
     pub name: String,
@@ -65,6 +68,8 @@ impl Document for Upload {
     const KIND: FileKind = FileKind::UPLOAD;
 }
 
+/// One part of a multipart upload. `index` counts from 0, and `position` is its place in the
+/// object.
 #[derive(Clone, Debug)]
 pub struct Part {
     pub index: usize,
@@ -72,16 +77,18 @@ pub struct Part {
     pub data: Vec<Bytes>,
 }
 
+/// Receives an object's bytes as they arrive. An error from it ends the download.
 pub type Sink<'a> = &'a mut (dyn FnMut(Bytes) -> Result<()> + Send);
 
-/// An error from a write does not mean that the write failed, or that it will not land later.
+/// One kind of store. A write that returns an error may still have taken effect, or take effect
+/// later.
 #[async_trait]
 pub trait Backend: Send + Sync {
     /// A whole object. One longer than `limit` is `Damaged`.
     async fn get(&self, key: &str, limit: u64) -> Result<(Bytes, Version)>;
     /// May return less than asked, where the object ends early.
     async fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes>;
-    /// Like `get_range`, but hands over each piece as it arrives.
+    /// Like `get_range`, but passes the bytes to `sink` as they arrive.
     async fn stream_range(&self, key: &str, range: Range<u64>, sink: Sink<'_>) -> Result<()> {
         sink(self.get_range(key, range).await?)
     }
@@ -90,7 +97,7 @@ pub trait Backend: Send + Sync {
     async fn get_overwritten(&self, _key: &str, _version: &Version, _limit: u64) -> Result<Bytes> {
         Err(no_old_versions())
     }
-    /// Whether it holds soft-deleted objects, as far as it tells.
+    /// Whether the store reports any soft-deleted objects.
     async fn keeps_deleted(&self) -> Result<bool> {
         Ok(false)
     }
@@ -99,6 +106,7 @@ pub trait Backend: Send + Sync {
     async fn list(&self, prefix: &str) -> Result<Listing>;
     /// Some stores answer `Missing` for an object that is not there, and others succeed.
     async fn delete(&self, key: &str) -> Result<()>;
+    /// Starts a multipart upload, and returns its id.
     async fn begin_upload(&self, key: &str) -> Result<String>;
     /// Returns a receipt for `complete_upload`.
     async fn put_part(&self, upload: &Upload, part: Part) -> Result<String>;
@@ -123,34 +131,36 @@ impl Default for Deadlines {
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub deadlines: Deadlines,
-    /// For `.log` objects, in the cloud's own spelling.
+    /// The storage class of `.log` objects, as the cloud names it.
     pub storage_class: Option<String>,
-    /// Names the key that the store encrypts new objects with, in the cloud's own spelling.
+    /// The key that the store encrypts new objects with, as the cloud names it.
     pub encryption_key: Option<String>,
     /// For S3-like stores that compare `If-Match` with an ETag that has no quotes.
     pub unquoted_etags: bool,
 }
 
-/// Listing a large partition and assembling a large object are slow without moving many bytes,
-/// so they get the time of this many.
+/// Listing a large partition and assembling a large object are slow without moving many bytes, so
+/// they get the deadline of a transfer of this size.
 const SLOW_CALL_BYTES: u64 = 32 << 20;
 
+/// A `Backend`, with a deadline, metrics and the URL in errors added to every call.
 #[derive(Clone)]
 pub struct Store {
     backend: Arc<dyn Backend>,
     url: Arc<str>,
+    /// Set if the store is a directory on a local filesystem.
     local_root: Option<Arc<std::path::Path>>,
     deadlines: Deadlines,
 }
 
 pub fn len_of(data: &[Bytes]) -> u64 {
-    data.iter().map(|piece| piece.len() as u64).sum()
+    data.iter().map(|bytes| bytes.len() as u64).sum()
 }
 
 impl Store {
     /// `variables` holds the credentials, under each cloud's usual names.
     pub fn open(url: &StoreUrl, variables: &[(String, String)], options: &Options) -> Result<Self> {
-        let backend = backend(url, variables, options).map_err(|error| error.at(url))?;
+        let backend = open_backend(url, variables, options).map_err(|error| error.at(url))?;
         let local_root = match url {
             StoreUrl::File(root) if directory::is_local(root) => Some(root.as_path().into()),
             _ => None,
@@ -170,7 +180,8 @@ impl Store {
         Self { deadlines, ..self }
     }
 
-    /// Where an object can be read as a file, with no need for a deadline.
+    /// The object's path, if the store is a local directory, whose files can be read without a
+    /// deadline.
     pub fn local_path(&self, key: &str) -> Option<std::path::PathBuf> {
         self.local_root.as_ref().map(|root| root.join(key))
     }
@@ -180,9 +191,9 @@ impl Store {
     }
 
     pub async fn get(&self, key: &str, limit: u64) -> Result<(Bytes, Version)> {
-        let found = self.call("get", key, 1 << 20, self.backend.get(key, limit)).await?;
-        counter!("frostline_store_read_bytes_total").increment(found.0.len() as u64);
-        Ok(found)
+        let (bytes, version) = self.call("get", key, 1 << 20, self.backend.get(key, limit)).await?;
+        counter!("frostline_store_read_bytes_total").increment(bytes.len() as u64);
+        Ok((bytes, version))
     }
 
     pub async fn get_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
@@ -194,9 +205,9 @@ impl Store {
 
     pub async fn stream_range(&self, key: &str, range: Range<u64>, sink: Sink<'_>) -> Result<()> {
         let len = range.end - range.start;
-        let mut counting = |piece: Bytes| {
-            counter!("frostline_store_read_bytes_total").increment(piece.len() as u64);
-            sink(piece)
+        let mut counting = |bytes: Bytes| {
+            counter!("frostline_store_read_bytes_total").increment(bytes.len() as u64);
+            sink(bytes)
         };
         self.call("get", key, len, self.backend.stream_range(key, range, &mut counting)).await
     }
@@ -252,6 +263,7 @@ impl Store {
         Ok(written)
     }
 
+    /// Runs `work` under the deadline for `len` bytes, and records its outcome.
     async fn call<T>(
         &self,
         operation: &'static str,
@@ -259,8 +271,9 @@ impl Store {
         len: u64,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let transfer = len as f64 / self.deadlines.min_bytes_per_second.max(1) as f64;
-        let deadline = self.deadlines.base.saturating_add(Duration::from_secs_f64(transfer));
+        let transfer_seconds = len as f64 / self.deadlines.min_bytes_per_second.max(1) as f64;
+        let deadline =
+            self.deadlines.base.saturating_add(Duration::from_secs_f64(transfer_seconds));
         let started = Instant::now();
         let result = timeout(deadline, work).await.unwrap_or_else(|_| {
             Err(Error::unavailable(format_args!(
@@ -281,7 +294,7 @@ impl Store {
     }
 }
 
-fn backend(
+fn open_backend(
     url: &StoreUrl,
     variables: &[(String, String)],
     options: &Options,

@@ -6,14 +6,17 @@ use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, Che
 use super::Options;
 use super::cloud::{Cloud, Provider};
 use super::explain::Advice;
-use super::settings::{self, Classes, Endpoint};
+use super::settings::{self, EndpointVariables, StorageClasses};
 use super::transport::Transport;
 use crate::base::{Error, Result};
 
-const KEYS: &str = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
-const ENDPOINT: Endpoint =
-    Endpoint { variable: "AWS_ENDPOINT_URL", allow_http: "AWS_ALLOW_HTTP", credentials: KEYS };
-const CLASSES: Classes = Classes {
+const KEY_VARIABLES: &str = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
+const ENDPOINT: EndpointVariables = EndpointVariables {
+    variable: "AWS_ENDPOINT_URL",
+    allow_http: "AWS_ALLOW_HTTP",
+    credentials: KEY_VARIABLES,
+};
+const CLASSES: StorageClasses = StorageClasses {
     readable: &[
         "STANDARD",
         "STANDARD_IA",
@@ -50,9 +53,9 @@ pub fn open(
         .with_http_connector(Transport::plain())
         .with_unsigned_payload(true)
         .with_checksum_algorithm(Checksum::CRC64NVME)
-        // A batch of one would hide a denial inside a successful reply.
+        // A bulk delete would report a denial inside a successful reply.
         .with_disable_bulk_delete(true);
-    for (name, value) in settings::given(variables) {
+    for (name, value) in settings::non_empty(variables) {
         if let Some(key) = name.strip_prefix("AWS_").and(name.to_ascii_lowercase().parse().ok()) {
             builder = builder.with_config(key, value);
         }
@@ -77,7 +80,7 @@ pub fn open(
 fn check_endpoint(builder: &AmazonS3Builder) -> Result<()> {
     let value = |key| builder.get_config_value(&key);
     let Some(endpoint) = value(Key::S3Endpoint).or(value(Key::Endpoint)) else { return Ok(()) };
-    let sources: [&[Key]; 4] = [
+    let credential_sources: [&[Key]; 4] = [
         &[Key::AccessKeyId, Key::SecretAccessKey],
         &[Key::WebIdentityTokenFile, Key::RoleArn],
         &[Key::ContainerCredentialsRelativeUri],
@@ -86,6 +89,6 @@ fn check_endpoint(builder: &AmazonS3Builder) -> Result<()> {
     ENDPOINT.check(
         &endpoint,
         settings::is_on(value(Key::Client(ClientConfigKey::AllowHttp))),
-        sources.iter().any(|keys| keys.iter().all(|&key| value(key).is_some())),
+        credential_sources.iter().any(|keys| keys.iter().all(|&key| value(key).is_some())),
     )
 }

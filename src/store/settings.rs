@@ -8,12 +8,13 @@ use object_store::{BackoffConfig, ClientOptions, RetryConfig};
 use super::Options;
 use crate::base::{Error, Result};
 
-/// `Store` sets a deadline that fits each call. The client's own would cut off a slow part.
+/// Turns off the client's timeout, which would cut off a slow part. `Store` sets a deadline that
+/// fits each call.
 pub fn client_options() -> ClientOptions {
     ClientOptions::new().with_timeout_disabled().with_connect_timeout(Duration::from_secs(3))
 }
 
-/// Enough for a dropped connection. Callers back off and retry for anything longer.
+/// Enough retries for a dropped connection. Callers back off and retry for longer failures.
 pub fn retries() -> RetryConfig {
     RetryConfig {
         backoff: BackoffConfig::default(),
@@ -22,19 +23,21 @@ pub fn retries() -> RetryConfig {
     }
 }
 
-/// The variables that have a value. One that was read from a file often ends in a newline.
-pub fn given(variables: &[(String, String)]) -> impl Iterator<Item = (&str, &str)> {
+/// The variables that have a value, trimmed: a value that was read from a file often ends in a
+/// newline.
+pub fn non_empty(variables: &[(String, String)]) -> impl Iterator<Item = (&str, &str)> {
     let all = variables.iter().map(|(name, value)| (name.as_str(), value.trim()));
     all.filter(|(_, value)| !value.is_empty())
 }
 
-/// The cloud's own tools choose an identity by these variables, and this client would use another.
+/// Fails if any of the `ignored` variables is set. The cloud's own tools choose an identity by
+/// them, but this client would silently use another identity.
 pub fn refuse_ignored(
     variables: &[(String, String)],
     ignored: &[&str],
     instead: &str,
 ) -> Result<()> {
-    match given(variables).find(|(name, _)| ignored.contains(name)) {
+    match non_empty(variables).find(|(name, _)| ignored.contains(name)) {
         Some((name, _)) => Err(Error::usage(format_args!(
             "Frostline cannot honour {name}, and would act as another identity; unset it, or set {instead}"
         ))),
@@ -48,20 +51,21 @@ pub fn is_on(flag: Option<String>) -> bool {
     })
 }
 
-/// An address other than the cloud's own, and the variables that errors about it name.
-pub struct Endpoint {
+/// The names of the variables that configure a custom endpoint, for error messages.
+pub struct EndpointVariables {
     pub variable: &'static str,
     pub allow_http: &'static str,
     pub credentials: &'static str,
 }
 
-impl Endpoint {
-    /// Without credentials the client would ask the instance-metadata address, and then send the
-    /// machine's own role to a store that is not its cloud's.
+impl EndpointVariables {
+    /// Checks a custom endpoint's URL, and requires explicit credentials. Without them the client
+    /// would ask the instance-metadata address, and then send the machine's own credentials to a
+    /// store outside its cloud.
     pub fn check(&self, url: &str, allows_http: bool, has_credentials: bool) -> Result<()> {
         let Self { variable, allow_http, credentials } = self;
-        let plain = |url: &url::Url| url.query().is_none() && url.password().is_none();
-        let parsed = url::Url::parse(url).ok().filter(plain);
+        let has_no_secret = |url: &url::Url| url.query().is_none() && url.password().is_none();
+        let parsed = url::Url::parse(url).ok().filter(has_no_secret);
         match parsed.filter(|_| url.parse::<hyper::Uri>().is_ok()).as_ref().map(url::Url::scheme) {
             Some("http") if !allows_http => Err(Error::usage(format_args!(
                 "{variable} is plain HTTP; use https://, or set {allow_http}=true"
@@ -76,14 +80,14 @@ impl Endpoint {
 }
 
 /// A cloud's storage classes.
-pub struct Classes {
+pub struct StorageClasses {
     pub readable: &'static [&'static str],
     /// Objects in these must be restored before they can be read.
     pub offline: &'static [&'static str],
 }
 
-impl Classes {
-    /// The chosen class, in the cloud's own case.
+impl StorageClasses {
+    /// The configured class, spelled as the cloud spells it. Fails if it is not a readable class.
     pub fn choose(&self, options: &Options) -> Result<Option<&'static str>> {
         let Some(class) = &options.storage_class else { return Ok(None) };
         let find = |names: &[&'static str]| {
@@ -101,11 +105,12 @@ impl Classes {
 
 pub fn encryption_key(options: &Options) -> Result<Option<HeaderValue>> {
     let key = options.encryption_key.as_deref();
-    key.map(|key| header("storage.encryption_key", key.trim())).transpose()
+    key.map(|key| header_value("storage.encryption_key", key.trim())).transpose()
 }
 
-/// The client panics on some values that cannot be sent.
-pub fn header(name: &str, value: &str) -> Result<HeaderValue> {
+/// Checks that the setting `name` can be sent as an HTTP header. The client panics on some values
+/// that cannot.
+pub fn header_value(name: &str, value: &str) -> Result<HeaderValue> {
     let legal = !value.is_empty() && value.chars().all(|c| c.is_ascii_graphic());
     HeaderValue::from_str(value).ok().filter(|_| legal).ok_or_else(|| {
         Error::usage(format_args!("{name} must be one word of ASCII; correct it, or leave it out"))

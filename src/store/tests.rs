@@ -19,6 +19,7 @@ fn kind<T>(result: Result<T>) -> Option<ErrorKind> {
     result.err().map(|error| error.kind())
 }
 
+/// Adds one to the object `counter`, `times` times, by conditional writes that retry on a conflict.
 async fn increment(store: &Store, times: usize) {
     for _ in 0..times {
         loop {
@@ -38,8 +39,8 @@ async fn increment(store: &Store, times: usize) {
 
 async fn streamed(store: &Store, key: &str, range: Range<u64>) -> Result<Vec<u8>> {
     let mut all = Vec::new();
-    let mut sink = |piece: Bytes| {
-        all.extend_from_slice(&piece);
+    let mut sink = |bytes: Bytes| {
+        all.extend_from_slice(&bytes);
         Ok(())
     };
     store.stream_range(key, range, &mut sink).await.map(|()| all)
@@ -80,8 +81,8 @@ async fn suite(store: Store) {
     assert_eq!(kind(refused), Some(ErrorKind::Damaged));
     assert!(!keeps_old_versions(&store).await);
 
-    let (upload, large) =
-        (store.begin_upload("t/big").await.unwrap(), Bytes::from(vec![7; 5 << 20]));
+    let upload = store.begin_upload("t/big").await.unwrap();
+    let large = Bytes::from(vec![7; 5 << 20]);
     let last = store
         .put_part(&upload, Part { index: 1, position: Position(5 << 20), data: data("end") })
         .await;
@@ -118,6 +119,7 @@ async fn suite(store: Store) {
     assert_eq!(store.get("counter", 100).await.unwrap().0, "80");
 }
 
+/// The suite, and the checks that the model store does not run.
 async fn real_suite(store: Store) {
     assert!(!store.keeps_deleted().await.unwrap());
     suite(store.clone()).await;
@@ -133,12 +135,12 @@ fn directory(path: &std::path::Path) -> Store {
 }
 
 #[tokio::test]
-async fn the_model_store() {
+async fn the_model_store_passes_the_suite() {
     suite(Bucket::default().store(|_| Fault::None)).await;
 }
 
 #[tokio::test]
-async fn a_directory() {
+async fn a_directory_passes_the_suite() {
     real_suite(directory(&tempfile::tempdir().unwrap().path().join("not/there/yet"))).await;
 }
 
@@ -155,8 +157,8 @@ fn minio() {
 }
 
 #[tokio::test]
-async fn the_gcs_stand_in() {
-    // At one write a second the counter alone would take 80. The limit has tests of its own.
+async fn the_gcs_stand_in_passes_the_suite() {
+    // At one write a second, the counter alone would take 80 seconds. That limit has its own tests.
     let rules = Rules { write_interval: Duration::ZERO, versioned: false, soft_deletes: false };
     let gcs = Gcs::start(rules);
     real_suite(open(&gcs.url("some/prefix"), &gcs.variables())).await;

@@ -16,10 +16,10 @@ use object_store::client::{
 /// Several times the longest page of a listing.
 pub const MAX_REPLY_LEN: usize = 32 << 20;
 
-type Amend = dyn Fn(&mut HttpRequest) -> object_store::Result<()> + Send + Sync;
+type AmendRequest = dyn Fn(&mut HttpRequest) -> object_store::Result<()> + Send + Sync;
 
 #[derive(Clone)]
-pub struct Transport(Arc<Amend>);
+pub struct Transport(Arc<AmendRequest>);
 
 impl Transport {
     pub fn plain() -> Self {
@@ -43,18 +43,18 @@ impl fmt::Debug for Transport {
 impl HttpConnector for Transport {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
         let client = ReqwestConnector::default().connect(options)?;
-        Ok(HttpClient::new(Connected { client, transport: self.clone() }))
+        Ok(HttpClient::new(TransportClient { client, transport: self.clone() }))
     }
 }
 
 #[derive(Debug)]
-struct Connected {
+struct TransportClient {
     client: HttpClient,
     transport: Transport,
 }
 
 #[async_trait]
-impl HttpService for Connected {
+impl HttpService for TransportClient {
     async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
         (self.transport.0)(&mut request)
             .map_err(|cause| HttpError::new(HttpErrorKind::Unknown, cause))?;
@@ -64,15 +64,16 @@ impl HttpService for Connected {
         let completes_upload = request.method() == Method::POST && query.starts_with("uploadId=");
         let may_repeat = [Method::PUT, Method::DELETE].contains(request.method());
         let reply = self.client.execute(request).await.map_err(|error| match error.kind() {
-            // A store may drop a connection after refusing a write, and the next request then meets
-            // that. The client repeats only this kind, and every caller allows for a repeat.
+            // A store may drop a connection after refusing a write, which interrupts the next
+            // request on it. The client retries only errors of kind `Request`, and every caller
+            // tolerates a repeated PUT or DELETE.
             HttpErrorKind::Interrupted if may_repeat => {
                 HttpError::new(HttpErrorKind::Request, error)
             }
             _ => error,
         })?;
         if reads_object && reply.status().is_success() {
-            // Its reader has a limit of its own.
+            // The code that reads an object applies its own limit.
             return Ok(reply);
         }
         let reply = reply.map(|body| {
@@ -81,13 +82,14 @@ impl HttpService for Connected {
                 cause.downcast().map_or_else(too_long, |cause| *cause)
             }))
         });
-        if completes_upload { without_error_words(reply).await } else { Ok(reply) }
+        if completes_upload { strip_error_codes_from_success(reply).await } else { Ok(reply) }
     }
 }
 
-/// S3 can report an error under status 200, so the client searches this reply for two error codes.
-/// A success repeats the object's key, where a topic's name may hold either.
-async fn without_error_words(reply: HttpResponse) -> Result<HttpResponse, HttpError> {
+/// S3 can report an error under status 200, so the client searches the reply to a completed upload
+/// for two error codes. A successful reply repeats the object's key, where a topic's name may
+/// contain either code, so remove them from it.
+async fn strip_error_codes_from_success(reply: HttpResponse) -> Result<HttpResponse, HttpError> {
     let (head, body) = reply.into_parts();
     let mut text = String::from_utf8_lossy(&body.bytes().await?).into_owned();
     if text.contains("<CompleteMultipartUploadResult") {

@@ -32,11 +32,12 @@ fn open_at(
 }
 
 fn options(class: Option<&str>, key: Option<&str>) -> Options {
-    let (storage_class, encryption_key) = (class.map(Into::into), key.map(Into::into));
+    let storage_class = class.map(Into::into);
+    let encryption_key = key.map(Into::into);
     Options { storage_class, encryption_key, ..Options::default() }
 }
 
-/// Satisfies any write to any cloud.
+/// A reply that any cloud's client takes for a successful write.
 fn accept(_: &Request) -> Response {
     reply(200, &[("etag", "\"1\"")], "<Result><UploadId>1</UploadId><ETag>1</ETag></Result>")
 }
@@ -51,7 +52,8 @@ fn assert_fails<T>(result: Result<T>, kind: ErrorKind, cause: &str) {
 
 #[tokio::test]
 async fn only_segments_get_the_class_and_every_object_gets_the_key() {
-    // Each string is the requests for a manifest, a small segment, and then one in parts.
+    // `expected` has two letters for each request: `c` if it names the class, and `k` if it names
+    // the key. The requests write a manifest, a small segment, and then a segment in parts.
     for (scheme, class, class_header, key_header, expected) in [
         (
             "s3",
@@ -78,15 +80,15 @@ async fn only_segments_get_the_class_and_every_object_gets_the_key() {
         let part = Part { index: 0, position: Position(0), data: data("x") };
         let receipt = store.put_part(&upload, part).await.unwrap();
         store.complete_upload(&upload, vec![receipt]).await.unwrap();
-        let marks = server.seen().into_iter().map(|(request, _)| {
-            let mark = |name, value, mark| match header(&request, name) {
+        let summaries = server.seen().into_iter().map(|(request, _)| {
+            let letter = |name, value, letter| match header(&request, name) {
                 None => '-',
-                Some(sent) if sent == value => mark,
+                Some(sent) if sent == value => letter,
                 Some(_) => '?',
             };
-            String::from_iter([mark(class_header, class, 'c'), mark(key_header, KMS_KEY, 'k')])
+            String::from_iter([letter(class_header, class, 'c'), letter(key_header, KMS_KEY, 'k')])
         });
-        assert_eq!(marks.collect::<Vec<_>>().join(" "), expected, "{scheme}");
+        assert_eq!(summaries.collect::<Vec<_>>().join(" "), expected, "{scheme}");
     }
 }
 
@@ -104,8 +106,8 @@ fn a_class_or_key_that_cannot_work_is_refused() {
         ("file", Some("STANDARD"), None, "remove storage.class"),
         ("file", None, Some("key"), "remove storage.encryption_key"),
     ] {
-        let opened = open_at(scheme, &server.url, &[], &options(class, key));
-        assert_fails(opened, ErrorKind::Usage, cause);
+        let result = open_at(scheme, &server.url, &[], &options(class, key));
+        assert_fails(result, ErrorKind::Usage, cause);
     }
 }
 
@@ -130,13 +132,17 @@ fn variables_that_cannot_work_are_refused_before_any_request() {
         ("az", "AZURE_STORAGE_CONNECTION_STRING", "hunter2", Usage, "needs an AccountKey"),
         ("az", "AZURE_STORAGE_USE_EMULATOR", "true", Usage, "set AZURE_STORAGE_ENDPOINT"),
     ] {
-        let opened = open_at(scheme, &server.url, &[(name, value)], &Options::default());
-        assert_fails(opened, kind, cause);
+        let result = open_at(scheme, &server.url, &[(name, value)], &Options::default());
+        assert_fails(result, kind, cause);
     }
 }
 
-/// The last request of a write with these variables.
-async fn signed(scheme: &str, server: &Server, changes: &[(&str, &str)]) -> hyper::Request<()> {
+/// Writes an object with these variables changed, and returns the last request that the server saw.
+async fn signed_request(
+    scheme: &str,
+    server: &Server,
+    changes: &[(&str, &str)],
+) -> hyper::Request<()> {
     let store = open_at(scheme, &server.url, changes, &options(None, Some(KMS_KEY))).unwrap();
     store.put("m", data("x"), Condition::Always).await.unwrap();
     server.seen().pop().unwrap().0
@@ -152,13 +158,14 @@ async fn gcs_signs_with_a_service_accounts_key() {
         "private_key_id": "1",
         "private_key": format!("-----BEGIN PRIVATE KEY-----\n{key}\n-----END PRIVATE KEY-----\n"),
     });
-    let (file, server) = (tempfile::NamedTempFile::new().unwrap(), Server::start(accept));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let server = Server::start(accept);
     std::fs::write(&file, account.to_string()).unwrap();
     for source in [
         ("GOOGLE_APPLICATION_CREDENTIALS", file.path().to_str().unwrap()),
         ("GOOGLE_SERVICE_ACCOUNT_KEY", &account.to_string()),
     ] {
-        let request = signed("gs", &server, &[("GOOGLE_BEARER_TOKEN", ""), source]).await;
+        let request = signed_request("gs", &server, &[("GOOGLE_BEARER_TOKEN", ""), source]).await;
         let claims = header(&request, "authorization").unwrap().split('.').nth(1).unwrap();
         let claims = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(claims).unwrap()).unwrap();
         assert!(claims.contains("sidecar@example.com"), "{claims}");
@@ -179,11 +186,12 @@ async fn azure_takes_a_connection_string_a_signature_or_an_identity() {
         format!("AccountName=other;AccountKey={};BlobEndpoint={}/b/;", azurite::KEY, server.url);
     let unset = [no_key, ("AZURE_STORAGE_ACCOUNT", ""), ("AZURE_STORAGE_ENDPOINT", "")];
     let changes = [&unset[..], &[("AZURE_STORAGE_CONNECTION_STRING", &*string)]].concat();
-    let request = signed("az", &server, &changes).await;
+    let request = signed_request("az", &server, &changes).await;
     assert_eq!(request.uri(), "/b/archive/m");
     assert!(header(&request, "authorization").unwrap().starts_with("SharedKey other:"));
 
-    let request = signed("az", &server, &[no_key, ("AZURE_STORAGE_SAS_TOKEN", "?sig=s\n")]).await;
+    let request =
+        signed_request("az", &server, &[no_key, ("AZURE_STORAGE_SAS_TOKEN", "?sig=s\n")]).await;
     assert_eq!((request.uri().query(), header(&request, "authorization")), (Some("sig=s"), None));
 
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -193,7 +201,7 @@ async fn azure_takes_a_connection_string_a_signature_or_an_identity() {
     };
     let secret = ("AZURE_CLIENT_SECRET", "hunter2");
     for proof in [secret, ("AZURE_FEDERATED_TOKEN_FILE", file.path().to_str().unwrap())] {
-        let request = signed("az", &server, &identity("tenant", proof)).await;
+        let request = signed_request("az", &server, &identity("tenant", proof)).await;
         assert_eq!(header(&request, "authorization"), Some("Bearer issued"));
     }
     let store = open_at("az", &server.url, &identity("stranger", secret), &Options::default());
@@ -228,9 +236,10 @@ async fn each_refusal_names_its_remedy_whatever_the_call() {
 
 #[tokio::test]
 async fn an_endless_reply_is_cut_off() {
-    let (huge, status) = (Bytes::from(vec![b' '; 33 << 20]), Arc::new(Mutex::new(200)));
-    let answer = status.clone();
-    let server = Server::start(move |_| reply(*answer.lock().unwrap(), &[], huge.clone()));
+    let huge = Bytes::from(vec![b' '; 33 << 20]);
+    let status = Arc::new(Mutex::new(200));
+    let server_status = status.clone();
+    let server = Server::start(move |_| reply(*server_status.lock().unwrap(), &[], huge.clone()));
     for scheme in ["s3", "gs", "az"] {
         let store = open_at(scheme, &server.url, &[], &Options::default()).unwrap();
         *status.lock().unwrap() = 200;
@@ -241,7 +250,7 @@ async fn an_endless_reply_is_cut_off() {
 }
 
 #[tokio::test]
-async fn a_listing_that_goes_in_circles_is_cut_off() {
+async fn a_listing_that_repeats_its_page_token_is_cut_off() {
     let page = "<Page><NextContinuationToken>again</NextContinuationToken></Page>";
     let server = Server::start(move |_| reply(200, &[], page));
     let store = open_at("s3", &server.url, &[], &Options::default()).unwrap();
@@ -249,25 +258,26 @@ async fn a_listing_that_goes_in_circles_is_cut_off() {
 }
 
 #[tokio::test]
-async fn gcs_writes_wait_for_their_turn() {
+async fn throttled_gcs_writes_are_retried() {
     let gcs = Gcs::start(Rules::default());
     let store = open(&gcs.url(""), &gcs.variables());
     let archive = Archive::new(store.clone(), System::real(), 0);
-    let rivals = async {
+    let competing_writers = async {
         store.put("counter", data("0"), Condition::Absent).await.unwrap();
         futures::future::join_all((0..2).map(|_| increment(&store, 1))).await;
         store.delete("counter").await.unwrap();
     };
-    tokio::join!(archive.prepare_for_writing(), rivals).0.unwrap();
+    tokio::join!(archive.prepare_for_writing(), competing_writers).0.unwrap();
     let names: Vec<_> = store.list("").await.unwrap().objects.into_iter().map(|o| o.name).collect();
     assert_eq!(names, ["frostline.json"]);
     assert!(gcs.throttled() > 0);
 }
 
 #[tokio::test]
-async fn a_write_whose_turn_never_comes_says_so_before_its_deadline() {
+async fn a_write_that_stays_throttled_says_so_before_its_deadline() {
     let server = Server::start(|_| failure(429, "SlowDown"));
-    // The bytes earn ten more seconds, so that a busy machine cannot make the deadline come first.
+    // The ten bytes add ten seconds to the deadline, so that a busy machine does not reach it
+    // first.
     let deadlines = Deadlines { base: Duration::from_secs(3), min_bytes_per_second: 1 };
     let store = open_at("gs", &server.url, &[], &Options { deadlines, ..Options::default() });
     let written = store.unwrap().put("m", data("0123456789"), Condition::Absent).await;
@@ -277,14 +287,18 @@ async fn a_write_whose_turn_never_comes_says_so_before_its_deadline() {
 
 #[tokio::test]
 async fn a_store_that_refuses_quoted_etags_is_named_and_can_be_used() {
-    let (mut stored, mut writes) = (None::<(usize, Bytes)>, 0);
+    let mut stored: Option<(usize, Bytes)> = None;
+    let mut writes = 0;
     let server = Server::start(move |request| {
         let tag = stored.as_ref().map(|(number, _)| number.to_string());
         let fails = header(request, "if-none-match").is_some() && tag.is_some()
             || header(request, "if-match").is_some_and(|wanted| Some(wanted) != tag.as_deref());
         match request.method().as_str() {
             "PUT" if fails => return failure(412, "PreconditionFailed"),
-            "PUT" => (stored, writes) = (Some((writes, request.body().clone())), writes + 1),
+            "PUT" => {
+                stored = Some((writes, request.body().clone()));
+                writes += 1;
+            }
             "DELETE" => stored = None,
             _ => {}
         }
