@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # Installs what the tests and benchmarks run against, at pinned versions, under .cache/.
-# Source this file and call the need_* functions. Each does nothing once its tool is there.
+# Source this file, name the programs that you need to `require`, and then call the need_* functions.
+# Each does nothing once its tool is there.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${FROSTLINE_TOOLS:-$root/.cache}
-mkdir -p "$cache/bin"
-export FROSTLINE_TOOLS=$cache PATH=$PATH:$cache/bin
+mkdir -p "$cache/bin" "$cache/toolchains"
+# A toolchain is installed only where the system's is missing or too old, so it comes first.
+export FROSTLINE_TOOLS=$cache PATH=$cache/toolchains:$PATH:$cache/bin
 
 die() {
   echo "error: $*" >&2
@@ -14,13 +16,73 @@ die() {
 
 have() { command -v "$1" >/dev/null; }
 
+# at_least MINIMUM COMMAND...: whether the first version number that COMMAND prints is high enough
+at_least() {
+  local found
+  found=$("${@:2}" 2>&1 | grep -Eo '[0-9]+(\.[0-9]+)*' | head -n 1) && have "$2" &&
+    printf '%s\n' "$1" "$found" | sort --check=quiet --version-sort
+}
+
+has_jdk() { at_least 17 javac -version; }
+has_go() { at_least 1.26 go version; }
+has_node() { at_least 20.15 node --version && have npm; }
+# kafka-python 2.0.2 does not load on Python 3.12 or later.
+has_python() { python3 -c 'import pip, sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null; }
+has_docker() { docker info >/dev/null 2>&1; }
+can_use_apt() { have apt-get && [ "$(id -u)" = 0 ]; }
+
+# Prints what the user must install, if NAME is not here and this script cannot get it.
+missing() {
+  case $1 in
+    rust) at_least 1.95 cargo --version || echo "Rust 1.95 or later, for example from rustup" ;;
+    cc) have cc || echo "a C compiler, as cc" ;;
+    jdk) has_jdk || have micromamba || echo "a JDK, version 17 or later (or micromamba)" ;;
+    maven) have mvn || have micromamba || echo "Maven (or micromamba)" ;;
+    go) has_go || have micromamba || echo "Go 1.26 or later (or micromamba)" ;;
+    node) has_node || have micromamba || echo "Node.js 20.15 or later, with npm (or micromamba)" ;;
+    python) has_python || have micromamba || echo "Python 3.11 with pip, as python3 (or micromamba)" ;;
+    minio) have minio || have micromamba || has_docker || echo "minio (or micromamba, or a Docker engine)" ;;
+    shellcheck | ruff | mc) have "$1" || have micromamba || echo "$1 (or micromamba)" ;;
+    docker-compose | kubectl)
+      [ -x "$cache/bin/$1" ] || have micromamba || echo "$1, linked into $cache/bin (or micromamba)"
+      ;;
+    kcat | chromium | systemd-analyze) have "$1" || can_use_apt || echo "$1, from your system's packages" ;;
+    promtool) have promtool || have apt-get || echo "promtool, which comes with Prometheus" ;;
+    *) have "$1" || echo "$1" ;;
+  esac
+}
+
+# require NAME...: fails at once, in one message, with all that cannot be installed.
+require() {
+  local name lacking
+  lacking=$(for name; do missing "$name"; done)
+  [ -z "$lacking" ] || die "install these first, and run this again:"$'\n'"  ${lacking//$'\n'/$'\n'  }"
+}
+
+# toolchain PACKAGE=VERSION PROGRAM...
+toolchain() {
+  local program prefix=$cache/conda/${1%%=*}
+  echo "Installing $1"
+  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$1" >/dev/null
+  for program in "${@:2}"; do ln -sf "$prefix/bin/$program" "$cache/toolchains/$program"; done
+  hash -r
+}
+
+need_jdk() { has_jdk || toolchain openjdk=17 java javac; }
+need_maven() {
+  need_jdk
+  have mvn || toolchain maven=3.9 mvn
+}
+need_go() { has_go || toolchain go-nocgo=1.26 go gofmt; }
+need_node() { has_node || toolchain nodejs=20 node npm; }
+need_python() { has_python || toolchain python=3.11 python3; }
+
 # from_conda PROGRAM PACKAGE=VERSION
 from_conda() { have "$1" || pinned_from_conda "$@"; }
 
 # Like from_conda, but ignores any other copy on PATH. Run the program as "$cache/bin/PROGRAM".
 pinned_from_conda() {
   [ -x "$cache/bin/$1" ] && return
-  have micromamba || die "$1 is missing: link it into $cache/bin, or install micromamba to get conda-forge's $2"
   echo "Installing $2"
   micromamba create --quiet --yes --prefix "$cache/conda/$1" --channel conda-forge "$2" >/dev/null
   ln -sf "$cache/conda/$1/bin/$1" "$cache/bin/$1"
@@ -29,9 +91,6 @@ pinned_from_conda() {
 # from_debian PROGRAM PACKAGE
 from_debian() {
   have "$1" && return
-  if ! have apt-get || [ "$(id -u)" != 0 ]; then
-    die "$1 is missing: install your system's $2 package"
-  fi
   echo "Installing $2"
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "$2" >/dev/null
@@ -43,17 +102,13 @@ need_rust_linters() {
   rustup component add clippy rustfmt
 }
 
-need_minio() {
-  # With neither MinIO nor micromamba, the tests start a container.
-  if ! have minio && ! have micromamba && docker info >/dev/null 2>&1; then return; fi
-  from_conda minio minio-server=2025.01.20.14.49.07
-}
+need_minio() { from_conda minio minio-server=2025.01.20.14.49.07; }
 
 need_kafka() {
   local source=$root/tests/clients/java
-  have javac || die "javac is missing: install a JDK, version 17 or later"
+  need_jdk
   if ! cmp -s "$source/pom.xml" "$cache/kafka/pom.xml"; then
-    have mvn || die "mvn is missing: install Maven"
+    need_maven
     echo "Installing Apache Kafka"
     rm -rf "$cache/kafka"
     mvn --batch-mode --quiet --file "$source/pom.xml" dependency:copy-dependencies \
@@ -66,6 +121,7 @@ need_kafka() {
 need_mirror_maker() {
   local pom=$root/tests/clients/mirror/pom.xml
   cmp -s "$pom" "$cache/mirror/pom.xml" && return
+  need_maven
   echo "Installing MirrorMaker"
   rm -rf "$cache/mirror"
   mvn --batch-mode --quiet --file "$pom" dependency:copy-dependencies \
@@ -78,6 +134,7 @@ need_old_kafka() {
   local version pom=$root/tests/clients/zookeeper/pom.xml
   for version in 2.8.2 3.9.1; do
     cmp -s "$pom" "$cache/kafka-$version/pom.xml" && continue
+    need_maven
     echo "Installing Apache Kafka $version"
     rm -rf "$cache/kafka-$version"
     mvn --batch-mode --quiet --file "$pom" dependency:copy-dependencies \
@@ -91,16 +148,11 @@ need_seaweedfs() {
   local version
   for version in 4.09 4.18; do
     [ -x "$cache/conda/weed-$version/bin/weed" ] && continue
-    have micromamba || die "SeaweedFS is missing: install micromamba to get it from conda-forge"
     echo "Installing SeaweedFS $version"
     micromamba create --quiet --yes --prefix "$cache/conda/weed-$version" --channel conda-forge \
       "seaweedfs=$version" >/dev/null
   done
 }
-
-need_go() { have go || die "go is missing: install Go 1.26 or later"; }
-
-need_node() { have node || die "node is missing: install Node.js, version 20.15 or later"; }
 
 # franz-go, sarama and kafka-go
 need_go_clients() {
@@ -113,7 +165,6 @@ need_kafkajs() {
   local manifest=$root/tests/clients/node/package.json
   need_node
   cmp -s "$manifest" "$cache/node/installed.json" && return
-  have npm || die "npm is missing: install Node.js, version 20.15 or later"
   echo "Installing kafkajs"
   mkdir -p "$cache/node"
   cp "$manifest" "$cache/node/package.json"
@@ -121,21 +172,19 @@ need_kafkajs() {
   cp "$manifest" "$cache/node/installed.json"
 }
 
-# Import it with PYTHONPATH=$FROSTLINE_TOOLS/python. This release does not load on Python 3.12 or later.
+# Import it with PYTHONPATH=$FROSTLINE_TOOLS/python.
 need_kafka_python() {
-  have python3 || die "python3 is missing: install Python 3.11, with pip"
+  need_python
   if [ ! -d "$cache/python/kafka_python-2.0.2.dist-info" ]; then
     echo "Installing kafka-python"
     python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
       --target "$cache/python" kafka-python==2.0.2
   fi
-  PYTHONPATH=$cache/python python3 -c 'import kafka' ||
-    die "kafka-python 2.0.2 does not load: put Python 3.11 first on PATH, as python3"
 }
 
 need_azurite() {
+  need_node
   have azurite-blob && return
-  have npm || die "npm is missing: install Node.js, version 20 or later"
   echo "Installing Azurite"
   # Later releases need Node.js 22.
   npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$cache/azurite" azurite@3.35.0
@@ -150,7 +199,6 @@ need_promtool() {
     return
   fi
   local package='prometheus=2.42.0*' remedy="promtool is missing: link it into $cache/bin"
-  have apt-get || die "$remedy"
   echo "Installing promtool"
   rm -rf "$cache/prometheus"
   mkdir "$cache/prometheus"

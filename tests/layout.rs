@@ -100,6 +100,25 @@ fn each_directory_imports_only_those_before_it() {
     assert!(wrong.is_empty(), "{wrong:#?}");
 }
 
+/// `scripts/check-install --for-real` also compiles the library without them, which takes minutes.
+#[test]
+fn only_the_command_uses_the_crates_of_its_feature() {
+    let manifest = fs::read_to_string(source_dir().join("../Cargo.toml")).unwrap();
+    let manifest: toml::Table = manifest.parse().unwrap();
+    let crates = manifest["features"]["cli"].as_array().unwrap().iter();
+    let crates: Vec<_> =
+        crates.map(|it| it.as_str().unwrap()[4..].replace('-', "_") + "::").collect();
+    assert!(crates.contains(&"clap::".to_owned()) && crates.contains(&"mimalloc::".to_owned()));
+    let is_command =
+        |file: &PathBuf| file.starts_with(source_dir().join("cli")) || file.ends_with("main.rs");
+    for file in source_files(&source_dir()).into_iter().filter(|file| !is_command(file)) {
+        let text = fs::read_to_string(&file).unwrap();
+        for line in text.lines().filter(|line| !line.contains(r#"cfg_attr(feature = "cli""#)) {
+            assert!(crates.iter().all(|name| !line.contains(name)), "{}: {line}", file.display());
+        }
+    }
+}
+
 #[test]
 fn each_way_to_write_a_wrong_import_is_caught() {
     for (module, text, count) in [
