@@ -6,11 +6,10 @@
 //! # async fn example() -> frostline::Result<()> {
 //! let config = frostline::Config::parse("store = 's3://bucket/prefix'")?;
 //! let reader = frostline::Reader::open(&config).await?;
-//! let mut offsets = reader.offsets("orders", 0).await?;
-//! while !offsets.is_empty() {
-//!     let found = reader.read("orders", 0, offsets.start, 8 << 20).await?;
-//!     println!("{} records", found.records.len());
-//!     offsets.start = found.next_offset;
+//! let offsets = reader.offsets("orders", 0).await?;
+//! let mut records = reader.records("orders", 0, offsets).await?;
+//! while let Some(record) = futures::TryStreamExt::try_next(&mut records).await? {
+//!     println!("{} {:?}", record.offset, record.value);
 //! }
 //! # Ok(()) }
 //! ```
@@ -94,3 +93,8 @@ pub mod fuzz;
 mod simulation;
 #[cfg(test)]
 mod testing;
+
+/// Compiles the examples in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;
