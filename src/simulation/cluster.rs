@@ -12,15 +12,17 @@ use crate::testing::batches::{keyed, marker, plain, transactional};
 use crate::testing::broker::ModelReplica;
 use crate::testing::topic_id;
 
+/// How many transactional producers there are.
 pub const PRODUCERS: i64 = 3;
 
 pub struct Cluster {
     pub replicas: Vec<ModelReplica>,
-    /// Each replica's log from offset 0, with what it has deleted or never had.
+    /// Each replica's log from offset 0, including batches that it has deleted or never fetched.
     pub logs: Vec<Vec<Batch>>,
     pub leader: usize,
     pub in_sync: BTreeSet<usize>,
     epoch: i32,
+    /// Whether any election so far was unclean.
     pub was_unclean: bool,
     /// Every batch that was ever committed, under any leader.
     pub committed: BTreeMap<TopicId, BTreeSet<Bytes>>,
@@ -59,7 +61,8 @@ impl Cluster {
 
     /// With `keys`, each batch has one of a few keys, and some end in a tombstone.
     pub fn produce(&mut self, random: &mut StdRng, transactions: bool, keys: bool) {
-        let (end, producer) = (self.end().0, random.random_range(1..=PRODUCERS));
+        let end = self.end().0;
+        let producer = random.random_range(1..=PRODUCERS);
         let offsets = end..end + random.random_range(1..4);
         let key = random.random_range(0..8);
         let mut records: Vec<_> =
@@ -78,7 +81,8 @@ impl Cluster {
     fn advance_high_watermark(&mut self) {
         let shared =
             self.in_sync.iter().map(|&other| self.shared_with_leader(other)).min().unwrap();
-        let (committed, topic_id) = (&self.logs[self.leader][..shared], self.topic_id());
+        let committed = &self.logs[self.leader][..shared];
+        let topic_id = self.topic_id();
         let leader = &mut self.replicas[self.leader];
         leader.high_watermark = leader.high_watermark.max(end_of(committed));
         self.committed
@@ -87,6 +91,7 @@ impl Cluster {
             .extend(committed.iter().map(|batch| batch.bytes.clone()));
     }
 
+    /// How many batches at the start of `other`'s log are also in the leader's.
     fn shared_with_leader(&self, other: usize) -> usize {
         let same_topic = self.replicas[other].id.topic_id == self.topic_id();
         let pairs = self.logs[other].iter().zip(&self.logs[self.leader]);
@@ -98,9 +103,10 @@ impl Cluster {
         if follower == self.leader {
             return;
         }
-        let (topic_id, leader_log) = (self.topic_id(), self.logs[self.leader].clone());
-        let (mut shared, leader_start) =
-            (self.shared_with_leader(follower), self.replicas[self.leader].start());
+        let topic_id = self.topic_id();
+        let leader_log = self.logs[self.leader].clone();
+        let mut shared = self.shared_with_leader(follower);
+        let leader_start = self.replicas[self.leader].start();
         let replica = &mut self.replicas[follower];
         if replica.id.topic_id != topic_id {
             replica.recreate(topic_id);
@@ -121,6 +127,7 @@ impl Cluster {
             self.replicas[self.leader].high_watermark.min(self.replicas[follower].end());
     }
 
+    /// Removes a follower from the in-sync replicas.
     pub fn fall_behind(&mut self, follower: usize) {
         if follower != self.leader {
             self.in_sync.remove(&follower);
@@ -128,7 +135,7 @@ impl Cluster {
         }
     }
 
-    /// It starts again at 0, under the same topic id.
+    /// The follower loses its log, and starts again at offset 0 under the same topic id.
     pub fn replace_disk(&mut self, follower: usize) {
         if follower != self.leader {
             self.fall_behind(follower);
@@ -137,28 +144,34 @@ impl Cluster {
         }
     }
 
+    /// Elects an in-sync replica, or with `unclean` one that is out of sync, if there is one.
     pub fn elect(&mut self, random: &mut StdRng, unclean: bool) {
-        let eligible = |&n: &usize| {
-            self.in_sync.contains(&n) != unclean && self.replicas[n].id.topic_id == self.topic_id()
+        let eligible = |&broker: &usize| {
+            self.in_sync.contains(&broker) != unclean
+                && self.replicas[broker].id.topic_id == self.topic_id()
         };
         let Some(chosen) = (0..3).filter(eligible).choose(random) else { return };
         if unclean {
-            (self.in_sync, self.was_unclean) = ([chosen].into(), true);
+            self.in_sync = [chosen].into();
+            self.was_unclean = true;
         }
-        (self.leader, self.epoch) = (chosen, self.epoch + 1);
+        self.leader = chosen;
+        self.epoch += 1;
         self.replicas[chosen].begin_epoch(self.epoch);
         self.advance_high_watermark();
     }
 
-    /// The followers hear of it at their next fetch.
+    /// Only the leader changes now. Each follower does at its next fetch.
     pub fn recreate_topic(&mut self) {
         let next = topic_id(self.topic_id().0.as_u128() + 1);
         self.replicas[self.leader].recreate(next);
         self.logs[self.leader].clear();
-        (self.epoch, self.in_sync) = (0, [self.leader].into());
+        self.epoch = 0;
+        self.in_sync = [self.leader].into();
     }
 
-    /// With `keys` it compacts by key and removes tombstones at once. Otherwise it thins blindly.
+    /// Runs a broker's cleaner. With `keys` it compacts by key and removes tombstones at once.
+    /// Otherwise it keeps only the batches whose base offset is a multiple of 3.
     pub fn clean(&mut self, broker: usize, keys: bool) {
         let replica = &mut self.replicas[broker];
         let closed = replica.segments[1..]
@@ -166,15 +179,17 @@ impl Cluster {
             .take_while(|(base, _)| *base <= replica.high_watermark)
             .count();
         let last_record = |batch: &Batch| batch.records().unwrap().last().unwrap().unwrap();
-        let all = replica.segments[..closed].iter().flat_map(|(_, all)| all);
+        let closed_batches = replica.segments[..closed].iter().flat_map(|(_, batches)| batches);
         let latest: BTreeMap<_, _> =
-            all.map(last_record).map(|record| (record.key.clone(), record)).collect();
+            closed_batches.map(last_record).map(|record| (record.key.clone(), record)).collect();
         let keep = |batch: &Batch| match last_record(batch) {
             last if keys => last.value.is_some() && latest[&last.key] == last,
             _ => batch.header.base_offset.0 % 3 == 0,
         };
-        let removed =
-            replica.segments[..closed].iter().flat_map(|(_, all)| all).filter(|batch| !keep(batch));
+        let removed = replica.segments[..closed]
+            .iter()
+            .flat_map(|(_, batches)| batches)
+            .filter(|batch| !keep(batch));
         let offsets =
             removed.flat_map(|batch| batch.header.base_offset.0..batch.header.next_offset().0);
         self.cleaned.extend(offsets.map(|offset| (replica.id.topic_id, Offset(offset))));

@@ -10,7 +10,7 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use tokio::time::{Instant, sleep};
 
-use super::Tally;
+use super::EventCounts;
 use super::cluster::Cluster;
 use super::scenario::Scenario;
 use super::tables::{self, Table};
@@ -25,48 +25,64 @@ use crate::testing::upstream::ModelBroker;
 
 const RETRY_BACKOFF: Duration = Duration::from_millis(400);
 
-/// What consumers have been through. It is judged at the end, when every outcome is known.
+/// What consumers received. It is checked at the end, when every transaction's outcome is known.
 #[derive(Default)]
-pub struct Journal {
-    /// Offsets that a consumer moved over without a batch for them.
-    passed: Vec<(TopicId, Range<Offset>, Isolation)>,
-    /// For `read_committed`: each batch that it got, and whether its application saw it.
-    filtered: Vec<(TopicId, Offset, bool)>,
-    /// Where the consumer that never ends is.
+pub struct ConsumerObservations {
+    skipped: Vec<SkippedOffsets>,
+    transactional: Vec<TransactionalBatch>,
+    /// The next offset of the consumer in [`Consumers::read_forever`].
     pub position: Option<(TopicId, Offset)>,
-    pub tally: Tally,
+    pub counts: EventCounts,
 }
 
+/// Offsets that a consumer moved over without a batch for them.
+struct SkippedOffsets {
+    topic_id: TopicId,
+    offsets: Range<Offset>,
+    isolation: Isolation,
+}
+
+/// A transaction's batch that a `read_committed` consumer received.
+struct TransactionalBatch {
+    topic_id: TopicId,
+    base_offset: Offset,
+    /// Whether the client handed it to the application.
+    visible: bool,
+}
+
+/// Starts consumers of the proxy, and checks what they receive.
 #[derive(Clone)]
 pub struct Consumers {
     pub broker: ModelBroker,
     pub proxy: Arc<Mutex<TestProxy>>,
     pub bucket: Bucket,
     pub scenario: Scenario,
-    pub journal: Arc<Mutex<Journal>>,
+    pub observations: Arc<Mutex<ConsumerObservations>>,
 }
 
 impl Consumers {
-    pub fn journal(&self) -> MutexGuard<'_, Journal> {
-        self.journal.lock().unwrap()
+    pub fn observations(&self) -> MutexGuard<'_, ConsumerObservations> {
+        self.observations.lock().unwrap()
     }
 
     fn count(&self, name: &'static str) {
-        *self.journal().tally.entry(name).or_default() += 1;
+        *self.observations().counts.entry(name).or_default() += 1;
     }
 
     fn connect(&self, id: &PartitionId, isolation: Isolation, max_bytes: i32) -> Consumer {
         let mut consumer = self.proxy.lock().unwrap().consumer();
-        (consumer.id, consumer.isolation, consumer.max_bytes) = (id.clone(), isolation, max_bytes);
+        consumer.id = id.clone();
+        consumer.isolation = isolation;
+        consumer.max_bytes = max_bytes;
         consumer
     }
 
-    /// What the bucket really holds.
+    /// The latest manifest, read straight from the bucket, without faults or caches.
     pub fn manifest(&self, id: &PartitionId) -> Option<Manifest> {
         let stored =
             |key| document::decode::<Manifest>(self.bucket.contents().objects.get(&key)?).ok();
         let directory = format!("{}/{}/{}", id.topic, id.topic_id, id.index);
-        // The copy tells the truth while an operator has harmed the manifest.
+        // While an operator has damaged or rolled back the manifest, its copy is the latest.
         [format!("{directory}/manifest.json"), format!("=topics/{directory}/manifest-copy.json")]
             .into_iter()
             .filter_map(stored)
@@ -77,29 +93,34 @@ impl Consumers {
         self.manifest(id).map_or(Offset::MAX, |manifest| manifest.start_offset)
     }
 
-    /// Whether readers may be told that the log begins at `offset`. `earlier` is the archive's
-    /// start when they asked.
-    fn may_begin_at(&self, id: &PartitionId, offset: Offset, earlier: Offset) -> bool {
-        // A broker that compacts may be shown alone. The table read judges that.
-        offset <= earlier.max(self.archive_start(id))
+    /// Whether readers may be told that the log begins at `offset`. `earlier_start` is the
+    /// archive's start at the time of their request.
+    fn may_begin_at(&self, id: &PartitionId, offset: Offset, earlier_start: Offset) -> bool {
+        // The proxy may serve a compacted topic from the broker alone. `check_table` covers that.
+        offset <= earlier_start.max(self.archive_start(id))
             || self.scenario.compaction
             || *id != self.broker.log().id
     }
 
+    /// Asks for the earliest offset until there is an answer, and checks the answer.
     async fn earliest(&self, consumer: &mut Consumer) -> Offset {
         loop {
-            let earlier = self.archive_start(&consumer.id);
+            let earlier_start = self.archive_start(&consumer.id);
             sleep(REFRESH_INTERVAL * 2).await;
             if let Ok(offset) = consumer.list_offset(EARLIEST).await {
-                let sound = self.may_begin_at(&consumer.id, offset, earlier);
-                assert!(sound, "the earliest offset, {offset}, hides the archive from {earlier}");
+                let allowed = self.may_begin_at(&consumer.id, offset, earlier_start);
+                assert!(
+                    allowed,
+                    "the earliest offset, {offset}, hides the archive from {earlier_start}"
+                );
                 return offset;
             }
         }
     }
 
-    /// Reads for ever: slowly, so that the broker overtakes it, and again from the start at times.
-    pub async fn follow(self, mut random: StdRng) {
+    /// Runs a consumer that never ends. It reads slowly, so that the broker's retention overtakes
+    /// it, and at times it begins again from the start.
+    pub async fn read_forever(self, mut random: StdRng) {
         let committed = random.random() && !self.scenario.unclean_elections;
         let isolation =
             if committed { Isolation::ReadCommitted } else { Isolation::ReadUncommitted };
@@ -108,18 +129,18 @@ impl Consumers {
             let max_bytes = [1, 300, 1 << 20][random.random_range(0..3)];
             let mut consumer = self.connect(&id, isolation, max_bytes);
             let mut offset = self.earliest(&mut consumer).await;
-            let mut earlier = self.archive_start(&id);
+            let mut earlier_start = self.archive_start(&id);
             while id == self.broker.log().id {
-                self.journal().position = Some((id.topic_id, offset));
+                self.observations().position = Some((id.topic_id, offset));
                 let beyond_the_end = offset > self.broker.log().end();
                 let next = match consumer.fetch(offset).await {
-                    Ok(fetched) => self.note(&consumer, offset, &fetched),
+                    Ok(fetched) => self.record_fetch(&consumer, offset, &fetched),
                     Err(ResponseError::OffsetOutOfRange) => {
-                        let sound = beyond_the_end
+                        let allowed = beyond_the_end
                             || offset > self.broker.log().end()
-                            || self.may_begin_at(&id, offset + 1, earlier);
+                            || self.may_begin_at(&id, offset + 1, earlier_start);
                         assert!(
-                            sound,
+                            allowed,
                             "a consumer was reset at {offset}, which the archive covers"
                         );
                         self.count("consumer reset");
@@ -137,9 +158,9 @@ impl Consumers {
                         self.count("archive served");
                     }
                     offset = next;
-                    self.journal().position = Some((id.topic_id, offset));
+                    self.observations().position = Some((id.topic_id, offset));
                     sleep(Duration::from_millis(random.random_range(0..1500))).await;
-                    earlier = self.archive_start(&id);
+                    earlier_start = self.archive_start(&id);
                     if random.random_ratio(1, 40) {
                         break;
                     } else if random.random_ratio(1, 8) {
@@ -150,75 +171,95 @@ impl Consumers {
         }
     }
 
-    /// Returns where the consumer goes on.
-    fn note(&self, consumer: &Consumer, mut offset: Offset, fetched: &FetchedBatches) -> Offset {
-        let (topic_id, isolation) = (consumer.id.topic_id, consumer.isolation);
+    /// Adds a fetch at `offset` to the observations. Returns the offset to fetch next.
+    fn record_fetch(
+        &self,
+        consumer: &Consumer,
+        mut offset: Offset,
+        fetched: &FetchedBatches,
+    ) -> Offset {
+        let topic_id = consumer.id.topic_id;
+        let isolation = consumer.isolation;
         let visible = consumer::visible(fetched);
-        let journal = &mut *self.journal();
+        let observations = &mut *self.observations();
+        let skipped = |offsets| SkippedOffsets { topic_id, offsets, isolation };
         let is_filler = |header: &BatchHeader| {
             header.has(BatchHeader::CONTROL) && header.producer_id == ProducerId(-1)
         };
         for batch in fetched.batches().unwrap() {
             let header = batch.header;
             if header.count > 0 && !is_filler(&header) {
-                journal.passed.push((topic_id, offset..header.base_offset, isolation));
+                observations.skipped.push(skipped(offset..header.base_offset));
                 offset = header.next_offset();
                 if isolation == Isolation::ReadCommitted && header.awaits_marker() {
-                    journal.filtered.push((topic_id, header.base_offset, visible.contains(&batch)));
+                    observations.transactional.push(TransactionalBatch {
+                        topic_id,
+                        base_offset: header.base_offset,
+                        visible: visible.contains(&batch),
+                    });
                 }
             }
         }
-        journal.passed.push((topic_id, offset..fetched.next_offset, isolation));
-        journal.passed.retain(|(_, offsets, _)| !offsets.is_empty());
+        observations.skipped.push(skipped(offset..fetched.next_offset));
+        observations.skipped.retain(|skipped| !skipped.offsets.is_empty());
         fetched.next_offset
     }
 
-    /// A consumer passes an offset only if a cleaner removed it, or its loss was accepted. So it
-    /// never passes one that a tier or a pin holds, or that a replica supplies later.
+    /// Checks that consumers skipped only offsets that a cleaner removed or whose loss was
+    /// accepted, and that `read_committed` showed just the committed transactions.
     pub fn check(&self, cluster: &Cluster, accepted: &BTreeSet<(TopicId, Offset)>) {
-        let journal = &mut *self.journal();
+        let observations = &mut *self.observations();
         let log = &cluster.logs[cluster.leader];
-        let place = |offset| log.partition_point(|it: &Batch| it.header.next_offset() <= offset);
-        let before_accepted = |topic_id, offset| {
+        let index_of = |offset| log.partition_point(|it: &Batch| it.header.next_offset() <= offset);
+        let precedes_accepted_loss = |topic_id, offset| {
             accepted.range((topic_id, offset)..(topic_id, Offset::MAX)).next().is_some()
         };
-        // With keys the bucket compacts too, and the table read judges that.
-        for (topic_id, offsets, isolation) in journal.passed.iter().filter(|_| !self.scenario.keys)
+        // With keys the archive may be compacted too, which `check_table` covers.
+        for SkippedOffsets { topic_id, offsets, isolation } in
+            observations.skipped.iter().filter(|_| !self.scenario.keys)
         {
             for offset in (offsets.start.0..offsets.end.0).map(Offset) {
-                let here = (*topic_id, offset);
-                // Its transaction's marker may be among the lost offsets.
+                let topic_offset = (*topic_id, offset);
+                // A batch may be withheld if its transaction's marker could be among lost offsets.
                 let withheld = *isolation == Isolation::ReadCommitted
-                    && before_accepted(*topic_id, offset)
+                    && precedes_accepted_loss(*topic_id, offset)
                     && (*topic_id != cluster.topic_id()
-                        || log[place(offset)].header.awaits_marker());
+                        || log[index_of(offset)].header.awaits_marker());
                 assert!(
-                    cluster.cleaned.contains(&here) || accepted.contains(&here) || withheld,
+                    cluster.cleaned.contains(&topic_offset)
+                        || accepted.contains(&topic_offset)
+                        || withheld,
                     "a consumer passed offset {offset} ({:?})",
                     self.scenario
                 );
-                if accepted.contains(&here) {
-                    journal.tally.insert("accepted gap passed", 1);
+                if accepted.contains(&topic_offset) {
+                    observations.counts.insert("accepted gap passed", 1);
                 }
             }
         }
-        for &(_, offset, shown) in journal.filtered.iter().filter(|it| it.0 == cluster.topic_id()) {
-            let committed = tables::commits(log, place(offset));
+        let of_current_topic =
+            observations.transactional.iter().filter(|batch| batch.topic_id == cluster.topic_id());
+        for &TransactionalBatch { base_offset: offset, visible, .. } in of_current_topic {
+            let committed = tables::commits(log, index_of(offset));
             assert!(
-                shown == committed || (!shown && before_accepted(cluster.topic_id(), offset)),
+                visible == committed
+                    || (!visible && precedes_accepted_loss(cluster.topic_id(), offset)),
                 "read_committed was wrong about offset {offset}"
             );
         }
     }
 
     /// A table built through the proxy equals one built from the whole log, from the same offset.
-    /// The cluster stands still meanwhile, or Kafka itself would not promise that.
+    /// The cluster must not change meanwhile, or Kafka itself would not promise that.
     pub async fn check_table(&self, cluster: &Cluster, max_bytes: i32) {
         let leader = &cluster.replicas[cluster.leader];
-        let (id, end) = (leader.id.clone(), leader.high_watermark);
+        let id = leader.id.clone();
+        let end = leader.high_watermark;
         let mut consumer = self.connect(&id, Isolation::ReadUncommitted, max_bytes);
         let start = self.earliest(&mut consumer).await;
-        let (mut offset, mut records, mut first_at) = (start, Vec::new(), None);
+        let mut offset = start;
+        let mut records = Vec::new();
+        let mut first_record_at = None;
         while offset < end {
             match consumer.fetch(offset).await {
                 Ok(fetched) => {
@@ -230,12 +271,15 @@ impl Consumers {
                 Err(ResponseError::OffsetOutOfRange) => return,
                 Err(_) => sleep(RETRY_BACKOFF).await,
             }
-            first_at = first_at.or((!records.is_empty()).then(Instant::now));
+            first_record_at = first_record_at.or((!records.is_empty()).then(Instant::now));
         }
-        // The bucket holds a tombstone for two seconds, and a manifest is cached for over one.
+        // A slow read may rightly miss a tombstone: the archive keeps one for two seconds, and a
+        // manifest may be cached for over a second.
         let log = &cluster.logs[cluster.leader];
-        let ahead = offset > end || start > end;
-        if ahead || first_at.is_some_and(|at| at.elapsed() > Duration::from_millis(800)) {
+        let past_the_end = offset > end || start > end;
+        if past_the_end
+            || first_record_at.is_some_and(|at| at.elapsed() > Duration::from_millis(800))
+        {
             return;
         }
         // The log may begin with offsets whose loss was accepted.

@@ -1,5 +1,5 @@
 //! Runs the real offloader, maintainer and proxy against a model of a replicated partition, under
-//! paused time and injected faults. All chance comes from one seed, so a failure replays:
+//! paused time and injected faults. All randomness comes from one seed, so a failure replays:
 //!
 //! ```text
 //! FROSTLINE_SEEDS=417..418 cargo test --lib simulation
@@ -18,11 +18,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use world::World;
 
-/// How often each rare situation arose, which shows that the run means something.
-type Tally = BTreeMap<&'static str, u64>;
+/// How often each rare situation arose. The test fails if no seed reaches one of them.
+type EventCounts = BTreeMap<&'static str, u64>;
 
-/// Returns the tally, and a digest of every call that the store saw.
-fn run(seed: u64) -> (Tally, u64) {
+/// Runs one seed. Returns its event counts, and a digest of every call that the store saw.
+fn run(seed: u64) -> (EventCounts, u64) {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.unwrap().block_on(async { World::new(seed).run().await })
@@ -32,28 +32,32 @@ fn run(seed: u64) -> (Tally, u64) {
 fn the_promises_hold_under_every_seed() {
     let range = std::env::var("FROSTLINE_SEEDS").unwrap_or("0..1000".into());
     let (first, end) = range.split_once("..").expect("FROSTLINE_SEEDS looks like 0..1000");
-    let (first, end): (u64, u64) = (first.parse().unwrap(), end.parse().unwrap());
-    let (next, failed, total) =
-        (AtomicU64::new(first), Mutex::new(Vec::new()), Mutex::new(Tally::new()));
-    let work = || {
-        while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&seed| seed < end)
+    let first: u64 = first.parse().unwrap();
+    let end: u64 = end.parse().unwrap();
+    let next_seed = AtomicU64::new(first);
+    let failed = Mutex::new(Vec::new());
+    let total = Mutex::new(EventCounts::new());
+    let run_seeds = || {
+        while let Some(seed) =
+            Some(next_seed.fetch_add(1, Ordering::Relaxed)).filter(|&seed| seed < end)
         {
-            let Ok((tally, _)) = std::panic::catch_unwind(|| run(seed)) else {
+            let Ok((counts, _)) = std::panic::catch_unwind(|| run(seed)) else {
                 eprintln!("seed {seed} failed");
                 failed.lock().unwrap().push(seed);
                 continue;
             };
-            for (name, count) in tally {
+            for (name, count) in counts {
                 *total.lock().unwrap().entry(name).or_default() += count;
             }
         }
     };
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
-            scope.spawn(work);
+            scope.spawn(run_seeds);
         }
     });
-    let (failed, total) = (failed.into_inner().unwrap(), total.into_inner().unwrap());
+    let failed = failed.into_inner().unwrap();
+    let total = total.into_inner().unwrap();
     assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
     println!("{total:?}");
     if end - first >= 100 {

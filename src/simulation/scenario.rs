@@ -1,4 +1,4 @@
-//! The mix of troubles and settings that one seed runs under.
+//! The mix of faults and settings that one seed runs under.
 
 use std::time::Duration;
 
@@ -9,37 +9,45 @@ use crate::base::globs::Rules;
 use crate::cleanup::{Policy, Retention};
 use crate::testing::compacting;
 
-/// Leaving some troubles out lets the others go deeper.
+/// Each seed leaves some kinds of fault out, so that the others reach rarer states.
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
     /// Brokers delete only what their sidecar has had time to see, so no gap may remain.
     pub lossless: bool,
     pub unclean_elections: bool,
+    /// The brokers' log cleaners run. Producers then use no transactions.
     pub compaction: bool,
-    pub recreation: bool,
+    /// The topic is at times deleted and created again.
+    pub recreates_topic: bool,
+    /// An operator trims the archive at times.
     pub trims: bool,
     /// An operator accepts gaps, even those that a replica could still fill.
-    pub acceptance: bool,
+    pub accepts_gaps: bool,
     /// Consumers may read the topic's configs.
     pub configs_readable: bool,
-    /// Records have keys, and cleaners go by them.
+    /// Records have keys, and cleaners compact by key.
     pub keys: bool,
+    /// A rule makes the maintainers compact the whole archive.
     pub bucket_compacts: bool,
-    /// No rule says whether it does.
+    /// No rule forbids compaction of the archive, so by default it follows the broker's cleaner.
     pub follows_broker: bool,
     /// Manifests are lost or rolled back, and an operator repairs them a while later.
     pub loses_manifests: bool,
+    /// `None` if no maintainer runs.
     pub maintenance: Option<Maintenance>,
+    /// How many calls to the store get a random fault.
     pub faults_per_hundred: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Maintenance {
     pub retention: Retention,
+    /// How long an unlisted object stays before it is collected.
     pub grace: Duration,
 }
 
 impl Scenario {
+    /// Reordering the random draws here changes what every seed means.
     pub fn draw(random: &mut StdRng) -> Self {
         let maintenance = random.random_ratio(2, 3).then(|| Maintenance {
             retention: match random.random_range(0..6) {
@@ -53,14 +61,15 @@ impl Scenario {
             },
             grace: Duration::from_secs([0, 1, 6][random.random_range(0..3)]),
         });
-        // Left to chance, this mix would be too rare.
-        let expires_table = random.random_ratio(1, 6);
-        let keys = expires_table || (maintenance.is_some() && random.random());
-        let unclean_elections = !expires_table && random.random();
+        // Keys, compaction and clean elections together would be too rare if each were drawn alone.
+        let compacts_and_deletes = random.random_ratio(1, 6);
+        let keys = compacts_and_deletes || (maintenance.is_some() && random.random());
+        let unclean_elections = !compacts_and_deletes && random.random();
         Self {
             maintenance,
             keys,
-            // Only a mirror repairs what a cleaner did for records that an election then undoes.
+            // A cleaner may drop a record for a later one that an unclean election then undoes.
+            // Only a mirror repairs that, so with such elections the archive must be compacted.
             bucket_compacts: keys
                 && maintenance.is_some()
                 && (unclean_elections || random.random()),
@@ -68,17 +77,17 @@ impl Scenario {
             loses_manifests: random.random_ratio(1, 4),
             lossless: random.random(),
             unclean_elections,
-            compaction: expires_table || random.random_ratio(if keys { 2 } else { 1 }, 5),
-            recreation: random.random_ratio(1, 5),
+            compaction: compacts_and_deletes || random.random_ratio(if keys { 2 } else { 1 }, 5),
+            recreates_topic: random.random_ratio(1, 5),
             trims: random.random_ratio(1, 4),
-            acceptance: random.random(),
+            accepts_gaps: random.random(),
             configs_readable: random.random_ratio(2, 3),
             faults_per_hundred: [0, 5, 20][random.random_range(0..3)],
         }
     }
 
-    /// As under `cleanup.policy=compact,delete`.
-    pub fn expires_table(&self) -> bool {
+    /// Whether the topic behaves as under `cleanup.policy=compact,delete`, with clean elections.
+    pub fn compacts_and_deletes(&self) -> bool {
         self.keys && self.compaction && !self.unclean_elections
     }
 

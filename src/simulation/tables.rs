@@ -9,20 +9,23 @@ use crate::format::{Batch, BatchHeader, MarkerType, Offset};
 use crate::replay::{History, Isolation};
 use crate::testing::consumer;
 
+/// Each key's latest value.
 pub type Table = BTreeMap<Bytes, Bytes>;
 
-/// Whether the batch in this place is outside any transaction, or in one that commits.
+/// Whether `log[nth]` is outside any transaction, or in one that commits.
 pub fn commits(log: &[Batch], nth: usize) -> bool {
     let header = log[nth].header;
-    let mut own = log[nth..].iter().filter(|later| later.header.producer_id == header.producer_id);
+    let mut same_producer =
+        log[nth..].iter().filter(|later| later.header.producer_id == header.producer_id);
     !header.awaits_marker()
-        || own.find_map(|later| later.marker().unwrap()) == Some(MarkerType::Commit)
+        || same_producer.find_map(|later| later.marker().unwrap()) == Some(MarkerType::Commit)
 }
 
+/// The table that the committed records at `offsets` build.
 pub fn of_log(log: &[Batch], offsets: Range<Offset>) -> Table {
-    let shown = (0..log.len())
+    let visible = (0..log.len())
         .filter(|&nth| !log[nth].header.has(BatchHeader::CONTROL) && commits(log, nth));
-    let records = shown.flat_map(|nth| log[nth].records().unwrap()).map(Result::unwrap);
+    let records = visible.flat_map(|nth| log[nth].records().unwrap()).map(Result::unwrap);
     consumer::table(records.filter(|record| offsets.contains(&record.offset)))
 }
 

@@ -10,7 +10,8 @@ use crate::format::{
 };
 
 pub fn record(offset: i64, time: i64, value: impl Into<Bytes>) -> Record {
-    let (offset, timestamp) = (Offset(offset), Timestamp(time));
+    let offset = Offset(offset);
+    let timestamp = Timestamp(time);
     Record { offset, timestamp, key: None, value: Some(value.into()), headers: Vec::new() }
 }
 
@@ -38,15 +39,16 @@ pub fn build(header: BatchHeader, codec: Codec, records: &[Record]) -> Batch {
     BatchHeader { attributes: header.attributes | codec as u16, ..header }.fill(records).unwrap()
 }
 
-fn filled(header: BatchHeader) -> Batch {
-    let each = (header.base_offset.0..header.next_offset().0)
+fn fill_every_offset(header: BatchHeader) -> Batch {
+    let batch_records = (header.base_offset.0..header.next_offset().0)
         .map(|offset| record(offset, 1000 + offset, format!("{offset}@{}", header.leader_epoch)));
-    build(header, Codec::None, &each.collect::<Vec<_>>())
+    build(header, Codec::None, &batch_records.collect::<Vec<_>>())
 }
 
-/// A record at each offset, whose value names its offset and epoch, and whose time is 1000 later.
+/// A batch with a record at each offset. Its value is `OFFSET@EPOCH`, and its timestamp is the
+/// offset plus 1000.
 pub fn plain(offsets: Range<i64>, epoch: i32) -> Batch {
-    filled(BatchHeader { leader_epoch: LeaderEpoch(epoch), ..header(offsets) })
+    fill_every_offset(BatchHeader { leader_epoch: LeaderEpoch(epoch), ..header(offsets) })
 }
 
 /// Batches of ten records.
@@ -54,6 +56,7 @@ pub fn tens(offsets: Range<i64>, epoch: i32) -> Vec<Batch> {
     offsets.clone().step_by(10).map(|base| plain(base..offsets.end.min(base + 10), epoch)).collect()
 }
 
+/// A batch of one record, whose value has this many bytes.
 pub fn sized(offset: i64, bytes: usize) -> Batch {
     build(
         header(offset..offset + 1),
@@ -62,38 +65,49 @@ pub fn sized(offset: i64, bytes: usize) -> Batch {
     )
 }
 
-fn by(producer: i64, offsets: Range<i64>) -> BatchHeader {
-    let (producer_id, attributes) = (ProducerId(producer), BatchHeader::TRANSACTIONAL);
+fn transactional_header(producer: i64, offsets: Range<i64>) -> BatchHeader {
+    let producer_id = ProducerId(producer);
+    let attributes = BatchHeader::TRANSACTIONAL;
     BatchHeader { producer_id, producer_epoch: 0, base_sequence: 0, attributes, ..header(offsets) }
 }
 
 pub fn transactional(producer: i64, offsets: Range<i64>) -> Batch {
-    filled(by(producer, offsets))
+    fill_every_offset(transactional_header(producer, offsets))
 }
 
-/// Records written as `key=value`, or as `key` for a tombstone. Producer 0 uses no transaction.
+/// A batch from words separated by spaces: `key=value`, or `key` for a tombstone. The stored value
+/// is the whole word. Producer 0 uses no transaction.
 pub fn keyed(producer: i64, base: i64, records: &str) -> Batch {
-    let each = records.split(' ').zip(base..).map(|(text, offset)| {
+    let batch_records = records.split(' ').zip(base..).map(|(text, offset)| {
         let (key, value) = text.split_once('=').map_or((text, None), |(key, _)| (key, Some(text)));
-        let [key, value] =
-            [Some(key), value].map(|part| part.map(|text| Bytes::from(text.to_owned())));
+        let key = Some(Bytes::from(key.to_owned()));
+        let value = value.map(|text| Bytes::from(text.to_owned()));
         Record { key, value, ..record(offset, 1000 + offset, "") }
     });
-    let each: Vec<_> = each.collect();
-    let offsets = base..base + each.len() as i64;
-    build(if producer == 0 { header(offsets) } else { by(producer, offsets) }, Codec::None, &each)
+    let batch_records: Vec<_> = batch_records.collect();
+    let offsets = base..base + batch_records.len() as i64;
+    build(
+        if producer == 0 { header(offsets) } else { transactional_header(producer, offsets) },
+        Codec::None,
+        &batch_records,
+    )
 }
 
 pub fn marker(producer: i64, offset: i64, outcome: MarkerType) -> Batch {
     marker_batch(
-        BatchHeader { max_timestamp: Timestamp(1000 + offset), ..by(producer, offset..offset + 1) },
+        BatchHeader {
+            max_timestamp: Timestamp(1000 + offset),
+            ..transactional_header(producer, offset..offset + 1)
+        },
         outcome,
     )
 }
 
-/// Every kind of field that a lossy codec has been known to change.
+/// Three records with the fields that a careless codec changes: null and empty keys and values,
+/// repeated headers, and timestamps out of order.
 pub fn awkward(base: i64) -> Vec<Record> {
-    let (name, empty) = (Bytes::from("trace"), Some(Bytes::new()));
+    let name = Bytes::from("trace");
+    let empty = Some(Bytes::new());
     let headers =
         vec![(name.clone(), Some("a".into())), (name.clone(), None), (name, empty.clone())];
     vec![
@@ -104,7 +118,7 @@ pub fn awkward(base: i64) -> Vec<Record> {
 }
 
 /// A record of a KRaft metadata log. Each string has fewer than 127 bytes.
-fn metadata(offset: i64, head: &[u8], strings: &[Option<&str>]) -> Batch {
+fn metadata_record(offset: i64, head: &[u8], strings: &[Option<&str>]) -> Batch {
     let mut value = head.to_vec();
     for string in strings {
         value.push(string.map_or(0, |it| it.len() as u8 + 1));
@@ -113,12 +127,14 @@ fn metadata(offset: i64, head: &[u8], strings: &[Option<&str>]) -> Batch {
     build(header(offset..offset + 1), Codec::None, &[record(offset, 0, value)])
 }
 
+/// The KRaft metadata record that creates `orders`.
 pub fn topic_created(offset: i64) -> Batch {
-    metadata(offset, &[1, 2, 0], &[Some("orders")])
+    metadata_record(offset, &[1, 2, 0], &[Some("orders")])
 }
 
+/// The KRaft metadata record that sets `cleanup.policy` for `orders`, or with `None` removes it.
 pub fn cleanup_policy(offset: i64, policy: Option<&str>) -> Batch {
-    metadata(offset, &[1, 4, 0, 2], &[Some("orders"), Some("cleanup.policy"), policy])
+    metadata_record(offset, &[1, 4, 0, 2], &[Some("orders"), Some("cleanup.policy"), policy])
 }
 
 /// A message of magic 0 or 1, with no key and no value.

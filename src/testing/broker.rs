@@ -11,12 +11,14 @@ use crate::base::lock;
 use crate::format::{Batch, Offset, TopicId, checkpoint, names};
 use crate::offload::Settings;
 
+/// One partition's files in a broker's log dir, on a disk in memory.
 pub struct ModelReplica {
     pub disk: Arc<MemoryDisk>,
     pub log_dir: PathBuf,
     pub id: PartitionId,
     /// Each segment's base offset and batches. The last is active.
     pub segments: Vec<(Offset, Vec<Batch>)>,
+    /// Each leader epoch and its first offset.
     epochs: Vec<(i32, Offset)>,
     pub high_watermark: Offset,
 }
@@ -43,7 +45,7 @@ impl ModelReplica {
         replica
     }
 
-    /// Small parts, and no file events, so that every change is found by polling.
+    /// Settings with small upload parts and no file events, so changes are found by polling.
     pub fn sidecar_settings(&self) -> Settings {
         Settings {
             watch: false,
@@ -69,8 +71,10 @@ impl ModelReplica {
         self.restart_at(Offset::ZERO);
     }
 
+    /// Takes or releases the log dir's lock, which shows that a broker is running.
     pub fn set_running(&self, running: bool) {
-        let (mut files, path) = (self.disk.files(), self.log_dir.join(names::LOCK));
+        let mut files = self.disk.files();
+        let path = self.log_dir.join(names::LOCK);
         if running {
             files.locks.insert(path)
         } else {
@@ -87,13 +91,15 @@ impl ModelReplica {
         batches.last().map_or(*base, |last| last.header.next_offset())
     }
 
+    /// Writes the high watermark to its checkpoint file.
     pub fn checkpoint(&self) {
         self.write_checkpoint(names::HIGH_WATERMARKS, self.high_watermark);
     }
 
-    /// Keeps the lines of other partitions.
+    /// Sets this partition's line in a checkpoint file, and keeps the lines of other partitions.
     fn write_checkpoint(&self, name: &str, offset: Offset) {
-        let (mut files, path) = (self.disk.files(), self.log_dir.join(name));
+        let mut files = self.disk.files();
+        let path = self.log_dir.join(name);
         let old = files.get(&path).map(|file| lock(&file.bytes).clone()).unwrap_or_default();
         let mut all = checkpoint::parse_offsets(str::from_utf8(&old).unwrap()).unwrap();
         all.insert((self.id.topic.clone(), self.id.index), offset);
@@ -158,31 +164,32 @@ impl ModelReplica {
         }
     }
 
-    /// Retention: the closed, committed segments that end by `offset`.
+    /// Retention: marks for deletion the closed, committed segments that end by `offset`.
     pub fn delete_before(&mut self, offset: Offset) {
         while self.segments.len() > 1 && self.segments[1].0 <= offset.min(self.high_watermark) {
             let (base, _) = self.segments.remove(0);
             self.mark_deleted(base);
         }
-        self.cut_epochs(self.start());
+        self.truncate_epochs_before(self.start());
     }
 
     /// Moves the log start, which may lie inside the first file.
     pub fn delete_records(&mut self, before: Offset) {
         self.delete_before(before);
-        self.cut_epochs(before);
+        self.truncate_epochs_before(before);
     }
 
-    fn cut_epochs(&mut self, start: Offset) {
-        let passed = self.epochs.partition_point(|&(_, from)| from <= start);
-        if passed > 0 {
-            self.epochs.drain(..passed - 1);
+    fn truncate_epochs_before(&mut self, start: Offset) {
+        let begun = self.epochs.partition_point(|&(_, from)| from <= start);
+        if begun > 0 {
+            self.epochs.drain(..begun - 1);
             self.epochs[0].1 = start;
             self.write_epochs();
         }
     }
 
-    /// Shrinks the surviving segment in place, and leaves the checkpoint as it is.
+    /// Removes the batches from `offset` on. As on a broker, the last remaining file shrinks in
+    /// place, and the high watermark's checkpoint is not rewritten.
     pub fn truncate(&mut self, offset: Offset) {
         if offset < self.start() {
             return self.restart_at(offset);
@@ -192,25 +199,29 @@ impl ModelReplica {
         }
         let (base, batches) = self.segments.last_mut().unwrap();
         batches.retain(|batch| batch.header.next_offset() <= offset);
-        let (base, len) = (*base, batches.iter().map(|batch| batch.bytes.len()).sum());
+        let base = *base;
+        let len = batches.iter().map(|batch| batch.bytes.len()).sum();
         lock(&self.disk.files().get(&self.path(base, "log")).unwrap().bytes).truncate(len);
         self.epochs.retain(|&(_, start)| start < offset);
         self.write_epochs();
         self.high_watermark = self.high_watermark.min(offset);
     }
 
+    /// Deletes every segment, and starts an empty log at `offset`.
     pub fn restart_at(&mut self, offset: Offset) {
         for (base, _) in std::mem::replace(&mut self.segments, vec![(offset, Vec::new())]) {
             self.mark_deleted(base);
         }
         self.disk.files().write(&self.path(offset, "log"), &[]);
-        (self.epochs, self.high_watermark) = (Vec::new(), offset);
+        self.epochs = Vec::new();
+        self.high_watermark = offset;
         self.write_epochs();
     }
 
     /// The cleaner: merges the first `count` segments, keeping the batches that `keep` picks.
     pub fn clean(&mut self, count: usize, keep: impl Fn(&Batch) -> bool) {
-        let (base, sources) = (self.start(), self.segments.drain(..count).collect::<Vec<_>>());
+        let base = self.start();
+        let sources = self.segments.drain(..count).collect::<Vec<_>>();
         let kept: Vec<Batch> =
             sources.iter().flat_map(|(_, all)| all).filter(|batch| keep(batch)).cloned().collect();
         let bytes: Vec<u8> = kept.iter().flat_map(|batch| batch.bytes.to_vec()).collect();
@@ -221,16 +232,17 @@ impl ModelReplica {
         self.segments.insert(0, (base, kept));
     }
 
-    /// What both topic deletion and reassignment look like.
+    /// Renames the partition's directory, as both topic deletion and reassignment do.
     pub fn mark_dir_deleted(&self) {
-        let doomed = format!("{}.{}-delete", self.id, self.id.topic_id.0.simple());
-        self.disk.files().rename(&self.dir(), &self.log_dir.join(doomed));
+        let renamed = format!("{}.{}-delete", self.id, self.id.topic_id.0.simple());
+        self.disk.files().rename(&self.dir(), &self.log_dir.join(renamed));
     }
 
-    /// Leaves the old topic's high watermark in the checkpoint.
+    /// Deletes the topic and creates it again. The checkpoint keeps the old topic's high watermark.
     pub fn recreate(&mut self, topic_id: TopicId) {
         self.mark_dir_deleted();
-        (self.id.topic_id, self.segments) = (topic_id, Vec::new());
+        self.id.topic_id = topic_id;
+        self.segments = Vec::new();
         self.create();
     }
 }

@@ -13,6 +13,7 @@ pub fn visible(fetched: &FetchedBatches) -> Vec<Batch> {
     fetched.visible().unwrap()
 }
 
+/// Fetches from `offset` to the end, with a limit of `bytes` for each fetch.
 pub async fn replies(
     history: &History,
     mut offset: Offset,
@@ -29,9 +30,10 @@ pub async fn replies(
     replies
 }
 
+/// The records that an application sees from offset `from` on.
 pub async fn records(history: &History, from: i64, isolation: Isolation) -> Vec<Record> {
     let mut results = Vec::new();
-    // One batch at a time, and all at once, must come to the same.
+    // Fetching one batch at a time must give the same records as fetching all at once.
     for bytes in [1, 8 << 20] {
         let replies = replies(history, Offset(from), isolation, bytes).await;
         let all = replies.iter().flat_map(visible).flat_map(|batch| batch.records().unwrap());
@@ -43,7 +45,7 @@ pub async fn records(history: &History, from: i64, isolation: Isolation) -> Vec<
     results.remove(0)
 }
 
-/// What an application builds from a compacted topic.
+/// Each key's latest value, as an application builds it from a compacted topic.
 pub fn table(records: impl IntoIterator<Item = Record>) -> BTreeMap<Bytes, Bytes> {
     let latest: BTreeMap<_, _> =
         records.into_iter().filter_map(|record| Some((record.key?, record.value))).collect();

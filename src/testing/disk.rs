@@ -22,18 +22,22 @@ pub struct Inode {
     pub preallocated: Mutex<u64>,
 }
 
+/// The contents of a [`MemoryDisk`], which a test may change directly.
 #[derive(Default)]
-pub struct Files {
+pub struct Filesystem {
     /// By directory, then name. `None` is a subdirectory.
     dirs: BTreeMap<String, BTreeMap<String, Option<Arc<Inode>>>>,
     dir_times: BTreeMap<String, Timestamp>,
-    inodes: u64,
+    last_inode: u64,
+    /// The time that new files and changed directories get.
     pub clock: Timestamp,
-    /// Lets a directory change twice under one time, as a real one can.
+    /// Lets a directory change twice with the same modification time, as a real one can.
     pub coarse_dir_times: bool,
     /// The directories that have been listed.
     pub listed: BTreeSet<PathBuf>,
+    /// The files that some process has locked.
     pub locks: BTreeSet<PathBuf>,
+    /// Makes hard links fail, as they do across filesystems.
     pub links_fail: bool,
     pub free_space: Option<u64>,
 }
@@ -42,7 +46,7 @@ fn split(path: &Path) -> (&str, &str) {
     path.to_str().unwrap().rsplit_once('/').unwrap()
 }
 
-impl Files {
+impl Filesystem {
     pub fn get(&self, path: &Path) -> io::Result<Arc<Inode>> {
         let (dir, name) = split(path);
         self.dirs.get(dir).and_then(|dir| dir.get(name)?.clone()).ok_or(ErrorKind::NotFound.into())
@@ -67,12 +71,12 @@ impl Files {
     }
 
     pub fn write(&mut self, path: &Path, contents: &[u8]) {
-        self.inodes += 1;
+        self.last_inode += 1;
         let bytes = Mutex::new(contents.to_vec());
         self.insert(
             path,
             Some(Arc::new(Inode {
-                id: FileId(self.inodes),
+                id: FileId(self.last_inode),
                 created: self.clock,
                 bytes,
                 preallocated: Mutex::default(),
@@ -93,13 +97,14 @@ impl Files {
 
     /// Moves a file, or a directory of files.
     pub fn rename(&mut self, from: &Path, to: &Path) {
-        let (inode, contents) =
-            (self.get(from).ok(), self.dirs.get(from.to_str().unwrap()).cloned());
+        let inode = self.get(from).ok();
+        let contents = self.dirs.get(from.to_str().unwrap()).cloned();
         self.remove(from).unwrap();
         self.insert(to, inode);
         self.dirs.extend(contents.map(|contents| (to.to_str().unwrap().to_owned(), contents)));
     }
 
+    /// Every path that starts with `under` and ends in `suffix`.
     pub fn paths(&self, under: &str, suffix: &str) -> Vec<PathBuf> {
         let dirs = self.dirs.iter().filter(|(dir, _)| dir.starts_with(under));
         let all =
@@ -109,14 +114,14 @@ impl Files {
 }
 
 #[derive(Default)]
-pub struct MemoryDisk(Mutex<Files>);
+pub struct MemoryDisk(Mutex<Filesystem>);
 
 impl MemoryDisk {
-    pub fn files(&self) -> MutexGuard<'_, Files> {
+    pub fn files(&self) -> MutexGuard<'_, Filesystem> {
         lock(&self.0)
     }
 
-    fn files_to_change(&self, path: &Path) -> MutexGuard<'_, Files> {
+    fn files_to_change(&self, path: &Path) -> MutexGuard<'_, Filesystem> {
         assert!(!path.starts_with(BROKER_ROOT), "the sidecar wrote to {}", path.display());
         self.files()
     }
@@ -127,8 +132,8 @@ impl ReadAt for Inode {
         let bytes = lock(&self.bytes);
         let rest = bytes.get(position.0 as usize..).unwrap_or_default();
         let mut read = rest[..len.min(rest.len())].to_vec();
-        let padded = (Position(*lock(&self.preallocated)) - position).min(len as u64);
-        read.resize(read.len().max(padded as usize), 0);
+        let padded_len = (Position(*lock(&self.preallocated)) - position).min(len as u64);
+        read.resize(read.len().max(padded_len as usize), 0);
         Ok(read.into())
     }
 
@@ -153,7 +158,8 @@ impl Disk for MemoryDisk {
     }
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
-        let (files, name) = (self.files(), path.to_str().unwrap());
+        let files = self.files();
+        let name = path.to_str().unwrap();
         match files.dir_times.get(name).filter(|_| files.dirs.contains_key(name)) {
             Some(&modified) => Ok(Stat { id: FileId(0), len: 0, allocated: 0, modified }),
             None => files.get(path)?.stat(),

@@ -37,7 +37,7 @@ use crate::cleanup::{Compaction, Policy};
 use crate::format::{Batch, Offset, PartitionIndex, TopicId};
 use crate::replay::History;
 
-/// The same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
+/// A proptest config that gives the same cases on every run, unless `PROPTEST_RNG_SEED` is set.
 pub fn seeded() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
     let config = Config { failure_persistence: None, ..Config::default() };
@@ -47,7 +47,7 @@ pub fn seeded() -> proptest::test_runner::Config {
     }
 }
 
-/// A wall clock that follows tokio's, which tests pause.
+/// Random numbers from `seed`, and a wall clock that follows tokio's clock, which tests pause.
 pub fn system(since: Instant, seed: u64) -> System {
     let mut key = [0; 32];
     key[..8].copy_from_slice(&seed.to_le_bytes());
@@ -58,11 +58,12 @@ pub fn topic_id(number: u128) -> TopicId {
     TopicId(uuid::Uuid::from_u128(number))
 }
 
+/// A partition of `orders`, the topic that most tests use.
 pub fn orders(index: i32) -> PartitionId {
     PartitionId::new("orders".parse().unwrap(), topic_id(1), PartitionIndex(index))
 }
 
-/// Compacts whatever is dirty, and holds tombstones for `delete_retention`.
+/// A policy that compacts whatever is dirty, and keeps tombstones for `delete_retention`.
 pub fn compacting(delete_retention: Duration) -> Policy {
     let compaction = Compaction {
         min_dirty_ratio: 0.0,
@@ -82,11 +83,13 @@ pub async fn until(what: &str, condition: impl AsyncFn() -> bool) {
     }
 }
 
-/// A bucket in memory that tests fill directly.
+/// An archive in memory that tests fill directly, without a sidecar. Methods that take no
+/// partition id work on partition 0 of `orders`.
 pub struct Shelf {
     pub bucket: store::Bucket,
     pub archive: Archive,
     pub uploads: Arc<Uploads>,
+    /// The instant from which the clock of `archive` counts. See [`system`].
     pub began: Instant,
 }
 
@@ -95,6 +98,7 @@ impl Shelf {
         Self::with_page_len(256)
     }
 
+    /// A small `page_len` makes the manifest move its entries to pages sooner.
     pub fn with_page_len(page_len: usize) -> Self {
         let bucket = store::Bucket::default();
         let began = Instant::now();
@@ -110,6 +114,7 @@ impl Shelf {
         Self { bucket, archive, uploads: uploads.unwrap(), began }
     }
 
+    /// Uploads a segment that covers `offsets`, without listing it in the manifest.
     pub async fn stage(
         &self,
         id: &PartitionId,
@@ -117,7 +122,7 @@ impl Shelf {
         offsets: std::ops::Range<i64>,
     ) -> UploadedSegment {
         let partition = self.archive.partition(id.clone());
-        let manifest = self.open(id).await.manifest;
+        let manifest = self.register_and_load(id).await.manifest;
         let mut writer =
             SegmentWriter::new(&partition, &self.uploads, &manifest, Offset(offsets.start));
         for batch in batches {
@@ -127,8 +132,8 @@ impl Shelf {
         writer.finish(Offset(offsets.end)).await.unwrap()
     }
 
-    /// As a sidecar begins.
-    async fn open(&self, id: &PartitionId) -> VersionedManifest {
+    /// Registers the topic, and loads or creates the manifest, as a sidecar does at its start.
+    async fn register_and_load(&self, id: &PartitionId) -> VersionedManifest {
         let registration = TopicRegistration {
             partition: id.clone(),
             cluster_id: None,
@@ -143,8 +148,8 @@ impl Shelf {
     }
 
     pub async fn commit(&self, id: &PartitionId, changes: &[Change]) {
-        let mut snapshot = self.open(id).await;
-        self.archive.partition(id.clone()).commit(&mut snapshot, changes).await.unwrap();
+        let mut versioned = self.register_and_load(id).await;
+        self.archive.partition(id.clone()).commit(&mut versioned, changes).await.unwrap();
     }
 
     /// Adds one segment that spans these batches.
@@ -171,12 +176,13 @@ impl Shelf {
         self.commit(&orders(0), &[Change::Trim { before: Offset(before) }]).await;
     }
 
-    /// Read through empty caches.
+    /// Loads the history afresh, with empty caches.
     pub async fn history(&self) -> History {
         History::load(self.bucket.archive().partition(orders(0))).await.unwrap()
     }
 }
 
-pub fn add(staged: UploadedSegment) -> Change {
-    Change::Add { staged: Arc::new(staged), replica: None }
+/// The change that lists an uploaded segment.
+pub fn add(uploaded: UploadedSegment) -> Change {
+    Change::Add { staged: Arc::new(uploaded), replica: None }
 }

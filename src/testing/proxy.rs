@@ -30,12 +30,13 @@ pub struct TestProxy {
     pub problems: Arc<ReaderProblems>,
 }
 
+/// A minimal consumer of one partition.
 pub struct Consumer {
     pub connection: BrokerConnection,
     pub id: PartitionId,
     pub isolation: Isolation,
     pub max_bytes: i32,
-    /// Of Fetch. Below 13 it names the topic.
+    /// The version of Fetch to send. Below 13 a request has the topic's name, and not its id.
     pub version: i16,
 }
 
@@ -95,18 +96,18 @@ impl TestProxy {
 
 /// Both ends of a connection, for a consumer of partition 0 of `orders`.
 pub fn connect(acceptor: &Arc<Acceptor>) -> (Consumer, ClientConnection) {
-    let (near, far) = tokio::io::duplex(1 << 16);
+    let (consumer_end, server_end) = tokio::io::duplex(1 << 16);
     let consumer = Consumer {
-        connection: BrokerConnection::new(Box::new(near)),
+        connection: BrokerConnection::new(Box::new(consumer_end)),
         id: orders(0),
         isolation: Isolation::ReadUncommitted,
         max_bytes: 1 << 20,
         version: 13,
     };
-    (consumer, acceptor.clone().client(Box::new(far), address(), address()))
+    (consumer, acceptor.clone().client(Box::new(server_end), address(), address()))
 }
 
-fn check(error_code: i16) -> Result<(), ResponseError> {
+fn error_code_to_result(error_code: i16) -> Result<(), ResponseError> {
     ResponseError::try_from_code(error_code).map_or(Ok(()), Err)
 }
 
@@ -125,19 +126,20 @@ impl Consumer {
             .with_isolation_level((self.isolation == Isolation::ReadCommitted).into())
             .with_topics(vec![topic.with_partitions(vec![partition])]);
         let mut response = self.connection.ask(&request, self.version).await.unwrap();
-        let answer = response.responses.remove(0).partitions.remove(0);
-        check(answer.error_code)?;
-        // Stock clients take a filler at offset -1, but the parser of stored batches does not.
-        if let Some(filler) = answer.records.as_ref().filter(|it| it.starts_with(&[0xff; 8])) {
+        let partition = response.responses.remove(0).partitions.remove(0);
+        error_code_to_result(partition.error_code)?;
+        // A filler is a batch that only moves the consumer forward. Stock clients accept one with
+        // the base offset -1, but the parser of stored batches does not.
+        if let Some(filler) = partition.records.as_ref().filter(|it| it.starts_with(&[0xff; 8])) {
             let last_offset_delta = i32::from_be_bytes(filler[23..27].try_into().unwrap());
             return Ok(FetchedBatches::skipping(offset..Offset(last_offset_delta.into())));
         }
-        let aborted = answer.aborted_transactions.into_iter().flatten();
+        let aborted = partition.aborted_transactions.into_iter().flatten();
         let mut fetched = FetchedBatches {
             aborted: aborted
                 .map(|it| (ProducerId(it.producer_id.0), Offset(it.first_offset)))
                 .collect(),
-            records: answer.records.into_iter().map(Into::into).collect(),
+            records: partition.records.into_iter().map(Into::into).collect(),
             ..FetchedBatches::default()
         };
         let last = fetched.batches().unwrap().pop();
@@ -151,7 +153,7 @@ impl Consumer {
             .with_partitions(vec![ListOffsetsPartition::default().with_timestamp(time)]);
         let request =
             ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![topic]);
-        let answer = &self.connection.ask(&request, 5).await.unwrap().topics[0].partitions[0];
-        check(answer.error_code).map(|()| Offset(answer.offset))
+        let partition = &self.connection.ask(&request, 5).await.unwrap().topics[0].partitions[0];
+        error_code_to_result(partition.error_code).map(|()| Offset(partition.offset))
     }
 }

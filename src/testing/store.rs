@@ -1,4 +1,4 @@
-//! A store in memory. Each client has its own faults, which strike before or after a call applies.
+//! A store in memory. Each client has its own faults, before or after a call takes effect.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -13,6 +13,7 @@ use crate::archive::Archive;
 use crate::base::{Error, ErrorKind, Result, System, Timestamp, lock};
 use crate::store::{Backend, Condition, Deadlines, Listing, Object, Part, Store, Upload, Version};
 
+/// One request that a client made of the store.
 #[derive(Clone, Debug)]
 pub struct Call {
     pub operation: &'static str,
@@ -32,6 +33,7 @@ impl Call {
     }
 }
 
+/// What happens to one call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     None,
@@ -45,47 +47,63 @@ pub enum Fault {
     Late(Duration),
 }
 
+/// Everything in the bucket, and a record of what was done to it.
 #[derive(Default)]
-pub struct Contents {
+pub struct BucketContents {
     pub objects: BTreeMap<String, Bytes>,
+    /// Unfinished multipart uploads: for each key, the parts by index.
     pub uploads: BTreeMap<String, BTreeMap<usize, Bytes>>,
     pub calls: Vec<Call>,
-    /// Every manifest that was stored, in order.
+    /// The key and bytes of every manifest that was stored, in order.
     pub manifests: Vec<(String, Bytes)>,
-    /// Each deleted object, and the manifest's copy that lay beside it then.
-    pub attic: BTreeMap<String, (Bytes, Option<Bytes>)>,
+    pub deleted: BTreeMap<String, DeletedObject>,
+    /// Models a store that applies a conditional write whether or not the condition holds.
     pub ignores_conditions: bool,
-    /// It checks a condition when a write arrives, and not when it applies it.
+    /// Models a store that checks a write's condition on arrival, and not when the write applies.
     pub checks_early: bool,
 }
 
-impl Contents {
-    fn object(&self, key: &str, sees_attic: bool) -> Option<&Bytes> {
-        self.objects.get(key).or(self.attic.get(key).filter(|_| sees_attic).map(|(bytes, _)| bytes))
+pub struct DeletedObject {
+    bytes: Bytes,
+    /// The copy of its partition's manifest at the time of the deletion.
+    pub manifest_copy: Option<Bytes>,
+}
+
+impl BucketContents {
+    fn object(&self, key: &str, reads_deleted: bool) -> Option<&Bytes> {
+        let deleted = self.deleted.get(key).filter(|_| reads_deleted);
+        self.objects.get(key).or(deleted.map(|object| &object.bytes))
     }
 }
 
+/// A handle to one bucket in memory. Clones share the contents.
 #[derive(Clone, Default)]
-pub struct Bucket(Arc<Mutex<Contents>>);
+pub struct Bucket(Arc<Mutex<BucketContents>>);
 
 impl Bucket {
-    pub fn contents(&self) -> MutexGuard<'_, Contents> {
+    pub fn contents(&self) -> MutexGuard<'_, BucketContents> {
         lock(&self.0)
     }
 
+    /// A new client of this bucket. `faults` decides what happens to each of its calls.
     pub fn store(&self, faults: impl Fn(&Call) -> Fault + Send + Sync + 'static) -> Store {
-        let client = Client { bucket: self.clone(), faults: Box::new(faults), sees_attic: false };
+        let client =
+            FaultyClient { bucket: self.clone(), faults: Box::new(faults), reads_deleted: false };
         Store::new(Arc::new(client), "memory://", Deadlines::default())
     }
 
+    /// An archive with empty caches, on a client that has no faults.
     pub fn archive(&self) -> Archive {
         Archive::new(self.store(|_| Fault::None), System::real(), 64 << 20)
     }
 
-    /// Can read any revision, because it finds deleted objects too.
-    pub fn historian(&self) -> Archive {
-        let client =
-            Client { bucket: self.clone(), faults: Box::new(|_| Fault::None), sees_attic: true };
+    /// Can read any past revision of a manifest, because deleted objects stay readable.
+    pub fn archive_with_deleted_objects(&self) -> Archive {
+        let client = FaultyClient {
+            bucket: self.clone(),
+            faults: Box::new(|_| Fault::None),
+            reads_deleted: true,
+        };
         Archive::new(
             Store::new(Arc::new(client), "memory://", Deadlines::default()),
             System::real(),
@@ -101,15 +119,17 @@ impl Bucket {
             .any(|bytes| bytes.windows(needle.len()).any(|window| window == needle))
     }
 
-    /// The calls since this was last asked.
+    /// Returns the calls made so far, and forgets them.
     pub fn take_calls(&self) -> Vec<Call> {
         std::mem::take(&mut self.contents().calls)
     }
 
+    /// The keys that end in `suffix`, sorted.
     pub fn keys(&self, suffix: &str) -> Vec<String> {
         self.contents().objects.keys().filter(|key| key.ends_with(suffix)).cloned().collect()
     }
 
+    /// Changes an object's bytes in place, without recording a call.
     pub fn edit(&self, key: &str, change: impl FnOnce(&mut Vec<u8>)) {
         let objects = &mut self.contents().objects;
         let mut bytes = objects[key].to_vec();
@@ -118,23 +138,25 @@ impl Bucket {
     }
 }
 
-struct Client {
+struct FaultyClient {
     bucket: Bucket,
     faults: Box<dyn Fn(&Call) -> Fault + Send + Sync>,
-    sees_attic: bool,
+    reads_deleted: bool,
 }
 
-impl Client {
+impl FaultyClient {
+    /// Records the call, and runs `apply` on the contents as far as its fault allows.
     async fn call<T: Send>(
         &self,
         operation: &'static str,
         key: &str,
         len: u64,
-        apply: impl FnOnce(&mut Contents, &str) -> Result<T> + Send + 'static,
+        apply: impl FnOnce(&mut BucketContents, &str) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let call = Call { operation, key: key.to_owned(), len, at: Instant::now() };
         self.bucket.contents().calls.push(call.clone());
-        let (fault, bucket) = ((self.faults)(&call), self.bucket.clone());
+        let fault = (self.faults)(&call);
+        let bucket = self.bucket.clone();
         let apply = move || apply(&mut bucket.contents(), &call.key);
         tokio::task::yield_now().await;
         match fault {
@@ -159,16 +181,18 @@ fn version(bytes: &Bytes) -> Version {
     Version { e_tag: Some(crc_fast::crc64_nvme(bytes).to_string()), generation: None }
 }
 
-fn found<T>(value: Option<T>) -> Result<T> {
+fn or_missing<T>(value: Option<T>) -> Result<T> {
     value.ok_or_else(|| Error::new(ErrorKind::Missing, "it does not exist"))
 }
 
 #[async_trait]
-impl Backend for Client {
+impl Backend for FaultyClient {
     async fn get(&self, key: &str, _: u64) -> Result<(Bytes, Version)> {
-        let sees_attic = self.sees_attic;
-        self.call("get", key, 0, move |all, key| {
-            found(all.object(key, sees_attic).map(|b| (b.clone(), version(b))))
+        let reads_deleted = self.reads_deleted;
+        self.call("get", key, 0, move |contents, key| {
+            or_missing(
+                contents.object(key, reads_deleted).map(|bytes| (bytes.clone(), version(bytes))),
+            )
         })
         .await
     }
@@ -177,39 +201,50 @@ impl Backend for Client {
         let slice = move |bytes: &Bytes| {
             bytes.slice(bytes.len().min(range.start as usize)..bytes.len().min(range.end as usize))
         };
-        let sees_attic = self.sees_attic;
-        self.call("get", key, range.end - range.start, move |all, key| {
-            found(all.object(key, sees_attic).map(slice))
+        let reads_deleted = self.reads_deleted;
+        self.call("get", key, range.end - range.start, move |contents, key| {
+            or_missing(contents.object(key, reads_deleted).map(slice))
         })
         .await
     }
 
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {
         let bytes = Bytes::from(data.concat());
-        let state = |all: &Contents, key: &str| {
-            all.objects.get(key).map_or(Condition::Absent, |old| Condition::Unchanged(version(old)))
+        let satisfied_condition = |contents: &BucketContents, key: &str| {
+            contents
+                .objects
+                .get(key)
+                .map_or(Condition::Absent, |old| Condition::Unchanged(version(old)))
         };
-        let on_arrival =
-            Some(self.bucket.contents()).filter(|all| all.checks_early).map(|all| state(&all, key));
-        self.call("put", key, bytes.len() as u64, move |all, key| {
-            let current = on_arrival.unwrap_or_else(|| state(all, key));
-            if condition != Condition::Always && condition != current && !all.ignores_conditions {
+        let on_arrival = Some(self.bucket.contents())
+            .filter(|contents| contents.checks_early)
+            .map(|contents| satisfied_condition(&contents, key));
+        self.call("put", key, bytes.len() as u64, move |contents, key| {
+            let current = on_arrival.unwrap_or_else(|| satisfied_condition(contents, key));
+            if condition != Condition::Always
+                && condition != current
+                && !contents.ignores_conditions
+            {
                 return Err(Error::new(ErrorKind::Conflict, "another writer changed it first"));
             }
-            all.manifests
+            contents
+                .manifests
                 .extend(key.ends_with("manifest.json").then(|| (key.to_owned(), bytes.clone())));
-            all.objects.insert(key.to_owned(), bytes.clone());
+            contents.objects.insert(key.to_owned(), bytes.clone());
             Ok(version(&bytes))
         })
         .await
     }
 
     async fn list(&self, prefix: &str) -> Result<Listing> {
-        self.call("list", prefix, 0, |all, prefix| {
+        self.call("list", prefix, 0, |contents, prefix| {
             let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
-            let (mut directories, mut objects) = (BTreeSet::new(), Vec::new());
-            for (name, bytes) in
-                all.objects.iter().filter_map(|(key, b)| Some((key.strip_prefix(&prefix)?, b)))
+            let mut directories = BTreeSet::new();
+            let mut objects = Vec::new();
+            for (name, bytes) in contents
+                .objects
+                .iter()
+                .filter_map(|(key, bytes)| Some((key.strip_prefix(&prefix)?, bytes)))
             {
                 match name.split_once('/') {
                     Some((directory, _)) => drop(directories.insert(directory.to_owned())),
@@ -226,20 +261,21 @@ impl Backend for Client {
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        self.call("delete", key, 0, |all, key| {
-            let bytes = found(all.objects.remove(key))?;
-            let beside = key
-                .rsplit_once('/')
-                .and_then(|(dir, _)| all.objects.get(&format!("=topics/{dir}/manifest-copy.json")));
-            all.attic.insert(key.to_owned(), (bytes, beside.cloned()));
+        self.call("delete", key, 0, |contents, key| {
+            let bytes = or_missing(contents.objects.remove(key))?;
+            let manifest_copy = key.rsplit_once('/').and_then(|(dir, _)| {
+                contents.objects.get(&format!("=topics/{dir}/manifest-copy.json"))
+            });
+            let deleted = DeletedObject { bytes, manifest_copy: manifest_copy.cloned() };
+            contents.deleted.insert(key.to_owned(), deleted);
             Ok(())
         })
         .await
     }
 
     async fn begin_upload(&self, key: &str) -> Result<String> {
-        self.call("begin_upload", key, 0, |all, key| {
-            all.uploads.insert(key.to_owned(), BTreeMap::new());
+        self.call("begin_upload", key, 0, |contents, key| {
+            contents.uploads.insert(key.to_owned(), BTreeMap::new());
             Ok(key.to_owned())
         })
         .await
@@ -247,18 +283,19 @@ impl Backend for Client {
 
     async fn put_part(&self, upload: &Upload, part: Part) -> Result<String> {
         let bytes = Bytes::from(part.data.concat());
-        self.call("put_part", &upload.key, bytes.len() as u64, move |all, key| {
-            found(all.uploads.get_mut(key))?.insert(part.index, bytes);
+        self.call("put_part", &upload.key, bytes.len() as u64, move |contents, key| {
+            or_missing(contents.uploads.get_mut(key))?.insert(part.index, bytes);
             Ok(part.index.to_string())
         })
         .await
     }
 
     async fn complete_upload(&self, upload: &Upload, receipts: Vec<String>) -> Result<()> {
-        self.call("complete_upload", &upload.key, 0, move |all, key| {
-            let parts = found(all.uploads.remove(key))?;
+        self.call("complete_upload", &upload.key, 0, move |contents, key| {
+            let parts = or_missing(contents.uploads.remove(key))?;
             assert_eq!(parts.keys().map(usize::to_string).collect::<Vec<_>>(), receipts);
-            all.objects
+            contents
+                .objects
                 .insert(key.to_owned(), parts.into_values().collect::<Vec<_>>().concat().into());
             Ok(())
         })
@@ -266,8 +303,8 @@ impl Backend for Client {
     }
 
     async fn abort_upload(&self, upload: &Upload) -> Result<()> {
-        self.call("abort_upload", &upload.key, 0, |all, key| {
-            found(all.uploads.remove(key)).map(drop)
+        self.call("abort_upload", &upload.key, 0, |contents, key| {
+            or_missing(contents.uploads.remove(key)).map(drop)
         })
         .await
     }

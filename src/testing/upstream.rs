@@ -32,6 +32,7 @@ use crate::format::{Batch, MarkerType, Offset, ProducerId};
 use crate::protocol::{Address, Connection, Request, Stream, text};
 use crate::serve::tiered::{EARLIEST, LATEST};
 
+/// The model broker's one partition, which a test changes directly.
 #[derive(Clone)]
 pub struct HotLog {
     pub id: PartitionId,
@@ -39,14 +40,21 @@ pub struct HotLog {
     pub high_watermark: Offset,
     /// What the broker still has.
     pub batches: Vec<Batch>,
-    /// All that was ever written, from which a broker knows its transactions.
+    /// Every batch that was ever written, deleted or not. Transactions are worked out from these.
     pub written: Vec<Batch>,
-    /// `None` if the client may not read the topic's configs.
+    /// `cleanup.policy`, or `None` if the client may not read the topic's configs.
     pub policy: Option<&'static str>,
 }
 
 #[derive(Clone)]
 pub struct ModelBroker(Arc<Mutex<HotLog>>);
+
+/// An aborted transaction, with the offsets of its first batch and of its marker.
+struct Abort {
+    producer: ProducerId,
+    first: Offset,
+    marker: Offset,
+}
 
 impl HotLog {
     pub fn append(&mut self, batches: &[Batch]) {
@@ -64,26 +72,30 @@ impl HotLog {
         self.written.last().map_or(self.start, |last| last.header.next_offset())
     }
 
-    /// The last stable offset, and each abort as its producer, first offset and marker.
-    fn transactions(&self) -> (Offset, Vec<(ProducerId, Offset, Offset)>) {
-        let (mut open, mut aborted) = (BTreeMap::new(), Vec::new());
+    /// Returns the last stable offset, and the aborted transactions by first offset.
+    fn transactions(&self) -> (Offset, Vec<Abort>) {
+        let mut open = BTreeMap::new();
+        let mut aborted = Vec::new();
         let replicated = |batch: &&Batch| batch.header.base_offset < self.high_watermark;
         for batch in self.written.iter().take_while(replicated) {
-            let (producer, offset) = (batch.header.producer_id, batch.header.base_offset);
+            let producer = batch.header.producer_id;
+            let offset = batch.header.base_offset;
             if batch.header.awaits_marker() {
                 open.entry(producer).or_insert(offset);
             } else if let Some(outcome) = batch.marker().unwrap() {
                 let first = open.remove(&producer).filter(|_| outcome == MarkerType::Abort);
-                aborted.extend(first.map(|first| (producer, first, offset)));
+                aborted.extend(first.map(|first| Abort { producer, first, marker: offset }));
             }
         }
-        aborted.sort_by_key(|&(_, first, _)| first);
-        (open.into_values().min().unwrap_or(self.high_watermark).max(self.start), aborted)
+        aborted.sort_by_key(|abort| abort.first);
+        let last_stable = open.into_values().min().unwrap_or(self.high_watermark).max(self.start);
+        (last_stable, aborted)
     }
 
     fn fetch(&self, request: &FetchRequest) -> PartitionData {
-        let (topic, asked) = (&request.topics[0], &request.topics[0].partitions[0]);
-        let offset = Offset(asked.fetch_offset);
+        let topic = &request.topics[0];
+        let requested = &request.topics[0].partitions[0];
+        let offset = Offset(requested.fetch_offset);
         let refuse = |error: ResponseError| {
             PartitionData::default().with_error_code(error.code()).with_high_watermark(-1)
         };
@@ -95,7 +107,7 @@ impl HotLog {
         let (last_stable, aborted) = self.transactions();
         let end = if request.isolation_level == 1 { last_stable } else { self.high_watermark };
         let mut records = Vec::new();
-        let limit = asked.partition_max_bytes.min(request.max_bytes) as usize;
+        let limit = requested.partition_max_bytes.min(request.max_bytes) as usize;
         let later = self.batches.iter().filter(|batch| batch.header.next_offset() > offset);
         for batch in later.take_while(|batch| batch.header.base_offset < end && limit > 0) {
             if !records.is_empty() && records.len() + batch.bytes.len() > limit {
@@ -107,8 +119,8 @@ impl HotLog {
         if records.is_empty() && offset < end && limit > 0 {
             records.extend_from_slice(&header(end.0 - 1..end.0).fill(&[]).unwrap().bytes);
         }
-        let aborted = aborted.into_iter().filter(|&(.., marker)| marker >= offset);
-        let aborted = aborted.map(|(producer, first, _)| {
+        let aborted = aborted.into_iter().filter(|abort| abort.marker >= offset);
+        let aborted = aborted.map(|Abort { producer, first, .. }| {
             AbortedTransaction::default()
                 .with_producer_id(producer.0.into())
                 .with_first_offset(first.0)
@@ -209,8 +221,10 @@ impl ModelBroker {
 #[async_trait]
 impl Network for ModelBroker {
     async fn connect(&self, _: &Address) -> io::Result<Box<dyn Stream>> {
-        let (near, far) = tokio::io::duplex(1 << 16);
-        tokio::spawn(self.clone().serve(Connection::new(Box::new(far), Duration::from_secs(30))));
-        Ok(Box::new(near))
+        let (client_end, broker_end) = tokio::io::duplex(1 << 16);
+        tokio::spawn(
+            self.clone().serve(Connection::new(Box::new(broker_end), Duration::from_secs(30))),
+        );
+        Ok(Box::new(client_end))
     }
 }

@@ -1,4 +1,4 @@
-//! One seeded run: faults and cluster events, then healing.
+//! The run of one seed: faults and cluster events, then healing, until the archive has caught up.
 
 mod processes;
 
@@ -12,7 +12,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::Tally;
+use super::EventCounts;
 use super::checks::Checker;
 use super::cluster::{Cluster, PRODUCERS};
 use super::consumers::Consumers;
@@ -28,16 +28,28 @@ use crate::testing::upstream::{HotLog, ModelBroker};
 
 const STEPS: usize = 60;
 
-/// What the store is doing to every process.
+/// Switches that affect every process's calls to the store.
 #[derive(Default)]
 struct StoreFaults {
+    /// Every call fails.
     outage: AtomicBool,
     /// The proxy is told that manifests do not exist.
-    vanished: AtomicBool,
+    manifests_missing: AtomicBool,
+    /// No more faults are injected. This overrides `outage` and `manifests_missing`.
     healed: AtomicBool,
+    /// No call makes its process crash.
     no_crashes: AtomicBool,
 }
 
+/// A maintainer's disk, which outlives its crashes, and its current run.
+#[derive(Default)]
+struct MaintainerHost {
+    disk: Arc<MemoryDisk>,
+    task: Option<JoinHandle<()>>,
+}
+
+/// The cluster, the bucket and every process of one run. Reordering the draws from `random` changes
+/// what every seed means.
 pub struct World {
     random: StdRng,
     began: Instant,
@@ -45,10 +57,11 @@ pub struct World {
     store_faults: Arc<StoreFaults>,
     cluster: Cluster,
     bucket: Bucket,
+    /// By broker.
     sidecars: Vec<Option<JoinHandle<()>>>,
-    maintainers: [(Arc<MemoryDisk>, Option<JoinHandle<()>>); 2],
-    /// What the maintainers and the reader have met.
-    events: Arc<Mutex<Tally>>,
+    maintainers: [MaintainerHost; 2],
+    /// Events that the maintainers, the repairs and the stale reader count from their own tasks.
+    events: Arc<Mutex<EventCounts>>,
     checker: Checker,
     consumers: Consumers,
 }
@@ -60,7 +73,7 @@ impl World {
         let bucket = Bucket::default();
         let broker = ModelBroker::new();
         let proxy = Arc::new(Mutex::new(TestProxy::new(&broker, bucket.archive())));
-        let journal = Arc::default();
+        let observations = Arc::default();
         Self {
             random,
             began: Instant::now(),
@@ -68,7 +81,7 @@ impl World {
             store_faults: Arc::default(),
             cluster: Cluster::new(),
             checker: Checker::new(&bucket, scenario),
-            consumers: Consumers { broker, proxy, bucket: bucket.clone(), scenario, journal },
+            consumers: Consumers { broker, proxy, bucket: bucket.clone(), scenario, observations },
             bucket,
             sidecars: vec![None, None, None],
             maintainers: Default::default(),
@@ -76,31 +89,33 @@ impl World {
         }
     }
 
-    pub async fn run(mut self) -> (Tally, u64) {
+    /// Returns the event counts, and a digest of every call that the store saw.
+    pub async fn run(mut self) -> (EventCounts, u64) {
         (0..3).for_each(|broker| self.start_sidecar(broker));
-        let reader = self.start_reader();
+        let reader = self.start_stale_reader();
         self.restart_proxy();
         let random = StdRng::seed_from_u64(self.random.random());
-        let consumer = tokio::spawn(self.consumers.clone().follow(random));
+        let consumer = tokio::spawn(self.consumers.clone().read_forever(random));
         for _ in 0..STEPS {
             self.step().await;
             self.checker.check_new_manifests(&self.cluster).await;
         }
         self.heal().await;
         self.let_consumer_finish(consumer).await;
-        self.checker.tally.append(&mut self.consumers.journal().tally);
+        self.checker.counts.append(&mut self.consumers.observations().counts);
         assert!(!reader.is_finished(), "the reader met damage");
-        self.checker.tally.append(&mut self.events.lock().unwrap());
+        self.checker.counts.append(&mut self.events.lock().unwrap());
         let calls = self
             .bucket
             .take_calls()
             .into_iter()
-            .map(|c| format!("{} {} {:?}", c.operation, c.key, c.at - self.began));
-        (self.checker.tally, crc_fast::crc64_nvme(calls.collect::<String>().as_bytes()))
+            .map(|call| format!("{} {} {:?}", call.operation, call.key, call.at - self.began));
+        let digest = crc_fast::crc64_nvme(calls.collect::<String>().as_bytes());
+        (self.checker.counts, digest)
     }
 
     /// Lets the proxy see the leader as it is now.
-    fn publish(&self) {
+    fn update_model_broker(&self) {
         let leader = &self.cluster.replicas[self.cluster.leader];
         let policy = if self.scenario.compaction { "compact,delete" } else { "delete" };
         *self.consumers.broker.log() = HotLog {
@@ -113,31 +128,35 @@ impl World {
         };
     }
 
-    async fn pass(&mut self, millis: u64) {
-        self.publish();
+    async fn advance_time(&mut self, millis: u64) {
+        self.update_model_broker();
         sleep(Duration::from_millis(millis)).await;
         let now = system(self.began, 0).now();
         self.cluster.replicas.iter().for_each(|replica| replica.disk.files().clock = now);
     }
 
-    /// Gives a sidecar the checkpoints that it needs to prove what is committed.
-    async fn let_sidecar_see(&mut self, broker: usize) {
+    /// In a lossless scenario, gives a sidecar the time to pin files, and the checkpoints that it
+    /// needs to prove what is committed.
+    async fn wait_for_sidecar_to_pin(&mut self, broker: usize) {
         if !self.scenario.lossless {
             return;
         }
         self.store_faults.no_crashes.store(true, Relaxed);
         for _ in 0..4 {
-            self.pass(600).await;
+            self.advance_time(600).await;
             self.start_sidecar(broker);
             self.cluster.replicas[broker].checkpoint();
         }
-        self.pass(600).await;
+        self.advance_time(600).await;
         self.store_faults.no_crashes.store(false, Relaxed);
     }
 
+    /// Produces and replicates a little, applies one random event, and lets some time pass.
     async fn step(&mut self) {
-        let (broker, scenario) = (self.random.random_range(0..3), self.scenario);
-        let (random, cluster) = (&mut self.random, &mut self.cluster);
+        let broker = self.random.random_range(0..3);
+        let scenario = self.scenario;
+        let random = &mut self.random;
+        let cluster = &mut self.cluster;
         for _ in 0..random.random_range(0..3) {
             cluster.produce(random, !scenario.compaction, scenario.keys);
         }
@@ -153,7 +172,8 @@ impl World {
             0..12 => cluster.replicas[broker].roll(),
             12..15 => cluster.elect(random, false),
             15..18 => cluster.fall_behind(broker),
-            // A second one can revive records that the first made it right to let go of.
+            // A second unclean election can bring back records that the sidecars rightly released
+            // after the first, so a lossless scenario has at most one.
             18..20 if scenario.unclean_elections && !(scenario.lossless && cluster.was_unclean) => {
                 if random.random_ratio(1, 4) {
                     cluster.replace_disk(broker);
@@ -167,24 +187,25 @@ impl World {
                 cluster.clean(broker, scenario.keys);
                 cluster.replicas[broker].purge();
             }
-            28 if scenario.recreation => {
-                self.pass(1).await;
+            28 if scenario.recreates_topic => {
+                self.advance_time(1).await;
                 self.cluster.recreate_topic();
-                *self.checker.tally.entry("recreated").or_default() += 1;
+                *self.checker.counts.entry("recreated").or_default() += 1;
             }
             29 if scenario.trims => {
                 let end = cluster.replicas[cluster.leader].high_watermark;
                 let before = Offset(random.random_range(0..=end.0));
-                self.amend(Change::Trim { before });
+                self.commit_as_operator(Change::Trim { before });
             }
             30..32 => {
                 if let Some(task) = self.sidecars[broker].take() {
                     task.abort();
                 }
             }
-            // Where the broker's log is to put the table right, it has to keep its start.
+            // With keys and unclean elections, a mirror of the broker's log must be able to repair
+            // the table, so the broker deletes nothing.
             32..36 if !(scenario.keys && scenario.unclean_elections) => {
-                self.let_sidecar_see(broker).await;
+                self.wait_for_sidecar_to_pin(broker).await;
                 self.cluster.replicas[broker].delete_before(Offset::MAX);
                 if self.random.random() {
                     self.cluster.replicas[broker].purge();
@@ -193,17 +214,17 @@ impl World {
             _ => {}
         }
         let pause = self.random.random_range(1..900);
-        self.pass(pause).await;
-        self.trouble_consumers().await;
-        self.trouble_manifests().await;
+        self.advance_time(pause).await;
+        self.disturb_consumers().await;
+        self.damage_or_repair_manifest().await;
         if self.random.random_ratio(1, 3) {
             self.start_sidecar(broker);
             self.start_maintainer(broker % 2);
         }
     }
 
-    /// An operator harms the manifest by mistake, or repairs it.
-    async fn trouble_manifests(&mut self) {
+    /// At times an operator deletes, overwrites or rolls back the manifest, or runs `repair`.
+    async fn damage_or_repair_manifest(&mut self) {
         if !self.scenario.loses_manifests {
             return;
         }
@@ -213,7 +234,8 @@ impl World {
             .archive()
             .partition(self.cluster.replicas[self.cluster.leader].id.clone())
             .manifest_key();
-        let (choice, age) = (self.random.random_range(0..16), self.random.random_range(1..6));
+        let choice = self.random.random_range(0..16);
+        let age = self.random.random_range(1..6);
         let older = self.checker.earlier_manifest(&key, age);
         let mut contents = self.bucket.contents();
         match (choice, older) {
@@ -228,12 +250,14 @@ impl World {
         }
     }
 
-    async fn trouble_consumers(&mut self) {
+    async fn disturb_consumers(&mut self) {
         match self.random.random_range(0..20) {
             0 => self.restart_proxy(),
-            1..4 => self.store_faults.vanished.store(self.random.random_ratio(1, 3), Relaxed),
-            7..10 if self.scenario.acceptance => self.accept_gaps(),
-            4..7 if self.scenario.expires_table() => self.check_table(3).await,
+            1..4 => {
+                self.store_faults.manifests_missing.store(self.random.random_ratio(1, 3), Relaxed)
+            }
+            7..10 if self.scenario.accepts_gaps => self.accept_gaps(),
+            4..7 if self.scenario.compacts_and_deletes() => self.check_table(3).await,
             _ => {}
         }
     }
@@ -241,57 +265,58 @@ impl World {
     async fn check_table(&mut self, seconds: u64) {
         let max_bytes = [1, 1 << 20][self.random.random_range(0..2)];
         let check = self.consumers.check_table(&self.cluster, max_bytes);
-        // Waiting is always allowed.
+        // A timeout is no failure, because the proxy may always make a consumer wait.
         let _ = timeout(Duration::from_secs(seconds), check).await;
     }
 
     fn accept_gaps(&mut self) {
         let before = self.cluster.replicas[self.cluster.leader].start();
-        self.amend(Change::AcceptGaps { before });
+        self.commit_as_operator(Change::AcceptGaps { before });
     }
 
-    /// An operator's command, which runs beside everything else and may fail.
-    fn amend(&mut self, change: Change) {
+    /// Starts an operator's change to the manifest, which runs in the background and may fail.
+    fn commit_as_operator(&mut self, change: Change) {
         let partition = self
             .archive(CancellationToken::new())
             .partition(self.cluster.replicas[self.cluster.leader].id.clone());
         tokio::spawn(async move {
-            if let Ok(Some(mut snapshot)) = partition.find_snapshot().await {
-                let _ = partition.commit(&mut snapshot, &[change]).await;
+            if let Ok(Some(mut versioned)) = partition.find_snapshot().await {
+                let _ = partition.commit(&mut versioned, &[change]).await;
             }
         });
     }
 
-    /// Once what is lost has been accepted, nothing may hold a consumer up.
+    /// Accepts every gap, and checks that the consumer then reaches the end of the log.
     async fn let_consumer_finish(&mut self, consumer: JoinHandle<()>) {
-        if self.scenario.expires_table() {
+        if self.scenario.compacts_and_deletes() {
             self.check_table(30).await;
         }
         let end = Some((self.cluster.topic_id(), self.cluster.end()));
         for waited in 0.. {
             assert!(!consumer.is_finished(), "the consumer was misled");
-            let position = self.consumers.journal().position;
+            let position = self.consumers.observations().position;
             if position >= end {
                 break;
             }
             assert!(waited < 900, "the consumer is stuck at {position:?}: {}", self.describe());
             if waited % 10 == 0 {
                 let before = self.cluster.end();
-                self.amend(Change::AcceptGaps { before });
+                self.commit_as_operator(Change::AcceptGaps { before });
             }
-            self.pass(1000).await;
+            self.advance_time(1000).await;
         }
         self.checker.check_new_manifests(&self.cluster).await;
         self.consumers.check(&self.cluster, &self.checker.accepted);
     }
 
     fn describe(&self) -> String {
-        let hot = self.consumers.broker.log().clone();
-        let offsets: Vec<_> = hot.batches.iter().map(|batch| batch.header.base_offset.0).collect();
-        let manifest = self.consumers.manifest(&hot.id);
-        format!("the broker has {offsets:?} from {}, {manifest:?}, {:?}", hot.start, self.scenario)
+        let log = self.consumers.broker.log().clone();
+        let offsets: Vec<_> = log.batches.iter().map(|batch| batch.header.base_offset.0).collect();
+        let manifest = self.consumers.manifest(&log.id);
+        format!("the broker has {offsets:?} from {}, {manifest:?}, {:?}", log.start, self.scenario)
     }
 
+    /// Ends the faults, commits open transactions, and waits for the archive to catch up.
     async fn heal(&mut self) {
         self.store_faults.healed.store(true, Relaxed);
         for producer in 1..=PRODUCERS {
@@ -300,7 +325,7 @@ impl World {
         [0, 1, 2, 0, 1, 2]
             .into_iter()
             .for_each(|follower| self.cluster.replicate(follower, usize::MAX));
-        let mut verdict = Ok(());
+        let mut caught_up = Ok(());
         // Long enough for a silent call's deadline, a takeover and the pause after a failed mirror.
         for second in 0..900 {
             if self.scenario.loses_manifests && second % 10 == 0 {
@@ -311,15 +336,15 @@ impl World {
                 self.start_sidecar(broker);
                 self.cluster.replicas[broker].checkpoint();
             }
-            self.pass(1000).await;
+            self.advance_time(1000).await;
             self.checker.check_new_manifests(&self.cluster).await;
-            verdict = self.checker.caught_up(&self.cluster).await;
-            if verdict.is_ok() {
+            caught_up = self.checker.check_caught_up(&self.cluster).await;
+            if caught_up.is_ok() {
                 break;
             }
         }
-        verdict.unwrap_or_else(|lacking| {
-            panic!("no progress after healing: {lacking} ({:?})", self.scenario)
+        caught_up.unwrap_or_else(|unmet| {
+            panic!("no progress after healing: {unmet} ({:?})", self.scenario)
         });
     }
 }

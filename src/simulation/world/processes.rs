@@ -22,24 +22,29 @@ use crate::testing::proxy::TestProxy;
 use crate::testing::store::{Call, Fault};
 use crate::testing::{orders, system};
 
+/// Decides which faults a process gets.
 #[derive(Clone, Copy, PartialEq)]
-enum Process {
-    /// It never crashes, but is replaced, and it may find manifests gone.
-    TestProxy,
-    /// It often stalls between writing a segment and listing it.
+enum ProcessKind {
+    /// Never crashes, but is replaced at times, and may be told that manifests do not exist.
+    Proxy,
+    /// Often stalls between writing a segment and listing it.
     Maintainer,
     Other,
 }
 
 impl World {
+    /// A faulty archive for a sidecar or an operator.
     pub(super) fn archive(&mut self, crash: CancellationToken) -> Archive {
-        self.archive_of(Process::Other, crash)
+        self.faulty_archive_for(ProcessKind::Other, crash)
     }
 
-    fn archive_of(&mut self, process: Process, crash: CancellationToken) -> Archive {
-        let is_proxy = process == Process::TestProxy;
+    /// An archive whose store calls get random faults. One kind of fault cancels `crash`: the
+    /// caller must then end the process, and no later call takes effect.
+    fn faulty_archive_for(&mut self, process: ProcessKind, crash: CancellationToken) -> Archive {
+        let is_proxy = process == ProcessKind::Proxy;
         let wrote_segment = AtomicBool::new(false);
-        let (store_faults, scenario) = (self.store_faults.clone(), self.scenario);
+        let store_faults = self.store_faults.clone();
+        let scenario = self.scenario;
         let random = Mutex::new(StdRng::seed_from_u64(self.random.random()));
         let faults = move |call: &Call| {
             let mut random = random.lock().unwrap();
@@ -50,14 +55,14 @@ impl World {
                 _ if store_faults.healed.load(Relaxed) => Fault::None,
                 _ if store_faults.outage.load(Relaxed) => Fault::Fail(ErrorKind::Unavailable),
                 _ if is_proxy
-                    && store_faults.vanished.load(Relaxed)
+                    && store_faults.manifests_missing.load(Relaxed)
                     && call.key.ends_with("manifest.json") =>
                 {
                     Fault::Fail(ErrorKind::Missing)
                 }
                 // The probe's dozens of calls would hardly ever all get through.
                 _ if call.key.starts_with("=probe-") => Fault::None,
-                0..8 if process == Process::Maintainer
+                0..8 if process == ProcessKind::Maintainer
                     && call.writes_manifest()
                     && wrote_segment.swap(false, Relaxed) =>
                 {
@@ -81,22 +86,24 @@ impl World {
             .with_page_len(2)
     }
 
-    /// Connections to the old one go on, as in a rolling restart.
+    /// Connections to the old proxy stay open, as in a rolling restart.
     pub(super) fn restart_proxy(&mut self) {
-        let archive = self.archive_of(Process::TestProxy, CancellationToken::new());
+        let archive = self.faulty_archive_for(ProcessKind::Proxy, CancellationToken::new());
         *self.consumers.proxy.lock().unwrap() = TestProxy::new(&self.consumers.broker, archive);
     }
 
+    /// Does nothing if the broker's sidecar is running.
     pub(super) fn start_sidecar(&mut self, broker: usize) {
         if self.sidecars[broker].as_ref().is_some_and(|task| !task.is_finished()) {
             return;
         }
         if let Some(ended) = self.sidecars[broker].take() {
             futures::FutureExt::now_or_never(ended).unwrap().unwrap();
-            *self.checker.tally.entry("crash").or_default() += 1;
+            *self.checker.counts.entry("crash").or_default() += 1;
         }
         let crash = CancellationToken::new();
-        let (archive, replica) = (self.archive(crash.clone()), &self.cluster.replicas[broker]);
+        let archive = self.archive(crash.clone());
+        let replica = &self.cluster.replicas[broker];
         let settings = Settings {
             max_lag: Duration::from_secs(3),
             takeover_after: Duration::from_secs(2),
@@ -115,39 +122,42 @@ impl World {
         }));
     }
 
-    pub(super) fn start_maintainer(&mut self, which: usize) {
+    /// Does nothing if this maintainer is running, or if the scenario has none.
+    pub(super) fn start_maintainer(&mut self, index: usize) {
         let Some(Maintenance { grace, .. }) = self.scenario.maintenance else { return };
-        if self.maintainers[which].1.as_ref().is_some_and(|task| !task.is_finished()) {
+        if self.maintainers[index].task.as_ref().is_some_and(|task| !task.is_finished()) {
             return;
         }
-        if let Some(ended) = self.maintainers[which].1.take() {
+        if let Some(ended) = self.maintainers[index].task.take() {
             futures::FutureExt::now_or_never(ended).unwrap().unwrap();
         }
-        // One that does not merge collects the other's unfinished merges, which only the fence stops.
-        let merges = which == 0 || !grace.is_zero();
+        // Without a grace period, the second maintainer does not merge. It collects the first one's
+        // unfinished merges, and only the fence keeps those from being listed afterwards.
+        let merges = index == 0 || !grace.is_zero();
         let settings = maintain::Settings {
             policies: self.scenario.policies(),
             delete_grace: grace,
             sweep_interval: grace,
             merging: Merging { below: if merges { 600 } else { 0 }, up_to: 1500 },
-            // Room for a few keys, so that passes end early.
+            // Enough for only a few keys, so that the cleaner's passes end early.
             cleaner_memory: 400,
             uploads: UploadSettings { part_size: 400, ..UploadSettings::default() },
             ..maintain::Settings::default()
         };
-        let (crash, events) = (CancellationToken::new(), self.events.clone());
-        let archive = self.archive_of(Process::Maintainer, crash.clone());
-        let disk = self.maintainers[which].0.clone();
+        let crash = CancellationToken::new();
+        let events = self.events.clone();
+        let archive = self.faulty_archive_for(ProcessKind::Maintainer, crash.clone());
+        let disk = self.maintainers[index].disk.clone();
         let maintainer =
             Maintainer::new(archive.clone(), disk, "/uploads".into(), settings).unwrap();
         let loses_manifests = self.scenario.loses_manifests;
-        let note = move |outcome: maintain::PartitionReport| {
+        let count_actions = move |report: maintain::PartitionReport| {
             assert!(
                 loses_manifests
-                    || outcome.errors.iter().all(|error| error.kind() != ErrorKind::Damaged),
-                "{outcome:?}"
+                    || report.errors.iter().all(|error| error.kind() != ErrorKind::Damaged),
+                "{report:?}"
             );
-            for action in outcome.actions {
+            for action in report.actions {
                 let name = match action {
                     Action::Expire { .. } => "expired",
                     Action::Compact { rewritten: 1.., .. } => "compacted",
@@ -161,22 +171,23 @@ impl World {
         };
         let rounds = async move {
             loop {
-                let _ = maintainer.round(&note).await;
+                let _ = maintainer.round(&count_actions).await;
                 sleep(archive.system.jitter(Duration::from_secs(3))).await;
             }
         };
-        self.maintainers[which].1 =
+        self.maintainers[index].task =
             Some(tokio::spawn(
                 async move { crash.run_until_cancelled(rounds).await.unwrap_or(()) },
             ));
     }
 
-    /// It runs beside everything else, and may fail or die at any call.
+    /// Starts a repair, which runs in the background and may fail or crash at any call.
     pub(super) fn start_repair(&mut self) {
         let crash = CancellationToken::new();
-        let (archive, events) = (self.archive(crash.clone()), self.events.clone());
+        let archive = self.archive(crash.clone());
+        let events = self.events.clone();
         let settings = UploadSettings { part_size: 400, ..UploadSettings::default() };
-        let disk = self.maintainers[0].0.clone();
+        let disk = self.maintainers[0].disk.clone();
         let uploads = Uploads::open(archive.clone(), &settings, disk, "/repair".into()).unwrap();
         let repair = Repair { archive, uploads, deep: false };
         let work = async move {
@@ -194,13 +205,15 @@ impl World {
         tokio::spawn(async move { crash.run_until_cancelled(work).await });
     }
 
-    /// Reads from the start with a manifest that has grown old. Ends if it meets damage.
-    pub(super) fn start_reader(&mut self) -> JoinHandle<()> {
-        let (bucket, events, system) =
-            (self.bucket.clone(), self.events.clone(), system(self.began, self.random.random()));
+    /// Starts a reader that keeps fetching the first offset with an outdated manifest. Its task
+    /// panics on any error but a conflict.
+    pub(super) fn start_stale_reader(&mut self) -> JoinHandle<()> {
+        let bucket = self.bucket.clone();
+        let events = self.events.clone();
+        let system = system(self.began, self.random.random());
         let loses_manifests = self.scenario.loses_manifests;
         tokio::spawn(async move {
-            // It would meet the damage that an operator does on purpose.
+            // The reader would fail on the manifests that this scenario damages on purpose.
             if loses_manifests {
                 std::future::pending::<()>().await;
             }
