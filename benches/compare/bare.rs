@@ -15,16 +15,16 @@ use tokio::task::{JoinSet, block_in_place};
 
 use crate::settings::MIB;
 
-pub const PIECE: u64 = 8 * MIB;
+pub const PART_SIZE: u64 = 8 * MIB;
 const AT_ONCE: usize = 4;
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("a runtime"));
 
 /// The length and CRC-32C of each file or object, sorted, since each contestant has its own names.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Contents(Vec<(u64, u64)>);
+pub struct Checksums(Vec<(u64, u64)>);
 
-impl Contents {
+impl Checksums {
     fn sorted(mut all: Vec<(u64, u64)>) -> Self {
         all.sort_unstable();
         Self(all)
@@ -54,50 +54,56 @@ pub fn segments(client: &AmazonS3) -> Vec<ObjectMeta> {
 
 /// Several files share the parts in flight, so that none idles while an upload begins or ends.
 pub fn upload(client: &AmazonS3, files: &[PathBuf]) {
-    let seats = Arc::new(Semaphore::new(AT_ONCE));
+    let permits = Arc::new(Semaphore::new(AT_ONCE));
     let uploads = stream::iter(files.iter().enumerate()).map(|(nth, path)| {
-        tokio::spawn(upload_file(client.clone(), format!("{nth}.log"), path.clone(), seats.clone()))
+        tokio::spawn(upload_file(
+            client.clone(),
+            format!("{nth}.log"),
+            path.clone(),
+            permits.clone(),
+        ))
     });
     RUNTIME.block_on(uploads.buffer_unordered(AT_ONCE).try_collect::<()>()).expect("uploads");
 }
 
-async fn upload_file(client: AmazonS3, key: String, path: PathBuf, seats: Arc<Semaphore>) {
+async fn upload_file(client: AmazonS3, key: String, path: PathBuf, permits: Arc<Semaphore>) {
     let file = File::open(path).expect("a segment");
     let mut upload = client.put_multipart(&key.into()).await.expect("a new upload");
     let mut parts = JoinSet::new();
     loop {
-        let mut part = Vec::with_capacity(PIECE as usize);
-        if block_in_place(|| (&file).take(PIECE).read_to_end(&mut part)).expect("a read") == 0 {
+        let mut part = Vec::with_capacity(PART_SIZE as usize);
+        if block_in_place(|| (&file).take(PART_SIZE).read_to_end(&mut part)).expect("a read") == 0 {
             break;
         }
-        let seat = seats.clone().acquire_owned().await;
+        let permit = permits.clone().acquire_owned().await;
         let put = upload.put_part(part.into());
-        parts.spawn(async move { put.await.map(|()| drop(seat)).expect("a stored part") });
+        parts.spawn(async move { put.await.map(|()| drop(permit)).expect("a stored part") });
     }
     parts.join_all().await;
     upload.complete().await.expect("a complete upload");
 }
 
 /// Ranged GETs with their bodies collected and checksummed, as the consumer's replies are.
-pub fn download(client: &AmazonS3, objects: &[ObjectMeta]) -> Contents {
+pub fn download(client: &AmazonS3, objects: &[ObjectMeta]) -> Checksums {
     let ranges = objects.iter().enumerate().flat_map(|(nth, object)| {
-        let starts = (0..object.size).step_by(PIECE as usize);
-        starts.map(move |start| (nth, start..object.size.min(start + PIECE)))
+        let starts = (0..object.size).step_by(PART_SIZE as usize);
+        starts.map(move |start| (nth, start..object.size.min(start + PART_SIZE)))
     });
     let gets = stream::iter(ranges).map(|(nth, range)| {
-        let (client, key) = (client.clone(), objects[nth].location.clone());
+        let client = client.clone();
+        let key = objects[nth].location.clone();
         tokio::spawn(async move {
             let body = client.get_range(&key, range.clone()).await.expect("a range");
             (nth, range.start, body.len() as u64, crc32_iscsi(&body))
         })
     });
-    let mut pieces: Vec<_> =
+    let mut ranges: Vec<_> =
         RUNTIME.block_on(gets.buffer_unordered(AT_ONCE).try_collect()).expect("downloads");
-    pieces.sort_unstable();
+    ranges.sort_unstable();
     let mut all = vec![(0, 0); objects.len()];
-    for (nth, _, len, crc) in pieces {
+    for (nth, _, len, crc) in ranges {
         let (so_far, sum) = all[nth];
         all[nth] = (so_far + len, checksum_combine(CrcAlgorithm::Crc32Iscsi, sum, crc.into(), len));
     }
-    Contents::sorted(all)
+    Checksums::sorted(all)
 }

@@ -70,7 +70,8 @@ impl Body {
 
     /// The timestamp follows the offset, so that batches with one body differ in their CRC.
     pub fn header(&self, offset: i64) -> Header {
-        let (mut header, timestamp) = ([0; HEADER], *FIRST_TIMESTAMP + offset / 64);
+        let mut header = [0; HEADER];
+        let timestamp = *FIRST_TIMESTAMP + offset / 64;
         let mut out = &mut header[..];
         out.put_i64(offset);
         out.put_i32((HEADER - 12 + self.bytes.len()) as i32);
@@ -114,12 +115,13 @@ pub struct Record<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// Takes the next one. A broker may end a reply with part of a batch, which is left.
+    /// Takes the next batch. A broker may end a reply with part of a batch, which is left.
     pub fn take(rest: &mut &'a [u8]) -> Option<Self> {
         let len = rest.get(8..12)?.get_u32() as usize + 12;
         let bytes = rest.split_off(..len)?;
         let at = |position: usize| &bytes[position..];
-        let (first, crc) = (at(0).get_i64(), at(CRC.start).get_u32());
+        let first = at(0).get_i64();
+        let crc = at(CRC.start).get_u32();
         assert_eq!(crc32_iscsi(at(CRC.end)), crc, "the batch at offset {first} is damaged");
         let offsets = first..first + i64::from(at(23).get_i32()) + 1;
         Some(Self { offsets, count: at(57).get_i32(), crc, bytes })
@@ -127,21 +129,24 @@ impl<'a> Batch<'a> {
 
     pub fn records(&self) -> impl Iterator<Item = Record<'a>> {
         assert_eq!(self.bytes[22] & 7, 0, "an uncompressed batch came back compressed");
-        let (mut rest, first) = (&self.bytes[HEADER..], self.offsets.start);
+        let mut rest = &self.bytes[HEADER..];
+        let first = self.offsets.start;
         (0..self.count).map(move |_| {
             let mut fields = &get_field(&mut rest)[1..];
-            let (_timestamp, delta) = (get_signed(&mut fields), get_signed(&mut fields));
-            let (key, value) = (get_field(&mut fields), get_field(&mut fields));
+            let _timestamp = get_signed(&mut fields);
+            let delta = get_signed(&mut fields);
+            let key = get_field(&mut fields);
+            let value = get_field(&mut fields);
             Record { offset: first + delta, key, value }
         })
     }
 }
 
-/// Sums up checksums, and their order.
+/// A hash of a sequence of CRCs, which depends on their order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally(u64);
+pub struct CrcDigest(u64);
 
-impl Tally {
+impl CrcDigest {
     pub fn add(&mut self, crc: u32) {
         self.0 = (self.0 ^ u64::from(crc)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23);
     }

@@ -8,7 +8,7 @@ use bytes::{Bytes, BytesMut};
 use kafka_protocol::messages::{FetchRequest, FetchResponse, ResponseHeader};
 use kafka_protocol::protocol::{Decodable, HeaderVersion};
 
-use crate::batch::{Batch, Tally};
+use crate::batch::{Batch, CrcDigest};
 use crate::data::{BATCH_BYTES, Data};
 use crate::settings::MIB;
 use crate::support::wire::{Client, fetch_request};
@@ -16,7 +16,7 @@ use crate::topics;
 
 const VERSION: i16 = 16;
 const PARTITION_LIMIT: u64 = 8 * MIB;
-const PATIENCE: Duration = Duration::from_secs(120);
+const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// A replay has at most this many consumers, which take partitions in turn.
 const CONSUMERS: i32 = 4;
 
@@ -42,36 +42,43 @@ impl Consumer {
 
     /// Visits each batch that reaches into `offsets`.
     pub fn read(&mut self, partition: i32, offsets: Range<i64>, mut visit: impl FnMut(&Batch)) {
-        let (mut next, mut progressed) = (offsets.start, Instant::now());
+        let mut next = offsets.start;
+        let mut progressed = Instant::now();
         while next < offsets.end {
             let records = self.fetch(partition, next);
             let mut rest = &records[..];
             while let Some(batch) = Batch::take(&mut rest) {
                 assert!(batch.offsets.end > next, "offsets {:?} came again", batch.offsets);
                 visit(&batch);
-                (next, progressed) = (batch.offsets.end, Instant::now());
+                next = batch.offsets.end;
+                progressed = Instant::now();
                 if next >= offsets.end {
                     break;
                 }
             }
-            assert!(progressed.elapsed() < PATIENCE, "partition {partition} is stuck at {next}");
+            assert!(
+                progressed.elapsed() < STALL_TIMEOUT,
+                "partition {partition} is stuck at {next}"
+            );
         }
     }
 
     /// Reads a whole partition, and checks its offsets, count and bytes.
     pub fn replay(&mut self, data: &Data, partition: i32) {
-        let (mut next, mut tally) = (0, Tally::default());
+        let mut next = 0;
+        let mut digest = CrcDigest::default();
         self.read(partition, 0..data.end(), |batch| {
             assert_eq!(batch.offsets, next..next + i64::from(batch.count), "offsets are missing");
             next = batch.offsets.end;
-            tally.add(batch.crc);
+            digest.add(batch.crc);
         });
-        assert_eq!((next, tally), (data.end(), data.tally(partition)), "other records came back");
+        assert_eq!((next, digest), (data.end(), data.digest(partition)), "other records came back");
     }
 
     fn fetch(&mut self, partition: i32, offset: i64) -> Bytes {
         let asked = &mut self.request.topics[0].partitions[0];
-        (asked.partition, asked.fetch_offset) = (partition, offset);
+        asked.partition = partition;
+        asked.fetch_offset = offset;
         self.client.send(&self.request, VERSION).expect("an open connection");
         let mut frame = self.receive();
         ResponseHeader::decode(&mut frame, FetchResponse::header_version(VERSION))
@@ -98,7 +105,7 @@ impl Consumer {
     }
 }
 
-/// Runs `count` of them at once, and passes on a panic.
+/// Runs `work` on `count` threads at once, and passes on a panic.
 pub fn in_parallel(count: i32, work: impl Fn(i32) + Sync) {
     std::thread::scope(|scope| {
         let work = &work;
@@ -111,7 +118,7 @@ pub fn replay(bootstrap: u16, topic: &str, data: &Data) -> u64 {
     replay_with_limit(bootstrap, topic, data, PARTITION_LIMIT)
 }
 
-/// A replay is too few requests for a JIT compiler, so this makes one for each batch.
+/// Fetches one batch at a time, because a replay has too few requests to warm up a JIT compiler.
 pub fn warm_up(bootstrap: u16, topic: &str, data: &Data) {
     replay_with_limit(bootstrap, topic, data, BATCH_BYTES);
 }

@@ -7,13 +7,13 @@ use std::sync::LazyLock;
 
 use tempfile::TempDir;
 
-use crate::batch::{Body, HEADER, Tally};
+use crate::batch::{Body, CrcDigest, HEADER};
 use crate::settings::{MIB, size};
 
 pub const TOPIC: &str = "bench";
 pub const VALUE: usize = 1024;
 pub const BATCH_RECORDS: i64 = 64;
-/// The values in a batch.
+/// The bytes of values in a batch.
 pub const BATCH_BYTES: u64 = BATCH_RECORDS as u64 * VALUE as u64;
 
 /// Random bodies are made once, or making them would slow the producer. They repeat after 16 MiB,
@@ -22,7 +22,8 @@ static BODIES: LazyLock<Vec<Body>> =
     LazyLock::new(|| (0..257).map(|_| random_body(BATCH_RECORDS)).collect());
 
 pub fn random_body(records: i64) -> Body {
-    let (mut body, mut value) = (Body::default(), [0; VALUE]);
+    let mut body = Body::default();
+    let mut value = [0; VALUE];
     for _ in 0..records {
         rand::fill(&mut value);
         body.push(None, &value);
@@ -43,7 +44,7 @@ pub fn scratch() -> TempDir {
 pub struct Data {
     pub partitions: i32,
     batches: i64,
-    tallies: Vec<Tally>,
+    digests: Vec<CrcDigest>,
 }
 
 impl Data {
@@ -54,34 +55,34 @@ impl Data {
 
     pub fn new(partitions: i32, bytes: u64) -> Self {
         let batches = bytes.div_ceil(BATCH_BYTES * partitions as u64) as i64;
-        let mut data = Self { partitions, batches, tallies: Vec::new() };
-        let tally = |partition| {
-            let mut tally = Tally::default();
-            data.bodies(partition).for_each(|(at, body)| tally.add(body.header(at).crc()));
-            tally
+        let mut data = Self { partitions, batches, digests: Vec::new() };
+        let digest = |partition| {
+            let mut digest = CrcDigest::default();
+            data.bodies(partition).for_each(|(at, body)| digest.add(body.header(at).crc()));
+            digest
         };
-        data.tallies = (0..partitions).map(tally).collect();
+        data.digests = (0..partitions).map(digest).collect();
         data
     }
 
-    /// Each with its offset.
+    /// A partition's batch bodies, each with its base offset.
     pub fn bodies(&self, partition: i32) -> impl Iterator<Item = (i64, &'static Body)> + use<> {
         let bodies = BODIES.iter().cycle().skip(partition as usize * 61 % BODIES.len());
         (0..self.batches).map(|nth| nth * BATCH_RECORDS).zip(bodies)
     }
 
-    /// Of each partition.
+    /// The end offset of each partition.
     pub fn end(&self) -> i64 {
         self.batches * BATCH_RECORDS
     }
 
-    /// Of all batches, as a log holds them.
+    /// The size of all batches, as a log holds them.
     pub fn bytes(&self) -> u64 {
         self.partitions as u64 * self.batches as u64 * (HEADER + BODIES[0].bytes.len()) as u64
     }
 
-    pub fn tally(&self, partition: i32) -> Tally {
-        self.tallies[partition as usize]
+    pub fn digest(&self, partition: i32) -> CrcDigest {
+        self.digests[partition as usize]
     }
 
     pub fn log_dir(&self, segment_bytes: u64) -> TempDir {

@@ -7,7 +7,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::data::scratch;
-use crate::measure::Watched;
+use crate::measure::MeasuredProcess;
 use crate::support::process::{Process, free_ports, wait_until};
 use crate::support::wire::Client;
 use crate::topics;
@@ -20,15 +20,16 @@ const JVM: &str = "-Xmx1G -Xms1G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
 
 pub struct Kafka {
     process: Process,
-    pub watched: Watched,
+    pub measured: MeasuredProcess,
     pub port: u16,
     dir: TempDir,
 }
 
 impl Kafka {
-    /// `settings` overrides the rest.
+    /// `settings` holds broker properties that override the defaults.
     pub fn start(settings: &str) -> Self {
-        let (dir, port) = (scratch(), free_ports(2));
+        let dir = scratch();
+        let port = free_ports(2);
         // The default socket buffers of 100 KiB would hold it back; -1 leaves them to the kernel.
         let config = format!(
             "process.roles=broker,controller\nnode.id=1\n\
@@ -54,12 +55,12 @@ impl Kafka {
         command.args(JVM.split(' ')).arg("-cp");
         command.arg(format!("{tools}/kafka/libs/*:{tools}/kafka/tiered/*"));
         command.arg("kafka.Kafka").arg(dir.path().join("server.properties"));
-        let (mut process, watched) = Watched::start(NAME, || Process::spawn(&mut command));
+        let (mut process, measured) = MeasuredProcess::start(NAME, || Process::spawn(&mut command));
         process.wait_while_alive("the broker to listen", |_| {
             TcpStream::connect(("127.0.0.1", port)).is_ok()
         });
         wait_until("the broker to join", || !Client::new(port).metadata(None).brokers.is_empty());
-        Self { process, watched, port, dir }
+        Self { process, measured, port, dir }
     }
 
     pub fn restart(mut self) -> Self {

@@ -48,13 +48,15 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     }
     report::begin();
-    let (mut targets, mut failed) = (Vec::new(), Vec::new());
+    let mut targets = Vec::new();
+    let mut failed = Vec::new();
     for (name, run) in PARTS {
         if !names.is_empty() && !names.iter().any(|chosen| chosen == name) {
             continue;
         }
         println!("## {name}\n");
-        let (started, ticks) = (Instant::now(), Ticks::now());
+        let started = Instant::now();
+        let ticks = Ticks::now();
         match std::panic::catch_unwind(run) {
             Ok(found) => {
                 report::targets(&found);

@@ -10,9 +10,9 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use crate::settings::{GIB, MIB, runs};
 use crate::support::process::Process;
 
-/// A process to account for.
+/// A process whose CPU time and memory are measured.
 #[derive(Clone, Copy)]
-pub struct Watched {
+pub struct MeasuredProcess {
     name: &'static str,
     pid: u32,
 }
@@ -30,14 +30,15 @@ fn children() -> BTreeSet<u32> {
         .collect()
 }
 
-impl Watched {
+impl MeasuredProcess {
     fn client() -> Self {
         Self { name: "client", pid: std::process::id() }
     }
 
     /// Finds the one child that `start` leaves, since the tests' helpers keep its id to themselves.
     pub fn start<T>(name: &'static str, start: impl FnOnce() -> T) -> (T, Self) {
-        let (before, started) = (children(), start());
+        let before = children();
+        let started = start();
         let new: Vec<_> = children().difference(&before).copied().collect();
         assert_eq!(new.len(), 1, "{name} must be one child process");
         (started, Self { name, pid: new[0] })
@@ -48,7 +49,7 @@ impl Watched {
         (stat[11] + stat[12]) as f64 / rustix::param::clock_ticks_per_second() as f64
     }
 
-    /// `None` once it has ended.
+    /// `None` once the process has ended.
     pub fn peak_mebibytes(self) -> Option<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).ok()?;
         let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
@@ -83,7 +84,7 @@ impl Ticks {
 pub struct Usage {
     pub name: &'static str,
     pub cpu_seconds: f64,
-    /// A server's is since its start, and the client's is of this run.
+    /// For a server, the peak since its start. For the client, the peak in this run.
     pub peak_mebibytes: f64,
 }
 
@@ -96,18 +97,18 @@ pub struct Sample {
 
 impl Sample {
     /// `work` returns the bytes that it moved.
-    pub fn of(servers: &[Watched], work: impl FnOnce() -> u64) -> Self {
-        settle();
-        Watched::client().forget_peak();
-        let all = servers.iter().copied().chain([Watched::client()]);
-        let before: Vec<_> = all.map(|watched| (watched, watched.cpu_seconds())).collect();
+    pub fn of(servers: &[MeasuredProcess], work: impl FnOnce() -> u64) -> Self {
+        flush_dirty_pages();
+        MeasuredProcess::client().forget_peak();
+        let all = servers.iter().copied().chain([MeasuredProcess::client()]);
+        let before: Vec<_> = all.map(|measured| (measured, measured.cpu_seconds())).collect();
         let started = Instant::now();
         let bytes = work();
         let seconds = started.elapsed().as_secs_f64();
-        let usage = before.into_iter().map(|(watched, before)| Usage {
-            name: watched.name,
-            cpu_seconds: watched.cpu_seconds() - before,
-            peak_mebibytes: watched.peak_mebibytes().expect("a server that outlives the run"),
+        let usage = before.into_iter().map(|(measured, before)| Usage {
+            name: measured.name,
+            cpu_seconds: measured.cpu_seconds() - before,
+            peak_mebibytes: measured.peak_mebibytes().expect("a server that outlives the run"),
         });
         Self { seconds, bytes, usage: usage.collect() }
     }
@@ -115,14 +116,15 @@ impl Sample {
     /// Times a command from its start to its successful end. It takes the client's place.
     pub fn of_command(
         name: &'static str,
-        servers: &[Watched],
+        servers: &[MeasuredProcess],
         bytes: u64,
         spawn: impl FnOnce() -> Process,
     ) -> Self {
         let mut ended = None;
         let mut sample = Self::of(servers, || {
-            let ((started, process), watched) = Watched::start(name, || (Instant::now(), spawn()));
-            let usage = follow(watched);
+            let ((started, process), measured) =
+                MeasuredProcess::start(name, || (Instant::now(), spawn()));
+            let usage = usage_until_exit(measured);
             ended = Some((started.elapsed(), usage));
             process.finish();
             bytes
@@ -148,27 +150,27 @@ impl Sample {
 }
 
 /// Waits for a child's end without reaping it. Its CPU time can be read then, but not its peak.
-fn follow(watched: Watched) -> Usage {
+fn usage_until_exit(measured: MeasuredProcess) -> Usage {
     let (running, ended) = channel::<()>();
     let sampler = std::thread::spawn(move || {
         let mut peak = None;
         loop {
-            peak = watched.peak_mebibytes().or(peak);
+            peak = measured.peak_mebibytes().or(peak);
             if ended.recv_timeout(Duration::from_millis(5)) != Err(RecvTimeoutError::Timeout) {
                 return peak;
             }
         }
     });
-    let pid = Pid::from_raw(watched.pid as i32).expect("a process id");
+    let pid = Pid::from_raw(measured.pid as i32).expect("a process id");
     waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).expect("a child");
     drop(running);
-    // One that ends before the first look has failed, and its own message is the useful one.
+    // A child that ends before the first sample has failed, and its own message is more useful.
     let peak_mebibytes = sampler.join().expect("the sampler").unwrap_or(f64::NAN);
-    Usage { name: watched.name, cpu_seconds: watched.cpu_seconds(), peak_mebibytes }
+    Usage { name: measured.name, cpu_seconds: measured.cpu_seconds(), peak_mebibytes }
 }
 
 /// Writes out dirty pages, so that no run pays for the one before.
-pub fn settle() {
+pub fn flush_dirty_pages() {
     let scratch = File::open(std::env::temp_dir()).expect("the temporary directory");
     rustix::fs::syncfs(scratch).expect("a working disk");
 }

@@ -9,7 +9,7 @@ use object_store::aws::{AmazonS3, AmazonS3Builder, Checksum};
 use tempfile::TempDir;
 
 use crate::data::scratch;
-use crate::measure::Watched;
+use crate::measure::MeasuredProcess;
 use crate::support::frostline::Frostline;
 use crate::support::minio::Minio;
 use crate::support::process::Process;
@@ -18,14 +18,14 @@ pub const BUCKET: &str = "archive";
 
 pub struct Store {
     pub minio: Minio,
-    pub watched: Watched,
+    pub measured: MeasuredProcess,
     mc_config: TempDir,
 }
 
 impl Store {
     pub fn start() -> Self {
-        let (minio, watched) = Watched::start("MinIO", Minio::start);
-        Self { minio, watched, mc_config: scratch() }
+        let (minio, measured) = MeasuredProcess::start("MinIO", Minio::start);
+        Self { minio, measured, mc_config: scratch() }
     }
 
     pub fn frostline(&self) -> Frostline {

@@ -27,12 +27,12 @@ pub struct Producer {
 impl Producer {
     pub fn new(bootstrap: u16, topic: &str) -> Self {
         let mut client = Client::new(topics::locate(bootstrap, topic).0);
-        // Stock clients greet first, and a server may refuse a large request from a stranger.
+        // Stock clients send a small request first, and a server may refuse a large first request.
         client.metadata(Some(topic));
         Self { client, topic: topic.to_owned(), sent: 0, waiting: VecDeque::new() }
     }
 
-    /// `offset` is where the records must land.
+    /// `offset` is the base offset that the server must assign.
     pub fn send(&mut self, partition: i32, offset: i64, body: &Body) {
         if self.waiting.len() == IN_FLIGHT {
             self.receive();

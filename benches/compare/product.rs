@@ -6,7 +6,7 @@ use tempfile::TempDir;
 
 use crate::consumer::replay;
 use crate::data::{Data, TOPIC, scratch};
-use crate::measure::{Sample, Watched};
+use crate::measure::{MeasuredProcess, Sample};
 use crate::support::frostline::{Frostline, Service};
 use crate::support::process::free_ports;
 
@@ -33,7 +33,7 @@ pub fn import(frostline: &Frostline, log_dir: &Path) {
 /// A new process with an empty data directory, and so an empty cache.
 pub struct Server {
     service: Service,
-    pub watched: Watched,
+    pub measured: MeasuredProcess,
     pub port: u16,
     data_dir: Option<TempDir>,
 }
@@ -54,7 +54,8 @@ impl Server {
 
     /// `--tail` spares the wait for `max_lag`.
     pub fn sidecar(frostline: &Frostline, log_dir: &Path, topic: &str) -> Self {
-        let (arguments, port) = (format!("offload --tail --topic {topic}"), free_ports(1) + 1);
+        let arguments = format!("offload --tail --topic {topic}");
+        let port = free_ports(1) + 1;
         let config = offload_config(log_dir);
         Self::start(Some(scratch()), frostline, &arguments, &config, port, "offloading")
     }
@@ -92,9 +93,10 @@ impl Server {
             Some(dir) => format!("data_dir = {}\n{config}", quoted(dir.path())),
             None => config.to_owned(),
         };
-        let (mut process, watched) = Watched::start(NAME, || frostline.spawn(&arguments, &config));
+        let (mut process, measured) =
+            MeasuredProcess::start(NAME, || frostline.spawn(&arguments, &config));
         process.wait_for_log(ready);
-        Self { service: Service { process, port }, watched, port, data_dir }
+        Self { service: Service { process, port }, measured, port, data_dir }
     }
 
     pub fn metric(&self, name: &str) -> f64 {
@@ -103,7 +105,7 @@ impl Server {
     }
 
     /// `others` are the processes behind it.
-    pub fn replay(&self, data: &Data, others: &[Watched]) -> Sample {
-        Sample::of(&[&[self.watched], others].concat(), || replay(self.port, TOPIC, data))
+    pub fn replay(&self, data: &Data, others: &[MeasuredProcess]) -> Sample {
+        Sample::of(&[&[self.measured], others].concat(), || replay(self.port, TOPIC, data))
     }
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, pipe, splice};
 
-use crate::measure::Watched;
+use crate::measure::MeasuredProcess;
 use crate::support::process::{Process, free_ports};
 
 pub const ARGUMENT: &str = "--relay";
@@ -33,7 +33,7 @@ impl Limits {
 
 pub struct Relay {
     process: Process,
-    pub watched: Watched,
+    pub measured: MeasuredProcess,
     pub port: u16,
 }
 
@@ -48,9 +48,10 @@ impl Relay {
         ];
         let mut command = Command::new(std::env::current_exe().expect("this program's path"));
         command.arg(ARGUMENT).args(numbers.map(|number| number.to_string()));
-        let (mut process, watched) = Watched::start("relay", || Process::spawn(&mut command));
+        let (mut process, measured) =
+            MeasuredProcess::start("relay", || Process::spawn(&mut command));
         process.wait_for_log("listening");
-        Self { process, watched, port }
+        Self { process, measured, port }
     }
 
     /// The path and query of each request so far.
@@ -65,7 +66,8 @@ impl Relay {
 
 pub fn main(arguments: &[String]) -> ! {
     let number = |nth: usize| arguments[nth].parse::<f64>().expect("a number");
-    let (port, upstream) = (number(0) as u16, number(1) as u16);
+    let port = number(0) as u16;
+    let upstream = number(1) as u16;
     let limits =
         Limits { first_byte: Duration::from_secs_f64(number(2)), bytes_per_second: number(3) };
     let listener = TcpListener::bind(("127.0.0.1", port)).expect("a free port");
@@ -77,7 +79,8 @@ pub fn main(arguments: &[String]) -> ! {
 }
 
 fn join(client: &TcpStream, upstream: u16, limits: Limits) -> io::Result<()> {
-    let (server, asked) = (TcpStream::connect(("127.0.0.1", upstream))?, AtomicBool::new(false));
+    let server = TcpStream::connect(("127.0.0.1", upstream))?;
+    let asked = AtomicBool::new(false);
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     // When either direction ends, the other must too.
@@ -108,7 +111,8 @@ fn pass_responses(
     asked: &AtomicBool,
     limits: Limits,
 ) -> io::Result<()> {
-    let ((out_of_pipe, into_pipe), mut due) = (pipe()?, Instant::now());
+    let (out_of_pipe, into_pipe) = pipe()?;
+    let mut due = Instant::now();
     fcntl_setpipe_size(&into_pipe, STEP)?;
     while let mut len @ 1.. = splice(from, None, &into_pipe, None, STEP, SpliceFlags::empty())? {
         let now = Instant::now();

@@ -85,7 +85,8 @@ pub fn contestants(rows: &[(&str, &[Sample])]) {
             let cells = names.map(|name| format!("{name} {}", figure(value(samples, name))));
             cells.collect::<Vec<_>>().join(", ")
         };
-        let (rate, seconds) = (rate(samples).to_string(), seconds(samples).to_string());
+        let rate = rate(samples).to_string();
+        let seconds = seconds(samples).to_string();
         [label.to_owned(), rate, seconds, each(cpu_per_gibibyte), each(peak)]
     });
     table(["Contestant", "MiB/s", "Seconds", "CPU seconds per GiB", "Peak RSS, MiB"], rows);

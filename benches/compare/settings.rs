@@ -2,7 +2,7 @@
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
-/// The least at which the targets apply.
+/// The smallest size at which the targets apply.
 pub const FULL_SIZE: u64 = GIB;
 pub const FULL_RUNS: usize = 3;
 /// A virtual machine's speed drifts too much for a median of three.

@@ -42,20 +42,21 @@ fn gcs_holds_an_archive_despite_its_write_limit() {
     offload_verify_and_serve(&frostline, &format!("class = 'nearline'\nencryption_key = '{key}'"));
     assert!(gcs.throttled() > 0);
     let seen = gcs.server.seen();
-    let classed: Vec<_> = seen
+    let with_storage_class: Vec<_> = seen
         .iter()
         .filter(|(request, _)| header(request, "x-goog-storage-class") == Some("NEARLINE"))
         .map(|(request, _)| {
             (request.method().as_str(), header(request, "x-goog-encryption-kms-key-name"))
         })
         .collect();
-    assert_eq!(classed, [("POST", Some(key)), ("PUT", Some(key))]);
+    assert_eq!(with_storage_class, [("POST", Some(key)), ("PUT", Some(key))]);
 }
 
 #[test]
 fn azurite_holds_an_archive_with_only_its_segments_in_the_chosen_tier() {
     let azurite = Azurite::start();
-    let (store, variables) = (azurite.url("kafka"), azurite.variables());
+    let store = azurite.url("kafka");
+    let variables = azurite.variables();
     let frostline = Frostline { store, variables, ..Frostline::on_disk() };
     offload_verify_and_serve(&frostline, "class = 'Cool'\nencryption_key = 'scope1'");
     let tiers = azurite.tiers();
@@ -67,7 +68,7 @@ fn azurite_holds_an_archive_with_only_its_segments_in_the_chosen_tier() {
 }
 
 #[test]
-fn no_topic_name_passes_for_an_error_in_a_stores_reply() {
+fn no_topic_name_is_mistaken_for_an_error_in_a_stores_reply() {
     let minio = Minio::start();
     let frostline = Frostline::on(&minio);
     for topic in ["app.InternalErrors", "SlowDown", "NoSuchBucket.PreconditionFailed"] {

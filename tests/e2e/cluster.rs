@@ -15,8 +15,10 @@ const BURST: &str = "send none 2 1500 4000";
 
 #[test]
 fn every_acknowledged_record_survives_kills_and_an_outage_longer_than_retention() {
-    let (mut minio, mut kafka) = (Minio::start(), Kafka::start(3));
-    let (mut frostline, (tap, url)) = (Frostline::on(&minio), Tap::start(minio.port));
+    let mut minio = Minio::start();
+    let mut kafka = Kafka::start(3);
+    let mut frostline = Frostline::on(&minio);
+    let (tap, url) = Tap::start(minio.port);
     frostline.set("AWS_ENDPOINT_URL", &url);
     kafka.create_topic("ledger", 2, &[("retention.ms", "5000"), ("min.insync.replicas", "2")]);
     let log_dirs: Vec<_> = kafka.ids().map(|id| kafka.log_dir(id)).collect();
@@ -36,7 +38,7 @@ fn every_acknowledged_record_survives_kills_and_an_outage_longer_than_retention(
     println!("a calm run sent {ratio:.3} times the log");
     assert!(log > 30_000_000 && ratio <= 1.1, "{ratio} times {log} bytes");
 
-    // Each sidecar dies once under load, so each partition's writer does.
+    // Each sidecar dies once under load, so every partition loses its writer at some point.
     for id in kafka.ids() {
         producer.tell(BURST);
         sidecars[id as usize - 1] = None;
@@ -55,19 +57,21 @@ fn every_acknowledged_record_survives_kills_and_an_outage_longer_than_retention(
     wait_until("retention to delete what is not archived", || {
         kafka.offsets("ledger", 2, EARLIEST) == written
     });
-    let holder = leader % 3 + 1;
+    let pinning_broker = leader % 3 + 1;
     let pinned = |sidecar: &Service| {
         sidecar.metric("frostline_pinned_bytes") > 15e6
             && sidecar.metric("frostline_unarchived_bytes") > 0.0
     };
-    wait_until("the pins to show", || pinned(sidecars[holder as usize - 1].as_ref().unwrap()));
+    wait_until("the pins to show", || {
+        pinned(sidecars[pinning_broker as usize - 1].as_ref().unwrap())
+    });
 
     // Now pins are the only copy. Their sidecars die too, and the dead broker returns without them.
     sidecars.clear();
     sidecars = kafka.ids().map(start).collect();
     kafka.restart(leader);
     producer.tell(BURST);
-    kafka.kill(holder);
+    kafka.kill(pinning_broker);
     producer.answer();
     minio.resume();
     frostline.wait_for_archive("ledger", &ends(&kafka));

@@ -98,7 +98,7 @@ fn an_old_message_format_is_named_and_the_rest_is_archived() {
 }
 
 #[test]
-fn ls_verify_dump_and_trim_tell_one_story() {
+fn ls_verify_dump_and_trim_agree_with_each_other() {
     let frostline = Frostline::on_disk();
     [0..100, 300..400]
         .into_iter()

@@ -140,7 +140,8 @@ fn a_follower_with_a_large_id_serves_the_archive_to_its_rack() {
     };
     read(&listen);
 
-    let (port, follower_port) = (free_ports(4) + 1, free_ports(1));
+    let port = free_ports(4) + 1;
+    let follower_port = free_ports(1);
     let clash = format!("upstream = ['127.0.0.1:{}']\n[serve.broker_ports]\n", kafka.port(1));
     let both = format!("[serve]\n{clash}1 = {follower_port}\n100001 = {follower_port}");
     assert_fails(frostline.run_with(&format!("serve --listen 127.0.0.1:{port}"), &both), 2, "port");
@@ -157,7 +158,8 @@ fn a_follower_with_a_large_id_serves_the_archive_to_its_rack() {
 
 #[test]
 fn every_name_that_kafka_allows_works_in_every_command() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
     let longest = "n".repeat(249);
     let names =
         [&longest, "-n", "--yes", "...", "n-0", "n.AAAAAAAAAAAAAAAAAAAAAQ", "frostline.json"];
@@ -169,7 +171,8 @@ fn every_name_that_kafka_allows_works_in_every_command() {
     let sidecar = frostline.sidecar(&kafka.log_dir(1), &only);
     names.iter().for_each(|name| frostline.wait_for_archive(name, &[3]));
     drop(sidecar);
-    let (server, proxy) = (frostline.serve(""), frostline.proxy(kafka.port(1), ""));
+    let server = frostline.serve("");
+    let proxy = frostline.proxy(kafka.port(1), "");
     for name in names {
         assert_eq!(kafka.client().delete_records(name, 0, 3), 0);
         for port in [server.port, proxy.port] {

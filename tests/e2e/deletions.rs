@@ -5,7 +5,7 @@ use std::io::Write;
 use kafka_protocol::ResponseError::{KafkaStorageError, OffsetOutOfRange};
 use kafka_protocol::records::Record;
 
-use crate::proxy::{broker, through, tiered};
+use crate::proxy::{broker, proxy_client, tiered};
 use crate::support::clients::{COMMITTED, Java, kcat, kcat_read};
 use crate::support::frostline::Frostline;
 use crate::support::kafka::{Kafka, tool};
@@ -20,13 +20,14 @@ fn read(port: u16, topic: &str) -> String {
 
 #[test]
 fn delete_records_trims_the_archive_as_far_as_the_broker_accepts() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
     for topic in ["kept", "erased"] {
         tiered(&kafka, &frostline, topic, 1, (0..20, 20), 10..30);
     }
     let proxy =
         frostline.proxy(kafka.port(1), "[[topics]]\nmatch = 'kept'\ndelete_records_trims = false");
-    let mut client = through(&proxy);
+    let mut client = proxy_client(&proxy);
     assert_eq!(
         (client.delete_records("kept", 0, 15), client.list_offset("kept", 0, EARLIEST)),
         (0, Ok(0))
@@ -47,21 +48,22 @@ fn delete_records_trims_the_archive_as_far_as_the_broker_accepts() {
 
 #[test]
 fn delete_records_fails_while_the_archive_cannot_be_trimmed() {
-    let (kafka, mut minio) = (broker(), Minio::start());
+    let kafka = broker();
+    let mut minio = Minio::start();
     let frostline = Frostline::on(&minio);
     tiered(&kafka, &frostline, "stubborn", 1, (0..20, 20), 10..30);
     let proxy = frostline.proxy(kafka.port(1), "");
-    let mut client = through(&proxy);
+    let mut client = proxy_client(&proxy);
     minio.kill();
     assert_eq!(client.delete_records("stubborn", 0, 15), KafkaStorageError.code());
     proxy.wait_for_status("the archive still has its records below 15");
-    let astray = Frostline::on_disk();
-    astray.start_archive();
-    let on_the_wrong_store = astray.proxy(kafka.port(1), "");
-    std::fs::remove_dir_all(astray.path("store")).unwrap();
-    let refused = through(&on_the_wrong_store).delete_records("stubborn", 0, 15);
+    let wrong_store = Frostline::on_disk();
+    wrong_store.start_archive();
+    let on_the_wrong_store = wrong_store.proxy(kafka.port(1), "");
+    std::fs::remove_dir_all(wrong_store.path("store")).unwrap();
+    let refused = proxy_client(&on_the_wrong_store).delete_records("stubborn", 0, 15);
     assert_eq!(refused, KafkaStorageError.code());
-    assert!(files(&astray.path("store"), "json").is_empty());
+    assert!(files(&wrong_store.path("store"), "json").is_empty());
     minio.resume();
     wait_until("a repeat to succeed", || client.delete_records("stubborn", 0, 15) == 0);
     assert_eq!(frostline.listed("stubborn", "start_offset"), [15]);
@@ -69,7 +71,8 @@ fn delete_records_fails_while_the_archive_cannot_be_trimmed() {
 
 #[test]
 fn an_archive_starts_at_the_log_start_even_inside_a_batch() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
     kafka.create_topic("purged", 2, &[("retention.ms", "-1")]);
     let mut client = kafka.client();
     let in_one_batch = |offset| Record { sequence: offset as i32 - 1, ..record(offset, 20) };
@@ -81,14 +84,15 @@ fn an_archive_starts_at_the_log_start_even_inside_a_batch() {
     let _sidecar = frostline.sidecar(&kafka.log_dir(1), "max_lag = '0s'\ntopics = ['purged']");
     frostline.wait_for_archive("purged", &[100, 100]);
     assert_eq!(frostline.listed("purged", "start_offset"), [40, 50]);
-    let (server, proxy) = (frostline.serve(""), frostline.proxy(kafka.port(1), ""));
+    let server = frostline.serve("");
+    let proxy = frostline.proxy(kafka.port(1), "");
     let expected = kcat_read(kafka.port(1), "purged", COMMITTED, "-o beginning");
     assert_eq!(expected.len(), 60 + 50);
     for port in [server.port, proxy.port] {
         assert_eq!(kcat_read(port, "purged", COMMITTED, "-o beginning"), expected);
     }
     assert_eq!(offsets_in(&server.client().fetch("purged", 1, 50).records)[0], 50);
-    assert_eq!(through(&proxy).fetch("purged", 1, 49).error_code, OffsetOutOfRange.code());
+    assert_eq!(proxy_client(&proxy).fetch("purged", 1, 49).error_code, OffsetOutOfRange.code());
     frostline.ok("verify --deep");
 }
 
@@ -107,15 +111,18 @@ fn a_tombstone_that_the_broker_cleans_away_still_deletes_its_key() {
     // Each record starts a segment, because its time is an hour later.
     let mut put = |key: &'static str, value: Option<&'static str>| {
         hour += 1;
-        let (key, value) = (Some(key.into()), value.map(Into::into));
+        let key = Some(key.into());
+        let value = value.map(Into::into);
         let record = Record { key, value, timestamp: hour * 3_600_000, ..record(0, 20) };
         kafka.client().produce("table", 0, encode(&[record]));
     };
     // One archive is kept up throughout. The other's sidecar is away while the tombstone exists.
-    let (steady, absent) = (Frostline::on_disk(), Frostline::on_disk());
+    let steady = Frostline::on_disk();
+    let absent = Frostline::on_disk();
     let eager = "max_lag = '0s'\ntakeover_after = '1s'";
     let start = |frostline: &Frostline| frostline.sidecar(&kafka.log_dir(1), eager);
-    let (_steady_sidecar, absent_sidecar) = (start(&steady), start(&absent));
+    let _steady_sidecar = start(&steady);
+    let absent_sidecar = start(&absent);
     put("a", Some("1"));
     put("b", Some("1"));
     [&steady, &absent].iter().for_each(|frostline| frostline.wait_for_archive("table", &[2]));
@@ -149,8 +156,10 @@ fn a_tombstone_that_the_broker_cleans_away_still_deletes_its_key() {
 
 #[test]
 fn repartition_topics_are_left_alone_unless_a_rule_names_them() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
-    let (old, new) = ("app-old-repartition", "app-new-repartition");
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
+    let old = "app-old-repartition";
+    let new = "app-new-repartition";
     let put = |topic| kafka.client().produce(topic, 0, encode(&[record(0, 20)]));
     let only = "max_lag = '0s'\ntopics = ['app-*']\n";
     let rule = |topic| format!("[[topics]]\nmatch = '{topic}'\n");
@@ -162,7 +171,7 @@ fn repartition_topics_are_left_alone_unless_a_rule_names_them() {
     frostline.wait_for_archive(old, &[1]);
     drop(sidecar);
 
-    // A rule for every topic names none of them.
+    // A rule that matches every topic does not count as naming a repartition topic.
     let sidecar = frostline.sidecar(&kafka.log_dir(1), &format!("{only}{}", rule("*")));
     put(old);
     frostline.wait_for_archive(old, &[2]);
@@ -174,7 +183,7 @@ fn repartition_topics_are_left_alone_unless_a_rule_names_them() {
     assert_eq!(kafka.client().delete_records(old, 0, 2), 0);
     for (config, start) in [(String::new(), 2), (rule("*-repartition"), 0)] {
         let proxy = frostline.proxy(kafka.port(1), &config);
-        assert_eq!(through(&proxy).list_offset(old, 0, EARLIEST), Ok(start));
+        assert_eq!(proxy_client(&proxy).list_offset(old, 0, EARLIEST), Ok(start));
         assert_eq!(kcat_read(proxy.port, old, COMMITTED, "-o beginning").len() as i64, 2 - start);
         if start > 0 {
             proxy.wait_for_status(old);
@@ -185,8 +194,10 @@ fn repartition_topics_are_left_alone_unless_a_rule_names_them() {
 #[test]
 #[ignore = "starts Kafka Streams twice; scripts/test --long runs it"]
 fn long_kafka_streams_counts_nothing_twice_after_it_loses_its_offsets() {
-    let (kafka, frostline) = (Kafka::start(1), Frostline::on_disk());
-    let (port, repartition) = (kafka.port(1), "counter-all-repartition");
+    let kafka = Kafka::start(1);
+    let frostline = Frostline::on_disk();
+    let port = kafka.port(1);
+    let repartition = "counter-all-repartition";
     kafka.create_topic("events", 1, &[]);
     let _sidecar = frostline.sidecar(&kafka.log_dir(1), "max_lag = '0s'");
     let count_after = |port, new: usize, last: &str| {
@@ -197,7 +208,7 @@ fn long_kafka_streams_counts_nothing_twice_after_it_loses_its_offsets() {
         let state = format!("state.dir={}", frostline.path("state").display());
         let mut app = Java::start("Count", port, "events", &[&state]);
         app.process.wait_while_alive("the last event", |app| app.stdout().contains(last));
-        // It deletes what it has committed.
+        // Kafka Streams deletes the repartition records that it has committed.
         wait_until("the purge", || kafka.offsets(repartition, 1, EARLIEST)[0] >= 9000);
         app.process.terminate();
         app.process.stdout().lines().last().unwrap().to_owned()

@@ -56,7 +56,8 @@ fn the_demo_needs_nothing() {
 fn kafkas_tools_work_with_their_default_settings() {
     let frostline = Frostline::on_disk();
     let mut node = frostline.embedded(free_ports(2) + 1, "");
-    let (port, server) = (node.port, format!("--bootstrap-server 127.0.0.1:{}", node.port));
+    let port = node.port;
+    let server = format!("--bootstrap-server 127.0.0.1:{}", node.port);
     let topics = |arguments: &str| tool("TopicCommand", &format!("{server} {arguments}"));
     topics("--create --topic orders --partitions 2 --config segment.bytes=1048576");
     topics("--alter --topic orders --partitions 3");
@@ -157,7 +158,7 @@ fn kafkas_tools_work_with_their_default_settings() {
                 && checker.stdout().contains(approval)
                 && !checker.stdout().contains("isvalid: false")
         );
-        // It says this of a broker's own segments too, whenever one does not start at 0.
+        // The tool says this of a broker's own segments too, whenever one does not start at 0.
         let benign = |line: &&str| {
             line.starts_with("Non-consecutive") || line.starts_with("  -1 is followed by")
         };
@@ -172,7 +173,8 @@ fn log_append_time_replaces_the_producers() {
     let topic = "--create --topic stamped --config message.timestamp.type=LogAppendTime";
     tool("TopicCommand", &format!("--bootstrap-server 127.0.0.1:{} {topic}", node.port));
     let now = || jiff::Timestamp::now().as_millisecond();
-    let (before, request) = (now(), produce_request("stamped", 0, batch(0, 20)));
+    let before = now();
+    let request = produce_request("stamped", 0, batch(0, 20));
     let reply = Client::new(node.port).call(&request, 9);
     let stamp = reply.responses[0].partition_responses[0].log_append_time_ms;
     assert!((before..=now()).contains(&stamp), "{reply:?}");
@@ -255,7 +257,8 @@ fn share_rebalance_and_resume(start: impl Fn() -> Service, add: impl Fn(u16, i64
 
 #[test]
 fn a_group_works_on_the_embedded_log() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     share_rebalance_and_resume(
         || frostline.embedded(port, "[embedded]\npartitions = 4"),
         |port, base| {
@@ -270,7 +273,8 @@ fn a_group_works_on_the_embedded_log() {
 
 #[test]
 fn a_group_works_on_the_bucket_alone() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(1));
+    let frostline = Frostline::on_disk();
+    let port = free_ports(1);
     frostline.start_archive();
     let start = || {
         let mut process =
@@ -292,8 +296,8 @@ fn a_group_works_on_the_bucket_alone() {
 
 #[test]
 fn the_engine_compacts_as_a_broker_does_and_opens_its_partitions() {
-    let (frostline, mut kafka) =
-        (Frostline::on_disk(), Kafka::start_with(1, |_| "log.cleaner.backoff.ms=200".into()));
+    let frostline = Frostline::on_disk();
+    let mut kafka = Kafka::start_with(1, |_| "log.cleaner.backoff.ms=200".into());
     let configs = [
         ("cleanup.policy", "compact"),
         ("min.cleanable.dirty.ratio", "0"),
@@ -304,8 +308,8 @@ fn the_engine_compacts_as_a_broker_does_and_opens_its_partitions() {
     let defaults: String =
         configs.iter().map(|(key, value)| format!("{key} = '{value}'\n")).collect();
     let node = frostline.embedded(free_ports(2) + 1, &format!("{defaults}segment.bytes = 5000"));
-    let (mut clients, mut random) =
-        ([kafka.client(), Client::new(node.port)], rand::rngs::StdRng::seed_from_u64(5));
+    let mut clients = [kafka.client(), Client::new(node.port)];
+    let mut random = rand::rngs::StdRng::seed_from_u64(5);
     clients[1].metadata(Some("table"));
     let mut send = |entries: Vec<(String, bool)>, timestamp| {
         let records = entries.into_iter().zip(0..).map(|((key, deletes), nth)| {
@@ -333,8 +337,8 @@ fn the_engine_compacts_as_a_broker_does_and_opens_its_partitions() {
         send(entries, 1_700_000_000_000);
     }
     // A broker rolls only on an append, and cleans again only when there is something new.
-    let (read, mut time) =
-        (|port| kcat_read(port, "table", UNCOMMITTED, "-o beginning"), 1_700_000_000_000);
+    let read = |port| kcat_read(port, "table", UNCOMMITTED, "-o beginning");
+    let mut time = 1_700_000_000_000;
     let table =
         |port| read(port).into_iter().filter(|line| !line.contains("tick")).collect::<Vec<_>>();
     wait_until("both cleaners to settle", || {

@@ -21,7 +21,8 @@ fn on_disk(frostline: &Frostline) -> usize {
 
 #[test]
 fn of_two_logs_on_one_prefix_only_one_takes_writes_and_evicts() {
-    let (first, port) = (Frostline::on_disk(), free_ports(4) + 1);
+    let first = Frostline::on_disk();
+    let port = free_ports(4) + 1;
     let second = Frostline { store: first.store.clone(), ..Frostline::on_disk() };
     let owner = first.embedded(port, SMALL);
     fill(port, 0..10);
@@ -48,7 +49,8 @@ fn of_two_logs_on_one_prefix_only_one_takes_writes_and_evicts() {
 
 #[test]
 fn a_mistyped_store_is_refused_by_the_log_and_by_a_server() {
-    let (mut frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let mut frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     let mut node = frostline.embedded(port, SMALL);
     fill(port, 0..22);
     wait_until("eviction", || on_disk(&frostline) == 3);
@@ -88,7 +90,8 @@ const RUN: &str = "run --listen 127.0.0.1:0 --data-dir data";
 #[test]
 fn a_backup_that_has_outgrown_the_archive_or_a_running_logs_copy_is_refused() {
     let mut minio = Minio::start();
-    let (frostline, port) = (Frostline::on(&minio), free_ports(2) + 1);
+    let frostline = Frostline::on(&minio);
+    let port = free_ports(2) + 1;
     let tail = "[offload]\nmax_lag = '0s'";
     let mut node = frostline.embedded(port, tail);
     fill(port, 0..5);
@@ -99,7 +102,7 @@ fn a_backup_that_has_outgrown_the_archive_or_a_running_logs_copy_is_refused() {
     frostline.wait_for_archive("orders", &[10]);
     assert!(node.process.terminate().success());
 
-    // An outage hides from the backup that it is behind.
+    // During an outage, a log that starts from the backup cannot see that the archive is ahead.
     swap(&frostline, "data", "backup");
     minio.kill();
     node = frostline.embedded(port, tail);
@@ -111,8 +114,9 @@ fn a_backup_that_has_outgrown_the_archive_or_a_running_logs_copy_is_refused() {
 }
 
 #[test]
-fn a_slip_in_one_start_costs_nothing_that_is_not_archived_yet() {
-    let (mut frostline, port) = (Frostline::on_disk(), free_ports(4) + 1);
+fn a_start_with_wrong_settings_loses_no_unarchived_record() {
+    let mut frostline = Frostline::on_disk();
+    let port = free_ports(4) + 1;
     let mut node = frostline.embedded(port, "");
     fill(port, 0..5);
     frostline.wait_for_archive("orders", &[0]);
@@ -138,7 +142,8 @@ fn a_slip_in_one_start_costs_nothing_that_is_not_archived_yet() {
 
 #[test]
 fn giving_up_what_an_older_archive_lacks_keeps_what_it_has() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     for (offsets, archived) in [(0..10, 8), (10..30, 28)] {
         let mut node = frostline.embedded(port, SMALL);
         fill(port, offsets.clone());
@@ -160,7 +165,8 @@ fn giving_up_what_an_older_archive_lacks_keeps_what_it_has() {
 
 #[test]
 fn retention_reaches_a_quiet_topics_only_segment_and_a_deleted_topics_archive() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     let node = frostline.embedded(port, "retention.ms = 5000\n[offload]\nmax_lag = '0s'");
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
     for topic in ["quiet", "deleted"] {
@@ -178,7 +184,8 @@ fn retention_reaches_a_quiet_topics_only_segment_and_a_deleted_topics_archive() 
 
 #[test]
 fn below_the_free_space_floor_it_evicts_what_is_archived_at_once() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     let keeps =
         "segment.bytes = 20000\nlocal.retention.ms = -1\n[offload]\nmin_free_space = '900TB'";
     let _node = frostline.embedded(port, keeps);
@@ -189,7 +196,8 @@ fn below_the_free_space_floor_it_evicts_what_is_archived_at_once() {
 
 #[test]
 fn an_empty_data_directory_gets_topics_and_configs_as_they_were() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     let mut node = frostline.embedded(port, SMALL);
     let topics = |arguments: &str| {
         tool("TopicCommand", &format!("--bootstrap-server 127.0.0.1:{port} {arguments}"))
@@ -215,7 +223,8 @@ fn an_empty_data_directory_gets_topics_and_configs_as_they_were() {
 #[test]
 #[ignore = "scripts/test --long runs it"]
 fn long_what_retention_expired_leaves_the_bucket_without_a_maintain_table() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     let _node = frostline.embedded(port, &format!("{SMALL}\nretention.bytes = 100000"));
     let objects = || BTreeSet::from_iter(files(&frostline.path("store"), "log"));
     fill(port, 0..10);
@@ -231,7 +240,8 @@ fn long_what_retention_expired_leaves_the_bucket_without_a_maintain_table() {
 #[ignore = "scripts/test --long runs it"]
 fn long_on_a_full_disk_it_starts_uploads_and_evicts() {
     let mut minio = Minio::start();
-    let (frostline, port) = (Frostline::on(&minio), free_ports(2) + 1);
+    let frostline = Frostline::on(&minio);
+    let port = free_ports(2) + 1;
     let mut node = frostline.embedded(port, SMALL);
     fill(port, 0..1);
     frostline.wait_for_archive("orders", &[0]);

@@ -51,7 +51,7 @@ fn describe(port: u16, topic: &str) -> BTreeMap<String, String> {
 }
 
 fn produce(port: u16, topic: &str, batch: Vec<u8>, version: i16) -> i16 {
-    let reply = Client::greeted(port).call(&produce_request(topic, 0, batch), version);
+    let reply = Client::after_api_versions(port).call(&produce_request(topic, 0, batch), version);
     reply.responses[0].partition_responses[0].error_code
 }
 
@@ -63,7 +63,7 @@ fn stored_codec(frostline: &Frostline, topic: &str) -> &'static str {
 
 fn closes_on_produce_before_version_3(port: u16) -> [bool; 3] {
     [0, 1, 2].map(|version| {
-        let mut client = Client::greeted(port);
+        let mut client = Client::after_api_versions(port);
         // A header with a null client id, then acks, a timeout and no topics.
         let frame =
             [0, 0, 0, 20, 0, 0, 0, version, 0, 0, 0, 1, 255, 255, 0, 1, 0, 0, 0, 9, 0, 0, 0, 0];

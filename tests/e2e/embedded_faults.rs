@@ -36,8 +36,10 @@ pub fn fill(port: u16, offsets: std::ops::Range<i64>) {
 
 #[test]
 fn a_hundred_kills_under_load_lose_and_repeat_nothing() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
-    let (acknowledged, done) = (AtomicI64::new(0), AtomicBool::new(false));
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
+    let acknowledged = AtomicI64::new(0);
+    let done = AtomicBool::new(false);
     // An idempotent producer, which sends each record again until it is acknowledged.
     let produce = || {
         while !done.load(Relaxed) {
@@ -69,11 +71,9 @@ fn a_hundred_kills_under_load_lose_and_repeat_nothing() {
     std::thread::scope(|scope| {
         let producer = scope.spawn(produce);
         for kill in 0..=100 {
-            // Every tenth life is long enough to upload and evict.
-            let (target, segments) = (
-                acknowledged.load(Relaxed) + 1 + kill % 23,
-                frostline.listed("orders", "segments"),
-            );
+            // Before every tenth kill, the process runs long enough to upload and evict.
+            let target = acknowledged.load(Relaxed) + 1 + kill % 23;
+            let segments = frostline.listed("orders", "segments");
             let archived = || kill % 10 != 0 || frostline.listed("orders", "segments") != segments;
             wait_until("more records", || {
                 producer.is_finished() || (acknowledged.load(Relaxed) >= target && archived())
@@ -94,7 +94,8 @@ fn a_hundred_kills_under_load_lose_and_repeat_nothing() {
 
 #[test]
 fn a_full_disk_is_an_error_and_loses_nothing_acknowledged() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     let mut node = frostline.embedded(port, "");
     fill(port, 0..10);
     node.process.limit_file_size(Some(42_000));
@@ -118,7 +119,8 @@ fn a_full_disk_is_an_error_and_loses_nothing_acknowledged() {
 #[test]
 fn nothing_is_evicted_during_an_outage_and_an_empty_disk_continues_from_the_bucket() {
     let mut minio = Minio::start();
-    let (frostline, port) = (Frostline::on(&minio), free_ports(2) + 1);
+    let frostline = Frostline::on(&minio);
+    let port = free_ports(2) + 1;
     let on_disk = || files(&frostline.path("data/log"), "log").len();
     let mut node = frostline.embedded(port, SMALL);
     fill(port, 0..1);
@@ -162,7 +164,8 @@ fn nothing_is_evicted_during_an_outage_and_an_empty_disk_continues_from_the_buck
 
 #[test]
 fn retention_reaches_the_archive() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     let _node = frostline.embedded(port, &format!("{SMALL}\nretention.bytes = 100000"));
     fill(port, 0..20);
     wait_until("eviction", || files(&frostline.path("data/log"), "log").len() == 3);
@@ -173,7 +176,8 @@ fn retention_reaches_the_archive() {
 
 #[test]
 fn a_backfill_of_old_records_does_not_expire_the_younger_archive_before_it() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     let defaults = "segment.ms = 100\nlocal.retention.bytes = 0\nretention.ms = 86400000";
     let _node = frostline.embedded(port, defaults);
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;

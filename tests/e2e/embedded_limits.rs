@@ -19,12 +19,12 @@ use crate::support::process::{Process, free_ports};
 use crate::support::wire::{Client, produce_request, text};
 
 const MIB: usize = 1 << 20;
-/// That of the record at offset 0.
+/// The timestamp of the record at offset 0.
 const TIME: i64 = 1_700_000_000_000;
 
 fn at_once<T: Send>(port: u16, clients: usize, work: impl Fn(&mut Client) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
-        let spawn = |_| scope.spawn(|| work(&mut Client::greeted(port)));
+        let spawn = |_| scope.spawn(|| work(&mut Client::after_api_versions(port)));
         let threads: Vec<_> = (0..clients).map(spawn).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
@@ -42,7 +42,7 @@ fn varint(number: usize) -> Vec<u8> {
     digits.map(|rest| rest as u8 & 127 | u8::from(rest > 127) << 7).collect()
 }
 
-/// What comes before the zeros in a record with a value of `len` zeros. One more ends it.
+/// A record's bytes up to its value of `len` zeros. One more zero, the header count, ends it.
 fn record_start(len: usize) -> Vec<u8> {
     let fields = [&[0, 0, 0, 1], &varint(len)[..]].concat();
     [varint(fields.len() + len + 1), fields].concat()
@@ -80,7 +80,7 @@ fn produce(client: &mut Client, batch: &[u8]) -> i16 {
 
 fn start(frostline: &Frostline, defaults: &str) -> Service {
     let node = frostline.embedded(free_ports(2) + 1, defaults);
-    Client::greeted(node.port).metadata(Some("orders"));
+    Client::after_api_versions(node.port).metadata(Some("orders"));
     node
 }
 
@@ -113,9 +113,9 @@ fn producers_that_wait_for_a_decoder_hold_no_thread() {
     let node = start(&frostline, "");
     let idle = node.process.threads();
     let request = produce_request("orders", 0, zstd_bomb(8)).with_acks(1);
-    let mut crowd: Vec<_> = (0..200).map(|_| Client::greeted(node.port)).collect();
-    crowd.iter_mut().for_each(|client| client.send(&request, 9).unwrap());
-    for client in &mut crowd {
+    let mut connections: Vec<_> = (0..200).map(|_| Client::after_api_versions(node.port)).collect();
+    connections.iter_mut().for_each(|client| client.send(&request, 9).unwrap());
+    for client in &mut connections {
         let reply: ProduceResponse = client.receive(9).unwrap();
         assert_eq!(reply.responses[0].partition_responses[0].error_code, 0);
         assert!(node.process.threads() < idle + 100);
@@ -142,7 +142,7 @@ fn time_seeks_into_one_large_batch_stay_within_their_budget_in_both_tiers() {
         let archived = frostline.serve("");
         let other = Frostline::on_disk();
         let local = start(&other, "max.message.bytes = 50000000");
-        assert_eq!(produce(&mut Client::greeted(local.port), &large), 0);
+        assert_eq!(produce(&mut Client::after_api_versions(local.port), &large), 0);
         for (tier, server) in [("archived", archived), ("local", local)] {
             let found =
                 at_once(server.port, clients, |client| client.list_offset("orders", 0, TIME));
@@ -186,7 +186,7 @@ fn assign(
 fn a_greedy_client_fills_only_its_share_of_group_memory() {
     let frostline = Frostline::on_disk();
     let node = start(&frostline, "");
-    let mut greedy = Client::greeted(node.port);
+    let mut greedy = Client::after_api_versions(node.port);
     greedy.produce("orders", 0, batch(0, 20));
     let mut groups = Vec::new();
     for metadata_len in [1_000_000, 30_000] {
@@ -207,7 +207,7 @@ fn a_greedy_client_fills_only_its_share_of_group_memory() {
     assert_eq!(assign(&mut greedy, "assigned", &joined, 3).unwrap(), [7; 3][..]);
 
     let describe = DescribeGroupsRequest::default().with_groups(groups.clone());
-    let mut unread: Vec<_> = (0..16).map(|_| Client::greeted(node.port)).collect();
+    let mut unread: Vec<_> = (0..16).map(|_| Client::after_api_versions(node.port)).collect();
     for client in &mut unread {
         client.send(&describe, 5).unwrap();
     }
@@ -253,7 +253,7 @@ fn committed(client: &mut Client, group: &str, topic: &str, copies: usize) -> Ve
 fn the_longest_group_id_works_and_repeating_a_partition_does_not_multiply_it() {
     let frostline = Frostline::on_disk();
     let node = start(&frostline, "");
-    let mut client = Client::greeted(node.port);
+    let mut client = Client::after_api_versions(node.port);
     let longest = "g".repeat(32_767);
     assert_eq!(commit(&mut client, &longest, "orders", 3000), 0);
     assert_eq!(committed(&mut client, &longest, "orders", 50_000), [4]);
@@ -265,7 +265,7 @@ fn the_longest_group_id_works_and_repeating_a_partition_does_not_multiply_it() {
 
     drop(node);
     let node = start(&frostline, "");
-    let mut client = Client::greeted(node.port);
+    let mut client = Client::after_api_versions(node.port);
     assert_eq!(client.call(&ListGroupsRequest::default(), 0).groups[0].group_id.as_str(), longest);
     assert_eq!(committed(&mut client, &longest, "orders", 1), [4]);
 }
@@ -284,11 +284,11 @@ fn offsets_of_an_earlier_topic_with_the_longest_name_are_kept_and_reported() {
     }
     let served = format!("{topic}.{}", ids[0]);
     let server = frostline.serve_with("--data-dir reader", "");
-    assert_eq!(commit(&mut Client::greeted(server.port), "late", &served, 1), 0);
+    assert_eq!(commit(&mut Client::after_api_versions(server.port), "late", &served, 1), 0);
     drop(server);
 
     let server = frostline.serve_with("--data-dir reader", "");
-    assert_eq!(committed(&mut Client::greeted(server.port), "late", &served, 1), [4]);
+    assert_eq!(committed(&mut Client::after_api_versions(server.port), "late", &served, 1), [4]);
     assert_eq!(server.metric("frostline_group_lag_offsets"), 6.0);
     let policy = "[[topics]]\nmatch = '*'\nretention = '1ms'";
     let plan = frostline.run_with("maintain --dry-run --data-dir reader", policy);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use kafka_protocol::ResponseError::{CorruptMessage, KafkaStorageError};
 use serde_json::json;
 
-use crate::proxy::{broker, through, tiered};
+use crate::proxy::{broker, proxy_client, tiered};
 use crate::support::clients::{COMMITTED, brief, kcat_read};
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::http::{Server, reply};
@@ -25,7 +25,8 @@ fn import(frostline: &Frostline, log_dir: &str, segments: &[std::ops::Range<i64>
 
 #[test]
 fn every_client_waits_at_a_gap_until_it_is_filled_or_accepted() {
-    let (frostline, mut readers) = (Frostline::on_disk(), Reader::all());
+    let frostline = Frostline::on_disk();
+    let mut readers = Reader::all();
     import(&frostline, "first", &[0..100, 200..300, 400..410]);
     let server = frostline.serve("");
     let all_stop_after = |readers: &mut [Reader], offset| {
@@ -57,7 +58,7 @@ fn every_client_waits_at_a_gap_until_it_is_filled_or_accepted() {
     frostline.ok("restore --into restored");
     assert_eq!(frostline.listed("orders", "start_offset"), [0]);
     assert_eq!(frostline.listed("orders", "accepted_gaps"), [json!([[300, 400]])]);
-    // What turns up later is archived all the same.
+    // Records that turn up later are still archived.
     import(&frostline, "backup", &[200..300, 300..400]);
     assert_eq!(frostline.listed("orders", "gaps"), [json!([])]);
     assert_eq!(frostline.listed("orders", "accepted_gaps"), [json!([])]);
@@ -80,10 +81,12 @@ fn a_listener_can_skip_every_gap_or_end_its_consumers() {
 
 #[test]
 fn an_offset_in_neither_tier_waits_until_it_arrives_or_is_accepted() {
-    let (kafka, frostline, mut readers) = (broker(), Frostline::on_disk(), Reader::all());
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
+    let mut readers = Reader::all();
     tiered(&kafka, &frostline, "limbo", 1, (0..100, 20), 300..302);
     let proxy = frostline.proxy(kafka.port(1), "");
-    let mut client = through(&proxy);
+    let mut client = proxy_client(&proxy);
     assert_eq!(client.fetch("limbo", 0, 150).error_code, KafkaStorageError.code());
     assert_eq!(client.list_offset("limbo", 0, 1_700_000_000_150), Err(KafkaStorageError.code()));
     for reader in &mut readers {
@@ -107,10 +110,12 @@ fn an_offset_in_neither_tier_waits_until_it_arrives_or_is_accepted() {
 
 #[test]
 fn a_gateways_404_is_not_absence() {
-    let (kafka, minio) = (broker(), Minio::start());
+    let kafka = broker();
+    let minio = Minio::start();
     let mut frostline = Frostline::on(&minio);
     tiered(&kafka, &frostline, "gated", 1, (0..20, 20), 20..22);
-    let (broken, objects) = (Arc::new(AtomicBool::new(false)), minio.objects("archive"));
+    let broken = Arc::new(AtomicBool::new(false));
+    let objects = minio.objects("archive");
     let is_broken = broken.clone();
     let gateway = Server::start(move |request| {
         let key = request.uri().path().trim_start_matches("/archive/").replace("%3D", "=");
@@ -125,7 +130,7 @@ fn a_gateways_404_is_not_absence() {
     });
     frostline.set("AWS_ENDPOINT_URL", &gateway.url);
     let start = || [frostline.proxy(kafka.port(1), ""), frostline.serve("")];
-    let connect = |[proxy, server]: &[_; 2]| [through(proxy), server.client()];
+    let connect = |[proxy, server]: &[_; 2]| [proxy_client(proxy), server.client()];
     let warm = start();
     for mut client in connect(&warm) {
         assert_eq!(client.list_offset("gated", 0, EARLIEST), Ok(0));
@@ -147,10 +152,12 @@ fn a_gateways_404_is_not_absence() {
 
 #[test]
 fn a_manifest_that_vanishes_stops_consumers_until_it_is_back() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
     tiered(&kafka, &frostline, "vanishing", 1, (0..20, 20), 20..22);
-    let (proxy, server) = (frostline.proxy(kafka.port(1), ""), frostline.serve(""));
-    let mut clients = [through(&proxy), server.client()];
+    let proxy = frostline.proxy(kafka.port(1), "");
+    let server = frostline.serve("");
+    let mut clients = [proxy_client(&proxy), server.client()];
     assert!(clients.iter_mut().all(|client| len(&client.fetch("vanishing", 0, 10)) > 0));
     let mut json = files(&frostline.path("store"), "json").into_iter();
     let manifest = json.find(|path| path.ends_with("manifest.json")).unwrap();
@@ -173,7 +180,8 @@ fn a_manifest_that_vanishes_stops_consumers_until_it_is_back() {
 
 #[test]
 fn the_embedded_log_knows_that_it_evicted_what_a_vanished_store_had() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     let small = "segment.bytes = 200\nlocal.retention.bytes = 200\n[offload]\nmax_lag = '0s'";
     let node = frostline.embedded(port, small);
     node.client().metadata(Some("orders"));

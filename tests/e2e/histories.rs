@@ -23,8 +23,10 @@ fn topics(frostline: &Frostline) -> Vec<String> {
 
 #[test]
 fn a_partition_whose_only_disk_is_replaced_keeps_both_histories() {
-    let (frostline, mut kafka) = (Frostline::on_disk(), Kafka::start(1));
-    let (broker, log_dir) = (kafka.port(1), kafka.log_dir(1));
+    let frostline = Frostline::on_disk();
+    let mut kafka = Kafka::start(1);
+    let broker = kafka.port(1);
+    let log_dir = kafka.log_dir(1);
     kafka.create_topic("orders", 3, &[]);
     Java::start("Produce", broker, "orders", &[]).ask("send lz4 3 3000 100");
     let _sidecar = frostline.sidecar(&log_dir, "max_lag = '0s'");
@@ -64,8 +66,10 @@ fn a_partition_whose_only_disk_is_replaced_keeps_both_histories() {
 #[test]
 #[ignore = "scripts/test --long runs it"]
 fn long_an_archive_continues_from_old_message_formats_and_no_topic_id_to_kafka_3_9() {
-    let (frostline, mut kafka) = (Frostline::on_disk(), OldKafka::new());
-    let (broker, log_dir) = (kafka.port, kafka.log_dir());
+    let frostline = Frostline::on_disk();
+    let mut kafka = OldKafka::new();
+    let broker = kafka.port;
+    let log_dir = kafka.log_dir();
     let produce = |numbers: std::ops::Range<i32>| {
         let mut producer = Process::spawn(&mut kcat(broker, "-P -t orders -p 0"));
         numbers.for_each(|number| writeln!(producer.stdin(), "{number}").unwrap());
@@ -116,7 +120,8 @@ fn long_what_only_kafkas_own_tiering_holds_is_a_gap_that_says_so() {
          rlmm.config.remote.log.metadata.topic.num.partitions=1"
             .into()
     });
-    let (frostline, log_dir) = (Frostline::on_disk(), kafka.log_dir(1));
+    let frostline = Frostline::on_disk();
+    let log_dir = kafka.log_dir(1);
     let tiered =
         [("remote.storage.enable", "true"), ("retention.ms", "-1"), ("local.retention.bytes", "1")];
     kafka.create_topic("orders", 1, &tiered);

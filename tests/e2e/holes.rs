@@ -19,7 +19,8 @@ fn produce(kafka: &Kafka, topic: &str, keys: &str) {
     let mut client = kafka.client();
     for (hour, segment) in keys.split(" | ").enumerate() {
         for key in segment.split(' ') {
-            let (key, timestamp) = (Some(key.to_owned().into()), 3_600_000 * (hour as i64 + 1));
+            let key = Some(key.to_owned().into());
+            let timestamp = 3_600_000 * (hour as i64 + 1);
             client.produce(topic, 0, encode(&[Record { key, timestamp, ..record(0, 20) }]));
         }
     }
@@ -41,7 +42,9 @@ fn assert_reads(readers: &mut [Reader], port: u16, topic: &str, expected: &[i64]
 
 #[test]
 fn what_kafka_has_cleaned_reads_the_same_from_the_bucket() {
-    let (kafka, frostline, mut readers) = (broker(), Frostline::on_disk(), Reader::all());
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
+    let mut readers = Reader::all();
     let configs = [
         ("cleanup.policy", "compact"),
         ("segment.ms", "60000"),
@@ -67,8 +70,9 @@ fn what_kafka_has_cleaned_reads_the_same_from_the_bucket() {
 
 #[test]
 fn erased_records_are_passed_in_the_middle_at_either_end_and_after_a_restore() {
-    let (mut kafka, frostline, mut readers) =
-        (Kafka::start(1), Frostline::on_disk(), Reader::all());
+    let mut kafka = Kafka::start(1);
+    let frostline = Frostline::on_disk();
+    let mut readers = Reader::all();
     std::fs::write(frostline.path("master.key"), "AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=\n")
         .unwrap();
     let topics: [(_, _, &[i64]); 4] = [
@@ -91,7 +95,8 @@ fn erased_records_are_passed_in_the_middle_at_either_end_and_after_a_restore() {
     drop(first_sidecar);
     frostline.spawn("erase --subject x --yes", SHRED).finish();
     frostline.spawn("restore --keep-epochs --into restored", SHRED).finish();
-    let (server, proxy) = (frostline.serve(SHRED), frostline.proxy(kafka.port(1), SHRED));
+    let server = frostline.serve(SHRED);
+    let proxy = frostline.proxy(kafka.port(1), SHRED);
     for (topic, _, expected) in &topics[..2] {
         assert_reads(&mut readers, server.port, topic, expected);
     }

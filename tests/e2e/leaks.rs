@@ -17,10 +17,11 @@ use crate::support::process::{free_ports, wait_until};
 
 const IMPORT: &str = "offload --log-dir logs --once --tail --assume-committed";
 
-/// What others than its owner have any right to, at or below `path`.
-fn shared(path: &Path) -> Vec<PathBuf> {
+/// The paths at or below `path` that give any permission to the group or to others.
+fn open_to_others(path: &Path) -> Vec<PathBuf> {
     let Ok(found) = path.metadata() else { return Vec::new() };
-    let inside = path.read_dir().into_iter().flatten().flat_map(|it| shared(&it.unwrap().path()));
+    let inside =
+        path.read_dir().into_iter().flatten().flat_map(|it| open_to_others(&it.unwrap().path()));
     // A pin is the broker's own file, so only its directory can guard it.
     let is_pin = found.is_file() && found.nlink() > 1;
     inside.chain((found.mode() & 0o077 != 0 && !is_pin).then(|| path.to_owned())).collect()
@@ -29,7 +30,9 @@ fn shared(path: &Path) -> Vec<PathBuf> {
 #[test]
 fn pins_caches_directory_stores_and_the_embedded_log_are_their_owners_alone() {
     let minio = Minio::start();
-    let (remote, local, port) = (Frostline::on(&minio), Frostline::on_disk(), free_ports(2) + 1);
+    let remote = Frostline::on(&minio);
+    let local = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     commit(&remote.path("logs"), &[("orders", 0, &[0])]);
     // Not committed, so it stays pinned.
     write_segment(&remote.path("logs/orders-0"), 1000..1001, 20);
@@ -47,15 +50,15 @@ fn pins_caches_directory_stores_and_the_embedded_log_are_their_owners_alone() {
     let dirs = ["sidecar-logs", "server", "restored"].map(|name| remote.path(name));
     for dir in dirs.into_iter().chain(["data", "store"].map(|name| local.path(name))) {
         assert!(dir.is_dir());
-        assert_eq!(shared(&dir), [] as [PathBuf; 0]);
+        assert_eq!(open_to_others(&dir), [] as [PathBuf; 0]);
     }
 
-    // What 0.1.0 left open is closed at the next start.
+    // The wide permissions that 0.1.0 left are narrowed at the next start.
     sidecar.process.kill();
     let pins = remote.path("sidecar-logs/pins").read_dir().unwrap().next().unwrap().unwrap().path();
     std::fs::set_permissions(&pins, PermissionsExt::from_mode(0o755)).unwrap();
     let _sidecar = remote.sidecar(&remote.path("logs"), "");
-    wait_until("the pins to be private", || shared(&pins).is_empty());
+    wait_until("the pins to be private", || open_to_others(&pins).is_empty());
 }
 
 #[test]

@@ -37,7 +37,7 @@ fn holds(bytes: &[u8], needle: &str) -> bool {
     String::from_utf8_lossy(bytes).contains(needle)
 }
 
-fn script(producer: &mut Java, commands: &str) {
+fn run_commands(producer: &mut Java, commands: &str) {
     commands.split(';').for_each(|command| producer.tell(command));
     producer.answer();
 }
@@ -45,9 +45,10 @@ fn script(producer: &mut Java, commands: &str) {
 #[test]
 fn a_compacted_topic_builds_the_same_table_from_the_bucket_and_forgets_deleted_keys() {
     const POLICY: &str = "[maintain]\ndelete_grace = '1s'\n[[topics]]\nmatch = 'profiles'\ncleanup = 'compact'\ndelete_retention = '1s'";
-    let (minio, kafka) =
-        (Minio::start(), Kafka::start_with(1, |_| "log.cleaner.backoff.ms=100".into()));
-    let (frostline, broker) = (Frostline::on(&minio), kafka.port(1));
+    let minio = Minio::start();
+    let kafka = Kafka::start_with(1, |_| "log.cleaner.backoff.ms=100".into());
+    let frostline = Frostline::on(&minio);
+    let broker = kafka.port(1);
     let configs = [
         ("cleanup.policy", "compact"),
         ("min.cleanable.dirty.ratio", "0"),
@@ -57,12 +58,13 @@ fn a_compacted_topic_builds_the_same_table_from_the_bucket_and_forgets_deleted_k
     kafka.create_topic("profiles", 2, &configs);
     let sidecar = || frostline.sidecar(&kafka.log_dir(1), &format!("max_lag = '1s'\n{POLICY}"));
     let archived = || frostline.wait_for_archive("profiles", &kafka.offsets("profiles", 2, LATEST));
-    let (mut first, mut producer) = (sidecar(), Java::start("Produce", broker, "profiles", &[]));
-    script(
+    let mut first = sidecar();
+    let mut producer = Java::start("Produce", broker, "profiles", &[]);
+    run_commands(
         &mut producer,
         "put none 0 600 2000;put zstd 100 500 2000;begin lz4/t;put lz4/t 200 300 2000;commit lz4/t",
     );
-    script(
+    run_commands(
         &mut producer,
         "begin none/a;put none/a 900 50 2000;put none/a 300 50 0;abort none/a;put gzip 0 10 0",
     );
@@ -70,18 +72,18 @@ fn a_compacted_topic_builds_the_same_table_from_the_bucket_and_forgets_deleted_k
     assert!(first.process.terminate().success());
 
     // With no sidecar running, the broker's cleaner removes these tombstones altogether.
-    script(&mut producer, "put none 10 10 0");
+    run_commands(&mut producer, "put none 10 10 0");
     wait_until("the broker to forget the keys", || {
-        script(&mut producer, "put none 590 10 10");
+        run_commands(&mut producer, "put none 590 10 10");
         !read(broker, "profiles").iter().any(|line| line.contains("user-0001"))
     });
     let _second = sidecar();
     archived();
-    // These reach the bucket, so they are the bucket's to apply.
-    script(&mut producer, "put none 20 10 0;put snappy 400 100 2000");
+    // These tombstones are archived, so the bucket's own compaction must apply them.
+    run_commands(&mut producer, "put none 20 10 0;put snappy 400 100 2000");
     archived();
-    let (server, expected) =
-        (frostline.serve("refresh_interval = '0s'"), table(broker, "profiles"));
+    let server = frostline.serve("refresh_interval = '0s'");
+    let expected = table(broker, "profiles");
     assert_eq!(expected.len(), 570);
     assert_same("before compaction", &table(server.port, "profiles"), &expected);
 
@@ -105,7 +107,8 @@ fn a_compacted_topic_builds_the_same_table_from_the_bucket_and_forgets_deleted_k
 fn with_no_rule_the_bucket_follows_the_brokers_cleaner_but_spares_older_history() {
     const EAGER: &str = "[maintain]\ndelete_grace = '0s'";
     let kafka = Kafka::start_with(1, |_| "log.cleaner.backoff.ms=100".into());
-    let (frostline, broker) = (Frostline::on_disk(), kafka.port(1));
+    let frostline = Frostline::on_disk();
+    let broker = kafka.port(1);
     let eager =
         [("min.cleanable.dirty.ratio", "0"), ("delete.retention.ms", "1"), ("segment.ms", "200")];
     kafka.create_topic("profiles", 1, &[&eager[..], &[("cleanup.policy", "compact")]].concat());
@@ -118,21 +121,21 @@ fn with_no_rule_the_bucket_follows_the_brokers_cleaner_but_spares_older_history(
     };
     let forget = |producer: &mut Java, topic, key: &str| {
         wait_until("the broker to forget the key", || {
-            script(producer, "put none 100 20 10");
+            run_commands(producer, "put none 100 20 10");
             !read(broker, topic).iter().any(|line| line.contains(key))
         })
     };
     let [mut profiles, mut ledger] = ["profiles", "ledger"].map(|topic| {
         let mut producer = Java::start("Produce", broker, topic, &[]);
-        script(&mut producer, "put none 0 10 10");
+        run_commands(&mut producer, "put none 0 10 10");
         archived(topic);
         producer
     });
 
-    script(&mut profiles, "put none 3 1 0");
+    run_commands(&mut profiles, "put none 3 1 0");
     forget(&mut profiles, "profiles", "user-00003");
     wait_until("the bucket to forget it too", || {
-        script(&mut profiles, "put none 100 20 10");
+        run_commands(&mut profiles, "put none 100 20 10");
         frostline.spawn("maintain --once", EAGER).finish();
         !has_value("profiles", "user-00003")
     });
@@ -142,7 +145,7 @@ fn with_no_rule_the_bucket_follows_the_brokers_cleaner_but_spares_older_history(
     assert!(sidecar.process.terminate().success());
     let alter = "--alter --topic ledger --add-config cleanup.policy=compact";
     tool("ConfigCommand", &format!("--bootstrap-server 127.0.0.1:{broker} {alter}"));
-    script(&mut ledger, "put none 3 1 0");
+    run_commands(&mut ledger, "put none 3 1 0");
     forget(&mut ledger, "ledger", "user-00003");
     let sidecar = frostline.sidecar(&kafka.log_dir(1), "max_lag = '0s'");
     archived("ledger");
@@ -167,8 +170,10 @@ fn with_no_rule_the_bucket_follows_the_brokers_cleaner_but_spares_older_history(
 
 #[test]
 fn an_erased_subject_is_gone_from_warm_servers_and_restores_and_no_object_changes() {
-    let (minio, mut kafka) = (Minio::start(), Kafka::start(1));
-    let (frostline, broker) = (Frostline::on(&minio), kafka.port(1));
+    let minio = Minio::start();
+    let mut kafka = Kafka::start(1);
+    let frostline = Frostline::on(&minio);
+    let broker = kafka.port(1);
     std::fs::write(frostline.path("old.key"), "AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=\n")
         .unwrap();
     std::fs::write(frostline.path("new.key"), "HyAhIiMkJSYnKCkqKywtLi8wMTIzNDU2Nzg5Ojs8PT4=\r\n")
@@ -182,22 +187,20 @@ fn an_erased_subject_is_gone_from_warm_servers_and_restores_and_no_object_change
     kafka.create_topic("users", 2, &[]);
     let mut producer = Java::start("Produce", broker, "users", &[]);
     for codec in ["none", "gzip", "snappy", "lz4", "zstd"] {
-        script(
+        run_commands(
             &mut producer,
             &format!("put {codec} 0 300 500;put {codec} 7 1 500;send {codec} 2 50 100"),
         );
     }
-    script(
+    run_commands(
         &mut producer,
         "begin lz4/t;put lz4/t 7 1 9;commit lz4/t;begin lz4/t;put lz4/t 0 20 9;abort lz4/t;put none 0 20 0",
     );
     let offload = format!("offload --once --tail --log-dir {}", kafka.log_dir(1).display());
     let versioned = shred(&minio.create_bucket("versioned", true), "'old.key'");
     assert_fails(frostline.run_with(&offload, &versioned), 1, "keeps old versions");
-    let (mut sidecar, ends) = (
-        frostline.sidecar(&kafka.log_dir(1), &format!("max_lag = '0s'\n{config}")),
-        kafka.offsets("users", 2, LATEST),
-    );
+    let mut sidecar = frostline.sidecar(&kafka.log_dir(1), &format!("max_lag = '0s'\n{config}"));
+    let ends = kafka.offsets("users", 2, LATEST);
     frostline.wait_for_archive("users", &ends);
     assert!(sidecar.process.terminate().success());
     assert_fails(frostline.run(&offload), 1, "the topic is shredded");
@@ -206,8 +209,9 @@ fn an_erased_subject_is_gone_from_warm_servers_and_restores_and_no_object_change
     let by_java = |port| {
         Java::start("Consume", port, "users", &[]).ask(&format!("read {COMMITTED} earliest"))
     };
-    let (mut expected, mut expected_by_java, objects) =
-        (read(broker, "users"), by_java(broker), minio.objects("archive"));
+    let mut expected = read(broker, "users");
+    let mut expected_by_java = by_java(broker);
+    let objects = minio.objects("archive");
     assert_same("kcat", &read(server.port, "users"), &expected);
     assert_same("Java", &by_java(server.port), &expected_by_java);
 
@@ -287,7 +291,8 @@ fn an_erased_subject_is_gone_from_warm_servers_and_restores_and_no_object_change
 fn retention_is_previewed_applied_as_a_role_of_run_and_never_undone() {
     const POLICY: &str =
         "[[topics]]\nmatch = 'ord*'\nretention_bytes = '20KiB'\n[maintain]\nmerge_below = 0\n";
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     for (topic, base) in
         [("orders", 0), ("orders", 100), ("orders", 200), ("orders", 300), ("retired", 0)]
     {

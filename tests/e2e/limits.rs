@@ -12,8 +12,8 @@ use crate::support::wire::{Client, fetch_request, len};
 
 pub const BUDGETS: &str = "cache_size = '32MiB'\nfetch_memory = '32MiB'\nrequest_memory = '32MiB'\nmax_request_size = '16MiB'";
 
-/// Opens 1,000 connections that stall or send rubbish, and reads `orders` through them all.
-pub fn weather_a_crowd(server: &Service, port: u16, records: usize) {
+/// Opens 1,000 connections that stall or send rubbish, and reads `orders` meanwhile.
+pub fn assert_readable_among_bad_connections(server: &Service, port: u16, records: usize) {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
@@ -24,7 +24,7 @@ pub fn weather_a_crowd(server: &Service, port: u16, records: usize) {
     large_fetch.topics[0].partitions[0].partition_max_bytes = 8 << 20;
     // Eighteen bytes that ask for the metadata of two billion topics.
     let bomb = [0, 0, 0, 14, 0, 3, 0, 1, 0, 0, 0, 1, 0xff, 0xff, 0x7f, 0xff, 0xff, 0xff];
-    let mut crowd = Vec::new();
+    let mut connections = Vec::new();
     for nth in 0..1000 {
         let mut client = Client::new(port);
         if nth % 8 >= 5 {
@@ -39,10 +39,10 @@ pub fn weather_a_crowd(server: &Service, port: u16, records: usize) {
             5 => client.0.write_all(&[&[0, 0xf0, 0, 0][..], &[0; 70_000]].concat()),
             _ => (0..3).try_for_each(|_| client.send(&large_fetch, 12)),
         };
-        crowd.push(client);
+        connections.push(client);
     }
     assert_eq!(kcat_read(server.port, "orders", COMMITTED, "-p 0 -o beginning").len(), records);
-    assert!(crowd.iter_mut().take(3).all(Client::is_closed));
+    assert!(connections.iter_mut().take(3).all(Client::is_closed));
     let peak = server.process.peak_mebibytes();
     println!("peak {peak} MiB");
     // The three budgets, 32 MiB for the process itself, and 128 KiB for each connection.
@@ -60,7 +60,7 @@ fn archive_of(records: i64) -> Frostline {
 fn a_thousand_bad_connections_leave_a_good_consumer_unharmed() {
     let frostline = archive_of(300);
     let server = frostline.serve(BUDGETS);
-    weather_a_crowd(&server, server.port, 300);
+    assert_readable_among_bad_connections(&server, server.port, 300);
 }
 
 #[test]
@@ -68,7 +68,8 @@ fn each_limit_closes_only_the_client_that_passes_it() {
     let frostline = archive_of(1);
     let mut server =
         frostline.serve("max_connections = 2\nhandshake_timeout = '3s'\nidle_timeout = '6s'");
-    let (mut idle, mut silent) = (Client::new(server.port), Client::new(server.port));
+    let mut idle = Client::new(server.port);
+    let mut silent = Client::new(server.port);
     idle.metadata(None);
     assert!(Client::new(server.port).try_call(&ApiVersionsRequest::default(), 3).is_none());
     assert!(silent.is_closed());
@@ -79,9 +80,9 @@ fn each_limit_closes_only_the_client_that_passes_it() {
     }
 
     let mut guarded = frostline.serve("[[serve.users]]\nname = 'ana'\npassword = 'p'");
-    let mut hasty = guarded.client();
-    hasty.0.write_all(&100_000_u32.to_be_bytes()).unwrap();
-    assert!(hasty.is_closed());
+    let mut oversized_first_request = guarded.client();
+    oversized_first_request.0.write_all(&100_000_u32.to_be_bytes()).unwrap();
+    assert!(oversized_first_request.is_closed());
     guarded.process.wait_for_log("over the limit of 65536");
 }
 
@@ -90,7 +91,7 @@ fn a_quota_holds_back_its_own_client_alone() {
     let frostline = archive_of(30);
     let server = frostline.serve("archive_read_quota = '1KiB'");
     assert!(len(&Client::new(server.port).fetch("orders", 0, 0)) > 900_000);
-    // That is a quarter of an hour's worth, and a new connection does not wipe the slate.
+    // That used up a quarter of an hour of the quota, and a new connection does not reset it.
     let answer = Client::new(server.port).fetch_all(&fetch_request("orders", [(0, 0)])).remove(0);
     assert_eq!((answer.error_code, len(&answer)), (0, 0));
     wait_until("the counter", || server.metric("frostline_throttled_fetches_total") > 0.0);

@@ -21,8 +21,10 @@ fn repository() -> &'static Path {
 #[test]
 fn a_stopped_store_shows_as_a_backlog_on_the_page_in_status_and_in_the_metrics() {
     let mut minio = Minio::start();
-    let (frostline, early) = (Frostline::on(&minio), [0, 1000, 2000, 3000, 4000, 5000]);
-    let (logs, late) = (frostline.path("logs"), [4000, 5000, 6000, 7000]);
+    let frostline = Frostline::on(&minio);
+    let early = [0, 1000, 2000, 3000, 4000, 5000];
+    let logs = frostline.path("logs");
+    let late = [4000, 5000, 6000, 7000];
     commit(
         &logs,
         &[
@@ -35,7 +37,8 @@ fn a_stopped_store_shows_as_a_backlog_on_the_page_in_status_and_in_the_metrics()
     );
     let sidecar =
         frostline.sidecar(&logs, "takeover_after = '4s'\n[admin]\npartition_metrics = true");
-    let (admin, page) = (sidecar.port - 1, format!("http://127.0.0.1:{}/", sidecar.port - 1));
+    let admin = sidecar.port - 1;
+    let page = format!("http://127.0.0.1:{}/", sidecar.port - 1);
     let ask = format!("status --admin 127.0.0.1:{admin}");
     let status =
         || serde_json::from_str::<Value>(&frostline.run(&format!("{ask} --json")).out).unwrap();
@@ -174,7 +177,8 @@ fn names_from_disk_stay_text_and_a_sidecar_without_its_store_is_not_ready() {
 
 #[test]
 fn every_metric_that_deploy_or_the_docs_name_exists_and_every_config_there_is_valid() {
-    let (frostline, port) = (Frostline::on_disk(), free_ports(2) + 1);
+    let frostline = Frostline::on_disk();
+    let port = free_ports(2) + 1;
     commit(&frostline.path("logs"), &[("orders", 0, &[0, 1000])]);
     let config = "[offload]\nlog_dirs = ['logs']\n[maintain]\ninterval = '100ms'\n[admin]\npartition_metrics = true\n[[topics]]\nmatch = '*'\nretention = '100y'";
     let mut node = frostline
@@ -304,8 +308,10 @@ fn check_passes_a_sound_set_up_and_gives_each_fault_its_remedy() {
 
 #[test]
 fn check_fails_a_dead_upstream_an_open_cluster_and_another_clusters_prefix() {
-    let (frostline, kafka) = (Frostline::on_disk(), Kafka::start(1));
-    let (broker, log_dir) = (kafka.port(1), kafka.log_dir(1));
+    let frostline = Frostline::on_disk();
+    let kafka = Kafka::start(1);
+    let broker = kafka.port(1);
+    let log_dir = kafka.log_dir(1);
     let proxy = format!("check --upstream 127.0.0.1:{broker}");
     let fails = |arguments: &str, config: &str, cause: &str| {
         let ran = frostline.run_with(arguments, config);
@@ -338,7 +344,8 @@ fn check_fails_a_dead_upstream_an_open_cluster_and_another_clusters_prefix() {
 #[test]
 fn preallocated_segments_count_as_what_they_take() {
     let frostline = Frostline::on_disk();
-    let (logs, store) = (frostline.path("logs"), frostline.path("store"));
+    let logs = frostline.path("logs");
+    let store = frostline.path("store");
     commit(&logs, &Vec::from_iter((0..40).map(|index| ("orders", index, &[0][..]))));
     for active in files(&logs, "log").iter().filter(|it| it.ends_with("00000000000000001000.log")) {
         std::fs::File::create(active).unwrap().set_len(1 << 30).unwrap();
@@ -357,8 +364,8 @@ fn preallocated_segments_count_as_what_they_take() {
 
 #[test]
 fn size_multiplies_out_and_completions_know_the_commands() {
-    let (frostline, base) =
-        (Frostline::on_disk(), "size --rate 50000 --message-size 1KiB --replication 3 --retention");
+    let frostline = Frostline::on_disk();
+    let base = "size --rate 50000 --message-size 1KiB --replication 3 --retention";
     assert!(frostline.ok(&format!("{base} 1d")).contains("Broker disk                13.3 TB"));
     assert!(frostline.ok(&format!("{base} 7d")).contains("Broker disk                92.9 TB"));
     let options = "7d --compression 4 --brokers 6 --local-retention 1d --disk-price 0.1 --store-price 0.02 --put-price 0 --json";

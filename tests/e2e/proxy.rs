@@ -1,4 +1,4 @@
-//! The seam between the archive and one real broker, seen through a bare client.
+//! The tier boundary between the archive and one real broker, seen through a bare client.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, Weak};
@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use kafka_protocol::ResponseError::{KafkaStorageError, OffsetOutOfRange};
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, DeleteTopicsRequest};
 
-use crate::limits::{BUDGETS, weather_a_crowd};
+use crate::limits::{BUDGETS, assert_readable_among_bad_connections};
 use crate::support::clients::{COMMITTED, kcat_read};
 use crate::support::frostline::{Frostline, Service};
 use crate::support::kafka::Kafka;
@@ -36,8 +36,8 @@ pub fn tiered(
     live: std::ops::Range<i64>,
 ) {
     kafka.create_topic(topic, partitions, &[("retention.ms", "-1")]);
-    let (mut client, logs) =
-        (kafka.client(), frostline.path(&format!("logs-{}", kafka.topic_id(topic))));
+    let mut client = kafka.client();
+    let logs = frostline.path(&format!("logs-{}", kafka.topic_id(topic)));
     let first = write_segment(&logs.join(format!("{topic}-0")), archived.0, archived.1);
     for partition in 0..partitions {
         (0..live.end).for_each(|offset| client.produce(topic, partition, produced(offset)));
@@ -60,18 +60,19 @@ fn produced(offset: i64) -> Vec<u8> {
     [&[0; 8], &batch(offset, 20)[8..]].concat()
 }
 
-/// A connection to broker 1's port.
-pub fn through(proxy: &Service) -> Client {
+/// A connection to the proxy's port for broker 1.
+pub fn proxy_client(proxy: &Service) -> Client {
     Client::new(proxy.port).metadata(None);
     Client::new(proxy.port + 2)
 }
 
 #[test]
 fn both_tiers_look_like_one_log() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
     tiered(&kafka, &frostline, "one", 2, (5..25, 20), 20..40);
     let proxy = frostline.proxy(kafka.port(1), "");
-    let mut client = through(&proxy);
+    let mut client = proxy_client(&proxy);
     let time = |offset: i64| 1_700_000_000_000 + offset;
     let found = [EARLIEST, LATEST, -3, 0, time(12), time(30), time(99)]
         .map(|query| client.list_offset("one", 0, query));
@@ -108,12 +109,14 @@ fn both_tiers_look_like_one_log() {
 
 #[test]
 fn a_stalled_store_delays_no_live_partition_and_readers_share_one_download() {
-    let (kafka, minio) = (broker(), Minio::start());
-    let (mut frostline, (tap, url)) = (Frostline::on(&minio), Tap::start(minio.port));
+    let kafka = broker();
+    let minio = Minio::start();
+    let mut frostline = Frostline::on(&minio);
+    let (tap, url) = Tap::start(minio.port);
     tiered(&kafka, &frostline, "stalled", 2, (0..10, 100_000), 10..12);
     frostline.set("AWS_ENDPOINT_URL", &url);
     let proxy = frostline.proxy(kafka.port(1), "[storage]\ntimeout = '10m'");
-    let mut readers: Vec<_> = (0..20).map(|_| through(&proxy)).collect();
+    let mut readers: Vec<_> = (0..20).map(|_| proxy_client(&proxy)).collect();
     tap.hold(true);
     for reader in &mut readers {
         let answers = reader
@@ -146,12 +149,13 @@ fn a_stalled_store_delays_no_live_partition_and_readers_share_one_download() {
 
 #[test]
 fn a_store_failure_is_retriable_and_never_out_of_range() {
-    let (kafka, mut minio) = (broker(), Minio::start());
+    let kafka = broker();
+    let mut minio = Minio::start();
     let frostline = Frostline::on(&minio);
     tiered(&kafka, &frostline, "outage", 1, (0..10, 20), 10..12);
     minio.kill();
     let proxy = frostline.proxy(kafka.port(1), "");
-    let mut client = through(&proxy);
+    let mut client = proxy_client(&proxy);
     assert_eq!(client.fetch("outage", 0, 0).error_code, KafkaStorageError.code());
     assert_eq!(client.list_offset("outage", 0, EARLIEST), Err(KafkaStorageError.code()));
     assert_eq!(offsets_in(&client.fetch("outage", 0, 10).records), [10, 11]);
@@ -161,18 +165,20 @@ fn a_store_failure_is_retriable_and_never_out_of_range() {
 
 #[test]
 fn large_batches_take_turns_within_the_memory_budget() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
     tiered(&kafka, &frostline, "large", 50, (0..1, 30 << 20), 1..2);
     let proxy = frostline.proxy(kafka.port(1), "cache_size = '64MiB'\nfetch_memory = '128MiB'");
     let request =
         fetch_request("large", (0..50).map(|partition| (partition, i64::from(partition == 49))));
-    let stalled: Vec<_> = (0..6).map(|_| through(&proxy)).collect();
+    let stalled: Vec<_> = (0..6).map(|_| proxy_client(&proxy)).collect();
     let cold_only = fetch_request("large", [(0, 0)]).with_max_wait_ms(60_000);
     let _stalled: Vec<_> = stalled
         .into_iter()
         .map(|mut client| (client.send(&cold_only, 12).unwrap(), client))
         .collect();
-    let (mut client, mut served) = (through(&proxy), BTreeSet::new());
+    let mut client = proxy_client(&proxy);
+    let mut served = BTreeSet::new();
     wait_until("every partition's turn", || {
         // The client never reorders or advances its partitions, so any fairness is the proxy's.
         (0..20).any(|_| {
@@ -196,7 +202,8 @@ fn large_batches_take_turns_within_the_memory_budget() {
 
 #[test]
 fn only_the_overlap_of_versions_is_offered() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
     frostline.start_archive();
     let proxy = frostline.proxy(kafka.port(1), "");
     let [theirs, ours] = [kafka.port(1), proxy.port].map(|port| {
@@ -226,10 +233,11 @@ fn only_the_overlap_of_versions_is_offered() {
 
 #[test]
 fn a_recreated_topic_never_gets_the_old_ones_archive() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
     tiered(&kafka, &frostline, "reborn", 1, (0..10, 20), 10..12);
     let proxy = frostline.proxy(kafka.port(1), "");
-    let mut client = through(&proxy);
+    let mut client = proxy_client(&proxy);
     assert_eq!(offsets_in(&client.fetch("reborn", 0, 0).records).len(), 10);
     kafka.client().call(
         &DeleteTopicsRequest::default()
@@ -245,7 +253,8 @@ fn a_recreated_topic_never_gets_the_old_ones_archive() {
 
 #[test]
 fn a_topic_that_is_not_archived_does_not_depend_on_the_store() {
-    let (kafka, mut minio) = (broker(), Minio::start());
+    let kafka = broker();
+    let mut minio = Minio::start();
     let frostline = Frostline::on(&minio);
     tiered(&kafka, &Frostline::on_disk(), "scratch", 1, (0..1, 20), 10..12);
     minio.kill();
@@ -253,15 +262,16 @@ fn a_topic_that_is_not_archived_does_not_depend_on_the_store() {
     {
         let proxy = frostline.proxy(kafka.port(1), filter);
         assert_eq!(kcat_read(proxy.port, "scratch", COMMITTED, "-o beginning").len(), 2);
-        assert_eq!(through(&proxy).delete_records("scratch", 0, 10), 0);
+        assert_eq!(proxy_client(&proxy).delete_records("scratch", 0, 10), 0);
     }
 }
 
 #[test]
 fn a_thousand_bad_connections_leave_a_good_consumer_of_the_proxy_unharmed() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
     tiered(&kafka, &frostline, "orders", 1, (0..300, 100_000), 300..310);
     let proxy = frostline.proxy(kafka.port(1), BUDGETS);
-    drop(through(&proxy));
-    weather_a_crowd(&proxy, proxy.port + 2, 310);
+    drop(proxy_client(&proxy));
+    assert_readable_among_bad_connections(&proxy, proxy.port + 2, 310);
 }

@@ -56,7 +56,8 @@ fn in_order(mut lines: Vec<String>) -> Vec<String> {
 
 #[test]
 fn every_client_reads_from_offset_zero_into_live_traffic() {
-    let (frostline, mut kafka) = (Frostline::on_disk(), Kafka::start(3));
+    let frostline = Frostline::on_disk();
+    let mut kafka = Kafka::start(3);
     let upstream = format!(
         "upstream = [{}]\n",
         kafka.ids().map(|id| format!("'127.0.0.1:{}',", kafka.port(id))).collect::<String>()
@@ -64,7 +65,8 @@ fn every_client_reads_from_offset_zero_into_live_traffic() {
     frostline.start_archive();
     // Slow enough that the leader moves and the proxy restarts while clients are in the archive.
     let mut proxy = frostline.serve(&format!("{upstream}archive_read_quota = '1KiB'"));
-    let (port, server) = (proxy.port, format!("--bootstrap-server 127.0.0.1:{}", proxy.port));
+    let port = proxy.port;
+    let server = format!("--bootstrap-server 127.0.0.1:{}", proxy.port);
     tool(
         "TopicCommand",
         &format!(
@@ -77,7 +79,8 @@ fn every_client_reads_from_offset_zero_into_live_traffic() {
         .collect();
 
     let mut producer = Java::start("Produce", port, "events", &["delivery.timeout.ms=200000"]);
-    let (mut committed, mut aborted) = (producer.ask("send none 2 3000 2000"), Vec::new());
+    let mut committed = producer.ask("send none 2 3000 2000");
+    let mut aborted = Vec::new();
     let date = std::time::SystemTime::now();
     let after_date = producer.ask("send none 2 3000 2000");
     for (name, records) in [("none/commits", &mut committed), ("none/aborts", &mut aborted)] {
@@ -157,8 +160,10 @@ fn every_client_reads_from_offset_zero_into_live_traffic() {
 }
 
 fn every_address_is_the_proxys(kafka: &Kafka, port: u16) {
-    let (mut client, own) = (Client::new(port), |node: i32| i32::from(port) + 1 + node);
-    let (metadata, leader) = (client.metadata(Some("events")), kafka.leader("events", 0).unwrap());
+    let mut client = Client::new(port);
+    let own = |node: i32| i32::from(port) + 1 + node;
+    let metadata = client.metadata(Some("events"));
+    let leader = kafka.leader("events", 0).unwrap();
     let mut named: Vec<_> =
         metadata.brokers.iter().map(|broker| (broker.node_id.0, broker.port)).collect();
     let mut follower =
@@ -181,8 +186,8 @@ fn every_address_is_the_proxys(kafka: &Kafka, port: u16) {
     let produced = follower.call(&produce_request("events", 0, batch(0, 20)), 12);
     assert_eq!(produced.responses[0].partition_responses[0].error_code, NotLeaderOrFollower.code());
     let mut fetch = fetch_request("events", [(0, kafka.offsets("events", 1, LATEST)[0])]);
-    (fetch.topics[0].topic_id, fetch.topics[0].partitions[0].current_leader_epoch) =
-        (metadata.topics[0].topic_id, 0);
+    fetch.topics[0].topic_id = metadata.topics[0].topic_id;
+    fetch.topics[0].partitions[0].current_leader_epoch = 0;
     let fetched = follower.call(&fetch, 17);
     named.extend([
         (produced.node_endpoints[0].node_id.0, produced.node_endpoints[0].port),

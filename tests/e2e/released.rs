@@ -151,11 +151,11 @@ fn check_sample(frostline: &Frostline, format: u32) {
     frostline.wait_for_archive("orders", &[7]);
 
     // Pins are filed under their log dir's path, which differs in each run.
-    let (pins, logs) =
-        (frostline.path("sidecar-logs/pins"), frostline.path("logs").canonicalize().unwrap());
-    let filed = std::fs::read_dir(&pins).unwrap().next().unwrap().unwrap().path();
+    let pins = frostline.path("sidecar-logs/pins");
+    let logs = frostline.path("logs").canonicalize().unwrap();
+    let pins_of_log_dir = std::fs::read_dir(&pins).unwrap().next().unwrap().unwrap().path();
     std::fs::rename(
-        filed,
+        pins_of_log_dir,
         pins.join(format!("{:016x}", crc_fast::crc64_nvme(logs.as_os_str().as_encoded_bytes()))),
     )
     .unwrap();

@@ -15,7 +15,8 @@ use crate::support::{assert_same, clients};
 
 /// What each client reads at each isolation level: from the start, from the middle, and by time.
 fn read_every_way(port: u16, time: &str) -> Vec<(String, Vec<String>)> {
-    let (mut consumer, mut results) = (Java::start("Consume", port, "events", &[]), Vec::new());
+    let mut consumer = Java::start("Consume", port, "events", &[]);
+    let mut results = Vec::new();
     for isolation in [COMMITTED, UNCOMMITTED] {
         let starts = [
             ("earliest".into(), "beginning".into()),
@@ -36,13 +37,15 @@ fn read_every_way(port: u16, time: &str) -> Vec<(String, Vec<String>)> {
 
 #[test]
 fn with_the_broker_gone_stock_clients_read_what_they_read_from_it() {
-    let (minio, mut kafka) = (Minio::start(), Kafka::start(1));
+    let minio = Minio::start();
+    let mut kafka = Kafka::start(1);
     let frostline = Frostline::on(&minio);
     kafka.create_topic("events", 3, &[("segment.bytes", "12000000")]);
     let mut sidecar = frostline.sidecar(&kafka.log_dir(1), "max_lag = '10s'");
     let mut producer = Java::start("Produce", kafka.port(1), "events", &[]);
     for (round, codec) in ["none", "gzip", "snappy", "lz4", "zstd"].into_iter().enumerate() {
-        let (ends, other) = (["abort", "commit"][round % 2], ["commit", "abort"][round % 2]);
+        let ends = ["abort", "commit"][round % 2];
+        let other = ["commit", "abort"][round % 2];
         let script = format!(
             "begin {codec}/a{round};send {codec}/a{round} 3 300 500;begin none/b;send none/b 3 30 100;\
              send {codec} 3 6000 8000;{other} none/b;send {codec}/a{round} 3 300 500;{ends} {codec}/a{round}"
@@ -85,7 +88,8 @@ fn kcat_read_time(port: u16) -> String {
 
 /// Downloads a partition's objects with a plain S3 client, and compares the two dumps.
 fn dump_agrees_with_kafkas(minio: &Minio, frostline: &Frostline) {
-    let (mut ours, mut paths) = (String::new(), Vec::new());
+    let mut ours = String::new();
+    let mut paths = Vec::new();
     for (key, bytes) in minio
         .objects("archive")
         .iter()
@@ -148,7 +152,8 @@ fn segments_from_other_brokers_round_trip() {
 fn a_gibibyte_goes_up_in_little_memory_and_a_seek_downloads_little_of_it() {
     let minio = Minio::start();
     let mut frostline = Frostline::on(&minio);
-    let (log_dir, records) = (frostline.path("logs"), 10_800);
+    let log_dir = frostline.path("logs");
+    let records = 10_800;
     let len = write_segment(&log_dir.join("huge-0"), 0..records, 100_000).metadata().unwrap().len();
     assert!(len >= 1 << 30);
     std::fs::write(
@@ -173,7 +178,8 @@ fn a_gibibyte_goes_up_in_little_memory_and_a_seek_downloads_little_of_it() {
 #[test]
 fn the_store_rejects_a_byte_that_changed_on_the_way() {
     let minio = Minio::start();
-    let (mut frostline, (tap, url)) = (Frostline::on(&minio), Tap::start(minio.port));
+    let mut frostline = Frostline::on(&minio);
+    let (tap, url) = Tap::start(minio.port);
     frostline.set("AWS_ENDPOINT_URL", &url);
     let len =
         write_segment(&frostline.path("logs/orders-0"), 0..200, 100_000).metadata().unwrap().len();

@@ -12,7 +12,8 @@ use crate::support::wire::{Client, LATEST};
 
 #[test]
 fn a_new_broker_serves_a_restored_topic_and_takes_new_writes() {
-    let (frostline, mut old) = (Frostline::on_disk(), Kafka::start(1));
+    let frostline = Frostline::on_disk();
+    let mut old = Kafka::start(1);
     old.create_topic("orders", 3, &[]);
     Java::start("Produce", old.port(1), "orders", &[]).ask("send gzip 2 1000 3000");
     // A restart raises the leader epoch above the new cluster's.
@@ -114,7 +115,8 @@ fn it_prints_the_range_that_it_wrote() {
 #[test]
 #[ignore = "scripts/test --long runs it"]
 fn long_a_replica_that_is_added_after_a_restore_takes_no_new_record_for_a_repeat() {
-    let (frostline, old) = (Frostline::on_disk(), Kafka::start(1));
+    let frostline = Frostline::on_disk();
+    let old = Kafka::start(1);
     let producer = |kafka: &Kafka| Java::start("Produce", kafka.port(1), "orders", &[]);
     let send_three = |mut producer: Java| {
         (0..3).for_each(|_| drop(producer.ask("send none 1 1 10")));
@@ -126,11 +128,12 @@ fn long_a_replica_that_is_added_after_a_restore_takes_no_new_record_for_a_repeat
     frostline.wait_for_archive("orders", &[3]);
     drop((sidecar, old));
 
-    // The control keeps its producer ids, to show that this is the situation that loses records.
+    // The first case is a control: a restore that keeps the producer ids does lose new records.
     for (keeps_ids, end) in [(true, 3), (false, 6)] {
         let mut new = Kafka::start(1);
         new.create_topic("orders", 1, &[]);
-        let (dir, id) = (new.log_dir(1).join("orders-0"), new.topic_id("orders"));
+        let dir = new.log_dir(1).join("orders-0");
+        let id = new.topic_id("orders");
         new.stop(1);
         let metadata = std::fs::read(dir.join("partition.metadata")).unwrap();
         std::fs::remove_dir_all(&dir).unwrap();
@@ -139,7 +142,7 @@ fn long_a_replica_that_is_added_after_a_restore_takes_no_new_record_for_a_repeat
             .ok(&format!("restore --topic orders {flags} --into {}", new.log_dir(1).display()));
         std::fs::write(dir.join("partition.metadata"), metadata).unwrap();
         new.restart(1);
-        // It draws its id while there is one broker, which hands out 0 first.
+        // The producer gets its id while there is only one broker, so the id is 0.
         let mut producer = producer(&new);
         producer.ask("send none 1 0 10");
         let _second = new.join(2, "");

@@ -216,7 +216,8 @@ fn the_broker_authorises_each_archived_read() {
     let mut fresh = frostline.proxy(kafka.port(1) + 2, &upstream_tls);
     let connect = || Client::new(fresh.port + 2).log_in("ana", "open-sesame");
     assert!(connect().try_call(&MetadataRequest::default(), 12).is_none());
-    let (mut ana, mut second) = (connect(), connect());
+    let mut ana = connect();
+    let mut second = connect();
     assert!(len(&ana.fetch("secret", 0, 0)) > 0 && len(&second.fetch("secret", 0, 0)) > 0);
     let mut halfway = Client::new(fresh.port);
     halfway.call(&SaslHandshakeRequest::default().with_mechanism(text("PLAIN")), 1);

@@ -22,7 +22,8 @@ fn lines(offsets: impl Iterator<Item = i64>) -> Vec<String> {
 fn new_topics_and_segments_appear_during_a_long_poll() {
     let frostline = Frostline::on_disk();
     frostline.start_archive();
-    let (server, logs) = (frostline.serve(""), frostline.path("logs"));
+    let server = frostline.serve("");
+    let logs = frostline.path("logs");
     let mut client = Client::new(server.port);
     assert_eq!(client.fetch("orders", 0, 0).error_code, UnknownTopicOrPartition.code());
     write_segment(&logs.join("orders-0"), 0..10, 20);
@@ -45,7 +46,8 @@ fn a_fetch_keeps_to_its_limits_and_damage_fails_one_partition() {
     let damaged = files(&frostline.path("store"), "log").remove(2);
     std::fs::write(&damaged, batch(5, 30_000)).unwrap();
     let server = frostline.serve("");
-    let (mut client, one) = (Client::new(server.port), batch(5, 1000).len());
+    let mut client = Client::new(server.port);
+    let one = batch(5, 1000).len();
     let id = client.metadata(Some("orders")).topics[0].topic_id;
     assert_eq!(
         [0, 1, 2].map(|partition| client.fetch("orders", partition, 5).error_code),

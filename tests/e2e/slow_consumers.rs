@@ -2,15 +2,15 @@
 
 use std::io::Read;
 
-use crate::proxy::{broker, through, tiered};
+use crate::proxy::{broker, proxy_client, tiered};
 use crate::support::frostline::{Frostline, Service};
 use crate::support::logs::batch;
 use crate::support::process::{free_ports, wait_until};
 use crate::support::wire::{Client, fetch_request, len};
 
 const PARTITIONS: i32 = 60;
-/// Without it the server would end the slow consumers, which also frees their memory.
-const PATIENT: &str = "stall_timeout = '1h'\n";
+/// Without this the server would end the slow consumers, which also frees their memory.
+const NO_STALL_TIMEOUT: &str = "stall_timeout = '1h'\n";
 
 /// Eight consumers ask for Java's default sizes, which add up to 400 MiB, and barely read.
 fn assert_served_beside_slow_consumers(topic: &str, offset: i64, connect: impl Fn() -> Client) {
@@ -29,7 +29,7 @@ fn assert_served_beside_slow_consumers(topic: &str, offset: i64, connect: impl F
     }));
     let answers = connect().fetch_all(&everything.with_max_wait_ms(60_000));
     assert!(answers.iter().map(len).sum::<usize>() > 1 << 20);
-    // Nor was room made by closing any of them.
+    // The server did not free memory by closing any slow consumer.
     for (mut client, length) in slow {
         assert!(length > 1 << 20);
         client.0.read_exact(&mut vec![0; length]).unwrap();
@@ -37,24 +37,25 @@ fn assert_served_beside_slow_consumers(topic: &str, offset: i64, connect: impl F
 }
 
 #[test]
-fn in_the_proxy_and_over_the_bucket() {
-    let (kafka, frostline) = (broker(), Frostline::on_disk());
+fn slow_consumers_delay_nobody_in_the_proxy_or_over_the_bucket() {
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
     tiered(&kafka, &frostline, "sluggish", PARTITIONS, (0..10, 100_000), 10..10);
     for partition in 0..PARTITIONS {
         kafka.client().produce("sluggish", partition, batch(0, 900_000));
     }
-    let server = frostline.serve(PATIENT);
+    let server = frostline.serve(NO_STALL_TIMEOUT);
     assert_served_beside_slow_consumers("sluggish", 0, || server.client());
-    let proxy = frostline.proxy(kafka.port(1), PATIENT);
+    let proxy = frostline.proxy(kafka.port(1), NO_STALL_TIMEOUT);
     for offset in [0, 10] {
-        assert_served_beside_slow_consumers("sluggish", offset, || through(&proxy));
+        assert_served_beside_slow_consumers("sluggish", offset, || proxy_client(&proxy));
     }
 }
 
 #[test]
-fn in_the_embedded_log() {
+fn slow_consumers_delay_nobody_in_the_embedded_log() {
     let frostline = Frostline::on_disk();
-    let config = format!("[embedded]\npartitions = {PARTITIONS}\n[serve]\n{PATIENT}");
+    let config = format!("[embedded]\npartitions = {PARTITIONS}\n[serve]\n{NO_STALL_TIMEOUT}");
     let port = free_ports(1);
     let mut process =
         frostline.spawn(&format!("run --data-dir data --listen 127.0.0.1:{port}"), &config);

@@ -21,7 +21,8 @@ pub struct Azurite {
 
 impl Azurite {
     pub fn start() -> Self {
-        let (dir, port) = (tempfile::tempdir().unwrap(), free_ports(1));
+        let dir = tempfile::tempdir().unwrap();
+        let port = free_ports(1);
         let mut command = Command::new("azurite-blob");
         command.args(["--blobHost", "127.0.0.1", "--blobPort", &port.to_string()]);
         command.args(["--disableTelemetry", "--inMemoryPersistence", "--silent"]);

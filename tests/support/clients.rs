@@ -22,12 +22,13 @@ impl Java {
         Self { process, commands: 0 }
     }
 
+    /// Sends a command without waiting for it.
     pub fn tell(&mut self, command: &str) {
         writeln!(self.process.stdin(), "{command}").unwrap();
         self.commands += 1;
     }
 
-    /// What it printed for the last command, by partition.
+    /// Waits for the last command to finish, and returns its output by partition.
     #[track_caller]
     pub fn answer(&mut self) -> Vec<String> {
         let commands = self.commands;
@@ -49,7 +50,7 @@ impl Java {
     }
 }
 
-/// Lines that start with a partition, grouped by it. Within one they stay in order.
+/// Groups lines by their first word, a partition. The lines of one partition stay in order.
 pub fn by_partition(text: &str) -> Vec<String> {
     let mut lines: Vec<String> = text.lines().map(str::to_owned).collect();
     lines.sort_by_key(|line| line.split(' ').next().unwrap().parse::<i32>().unwrap());

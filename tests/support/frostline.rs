@@ -10,20 +10,21 @@ use super::minio::{Minio, http_get};
 use super::process::{Process, free_ports, wait_until};
 use super::wire::Client;
 
+/// A working directory, a store and an environment in which to run the binary.
 pub struct Frostline {
     pub dir: TempDir,
     pub store: String,
     pub variables: Vec<(String, String)>,
 }
 
-pub struct Ran {
+pub struct CommandResult {
     pub code: i32,
     pub out: String,
     pub err: String,
 }
 
 #[track_caller]
-pub fn assert_fails(ran: Ran, code: i32, cause: &str) {
+pub fn assert_fails(ran: CommandResult, code: i32, cause: &str) {
     assert!(
         ran.code == code && ran.err.contains(cause),
         "exit {}, wanted {cause:?} in: {}",
@@ -32,9 +33,10 @@ pub fn assert_fails(ran: Ran, code: i32, cause: &str) {
     );
 }
 
+/// A running sidecar or server.
 pub struct Service {
     pub process: Process,
-    /// Metrics are on the port before it.
+    /// The Kafka port. The admin address, with the metrics, is on `port - 1`.
     pub port: u16,
 }
 
@@ -77,7 +79,7 @@ impl Frostline {
         self.dir.path().join(name)
     }
 
-    /// Arguments are split at spaces. No variable of the test's own environment reaches it.
+    /// Arguments are split at spaces. The process inherits no environment variable.
     pub fn spawn(&self, arguments: &str, config: &str) -> Process {
         self.spawn_under(&[], arguments, config)
     }
@@ -94,20 +96,26 @@ impl Frostline {
         )
     }
 
-    pub fn run_with(&self, arguments: &str, config: &str) -> Ran {
+    pub fn run_with(&self, arguments: &str, config: &str) -> CommandResult {
         let mut process = self.spawn(arguments, config);
-        Ran { code: process.wait().code().unwrap(), out: process.stdout(), err: process.stderr() }
+        CommandResult {
+            code: process.wait().code().unwrap(),
+            out: process.stdout(),
+            err: process.stderr(),
+        }
     }
 
-    pub fn run(&self, arguments: &str) -> Ran {
+    pub fn run(&self, arguments: &str) -> CommandResult {
         self.run_with(arguments, "")
     }
 
+    /// Runs a command that must succeed, and returns its output.
     #[track_caller]
     pub fn ok(&self, arguments: &str) -> String {
         self.spawn(arguments, "").finish()
     }
 
+    /// Archives all that is in a log dir, once.
     pub fn import(&self, log_dir: &Path) -> String {
         self.ok(&format!(
             "offload --log-dir {} --once --tail --assume-committed",
@@ -115,15 +123,16 @@ impl Frostline {
         ))
     }
 
-    /// As a first sidecar would, for a server that starts before it.
+    /// Creates an empty archive, so that a server can start before any sidecar has run.
     pub fn start_archive(&self) {
         std::fs::create_dir_all(self.path("nothing")).unwrap();
         self.import(&self.path("nothing"));
     }
 
-    /// `offload` holds further keys for that table.
+    /// `offload` holds further keys for the config table of that name.
     pub fn sidecar(&self, log_dir: &Path, offload: &str) -> Service {
-        let (admin, name) = (free_ports(1), log_dir.file_name().unwrap().display());
+        let admin = free_ports(1);
+        let name = log_dir.file_name().unwrap().display();
         let arguments = format!(
             "offload --log-dir {} --data-dir sidecar-{name} --admin 127.0.0.1:{admin}",
             log_dir.display()
@@ -134,7 +143,7 @@ impl Frostline {
         Service { process, port: admin + 1 }
     }
 
-    /// `serve` holds further keys for that table.
+    /// `serve` holds further keys for the config table of that name.
     pub fn serve(&self, serve: &str) -> Service {
         self.serve_on(free_ports(8) + 1, serve)
     }
@@ -160,7 +169,7 @@ impl Frostline {
         Service { process, port }
     }
 
-    /// The embedded log, in `data`. `defaults` holds topic configs.
+    /// Starts the embedded log, in the directory `data`. `defaults` holds topic configs.
     pub fn embedded(&self, port: u16, defaults: &str) -> Service {
         let arguments =
             format!("run --listen 127.0.0.1:{port} --admin 127.0.0.1:{} --data-dir data", port - 1);

@@ -98,7 +98,8 @@ impl Bucket {
                 failure(404, "NoSuchUpload")
             }
             ("PUT", Some(upload)) => {
-                let (number, part) = (query["partNumber"].parse().unwrap(), request.body());
+                let number = query["partNumber"].parse().unwrap();
+                let part = request.body();
                 self.uploads.get_mut(&upload).unwrap().insert(number, part.clone());
                 reply(200, &[("etag", &e_tag(part))], "")
             }
@@ -146,8 +147,10 @@ impl Bucket {
     }
 
     fn complete(&mut self, upload: &(String, String), request: &Request) -> Response {
-        let (list, mut data) = (str::from_utf8(request.body()).unwrap(), Vec::new());
-        let (mut last_number, mut last_len) = (0, MIN_PART_LEN);
+        let list = str::from_utf8(request.body()).unwrap();
+        let mut data = Vec::new();
+        let mut last_number = 0;
+        let mut last_len = MIN_PART_LEN;
         for entry in list.split("<Part>").skip(1) {
             let field = |tag| entry.split_once(tag).unwrap().1.split('<').next().unwrap();
             let number = field("<PartNumber>").parse().unwrap();
@@ -158,7 +161,8 @@ impl Bucket {
                 Some(_) if last_len < MIN_PART_LEN => return failure(400, "InvalidArgument"),
                 Some(part) => {
                     data.extend_from_slice(part);
-                    (last_number, last_len) = (number, part.len());
+                    last_number = number;
+                    last_len = part.len();
                 }
             }
         }
@@ -185,7 +189,8 @@ impl Bucket {
             return object.reply(200, &[], object.data.clone());
         };
         let (first, last) = range.strip_prefix("bytes=").unwrap().split_once('-').unwrap();
-        let (first, len) = (first.parse::<usize>().unwrap(), object.data.len());
+        let first = first.parse::<usize>().unwrap();
+        let len = object.data.len();
         if first >= len {
             return failure(416, "InvalidRange");
         }
@@ -194,7 +199,7 @@ impl Bucket {
         object.reply(206, &[("content-range", &range)], object.data.slice(first..=last))
     }
 
-    /// The one request of the JSON API that it knows.
+    /// The only request of the JSON API that this stand-in answers.
     fn list_soft_deleted(&self, query: &Query) -> Response {
         if !self.rules.soft_deletes || query["softDeleted"] != "true" {
             return reply(400, &[], r#"{"error": {"code": 400}}"#);
@@ -206,7 +211,8 @@ impl Bucket {
 
     fn list(&self, query: &Query) -> Response {
         let parameter = |name| query.get(name).map_or("", String::as_str);
-        let (prefix, mut entries) = (parameter("prefix"), BTreeMap::new());
+        let prefix = parameter("prefix");
+        let mut entries = BTreeMap::new();
         for (name, object) in &self.live {
             let Some(rest) = name.strip_prefix(prefix) else { continue };
             match query.get("delimiter").and_then(|delimiter| rest.find(delimiter)) {
@@ -234,7 +240,8 @@ impl Bucket {
 impl Object {
     fn reply(&self, status: u16, more: &[(&str, &str)], body: Bytes) -> Response {
         let modified = self.modified.strftime("%a, %d %b %Y %H:%M:%S GMT").to_string();
-        let (e_tag, generation) = (e_tag(&self.data), self.generation.to_string());
+        let e_tag = e_tag(&self.data);
+        let generation = self.generation.to_string();
         let headers =
             [("etag", &*e_tag), ("x-goog-generation", &generation), ("last-modified", &modified)];
         reply(status, &[&headers, more].concat(), body)

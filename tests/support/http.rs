@@ -30,9 +30,11 @@ impl Server {
         listener.set_nonblocking(true).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let seen = Arc::new(Mutex::new(Vec::new()));
-        let (answer, log) = (Arc::new(Mutex::new(answer)), seen.clone());
+        let answer = Arc::new(Mutex::new(answer));
+        let log = seen.clone();
         let service = service_fn(move |request: hyper::Request<Incoming>| {
-            let (answer, log) = (answer.clone(), log.clone());
+            let answer = answer.clone();
+            let log = log.clone();
             async move {
                 let (head, body) = request.into_parts();
                 let request = Request::from_parts(head, body.collect().await?.to_bytes());
@@ -70,7 +72,7 @@ pub fn reply(status: u16, headers: &[(&str, &str)], body: impl Into<Bytes>) -> R
     head.body(body.into()).unwrap()
 }
 
-/// All three clouds word an error like this.
+/// An error reply in the XML form that S3, GCS and Azure share.
 pub fn failure(status: u16, code: &str) -> Response {
     reply(status, &[], format!("<?xml version='1.0'?><Error><Code>{code}</Code></Error>"))
 }
@@ -82,7 +84,8 @@ pub fn header<'a, B>(request: &'a hyper::Request<B>, name: &str) -> Option<&'a s
 /// Sends a signed request, and returns the whole reply, which must be a success.
 #[track_caller]
 pub fn send(request: &HttpRequest) -> String {
-    let (uri, mut reply) = (request.uri(), String::new());
+    let uri = request.uri();
+    let mut reply = String::new();
     let host = uri.authority().unwrap().as_str();
     let mut head = format!("{} {} HTTP/1.0\r\n", request.method(), uri.path_and_query().unwrap());
     if !request.headers().contains_key("host") {

@@ -56,7 +56,7 @@ impl Kafka {
         Self::start_with(brokers, |_| String::new())
     }
 
-    /// `settings` is given a spare port, and overrides the rest.
+    /// `settings` is given a spare port, and returns broker properties that override the defaults.
     pub fn start_with(brokers: usize, settings: impl Fn(u16) -> String) -> Self {
         let first_port = free_ports(3 * brokers as u16);
         let mut kafka = Self {
@@ -67,7 +67,8 @@ impl Kafka {
         let voters: Vec<_> =
             kafka.ids().map(|id| format!("{id}@127.0.0.1:{}", kafka.port(id) + 1)).collect();
         let formats = kafka.ids().map(|id| {
-            let (port, log_dir) = (kafka.port(id), kafka.log_dir(id));
+            let port = kafka.port(id);
+            let log_dir = kafka.log_dir(id);
             let config = format!(
                 "process.roles=broker,controller\nnode.id={id}\ncontroller.quorum.voters={}\n\
                  listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{}\n\
@@ -138,7 +139,8 @@ impl Kafka {
     }
 
     fn wait_for_broker(&mut self, id: i32) {
-        let (port, count) = (self.port(id), self.brokers.len());
+        let port = self.port(id);
+        let count = self.brokers.len();
         let broker = self.brokers[id as usize - 1].as_mut().unwrap();
         broker.wait_while_alive("the broker to listen", |_| {
             TcpStream::connect(("127.0.0.1", port)).is_ok()

@@ -60,11 +60,13 @@ pub fn write_segment(partition_dir: &Path, offsets: std::ops::Range<i64>, bytes:
     path
 }
 
-/// As a broker would leave it: closed segments of 1,000 records, an empty active one, a watermark.
+/// Writes a log dir as a broker would: closed segments of 1,000 records, an empty active segment,
+/// and the high watermarks. Each partition is a topic, an index and its segments' base offsets.
 pub fn commit(logs: &Path, partitions: &[(&str, i32, &[i64])]) {
     let mut checkpoint = format!("0\n{}\n", partitions.len());
     for (topic, index, bases) in partitions {
-        let (dir, end) = (logs.join(format!("{topic}-{index}")), bases[bases.len() - 1] + 1000);
+        let dir = logs.join(format!("{topic}-{index}"));
+        let end = bases[bases.len() - 1] + 1000;
         for offsets in bases.iter().map(|&base| base..base + 1000).chain(std::iter::once(end..end))
         {
             if dir
@@ -82,7 +84,7 @@ pub fn commit(logs: &Path, partitions: &[(&str, i32, &[i64])]) {
     std::fs::rename(logs.join("next"), logs.join("replication-offset-checkpoint")).unwrap();
 }
 
-/// 32 bytes of `fill`, for its owner alone.
+/// Writes a key of 32 bytes of `fill`, in a file that only its owner can read.
 pub fn write_master_key(path: &Path, fill: u8) {
     let mut file =
         File::options().write(true).create(true).truncate(true).mode(0o600).open(path).unwrap();

@@ -28,7 +28,8 @@ pub struct Minio {
 
 impl Minio {
     pub fn start() -> Self {
-        let (dir, port) = (tempfile::tempdir().unwrap(), free_ports(2));
+        let dir = tempfile::tempdir().unwrap();
+        let port = free_ports(2);
         // On a single drive, a directory is a bucket.
         std::fs::create_dir_all(dir.path().join("data/archive")).unwrap();
         let mut minio = Self {
@@ -177,7 +178,8 @@ mod container {
 }
 
 pub fn http_get(port: u16, path: &str) -> Option<String> {
-    let (mut socket, mut reply) = (TcpStream::connect(("127.0.0.1", port)).ok()?, String::new());
+    let mut socket = TcpStream::connect(("127.0.0.1", port)).ok()?;
+    let mut reply = String::new();
     write!(socket, "GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port}\r\n\r\n").ok()?;
     socket.read_to_string(&mut reply).ok().map(|_| reply)
 }

@@ -24,7 +24,8 @@ use std::path::Path;
 pub fn certificate(dir: &Path) -> [String; 3] {
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned(), "localhost".to_owned()])
         .unwrap();
-    let (cert, key) = (made.cert.pem(), made.signing_key.serialize_pem());
+    let cert = made.cert.pem();
+    let key = made.signing_key.serialize_pem();
     [("both.pem", format!("{key}{cert}")), ("cert.pem", cert), ("key.pem", key)]
         .into_iter()
         .for_each(|(name, pem)| std::fs::write(dir.join(name), pem).unwrap());

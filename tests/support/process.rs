@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
-/// Only ever reached by a test that has failed.
-const PATIENCE: Duration = Duration::from_secs(240);
+/// Long enough that only a failing test reaches it.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(240);
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
@@ -19,7 +19,7 @@ pub fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = condition() {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(started.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(
             (started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)),
         );

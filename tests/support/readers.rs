@@ -31,7 +31,7 @@ const LIBRDKAFKA: &str = "librdkafka";
 const NAMES: [&str; 6] = ["Java", LIBRDKAFKA, "franz-go", "sarama", KAFKA_GO, "kafkajs"];
 
 /// A client that delivers nothing for this long has stalled.
-const PATIENCE: Duration = Duration::from_secs(60);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
@@ -155,7 +155,7 @@ impl Reader {
                 return Ok(());
             }
             let program = self.program.as_ref().expect("no read has begun");
-            let problem = match program.records.recv_timeout(PATIENCE) {
+            let problem = match program.records.recv_timeout(STALL_TIMEOUT) {
                 Ok(record) if Some(record.offset) > reached => {
                     self.received.push(record);
                     continue;

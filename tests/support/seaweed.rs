@@ -17,7 +17,8 @@ pub struct Seaweed {
 impl Seaweed {
     /// It has the bucket `archive`, and MinIO's credentials.
     pub fn start(version: &str) -> Self {
-        let (dir, port) = (tempfile::tempdir().unwrap(), free_ports(8));
+        let dir = tempfile::tempdir().unwrap();
+        let port = free_ports(8);
         let identities = serde_json::json!({"identities": [{
             "name": USER,
             "credentials": [{"accessKey": USER, "secretKey": PASSWORD}],

@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex};
 pub struct Tap {
     pub sent: AtomicU64,
     pub received: AtomicU64,
-    /// Flips the byte at this count of bytes sent, if it is not zero.
+    /// Unless zero, the position in the sent stream of a byte to corrupt.
     pub corrupt_at: AtomicU64,
     held: Mutex<bool>,
     released: Condvar,
@@ -18,15 +18,17 @@ pub struct Tap {
 impl Tap {
     /// Returns the tap and its URL.
     pub fn start(target: u16) -> (Arc<Self>, String) {
-        let (tap, listener) =
-            (Arc::new(Self::default()), TcpListener::bind("127.0.0.1:0").unwrap());
-        let (url, shared) = (format!("http://{}", listener.local_addr().unwrap()), tap.clone());
+        let tap = Arc::new(Self::default());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let shared = tap.clone();
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let Ok(server) = TcpStream::connect(("127.0.0.1", target)) else { continue };
                 for (from, to, outbound) in [(&client, &server, true), (&server, &client, false)] {
-                    let (tap, from, to) =
-                        (shared.clone(), from.try_clone().unwrap(), to.try_clone().unwrap());
+                    let tap = shared.clone();
+                    let from = from.try_clone().unwrap();
+                    let to = to.try_clone().unwrap();
                     std::thread::spawn(move || tap.pump(from, to, outbound));
                 }
             }
@@ -34,6 +36,7 @@ impl Tap {
         (tap, url)
     }
 
+    /// While `held`, no byte passes in either direction.
     pub fn hold(&self, held: bool) {
         *self.held.lock().unwrap() = held;
         self.released.notify_all();

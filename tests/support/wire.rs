@@ -50,6 +50,7 @@ pub fn produce_request(topic: &str, partition: i32, batch: Vec<u8>) -> ProduceRe
     ProduceRequest::default().with_acks(-1).with_timeout_ms(30_000).with_topic_data(vec![topic])
 }
 
+/// How many bytes of records a partition was answered with.
 pub fn len(answer: &PartitionData) -> usize {
     answer.records.as_ref().map_or(0, Bytes::len)
 }
@@ -62,8 +63,8 @@ impl Client {
         Self(socket)
     }
 
-    /// A connection's first request must be small, so this one has made it.
-    pub fn greeted(port: u16) -> Self {
+    /// A client that may send large requests. The server requires a connection's first to be small.
+    pub fn after_api_versions(port: u16) -> Self {
         let mut client = Self::new(port);
         client.call(&ApiVersionsRequest::default(), 0);
         client

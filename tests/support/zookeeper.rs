@@ -29,7 +29,8 @@ fn start(version: &str, class: &str, config: PathBuf, port: u16) -> Process {
 impl OldKafka {
     /// Starts only ZooKeeper.
     pub fn new() -> Self {
-        let (dir, port) = (tempfile::tempdir().unwrap(), free_ports(2));
+        let dir = tempfile::tempdir().unwrap();
+        let port = free_ports(2);
         let config = dir.path().join("zookeeper.properties");
         let settings = format!(
             "dataDir={}/zookeeper\nclientPort={}\nclientPortAddress=127.0.0.1\nadmin.enableServer=false",

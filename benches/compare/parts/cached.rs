@@ -41,10 +41,10 @@ pub fn run() -> Vec<Target> {
     let downloads = relay.segment_requests();
     assert!(downloads > 0, "the relay did not see the first replay");
 
-    let servers = [(server.port, server.watched), (kafka.port, kafka.watched)];
+    let servers = [(server.port, server.measured), (kafka.port, kafka.measured)];
     servers.iter().for_each(|&(port, _)| warm_up(port, TOPIC, &data));
-    let [ours, theirs] = alternate(servers, |&(port, watched), _| {
-        Sample::of(&[watched], || (0..PASSES).map(|_| replay(port, TOPIC, &data)).sum())
+    let [ours, theirs] = alternate(servers, |&(port, measured), _| {
+        Sample::of(&[measured], || (0..PASSES).map(|_| replay(port, TOPIC, &data)).sum())
     });
     assert_eq!(relay.segment_requests(), downloads, "a cached replay read from the store");
     report::contestants(&[("`frostline serve`", &ours), ("Kafka", &theirs)]);

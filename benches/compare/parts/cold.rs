@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::bare::{self, Contents};
+use crate::bare::{self, Checksums};
 use crate::consumer::Consumer;
 use crate::data::{BATCH_RECORDS, Data, TOPIC, segment_bytes};
 use crate::measure::{Round, Sample, alternate};
@@ -29,19 +29,23 @@ pub fn run() -> Vec<Target> {
          data directory, and so a cache in memory, shows what the disk costs. The bare reader gets \
          the same objects in ranges of 8 MiB, 4 at once.\n"
     );
-    let (data, store) = (Data::standard(), Store::start());
-    let (frostline, log_dir) = (store.frostline(), data.log_dir(segment_bytes()));
+    let data = Data::standard();
+    let store = Store::start();
+    let frostline = store.frostline();
+    let log_dir = data.log_dir(segment_bytes());
     import(&frostline, log_dir.path());
-    let contents = Contents::of_files(&files(log_dir.path(), "log"));
+    let contents = Checksums::of_files(&files(log_dir.path(), "log"));
     drop(log_dir);
     let client = store.client(BUCKET, store.minio.port);
-    let (objects, mut costs) = (bare::segments(&client), Vec::new());
+    let objects = bare::segments(&client);
+    let mut costs = Vec::new();
     let readers = [Reader::Frostline, Reader::FrostlineFromMemory, Reader::Bare];
     let [ours, from_memory, bare] = alternate(readers, |reader, round| match reader {
         Reader::Frostline => {
             let server = Server::serve(&frostline, "");
-            let sample = server.replay(&data, &[store.watched]);
-            let (gets, read) = (server.metric(GETS), server.metric(READ_BYTES));
+            let sample = server.replay(&data, &[store.measured]);
+            let gets = server.metric(GETS);
+            let read = server.metric(READ_BYTES);
             assert!(gets > 0.0 && read >= sample.bytes as f64, "the metrics missed some reads");
             if round == Round::Measured {
                 costs.push((gets / sample.gibibytes(), read / sample.bytes as f64));
@@ -49,9 +53,9 @@ pub fn run() -> Vec<Target> {
             sample
         }
         Reader::FrostlineFromMemory => {
-            Server::serve_from_memory(&frostline).replay(&data, &[store.watched])
+            Server::serve_from_memory(&frostline).replay(&data, &[store.measured])
         }
-        Reader::Bare => Sample::of(&[store.watched], || {
+        Reader::Bare => Sample::of(&[store.measured], || {
             assert_eq!(bare::download(&client, &objects), contents, "other bytes came back");
             contents.bytes()
         }),
@@ -86,7 +90,8 @@ fn seek(store: &Store, data: &Data) -> Target {
         let (first, body) = data.bodies(0).nth((offset / BATCH_RECORDS) as usize).expect("a batch");
         // This loads the manifest.
         assert_eq!(consumer.client.list_offset(TOPIC, 0, LATEST), Ok(data.end()));
-        let (requests, read) = (relay.requests().len(), server.metric(READ_BYTES));
+        let requests = relay.requests().len();
+        let read = server.metric(READ_BYTES);
         let started = Instant::now();
         consumer.read(0, offset..offset + 1, |batch| {
             assert_eq!((batch.offsets.start, batch.crc), (first, body.header(first).crc()));

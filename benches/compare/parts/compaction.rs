@@ -56,12 +56,14 @@ pub fn run() -> Vec<Target> {
 
 impl Archive {
     fn new(keys: u32) -> Self {
-        // In two passes over the keys, the first would just be dropped and nothing rewritten.
+        // Shuffled, or compaction would drop the first half of the log whole and rewrite nothing.
         let mut order: Vec<u32> = (0..keys).chain(0..keys).collect();
         order.shuffle(&mut rand::rng());
-        let (log_dir, mut table) = (scratch(), vec![Row::default(); keys as usize]);
+        let log_dir = scratch();
+        let mut table = vec![Row::default(); keys as usize];
         let mut log = LogWriter::new(log_dir.path(), 0, segment_bytes() / 2);
-        let (mut offsets, mut value) = (0.., [0; 100]);
+        let mut offsets = 0..;
+        let mut value = [0; 100];
         for keys in order.chunks(BATCH_RECORDS) {
             let mut body = Body::default();
             for (&key, offset) in keys.iter().zip(&mut offsets) {
@@ -71,7 +73,8 @@ impl Archive {
             }
             log.append(&body);
         }
-        let (bytes, frostline) = (log.finish(), Frostline::on_disk());
+        let bytes = log.finish();
+        let frostline = Frostline::on_disk();
         import(&frostline, log_dir.path());
         Self { frostline, bytes, table }
     }
@@ -79,15 +82,18 @@ impl Archive {
     /// Links are enough, since the store replaces a file and never changes one.
     fn copy(&self) -> Frostline {
         let copy = Frostline::on_disk();
-        let (from, to) = (self.frostline.path("store"), copy.path("store"));
+        let from = self.frostline.path("store");
+        let to = copy.path("store");
         Process::spawn(Command::new("cp").arg("-al").arg(from).arg(to)).finish();
         copy
     }
 
     /// Returns how many replaced values are left.
     fn check(&self, compacted: &Frostline) -> usize {
-        let (server, keys) = (Server::serve(compacted, ""), self.table.len());
-        let (mut table, mut records) = (vec![Row::default(); keys], 0);
+        let server = Server::serve(compacted, "");
+        let keys = self.table.len();
+        let mut table = vec![Row::default(); keys];
+        let mut records = 0;
         Consumer::new(server.port, TOPIC).read(0, 0..2 * keys as i64, |batch| {
             for record in batch.records() {
                 let number =

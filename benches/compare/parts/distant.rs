@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use object_store::ObjectMeta;
 
-use crate::bare::{self, PIECE};
+use crate::bare::{self, PART_SIZE};
 use crate::data::{Data, segment_bytes};
 use crate::measure::alternate;
 use crate::minio::{BUCKET, Store};
@@ -17,7 +17,8 @@ const FAR: Limits =
     Limits { first_byte: Duration::from_millis(30), bytes_per_second: 90.0 * MIB as f64 };
 
 pub fn run() -> Vec<Target> {
-    let (data, store) = (Data::new(1, size()), Store::start());
+    let data = Data::new(1, size());
+    let store = Store::start();
     import(&store.frostline(), data.log_dir(segment_bytes()).path());
     let [far, near] = [FAR, Limits::NONE].map(|limits| Relay::start(store.minio.port, limits));
     println!(
@@ -27,7 +28,7 @@ pub fn run() -> Vec<Target> {
     );
     let [limited, unlimited, direct] = alternate([Some(&far), Some(&near), None], |relay, _| {
         let frostline = store.frostline_through(relay.map_or(store.minio.port, |relay| relay.port));
-        let others = [store.watched].into_iter().chain(relay.map(|relay| relay.watched));
+        let others = [store.measured].into_iter().chain(relay.map(|relay| relay.measured));
         Server::serve(&frostline, "").replay(&data, &others.collect::<Vec<_>>())
     });
     report::contestants(&[
@@ -43,7 +44,8 @@ pub fn run() -> Vec<Target> {
 fn check_limits(store: &Store, relay: &Relay) -> String {
     let client = store.client(BUCKET, relay.port);
     let object = bare::segments(&client).remove(0);
-    let (size, started) = (object.size.min(PIECE), Instant::now());
+    let size = object.size.min(PART_SIZE);
+    let started = Instant::now();
     bare::download(&client, &[ObjectMeta { size, ..object }]);
     let took = started.elapsed();
     let least = FAR.first_byte + Duration::from_secs_f64(size as f64 / FAR.bytes_per_second);

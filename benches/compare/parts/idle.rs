@@ -14,8 +14,11 @@ use crate::topics;
 
 pub fn run() -> Vec<Target> {
     // A full window holds two rescans and twelve checkpoints.
-    let (partitions, window) = (scaled(4000) as i32, Duration::from_secs(scaled(60)));
-    let (kafka, store, body) = (Kafka::start(""), Store::start(), random_body(1));
+    let partitions = scaled(4000) as i32;
+    let window = Duration::from_secs(scaled(60));
+    let kafka = Kafka::start("");
+    let store = Store::start();
+    let body = random_body(1);
     topics::create(kafka.port, TOPIC, partitions, &[]);
     let mut producer = Producer::new(kafka.port, TOPIC);
     (0..partitions).for_each(|partition| producer.send(partition, 0, &body));
@@ -27,14 +30,17 @@ pub fn run() -> Vec<Target> {
         sidecar.metric("frostline_uploaded_segments_total") == f64::from(partitions)
             && sidecar.metric("frostline_unarchived_bytes") == 0.0
     });
-    let peak = || sidecar.watched.peak_mebibytes().expect("a running sidecar");
-    let (busy_peak, requests) = (peak(), sidecar.metric(REQUESTS));
+    let peak = || sidecar.measured.peak_mebibytes().expect("a running sidecar");
+    let busy_peak = peak();
+    let requests = sidecar.metric(REQUESTS);
     assert!(requests >= f64::from(partitions), "the metrics missed some requests");
-    sidecar.watched.forget_peak();
-    let (cpu, started) = (sidecar.watched.cpu_seconds(), Instant::now());
+    sidecar.measured.forget_peak();
+    let cpu = sidecar.measured.cpu_seconds();
+    let started = Instant::now();
     std::thread::sleep(window);
-    let share = (sidecar.watched.cpu_seconds() - cpu) / started.elapsed().as_secs_f64() * 100.0;
-    let (memory, requests) = (peak(), sidecar.metric(REQUESTS) - requests);
+    let share = (sidecar.measured.cpu_seconds() - cpu) / started.elapsed().as_secs_f64() * 100.0;
+    let memory = peak();
+    let requests = sidecar.metric(REQUESTS) - requests;
     assert_eq!(sidecar.metric("frostline_partitions"), f64::from(partitions));
     println!(
         "A real broker has {partitions} partitions of one record each. The sidecar uploads them \

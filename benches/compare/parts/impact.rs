@@ -7,7 +7,7 @@ use crate::batch::Body;
 use crate::consumer::replay;
 use crate::data::{BATCH_BYTES, Data, TOPIC, random_body};
 use crate::kafka::Kafka;
-use crate::measure::{alternate, settle};
+use crate::measure::{alternate, flush_dirty_pages};
 use crate::minio::Store;
 use crate::producer::{Producer, load};
 use crate::product::Server;
@@ -20,7 +20,7 @@ const PERIOD: Duration = Duration::from_millis(2);
 /// What fits in the stock producer's default batch of 16 KiB.
 const MAX_BATCH: i64 = 15;
 
-enum Beside {
+enum BackgroundWork {
     Nothing,
     Upload,
     ColdReplay,
@@ -29,7 +29,7 @@ enum Beside {
 
 struct Live {
     producer: Producer,
-    /// Of one record, of two, and so on.
+    /// Batch bodies of one record, of two, and so on.
     bodies: Vec<Body>,
     offset: i64,
 }
@@ -54,7 +54,9 @@ impl Live {
     /// counts for all that it holds up. Those then share a batch, as in a stock producer.
     fn during(&mut self, work: impl FnOnce() + Send) -> Vec<f64> {
         std::thread::scope(|scope| {
-            let (work, mut due, mut latencies) = (scope.spawn(work), Instant::now(), Vec::new());
+            let work = scope.spawn(work);
+            let mut due = Instant::now();
+            let mut latencies = Vec::new();
             let mut ended = None;
             while ended.is_none_or(|ended| due < ended) {
                 sleep(due.saturating_duration_since(Instant::now()));
@@ -82,28 +84,35 @@ pub fn run() -> Vec<Target> {
     );
     // The sidecar waits for two checkpoints before it starts.
     let kafka = Kafka::start("replica.high.watermark.checkpoint.interval.ms=500");
-    let (data, port) = (Data::standard(), kafka.port);
+    let data = Data::standard();
+    let port = kafka.port;
     topics::create(port, TOPIC, data.partitions, &[]);
     load(port, TOPIC, &data);
-    let (mut live, mut store) = (Live::new(port), Store::start());
-    let cases = [Beside::Nothing, Beside::Upload, Beside::ColdReplay, Beside::BrokerReplay];
+    let mut live = Live::new(port);
+    let mut store = Store::start();
+    let cases = [
+        BackgroundWork::Nothing,
+        BackgroundWork::Upload,
+        BackgroundWork::ColdReplay,
+        BackgroundWork::BrokerReplay,
+    ];
     let results = alternate(cases, |beside, _| {
         let mut latencies = Vec::new();
         while latencies.len() < enough {
-            settle();
+            flush_dirty_pages();
             latencies.extend(match beside {
-                Beside::Nothing => live.during(|| sleep(PERIOD * enough as u32)),
-                Beside::Upload => {
+                BackgroundWork::Nothing => live.during(|| sleep(PERIOD * enough as u32)),
+                BackgroundWork::Upload => {
                     store = Store::start();
                     upload(&mut live, &kafka, &store, &data)
                 }
                 // This reads, and so checks, what the upload before it wrote.
-                Beside::ColdReplay => {
+                BackgroundWork::ColdReplay => {
                     let frostline = store.frostline();
                     let server = Server::serve(&frostline, "");
                     live.during(|| _ = replay(server.port, TOPIC, &data))
                 }
-                Beside::BrokerReplay => live.during(|| _ = replay(port, TOPIC, &data)),
+                BackgroundWork::BrokerReplay => live.during(|| _ = replay(port, TOPIC, &data)),
             });
         }
         Spread::from_iter(latencies)

@@ -1,6 +1,6 @@
 //! Uploading a log dir to MinIO.
 
-use crate::bare::{self, Contents};
+use crate::bare::{self, Checksums};
 use crate::data::{Data, segment_bytes};
 use crate::measure::{Round, Sample, alternate};
 use crate::minio::{BUCKET, Store};
@@ -25,15 +25,17 @@ pub fn run() -> Vec<Target> {
     let [small, full] = [size() / 8, size()].map(|bytes| {
         let log_dir = Data::new(4, bytes).log_dir(segment_bytes());
         let segments = files(log_dir.path(), "log");
-        (Contents::of_files(&segments), segments, log_dir)
+        (Checksums::of_files(&segments), segments, log_dir)
     });
     let uploaders = [Uploader::Frostline, Uploader::Bare, Uploader::Mc];
     let [ours, bare, mc] = alternate(uploaders, |uploader, round| {
         let (contents, segments, log_dir) = if round == Round::WarmUp { &small } else { &full };
         // MinIO frees deleted objects minutes later, which would fall into another's run.
         let store = Store::start();
-        let (frostline, client) = (store.frostline(), store.client(BUCKET, store.minio.port));
-        let (servers, bytes) = ([store.watched], contents.bytes());
+        let frostline = store.frostline();
+        let client = store.client(BUCKET, store.minio.port);
+        let servers = [store.measured];
+        let bytes = contents.bytes();
         let sample = match uploader {
             Uploader::Frostline => Sample::of_command(product::NAME, &servers, bytes, || {
                 frostline.spawn(IMPORT, &offload_config(log_dir.path()))
@@ -43,7 +45,8 @@ pub fn run() -> Vec<Target> {
                 bytes
             }),
             Uploader::Mc => Sample::of_command("mc", &servers, bytes, || {
-                let (from, to) = (log_dir.path().as_os_str(), format!("local/{BUCKET}/"));
+                let from = log_dir.path().as_os_str();
+                let to = format!("local/{BUCKET}/");
                 store.mc(&["cp".as_ref(), "--recursive".as_ref(), from, to.as_ref()])
             }),
         };

@@ -3,7 +3,7 @@
 use crate::consumer::replay;
 use crate::data::{Data, TOPIC};
 use crate::kafka::Kafka;
-use crate::measure::{Round, Sample, Watched, alternate};
+use crate::measure::{MeasuredProcess, Round, Sample, alternate};
 use crate::producer::load;
 use crate::product::Server;
 use crate::report::{self, Bound, Target, speedup};
@@ -25,8 +25,10 @@ pub fn run() -> Vec<Target> {
          and is read back afterwards. Kafka has `flush.messages=1`, so both sync before they \
          answer. Both have segments of 1 GiB. The warm-up is an eighth of the size.\n"
     );
-    let (small, full, mut kafka) = (Data::new(4, size() / 8), Data::standard(), Kafka::start(""));
-    // Without syncs, the JIT compiler gets its many requests far sooner.
+    let small = Data::new(4, size() / 8);
+    let full = Data::standard();
+    let mut kafka = Kafka::start("");
+    // Warms up the broker's JIT compiler, on a topic without syncs because that is far quicker.
     topics::create(kafka.port, "warm", full.partitions, &[]);
     load(kafka.port, "warm", &full);
     kafka.delete("warm");
@@ -34,9 +36,9 @@ pub fn run() -> Vec<Target> {
     let [ours, theirs] = alternate([Log::Embedded, Log::Kafka], |log, round| {
         let data = if round == Round::WarmUp { &small } else { &full };
         let topic = names.next().expect("a name");
-        let fill = |port: u16, watched: Watched, configs: &[(&str, &str)]| {
+        let fill = |port: u16, measured: MeasuredProcess, configs: &[(&str, &str)]| {
             topics::create(port, &topic, data.partitions, configs);
-            let sample = Sample::of(&[watched], || load(port, &topic, data));
+            let sample = Sample::of(&[measured], || load(port, &topic, data));
             replay(port, &topic, data);
             sample
         };
@@ -44,10 +46,10 @@ pub fn run() -> Vec<Target> {
             Log::Embedded => {
                 let frostline = Frostline::on_disk();
                 let server = Server::embedded(&frostline);
-                fill(server.port, server.watched, &[SEGMENT])
+                fill(server.port, server.measured, &[SEGMENT])
             }
             Log::Kafka => {
-                let sample = fill(kafka.port, kafka.watched, &[SEGMENT, ("flush.messages", "1")]);
+                let sample = fill(kafka.port, kafka.measured, &[SEGMENT, ("flush.messages", "1")]);
                 kafka.delete(&topic);
                 sample
             }

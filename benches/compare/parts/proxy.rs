@@ -17,11 +17,13 @@ pub fn run() -> Vec<Target> {
         "Each run fills a new topic with `acks=all` and 5 requests in flight on each connection, \
          and then reads it from the broker's page cache.\n"
     );
-    let (data, mut kafka, frostline) = (Data::standard(), Kafka::start(""), Frostline::on_disk());
+    let data = Data::standard();
+    let mut kafka = Kafka::start("");
+    let frostline = Frostline::on_disk();
     let config = format!("[serve]\nupstream = ['127.0.0.1:{}']\nbroker_ids = [1]", kafka.port);
     let proxy = Server::serve(&frostline, &config);
     let routes =
-        [(proxy.port, vec![proxy.watched, kafka.watched]), (kafka.port, vec![kafka.watched])];
+        [(proxy.port, vec![proxy.measured, kafka.measured]), (kafka.port, vec![kafka.measured])];
     let mut names = (0..).map(|nth| format!("{TOPIC}{nth}"));
     let [(produce, fetch), (produce_direct, fetch_direct)] =
         alternate(routes, |(port, servers), round| {
@@ -52,13 +54,16 @@ pub fn run() -> Vec<Target> {
 }
 
 fn latency(proxy: u16, broker: u16) -> [Target; 2] {
-    let (body, requests, mut offsets) = (random_body(1), 2000, 0..);
+    let body = random_body(1);
+    let requests = 2000;
+    let mut offsets = 0..;
     topics::create(broker, "small", 1, &[]);
     let [proxied, direct] = alternate([proxy, broker], |&port, _| {
-        let (mut producer, mut consumer) =
-            (Producer::new(port, "small"), Consumer::new(port, "small"));
+        let mut producer = Producer::new(port, "small");
+        let mut consumer = Consumer::new(port, "small");
         let pairs = offsets.by_ref().take(requests).map(|offset| {
-            let (crc, started) = (body.header(offset).crc(), Instant::now());
+            let crc = body.header(offset).crc();
+            let started = Instant::now();
             producer.send(0, offset, &body);
             producer.flush();
             let produced = started.elapsed();

@@ -36,11 +36,13 @@ fn layouts(unit: &str, few: u64, data: impl Fn(u64) -> Data) -> Vec<Target> {
 }
 
 fn consumers() -> [Target; 2] {
-    let (data, frostline, few) = (Data::new(1, size() / 4), Frostline::on_disk(), 4);
+    let data = Data::new(1, size() / 4);
+    let frostline = Frostline::on_disk();
+    let few = 4;
     import(&frostline, data.log_dir(size() / 16).path());
     let [small, large] = alternate([few, 10 * few], |&count, _| {
         let server = Server::serve(&frostline, "");
-        Sample::of(&[server.watched], || {
+        Sample::of(&[server.measured], || {
             in_parallel(count as i32, |_| Consumer::new(server.port, TOPIC).replay(&data, 0));
             count * data.bytes()
         })

@@ -6,7 +6,7 @@ use crc_fast::crc32_iscsi;
 use tempfile::TempDir;
 
 use crate::bare;
-use crate::batch::{Body, Tally};
+use crate::batch::{Body, CrcDigest};
 use crate::consumer::{Consumer, in_parallel};
 use crate::data::{BATCH_BYTES, BATCH_RECORDS, LogWriter, TOPIC, VALUE, scratch, segment_bytes};
 use crate::measure::{Round, Sample, alternate};
@@ -23,7 +23,7 @@ struct Topic {
     log_dir: TempDir,
     end: i64,
     bytes: u64,
-    tallies: Vec<Tally>,
+    digests: Vec<CrcDigest>,
 }
 
 /// Counts that need no timing.
@@ -41,7 +41,8 @@ pub fn run() -> Vec<Target> {
          each has one partition. The client checks every record here, since sealed batches are \
          encoded again. Bytes and requests are counted in the warm-up, through a relay.\n"
     );
-    let (subjects, secrets) = ([scaled(1000), scaled(1_000_000)], scratch());
+    let subjects = [scaled(1000), scaled(1_000_000)];
+    let secrets = scratch();
     let master_key = secrets.path().join("master.key");
     std::fs::write(&master_key, STANDARD.encode(rand::random::<[u8; 32]>())).expect("a key file");
     let shred = format!(
@@ -49,7 +50,8 @@ pub fn run() -> Vec<Target> {
          [[topics]]\nmatch = '*'\nshred_by = 'key'\n",
         quoted(&master_key)
     );
-    let ([few, many], mut costs) = (subjects.map(Topic::new), Vec::new());
+    let [few, many] = subjects.map(Topic::new);
+    let mut costs = Vec::new();
     let cases = [(&many, ""), (&few, &shred), (&many, &shred)];
     let results = alternate(cases, |&(topic, config), round| {
         let store = Store::start();
@@ -57,12 +59,12 @@ pub fn run() -> Vec<Target> {
         let relay = (round == Round::WarmUp).then(|| Relay::start(store.minio.port, Limits::NONE));
         let frostline =
             store.frostline_through(relay.as_ref().map_or(store.minio.port, |r| r.port));
-        let offload = Sample::of_command(NAME, &[store.watched], topic.bytes, || {
+        let offload = Sample::of_command(NAME, &[store.measured], topic.bytes, || {
             frostline.spawn(IMPORT, &(offload_config(topic.log_dir.path()) + config))
         });
         let offload_requests = relay.as_ref().map_or(0, key_requests);
         let server = Server::serve(&frostline, config);
-        let replay = Sample::of(&[server.watched, store.watched], || topic.replay(server.port));
+        let replay = Sample::of(&[server.measured, store.measured], || topic.replay(server.port));
         if let Some(relay) = &relay {
             let [archive_bytes, key_bytes] = [BUCKET, KEY_BUCKET].map(|bucket| {
                 bare::list(&store.client(bucket, store.minio.port)).iter().map(|o| o.size).sum()
@@ -119,41 +121,43 @@ fn print(labels: &[String; 3], results: [(Vec<Sample>, Vec<Sample>); 3], costs: 
 impl Topic {
     fn new(subjects: u64) -> Self {
         let end = size().div_ceil(BATCH_BYTES * PARTITIONS as u64) as i64 * BATCH_RECORDS;
-        let mut topic = Self { log_dir: scratch(), end, bytes: 0, tallies: Vec::new() };
+        let mut topic = Self { log_dir: scratch(), end, bytes: 0, digests: Vec::new() };
         let mut value = [0; VALUE];
         for partition in 0..PARTITIONS {
             let mut log = LogWriter::new(topic.log_dir.path(), partition, segment_bytes());
-            let (mut tally, mut body) = (Tally::default(), Body::default());
+            let mut digest = CrcDigest::default();
+            let mut body = Body::default();
             for offset in 0..end {
                 let subject = (offset * i64::from(PARTITIONS) + i64::from(partition)) as u64;
                 let key = format!("subject-{:08}", subject % subjects);
                 rand::fill(&mut value);
                 body.push(Some(key.as_bytes()), &value);
-                [key.as_bytes(), &value].iter().for_each(|field| tally.add(crc32_iscsi(field)));
+                [key.as_bytes(), &value].iter().for_each(|field| digest.add(crc32_iscsi(field)));
                 if i64::from(body.count) == BATCH_RECORDS {
                     log.append(&std::mem::take(&mut body));
                 }
             }
             topic.bytes += log.finish();
-            topic.tallies.push(tally);
+            topic.digests.push(digest);
         }
         topic
     }
 
     fn replay(&self, port: u16) -> u64 {
         in_parallel(PARTITIONS, |partition| {
-            let (mut next, mut tally) = (0, Tally::default());
+            let mut next = 0;
+            let mut digest = CrcDigest::default();
             Consumer::new(port, TOPIC).read(partition, 0..self.end, |batch| {
                 for record in batch.records() {
                     assert_eq!(record.offset, next, "a record is missing");
                     [record.key, record.value]
                         .iter()
-                        .for_each(|field| tally.add(crc32_iscsi(field)));
+                        .for_each(|field| digest.add(crc32_iscsi(field)));
                     next += 1;
                 }
             });
-            let expected = (self.end, self.tallies[partition as usize]);
-            assert_eq!((next, tally), expected, "other records came back");
+            let expected = (self.end, self.digests[partition as usize]);
+            assert_eq!((next, digest), expected, "other records came back");
         });
         self.bytes
     }

@@ -19,14 +19,15 @@ pub fn run() -> Vec<Target> {
          has deleted every local record. It keeps running, with its JIT compiler and its cache of \
          remote indexes warm, while each `frostline serve` is new and has an empty data directory.\n"
     );
-    let (data, remote) = (Data::standard(), scratch());
+    let data = Data::standard();
+    let remote = scratch();
     let kafka = tiered_broker(&data, remote.path());
     warm_up(kafka.port, TOPIC, &data);
     let frostline = Frostline::on_disk();
     import(&frostline, data.log_dir(segment_bytes()).path());
     let [ours, theirs] = alternate([None, Some(&kafka)], |kafka, _| match kafka {
         None => Server::serve(&frostline, "").replay(&data, &[]),
-        Some(kafka) => Sample::of(&[kafka.watched], || replay(kafka.port, TOPIC, &data)),
+        Some(kafka) => Sample::of(&[kafka.measured], || replay(kafka.port, TOPIC, &data)),
     });
     report::contestants(&[("`frostline serve`", &ours), ("Kafka's tiered storage", &theirs)]);
     let ratio = speedup(&ours, &theirs);

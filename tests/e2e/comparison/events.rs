@@ -28,7 +28,7 @@ struct TransactionalProducer {
 
 struct Transaction {
     aborts: bool,
-    /// Random steps write to it, but do not end it.
+    /// Random steps write to this transaction, but do not end it.
     held_open: bool,
     partitions: BTreeSet<i32>,
 }
@@ -77,7 +77,7 @@ impl<'a> Workload<'a> {
         self.partitions.iter().map(|partition| partition.next_offset).collect()
     }
 
-    /// Random steps, with a change of every leader in their midst.
+    /// Takes random steps, and changes every partition's leader partway through.
     pub fn write_round(&mut self, writer: &mut Writer) {
         (0..20).for_each(|_| self.step(writer));
         for partition in 0..PARTITIONS {
@@ -183,7 +183,8 @@ impl<'a> Workload<'a> {
         for partition in transaction.partitions {
             self.partitions[partition as usize].next_offset += 1;
         }
-        // Markers are written after the reply. The next batch could pass one in only one topic.
+        // The broker writes markers after its reply. The next batch could overtake a marker in just
+        // one of the topics, and their offsets would then differ.
         wait_until("the markers", || {
             TOPICS.iter().all(|topic| self.kafka.offsets(topic, PARTITIONS, LATEST) == self.ends())
         });

@@ -100,7 +100,8 @@ fn write(
 ) {
     // The broker cleans these before a sidecar sees them, so the archive has holes too.
     (0..4).for_each(|_| profiles.write_segment(writer));
-    // A first copy proves that it missed no tombstone only if one sidecar makes it, of one moment.
+    // The first upload of a cleaned log is known to miss no tombstone only if one sidecar makes it
+    // while the log does not change.
     let cleaned = kafka.log_dir(1).join(format!("{COMPACTED}-0"));
     wait_until("the cleaner's originals to go", || files(&cleaned, "deleted").is_empty());
     let first = start_sidecar(frostline, kafka, 1);

@@ -28,10 +28,10 @@ pub struct Workload<'a> {
     random: StdRng,
     /// The active segment's records are dated a little after this.
     timestamp: i64,
-    /// Of every segment written, the active one included.
+    /// The base offset of every segment written, the active one included.
     base_offsets: Vec<i64>,
     next_offset: i64,
-    /// Each key that has been given a value, and the offset of its first.
+    /// Each key that has been given a value, and the offset of its first value.
     keys: Vec<(String, i64)>,
     broker_start: i64,
     /// The tombstones for keys whose values are in the deleted prefix.
@@ -92,7 +92,7 @@ impl<'a> Workload<'a> {
             let checkpoint = std::fs::read_to_string(log_dir.join("cleaner-offset-checkpoint"));
             checkpoint.is_ok_and(|text| text.contains(&format!("\n{COMPACTED} 0 {offset}\n")))
         });
-        // Only between two segments does a hole leave a fetch with nothing more in its file.
+        // The cleaner must not have joined segments: the test needs holes at the end of a file.
         for base_offset in self.base_offsets.iter().filter(|&&base| base >= self.broker_start) {
             let segment = log_dir.join(format!("{COMPACTED}-0/{base_offset:020}.log"));
             assert!(segment.exists(), "no segment starts at {base_offset}");
@@ -178,7 +178,7 @@ impl<'a> Workload<'a> {
         }
     }
 
-    /// Never empty, which kafka-go would show as a tombstone.
+    /// The value is never empty, because kafka-go would show that as a tombstone.
     fn value_for(&mut self, key: &str, length: std::ops::Range<usize>) -> NewRecord {
         let value = random_text(&mut self.random, length);
         self.record(key, Some(value))
