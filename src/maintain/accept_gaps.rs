@@ -9,9 +9,9 @@ use crate::format::Offset;
 /// What accepting the gaps below an offset would change for readers.
 pub struct GapAcceptance {
     before: Offset,
-    /// They would pass these offsets.
+    /// The lost offsets that readers would skip.
     pub missing: Vec<Range<Offset>>,
-    /// The topic is compacted, so a tombstone among those offsets would be missed.
+    /// The topic is compacted, so readers would miss any tombstone in `missing`.
     pub may_skip_tombstones: bool,
     /// Readers now wait below this offset, because a tombstone may be missing already.
     pub missed_tombstones_below: Option<Offset>,
@@ -19,6 +19,7 @@ pub struct GapAcceptance {
 }
 
 impl GapAcceptance {
+    /// Works out the effect of accepting, and changes nothing.
     pub async fn plan(partition: &Partition, before: Offset) -> Result<Self> {
         let manifest = partition.find_manifest().await?.ok_or_else(|| {
             let id = &partition.id;

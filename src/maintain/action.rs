@@ -10,11 +10,12 @@ use crate::base::words::{count, size};
 use crate::cleanup::{Expiry, Retention};
 use crate::format::{Offset, TopicId, describe_offsets};
 
+/// One line of a `PartitionReport`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     Expire {
         offsets: Range<Offset>,
-        /// The id of the displaced history that they belong to, if they do.
+        /// The id of the earlier history that held the offsets. `None` for the current history.
         set_aside: Option<TopicId>,
         segments: u64,
         bytes: u64,
@@ -22,32 +23,28 @@ pub enum Action {
         retention: Retention,
     },
     /// Only in a dry run, which does not read the records.
-    CompactionDue {
-        offsets: Range<Offset>,
-    },
+    CompactionDue { offsets: Range<Offset> },
     Compact {
         offsets: Range<Offset>,
+        /// The number of segments that were rewritten.
         rewritten: u64,
         saved_bytes: u64,
     },
     Merge {
         segments: u64,
+        /// The number of segments that resulted.
         into: u64,
         bytes: u64,
     },
-    Collect {
-        objects: u64,
-        bytes: u64,
-    },
+    /// Objects that no manifest lists were deleted.
+    Collect { objects: u64, bytes: u64 },
     /// Objects that no manifest lists, and whose grace period has begun.
-    Note {
-        objects: u64,
-        bytes: u64,
-    },
+    Note { objects: u64, bytes: u64 },
 }
 
 impl Action {
-    pub(super) fn record(&self) {
+    /// Adds the action to the metrics.
+    pub(super) fn record_metrics(&self) {
         match *self {
             Self::Expire { bytes, .. } => {
                 counter!("frostline_expired_bytes_total").increment(bytes)

@@ -16,26 +16,30 @@ use crate::format::{Batch, Offset};
 const PARALLEL_READS: usize = 4;
 
 impl PartitionMaintenance<'_> {
-    pub fn mergeable<'a>(&self, segments: &'a [Segment]) -> Vec<&'a [Segment]> {
+    /// The groups of neighbours that should each become one segment.
+    pub fn merge_groups<'a>(&self, segments: &'a [Segment]) -> Vec<&'a [Segment]> {
         let manifest = self.manifest();
         let policy = Policy { compaction: self.compaction(), ..self.policy };
-        let followed_from = manifest.broker_cleaning.map_or(Offset::ZERO, |cleaned| cleaned.from);
-        let is_older = |segment: &Segment| segment.offsets.start < followed_from;
+        let broker_cleaning_from =
+            manifest.broker_cleaning.map_or(Offset::ZERO, |cleaned| cleaned.from);
+        let predates_broker_cleaning =
+            |segment: &Segment| segment.offsets.start < broker_cleaning_from;
         let first_dirty = manifest.cleaning.as_ref().map_or(Offset::ZERO, |done| done.first_dirty);
         let is_dirty = |segment: &Segment| segment.offsets.end > first_dirty;
-        // An index would pair a transaction that lost its marker with the producer's next one.
+        // A segment with `undecided` transactions is never joined to the one before it. The merged
+        // index would match a transaction that lost its marker with the producer's next marker.
         let joinable = |left: &Segment, right: &Segment| {
             left.offsets.end == right.offsets.start
                 && right.undecided.is_empty()
                 && is_dirty(left) == is_dirty(right)
-                && is_older(left) == is_older(right)
+                && predates_broker_cleaning(left) == predates_broker_cleaning(right)
         };
         let mut groups = Vec::new();
         for run in segments.chunk_by(joinable) {
-            let (facts, dirty) =
-                (Vec::from_iter(run.iter().map(Segment::metadata)), is_dirty(&run[0]));
+            let metadata = Vec::from_iter(run.iter().map(Segment::metadata));
+            let dirty = is_dirty(&run[0]);
             let growing = !dirty || run[run.len() - 1].offsets.end == manifest.next_offset;
-            let found = self.maintainer.settings.merging.groups(&facts, &policy, dirty, growing);
+            let found = self.maintainer.settings.merging.groups(&metadata, &policy, dirty, growing);
             groups.extend(found.into_iter().map(|group| &run[group]));
         }
         groups
@@ -43,25 +47,30 @@ impl PartitionMaintenance<'_> {
 
     pub async fn merge(&mut self) -> Result<()> {
         let segments = self.segments().await?;
-        let groups = self.mergeable(&segments);
-        let (mut merged, mut into, mut bytes, mut result) = (0, 0, 0, Ok(()));
+        let groups = self.merge_groups(&segments);
+        let mut merged = 0;
+        let mut into = 0;
+        let mut bytes = 0;
+        let mut result = Ok(());
         for mut group in groups {
             while group.len() > 1 {
-                let joined = self.join(group).await;
-                let sources =
-                    group.split_off(..*joined.as_ref().unwrap_or(&group.len())).unwrap_or_default();
+                let joined = self.merge_prefix(group).await;
+                // After a failure, the rest of the group is skipped.
+                let consumed = *joined.as_ref().unwrap_or(&group.len());
+                let sources = group.split_off(..consumed).unwrap_or_default();
                 if joined.is_ok() && sources.len() > 1 {
-                    (merged, into) = (merged + sources.len() as u64, into + 1);
+                    merged += sources.len() as u64;
+                    into += 1;
                     bytes += sources.iter().map(|source| source.bytes).sum::<u64>();
                 }
-                // One damaged segment does not keep the other groups apart.
+                // A damaged segment does not stop the other groups from being merged.
                 result = result.and(joined.map(drop));
             }
             if result.as_ref().is_err_and(|error| error.kind() != ErrorKind::Damaged) {
                 break;
             }
         }
-        self.outcome.actions.extend((into > 0).then_some(Action::Merge {
+        self.report.actions.extend((into > 0).then_some(Action::Merge {
             segments: merged,
             into,
             bytes,
@@ -70,19 +79,21 @@ impl PartitionMaintenance<'_> {
     }
 
     /// Merges as many of the first segments as one index can describe, and returns how many.
-    async fn join(&mut self, group: &[Segment]) -> Result<usize> {
-        let (maintainer, partition) = (self.maintainer, self.partition.clone());
+    async fn merge_prefix(&mut self, group: &[Segment]) -> Result<usize> {
+        let maintainer = self.maintainer;
+        let partition = self.partition.clone();
         if maintainer.settings.dry_run {
             return Ok(group.len());
         }
-        let _alone = maintainer.rewriting.lock().await;
-        self.partition.refresh(&mut self.snapshot).await?;
+        let _rewrite_guard = maintainer.rewrite_lock.lock().await;
+        self.partition.refresh(&mut self.versioned).await?;
         let indexes: Vec<_> = group.iter().map(|source| partition.index(source)).collect();
-        let (mut indexes, mut entries, mut count) =
-            (futures::stream::iter(indexes).buffered(16), 0, 0);
+        let mut indexes = futures::stream::iter(indexes).buffered(16);
+        let mut transaction_entries = 0;
+        let mut count = 0;
         while let Some(index) = indexes.try_next().await? {
-            entries += index.transactions.entries();
-            count += usize::from(count == 0 || entries <= MAX_TRANSACTION_ENTRIES);
+            transaction_entries += index.transactions.entries();
+            count += usize::from(count == 0 || transaction_entries <= MAX_TRANSACTION_ENTRIES);
         }
         let sources = &group[..count];
         if count > 1 {

@@ -1,5 +1,6 @@
-//! Work on the bucket that needs no broker. Every step is one conditional commit that checks what
-//! it was based on, so any number of maintainers may run beside uploaders and readers.
+//! Work on the bucket that needs no broker. Every step is one conditional commit, which applies
+//! only if the state that it was planned on still holds. So any number of maintainers may run
+//! beside sidecars and readers.
 
 mod accept_gaps;
 mod action;

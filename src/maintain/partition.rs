@@ -1,14 +1,15 @@
-//! One partition's turn: expire, compact, merge, and collect what that left behind.
+//! Maintains one partition: expires, compacts, merges, and collects the objects left unlisted.
 
 use std::sync::Arc;
 
-use super::collect::Sweep;
+use super::collect::Collector;
 use super::{Action, Maintainer, PartitionReport};
 use crate::archive::{
     Change, CompactionScope, Manifest, Partition, Segment, Topic, VersionedManifest,
 };
 use crate::base::{Error, ErrorKind, Result, Timestamp, lock};
 use crate::cleanup::{AWAITS_RULE, Compaction, Policy, SegmentMetadata};
+use crate::format::Offset;
 
 const UNRECONCILED: &str = "the broker's cleaner may have removed a tombstone before its upload, so \
                             readers wait; `frostline verify` tells what to do";
@@ -19,67 +20,79 @@ pub(super) enum MaintenanceStep {
     Compact,
     Merge,
     Collect,
-    /// Leaves it to the visit that compacts and merges, if there will be one.
+    /// Collects unless compaction or merging may be due, since those end with their own `Collect`.
     CollectUnlessRewriting,
 }
 
+/// The state of one run of steps on one partition. `compact.rs` and `merge.rs` add their steps.
 pub(super) struct PartitionMaintenance<'a> {
     pub maintainer: &'a Maintainer,
     pub topic: &'a Topic,
     pub partition: Partition,
-    pub snapshot: VersionedManifest,
+    pub versioned: VersionedManifest,
     pub policy: Policy,
-    pub outcome: &'a mut PartitionReport,
+    pub report: &'a mut PartitionReport,
+}
+
+/// When a partition's objects are next worth listing. They are listed sooner if the manifest's
+/// start or generation changes, since either can leave objects unlisted.
+#[derive(Clone, Copy)]
+pub(super) struct NextCollection {
+    at: Timestamp,
+    start_offset: Offset,
+    generation: u64,
 }
 
 impl PartitionMaintenance<'_> {
     pub async fn run(mut self, steps: &[MaintenanceStep]) {
-        let first_read = self.manifest();
+        let initial_manifest = self.manifest();
         let rewrites = steps.contains(&MaintenanceStep::Compact);
         if self.topic.shredding.is_some() && self.policy.compaction.take().is_some() && !rewrites {
             let error = Error::refused(
                 "it is shredded, so it cannot be compacted; remove its cleanup setting",
             );
-            self.outcome.errors.push(error);
+            self.report.errors.push(error);
         }
         // A step that fails, say on a damaged segment, must not keep the later ones from running.
         for step in steps {
             let result = match step {
                 MaintenanceStep::Expire => {
                     let result = self.expire().await;
-                    result.and(self.survey().await)
+                    result.and(self.assess_cleanup().await)
                 }
                 MaintenanceStep::Compact => self.compact().await,
                 MaintenanceStep::Merge => self.merge().await,
-                MaintenanceStep::CollectUnlessRewriting if self.outcome.needs_rewrite => Ok(()),
+                MaintenanceStep::CollectUnlessRewriting if self.report.needs_rewrite => Ok(()),
                 _ if !rewrites && self.maintainer.is_being_rewritten(&self.partition.id) => Ok(()),
                 MaintenanceStep::Collect | MaintenanceStep::CollectUnlessRewriting => {
                     self.collect().await
                 }
             };
-            self.settle(&first_read, result).await;
+            self.report_error(&initial_manifest, result).await;
         }
     }
 
-    /// Notes what a rule has chosen, warns of what needs one, and tells whether a rewrite may be due.
-    async fn survey(&mut self) -> Result<()> {
+    /// Records the policy's compaction scope in the manifest, adds the warnings to the report, and
+    /// sets the report's `needs_rewrite`.
+    async fn assess_cleanup(&mut self) -> Result<()> {
         let manifest = self.manifest();
         let scope = manifest.scope_under(&self.policy);
         if !manifest.notes_scope(scope) {
             self.commit(Change::Compacts(scope)).await?;
         }
-        self.outcome.unreconciled = manifest.doubted_below().is_some();
-        let warnings = &mut self.outcome.warnings;
+        self.report.unreconciled = manifest.doubted_below().is_some();
+        let warnings = &mut self.report.warnings;
         warnings.extend(manifest.awaits_cleanup_rule(&self.policy).then_some(AWAITS_RULE));
-        warnings.extend(self.outcome.unreconciled.then_some(UNRECONCILED));
-        self.outcome.needs_rewrite =
-            self.compaction().is_some() || !self.mergeable(&self.segments().await?).is_empty();
+        warnings.extend(self.report.unreconciled.then_some(UNRECONCILED));
+        self.report.needs_rewrite =
+            self.compaction().is_some() || !self.merge_groups(&self.segments().await?).is_empty();
         Ok(())
     }
 
-    /// How this maintainer compacts. `None` also where only another has the rule to go by.
+    /// The compaction settings to use. `None` if the partition is not compacted, or if the cleanup
+    /// rule that compacts it is only in another maintainer's config.
     pub fn compaction(&self) -> Option<Compaction> {
-        let manifest = &self.snapshot.manifest;
+        let manifest = &self.versioned.manifest;
         match manifest.scope_under(&self.policy) {
             _ if self.topic.shredding.is_some() => None,
             CompactionScope::FollowingBroker => {
@@ -89,28 +102,30 @@ impl PartitionMaintenance<'_> {
         }
     }
 
-    /// Losing a race is no failure. The winner did the work, or the next round will.
-    async fn settle(&mut self, read: &Manifest, result: Result<()>) {
-        let error = self.partition.unless_collected(read, result).await.err();
-        let known = |error: &Error| {
-            self.outcome.errors.iter().any(|known| known.to_string() == error.to_string())
+    /// Adds a step's error to the report, unless the report has it already. A lost race is not
+    /// reported: the winner did the work, or the next round will.
+    async fn report_error(&mut self, initial_manifest: &Manifest, result: Result<()>) {
+        let error = self.partition.unless_collected(initial_manifest, result).await.err();
+        let is_reported = |error: &Error| {
+            self.report.errors.iter().any(|earlier| earlier.to_string() == error.to_string())
         };
-        let error = error.filter(|error| error.kind() != ErrorKind::Conflict && !known(error));
-        self.outcome.errors.extend(error);
+        let error =
+            error.filter(|error| error.kind() != ErrorKind::Conflict && !is_reported(error));
+        self.report.errors.extend(error);
     }
 
     pub fn manifest(&self) -> Arc<Manifest> {
-        self.snapshot.manifest.clone()
+        self.versioned.manifest.clone()
     }
 
     pub fn now(&self) -> Timestamp {
         self.partition.archive.system.now()
     }
 
-    /// In a dry run, without those that would have expired.
+    /// The partition's segments. A dry run leaves out those that a real run would have expired.
     pub async fn segments(&self) -> Result<Vec<Segment>> {
-        let mut segments = self.partition.segments(&self.snapshot.manifest.entries).await?;
-        for action in &self.outcome.actions {
+        let mut segments = self.partition.segments(&self.versioned.manifest.entries).await?;
+        for action in &self.report.actions {
             if let Action::Expire { offsets, set_aside: None, .. } = action
                 && self.maintainer.settings.dry_run
             {
@@ -120,10 +135,11 @@ impl PartitionMaintenance<'_> {
         Ok(segments)
     }
 
-    /// `Conflict` unless the change is known to have been made.
+    /// Fails with `Conflict` unless the change is known to have been made. Does nothing in a dry
+    /// run.
     pub async fn commit(&mut self, change: Change) -> Result<()> {
         if self.maintainer.settings.dry_run
-            || self.partition.commit(&mut self.snapshot, &[change]).await?
+            || self.partition.commit(&mut self.versioned, &[change]).await?
         {
             return Ok(());
         }
@@ -135,7 +151,8 @@ impl PartitionMaintenance<'_> {
             return Ok(());
         }
         let mut result = self.expire_history(self.partition.clone()).await;
-        // The others go when the current history's start passes them.
+        // An earlier history that is not `detached` is dropped when the current history's start
+        // passes it, so it needs no retention of its own.
         for divergence in self.manifest().divergences.iter().filter(|it| it.detached) {
             for id in self.topic.displaced(divergence.place(&self.partition.id)).archived_ids() {
                 let history = self.maintainer.archive.partition(id);
@@ -149,47 +166,58 @@ impl PartitionMaintenance<'_> {
         let retention = self.policy.retention;
         let manifest = history.history_in(self.manifest()).await?;
         let segments = history.segments(&manifest.entries).await?;
-        let facts: Vec<SegmentMetadata> = segments.iter().map(Segment::metadata).collect();
-        let expired: Vec<_> = facts.iter().zip(retention.expiries(&facts, 0, self.now())).collect();
+        let metadata: Vec<SegmentMetadata> = segments.iter().map(Segment::metadata).collect();
+        let expired: Vec<_> =
+            metadata.iter().zip(retention.expiries(&metadata, 0, self.now())).collect();
         let Some((last, _)) = expired.last() else { return Ok(()) };
         let expire = Change::Expire { before: last.offsets.end, generation: manifest.generation };
         for change in history.address(vec![expire]) {
             self.commit(change).await?;
         }
         let set_aside = history.id.set_aside.map(|place| place.served_id());
-        let runs = expired.chunk_by(|left, right| left.1 == right.1).map(|run| Action::Expire {
-            offsets: run[0].0.offsets.start.max(manifest.start_offset)
-                ..run[run.len() - 1].0.offsets.end,
-            set_aside,
-            segments: run.len() as u64,
-            bytes: run.iter().map(|(segment, _)| segment.bytes).sum(),
-            reason: run[0].1,
-            retention,
+        // One action for each run of segments that expired for the same reason.
+        let runs = expired.chunk_by(|(_, left), (_, right)| left == right).map(|run| {
+            let (first, reason) = run[0];
+            let (last, _) = run[run.len() - 1];
+            Action::Expire {
+                offsets: first.offsets.start.max(manifest.start_offset)..last.offsets.end,
+                set_aside,
+                segments: run.len() as u64,
+                bytes: run.iter().map(|(segment, _)| segment.bytes).sum(),
+                reason,
+                retention,
+            }
         });
-        self.outcome.actions.extend(runs);
+        self.report.actions.extend(runs);
         Ok(())
     }
 
     async fn collect(&mut self) -> Result<()> {
-        let (maintainer, id) = (self.maintainer, &self.partition.id.clone());
-        let mark = (self.snapshot.manifest.start_offset, self.snapshot.manifest.generation);
-        let last = lock(&maintainer.sweep_at).get(id).copied();
-        if self.outcome.actions.is_empty()
-            && last.is_some_and(|(at, then)| self.now() < at && then == mark)
-        {
+        let maintainer = self.maintainer;
+        let id = &self.partition.id.clone();
+        let Manifest { start_offset, generation, .. } = *self.versioned.manifest;
+        let scheduled = lock(&maintainer.next_collections).get(id).copied();
+        let can_wait = |next: NextCollection| {
+            self.now() < next.at
+                && next.start_offset == start_offset
+                && next.generation == generation
+        };
+        if self.report.actions.is_empty() && scheduled.is_some_and(can_wait) {
             return Ok(());
         }
-        lock(&maintainer.sweep_at).remove(id);
-        let sweep = Sweep {
+        lock(&maintainer.next_collections).remove(id);
+        let collector = Collector {
             partition: &self.partition,
             grace: maintainer.settings.delete_grace,
             dry_run: maintainer.settings.dry_run,
             deletes_recoverable: false,
         };
-        let due = sweep.run(&mut self.snapshot, &mut self.outcome.actions).await?;
-        let next =
-            due.unwrap_or(Timestamp(i64::MAX)).min(self.now() + maintainer.settings.sweep_interval);
-        lock(&maintainer.sweep_at).insert(id.clone(), (next, mark));
+        let grace_ends = collector.run(&mut self.versioned, &mut self.report.actions).await?;
+        let at = grace_ends
+            .unwrap_or(Timestamp(i64::MAX))
+            .min(self.now() + maintainer.settings.sweep_interval);
+        lock(&maintainer.next_collections)
+            .insert(id.clone(), NextCollection { at, start_offset, generation });
         Ok(())
     }
 }

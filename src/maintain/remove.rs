@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::collect::Sweep;
+use super::collect::Collector;
 use crate::archive::{Archive, Change, Divergence, Manifest, Partition, Topic};
 use crate::base::{Result, Timestamp};
 
+/// The partitions that `frostline remove` would empty.
 pub struct Removal {
     archive: Archive,
     pub partitions: Vec<Partition>,
@@ -18,7 +19,7 @@ impl Removal {
         Ok(Self { partitions: ids.map(|id| archive.partition(id)).collect(), archive })
     }
 
-    /// How many bytes would go, and when the last segment was uploaded.
+    /// Returns how many bytes would be deleted, and when the last segment was uploaded.
     pub async fn preview(&self) -> Result<(u64, Option<Timestamp>)> {
         let mut bytes = 0;
         let mut last_upload = None;
@@ -31,7 +32,7 @@ impl Removal {
         Ok((bytes, last_upload))
     }
 
-    /// Returns how many bytes went.
+    /// Returns how many bytes were deleted.
     pub async fn apply(&self) -> Result<u64> {
         self.archive.probe_once().await?;
         let mut bytes = 0;
@@ -50,11 +51,12 @@ fn bytes_with_set_aside(manifest: &Manifest) -> u64 {
 /// sidecar uploads them again.
 pub async fn remove(history: &Partition) -> Result<u64> {
     let partition = &history.current();
-    let Some(mut snapshot) = partition.find_snapshot().await? else { return Ok(0) };
-    let manifest = history.history_in(snapshot.manifest.clone()).await?;
+    let Some(mut versioned) = partition.find_snapshot().await? else { return Ok(0) };
+    let manifest = history.history_in(versioned.manifest.clone()).await?;
     let bytes = bytes_with_set_aside(&manifest);
-    partition.commit(&mut snapshot, &history.address(vec![Change::Clear])).await?;
+    partition.commit(&mut versioned, &history.address(vec![Change::Clear])).await?;
     let deletes_recoverable = history.id.set_aside.is_none();
-    let sweep = Sweep { partition, grace: Duration::ZERO, dry_run: false, deletes_recoverable };
-    sweep.run(&mut snapshot, &mut Vec::new()).await.map(|_| bytes)
+    let collector =
+        Collector { partition, grace: Duration::ZERO, dry_run: false, deletes_recoverable };
+    collector.run(&mut versioned, &mut Vec::new()).await.map(|_| bytes)
 }

@@ -1,5 +1,5 @@
-//! Visits every partition in the bucket, again and again. Compaction and merging can take hours, so
-//! they wait in a queue of their own, and retention never waits for them.
+//! The maintainer, which goes over every partition in the bucket in rounds. Compaction and merging
+//! can take hours, so they run from a separate queue and never delay retention.
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -13,24 +13,27 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Action;
-use super::partition::{MaintenanceStep, PartitionMaintenance};
+use super::partition::{MaintenanceStep, NextCollection, PartitionMaintenance};
 use crate::archive::{Archive, PartitionId, Topic, UploadSettings, Uploads};
 use crate::base::globs::Rules;
-use crate::base::{Disk, Error, ErrorKind, Result, Timestamp, TopicName, lock};
+use crate::base::{Disk, Error, ErrorKind, Result, TopicName, lock};
 use crate::cleanup::{Merging, Policy};
-use crate::format::Offset;
 
 const PARALLEL_PARTITIONS: usize = 8;
+const REWRITE_STEPS: &[MaintenanceStep] =
+    &[MaintenanceStep::Compact, MaintenanceStep::Merge, MaintenanceStep::Collect];
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub policies: Rules<Policy>,
+    /// The pause between rounds.
     pub interval: Duration,
     /// How long an object stays after it was found to be in no manifest.
     pub delete_grace: Duration,
     /// How often a partition's objects are listed when nothing suggests garbage among them.
     pub sweep_interval: Duration,
     pub merging: Merging,
+    /// The most bytes that compaction's key map may take.
     pub cleaner_memory: u64,
     pub dry_run: bool,
     pub uploads: UploadSettings,
@@ -51,7 +54,7 @@ impl Default for Settings {
     }
 }
 
-/// What became of one partition in one round, or of a topic that could not be read.
+/// What one round did to one partition, or the error for a topic that could not be read.
 #[derive(Debug, Default)]
 pub struct PartitionReport {
     pub name: String,
@@ -59,37 +62,43 @@ pub struct PartitionReport {
     pub actions: Vec<Action>,
     pub warnings: Vec<&'static str>,
     pub errors: Vec<Error>,
+    /// The archive may have missed a tombstone, so its readers wait.
     pub(super) unreconciled: bool,
     /// Compaction or merging may be due.
     pub(super) needs_rewrite: bool,
 }
 
-/// A partition's start and generation. When either moves, objects were let go.
-type Mark = (Offset, u64);
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RewriteState {
+    Queued,
+    Running,
+}
 
+/// Applies retention, compacts, merges and collects, for every partition of an archive.
 pub struct Maintainer {
     pub archive: Archive,
     pub(super) settings: Settings,
     pub(super) uploads: Arc<Uploads>,
     /// Held while compacting or merging, so that one partition at a time takes the memory.
-    pub(super) rewriting: tokio::sync::Mutex<()>,
-    /// When each partition's objects are next worth listing, unless its mark moves.
-    pub(super) sweep_at: Mutex<HashMap<PartitionId, (Timestamp, Mark)>>,
+    pub(super) rewrite_lock: tokio::sync::Mutex<()>,
+    pub(super) next_collections: Mutex<HashMap<PartitionId, NextCollection>>,
     /// Topics whose `topic.json` is known to have its copy.
     backed_up: Mutex<HashSet<TopicName>>,
-    /// Partitions in the queue for compaction and merging, and whether their turn has come.
-    queued: Mutex<HashMap<PartitionId, bool>>,
+    /// Partitions that wait for compaction and merging, or are undergoing them.
+    rewrite_states: Mutex<HashMap<PartitionId, RewriteState>>,
+    /// Each warning that has been logged, with its partition, so that none is logged twice.
     warned: Mutex<HashSet<(String, &'static str)>>,
 }
 
-struct Job {
+struct PartitionJob {
     topic: Topic,
     id: PartitionId,
-    outcome: PartitionReport,
+    report: PartitionReport,
 }
 
 impl Maintainer {
-    /// `journal` is a directory for this process alone.
+    /// `journal` is a directory that no other process uses, where unfinished uploads are recorded.
+    /// Reads that directory, so async code must call this inside `blocking`.
     pub fn new(
         archive: Archive,
         disk: Arc<dyn Disk>,
@@ -101,33 +110,35 @@ impl Maintainer {
             archive,
             settings,
             uploads,
-            rewriting: Default::default(),
-            sweep_at: Default::default(),
+            rewrite_lock: Default::default(),
+            next_collections: Default::default(),
             backed_up: Default::default(),
-            queued: Default::default(),
+            rewrite_states: Default::default(),
             warned: Default::default(),
         })
     }
 
-    /// Returns only if the store can never be used.
+    /// Runs rounds for ever. Returns only if the store can never be used, or the rewriting task
+    /// fails.
     pub async fn run(self: Arc<Self>) -> Result<()> {
-        // It holds each partition at most once.
+        // The queue holds each partition at most once, so it needs no bound.
         let (queue, jobs) = mpsc::unbounded_channel();
-        let mut rewriter = AbortOnDropHandle::new(tokio::spawn(self.clone().rewrite_all(jobs)));
-        self.note_round();
+        let mut rewriter =
+            AbortOnDropHandle::new(tokio::spawn(self.clone().run_rewrite_queue(jobs)));
+        self.record_round_time();
         loop {
-            let finish = |mut job: Job| {
-                let needs_rewrite = job.outcome.needs_rewrite;
-                self.log(std::mem::replace(&mut job.outcome, blank_outcome(&job.topic, &job.id)));
-                if needs_rewrite && !lock(&self.queued).contains_key(&job.id) {
-                    lock(&self.queued).insert(job.id.clone(), false);
+            let finish = |mut job: PartitionJob| {
+                let needs_rewrite = job.report.needs_rewrite;
+                self.log(std::mem::replace(&mut job.report, empty_report(&job.topic, &job.id)));
+                if needs_rewrite && !lock(&self.rewrite_states).contains_key(&job.id) {
+                    lock(&self.rewrite_states).insert(job.id.clone(), RewriteState::Queued);
                     let _ = queue.send(job);
                 }
                 Ok(())
             };
             let round = async {
-                let (jobs, failures) = self.list().await?;
-                failures.into_iter().for_each(|outcome| self.log(outcome));
+                let (jobs, failures) = self.list_jobs().await?;
+                failures.into_iter().for_each(|report| self.log(report));
                 self.expire_all(jobs, &[MaintenanceStep::Expire, MaintenanceStep::Collect], finish)
                     .await
             };
@@ -147,62 +158,60 @@ impl Maintainer {
         }
     }
 
-    async fn rewrite_all(self: Arc<Self>, mut jobs: mpsc::UnboundedReceiver<Job>) {
+    async fn run_rewrite_queue(self: Arc<Self>, mut jobs: mpsc::UnboundedReceiver<PartitionJob>) {
         while let Some(job) = jobs.recv().await {
-            lock(&self.queued).insert(job.id.clone(), true);
-            let job = self
-                .visit(
-                    job,
-                    &[MaintenanceStep::Compact, MaintenanceStep::Merge, MaintenanceStep::Collect],
-                )
-                .await;
-            lock(&self.queued).remove(&job.id);
-            self.log(job.outcome);
+            lock(&self.rewrite_states).insert(job.id.clone(), RewriteState::Running);
+            let job = self.run_steps(job, REWRITE_STEPS).await;
+            lock(&self.rewrite_states).remove(&job.id);
+            self.log(job.report);
         }
     }
 
-    /// A sweep would take the objects that are being written for garbage.
+    /// Collection skips such a partition, or it would take the objects being written for garbage.
     pub(super) fn is_being_rewritten(&self, id: &PartitionId) -> bool {
-        lock(&self.queued).get(id) == Some(&true)
+        lock(&self.rewrite_states).get(id) == Some(&RewriteState::Running)
     }
 
-    fn log(&self, outcome: PartitionReport) {
-        self.record(&outcome);
-        let partition = &outcome.name;
-        outcome.actions.iter().for_each(|action| tracing::info!(%partition, "{action}"));
-        for warning in outcome.warnings {
+    fn log(&self, report: PartitionReport) {
+        self.record_metrics(&report);
+        let partition = &report.name;
+        report.actions.iter().for_each(|action| tracing::info!(%partition, "{action}"));
+        for warning in report.warnings {
             if lock(&self.warned).insert((partition.clone(), warning)) {
                 tracing::warn!(%partition, "{warning}");
             }
         }
-        for error in outcome.errors {
+        for error in report.errors {
             tracing::error!(%partition, %error, "will try again");
         }
     }
 
-    fn record(&self, outcome: &PartitionReport) {
+    fn record_metrics(&self, report: &PartitionReport) {
         if !self.settings.dry_run {
-            outcome.actions.iter().for_each(Action::record);
+            report.actions.iter().for_each(Action::record_metrics);
         }
-        counter!("frostline_maintain_errors_total").increment(outcome.errors.len() as u64);
+        counter!("frostline_maintain_errors_total").increment(report.errors.len() as u64);
     }
 
-    /// All the work once, retention first. One partition's failure is in its outcome, and holds up
-    /// no other.
-    pub async fn round(&self, mut report: impl FnMut(PartitionReport) -> Result<()>) -> Result<()> {
-        let mut report = |outcome: PartitionReport| {
-            self.record(&outcome);
-            report(outcome)
+    /// Runs one round, retention first, and passes each partition's report to `on_report`. A
+    /// partition's failure goes in its report, and does not stop the others.
+    pub async fn round(
+        &self,
+        mut on_report: impl FnMut(PartitionReport) -> Result<()>,
+    ) -> Result<()> {
+        let mut on_report = |report: PartitionReport| {
+            self.record_metrics(&report);
+            on_report(report)
         };
-        let (jobs, failures) = self.list().await?;
-        failures.into_iter().try_for_each(&mut report)?;
+        let (jobs, failures) = self.list_jobs().await?;
+        failures.into_iter().try_for_each(&mut on_report)?;
         let mut rewrites = Vec::new();
-        let finish = |job: Job| {
-            if job.outcome.needs_rewrite {
+        let finish = |job: PartitionJob| {
+            if job.report.needs_rewrite {
                 rewrites.push(job);
                 return Ok(());
             }
-            report(job.outcome)
+            on_report(job.report)
         };
         self.expire_all(
             jobs,
@@ -210,21 +219,17 @@ impl Maintainer {
             finish,
         )
         .await?;
-        let visits = futures::stream::iter(rewrites).map(|job| {
-            self.visit(
-                job,
-                &[MaintenanceStep::Compact, MaintenanceStep::Merge, MaintenanceStep::Collect],
-            )
-        });
-        let mut visited = visits.buffered(PARALLEL_PARTITIONS).boxed();
-        while let Some(job) = visited.next().await {
-            report(job.outcome)?;
+        let runs = futures::stream::iter(rewrites).map(|job| self.run_steps(job, REWRITE_STEPS));
+        let mut finished = runs.buffered(PARALLEL_PARTITIONS).boxed();
+        while let Some(job) = finished.next().await {
+            on_report(job.report)?;
         }
         Ok(())
     }
 
-    /// A job for each partition, and an outcome for each topic that cannot be read.
-    async fn list(&self) -> Result<(Vec<Job>, Vec<PartitionReport>)> {
+    /// Returns a job for each partition, and a report for each topic that cannot be read. Also
+    /// makes sure that each `topic.json` has its copy.
+    async fn list_jobs(&self) -> Result<(Vec<PartitionJob>, Vec<PartitionReport>)> {
         self.archive.require().await?;
         if !self.settings.dry_run {
             self.archive.probe_once().await?;
@@ -241,7 +246,8 @@ impl Maintainer {
             }
         }
         let jobs = topics.found.iter().flat_map(|topic| {
-            let job = |id| Job { topic: topic.clone(), outcome: blank_outcome(topic, &id), id };
+            let job =
+                |id| PartitionJob { topic: topic.clone(), report: empty_report(topic, &id), id };
             topic.partition_ids().map(job)
         });
         let failures = topics.unreadable.into_iter().map(|(name, error)| PartitionReport {
@@ -252,53 +258,56 @@ impl Maintainer {
         Ok((jobs.collect(), failures.collect()))
     }
 
+    /// Runs `steps` for every job, passes each job to `finish`, and updates the metrics of the
+    /// round.
     async fn expire_all(
         &self,
-        jobs: Vec<Job>,
+        jobs: Vec<PartitionJob>,
         steps: &[MaintenanceStep],
-        mut finish: impl FnMut(Job) -> Result<()>,
+        mut finish: impl FnMut(PartitionJob) -> Result<()>,
     ) -> Result<()> {
-        let visits = futures::stream::iter(jobs).map(|job| self.visit(job, steps));
-        let mut visited = visits.buffered(PARALLEL_PARTITIONS).boxed();
+        let runs = futures::stream::iter(jobs).map(|job| self.run_steps(job, steps));
+        let mut finished = runs.buffered(PARALLEL_PARTITIONS).boxed();
         let mut unreconciled = 0;
-        while let Some(job) = visited.next().await {
-            unreconciled += u32::from(job.outcome.unreconciled);
+        while let Some(job) = finished.next().await {
+            unreconciled += u32::from(job.report.unreconciled);
             finish(job)?;
         }
         gauge!("frostline_unreconciled_partitions").set(unreconciled);
-        self.note_round();
+        self.record_round_time();
         if self.settings.dry_run { Ok(()) } else { self.uploads.abort_abandoned().await }
     }
 
-    fn note_round(&self) {
+    fn record_round_time(&self) {
         gauge!("frostline_maintain_last_round_timestamp_seconds")
             .set(self.archive.system.now().0 as f64 / 1000.0);
     }
 
-    async fn visit(&self, mut job: Job, steps: &[MaintenanceStep]) -> Job {
+    async fn run_steps(&self, mut job: PartitionJob, steps: &[MaintenanceStep]) -> PartitionJob {
         let partition = self.archive.partition(job.id.clone());
         match partition.find_snapshot().await {
-            Ok(Some(snapshot)) => {
+            Ok(Some(versioned)) => {
                 let policy = self.settings.policies.of(&job.topic.name);
-                let (topic, outcome) = (&job.topic, &mut job.outcome);
-                let visit = PartitionMaintenance {
+                let topic = &job.topic;
+                let report = &mut job.report;
+                let maintenance = PartitionMaintenance {
                     maintainer: self,
                     topic,
                     partition,
-                    snapshot,
+                    versioned,
                     policy,
-                    outcome,
+                    report,
                 };
-                visit.run(steps).await;
+                maintenance.run(steps).await;
             }
             Ok(None) => {}
-            Err(error) => job.outcome.errors.push(error),
+            Err(error) => job.report.errors.push(error),
         }
         job
     }
 }
 
-fn blank_outcome(topic: &Topic, id: &PartitionId) -> PartitionReport {
+fn empty_report(topic: &Topic, id: &PartitionId) -> PartitionReport {
     let name = format!("{}-{}", topic.public_name(), id.index);
     PartitionReport { name, partition: Some(id.clone()), ..PartitionReport::default() }
 }

@@ -1,3 +1,5 @@
+//! Tests of `verify`, and helpers that run a maintainer's round.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +27,7 @@ pub(super) fn settings(policy: Policy) -> Settings {
     Settings { policies: Rules::always(policy), merging, delete_grace: HOUR, ..Settings::default() }
 }
 
-/// One round by a new process, whose calls meet `faults`.
+/// Runs one round in a new maintainer, with `faults` injected into its store calls.
 pub(super) async fn try_round(
     shelf: &Shelf,
     settings: &Settings,
@@ -39,19 +41,19 @@ pub(super) async fn try_round(
         "/uploads".into(),
         settings.clone(),
     )?;
-    let mut outcomes = Vec::new();
-    let note = |outcome| {
-        outcomes.push(outcome);
+    let mut reports = Vec::new();
+    let on_report = |report| {
+        reports.push(report);
         Ok(())
     };
-    maintainer.round(note).await.map(|()| outcomes)
+    maintainer.round(on_report).await.map(|()| reports)
 }
 
-/// What a round did.
+/// Runs one round, which must succeed, and returns the first partition's actions as text.
 pub async fn round(shelf: &Shelf, settings: &Settings) -> Vec<String> {
-    let outcome = try_round(shelf, settings, |_| Fault::None).await.unwrap().remove(0);
-    assert!(outcome.errors.is_empty(), "{outcome:?}");
-    outcome.actions.iter().map(Action::to_string).collect()
+    let report = try_round(shelf, settings, |_| Fault::None).await.unwrap().remove(0);
+    assert!(report.errors.is_empty(), "{report:?}");
+    report.actions.iter().map(Action::to_string).collect()
 }
 
 pub(super) async fn findings(shelf: &Shelf) -> Vec<Finding> {
@@ -60,8 +62,8 @@ pub(super) async fn findings(shelf: &Shelf) -> Vec<Finding> {
 
 #[tokio::test]
 async fn verify_names_the_object_and_offsets_of_each_kind_of_damage() {
-    type Harm = fn(&mut Vec<u8>);
-    let cases: [(_, Option<Harm>, _, _); 8] = [
+    type Corruption = fn(&mut Vec<u8>);
+    let cases: [(_, Option<Corruption>, _, _); 8] = [
         (".log", None, false, Some((0, 10))),
         (".log", Some(|bytes| bytes.truncate(9)), false, Some((0, 10))),
         (".log", Some(|bytes| bytes[3] ^= 1), true, Some((0, 10))),
@@ -71,7 +73,7 @@ async fn verify_names_the_object_and_offsets_of_each_kind_of_damage() {
         (".page", Some(|bytes| bytes[90] ^= 1), false, Some((0, 20))),
         ("manifest.json", Some(|bytes| bytes[90] ^= 1), false, None),
     ];
-    for (suffix, harm, deep, expected) in cases {
+    for (suffix, damage, deep, expected) in cases {
         let shelf = Shelf::with_page_len(2);
         for base in [0, 10, 20] {
             shelf.add(&tens(base..base + 10, 0)).await;
@@ -81,8 +83,8 @@ async fn verify_names_the_object_and_offsets_of_each_kind_of_damage() {
         };
         assert_eq!(check(true).await, []);
         let key = shelf.bucket.keys(suffix).remove(0);
-        match harm {
-            Some(harm) => shelf.bucket.edit(&key, harm),
+        match damage {
+            Some(damage) => shelf.bucket.edit(&key, damage),
             None => drop(shelf.bucket.contents().objects.remove(&key)),
         }
         let problems: Vec<_> = check(deep).await.into_iter().filter(Finding::is_problem).collect();

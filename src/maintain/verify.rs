@@ -14,6 +14,7 @@ use crate::format::{Malformed, Offset, TransactionSummary, batches};
 const PARALLEL_READS: usize = 8;
 const ATTEMPTS: usize = 3;
 
+/// One thing that `verify` noticed. Each `offsets` is a first offset and an exclusive end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Finding {
@@ -21,11 +22,11 @@ pub enum Finding {
         offsets: Option<(Offset, Offset)>,
         message: String,
     },
-    /// The first offset missing, and the next one present.
+    /// Offsets that the archive has lost, and whose loss nobody has accepted.
     Gap {
         offsets: (Offset, Offset),
         cause: GapCause,
-        /// Present if it is in an earlier history.
+        /// If the gap is in an earlier history, the topic name of that history.
         #[serde(skip_serializing_if = "Option::is_none")]
         read_as: Option<String>,
     },
@@ -37,18 +38,18 @@ pub enum Finding {
     Recoverable {
         offsets: (Offset, Offset),
         object: String,
-        /// It lies before the archive's start, where no gap shows that anything is missing.
+        /// The offsets lie before the archive's start, where no gap shows that they are missing.
         hidden: bool,
     },
     /// A gap that an operator lets readers pass.
     AcceptedGap {
         offsets: (Offset, Offset),
     },
-    /// Set aside for a newer leader's records, and kept.
+    /// A segment of an earlier history, set aside because a newer leader reused its offsets.
     Superseded {
         offsets: (Offset, Offset),
         object: String,
-        /// The topic name that reads it.
+        /// The topic name under which the segment can be read.
         read_as: String,
     },
     /// In no manifest: replaced, being uploaded, or left by a failed upload.
@@ -61,6 +62,7 @@ pub enum Finding {
 }
 
 impl Finding {
+    /// Whether an operator should act on it. The other findings are for information.
     pub fn is_problem(&self) -> bool {
         matches!(
             self,
@@ -73,24 +75,26 @@ impl Finding {
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Report {
+pub struct VerifyReport {
     pub segments: u64,
     pub bytes: u64,
     pub findings: Vec<Finding>,
 }
 
-struct Check<'a> {
+struct Verifier<'a> {
     partition: &'a Partition,
     deep: bool,
-    /// Objects that nothing has claimed yet.
-    unclaimed: PartitionObjects,
-    /// False if a page could not be read, so that its segments are among the unclaimed.
+    /// The partition's objects, less those found in the manifest so far.
+    unlisted: PartitionObjects,
+    /// False if a page could not be read. Its segments then remain in `unlisted`, though they are
+    /// no orphans.
     read_all_pages: bool,
-    report: Report,
+    report: VerifyReport,
 }
 
-/// Damage is a finding. An error means that the check could not be made.
-pub async fn verify(partition: &Partition, deep: bool) -> Result<Report> {
+/// Damage is returned as a finding; an error means that the check could not be made. With `deep`,
+/// every segment is read in full.
+pub async fn verify(partition: &Partition, deep: bool) -> Result<VerifyReport> {
     let partition = &partition.current();
     for _ in 1..ATTEMPTS {
         match verify_once(partition, deep).await {
@@ -101,55 +105,67 @@ pub async fn verify(partition: &Partition, deep: bool) -> Result<Report> {
     verify_once(partition, deep).await
 }
 
-async fn verify_once(partition: &Partition, deep: bool) -> Result<Report> {
-    let unclaimed = PartitionObjects::default();
-    let mut check =
-        Check { partition, deep, unclaimed, read_all_pages: true, report: Report::default() };
-    // The manifest is read first, so all that it names was there before the listing began.
-    match check.note(None, partition.checked_manifest().await)? {
+async fn verify_once(partition: &Partition, deep: bool) -> Result<VerifyReport> {
+    let unlisted = PartitionObjects::default();
+    let mut verifier = Verifier {
+        partition,
+        deep,
+        unlisted,
+        read_all_pages: true,
+        report: VerifyReport::default(),
+    };
+    // The manifest is read before the objects are listed, so the listing includes all that it
+    // names.
+    match verifier.catch_damage(None, partition.checked_manifest().await)? {
         None => {}
-        Some(None) => check.report.findings.push(Finding::NoManifest),
+        Some(None) => verifier.report.findings.push(Finding::NoManifest),
         Some(Some(manifest)) => {
-            check.unclaimed = partition.objects().await?;
-            check.manifest(&manifest).await?;
-            if check.report.findings.iter().any(|finding| matches!(finding, Finding::Damage { .. }))
-            {
+            verifier.unlisted = partition.objects().await?;
+            verifier.verify_manifest(&manifest).await?;
+            let is_damage = |finding: &Finding| matches!(finding, Finding::Damage { .. });
+            if verifier.report.findings.iter().any(is_damage) {
                 partition.check_not_collected(&manifest).await?;
             }
-            if check.read_all_pages {
-                check.unlisted(&manifest).await?;
+            if verifier.read_all_pages {
+                verifier.report_unlisted(&manifest).await?;
             }
         }
     }
-    Ok(check.report)
+    Ok(verifier.report)
 }
 
-impl Check<'_> {
+impl Verifier<'_> {
     fn url(&self, key: &str) -> String {
         self.partition.archive.store.url_of(key)
     }
 
-    fn damage(&mut self, offsets: Option<&Range<Offset>>, error: &Error) {
+    fn add_damage(&mut self, offsets: Option<&Range<Offset>>, error: &Error) {
         let offsets = offsets.map(|range| (range.start, range.end));
         self.report.findings.push(Finding::Damage { offsets, message: error.to_string() });
     }
 
-    fn note<T>(&mut self, offsets: Option<&Range<Offset>>, result: Result<T>) -> Result<Option<T>> {
+    /// Turns a `Damaged` error into a finding, and then returns `None`.
+    fn catch_damage<T>(
+        &mut self,
+        offsets: Option<&Range<Offset>>,
+        result: Result<T>,
+    ) -> Result<Option<T>> {
         match result {
             Err(error) if error.kind() == ErrorKind::Damaged => {
-                self.damage(offsets, &error);
+                self.add_damage(offsets, &error);
                 Ok(None)
             }
             other => other.map(Some),
         }
     }
 
-    async fn unlisted(&mut self, manifest: &Manifest) -> Result<()> {
+    async fn report_unlisted(&mut self, manifest: &Manifest) -> Result<()> {
         let partition = self.partition;
-        for (name, offsets) in partition.recoverable(manifest, &self.unclaimed).await? {
-            // Past the end, it is most likely an upload that is about to be committed.
+        for (name, offsets) in partition.recoverable(manifest, &self.unlisted).await? {
+            // An object past the archive's end is most likely an upload that is about to be
+            // committed.
             if offsets.start < manifest.next_offset {
-                self.unclaimed.0.remove(&name);
+                self.unlisted.0.remove(&name);
                 self.report.findings.push(Finding::Recoverable {
                     offsets: (offsets.start, offsets.end),
                     object: self.url(&partition.key(&name, "log")),
@@ -157,7 +173,7 @@ impl Check<'_> {
                 });
             }
         }
-        for (name, objects) in std::mem::take(&mut self.unclaimed.0) {
+        for (name, objects) in std::mem::take(&mut self.unlisted.0) {
             for (extension, object) in objects.into_iter().filter(|(it, _)| *it != GARBAGE_NOTE) {
                 let url = self.url(&partition.key(&name, extension));
                 self.report.findings.push(Finding::Orphan { object: url, bytes: object.len });
@@ -166,42 +182,43 @@ impl Check<'_> {
         Ok(())
     }
 
-    async fn manifest(&mut self, manifest: &Manifest) -> Result<()> {
-        let mut covered = self.entries(&manifest.entries, None).await?;
-        self.gaps(manifest, None);
+    async fn verify_manifest(&mut self, manifest: &Manifest) -> Result<()> {
+        let mut covered = self.verify_entries(&manifest.entries, None).await?;
+        self.report_gaps(manifest, None);
         let findings = &mut self.report.findings;
-        let doubted = manifest.doubted_below().map(|end| (manifest.start_offset, end));
-        findings.extend(doubted.map(|offsets| Finding::MissedTombstones { offsets }));
+        let missed_tombstones = manifest.doubted_below().map(|end| (manifest.start_offset, end));
+        findings.extend(missed_tombstones.map(|offsets| Finding::MissedTombstones { offsets }));
         let accepted = manifest.accepted();
         findings.extend(accepted.map(|gap| Finding::AcceptedGap { offsets: (gap.start, gap.end) }));
+        // Segments and gaps together must cover each offset exactly once.
         covered.extend(manifest.gaps.iter().map(|gap| gap.offsets.clone()));
         covered.sort_by_key(|range| range.start);
-        let mut reached = manifest.start_offset;
+        let mut next_offset = manifest.start_offset;
         for range in covered.into_iter().chain([manifest.next_offset..Offset::MAX]) {
             let start = range.start.max(manifest.start_offset);
-            if start != reached {
-                let fault = if start > reached {
+            if start != next_offset {
+                let fault = if start > next_offset {
                     "are in no segment and no gap"
                 } else {
                     "are listed twice"
                 };
                 let error = Error::damaged(format_args!("these offsets {fault}"))
                     .at(self.url(&self.partition.directory));
-                self.damage(Some(&(start.min(reached)..start.max(reached))), &error);
+                self.add_damage(Some(&(start.min(next_offset)..start.max(next_offset))), &error);
             }
-            reached = range.end;
+            next_offset = range.end;
         }
         for divergence in &manifest.divergences {
             let read_as = divergence.public_name(&self.partition.id);
             if let Some(history) = &divergence.manifest {
-                self.gaps(history, Some(&read_as));
+                self.report_gaps(history, Some(&read_as));
             }
-            self.entries(&divergence.entries, Some(read_as)).await?;
+            self.verify_entries(&divergence.entries, Some(read_as)).await?;
         }
         Ok(())
     }
 
-    fn gaps(&mut self, manifest: &Manifest, read_as: Option<&String>) {
+    fn report_gaps(&mut self, manifest: &Manifest, read_as: Option<&String>) {
         for gap in &manifest.gaps {
             let findings = manifest.unaccepted_in(gap).into_iter().map(|part| Finding::Gap {
                 offsets: (part.start, part.end),
@@ -212,22 +229,25 @@ impl Check<'_> {
         }
     }
 
-    /// Checks every segment, and returns the offsets that the entries stand for.
-    async fn entries(
+    /// Checks every page and segment under `entries`, and returns the offsets that they cover.
+    /// `read_as` is the topic name of an earlier history, if the entries belong to one.
+    async fn verify_entries(
         &mut self,
         entries: &[Entry],
         read_as: Option<String>,
     ) -> Result<Vec<Range<Offset>>> {
-        let (mut pending, mut covered): (Vec<_>, _) =
-            (entries.iter().rev().cloned().collect(), Vec::new());
-        let (partition, mut segments) = (self.partition, Vec::new());
-        while let Some(entry) = pending.pop() {
+        let mut unvisited: Vec<_> = entries.iter().rev().cloned().collect();
+        let mut covered = Vec::new();
+        let partition = self.partition;
+        let mut segments = Vec::new();
+        while let Some(entry) = unvisited.pop() {
             match entry {
                 Entry::Segment(segment) => segments.push(segment),
                 Entry::Page(page) => {
-                    self.unclaimed.0.remove(&page.name);
-                    match self.note(Some(&page.extent.offsets), partition.page(&page).await)? {
-                        Some(contents) => pending.extend(contents.iter().rev().cloned()),
+                    self.unlisted.0.remove(&page.name);
+                    let contents = partition.page(&page).await;
+                    match self.catch_damage(Some(&page.extent.offsets), contents)? {
+                        Some(contents) => unvisited.extend(contents.iter().rev().cloned()),
                         None => {
                             self.read_all_pages = false;
                             covered.push(page.extent.offsets);
@@ -241,8 +261,8 @@ impl Check<'_> {
             .map(|segment| async move { (partition.index(&segment).await, segment) });
         let mut indexes = futures::stream::iter(indexes).buffered(PARALLEL_READS);
         while let Some((index, segment)) = indexes.next().await {
-            let index = self.note(Some(&segment.offsets), index)?;
-            self.segment(&segment, index.as_deref()).await?;
+            let index = self.catch_damage(Some(&segment.offsets), index)?;
+            self.verify_segment(&segment, index.as_deref()).await?;
             if let Some(read_as) = read_as.clone() {
                 let object = self.url(&partition.key(&segment.name, "log"));
                 let offsets = (segment.offsets.start, segment.offsets.end);
@@ -253,11 +273,15 @@ impl Check<'_> {
         Ok(covered)
     }
 
-    async fn segment(&mut self, segment: &Segment, index: Option<&SegmentIndex>) -> Result<()> {
+    async fn verify_segment(
+        &mut self,
+        segment: &Segment,
+        index: Option<&SegmentIndex>,
+    ) -> Result<()> {
         self.report.segments += 1;
         self.report.bytes += segment.bytes;
-        let len = self.unclaimed.get(&segment.name, "log").map(|object| object.len);
-        self.unclaimed.0.remove(&segment.name);
+        let len = self.unlisted.get(&segment.name, "log").map(|object| object.len);
+        self.unlisted.0.remove(&segment.name);
         let key = self.partition.key(&segment.name, "log");
         let fault = match (len, index) {
             (None, _) => Some("the manifest lists it, but it does not exist".to_owned()),
@@ -265,12 +289,12 @@ impl Check<'_> {
                 Some(format!("it has {len} bytes, and the manifest says {}", segment.bytes))
             }
             (_, Some(index)) if self.deep => {
-                self.read_all(segment, index).await?.map(|cause| cause.to_string())
+                self.verify_bytes(segment, index).await?.map(|cause| cause.to_string())
             }
             _ => None,
         };
         if let Some(fault) = fault {
-            self.damage(
+            self.add_damage(
                 Some(&segment.offsets),
                 &self.partition.archive.error_at(&key, Error::damaged(fault)),
             );
@@ -278,40 +302,42 @@ impl Check<'_> {
         Ok(())
     }
 
-    /// Reads every byte, and works out again what the index says.
-    async fn read_all(
+    /// Reads the whole segment, and returns the first way in which its batches disagree with the
+    /// index. A chunk that fails its checksum becomes a finding of its own.
+    async fn verify_bytes(
         &mut self,
         segment: &Segment,
         index: &SegmentIndex,
     ) -> Result<Option<Malformed>> {
         let partition = self.partition;
         let mut reads = partition.scan(segment, index, 0..index.chunks.len()).enumerate();
-        let (mut transactions, mut whole, mut start) =
-            (TransactionSummary::default(), true, segment.offsets.start);
+        let mut transactions = TransactionSummary::default();
+        let mut all_chunks_read = true;
+        let mut start = segment.offsets.start;
         while let Some((at, bytes)) = reads.next().await {
             let chunk = &index.chunks[at];
             let offsets = std::mem::replace(&mut start, chunk.next_offset)..chunk.next_offset;
-            let Some(bytes) = self.note(Some(&offsets), bytes)? else {
-                whole = false;
+            let Some(bytes) = self.catch_damage(Some(&offsets), bytes)? else {
+                all_chunks_read = false;
                 continue;
             };
-            let mut reached = offsets.start;
-            let checked = batches(bytes).try_for_each(|batch| {
+            let mut next_offset = offsets.start;
+            let result = batches(bytes).try_for_each(|batch| {
                 let batch = batch?;
                 batch.check_crc()?;
-                let before = std::mem::replace(&mut reached, batch.header.next_offset());
-                if reached <= before || batch.header.max_timestamp > chunk.max_timestamp {
+                let before = std::mem::replace(&mut next_offset, batch.header.next_offset());
+                if next_offset <= before || batch.header.max_timestamp > chunk.max_timestamp {
                     return Err(Malformed::invalid("a batch disagrees with the index"));
                 }
                 transactions.append(&batch)
             });
-            if checked.is_err() || reached != chunk.next_offset {
-                return Ok(checked
+            if result.is_err() || next_offset != chunk.next_offset {
+                return Ok(result
                     .err()
                     .or(Some(Malformed::invalid("a chunk disagrees with the index"))));
             }
         }
-        let differs = whole && transactions != index.transactions;
+        let differs = all_chunks_read && transactions != index.transactions;
         Ok(differs.then(|| Malformed::invalid("its transactions disagree with the index")))
     }
 }

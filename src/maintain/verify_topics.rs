@@ -2,21 +2,23 @@
 
 use serde::Serialize;
 
-use super::verify::{Finding, Report, verify};
+use super::verify::{Finding, VerifyReport, verify};
 use crate::archive::{Archive, PARALLEL_TOPIC_READS, Topic, for_each_topic};
 use crate::base::{Error, ErrorKind, Result, TopicName};
 use crate::format::PartitionIndex;
 
+/// One row of `frostline verify`: the result for a partition or for a `topic.json`.
 #[derive(Serialize)]
 pub struct Verified {
     pub topic: String,
     /// `None` for a finding about the whole topic.
     pub partition: Option<PartitionIndex>,
     #[serde(flatten)]
-    pub report: Report,
+    pub report: VerifyReport,
 }
 
-/// For one topic or for all. `progress` is told how many partitions are done, of how many.
+/// Verifies the topic `public_name`, or every topic. `progress` is called with the number of
+/// partitions done and the total.
 pub async fn verify_topics(
     archive: &Archive,
     public_name: Option<&str>,
@@ -33,7 +35,8 @@ pub async fn verify_topics(
         for id in topic.archived_ids() {
             progress(done, total);
             let partition = Some(id.index);
-            let report = verify(&archive.partition(id), deep).await.or_else(unreadable)?;
+            let report =
+                verify(&archive.partition(id), deep).await.or_else(report_unless_outage)?;
             rows.push(Verified { topic: topic.public_name(), partition, report });
             done += 1;
         }
@@ -41,14 +44,14 @@ pub async fn verify_topics(
     Ok(rows)
 }
 
-fn damage(message: impl ToString) -> Report {
+fn damage_report(message: impl ToString) -> VerifyReport {
     let findings = vec![Finding::Damage { offsets: None, message: message.to_string() }];
-    Report { findings, ..Report::default() }
+    VerifyReport { findings, ..VerifyReport::default() }
 }
 
-/// An outage ends the run. Anything else concerns one file, and the rest is still checked.
-fn unreadable(error: Error) -> Result<Report> {
-    if error.kind() == ErrorKind::Unavailable { Err(error) } else { Ok(damage(error)) }
+/// An outage ends the run. Any other error concerns one file, so it becomes a finding.
+fn report_unless_outage(error: Error) -> Result<VerifyReport> {
+    if error.kind() == ErrorKind::Unavailable { Err(error) } else { Ok(damage_report(error)) }
 }
 
 /// Returns the topics that can be read, and a row for each `topic.json` that has a fault.
@@ -62,7 +65,7 @@ async fn verify_topic_files(archive: &Archive) -> Result<(Vec<Topic>, Vec<Verifi
     {
         let (found, fault) = match result {
             Ok(verified) => verified,
-            Err(error) => (Vec::new(), Some(unreadable(error)?)),
+            Err(error) => (Vec::new(), Some(report_unless_outage(error)?)),
         };
         topics.extend(found);
         rows.extend(fault.map(|report| Verified {
@@ -74,23 +77,24 @@ async fn verify_topic_files(archive: &Archive) -> Result<(Vec<Topic>, Vec<Verifi
     Ok((topics, rows))
 }
 
+/// Returns the topics that the `topic.json` lists, and a report if the file has a fault.
 async fn verify_topic_file(
     archive: &Archive,
     name: TopicName,
-) -> Result<(Vec<Topic>, Option<Report>)> {
-    let place = archive.store.url_of(name.as_str());
+) -> Result<(Vec<Topic>, Option<VerifyReport>)> {
+    let url = archive.store.url_of(name.as_str());
     if archive.topics_named(&name).await?.is_empty() {
         let fault = archive.has_traces(&name).await?.then(|| {
-            damage(format_args!(
-                "{place} has no topic.json, so none of it can be read; run `frostline repair`"
+            damage_report(format_args!(
+                "{url} has no topic.json, so none of it can be read; run `frostline repair`"
             ))
         });
         return Ok((Vec::new(), fault));
     }
     let found = archive.checked_topics(&name).await?;
     let fault = archive.unlisted_topic_ids(&name, &found).await?.first().map(|id| {
-        damage(format_args!(
-            "{place}/topic.json does not list {id}, which has records; run `frostline repair`"
+        damage_report(format_args!(
+            "{url}/topic.json does not list {id}, which has records; run `frostline repair`"
         ))
     });
     Ok((found, fault))

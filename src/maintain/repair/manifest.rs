@@ -4,35 +4,38 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::choice::overlap;
-use super::{RepairStep, Work};
+use super::{PartitionRepair, RepairStep};
 use crate::archive::{Change, Entry, Fence, Manifest, ObjectState, Page, PartitionObjects};
 use crate::base::{ErrorKind, Result};
 use crate::format::{Offset, OpenTransactions};
 
-/// A running process refuses a revision below one that it has seen, and the last few before a loss
-/// may have left no trace.
+/// How far a rebuilt manifest's revision jumps ahead. A running process refuses a revision below
+/// one that it has seen, and the last revisions before the loss may have left no object behind.
 const REVISION_LEAP: u64 = 1_000_000;
-/// What is wrong with a stored manifest, to follow the word "which".
-fn fault(
+
+/// What is wrong with the stored manifest, as a phrase that follows "which". `latest_revision` is
+/// the highest in any object's name.
+fn manifest_fault(
     stored: &ObjectState<Manifest>,
     copy: Option<&Manifest>,
-    latest: u64,
+    latest_revision: u64,
 ) -> Option<&'static str> {
     match stored {
         ObjectState::Absent => Some("is lost"),
         ObjectState::Damaged(_) => Some("is damaged"),
         ObjectState::Sound(manifest, _) => {
-            let is_behind =
+            let shows_rollback =
                 |copy: &Manifest| copy.revision >= manifest.revision && copy != manifest;
-            (manifest.revision < latest || copy.is_some_and(is_behind)).then_some("was rolled back")
+            (manifest.revision < latest_revision || copy.is_some_and(shows_rollback))
+                .then_some("was rolled back")
         }
     }
 }
 
-impl Work<'_> {
+impl PartitionRepair<'_> {
     pub(super) async fn repair_manifest(&mut self) -> Result<()> {
         let partition = self.partition.clone();
-        // In this order, a sound manifest is at least as new as the rest.
+        // The manifest is read last, so a sound one is at least as new as its copy and the objects.
         let objects = partition.objects().await?;
         let copy = partition.examine(&partition.copy_key()).await?;
         let stored = partition.examine(&partition.manifest_key()).await?;
@@ -41,7 +44,7 @@ impl Work<'_> {
         {
             return Ok(());
         }
-        let fault = fault(&stored, copy.sound(), objects.latest_revision());
+        let fault = manifest_fault(&stored, copy.sound(), objects.latest_revision());
         let newest = stored.sound().into_iter().chain(copy.sound()).max_by_key(|it| it.revision);
         let mut manifest = newest.cloned().unwrap_or_default();
         let base = manifest.clone();
@@ -62,19 +65,20 @@ impl Work<'_> {
 
         self.repair_pages(&mut manifest, &mut steps).await?;
         if fault.is_some() {
-            self.withdraw_deleted(&mut manifest, &objects, &mut steps).await?;
+            self.withdraw_deleted_segments(&mut manifest, &objects, &mut steps).await?;
         }
         let is_current = fault.is_none() && copy.sound().is_some();
+        // Objects uploaded at this revision or later may have been listed by the lost revisions.
         let newer_from = if fault.is_some() { base.revision } else { u64::MAX };
         let candidates = self.candidates(&manifest, objects, is_current, newer_from).await?;
         self.list_candidates(&mut manifest, &candidates, newer_from, &mut steps).await?;
         let known_gaps = base.damaged_offsets();
         let is_new = |gap: &Range<Offset>| known_gaps.iter().all(|it| overlap(it, gap).is_empty());
         steps.extend(manifest.damaged_offsets().into_iter().filter(is_new).map(RepairStep::Gap));
-        steps.extend(RepairStep::new_doubt(&base, &manifest));
+        steps.extend(RepairStep::if_tombstones_newly_missed(&base, &manifest));
 
         if fault.is_some() {
-            // Whatever was staged on the lost revisions starts again.
+            // Uploads that began under the lost revisions must start again.
             manifest.fence = Fence { below: manifest.revision, raised_at: manifest.revision + 1 };
         }
         if manifest != base {
@@ -87,34 +91,36 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// For a sound manifest. Pages that 0.1.0 wrote get their first copies here too.
+    /// Writes the missing copies of a sound manifest and of its pages. Pages that 0.1.0 wrote get
+    /// their first copies here too.
     pub(super) async fn repair_copies(&mut self) -> Result<()> {
         let partition = &self.partition;
-        let Some(mut snapshot) = partition.find_snapshot().await? else { return Ok(()) };
-        // A manifest has none until its first commit.
-        let mut written = 0;
-        if snapshot.manifest.revision > 1 {
+        let Some(mut versioned) = partition.find_snapshot().await? else { return Ok(()) };
+        // A manifest has no copy until its first commit.
+        let mut copies_written = 0;
+        if versioned.manifest.revision > 1 {
             let copy = partition.examine(&partition.copy_key()).await?;
-            written += u64::from(copy.sound().is_none());
-            partition.back_up(&mut snapshot).await?;
+            copies_written += u64::from(copy.sound().is_none());
+            partition.back_up(&mut versioned).await?;
         }
-        let set_aside = snapshot.manifest.divergences.iter().map(|it| &it.entries);
-        for entries in set_aside.chain([&snapshot.manifest.entries]).collect::<Vec<_>>() {
+        let set_aside = versioned.manifest.divergences.iter().map(|it| &it.entries);
+        for entries in set_aside.chain([&versioned.manifest.entries]).collect::<Vec<_>>() {
             let mut walk = partition.walk(entries, |_| true);
             while let Some(entry) = walk.next_entry().await? {
                 if let Entry::Page(page) = entry
                     && partition.page_copy(&page).await?.is_none()
                 {
                     partition.write_page(&page.name, &*partition.page(&page).await?).await?;
-                    written += 1;
+                    copies_written += 1;
                 }
             }
         }
-        self.steps.extend((written > 0).then_some(RepairStep::Copies(written)));
+        self.steps.extend((copies_written > 0).then_some(RepairStep::Copies(copies_written)));
         Ok(())
     }
 
-    /// A page without a copy makes way for a gap, which its segments then fill as unlisted objects.
+    /// Restores damaged pages from their copies. A page without a copy is replaced by a gap, and
+    /// its segments, now unlisted, fill that gap later.
     async fn repair_pages(
         &self,
         manifest: &mut Manifest,
@@ -135,12 +141,15 @@ impl Work<'_> {
             steps.push(RepairStep::PageFromObjects(name, extent.offsets));
         }
         for divergence in &manifest.divergences {
-            // One that stays damaged fails the walks that follow, so nothing under it is deleted.
+            // If a page of an earlier history stays damaged, later walks of the manifest fail, so
+            // its segments are never collected.
             self.without_lost_pages(&divergence.entries, &mut Vec::new(), steps).await?;
         }
         Ok(())
     }
 
+    /// Returns `entries` without the pages that cannot be restored, which go to `lost`. A page
+    /// above a lost one is replaced by its remaining entries.
     async fn without_lost_pages(
         &self,
         entries: &[Entry],
@@ -164,6 +173,7 @@ impl Work<'_> {
         Ok(kept)
     }
 
+    /// Reads a page, and restores it from its copy if it is damaged. `None` if that fails too.
     async fn read_page(
         &self,
         page: &Page,
@@ -180,8 +190,9 @@ impl Work<'_> {
         Ok(Some(Arc::new(entries)))
     }
 
-    /// An older revision can list segments that were merged or compacted into others, and deleted.
-    async fn withdraw_deleted(
+    /// Withdraws the listed segments whose objects are gone. An older revision can list segments
+    /// that have since been merged or compacted, and then deleted.
+    async fn withdraw_deleted_segments(
         &self,
         manifest: &mut Manifest,
         objects: &PartitionObjects,
@@ -196,6 +207,7 @@ impl Work<'_> {
         Ok(())
     }
 
+    /// Applies `changes` to `manifest` in memory, without committing it.
     pub(super) async fn apply(&self, manifest: &mut Manifest, changes: &[Change]) -> Result<()> {
         if let Some(changed) = self.partition.draft(manifest, changes).await? {
             *manifest = changed;

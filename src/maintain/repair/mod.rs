@@ -1,11 +1,13 @@
 //! Rebuilds what is lost or damaged in the bucket from the objects that remain.
 //!
-//! It deletes nothing, and each step is one conditional write, so it is safe to stop and to repeat.
-//! A dry run is the same work on a store whose writes go nowhere.
+//! A repair deletes nothing, and each step is one conditional write, so it is safe to stop and to
+//! repeat. A dry run does the same work on a store that discards writes.
+//!
+//! *Sound* means undamaged throughout this directory.
 
+mod batch_scanner;
 mod choice;
 mod manifest;
-mod pieces;
 mod records;
 mod segments;
 mod step;
@@ -21,9 +23,11 @@ pub use topic::Configured;
 use crate::archive::{Archive, ObjectName, Partition, Topic, Uploads};
 use crate::base::{ErrorKind, Result};
 
-/// Sidecars and maintainers may be committing to a manifest that is sound.
+/// A repair can lose a race, because sidecars and maintainers may be committing to a sound
+/// manifest.
 const ATTEMPTS: usize = 5;
 
+/// Repairs an archive's `topic.json` files and partitions.
 pub struct Repair {
     pub archive: Archive,
     pub uploads: Arc<Uploads>,
@@ -32,20 +36,21 @@ pub struct Repair {
 }
 
 /// One partition's repair.
-struct Work<'a> {
+struct PartitionRepair<'a> {
     repair: &'a Repair,
     partition: Partition,
+    /// Whether the topic is shredded.
     sealed: bool,
     steps: &'a mut Vec<RepairStep>,
-    /// Told of each run of bytes that is read, and of how many more will be.
+    /// Called with the bytes just read, and with bytes to add to the total that will be read.
     progress: &'a (dyn Fn(u64, u64) + Send + Sync),
     /// Segments that this run has read or written, and knows to be sound.
-    sound: BTreeSet<ObjectName>,
+    sound_segments: BTreeSet<ObjectName>,
 }
 
 impl Repair {
-    /// Adds what it has done to `steps`, even if it then fails. Returns each history in
-    /// which damage has left gaps.
+    /// Repairs one partition, and adds each step to `steps`, even if a later one fails. Returns the
+    /// histories, current or earlier, in which damage has left gaps.
     pub async fn partition(
         &self,
         topic: &Topic,
@@ -53,39 +58,39 @@ impl Repair {
         steps: &mut Vec<RepairStep>,
         progress: &(dyn Fn(u64, u64) + Send + Sync),
     ) -> Result<Vec<Partition>> {
-        let mut work = Work {
+        let mut repair = PartitionRepair {
             repair: self,
             partition: partition.current(),
             sealed: topic.shredding.is_some(),
             steps,
             progress,
-            sound: BTreeSet::new(),
+            sound_segments: BTreeSet::new(),
         };
         for _ in 1..ATTEMPTS {
-            match work.run().await {
+            match repair.run().await {
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
                 other => return other,
             }
         }
-        work.run().await
+        repair.run().await
     }
 }
 
-impl Work<'_> {
+impl PartitionRepair<'_> {
     async fn run(&mut self) -> Result<Vec<Partition>> {
         // The manifest comes first, because uploads wait for it and the rest can take hours.
         self.repair_manifest().await?;
         let has_new_gap = self.steps.iter().any(|step| matches!(step, RepairStep::Gap(_)));
         if self.repair_segments().await? || has_new_gap {
-            // An object that a damaged one had replaced may still be there, and a rebuilt manifest
-            // can vouch for more of a damaged one.
+            // A new gap may be fillable: the segments that a damaged one replaced may still exist,
+            // and the rebuilt manifest can confirm more batches of a damaged object.
             self.repair_manifest().await?;
         }
         self.repair_copies().await?;
-        let listing = self.partition.manifest().await?;
+        let manifest = self.partition.manifest().await?;
         let mut damaged = Vec::new();
-        for history in self.partition.histories(&listing) {
-            if !history.history_in(listing.clone()).await?.damaged_offsets().is_empty() {
+        for history in self.partition.histories(&manifest) {
+            if !history.history_in(manifest.clone()).await?.damaged_offsets().is_empty() {
                 damaged.push(history);
             }
         }

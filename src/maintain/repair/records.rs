@@ -1,4 +1,4 @@
-//! Reads an object's batches as far as they can be trusted, and writes them again.
+//! Reads the sound batches of a damaged or unlisted object, and writes them to new segments.
 
 use std::io::Write;
 use std::ops::Range;
@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 
-use super::Work;
+use super::PartitionRepair;
+use super::batch_scanner::{BatchScanner, ExpectedContents, ScanItem};
 use super::choice::overlap;
-use super::pieces::{Expected, Piece, Pieces};
 use crate::archive::{
     Indexer, Manifest, ObjectName, REQUEST_LEN, Segment, SegmentIndex, SegmentWriter,
     UploadedSegment, decode_without_index,
@@ -18,34 +18,47 @@ use crate::format::{Batch, EpochRuns, Offset, batches};
 
 /// What an object without an index turns out to hold.
 pub(super) struct Reindexed {
-    /// Of its sound batches. That is its true index if nothing is `lost`.
+    /// Has indexed the sound batches. If nothing is `lost`, that is the object's complete index.
     pub indexer: Indexer,
     pub lost: Vec<Range<Offset>>,
 }
 
-/// New segments, one for each unbroken run of sound batches.
-struct Runs<'a> {
-    work: &'a Work<'a>,
-    on: &'a Manifest,
+/// What reading a whole segment through its index has shown.
+pub(super) struct SegmentScan {
+    /// The epochs of the sound batches.
+    pub epochs: EpochRuns,
+    /// The number of records. A damaged chunk counts one for each of its offsets.
+    pub records: i64,
+    /// Whether every chunk passed its checksum.
+    pub is_sound: bool,
+}
+
+/// Writes a new segment for each unbroken run of sound batches.
+struct SegmentCopier<'a> {
+    partition_repair: &'a PartitionRepair<'a>,
+    manifest: &'a Manifest,
     source: &'a Segment,
-    /// What is still to come. The open run begins at its start.
+    /// The offsets that no finished segment or loss covers yet. `writer`'s segment begins at the
+    /// start.
     offsets: Range<Offset>,
     writer: SegmentWriter,
     finished: Vec<UploadedSegment>,
 }
 
-impl Runs<'_> {
-    async fn take(&mut self, piece: Piece) -> Result<()> {
-        let Work { partition, repair, .. } = self.work;
-        match piece {
-            Piece::Sound(batch) if !overlap(&batch.header.offsets(), &self.offsets).is_empty() => {
+impl SegmentCopier<'_> {
+    async fn add(&mut self, item: ScanItem) -> Result<()> {
+        let PartitionRepair { partition, repair, .. } = self.partition_repair;
+        match item {
+            ScanItem::Sound(batch)
+                if !overlap(&batch.header.offsets(), &self.offsets).is_empty() =>
+            {
                 let part = batch.within(self.offsets.clone());
                 let appended = part.and_then(|part| self.writer.append(&part));
                 appended.map_err(|cause| partition.unreadable(self.source, cause))?;
                 self.writer.flush().await
             }
-            Piece::Lost(lost) if !overlap(&lost, &self.offsets).is_empty() => {
-                let next = SegmentWriter::new(partition, &repair.uploads, self.on, lost.end);
+            ScanItem::Lost(lost) if !overlap(&lost, &self.offsets).is_empty() => {
+                let next = SegmentWriter::new(partition, &repair.uploads, self.manifest, lost.end);
                 let writer = std::mem::replace(&mut self.writer, next);
                 if self.offsets.start < lost.start {
                     self.finished.push(writer.finish(lost.start).await?);
@@ -65,19 +78,25 @@ impl Runs<'_> {
     }
 }
 
-fn scratch_error(cause: std::io::Error) -> Error {
+fn temp_file_error(cause: std::io::Error) -> Error {
     Error::unavailable(cause).at("a temporary file").remedy("set TMPDIR to a disk with room")
 }
 
-fn next_piece(pieces: &mut Pieces) -> Result<Option<Piece>> {
-    blocking(|| pieces.next()).map_err(scratch_error)
+fn next_item(scanner: &mut BatchScanner) -> Result<Option<ScanItem>> {
+    blocking(|| scanner.next()).map_err(temp_file_error)
 }
 
-impl Work<'_> {
-    /// Downloads from `position` to a temporary file, where the next batch can be searched for.
-    async fn pieces(&self, name: &ObjectName, position: u64, expected: Expected) -> Result<Pieces> {
+impl PartitionRepair<'_> {
+    /// Downloads the object from `position` on, and returns a scanner over it. The bytes go to a
+    /// temporary file, where the scanner can search for the next batch after damage.
+    async fn download_and_scan(
+        &self,
+        name: &ObjectName,
+        position: u64,
+        expected: ExpectedContents,
+    ) -> Result<BatchScanner> {
         let key = self.partition.key(name, "log");
-        let mut file = blocking(tempfile::tempfile).map_err(scratch_error)?;
+        let mut file = blocking(tempfile::tempfile).map_err(temp_file_error)?;
         let end = position + expected.len;
         for start in (position..end).step_by(REQUEST_LEN as usize) {
             let read =
@@ -87,51 +106,57 @@ impl Work<'_> {
                 break;
             }
             (self.progress)(bytes.len() as u64, 0);
-            blocking(|| file.write_all(&bytes)).map_err(scratch_error)?;
+            blocking(|| file.write_all(&bytes)).map_err(temp_file_error)?;
         }
-        blocking(|| Pieces::new(decode_without_index(Arc::new(file)), expected))
-            .map_err(scratch_error)
+        blocking(|| BatchScanner::new(decode_without_index(Arc::new(file)), expected))
+            .map_err(temp_file_error)
     }
 
-    pub(super) async fn reindex(&self, name: &ObjectName, expected: Expected) -> Result<Reindexed> {
-        let mut found = Reindexed { indexer: Indexer::new(expected.start), lost: Vec::new() };
-        let mut pieces = self.pieces(name, 0, expected).await?;
-        while let Some(piece) = next_piece(&mut pieces)? {
-            found.lost.extend(match piece {
-                Piece::Sound(batch) => {
-                    found.indexer.note(&batch).err().map(|_| batch.header.offsets())
+    /// Scans an object that has no usable index, and builds one.
+    pub(super) async fn reindex(
+        &self,
+        name: &ObjectName,
+        expected: ExpectedContents,
+    ) -> Result<Reindexed> {
+        let mut reindexed = Reindexed { indexer: Indexer::new(expected.start), lost: Vec::new() };
+        let mut scanner = self.download_and_scan(name, 0, expected).await?;
+        while let Some(item) = next_item(&mut scanner)? {
+            reindexed.lost.extend(match item {
+                ScanItem::Sound(batch) => {
+                    reindexed.indexer.note(&batch).err().map(|_| batch.header.offsets())
                 }
-                Piece::Lost(offsets) => Some(offsets),
+                ScanItem::Lost(offsets) => Some(offsets),
             });
         }
-        Ok(found)
+        Ok(reindexed)
     }
 
-    /// The pieces of a chunk that fails its checksum.
-    async fn sift(
+    /// Scans a chunk that fails its checksum, to find which of its batches are still sound.
+    async fn scan_damaged_chunk(
         &self,
         name: &ObjectName,
         position: u64,
-        expected: Expected,
-    ) -> Result<Vec<Piece>> {
-        let whole = expected.start..expected.ends[0];
-        let mut pieces = self.pieces(name, position, expected).await?;
+        expected: ExpectedContents,
+    ) -> Result<Vec<ScanItem>> {
+        let chunk_offsets = expected.start..expected.ends[0];
+        let mut scanner = self.download_and_scan(name, position, expected).await?;
         let all: Vec<_> =
-            std::iter::from_fn(|| next_piece(&mut pieces).transpose()).collect::<Result<_>>()?;
+            std::iter::from_fn(|| next_item(&mut scanner).transpose()).collect::<Result<_>>()?;
         // If no batch shows the damage, it may be in any of them.
-        let shows_damage = all.iter().any(|piece| matches!(piece, Piece::Lost(_)));
-        Ok(if shows_damage { all } else { vec![Piece::Lost(whole)] })
+        let shows_damage = all.iter().any(|item| matches!(item, ScanItem::Lost(_)));
+        Ok(if shows_damage { all } else { vec![ScanItem::Lost(chunk_offsets)] })
     }
 
-    /// Reads it all. Returns its sound batches' epochs and their number of records, and whether those
-    /// were all of its batches.
-    pub(super) async fn survey(
+    /// Reads the whole segment, and checks each chunk against the index.
+    pub(super) async fn scan_segment(
         &self,
         segment: &Segment,
         index: &SegmentIndex,
-    ) -> Result<(EpochRuns, i64, bool)> {
+    ) -> Result<SegmentScan> {
         let mut chunks = self.partition.scan(segment, index, 0..index.chunks.len()).enumerate();
-        let (mut epochs, mut records, mut whole) = (EpochRuns::default(), 0, true);
+        let mut epochs = EpochRuns::default();
+        let mut records = 0;
+        let mut is_sound = true;
         let mut start = segment.offsets.start;
         while let Some((at, chunk)) = chunks.next().await {
             (self.progress)(index.chunks[at].len, 0);
@@ -147,68 +172,79 @@ impl Work<'_> {
                     }
                 }
                 Err(error) if error.kind() == ErrorKind::Damaged => {
-                    whole = false;
+                    is_sound = false;
                     records += end - start;
                 }
                 Err(error) => return Err(error),
             }
             start = end;
         }
-        Ok((epochs, records, whole))
+        Ok(SegmentScan { epochs, records, is_sound })
     }
 
-    /// Writes what is sound of `source` within `offsets` as new segments, one for each unbroken run.
-    pub(super) async fn copy(
+    /// Uploads the sound batches of `source` within `offsets` as new segments, one for each
+    /// unbroken run. Does not list them.
+    pub(super) async fn copy_sound_batches(
         &mut self,
-        on: &Manifest,
+        manifest: &Manifest,
         source: &Segment,
         index: Option<&SegmentIndex>,
         offsets: Range<Offset>,
     ) -> Result<Vec<UploadedSegment>> {
-        let writer = SegmentWriter::new(&self.partition, &self.repair.uploads, on, offsets.start);
-        let mut runs =
-            Runs { work: self, on, source, offsets: offsets.clone(), writer, finished: Vec::new() };
-        let expected = |len, Range { start, end }| Expected {
+        let writer =
+            SegmentWriter::new(&self.partition, &self.repair.uploads, manifest, offsets.start);
+        let mut copier = SegmentCopier {
+            partition_repair: self,
+            manifest,
+            source,
+            offsets: offsets.clone(),
+            writer,
+            finished: Vec::new(),
+        };
+        let expected = |len, Range { start, end }| ExpectedContents {
             len,
             start,
             ends: vec![end],
-            epochs: on.epochs.clone(),
+            epochs: manifest.epochs.clone(),
         };
         if let Some(index) = index {
             let first = index.chunk_at(offsets.start);
             let last = index.chunks.len().min(index.chunk_at(offsets.end + -1) + 1).max(first);
             let mut chunks = self.partition.scan(source, index, first..last).enumerate();
             while let Some((nth, read)) = chunks.next().await {
-                let (earlier, chunk) = (&index.chunks[..first + nth], &index.chunks[first + nth]);
-                let pieces = match read {
-                    Ok(bytes) => batches(bytes).map_while(Result::ok).map(Piece::Sound).collect(),
+                let earlier = &index.chunks[..first + nth];
+                let chunk = &index.chunks[first + nth];
+                let items = match read {
+                    Ok(bytes) => {
+                        batches(bytes).map_while(Result::ok).map(ScanItem::Sound).collect()
+                    }
                     Err(error) if error.kind() == ErrorKind::Damaged => {
                         let start =
                             earlier.last().map_or(source.offsets.start, |it| it.next_offset);
                         let expected = expected(chunk.len, start..chunk.next_offset);
-                        self.sift(&source.name, chunk.position.0, expected).await?
+                        self.scan_damaged_chunk(&source.name, chunk.position.0, expected).await?
                     }
                     Err(error) => return Err(error),
                 };
-                for piece in pieces {
-                    runs.take(piece).await?;
+                for item in items {
+                    copier.add(item).await?;
                 }
             }
         } else {
             let expected = expected(source.bytes, source.offsets.clone());
-            let mut pieces = self.pieces(&source.name, 0, expected).await?;
-            while let Some(piece) = next_piece(&mut pieces)? {
-                runs.take(piece).await?;
+            let mut scanner = self.download_and_scan(&source.name, 0, expected).await?;
+            while let Some(item) = next_item(&mut scanner)? {
+                copier.add(item).await?;
             }
         }
-        let mut runs = runs.finish().await?;
-        for UploadedSegment { segment, .. } in &mut runs {
+        let mut uploaded = copier.finish().await?;
+        for UploadedSegment { segment, .. } in &mut uploaded {
             segment.dates = Some((source.metadata().oldest(), source.metadata().newest()));
             segment.sealed = source.sealed;
             segment.cleaned = source.cleaned;
             segment.undecided.clone_from(&source.undecided);
-            self.sound.insert(segment.name.clone());
+            self.sound_segments.insert(segment.name.clone());
         }
-        Ok(runs)
+        Ok(uploaded)
     }
 }

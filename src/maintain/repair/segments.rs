@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::pieces::Expected;
-use super::{RepairStep, Work};
+use super::batch_scanner::ExpectedContents;
+use super::{PartitionRepair, RepairStep};
 use crate::archive::{
     Change, Manifest, Partition, PartitionObjects, Replacement, Rewrite, Segment, SegmentIndex,
     VersionedManifest,
@@ -11,37 +11,38 @@ use crate::archive::{
 use crate::base::{Error, ErrorKind, Result};
 use crate::store::Condition;
 
-impl Work<'_> {
-    /// Returns whether any was withdrawn.
+impl PartitionRepair<'_> {
+    /// Returns whether any segment was damaged, and so was withdrawn or replaced.
     pub(super) async fn repair_segments(&mut self) -> Result<bool> {
-        let Some(mut snapshot) = self.partition.find_snapshot().await? else { return Ok(false) };
-        let listing = snapshot.manifest.clone();
+        let Some(mut versioned) = self.partition.find_snapshot().await? else { return Ok(false) };
+        let initial_manifest = versioned.manifest.clone();
         let objects = self.partition.objects().await?;
-        let mut withdrew = false;
-        for history in self.partition.histories(&listing) {
-            let manifest = history.history_in(listing.clone()).await?;
+        let mut found_damage = false;
+        for history in self.partition.histories(&initial_manifest) {
+            let manifest = history.history_in(initial_manifest.clone()).await?;
             let mut segments = history.segments(&manifest.entries).await?;
-            segments.retain(|segment| !self.sound.contains(&segment.name));
+            segments.retain(|segment| !self.sound_segments.contains(&segment.name));
             if self.repair.deep {
                 (self.progress)(0, segments.iter().map(|segment| segment.bytes).sum());
             }
             for segment in segments {
                 let index = self.partition.find_index(&segment.name).await?;
                 let index = index.filter(|index| index.log_len() == segment.bytes);
-                if !self.check(&manifest, &segment, index.as_ref(), &objects).await? {
+                if !self.check_segment(&manifest, &segment, index.as_ref(), &objects).await? {
                     // A collector may have deleted it since, and then nothing is wrong.
-                    self.partition.check_not_collected(&listing).await?;
-                    self.salvage(&history, &mut snapshot, &segment, index.as_ref()).await?;
-                    withdrew = true;
+                    self.partition.check_not_collected(&initial_manifest).await?;
+                    self.salvage(&history, &mut versioned, &segment, index.as_ref()).await?;
+                    found_damage = true;
                 }
-                self.sound.insert(segment.name);
+                self.sound_segments.insert(segment.name);
             }
         }
-        Ok(withdrew)
+        Ok(found_damage)
     }
 
-    /// Whether its records are sound. If only its index is not, that is written again.
-    async fn check(
+    /// Returns whether the segment's records are sound. If they are and `index` is missing, writes
+    /// a new index.
+    async fn check_segment(
         &mut self,
         manifest: &Manifest,
         segment: &Segment,
@@ -52,47 +53,49 @@ impl Work<'_> {
             return Ok(false);
         }
         if let Some(index) = index {
-            return Ok(!self.repair.deep || self.survey(segment, index).await?.2);
+            return Ok(!self.repair.deep || self.scan_segment(segment, index).await?.is_sound);
         }
-        let expected = Expected {
+        let expected = ExpectedContents {
             len: segment.bytes,
             start: segment.offsets.start,
             ends: vec![segment.offsets.end],
             epochs: manifest.epochs.clone(),
         };
-        let found = self.reindex(&segment.name, expected).await?;
-        if !found.lost.is_empty() {
+        let reindexed = self.reindex(&segment.name, expected).await?;
+        if !reindexed.lost.is_empty() {
             return Ok(false);
         }
         let key = self.partition.key(&segment.name, "indexes");
-        let index = vec![found.indexer.index.encode()];
+        let index = vec![reindexed.indexer.index.encode()];
         self.repair.archive.store.put(&key, index, Condition::Always).await?;
         self.steps.push(RepairStep::Index(segment.name.clone()));
         Ok(true)
     }
 
+    /// Replaces a damaged segment with copies of its sound batches. The other offsets become gaps.
     async fn salvage(
         &mut self,
         history: &Partition,
-        snapshot: &mut VersionedManifest,
+        versioned: &mut VersionedManifest,
         segment: &Segment,
         index: Option<&SegmentIndex>,
     ) -> Result<()> {
-        self.partition.refresh(snapshot).await?;
-        let manifest = history.history_in(snapshot.manifest.clone()).await?;
+        self.partition.refresh(versioned).await?;
+        let manifest = history.history_in(versioned.manifest.clone()).await?;
         let start = segment.offsets.start.max(manifest.start_offset);
-        let runs = self.copy(&manifest, segment, index, start..segment.offsets.end).await?;
+        let copies =
+            self.copy_sound_batches(&manifest, segment, index, start..segment.offsets.end).await?;
 
         let mut lost = Vec::new();
-        let mut reached = start;
-        for offsets in runs.iter().map(|staged| &staged.segment.offsets) {
-            lost.push(std::mem::replace(&mut reached, offsets.end)..offsets.start);
+        let mut copied_to = start;
+        for offsets in copies.iter().map(|uploaded| &uploaded.segment.offsets) {
+            lost.push(std::mem::replace(&mut copied_to, offsets.end)..offsets.start);
         }
-        lost.push(reached..segment.offsets.end);
+        lost.push(copied_to..segment.offsets.end);
         lost.retain(|offsets| !offsets.is_empty());
 
-        let changes = match runs.first().filter(|_| lost.is_empty()) {
-            // With no gap in between, nothing falls into doubt.
+        let changes = match copies.first().filter(|_| lost.is_empty()) {
+            // Nothing was lost. Unlike a withdrawal, a rewrite does not mark tombstones as missed.
             Some(whole) => {
                 let sources = vec![segment.clone()];
                 let segment = whole.segment.clone().replacing(&sources);
@@ -101,16 +104,17 @@ impl Work<'_> {
             }
             None => {
                 let replica = Some(manifest.leader_epoch);
-                let adds = runs.into_iter().map(|it| Change::Add { staged: Arc::new(it), replica });
+                let adds =
+                    copies.into_iter().map(|it| Change::Add { staged: Arc::new(it), replica });
                 std::iter::once(Change::Withdraw(Arc::new(segment.clone()))).chain(adds).collect()
             }
         };
-        if !self.partition.commit(snapshot, &history.address(changes)).await? {
+        if !self.partition.commit(versioned, &history.address(changes)).await? {
             return Err(Error::new(ErrorKind::Conflict, "its segments changed during the repair"));
         }
         self.steps.push(RepairStep::Salvage { name: segment.name.clone(), lost });
-        let repaired = history.history_in(snapshot.manifest.clone()).await?;
-        self.steps.extend(RepairStep::new_doubt(&manifest, &repaired));
+        let repaired = history.history_in(versioned.manifest.clone()).await?;
+        self.steps.extend(RepairStep::if_tombstones_newly_missed(&manifest, &repaired));
         Ok(())
     }
 }

@@ -9,6 +9,7 @@ use crate::format::{Offset, describe_offsets};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RepairStep {
+    /// `frostline.json` was written again.
     Marker,
     TopicFileFromCopy,
     TopicFileFromDirectories {
@@ -20,26 +21,27 @@ pub enum RepairStep {
         fault: &'static str,
         revision: u64,
     },
-    /// `known_to` is the revision that an older manifest still tells of.
+    /// `known_to` is the revision of the older manifest that the rebuild started from, if any.
     ManifestFromObjects {
         fault: &'static str,
         known_to: Option<u64>,
     },
     PageFromCopy(ObjectName),
     PageFromObjects(ObjectName, Range<Offset>),
+    /// The segment's `.indexes` object was rebuilt.
     Index(ObjectName),
     /// Objects that no manifest listed now supply these offsets.
     List {
         offsets: Range<Offset>,
         segments: u64,
     },
-    /// No object has sound records for these.
+    /// No object has sound records for these offsets.
     Gap(Range<Offset>),
-    /// The copy of a sound manifest or page was missing or damaged.
+    /// This many copies of sound files were missing or damaged, and were written again.
     Copies(u64),
     /// An older manifest lists this many segments that have been deleted since.
     Unlist(u64),
-    /// These objects belong to an older leader's log.
+    /// Unlisted objects from an older leader's log became the earlier history `read_as`.
     SetAsideHistory {
         offsets: Range<Offset>,
         read_as: String,
@@ -49,14 +51,16 @@ pub enum RepairStep {
         name: ObjectName,
         lost: Vec<Range<Offset>>,
     },
-    /// Rewrites that are newer than the manifest's copy are left out.
+    /// This many rewritten segments are newer than the manifest's copy, and stay unlisted.
     UndoRewrites(u64),
-    /// Compacted segments came back without the record of what was applied to them.
+    /// Records below this offset may belong to deleted keys, because the repair could not show that
+    /// their tombstones survived.
     DoubtTombstones(Offset),
 }
 
 impl RepairStep {
-    pub(super) fn new_doubt(before: &Manifest, after: &Manifest) -> Option<Self> {
+    /// `DoubtTombstones`, if `after` may have missed tombstones and `before` had not.
+    pub(super) fn if_tombstones_newly_missed(before: &Manifest, after: &Manifest) -> Option<Self> {
         after
             .doubted_below()
             .filter(|_| before.doubted_below().is_none())
@@ -64,8 +68,8 @@ impl RepairStep {
     }
 }
 
-const REVIVES: &str = "Records that were trimmed, expired, compacted or superseded come back if their \
-                       objects were not deleted yet";
+const CAVEAT: &str = "Records that were trimmed, expired, compacted or superseded come back if their \
+                      objects were not deleted yet";
 
 impl fmt::Display for RepairStep {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -86,7 +90,7 @@ impl fmt::Display for RepairStep {
             Self::ManifestFromObjects { fault, known_to } => {
                 write!(
                     out,
-                    "rebuild the manifest, which {fault} and has no usable copy. {REVIVES}"
+                    "rebuild the manifest, which {fault} and has no usable copy. {CAVEAT}"
                 )?;
                 if let Some(revision) = known_to {
                     write!(out, ", unless revision {revision} knew of that")?;
@@ -99,7 +103,7 @@ impl fmt::Display for RepairStep {
             Self::PageFromCopy(name) => write!(out, "restore {name}.page from its copy"),
             Self::PageFromObjects(name, offsets) => write!(
                 out,
-                "rebuild {} from their objects, because {name}.page has no usable copy. {REVIVES}",
+                "rebuild {} from their objects, because {name}.page has no usable copy. {CAVEAT}",
                 describe_offsets(offsets)
             ),
             Self::Index(name) => write!(out, "rebuild {name}.indexes from its segment"),

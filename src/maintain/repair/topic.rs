@@ -1,5 +1,7 @@
 //! Rebuilds `topic.json` from its copy, or from the directories beside it.
 
+use std::sync::Arc;
+
 use super::{Repair, RepairStep};
 use crate::archive::{
     Incarnation, MAX_PARTITIONS, ObjectState, PartitionId, REQUEST_LEN, Shredding, TopicFile,
@@ -8,27 +10,28 @@ use crate::archive::{
 use crate::base::{Error, Position, Result, Timestamp, TopicName};
 use crate::format::{PartitionIndex, TopicId, batches};
 use crate::shred;
-use std::sync::Arc;
 
 /// What the config says of a topic's shredding.
 #[derive(Clone, Debug)]
 pub enum Configured {
+    /// The config does not say, or lacks the keys that shredding needs.
     Unsaid,
+    /// The config says that the topic is not shredded.
     Clear,
     Sealed(Shredding),
 }
 
 /// What one topic id's directory shows.
-struct Traces {
+struct TopicEvidence {
     incarnation: Incarnation,
     last_written: Timestamp,
-    /// Whether its records are sealed, if a manifest tells.
+    /// Whether the records are sealed, according to a manifest. `None` if no manifest says.
     sealed: Option<bool>,
-    /// The same by their shape, which records in clear can have too.
+    /// Whether the records have the shape of sealed ones. Unsealed records can have that shape too.
     looks_sealed: bool,
 }
 
-impl Traces {
+impl TopicEvidence {
     fn shredding(&self, configured: &Configured) -> Result<Option<Shredding>> {
         match (self.sealed.unwrap_or(self.looks_sealed), configured) {
             (false, _) => Ok(None),
@@ -45,7 +48,8 @@ impl Traces {
 }
 
 impl Repair {
-    /// `configured` is used only without a copy.
+    /// Repairs the `topic.json` of `name` and its copy. `configured` is awaited only if a topic id
+    /// must be rebuilt from its directory.
     pub async fn topic_file(
         &self,
         name: &TopicName,
@@ -63,18 +67,21 @@ impl Repair {
         if !unlisted.is_empty() {
             let configured = configured.await?;
             let last_written = match &file {
-                Some(file) => self.traces(name, file.current.topic_id).await?.last_written,
+                Some(file) => {
+                    self.inspect_directory(name, file.current.topic_id).await?.last_written
+                }
                 None => Timestamp::NONE,
             };
-            for (nth, traces) in unlisted.iter().enumerate() {
-                let shredding = traces.shredding(&configured)?;
-                let mut incarnation = Incarnation { shredding, ..traces.incarnation.clone() };
+            for (nth, evidence) in unlisted.iter().enumerate() {
+                let shredding = evidence.shredding(&configured)?;
+                let mut incarnation = Incarnation { shredding, ..evidence.incarnation.clone() };
                 let Some(file) = &mut file else {
                     let previous = Vec::new();
                     file = Some(TopicFile { cluster_id: None, current: incarnation, previous });
                     continue;
                 };
-                if nth == 0 && last_written <= traces.last_written {
+                // The topic id that was written last becomes the current incarnation.
+                if nth == 0 && last_written <= evidence.last_written {
                     std::mem::swap(&mut incarnation, &mut file.current);
                 }
                 file.previous.push(incarnation);
@@ -91,9 +98,9 @@ impl Repair {
             }
             None if !matches!((&stored, &copy), (ObjectState::Absent, ObjectState::Absent)) => {
                 let error = Error::damaged("it is damaged, and the topic has no records to go by");
-                let place = archive.store.url_of(&topic::key(name));
+                let url = archive.store.url_of(&topic::key(name));
                 return Err(error
-                    .at(place)
+                    .at(url)
                     .remedy(format_args!("delete it and {}", topic::copy_key(name))));
             }
             _ => {}
@@ -104,29 +111,33 @@ impl Repair {
         archive.back_up_topic(name).await.map(|()| steps)
     }
 
-    /// The topic ids that have records and are not in `file`, the one written last first.
+    /// The topic ids that have records and are not in `file`, most recently written first.
     async fn unlisted_ids(
         &self,
         name: &TopicName,
         file: Option<&TopicFile>,
-    ) -> Result<Vec<Traces>> {
+    ) -> Result<Vec<TopicEvidence>> {
         let mut found = Vec::new();
         for id in self
             .archive
             .unlisted_topic_ids(name, &file.map(|it| it.topics(name)).unwrap_or_default())
             .await?
         {
-            found.push(self.traces(name, id).await?);
+            found.push(self.inspect_directory(name, id).await?);
         }
-        found.sort_by_key(|traces| std::cmp::Reverse(traces.last_written));
+        found.sort_by_key(|evidence| std::cmp::Reverse(evidence.last_written));
         Ok(found)
     }
 
-    async fn traces(&self, name: &TopicName, topic_id: TopicId) -> Result<Traces> {
+    async fn inspect_directory(
+        &self,
+        name: &TopicName,
+        topic_id: TopicId,
+    ) -> Result<TopicEvidence> {
         let directory = format!("{}/{topic_id}", topic::directory(name));
         let listed = self.archive.store.list(&directory).await?.directories;
         let indexes = listed.iter().filter_map(|index| index.parse::<i32>().ok());
-        let mut times = Vec::new();
+        let mut write_times = Vec::new();
         let mut sealed = None;
         let mut looks_sealed = None;
         let mut partitions = 0;
@@ -135,7 +146,7 @@ impl Repair {
             let id = PartitionId::new(name.clone(), topic_id, PartitionIndex(index));
             let partition = self.archive.partition(id);
             let objects = partition.objects().await?;
-            times.extend(objects.0.values().filter_map(|it| Some(it.get("log")?.modified)));
+            write_times.extend(objects.0.values().filter_map(|it| Some(it.get("log")?.modified)));
             let logs = objects.0.keys().filter(|name| objects.get(name, "log").is_some());
             for key in Vec::from_iter(logs.map(|name| partition.key(name, "log"))) {
                 if looks_sealed.is_none() {
@@ -158,8 +169,9 @@ impl Repair {
         }
         let incarnation = Incarnation {
             topic_id,
-            // Any topic that a broker creates from now on takes the name.
-            created_at: times
+            // Dated by its oldest segment, so any topic that a broker creates later takes over the
+            // name.
+            created_at: write_times
                 .iter()
                 .min()
                 .copied()
@@ -170,11 +182,12 @@ impl Repair {
             awaits_subject: false,
             broker_id: None,
         };
-        Ok(Traces {
+        Ok(TopicEvidence {
             incarnation,
-            last_written: times.into_iter().max().unwrap_or_default(),
+            last_written: write_times.into_iter().max().unwrap_or_default(),
             sealed,
-            // With no record to go by, it must not be taken for a topic in clear.
+            // With no record to judge by, assume sealed: a shredded topic must not be rebuilt as
+            // unshredded.
             looks_sealed: looks_sealed.unwrap_or(true),
         })
     }

@@ -1,37 +1,47 @@
-//! Lists the objects that no manifest does, where they hold offsets that the archive lacks.
+//! Adds unlisted objects to a manifest, where they hold offsets that the archive lacks.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::choice::{self, Part};
-use super::pieces::Expected;
-use super::records::Reindexed;
-use super::{RepairStep, Work};
+use super::batch_scanner::ExpectedContents;
+use super::choice::{self, ChosenRange};
+use super::records::{Reindexed, SegmentScan};
+use super::{PartitionRepair, RepairStep};
 use crate::archive::{
     Change, Divergence, GapCause, Indexer, Manifest, ObjectName, PartitionObjects, SegmentIndex,
     UploadedSegment,
 };
-use crate::base::Result;
+use crate::base::{Result, Timestamp};
 use crate::format::{EpochRuns, Offset, OpenTransactions, ProducerId};
 
-/// Segments are added this many at a time, and moved to pages in between.
-const STRIDE: usize = 256;
-/// An older upload has been given up.
-const COMMIT_WITHIN: Duration = Duration::from_secs(3600);
+/// Segments are added this many at a time, so that older entries move to pages in between.
+const SEGMENTS_PER_EDIT: usize = 256;
+/// An upload that is still unlisted after this long is taken to be abandoned.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 /// An unlisted object, as far as it can be read.
 pub(super) struct Candidate {
-    staged: UploadedSegment,
+    uploaded: UploadedSegment,
     index: Option<SegmentIndex>,
-    /// Whether it can be listed as it is.
-    whole: bool,
+    /// Whether the object can be listed as it is. Otherwise its sound batches are copied.
+    is_listable: bool,
 }
 
-impl Work<'_> {
-    /// The unlisted objects that hold offsets which `manifest` lacks, and all that were
-    /// staged on revision `newer_from` or later.
+/// What the store's listing says about an unlisted segment.
+struct UnlistedObject<'a> {
+    name: &'a ObjectName,
+    base: Offset,
+    /// The size of the `.log` object. `None` if only the index remains.
+    len: Option<u64>,
+    written: Timestamp,
+}
+
+impl PartitionRepair<'_> {
+    /// Reads the unlisted objects that hold offsets which `manifest` lacks, and all that were
+    /// uploaded under revision `newer_from` or later. `is_current` means that the manifest is known
+    /// to be the latest.
     pub(super) async fn candidates(
         &mut self,
         manifest: &Manifest,
@@ -41,15 +51,17 @@ impl Work<'_> {
     ) -> Result<Vec<Candidate>> {
         self.partition.remove_listed(manifest, &mut unlisted).await?;
         let recoverable = self.partition.recoverable(manifest, &unlisted).await?.into_iter();
-        // A recent upload past the end of a manifest that is known to be current is on its way in.
+        // A recent upload past the end of a current manifest is about to be committed by its
+        // sidecar.
         let now = self.partition.archive.system.now();
-        let is_pending = |name: &ObjectName, held: &Range<Offset>| {
-            let is_recent =
-                unlisted.get(name, "log").is_some_and(|it| now.since(it.modified) < COMMIT_WITHIN);
-            is_current && is_recent && held.start >= manifest.next_offset
+        let is_being_committed = |name: &ObjectName, offsets: &Range<Offset>| {
+            let is_recent = unlisted
+                .get(name, "log")
+                .is_some_and(|it| now.since(it.modified) < ABANDONED_AFTER);
+            is_current && is_recent && offsets.start >= manifest.next_offset
         };
         let recoverable: BTreeSet<ObjectName> = recoverable
-            .filter(|(name, held)| !is_pending(name, held))
+            .filter(|(name, offsets)| !is_being_committed(name, offsets))
             .map(|(name, _)| name)
             .collect();
         let is_wanted =
@@ -59,50 +71,61 @@ impl Work<'_> {
             .filter_map(|name| {
                 let log = unlisted.get(name, "log");
                 let written = log.or(unlisted.get(name, "indexes"))?.modified;
-                Some((name, name.base()?, log.map(|it| it.len), written))
+                Some(UnlistedObject {
+                    name,
+                    base: name.base()?,
+                    len: log.map(|it| it.len),
+                    written,
+                })
             })
             .collect();
-        (self.progress)(0, wanted.iter().filter_map(|(_, _, len, _)| *len).sum());
+        (self.progress)(0, wanted.iter().filter_map(|object| object.len).sum());
+        // An object without an index can end where listed offsets or another object begin.
         let listed_from = manifest.wanted().into_iter().map(|range| range.end);
-        let mut bases: BTreeSet<Offset> = listed_from.filter(|&it| it < Offset::MAX).collect();
-        bases.extend(unlisted.0.keys().filter_map(ObjectName::base));
+        let mut possible_ends: BTreeSet<Offset> =
+            listed_from.filter(|&it| it < Offset::MAX).collect();
+        possible_ends.extend(unlisted.0.keys().filter_map(ObjectName::base));
 
         let mut candidates = Vec::new();
-        for (name, base, len, written) in wanted {
+        for UnlistedObject { name, base, len, written } in wanted {
             let index = self.partition.find_index(name).await?;
-            let mut whole = index.as_ref().is_some_and(|index| Some(index.log_len()) == len);
-            let mut staged;
+            let mut is_listable = index.as_ref().is_some_and(|index| Some(index.log_len()) == len);
+            let mut uploaded;
             if let Some(index) = &index {
                 let indexer = Indexer::resuming(base, index.clone());
                 let end = indexer.next_offset;
-                staged = indexer.finish(name.clone(), end, written);
-                let (epochs, records, is_sound) = self.survey(&staged.segment, index).await?;
-                staged.epochs = epochs;
-                staged.segment.cleaned = records < end - base;
-                whole &= is_sound;
+                uploaded = indexer.finish(name.clone(), end, written);
+                let SegmentScan { epochs, records, is_sound } =
+                    self.scan_segment(&uploaded.segment, index).await?;
+                uploaded.epochs = epochs;
+                uploaded.segment.cleaned = records < end - base;
+                is_listable &= is_sound;
             } else {
-                // Even with no byte left, its name shows that its first offset was archived.
+                // Even if no byte is left, the object's name shows that its first offset was
+                // archived.
                 let len = len.unwrap_or(0).max(1);
-                let ends = bases.range(base + 1..).copied().collect();
-                let expected = Expected { len, start: base, ends, epochs: EpochRuns::default() };
+                let ends = possible_ends.range(base + 1..).copied().collect();
+                let expected =
+                    ExpectedContents { len, start: base, ends, epochs: EpochRuns::default() };
                 let Reindexed { indexer, lost } = self.reindex(name, expected).await?;
                 let end = lost.iter().map(|it| it.end).fold(indexer.next_offset, Offset::max);
                 let records =
                     indexer.records + lost.iter().map(|it| it.end - it.start).sum::<i64>();
-                staged = indexer.finish(name.clone(), end, written);
-                staged.segment.bytes = len;
-                staged.segment.cleaned = records < end - base;
+                uploaded = indexer.finish(name.clone(), end, written);
+                uploaded.segment.bytes = len;
+                uploaded.segment.cleaned = records < end - base;
             }
-            staged.segment.sealed = self.sealed;
-            // A collector may be about to delete what lies behind its fence.
-            whole &= name.revision() >= Some(manifest.fence.below);
-            if !staged.segment.offsets.is_empty() {
-                candidates.push(Candidate { staged, index, whole });
+            uploaded.segment.sealed = self.sealed;
+            // A collector may be about to delete an object below the fence, so that one is copied.
+            is_listable &= name.revision() >= Some(manifest.fence.below);
+            if !uploaded.segment.offsets.is_empty() {
+                candidates.push(Candidate { uploaded, index, is_listable });
             }
         }
         Ok(candidates)
     }
 
+    /// Adds the best candidates to `manifest`, and sets aside those from an older leader's log.
     pub(super) async fn list_candidates(
         &mut self,
         manifest: &mut Manifest,
@@ -110,63 +133,67 @@ impl Work<'_> {
         newer_from: u64,
         steps: &mut Vec<RepairStep>,
     ) -> Result<()> {
-        let staged = |&at: &usize| (at, &candidates[at].staged);
+        let numbered = |&at: &usize| (at, &candidates[at].uploaded);
         let all = Vec::from_iter(0..candidates.len());
         let is_newer =
-            |&at: &usize| candidates[at].staged.segment.name.revision() >= Some(newer_from);
-        let newer = all.iter().filter(|at| is_newer(at)).map(|at| staged(at).1);
+            |&at: &usize| candidates[at].uploaded.segment.name.revision() >= Some(newer_from);
+        let newer = all.iter().filter(|at| is_newer(at)).map(|&at| &candidates[at].uploaded);
         if let Some((offset, epoch)) = choice::first_reused(manifest, newer) {
             let mut lineage = manifest.lineage.clone().below(offset);
             lineage.observe(epoch, offset);
             let examined = manifest.revision;
-            let known = manifest.divergences.len();
+            let known_divergences = manifest.divergences.len();
             let change = match manifest.restart_under(&lineage) {
                 Some(start) => Change::Restart { lineage, examined, start },
                 None => Change::Follow { lineage, examined, superseded: Some(offset..Offset::MAX) },
             };
             self.apply(manifest, &[change]).await?;
-            steps.extend(manifest.divergences.iter().skip(known).map(|it| self.set_aside(it)));
+            let new_divergences = manifest.divergences.iter().skip(known_divergences);
+            steps.extend(new_divergences.map(|it| self.set_aside_step(it)));
         }
 
-        let mut choice = choice::choose(manifest, all.iter().map(staged));
-        let is_used = |at: &usize| choice.parts.iter().any(|part| part.candidate == *at);
+        let mut choice = choice::choose(manifest, all.iter().map(numbered));
+        let is_used = |at: &usize| choice.ranges.iter().any(|chosen| chosen.candidate == *at);
         let unused =
             all.iter().filter(|at| is_newer(at) && !is_used(at) && !choice.superseded.contains(at));
         let rewrites = unused.filter(|_| manifest.cleaning.is_some()).count() as u64;
         steps.extend((rewrites > 0).then_some(RepairStep::UndoRewrites(rewrites)));
-        // Where the chosen object turns out to be damaged, an older one gets its turn.
+        // Where a chosen object turns out to be damaged, the next older candidate is tried.
         let mut untried = all.clone();
-        let mut parts = choice.parts.clone();
-        while !parts.is_empty() {
-            steps.extend(self.list_parts(manifest, candidates, &parts).await?);
-            untried.retain(|at| parts.iter().all(|part| part.candidate != *at));
-            parts = choice::choose(manifest, untried.iter().map(staged)).parts;
+        let mut ranges = choice.ranges.clone();
+        while !ranges.is_empty() {
+            steps.extend(self.list_ranges(manifest, candidates, &ranges).await?);
+            untried.retain(|at| ranges.iter().all(|chosen| chosen.candidate != *at));
+            ranges = choice::choose(manifest, untried.iter().map(numbered)).ranges;
         }
 
-        for Part { candidate, offsets } in &choice.parts {
+        for ChosenRange { candidate, offsets } in &choice.ranges {
             self.list_missing_ends(manifest, offsets, is_newer(candidate)).await?;
         }
 
-        // What a manifest had let go of is garbage. The rest may be an older leader's last copy.
+        // A superseded object older than the manifest was unlisted on purpose, and is garbage. A
+        // newer one may be the last copy of an older leader's records, so it becomes an earlier
+        // history.
         choice.superseded.retain(is_newer);
         while !choice.superseded.is_empty() {
             let mut history = Manifest { revision: manifest.revision, ..Manifest::default() };
-            let older = choice::choose(&history, choice.superseded.iter().map(staged));
-            if older.parts.is_empty() {
+            let older = choice::choose(&history, choice.superseded.iter().map(numbered));
+            if older.ranges.is_empty() {
                 break;
             }
-            self.list_parts(&mut history, candidates, &older.parts).await?;
+            self.list_ranges(&mut history, candidates, &older.ranges).await?;
             let now = self.partition.archive.system.now();
             let divergence = Divergence::detaching(history, manifest.leader_epoch, now);
-            steps.push(self.set_aside(&divergence));
+            steps.push(self.set_aside_step(&divergence));
             manifest.divergences.push(divergence);
             choice = older;
         }
         Ok(())
     }
 
-    /// An object had `offsets`. What it could not supply must not pass for the archive's start or
-    /// end. Past the end that holds only if it `was_listed`, as it may have been by a lost manifest.
+    /// Extends the manifest with gaps until it covers `offsets`, which an object once held.
+    /// Otherwise lost records at either end would go unnoticed. The end is extended only if
+    /// `was_listed`, which means that a lost revision may have listed the object.
     async fn list_missing_ends(
         &self,
         manifest: &mut Manifest,
@@ -174,7 +201,8 @@ impl Work<'_> {
         was_listed: bool,
     ) -> Result<()> {
         if manifest.offsets() == Range::default() {
-            (manifest.start_offset, manifest.next_offset) = (offsets.start, offsets.start);
+            manifest.start_offset = offsets.start;
+            manifest.next_offset = offsets.start;
         }
         if offsets.start < manifest.start_offset {
             let head = offsets.start..std::mem::replace(&mut manifest.start_offset, offsets.start);
@@ -183,30 +211,38 @@ impl Work<'_> {
         if !was_listed || offsets.end <= manifest.next_offset {
             return Ok(());
         }
-        let (offsets, cause) = (manifest.next_offset..offsets.end, GapCause::DamagedInBucket);
+        let offsets = manifest.next_offset..offsets.end;
+        let cause = GapCause::DamagedInBucket;
         self.apply(manifest, &[Change::Gap { offsets, replica: None, cause }]).await
     }
 
-    fn set_aside(&self, divergence: &Divergence) -> RepairStep {
+    fn set_aside_step(&self, divergence: &Divergence) -> RepairStep {
         let read_as = divergence.public_name(&self.partition.id);
         RepairStep::SetAsideHistory { offsets: divergence.offsets.clone(), read_as }
     }
 
-    async fn list_parts(
+    /// Adds a segment to `manifest` for each of `ranges`, with gaps between those that do not meet.
+    async fn list_ranges(
         &mut self,
         manifest: &mut Manifest,
         candidates: &[Candidate],
-        parts: &[Part],
+        ranges: &[ChosenRange],
     ) -> Result<Vec<RepairStep>> {
         let mut segments = Vec::new();
-        for Part { candidate, offsets } in parts {
-            let Candidate { staged, index, whole } = &candidates[*candidate];
-            if *whole && *offsets == staged.segment.offsets {
-                self.sound.insert(staged.segment.name.clone());
-                segments.push(staged.clone());
+        for ChosenRange { candidate, offsets } in ranges {
+            let Candidate { uploaded, index, is_listable } = &candidates[*candidate];
+            if *is_listable && *offsets == uploaded.segment.offsets {
+                self.sound_segments.insert(uploaded.segment.name.clone());
+                segments.push(uploaded.clone());
             } else {
                 segments.extend(
-                    self.copy(manifest, &staged.segment, index.as_ref(), offsets.clone()).await?,
+                    self.copy_sound_batches(
+                        manifest,
+                        &uploaded.segment,
+                        index.as_ref(),
+                        offsets.clone(),
+                    )
+                    .await?,
                 );
             }
         }
@@ -214,7 +250,8 @@ impl Work<'_> {
             return Ok(Vec::new());
         };
         if manifest.offsets() == Range::default() {
-            (manifest.start_offset, manifest.next_offset) = (first, first);
+            manifest.start_offset = first;
+            manifest.next_offset = first;
         }
         let runs = segments.chunk_by(|a, b| a.segment.offsets.end == b.segment.offsets.start);
         let steps = runs.map(|run| RepairStep::List {
@@ -223,26 +260,28 @@ impl Work<'_> {
         });
         let steps = steps.collect();
 
-        let mut producers = BTreeSet::<ProducerId>::new();
-        for stride in segments.chunks(STRIDE) {
+        let mut open_producers = BTreeSet::<ProducerId>::new();
+        for group in segments.chunks(SEGMENTS_PER_EDIT) {
             let mut changes = Vec::new();
             let mut end = manifest.next_offset;
-            for mut staged in stride.iter().cloned() {
-                let Range { start, end: next } = staged.segment.offsets;
-                let replica = Some(manifest.leader_epoch).max(staged.epochs.latest());
+            for mut uploaded in group.iter().cloned() {
+                let Range { start, end: next } = uploaded.segment.offsets;
+                let replica = Some(manifest.leader_epoch).max(uploaded.epochs.latest());
                 if end < start {
                     let cause = GapCause::DamagedInBucket;
                     changes.push(Change::Gap { offsets: end..start, replica, cause });
                 }
                 end = end.max(next);
-                // Nothing tells any more whether the cleaner took an earlier transaction's marker.
-                producers.extend(manifest.open_before(start).0.into_keys());
-                if staged.segment.cleaned {
-                    staged.segment.undecided.0 = producers.iter().map(|&it| (it, start)).collect();
+                // If the segment was cleaned, the markers of transactions that were open before it
+                // may be gone, so those transactions count as undecided.
+                open_producers.extend(manifest.open_before(start).0.into_keys());
+                if uploaded.segment.cleaned {
+                    uploaded.segment.undecided.0 =
+                        open_producers.iter().map(|&it| (it, start)).collect();
                 }
-                producers.retain(|it| !staged.transactions.first_markers.contains_key(it));
-                producers.extend(staged.transactions.open.0.keys());
-                changes.push(Change::Add { staged: Arc::new(staged), replica });
+                open_producers.retain(|it| !uploaded.transactions.first_markers.contains_key(it));
+                open_producers.extend(uploaded.transactions.open.0.keys());
+                changes.push(Change::Add { staged: Arc::new(uploaded), replica });
             }
             self.apply(manifest, &changes).await?;
         }

@@ -1,3 +1,5 @@
+//! Compaction of the archive.
+
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokio::time::advance;
@@ -9,12 +11,13 @@ use crate::replay::Isolation::{ReadCommitted, ReadUncommitted};
 use crate::testing::batches::{keyed, record};
 use crate::testing::{add, compacting, consumer};
 
-fn eager() -> Settings {
+/// Compacts, holds tombstones for an hour, and deletes unlisted objects at once.
+fn compacting_settings() -> Settings {
     Settings { delete_grace: Duration::ZERO, ..settings(compacting(HOUR)) }
 }
 
 /// Each visible record as `offset:key=value`, or `offset:key` for a tombstone.
-async fn shown(shelf: &Shelf) -> String {
+async fn visible_records(shelf: &Shelf) -> String {
     let history = shelf.history().await;
     let records = consumer::records(&history, history.manifest.start_offset.0, ReadCommitted).await;
     let text = |record: Record| {
@@ -27,6 +30,7 @@ async fn shown(shelf: &Shelf) -> String {
     records.into_iter().map(text).collect::<Vec<_>>().join(" ")
 }
 
+/// A batch of 100 records with distinct keys, which compaction keeps.
 fn filler(base: i64) -> Batch {
     keyed(
         0,
@@ -40,20 +44,24 @@ async fn a_tombstone_is_held_and_then_goes_with_every_earlier_value() {
     let shelf = Shelf::new();
     shelf.add(&[keyed(0, 0, "ada=1 bob=1 ada=2")]).await;
     shelf.add(&[keyed(0, 3, "bob=2 ada")]).await;
-    round(&shelf, &eager()).await;
+    round(&shelf, &compacting_settings()).await;
     assert_eq!(
-        (shown(&shelf).await.as_str(), shelf.bucket.holds(b"ada=")),
+        (visible_records(&shelf).await.as_str(), shelf.bucket.holds(b"ada=")),
         ("3:bob=2 4:ada", false)
     );
     advance(HOUR - Duration::from_secs(1)).await;
-    assert_eq!(round(&shelf, &eager()).await, [""; 0]);
+    assert_eq!(round(&shelf, &compacting_settings()).await, [""; 0]);
     advance(Duration::from_secs(1)).await;
-    round(&shelf, &eager()).await;
+    round(&shelf, &compacting_settings()).await;
     assert_eq!(
-        (shown(&shelf).await.as_str(), shelf.bucket.holds(b"ada"), findings(&shelf).await),
+        (
+            visible_records(&shelf).await.as_str(),
+            shelf.bucket.holds(b"ada"),
+            findings(&shelf).await
+        ),
         ("3:bob=2", false, vec![])
     );
-    assert_eq!(round(&shelf, &eager()).await, [""; 0]);
+    assert_eq!(round(&shelf, &compacting_settings()).await, [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -63,14 +71,14 @@ async fn a_segment_is_rewritten_for_a_deleted_key_but_not_for_a_few_outdated_byt
     shelf.add(&[keyed(0, 102, "ada=2")]).await;
     let before = shelf.bucket.keys(".log");
     assert_eq!(
-        round(&shelf, &eager()).await,
+        round(&shelf, &compacting_settings()).await,
         ["compact offsets 0 to 102: rewrote 0 segments, saving 0 B"]
     );
     assert_eq!(shelf.bucket.keys(".log"), before);
 
     // Even though the key has a value again, and the tombstone itself is outdated.
     shelf.add(&[keyed(0, 103, "ada ada=3")]).await;
-    round(&shelf, &eager()).await;
+    round(&shelf, &compacting_settings()).await;
     assert_eq!(
         [b"ada=1", b"ada=2", b"ada=3", b"bob=1"].map(|value| shelf.bucket.holds(value)),
         [false, false, true, true]
@@ -78,7 +86,7 @@ async fn a_segment_is_rewritten_for_a_deleted_key_but_not_for_a_few_outdated_byt
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_pass_waits_for_enough_dirt_or_time_but_a_tombstone_only_for_its_retention() {
+async fn a_pass_waits_for_the_dirty_ratio_or_max_lag_but_a_tombstone_only_for_its_retention() {
     let compaction = Compaction {
         min_dirty_ratio: 0.5,
         min_lag: HOUR / 2,
@@ -87,10 +95,10 @@ async fn a_pass_waits_for_enough_dirt_or_time_but_a_tombstone_only_for_its_reten
     };
     let settings = Settings {
         policies: Rules::always(Policy { compaction: Some(compaction), ..Policy::default() }),
-        ..eager()
+        ..compacting_settings()
     };
     let shelf = Shelf::new();
-    let fresh = async |batch: Batch| {
+    let add_with_current_time = async |batch: Batch| {
         let timestamp = shelf.archive.system.now();
         let records: Vec<_> = batch
             .records()
@@ -103,9 +111,9 @@ async fn a_pass_waits_for_enough_dirt_or_time_but_a_tombstone_only_for_its_reten
         advance(wait).await;
         round(&shelf, &settings).await.iter().any(|action| action.starts_with("compact"))
     };
-    fresh(filler(0)).await;
+    add_with_current_time(filler(0)).await;
     assert_eq!([compacts_after(HOUR / 4).await, compacts_after(HOUR / 4).await], [false, true]);
-    fresh(keyed(0, 100, "filler1=y")).await;
+    add_with_current_time(keyed(0, 100, "filler1=y")).await;
     assert!(!compacts_after(HOUR * 2).await);
     shelf.bucket.take_calls();
     assert!(
@@ -113,7 +121,7 @@ async fn a_pass_waits_for_enough_dirt_or_time_but_a_tombstone_only_for_its_reten
             && !shelf.bucket.take_calls().iter().any(|call| call.key.ends_with(".log"))
     );
     assert!(compacts_after(HOUR * 20).await);
-    fresh(keyed(0, 101, "filler2")).await;
+    add_with_current_time(keyed(0, 101, "filler2")).await;
     assert_eq!([compacts_after(HOUR * 3 / 4).await, compacts_after(HOUR / 4).await], [false, true]);
     assert!(!shelf.bucket.holds(b"filler2=x"));
 }
@@ -134,8 +142,8 @@ async fn aborted_records_go_and_outdate_nothing_and_an_open_transaction_is_left_
         ])
         .await;
     shelf.add(&[keyed(3, 11, "a=open"), keyed(0, 12, "c=later")]).await;
-    round(&shelf, &eager()).await;
-    assert_eq!(shown(&shelf).await, "0:a=1 2:c=1 7:b=3");
+    round(&shelf, &compacting_settings()).await;
+    assert_eq!(visible_records(&shelf).await, "0:a=1 2:c=1 7:b=3");
     let stored = consumer::stored(&shelf.history().await).await;
     assert_eq!(
         Vec::from_iter(stored.iter().map(|batch| batch.header.base_offset.0)),
@@ -143,9 +151,9 @@ async fn aborted_records_go_and_outdate_nothing_and_an_open_transaction_is_left_
     );
 
     shelf.add(&[marker(3, 13, Commit)]).await;
-    round(&shelf, &eager()).await;
+    round(&shelf, &compacting_settings()).await;
     assert_eq!(
-        (shown(&shelf).await.as_str(), findings(&shelf).await),
+        (visible_records(&shelf).await.as_str(), findings(&shelf).await),
         ("7:b=3 11:a=open 12:c=later", vec![])
     );
 }
@@ -157,18 +165,18 @@ async fn no_late_upload_brings_a_deleted_key_back() {
     shelf.add(&[keyed(0, 1, "ada=1")]).await;
     shelf.gap(2..3).await;
     shelf.add(&[keyed(0, 3, "ada bob=1")]).await;
-    let settle = async || {
+    let compact_fully = async || {
         for _ in 0..2 {
-            round(&shelf, &eager()).await;
+            round(&shelf, &compacting_settings()).await;
             advance(HOUR).await;
         }
-        shown(&shelf).await
+        visible_records(&shelf).await
     };
-    assert_eq!(settle().await, "3:ada 4:bob=1");
+    assert_eq!(compact_fully().await, "3:ada 4:bob=1");
     shelf.add(&[keyed(0, 2, "ada=gap")]).await;
-    assert_eq!(settle().await, "4:bob=1");
+    assert_eq!(compact_fully().await, "4:bob=1");
     shelf.add(&[keyed(0, 0, "ada=front")]).await;
-    assert_eq!(shown(&shelf).await, "4:bob=1");
+    assert_eq!(visible_records(&shelf).await, "4:bob=1");
 }
 
 #[tokio::test(start_paused = true)]
@@ -176,9 +184,9 @@ async fn a_pass_that_stops_after_any_call_or_runs_out_of_memory_never_changes_th
     let settings = Settings {
         cleaner_memory: 1,
         policies: Rules::always(compacting(Duration::ZERO)),
-        ..eager()
+        ..compacting_settings()
     };
-    for allowed in (0..).step_by(3) {
+    for allowed_calls in (0..).step_by(3) {
         let shelf = Shelf::with_page_len(2);
         for (base, records) in [(0, "a=1 b=1"), (2, "c=1 a=2"), (4, "b c=2"), (6, "a d=1")] {
             shelf.add(&[keyed(0, base, records)]).await;
@@ -186,10 +194,11 @@ async fn a_pass_that_stops_after_any_call_or_runs_out_of_memory_never_changes_th
         let table = async || {
             consumer::table(consumer::records(&shelf.history().await, 0, ReadCommitted).await)
         };
-        let (expected, calls) = (table().await, Arc::new(AtomicUsize::new(0)));
+        let expected = table().await;
+        let calls = Arc::new(AtomicUsize::new(0));
         let counted = calls.clone();
         let _ = try_round(&shelf, &settings, move |_| {
-            if counted.fetch_add(1, Relaxed) < allowed {
+            if counted.fetch_add(1, Relaxed) < allowed_calls {
                 Fault::None
             } else {
                 Fault::Fail(ErrorKind::Refused)
@@ -198,9 +207,12 @@ async fn a_pass_that_stops_after_any_call_or_runs_out_of_memory_never_changes_th
         .await;
         assert_eq!(table().await, expected);
         round(&shelf, &settings).await;
-        assert_eq!((shown(&shelf).await.as_str(), findings(&shelf).await), ("5:c=2 7:d=1", vec![]));
-        if calls.load(Relaxed) <= allowed {
-            return assert!(allowed > 40);
+        assert_eq!(
+            (visible_records(&shelf).await.as_str(), findings(&shelf).await),
+            ("5:c=2 7:d=1", vec![])
+        );
+        if calls.load(Relaxed) <= allowed_calls {
+            return assert!(allowed_calls > 40);
         }
     }
 }
@@ -209,14 +221,15 @@ async fn a_pass_that_stops_after_any_call_or_runs_out_of_memory_never_changes_th
 async fn every_field_survives_compaction() {
     for codec in Codec::ALL {
         let shelf = Shelf::new();
-        let doomed = |offset| Record { key: Some("doomed".into()), ..record(offset, 7, "") };
+        let deleted_key_record =
+            |offset| Record { key: Some("doomed".into()), ..record(offset, 7, "") };
         shelf
             .add(&[
-                build(header(0..4), codec, &[&[doomed(0)], &awkward(1)[..]].concat()),
+                build(header(0..4), codec, &[&[deleted_key_record(0)], &awkward(1)[..]].concat()),
                 keyed(0, 4, "doomed"),
             ])
             .await;
-        round(&shelf, &eager()).await;
+        round(&shelf, &compacting_settings()).await;
         let history = shelf.history().await;
         assert_eq!(consumer::records(&history, 0, ReadUncommitted).await[..3], awkward(1));
         assert_eq!(consumer::stored(&history).await[0].header.codec(), Ok(codec));
@@ -225,22 +238,24 @@ async fn every_field_survives_compaction() {
 
 #[tokio::test(start_paused = true)]
 async fn offsets_too_far_apart_for_one_map_take_two_passes() {
-    let (shelf, far) = (Shelf::new(), 5_000_000_000);
-    let staged =
+    let shelf = Shelf::new();
+    let far = 5_000_000_000;
+    let uploaded =
         shelf.stage(&orders(0), &[keyed(0, 0, "a=1"), keyed(0, far, "a=2")], 0..far + 1).await;
-    shelf.commit(&orders(0), &[add(staged)]).await;
-    round(&shelf, &eager()).await;
-    assert_eq!(shown(&shelf).await, "5000000000:a=2");
+    shelf.commit(&orders(0), &[add(uploaded)]).await;
+    round(&shelf, &compacting_settings()).await;
+    assert_eq!(visible_records(&shelf).await, "5000000000:a=2");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_restore_that_compaction_overtakes_goes_on_to_the_records_that_it_kept() {
-    let (shelf, into) = (Shelf::new(), tempfile::tempdir().unwrap());
+    let shelf = Shelf::new();
+    let into = tempfile::tempdir().unwrap();
     shelf.add(&[keyed(0, 0, "a=1"), keyed(0, 1, "b=1")]).await;
-    round(&shelf, &eager()).await;
-    let begun = shelf.history().await;
+    round(&shelf, &compacting_settings()).await;
+    let stale_history = shelf.history().await;
     shelf.add(&[keyed(0, 2, "a=2")]).await;
-    round(&shelf, &eager()).await;
-    EVERYTHING.run(&begun, into.path(), |_, _| ()).await.unwrap();
+    round(&shelf, &compacting_settings()).await;
+    EVERYTHING.run(&stale_history, into.path(), |_, _| ()).await.unwrap();
     assert_eq!(restored_batches(into.path()), [keyed(0, 1, "b=1"), keyed(0, 2, "a=2")]);
 }

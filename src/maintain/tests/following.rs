@@ -1,4 +1,5 @@
-//! What the bucket does about a broker's compaction where no rule says, and how rounds share time.
+//! How the archive follows the broker's cleaner when no cleanup rule applies, and that compaction
+//! does not delay retention.
 
 use tokio::time::{advance, sleep};
 
@@ -17,7 +18,7 @@ async fn broker_cleaned(shelf: &Shelf, to: i64, log_start: i64) {
 }
 
 /// The offsets that remain after rounds over several days.
-async fn settle(shelf: &Shelf, policy: Policy) -> Vec<i64> {
+async fn offsets_after_rounds(shelf: &Shelf, policy: Policy) -> Vec<i64> {
     let merging = Merging { below: 1 << 20, up_to: 1 << 20 };
     for _ in 0..4 {
         round(shelf, &Settings { merging, ..settings(policy) }).await;
@@ -28,53 +29,53 @@ async fn settle(shelf: &Shelf, policy: Policy) -> Vec<i64> {
 }
 
 async fn awaits_rule(shelf: &Shelf) -> bool {
-    let outcomes = try_round(shelf, &settings(Policy::default()), |_| Fault::None).await;
-    outcomes.unwrap()[0].warnings.contains(&AWAITS_RULE)
+    let reports = try_round(shelf, &settings(Policy::default()), |_| Fault::None).await;
+    reports.unwrap()[0].warnings.contains(&AWAITS_RULE)
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_compacts_as_far_as_the_brokers_cleaner_has_got_and_no_further() {
+async fn the_archive_is_compacted_as_far_as_the_brokers_cleaner_has_got_and_no_further() {
     let shelf = Shelf::new();
     broker_cleaned(&shelf, 0, 0).await;
     shelf.add(&[keyed(0, 0, "ada=secret bob=1")]).await;
     shelf.add(&[keyed(0, 2, "ada"), keyed(0, 3, "bob=2 bob=3")]).await;
-    assert_eq!(settle(&shelf, Policy::default()).await, [0, 1, 2, 3, 4]);
+    assert_eq!(offsets_after_rounds(&shelf, Policy::default()).await, [0, 1, 2, 3, 4]);
     broker_cleaned(&shelf, 3, 0).await;
-    assert_eq!(settle(&shelf, Policy::default()).await, [1, 3, 4]);
+    assert_eq!(offsets_after_rounds(&shelf, Policy::default()).await, [1, 3, 4]);
     assert!(!shelf.bucket.holds(b"secret") && !awaits_rule(&shelf).await);
 }
 
 #[tokio::test(start_paused = true)]
 async fn older_history_stays_with_its_tombstones_until_a_rule_decides() {
-    let keeps = Policy { never_compacts: true, ..Policy::default() };
-    for (rule, expected) in [(compacting(DAY), vec![6]), (keeps, vec![0, 1, 4, 5, 6])] {
+    let never_compacts = Policy { never_compacts: true, ..Policy::default() };
+    for (rule, expected) in [(compacting(DAY), vec![6]), (never_compacts, vec![0, 1, 4, 5, 6])] {
         let shelf = Shelf::new();
         shelf.add(&[keyed(0, 0, "ada=1 bob=1")]).await;
         broker_cleaned(&shelf, 2, 0).await;
         shelf.add(&[keyed(0, 2, "ada=secret bob=2")]).await;
         shelf.add(&[keyed(0, 4, "ada bob=3")]).await;
         broker_cleaned(&shelf, 6, 0).await;
-        assert_eq!(settle(&shelf, Policy::default()).await, [0, 1, 4, 5]);
+        assert_eq!(offsets_after_rounds(&shelf, Policy::default()).await, [0, 1, 4, 5]);
         assert!(!shelf.bucket.holds(b"secret") && awaits_rule(&shelf).await);
 
         shelf.add(&[keyed(0, 6, "bob=4")]).await;
-        assert_eq!(settle(&shelf, rule).await, expected);
-        // A maintainer that lacks the rule goes by what the manifest notes of it.
+        assert_eq!(offsets_after_rounds(&shelf, rule).await, expected);
+        // A maintainer without the rule uses the scope that the manifest records.
         broker_cleaned(&shelf, 7, 0).await;
-        assert_eq!(settle(&shelf, Policy::default()).await, expected);
+        assert_eq!(offsets_after_rounds(&shelf, Policy::default()).await, expected);
         assert!(!awaits_rule(&shelf).await);
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_the_broker_expired_between_two_spells_of_compaction_is_older_history() {
+async fn what_the_broker_expired_between_two_periods_of_compaction_is_older_history() {
     let shelf = Shelf::new();
     broker_cleaned(&shelf, 0, 0).await;
     for (base, records) in [(0, "a=1 a=2"), (2, "a=3 a=4"), (4, "a=5 a=6")] {
         shelf.add(&[keyed(0, base, records)]).await;
     }
     broker_cleaned(&shelf, 6, 4).await;
-    assert_eq!(settle(&shelf, Policy::default()).await, [0, 1, 2, 3, 5]);
+    assert_eq!(offsets_after_rounds(&shelf, Policy::default()).await, [0, 1, 2, 3, 5]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -11,11 +11,11 @@ use crate::replay::Isolation::{ReadCommitted, ReadUncommitted};
 use crate::testing::batches::{record, sized};
 use crate::testing::consumer;
 
-fn keeping(age: Option<Duration>, bytes: Option<u64>) -> Settings {
+fn with_retention(age: Option<Duration>, bytes: Option<u64>) -> Settings {
     settings(Policy { retention: Retention { age, bytes }, ..Policy::default() })
 }
 
-fn merging(settings: Settings) -> Settings {
+fn with_merging(settings: Settings) -> Settings {
     Settings { merging: Merging { below: 1 << 20, up_to: 4 << 20 }, ..settings }
 }
 
@@ -23,33 +23,34 @@ async fn add_dated(shelf: &Shelf, offset: i64, time: i64) {
     shelf.add(&[build(header(offset..offset + 1), Codec::None, &[record(offset, time, "")])]).await;
 }
 
-async fn start(shelf: &Shelf) -> i64 {
+async fn start_offset(shelf: &Shelf) -> i64 {
     shelf.history().await.manifest.start_offset.0
 }
 
 #[tokio::test(start_paused = true)]
 async fn retention_that_stops_after_any_call_leaves_a_readable_start_and_no_leftovers() {
     let limit = tens(0..10, 0)[0].bytes.len() as u64 * 2;
-    let settings = Settings { delete_grace: Duration::ZERO, ..keeping(None, Some(limit)) };
-    for allowed in 0.. {
+    let settings = Settings { delete_grace: Duration::ZERO, ..with_retention(None, Some(limit)) };
+    for allowed_calls in 0.. {
         let shelf = Shelf::with_page_len(2);
         for base in (0..80).step_by(10) {
             shelf.add(&tens(base..base + 10, 0)).await;
         }
-        let (reader, calls) = (shelf.history().await, Arc::new(AtomicUsize::new(0)));
+        let reader = shelf.history().await;
+        let calls = Arc::new(AtomicUsize::new(0));
         let counted = calls.clone();
-        let stopping = move |_: &Call| match counted.fetch_add(1, Relaxed).cmp(&allowed) {
+        let stopping = move |_: &Call| match counted.fetch_add(1, Relaxed).cmp(&allowed_calls) {
             std::cmp::Ordering::Less => Fault::None,
             std::cmp::Ordering::Equal => Fault::LoseReply,
             std::cmp::Ordering::Greater => Fault::Fail(ErrorKind::Unavailable),
         };
         let _ = try_round(&shelf, &settings, stopping).await;
-        let earliest = start(&shelf).await;
+        let earliest = start_offset(&shelf).await;
         assert_eq!(
             consumer::offsets(&shelf.history().await, earliest, ReadCommitted).await,
             Vec::from_iter(earliest..80)
         );
-        // A reader that was active either still reads, or is told to look again.
+        // A reader with the old manifest either still reads, or is told to reload it.
         let stale = reader.fetch(Offset(0), ReadCommitted, 1).await;
         assert!(
             stale.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Conflict),
@@ -58,18 +59,19 @@ async fn retention_that_stops_after_any_call_leaves_a_readable_start_and_no_left
 
         round(&shelf, &settings).await;
         assert_eq!(
-            (start(&shelf).await, findings(&shelf).await, shelf.bucket.keys(".log").len()),
+            (start_offset(&shelf).await, findings(&shelf).await, shelf.bucket.keys(".log").len()),
             (60, vec![], 2)
         );
-        if calls.load(Relaxed) <= allowed {
-            return assert!(allowed > 20 && stale.is_err());
+        if calls.load(Relaxed) <= allowed_calls {
+            return assert!(allowed_calls > 20 && stale.is_err());
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn records_dated_2099_or_not_at_all_expire_by_their_upload() {
-    let (shelf, settings) = (Shelf::new(), keeping(Some(HOUR), None));
+    let shelf = Shelf::new();
+    let settings = with_retention(Some(HOUR), None);
     add_dated(&shelf, 0, 4_070_908_800_000).await;
     add_dated(&shelf, 1, -1).await;
     advance(HOUR / 2).await;
@@ -87,7 +89,7 @@ async fn records_dated_2099_or_not_at_all_expire_by_their_upload() {
     assert_eq!(round(&shelf, &settings).await[..2], expected);
 
     shelf.add(&[plain(0..1, 0)]).await;
-    assert_eq!(start(&shelf).await, 2, "expired data was accepted again");
+    assert_eq!(start_offset(&shelf).await, 2, "expired data was accepted again");
 }
 
 #[tokio::test(start_paused = true)]
@@ -95,23 +97,27 @@ async fn by_default_nothing_expires() {
     let shelf = Shelf::new();
     add_dated(&shelf, 0, 0).await;
     advance(HOUR * 24 * 365).await;
-    assert_eq!((round(&shelf, &Settings::default()).await, start(&shelf).await), (vec![], 0));
+    assert_eq!(
+        (round(&shelf, &Settings::default()).await, start_offset(&shelf).await),
+        (vec![], 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_unlisted_object_goes_after_the_grace_period_and_can_never_be_committed_then() {
-    let (shelf, settings) = (Shelf::new(), settings(Policy::default()));
+    let shelf = Shelf::new();
+    let settings = settings(Policy::default());
     shelf.add(&tens(0..10, 0)).await;
     shelf.add(&tens(10..20, 0)).await;
     let [slow, stalled] = [
         shelf.stage(&orders(0), &tens(0..10, 0), 0..10).await.segment,
         shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await.segment,
     ];
-    let names = async || {
+    let listed_segments = async || {
         let history = shelf.history().await;
         history.partition.segments(&history.manifest.entries).await.unwrap()
     };
-    let old = names().await;
+    let old = listed_segments().await;
     let replace = |nth: usize, segment: &Segment| {
         let replacements =
             vec![Replacement { sources: vec![old[nth].clone()], segment: segment.clone() }];
@@ -130,7 +136,7 @@ async fn an_unlisted_object_goes_after_the_grace_period_and_can_never_be_committ
     advance(Duration::from_secs(1)).await;
     assert!(round(&shelf, &settings).await[0].starts_with("delete 2 unlisted objects"));
     shelf.commit(&orders(0), &[replace(1, &stalled)]).await;
-    assert_eq!(names().await, [slow, old[1].clone()]);
+    assert_eq!(listed_segments().await, [slow, old[1].clone()]);
     assert_eq!(
         consumer::offsets(&shelf.history().await, 0, ReadCommitted).await,
         Vec::from_iter(0..20)
@@ -143,29 +149,30 @@ async fn an_unlisted_object_goes_after_the_grace_period_and_can_never_be_committ
 #[tokio::test(start_paused = true)]
 async fn nothing_is_collected_around_a_damaged_page_or_a_manifest_that_is_lost_or_rolled_back() {
     let settings = Settings { delete_grace: Duration::ZERO, ..settings(Policy::default()) };
-    for harm in ["page", "lost", "rolled back"] {
+    for damage in ["page", "lost", "rolled back"] {
         let shelf = Shelf::with_page_len(2);
         for base in (0..60).step_by(10) {
             shelf.add(&tens(base..base + 10, 0)).await;
         }
         let (key, second) = shelf.bucket.contents().manifests[1].clone();
-        match harm {
+        match damage {
             "page" => shelf.bucket.edit(&shelf.bucket.keys(".page")[0], |bytes| bytes[60] ^= 1),
             "lost" => drop(shelf.bucket.contents().objects.remove(&key)),
             _ => drop(shelf.bucket.contents().objects.insert(key, second)),
         }
-        let outcome = try_round(&shelf, &settings, |_| Fault::None).await.unwrap().remove(0);
+        let report = try_round(&shelf, &settings, |_| Fault::None).await.unwrap().remove(0);
         assert_eq!(
-            (shelf.bucket.keys(".log").len(), outcome.errors.is_empty()),
+            (shelf.bucket.keys(".log").len(), report.errors.is_empty()),
             (6, false),
-            "{harm}: {outcome:?}"
+            "{damage}: {report:?}"
         );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn merging_keeps_every_batch_and_what_read_committed_hides() {
-    let (shelf, settings) = (Shelf::with_page_len(2), merging(settings(Policy::default())));
+    let shelf = Shelf::with_page_len(2);
+    let settings = with_merging(settings(Policy::default()));
     let large = sized(1, 2 << 20);
     let log = [
         transactional(1, 0..1),
@@ -190,10 +197,12 @@ async fn merging_keeps_every_batch_and_what_read_committed_hides() {
 
 #[tokio::test(start_paused = true)]
 async fn merging_delays_no_expiry_by_more_than_a_tenth_and_rewrites_each_byte_a_few_times() {
-    let (shelf, settings) = (Shelf::new(), merging(keeping(Some(HOUR * 200), None)));
+    let shelf = Shelf::new();
+    let settings = with_merging(with_retention(Some(HOUR * 200), None));
     let mut rewritten = 0;
     for hour in 0..300 {
-        // Undated and postdated records must not gain a new lease from a new upload.
+        // Merging uploads the records again, which must not restart the retention of those that are
+        // undated or dated in the future.
         add_dated(&shelf, hour, [shelf.archive.system.now().0, -1, i64::MAX][hour as usize % 3])
             .await;
         shelf.bucket.take_calls();
@@ -206,7 +215,7 @@ async fn merging_delays_no_expiry_by_more_than_a_tenth_and_rewrites_each_byte_a_
             .map(|call| call.len)
             .sum::<u64>();
         assert!(
-            ((hour - 221).max(0)..=(hour - 200).max(0)).contains(&start(&shelf).await),
+            ((hour - 221).max(0)..=(hour - 200).max(0)).contains(&start_offset(&shelf).await),
             "at hour {hour}"
         );
         advance(HOUR).await;
@@ -217,7 +226,8 @@ async fn merging_delays_no_expiry_by_more_than_a_tenth_and_rewrites_each_byte_a_
 
 #[tokio::test(start_paused = true)]
 async fn a_restore_and_a_verify_go_on_when_their_objects_are_replaced() {
-    let (shelf, into) = (Shelf::with_page_len(2), tempfile::tempdir().unwrap());
+    let shelf = Shelf::with_page_len(2);
+    let into = tempfile::tempdir().unwrap();
     for base in (0..60).step_by(10) {
         shelf.add(&tens(base..base + 10, 0)).await;
     }
@@ -227,7 +237,7 @@ async fn a_restore_and_a_verify_go_on_when_their_objects_are_replaced() {
     });
     let slow = Archive::new(slow, shelf.archive.system.clone(), 0).partition(orders(0));
     let settings =
-        Settings { delete_grace: Duration::ZERO, ..merging(settings(Policy::default())) };
+        Settings { delete_grace: Duration::ZERO, ..with_merging(settings(Policy::default())) };
     let (report, _) = tokio::join!(verify(&slow, true), round(&shelf, &settings));
     assert_eq!(report.map(|report| (report.segments, report.findings)).unwrap(), (1, vec![]));
     EVERYTHING.run(&before, into.path(), |_, _| ()).await.unwrap();

@@ -15,7 +15,8 @@ async fn three_by_three() -> (Shelf, Vec<Batch>) {
     (shelf, all)
 }
 
-/// Each batch is either served as it was written, or lies in a gap. Returns how many are served.
+/// Asserts that each batch is either served as it was written, or lies in a gap. Returns how many
+/// are served.
 async fn assert_accounted_for(shelf: &Shelf, written: &[Batch], case: &str) -> usize {
     let history = shelf.history().await;
     let mut stored = Vec::new();
@@ -34,23 +35,24 @@ async fn assert_accounted_for(shelf: &Shelf, written: &[Batch], case: &str) -> u
 
 #[tokio::test(start_paused = true)]
 async fn a_flipped_bit_never_moves_a_record_or_hides_one_whatever_else_is_lost() {
-    // In the base offset, length, epoch, magic, checksum and records.
-    let places = [5, 7, 10, 11, 15, 16, 18, 70];
-    for (nth, place) in (0..9).flat_map(|nth| places.map(|place| (nth, place))) {
+    // Byte positions in the base offset, length, epoch, magic, checksum and records.
+    let positions = [5, 7, 10, 11, 15, 16, 18, 70];
+    for (nth, position) in (0..9).flat_map(|nth| positions.map(|position| (nth, position))) {
         for (loses_index, loses_manifests) in [(true, false), (false, true), (true, true)] {
             let (shelf, written) = three_by_three().await;
             let key = shelf.bucket.keys(".log").remove(nth / 3);
             let before: usize = written[nth / 3 * 3..nth].iter().map(|it| it.bytes.len()).sum();
-            shelf.bucket.edit(&key, |bytes| bytes[before + place] ^= 1);
+            shelf.bucket.edit(&key, |bytes| bytes[before + position] ^= 1);
             if loses_index {
                 delete(&shelf, &[&key.replace(".log", ".indexes")]);
             }
             delete(&shelf, if loses_manifests { &MANIFESTS } else { &[] });
             let steps = repair(&shelf).await;
-            let case = format!("{nth} {place} {loses_index} {loses_manifests}: {steps}");
+            let case = format!("{nth} {position} {loses_index} {loses_manifests}: {steps}");
             let served = assert_accounted_for(&shelf, &written, &case).await;
-            // With nothing to tell the right epoch by, its neighbours fall into doubt too.
-            let least = if loses_manifests && place == 15 { 6 } else { 8 };
+            // Without a manifest to give the right epoch, the batch's neighbours may be dropped
+            // too.
+            let least = if loses_manifests && position == 15 { 6 } else { 8 };
             assert!(served >= least, "{case}");
         }
     }
@@ -127,7 +129,8 @@ async fn records_that_look_sealed_are_not_taken_for_clear_without_a_manifest() {
         .add(&[crate::testing::batches::build(header, crate::format::Codec::None, &[sealed])])
         .await;
     delete(&shelf, &["topic.json", "copy.json", "manifest.json"]);
-    let (repair, name) = (repairer(&shelf, false, |_| Fault::None), orders(0).topic);
+    let repair = repairer(&shelf, false, |_| Fault::None);
+    let name = orders(0).topic;
     assert!(repair.topic_file(&name, async { Ok(Configured::Unsaid) }).await.is_err());
     repair.topic_file(&name, async { Ok(Configured::Clear) }).await.unwrap();
 }
@@ -142,13 +145,14 @@ async fn a_gap_in_an_earlier_history_is_reported_under_that_historys_name() {
     let damaged = repair.partition(&topic, &partition, &mut Vec::new(), &|_, _| {}).await.unwrap();
     let name = shelf.history().await.manifest.divergences[0].public_name(&orders(0));
     assert_eq!(Vec::from_iter(damaged.iter().map(|it| it.id.to_string())), [format!("{name}-0")]);
-    let (offsets, cause) = ((Offset(20), Offset(40)), GapCause::DamagedInBucket);
+    let offsets = (Offset(20), Offset(40));
+    let cause = GapCause::DamagedInBucket;
     assert_eq!(problems(&shelf).await, [Finding::Gap { offsets, cause, read_as: Some(name) }]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_compacted_topic_is_doubted_only_if_records_were_lost_and_repair_says_so() {
-    for (nth, is_doubted) in [(0, false), (1, true)] {
+async fn a_compacted_topic_may_miss_tombstones_only_if_records_were_lost_and_repair_says_so() {
+    for (nth, misses_tombstones) in [(0, false), (1, true)] {
         let shelf = Shelf::new();
         shelf.add(&[keyed(0, 0, "a=1")]).await;
         shelf.add(&[keyed(0, 1, "a=2")]).await;
@@ -156,8 +160,8 @@ async fn a_compacted_topic_is_doubted_only_if_records_were_lost_and_repair_says_
         let history = shelf.history().await;
         let segments = history.partition.segments(&history.manifest.entries).await.unwrap();
         delete(&shelf, &[&format!("{}.log", segments[nth].name)]);
-        assert_eq!(repair(&shelf).await.contains("hold readers up"), is_doubted);
-        assert_eq!(shelf.history().await.manifest.doubted_below().is_some(), is_doubted);
+        assert_eq!(repair(&shelf).await.contains("hold readers up"), misses_tombstones);
+        assert_eq!(shelf.history().await.manifest.doubted_below().is_some(), misses_tombstones);
     }
 }
 

@@ -1,3 +1,5 @@
+//! Repair of one kind of damage at a time, and helpers that cause the damage.
+
 mod combined;
 
 use std::collections::BTreeMap;
@@ -49,8 +51,8 @@ fn objects(shelf: &Shelf) -> BTreeMap<String, Bytes> {
     shelf.bucket.contents().objects.clone()
 }
 
-/// Also shows that a dry run says the same and writes nothing, that nothing is deleted, and that a
-/// second run finds nothing to do.
+/// Repairs, and returns the steps as text. Also asserts that a dry run plans the same steps and
+/// writes nothing, that nothing is deleted, and that a second run finds nothing to do.
 async fn repair(shelf: &Shelf) -> String {
     let run = async |dry_run| try_repair(&repairer(shelf, dry_run, |_| Fault::None)).await.unwrap();
     let before = objects(shelf);
@@ -65,23 +67,24 @@ async fn repair(shelf: &Shelf) -> String {
 }
 
 fn delete(shelf: &Shelf, suffixes: &[&str]) {
-    let doomed = |key: &String| suffixes.iter().any(|suffix| key.ends_with(suffix));
-    shelf.bucket.contents().objects.retain(|key, _| !doomed(key));
+    let has_suffix = |key: &String| suffixes.iter().any(|suffix| key.ends_with(suffix));
+    shelf.bucket.contents().objects.retain(|key, _| !has_suffix(key));
 }
 
-/// What 0.1.0 did not write.
+/// The suffixes of the copies, which 0.1.0 did not write.
 const COPIES: [&str; 3] = ["manifest-copy.json", ".page-copy", "/copy.json"];
 
 async fn problems(shelf: &Shelf) -> Vec<Finding> {
     findings(shelf).await.into_iter().filter(Finding::is_problem).collect()
 }
 
-async fn committed(shelf: &Shelf) -> Vec<i64> {
+async fn committed_offsets(shelf: &Shelf) -> Vec<i64> {
     let history = shelf.history().await;
     consumer::offsets(&history, history.manifest.start_offset.0, ReadCommitted).await
 }
 
-/// Pages of pages, and transactions that end several segments later. Returns what is committed.
+/// An archive with pages of pages, and transactions that end several segments later. Also returns
+/// its committed offsets.
 async fn with_transactions() -> (Shelf, Vec<i64>) {
     let shelf = Shelf::with_page_len(2);
     shelf.add(&[plain(0..8, 0), transactional(1, 8..9), transactional(2, 9..10)]).await;
@@ -89,14 +92,14 @@ async fn with_transactions() -> (Shelf, Vec<i64>) {
         shelf.add(&[plain(base..base + 5, 0), plain(base + 5..base + 10, 0)]).await;
     }
     shelf.add(&[marker(1, 80, Abort), marker(2, 81, Commit), plain(82..90, 0)]).await;
-    let offsets = committed(&shelf).await;
+    let offsets = committed_offsets(&shelf).await;
     assert_eq!(offsets, Vec::from_iter((0..8).chain(9..80).chain(82..90)));
     (shelf, offsets)
 }
 
-fn harm_manifest(shelf: &Shelf, harm: &str) {
+fn damage_manifest(shelf: &Shelf, damage: &str) {
     let earlier = |age| shelf.bucket.contents().manifests.iter().rev().nth(age).cloned().unwrap();
-    let (key, bytes) = match harm {
+    let (key, bytes) = match damage {
         "is lost" => return delete(shelf, &["manifest.json"]),
         "is damaged" => (earlier(0).0, "{".into()),
         "was rolled back" => earlier(1),
@@ -107,14 +110,14 @@ fn harm_manifest(shelf: &Shelf, harm: &str) {
 
 #[tokio::test(start_paused = true)]
 async fn a_lost_or_rolled_back_manifest_stops_every_writer_until_it_is_restored_exactly() {
-    for harm in ["is lost", "is damaged", "was rolled back", "was rolled back far"] {
+    for damage in ["is lost", "is damaged", "was rolled back", "was rolled back far"] {
         let (shelf, mut expected) = with_transactions().await;
         shelf.gap(90..95).await;
         shelf.commit(&orders(0), &[Change::AcceptGaps { before: Offset(95) }]).await;
         shelf.trim(25).await;
         expected.retain(|&offset| offset >= 25);
         let sound = shelf.history().await.manifest;
-        harm_manifest(&shelf, harm);
+        damage_manifest(&shelf, damage);
 
         let before = objects(&shelf);
         let partition = shelf.bucket.archive().partition(orders(0));
@@ -124,13 +127,13 @@ async fn a_lost_or_rolled_back_manifest_stops_every_writer_until_it_is_restored_
         assert!(
             shelf.bucket.archive().partition(orders(0)).find_manifest_to_serve().await.is_err()
         );
-        let eager = Settings { delete_grace: Duration::ZERO, ..Settings::default() };
-        assert_eq!(try_round(&shelf, &eager, |_| Fault::None).await.unwrap()[0].errors.len(), 1);
-        assert_eq!((problems(&shelf).await.len(), objects(&shelf)), (1, before), "{harm}");
+        let no_grace = Settings { delete_grace: Duration::ZERO, ..Settings::default() };
+        assert_eq!(try_round(&shelf, &no_grace, |_| Fault::None).await.unwrap()[0].errors.len(), 1);
+        assert_eq!((problems(&shelf).await.len(), objects(&shelf)), (1, before), "{damage}");
 
         let steps = repair(&shelf).await;
         assert!(
-            steps.contains(harm.trim_end_matches(" far")) && steps.lines().count() == 1,
+            steps.contains(damage.trim_end_matches(" far")) && steps.lines().count() == 1,
             "{steps}"
         );
         let repaired = shelf.history().await.manifest;
@@ -139,22 +142,22 @@ async fn a_lost_or_rolled_back_manifest_stops_every_writer_until_it_is_restored_
             (Offset(25), &sound.accepted_gaps)
         );
         assert!(repaired.revision > sound.revision && repaired.entries == sound.entries);
-        assert_eq!((committed(&shelf).await, problems(&shelf).await), (expected, vec![]));
+        assert_eq!((committed_offsets(&shelf).await, problems(&shelf).await), (expected, vec![]));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn without_any_copy_the_objects_are_enough_and_it_says_what_comes_back() {
-    for harm in ["is lost", "was rolled back far"] {
+async fn without_any_copy_the_objects_are_enough_and_repair_says_what_comes_back() {
+    for damage in ["is lost", "was rolled back far"] {
         let (shelf, expected) = with_transactions().await;
         shelf.trim(25).await;
-        harm_manifest(&shelf, harm);
+        damage_manifest(&shelf, damage);
         delete(&shelf, &COPIES);
         assert_eq!(problems(&shelf).await.len(), 1);
         let steps = repair(&shelf).await;
         assert!(steps.contains("trimmed, expired, compacted or superseded come back"), "{steps}");
         assert_eq!(
-            (committed(&shelf).await, problems(&shelf).await),
+            (committed_offsets(&shelf).await, problems(&shelf).await),
             (expected, vec![]),
             "{steps}"
         );
@@ -163,9 +166,10 @@ async fn without_any_copy_the_objects_are_enough_and_it_says_what_comes_back() {
 
 #[tokio::test(start_paused = true)]
 async fn a_rewrite_wins_over_its_sources_whether_or_not_they_were_deleted() {
-    // An older manifest's segments leave a gap each, so the rewrite is cut to fit them.
+    // Each deleted segment of a rolled-back manifest leaves its own gap, so the merged segment is
+    // cut to fit those gaps.
     let cases = [(3600, "is lost", 1), (0, "is lost", 1), (0, "was rolled back", 4)];
-    for (delete_grace, harm, segments) in cases {
+    for (delete_grace, damage, segments) in cases {
         let shelf = Shelf::new();
         for (base, records) in [(0, "a=1 b=1"), (2, "a=2 c=1"), (4, "b=2 d=1")] {
             shelf.add(&[keyed(0, base, records)]).await;
@@ -177,13 +181,13 @@ async fn a_rewrite_wins_over_its_sources_whether_or_not_they_were_deleted() {
         round(&shelf, &Settings { merging, delete_grace, ..settings(Policy::default()) }).await;
         assert_eq!(shelf.history().await.manifest.size().0, 1);
         delete(&shelf, &["manifest.json", COPIES[0]]);
-        if harm == "was rolled back" {
+        if damage == "was rolled back" {
             shelf.bucket.contents().objects.extend([before]);
         }
         let steps = repair(&shelf).await;
         assert_eq!(shelf.history().await.manifest.size().0, segments, "{steps}");
         assert_eq!(
-            (committed(&shelf).await, problems(&shelf).await),
+            (committed_offsets(&shelf).await, problems(&shelf).await),
             (Vec::from_iter(0..8), vec![])
         );
     }
@@ -196,10 +200,10 @@ async fn a_deleted_key_stays_deleted_though_its_old_objects_are_still_there() {
     shelf.add(&[keyed(0, 2, "ada")]).await;
     let settings = settings(compacting(Duration::ZERO));
     round(&shelf, &settings).await;
-    assert!(committed(&shelf).await == [1] && shelf.bucket.holds(b"secret"));
+    assert!(committed_offsets(&shelf).await == [1] && shelf.bucket.holds(b"secret"));
     delete(&shelf, &["manifest.json"]);
     repair(&shelf).await;
-    assert_eq!((committed(&shelf).await, problems(&shelf).await), (vec![1], vec![]));
+    assert_eq!((committed_offsets(&shelf).await, problems(&shelf).await), (vec![1], vec![]));
 }
 
 #[tokio::test(start_paused = true)]
@@ -217,7 +221,7 @@ async fn each_page_and_index_is_rebuilt_with_or_without_copies() {
             let steps = repair(&shelf).await;
             assert_eq!(steps.contains("come back"), suffix == ".page" && !has_copies, "{steps}");
             assert_eq!(
-                (committed(&shelf).await, problems(&shelf).await),
+                (committed_offsets(&shelf).await, problems(&shelf).await),
                 (expected, vec![]),
                 "{steps}"
             );
@@ -228,8 +232,8 @@ async fn each_page_and_index_is_rebuilt_with_or_without_copies() {
 #[tokio::test(start_paused = true)]
 async fn only_what_is_damaged_of_a_segment_becomes_a_gap_which_a_replica_can_fill() {
     let half = plain(30..35, 0).bytes.len();
-    type Harm<'a> = &'a dyn Fn(&mut Vec<u8>);
-    let harms: [(Harm, _); 7] = [
+    type Corruption<'a> = &'a dyn Fn(&mut Vec<u8>);
+    let damages: [(Corruption, _); 7] = [
         (&|bytes| bytes[70] ^= 1, 30..35),
         (&|bytes| bytes[half + 70] ^= 1, 35..40),
         (&|bytes| bytes[7] ^= 1, 30..35),
@@ -238,9 +242,9 @@ async fn only_what_is_damaged_of_a_segment_becomes_a_gap_which_a_replica_can_fil
         (&|bytes| bytes.clear(), 30..40),
         (&|bytes| bytes.push(0), 0..0),
     ];
-    for (harm, lost) in harms {
+    for (damage, lost) in damages {
         let (shelf, expected) = with_transactions().await;
-        shelf.bucket.edit(&shelf.bucket.keys(".log")[3], harm);
+        shelf.bucket.edit(&shelf.bucket.keys(".log")[3], damage);
         repair(&shelf).await;
         let gap = Finding::Gap {
             offsets: (Offset(lost.start), Offset(lost.end)),
@@ -251,7 +255,7 @@ async fn only_what_is_damaged_of_a_segment_becomes_a_gap_which_a_replica_can_fil
         for base in lost.step_by(5) {
             shelf.add(&[plain(base..base + 5, 0)]).await;
         }
-        assert_eq!((committed(&shelf).await, problems(&shelf).await), (expected, vec![]));
+        assert_eq!((committed_offsets(&shelf).await, problems(&shelf).await), (expected, vec![]));
     }
 }
 
@@ -260,9 +264,9 @@ async fn a_lost_marker_withholds_its_records_until_a_replica_supplies_it() {
     let (shelf, expected) = with_transactions().await;
     delete(&shelf, &[&shelf.bucket.keys(".log")[8]]);
     repair(&shelf).await;
-    assert_eq!(committed(&shelf).await, Vec::from_iter((0..8).chain(10..80)));
+    assert_eq!(committed_offsets(&shelf).await, Vec::from_iter((0..8).chain(10..80)));
     shelf.add(&[marker(1, 80, Abort), marker(2, 81, Commit), plain(82..90, 0)]).await;
-    assert_eq!(committed(&shelf).await, expected);
+    assert_eq!(committed_offsets(&shelf).await, expected);
 }
 
 #[tokio::test(start_paused = true)]
@@ -274,28 +278,28 @@ async fn the_sources_of_a_damaged_merge_take_its_place() {
     let merged = shelf.bucket.keys(".log").into_iter().find(|key| !sources.contains(key)).unwrap();
     shelf.bucket.edit(&merged, |bytes| bytes[900..1200].fill(0));
     repair(&shelf).await;
-    assert_eq!((committed(&shelf).await, problems(&shelf).await), (expected, vec![]));
+    assert_eq!((committed_offsets(&shelf).await, problems(&shelf).await), (expected, vec![]));
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_object_with_missing_offsets_is_never_collected_and_can_be_listed() {
     let shelf = Shelf::new();
-    let staged = [shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await];
+    let uploaded = [shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await];
     shelf.add(&tens(0..10, 0)).await;
-    let eager = Settings { delete_grace: Duration::ZERO, ..settings(Policy::default()) };
-    assert_eq!(round(&shelf, &eager).await, [""; 0]);
+    let no_grace = Settings { delete_grace: Duration::ZERO, ..settings(Policy::default()) };
+    assert_eq!(round(&shelf, &no_grace).await, [""; 0]);
     shelf.gap(10..30).await;
     shelf.add(&tens(30..40, 0)).await;
-    // Other garbage moves the fence past it.
+    // Collecting other garbage raises the fence above the unlisted object.
     shelf.stage(&orders(0), &tens(30..40, 0), 30..40).await;
-    assert!(round(&shelf, &eager).await[0].starts_with("delete 2 "));
+    assert!(round(&shelf, &no_grace).await[0].starts_with("delete 2 "));
     let found = findings(&shelf).await;
     assert!(matches!(found[..], [Finding::Gap { .. }, Finding::Recoverable { .. }]), "{found:?}");
     assert_eq!(repair(&shelf).await, "list offsets 10 to 19 from 1 unlisted segment\n");
-    assert_eq!(committed(&shelf).await, Vec::from_iter((0..20).chain(30..40)));
+    assert_eq!(committed_offsets(&shelf).await, Vec::from_iter((0..20).chain(30..40)));
     let history = shelf.history().await;
     let listed = history.partition.segments(&history.manifest.entries).await.unwrap();
-    assert!(listed.iter().all(|segment| segment.name != staged[0].segment.name));
+    assert!(listed.iter().all(|segment| segment.name != uploaded[0].segment.name));
 }
 
 /// Offsets 0 to 39 in epoch 0, of which a new leader reused those from `from`.
@@ -324,9 +328,9 @@ async fn with_divergence(from: i64) -> Shelf {
         },
     };
     shelf.commit(&orders(0), &[change]).await;
-    let staged: UploadedSegment =
+    let uploaded: UploadedSegment =
         shelf.stage(&orders(0), &tens(from..from + 10, 1), from..from + 10).await;
-    shelf.commit(&orders(0), &[add(staged)]).await;
+    shelf.commit(&orders(0), &[add(uploaded)]).await;
     shelf
 }
 
@@ -377,7 +381,7 @@ async fn a_repair_that_stops_at_any_call_is_finished_by_the_next() {
         let finished = try_repair(&repairer(&shelf, false, faults)).await.is_ok();
         repair(&shelf).await;
         assert_eq!(
-            (committed(&shelf).await, problems(&shelf).await),
+            (committed_offsets(&shelf).await, problems(&shelf).await),
             (expected, vec![]),
             "{stop_at}"
         );
@@ -421,11 +425,12 @@ async fn a_topic_whose_whole_directory_is_gone_is_not_taken_for_one_never_archiv
 #[tokio::test(start_paused = true)]
 async fn a_shredded_topic_is_not_rebuilt_as_one_in_clear() {
     let shelf = Shelf::new();
-    let mut staged = shelf.stage(&orders(0), &tens(0..10, 0), 0..10).await;
-    staged.segment.sealed = true;
-    shelf.commit(&orders(0), &[add(staged)]).await;
+    let mut uploaded = shelf.stage(&orders(0), &tens(0..10, 0), 0..10).await;
+    uploaded.segment.sealed = true;
+    shelf.commit(&orders(0), &[add(uploaded)]).await;
     delete(&shelf, &["topic.json", COPIES[2]]);
-    let (repair, name) = (repairer(&shelf, false, |_| Fault::None), orders(0).topic);
+    let repair = repairer(&shelf, false, |_| Fault::None);
+    let name = orders(0).topic;
     let refusal = repair.topic_file(&name, async { Ok(Configured::Unsaid) }).await.unwrap_err();
     assert!(refusal.to_string().contains("[shred]"), "{refusal}");
     let shredding = Shredding { by: "key".into(), keys: "id".into() };
