@@ -15,16 +15,17 @@ use crate::log::LogDir;
 use crate::replay::History;
 use crate::shred::Keys;
 
+/// The partitions that one `frostline restore` will write. Holds a lock on the target directory.
 pub struct RestoreJob {
     pub partitions: Vec<Partition>,
-    /// One for each topic that cannot be read.
+    /// An error for each topic that cannot be read.
     pub errors: Vec<Error>,
     keys: Option<Arc<Keys>>,
     _target_lock: File,
 }
 
 impl RestoreJob {
-    /// Without a `topic` it takes every current one, and without `indexes` all of their partitions.
+    /// Without a `topic`, chooses every current topic. With no `indexes`, chooses all partitions.
     pub async fn plan(
         archive: &Archive,
         keys: Option<Arc<Keys>>,
@@ -40,7 +41,7 @@ impl RestoreJob {
                 topic.archived_ids().filter(|id| indexes.is_empty() || indexes.contains(&id.index))
             {
                 let mut partition = archive.partition(id);
-                // By default its directory gets the id that the brokers know.
+                // By default the restored directory gets the topic id that the brokers know.
                 partition.id.topic_id = topic.broker_id.unwrap_or(partition.id.topic_id);
                 partitions.push(partition);
             }

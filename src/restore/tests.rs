@@ -1,3 +1,5 @@
+//! Restores into temporary directories.
+
 use std::path::Path;
 
 use super::*;
@@ -107,8 +109,8 @@ async fn an_interrupted_restore_resumes_and_a_finished_one_is_never_overwritten(
             .add(&[if base == 90 { marker(1, base, Abort) } else { plain(base..base + 10, 0) }])
             .await;
     }
-    let [whole, resumed] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    EVERYTHING.run(&shelf.history().await, whole.path(), |_, _| ()).await.unwrap();
+    let [uninterrupted, resumed] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    EVERYTHING.run(&shelf.history().await, uninterrupted.path(), |_, _| ()).await.unwrap();
 
     let failing = shelf.bucket.store(|call| {
         if call.key.contains("070-") { Fault::Fail(ErrorKind::Unavailable) } else { Fault::None }
@@ -120,10 +122,10 @@ async fn an_interrupted_restore_resumes_and_a_finished_one_is_never_overwritten(
     shelf.bucket.take_calls();
     EVERYTHING.run(&shelf.history().await, resumed.path(), |_, _| ()).await.unwrap();
     assert!(!shelf.bucket.take_calls().iter().any(|call| call.key.contains("020-")));
-    assert_eq!(files(resumed.path()), files(whole.path()));
+    assert_eq!(files(resumed.path()), files(uninterrupted.path()));
 
     let other = Restore { keep_epochs: true, ..EVERYTHING };
     let error = other.run(&shelf.history().await, resumed.path(), |_, _| ()).await.unwrap_err();
     assert!(error.to_string().contains("never overwrites"), "{error}");
-    assert_eq!(files(resumed.path()), files(whole.path()));
+    assert_eq!(files(resumed.path()), files(uninterrupted.path()));
 }
