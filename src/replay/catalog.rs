@@ -1,4 +1,4 @@
-//! A server's view of the bucket: topics and manifests, kept fresh while clients ask for them.
+//! A server's cache of topics and manifests, refreshed while clients ask for them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,14 +14,17 @@ use crate::shred::Keys;
 const MANIFEST_CACHE_BYTES: u64 = 256 << 20;
 const TOPIC_CACHE_BYTES: u64 = 16 << 20;
 
-/// How long a reader goes on with a cached file while its refresh is on the way. Short, because
-/// the records that it lists may have been deleted since.
-const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
-/// From then on a reader's topic is read as seldom as clients refresh their own metadata.
+/// How long a cached file stays usable while it is being refreshed. Short, because the records that
+/// it lists may have been deleted since.
+const STALE_WHILE_REFRESHING: Duration = Duration::from_secs(1);
+/// Once a reader has been idle this long, its topic is refreshed only every `IDLE_TOPIC_INTERVAL`,
+/// which is as often as clients refresh their own metadata.
 const LONG_IDLE: Duration = Duration::from_secs(30);
 const IDLE_MANIFEST_INTERVAL: Duration = Duration::from_secs(40);
 const IDLE_TOPIC_INTERVAL: Duration = Duration::from_secs(300);
 
+/// Looks up topics and histories. Each look-up takes a `Freshness`, which says how old the cached
+/// answer may be.
 pub struct Catalog {
     pub archive: Archive,
     keys: Option<Arc<Keys>>,
@@ -51,25 +54,28 @@ impl Catalog {
 
     fn refreshed_every(&self, interval: Duration) -> Freshness {
         let refresh_after = interval.max(self.refresh_interval);
-        Freshness { refresh_after, usable_for: refresh_after + REFRESH_PATIENCE }
+        Freshness { refresh_after, usable_for: refresh_after + STALE_WHILE_REFRESHING }
     }
 
-    /// For reading on: what is cached serves at once, and is refreshed behind the reader.
+    /// The freshness for sequential reads: a cached value is used at once, and refreshed in the
+    /// background.
     pub fn relaxed(&self) -> Freshness {
         self.refreshed_every(Duration::ZERO)
     }
 
-    /// For answers that a client takes as final, such as the latest offset.
+    /// The freshness for answers that a client takes as final, such as the latest offset.
     pub fn recent(&self) -> Freshness {
         Freshness::within(self.refresh_interval)
     }
 
-    /// For the manifest of a reader that has waited at the end for `idle`. Each wait is twice as long
-    /// as all before it, up to a limit, because every look costs a request.
+    /// The freshness of the manifest for a reader that has waited at the end for `idle`. Every
+    /// refresh costs a request, so each interval is twice as long as all earlier ones together, up
+    /// to a limit.
     pub fn idle_manifest(&self, idle: Duration) -> Freshness {
         self.refreshed_every(IDLE_MANIFEST_INTERVAL.min(idle / 3 * 2))
     }
 
+    /// The freshness of `topic.json` for a reader that has waited at the end for `idle`.
     pub fn idle_topic(&self, idle: Duration) -> Freshness {
         if idle < LONG_IDLE {
             self.idle_manifest(idle)
@@ -78,7 +84,7 @@ impl Catalog {
         }
     }
 
-    /// For each name, the topics that have had it or why they cannot be read.
+    /// Every topic name, with its incarnations or the error from reading them.
     pub async fn topics_by_name(&self) -> Result<Vec<(TopicName, Result<Vec<Topic>>)>> {
         let archive = self.archive.clone();
         let load = || async move { archive.topic_names().await.map(Arc::new) };
@@ -110,8 +116,9 @@ impl Catalog {
             let topics = self.topics_named(name, freshness).await?;
             return Ok(Topic::by_id(topics, id));
         }
-        // The id may be in a file that cannot be read, so its absence needs them all.
-        let mut absent = Ok(None);
+        // The id may be in a `topic.json` that cannot be read, so it is absent only if all can be
+        // read.
+        let mut not_found = Ok(None);
         for (_, topics) in self.topics_by_name().await? {
             match topics.map(|topics| Topic::by_id(topics, id)) {
                 Ok(None) => {}
@@ -119,31 +126,32 @@ impl Catalog {
                     self.names_by_id.insert(id, found.name.clone());
                     return Ok(Some(found));
                 }
-                Err(error) => absent = Err(error),
+                Err(error) => not_found = Err(error),
             }
         }
-        absent
+        not_found
     }
 
     pub async fn history(&self, id: &PartitionId, freshness: Freshness) -> Result<History> {
         self.history_since(id, freshness, LoadCount::default()).await
     }
 
-    /// Names this moment, for `history_since`.
+    /// How many manifest loads have begun. Pass it to `history_since` to exclude those loads.
     pub fn load_count(&self) -> LoadCount {
         self.manifests.load_count()
     }
 
-    /// With a manifest that was asked for after the moment `since`.
+    /// Like `history`, but with a manifest whose load began after `since` was taken from
+    /// `load_count`.
     pub async fn history_since(
         &self,
         id: &PartitionId,
         freshness: Freshness,
         since: LoadCount,
     ) -> Result<History> {
-        let known = self.manifests.peek(id).map(|(partition, _)| partition);
+        let cached = self.manifests.peek(id).map(|(partition, _)| partition);
         let load = || {
-            let partition = known.unwrap_or_else(|| self.archive.partition(id.clone()));
+            let partition = cached.unwrap_or_else(|| self.archive.partition(id.clone()));
             async move {
                 if let Some(manifest) = partition.find_manifest_to_serve().await? {
                     return Ok((partition, manifest));
@@ -165,7 +173,7 @@ impl Catalog {
         self.manifests.peek(id).map(|(_, manifest)| manifest)
     }
 
-    /// For a process that knows the manifest to have changed.
+    /// Drops the cached manifest, for a caller that knows that it has changed.
     pub fn forget(&self, id: &PartitionId) {
         self.manifests.forget(id);
     }

@@ -1,9 +1,10 @@
-//! Reading from an offset. `locate` says what a read will cost before `read` pays for it.
+//! Reads from an offset in two steps. `locate` finds the chunks, so that the caller can reserve
+//! memory for them, and `read` fetches them.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::transactions::Hidden;
+use super::transactions::HiddenTransactions;
 use super::{History, Isolation};
 use crate::archive::{CachedChunk, OpenSegment};
 use crate::base::{Error, Result};
@@ -17,16 +18,18 @@ pub struct ReadLimit {
     pub at_least_one: bool,
 }
 
+/// What `locate` found at an offset.
 pub enum ReadPlan {
     /// The offset is at or past the end.
     End,
     /// These offsets are listed as lost.
     Gap(Range<Offset>),
-    Chunks(Box<Chunks>),
+    Chunks(Box<PlannedChunks>),
 }
 
-pub struct Chunks {
-    opened: OpenSegment,
+/// The chunks of one segment that a read will use.
+pub struct PlannedChunks {
+    open_segment: OpenSegment,
     chunks: Range<usize>,
     offsets: Range<Offset>,
     isolation: Isolation,
@@ -35,41 +38,46 @@ pub struct Chunks {
 impl ReadPlan {
     /// How much memory `read` may hold.
     pub fn bytes(&self) -> u64 {
-        let Self::Chunks(found) = self else { return 0 };
-        found.opened.index.chunks[found.chunks.clone()].iter().map(|chunk| chunk.len).sum()
+        let Self::Chunks(planned) = self else { return 0 };
+        planned.open_segment.index.chunks[planned.chunks.clone()]
+            .iter()
+            .map(|chunk| chunk.len)
+            .sum()
     }
 
     /// Whether the first batch is known to exceed `bytes`.
     pub fn starts_above(&self, bytes: u64) -> bool {
-        let Self::Chunks(found) = self else { return false };
-        let first = found.opened.index.chunks.get(found.chunks.start);
+        let Self::Chunks(planned) = self else { return false };
+        let first = planned.open_segment.index.chunks.get(planned.chunks.start);
         first.is_some_and(|chunk| chunk.is_one_large_batch() && chunk.len > bytes)
     }
 }
 
+/// The result of one read, from the archive or the hot tier.
 #[derive(Clone, Debug, Default)]
 pub struct FetchedBatches {
     /// Whole batches, none of them empty. The first may begin before the offset that was asked for.
     pub records: Vec<RecordBytes>,
-    /// Where the next read goes on. Zero if this one made no progress.
+    /// Where the next read starts. Zero if this read made no progress.
     pub next_offset: Offset,
-    /// Each aborted transaction among them, as its producer and first offset.
+    /// The producer and first offset of each aborted transaction in `records`.
     pub aborted: Vec<(ProducerId, Offset)>,
-    /// How many records were left out because their outcome is unknown.
+    /// How many records were left out because their transaction's outcome is unknown.
     pub withheld: u64,
 }
 
-fn unreadable_cache(cause: std::io::Error) -> Error {
-    Error::unavailable(format_args!("cannot read a cached chunk: {cause}"))
+fn cache_read_error(cause: std::io::Error) -> Error {
+    Error::unavailable(format_args!("cannot read a cached chunk: {cause}")).caused_by(cause)
 }
 
 impl FetchedBatches {
-    /// For `offsets` that hold no record.
+    /// A result without records, which tells the caller to read on after `offsets`.
     pub fn skipping(offsets: Range<Offset>) -> Self {
         Self { next_offset: offsets.end, ..Self::default() }
     }
 
-    /// Moves a client over `offsets`, which hold no record, where no later batch can.
+    /// A filler batch that moves a client past `offsets`, which hold no record. Needed where no
+    /// later batch exists to do that.
     pub fn filler(offsets: Range<Offset>) -> Self {
         if offsets.is_empty() {
             return Self::default();
@@ -82,6 +90,7 @@ impl FetchedBatches {
         }
     }
 
+    /// The size of `records` in bytes.
     pub fn len(&self) -> u64 {
         self.records.iter().map(RecordBytes::len).sum()
     }
@@ -92,20 +101,21 @@ impl FetchedBatches {
             .iter()
             .map(RecordBytes::load)
             .collect::<Result<Vec<_>, _>>()
-            .map_err(unreadable_cache)?;
+            .map_err(cache_read_error)?;
         loaded.into_iter().flat_map(batches).collect::<Result<_, _>>().map_err(Error::damaged)
     }
 
-    /// As far as they can be read. A broker's reply may end in the middle of one.
+    /// The batches up to the first that cannot be read. A broker's response may end inside a batch.
     pub fn whole_batches(&self) -> Vec<Batch> {
-        let loaded = self.records.iter().map_while(|piece| piece.load().ok());
+        let loaded = self.records.iter().map_while(|bytes| bytes.load().ok());
         loaded.flat_map(batches).map_while(Result::ok).collect()
     }
 
     /// The batches that a client hands to its application: no markers, and nothing aborted.
     pub fn visible(&self) -> Result<Vec<Batch>> {
-        let (mut listed, mut aborting, mut shown) =
-            (self.aborted.iter().peekable(), BTreeSet::new(), Vec::new());
+        let mut listed = self.aborted.iter().peekable();
+        let mut aborting = BTreeSet::new();
+        let mut visible = Vec::new();
         for batch in self.batches()? {
             let header = batch.header;
             while let Some((producer, _)) =
@@ -118,13 +128,13 @@ impl FetchedBatches {
             }
             let hidden = header.has(BatchHeader::CONTROL)
                 || (header.awaits_marker() && aborting.contains(&header.producer_id));
-            shown.extend((!hidden).then_some(batch));
+            visible.extend((!hidden).then_some(batch));
         }
-        Ok(shown)
+        Ok(visible)
     }
 
-    /// The same reply with other batches, as many as fit. Empty ones are left out, because some
-    /// clients loop or panic on them.
+    /// Replaces the records with as many of `batches` as fit. Empty batches are left out, because
+    /// some clients loop or panic on them.
     fn with_batches(self, batches: Vec<Batch>, limit: ReadLimit) -> Self {
         let mut records = Vec::new();
         let mut next_offset = self.next_offset;
@@ -143,15 +153,16 @@ impl FetchedBatches {
 }
 
 impl History {
-    /// `offsets` must not begin below the start.
+    /// Plans a read of about `bytes` from the start of `offsets`, which must not be below the
+    /// archive's start.
     pub async fn locate(
         &self,
         offsets: Range<Offset>,
         isolation: Isolation,
         bytes: u64,
     ) -> Result<ReadPlan> {
-        let located = self.find_chunks(offsets, isolation, bytes).await;
-        self.partition.unless_collected(&self.manifest, located).await
+        let plan = self.find_chunks(offsets, isolation, bytes).await;
+        self.partition.unless_collected(&self.manifest, plan).await
     }
 
     async fn find_chunks(
@@ -173,52 +184,55 @@ impl History {
             Error::damaged(format_args!("the manifest lists no segment or gap at offset {offset}"))
                 .at(self.partition.archive.store.url_of(&self.partition.directory))
         })?;
-        let opened = self.partition.open(segment).await?;
-        // The first chunk always comes. Others follow while they could fit whole.
-        let (all, first, mut total) = (&opened.index.chunks, opened.index.chunk_at(offset), 0);
-        let count = all[first..].iter().enumerate().take_while(|(nth, chunk)| {
+        let open_segment = self.partition.open(segment).await?;
+        // The first chunk is always read. Later chunks are added while they fit whole.
+        let all = &open_segment.index.chunks;
+        let first = open_segment.index.chunk_at(offset);
+        let mut total = 0;
+        let fitting = all[first..].iter().enumerate().take_while(|(nth, chunk)| {
             total += chunk.len;
             *nth == 0 || (total <= bytes && all[first + nth - 1].next_offset < end)
         });
-        let (chunks, offsets) =
-            (first..first + count.count(), offset..opened.segment.offsets.end.min(end));
-        Ok(ReadPlan::Chunks(Box::new(Chunks { opened, chunks, offsets, isolation })))
+        let chunks = first..first + fitting.count();
+        let offsets = offset..open_segment.segment.offsets.end.min(end);
+        Ok(ReadPlan::Chunks(Box::new(PlannedChunks { open_segment, chunks, offsets, isolation })))
     }
 
-    /// Passes over a gap, and over offsets whose records were compacted, erased or withheld. It
-    /// then returns no records, and the caller reads on from `next_offset`.
-    pub async fn read(&self, located: &ReadPlan, limit: ReadLimit) -> Result<FetchedBatches> {
-        let found = match located {
+    /// Carries out a plan. For a gap, or for offsets whose records were compacted, erased or
+    /// withheld, it returns no records, and the caller reads on from `next_offset`.
+    pub async fn read(&self, plan: &ReadPlan, limit: ReadLimit) -> Result<FetchedBatches> {
+        let planned = match plan {
             ReadPlan::End => return Ok(FetchedBatches::default()),
             ReadPlan::Gap(offsets) => return Ok(FetchedBatches::skipping(offsets.clone())),
-            ReadPlan::Chunks(found) if found.chunks.is_empty() => {
-                return Ok(FetchedBatches::skipping(found.offsets.clone()));
+            ReadPlan::Chunks(planned) if planned.chunks.is_empty() => {
+                return Ok(FetchedBatches::skipping(planned.offsets.clone()));
             }
-            ReadPlan::Chunks(found) => found,
+            ReadPlan::Chunks(planned) => planned,
         };
-        let OpenSegment { segment, index, .. } = &found.opened;
-        let hides_below = match found.isolation {
+        let OpenSegment { segment, index, .. } = &planned.open_segment;
+        let check_transactions_below = match planned.isolation {
             Isolation::ReadUncommitted => Offset::ZERO,
-            _ => index.chunks[found.chunks.end - 1].next_offset,
+            _ => index.chunks[planned.chunks.end - 1].next_offset,
         };
-        let both = tokio::try_join!(
-            found.opened.chunk(found.chunks.clone()),
-            self.hidden(segment, index, hides_below)
+        let chunk_and_hidden = tokio::try_join!(
+            planned.open_segment.chunk(planned.chunks.clone()),
+            self.hidden_transactions(segment, index, check_transactions_below)
         );
-        let (first, hidden) = self.partition.unless_collected(&self.manifest, both).await?;
-        let mut fetched = found.select(first, limit)?;
-        if found.isolation != Isolation::ReadUncommitted {
-            fetched = found.hide(fetched, hidden, limit)?;
+        let (first, hidden) =
+            self.partition.unless_collected(&self.manifest, chunk_and_hidden).await?;
+        let mut fetched = planned.select(first, limit)?;
+        if planned.isolation != Isolation::ReadUncommitted {
+            fetched = planned.apply_isolation(fetched, hidden, limit)?;
         }
         if segment.sealed {
-            // A batch can be larger open than sealed, so the last ones may be left for later, and
-            // the limit is applied again.
+            // A batch can grow when it is opened. So `unseal` may return only the first batches,
+            // and the limit is applied again.
             let sealed = fetched.batches()?;
-            let opened = self.unseal(&sealed).await?;
-            if let Some(left) = sealed.get(opened.len()) {
-                fetched.next_offset = left.header.base_offset;
+            let unsealed = self.unseal(&sealed).await?;
+            if let Some(first_omitted) = sealed.get(unsealed.len()) {
+                fetched.next_offset = first_omitted.header.base_offset;
             }
-            fetched = fetched.with_batches(opened, limit);
+            fetched = fetched.with_batches(unsealed, limit);
         } else if segment.cleaned {
             // Kafka's cleaner leaves a producer's last batch behind as a bare header.
             let batches = fetched.batches()?;
@@ -229,31 +243,36 @@ impl History {
         Ok(fetched)
     }
 
+    /// `locate` and `read` in one call. The first batch is returned even if it exceeds `bytes`.
     pub async fn fetch(
         &self,
         offset: Offset,
         isolation: Isolation,
         bytes: u64,
     ) -> Result<FetchedBatches> {
-        let located = self.locate(offset..Offset::MAX, isolation, bytes).await?;
-        self.read(&located, ReadLimit { bytes, at_least_one: true }).await
+        let plan = self.locate(offset..Offset::MAX, isolation, bytes).await?;
+        self.read(&plan, ReadLimit { bytes, at_least_one: true }).await
     }
 }
 
-impl Chunks {
-    /// Takes batches from the first chunk, and from those after it that have arrived too.
+impl PlannedChunks {
+    /// Takes the wanted batches from the first chunk, and from later chunks that need no download.
     fn select(&self, first: CachedChunk, limit: ReadLimit) -> Result<FetchedBatches> {
-        let later = self.chunks.clone().skip(1).map_while(|at| self.opened.ready(at));
-        let (mut fetched, mut room) = (FetchedBatches::default(), limit.bytes);
+        let later = self.chunks.clone().skip(1).map_while(|at| self.open_segment.ready(at));
+        let mut fetched = FetchedBatches::default();
+        let mut bytes_left = limit.bytes;
         for (chunk, at) in std::iter::once(first).chain(later).zip(self.chunks.clone()) {
-            let (hints, is_first) =
-                (SeekHints::new(&chunk.index, &self.offsets, room), fetched.records.is_empty());
-            let cut = chunk.piece.cut(hints, &self.offsets, room, limit.at_least_one && is_first);
-            let SelectedBatches { piece, next_offset, limited } = cut.map_err(unreadable_cache)?;
-            if piece.len() > 0 {
-                self.opened.note_read(at, self.offsets.start..next_offset);
-                (room, fetched.next_offset) = (room.saturating_sub(piece.len()), next_offset);
-                fetched.records.push(piece);
+            let hints = SeekHints::new(&chunk.index, &self.offsets, bytes_left);
+            let is_first = fetched.records.is_empty();
+            let cut =
+                chunk.piece.cut(hints, &self.offsets, bytes_left, limit.at_least_one && is_first);
+            let SelectedBatches { piece: selected, next_offset, limited } =
+                cut.map_err(cache_read_error)?;
+            if selected.len() > 0 {
+                self.open_segment.note_read(at, self.offsets.start..next_offset);
+                bytes_left = bytes_left.saturating_sub(selected.len());
+                fetched.next_offset = next_offset;
+                fetched.records.push(selected);
             } else if is_first && next_offset == self.offsets.end {
                 return Ok(FetchedBatches::skipping(self.offsets.clone()));
             }
@@ -264,12 +283,13 @@ impl Chunks {
         Ok(fetched)
     }
 
-    /// Lists the aborted transactions, and leaves out those whose outcome was lost. Listing these
-    /// too would hide their producers' later commits, because a client waits for an abort marker.
-    fn hide(
+    /// Lists the aborted transactions, and removes the batches of transactions whose outcome was
+    /// lost. Those cannot be listed as aborted: a client would wait for an abort marker, and drop
+    /// their producers' later commits.
+    fn apply_isolation(
         &self,
         mut fetched: FetchedBatches,
-        hidden: Hidden,
+        hidden: HiddenTransactions,
         limit: ReadLimit,
     ) -> Result<FetchedBatches> {
         if !hidden.undecided.is_empty() {
@@ -278,10 +298,10 @@ impl Chunks {
             fetched.withheld = withheld.map(|batch| batch.header.count as u64).sum();
             fetched = fetched.with_batches(batches, ReadLimit { at_least_one: true, ..limit });
         }
-        let all = &self.opened.index.transactions.aborted;
-        let ahead = &all[all.partition_point(|abort| abort.marker < self.offsets.start)..];
+        let all = &self.open_segment.index.transactions.aborted;
+        let not_yet_ended = &all[all.partition_point(|abort| abort.marker < self.offsets.start)..];
         let aborted =
-            ahead.iter().map(|abort| (abort.producer, abort.first)).chain(hidden.aborted.0);
+            not_yet_ended.iter().map(|abort| (abort.producer, abort.first)).chain(hidden.aborted.0);
         fetched.aborted = aborted.filter(|&(_, first)| first < fetched.next_offset).collect();
         // librdkafka takes each producer's entries in order.
         fetched.aborted.sort_unstable_by_key(|&(_, first)| first);

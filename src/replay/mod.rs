@@ -19,6 +19,7 @@ use crate::base::{Error, Result};
 use crate::format::{Batch, Offset, OpenTransactions};
 use crate::shred::Keys;
 
+/// Which batches a read returns: Kafka's two isolation levels, and one for restores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isolation {
     /// Every archived batch.
@@ -50,7 +51,8 @@ impl History {
         Self { keys, ..self }
     }
 
-    /// Moves on to the current revision, as long as that has the same records where it has any.
+    /// Moves on to the manifest's current revision. Fails if there has been a divergence since,
+    /// because the same offsets may then hold other records.
     pub async fn reload(&mut self) -> Result<()> {
         let current = self.partition.manifest().await?;
         if current.divergences.iter().any(|new| !self.manifest.divergences.contains(new)) {
@@ -61,12 +63,13 @@ impl History {
         Ok(())
     }
 
+    /// Opens sealed batches. May return only the first few, because they can grow when opened.
     async fn unseal(&self, batches: &[Batch]) -> Result<Vec<Batch>> {
-        let keyless = || {
+        let no_keys = || {
             Error::refused("its records are sealed; give this process the [shred] table")
                 .at(&self.partition.id)
         };
-        self.keys.as_ref().ok_or_else(keyless)?.open(&self.partition.stored_as, batches).await
+        self.keys.as_ref().ok_or_else(no_keys)?.open(&self.partition.stored_as, batches).await
     }
 
     #[cfg(test)]

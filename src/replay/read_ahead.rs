@@ -1,4 +1,5 @@
-//! Downloads what a reader is about to ask for: nothing after a seek, and more as it reads on.
+//! Downloads what a reader is about to ask for. The *window* is how many bytes ahead of the reader
+//! that goes: none after a seek, and more as the reader continues in sequence.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -18,58 +19,65 @@ use crate::format::Offset;
 
 /// The window is at most this many times what has been read in sequence.
 const GROWTH: u64 = 8;
-/// It lasts the reader for this many of the store's delays. A whole request takes up to eight.
+/// The window holds what the reader consumes in this many store delays. A store delay is the time
+/// to a download's first chunk, and a whole request takes up to eight.
 const DELAYS_COVERED: f64 = 16.0;
-/// Enough for full requests, one of which is always on its way.
-const LEAST_WINDOW: u64 = 2 * REQUEST_LEN;
+/// Enough for full-sized requests, with one always in progress.
+const MIN_WINDOW: u64 = 2 * REQUEST_LEN;
 const MAX_SEGMENTS: usize = 32;
-const MAX_STREAMS: usize = 10_000;
-/// A stream that has paused for this long no longer takes a share of the cache.
+const MAX_PARTITIONS_PER_CONNECTION: usize = 10_000;
+/// A reader that has paused for this long no longer takes a share of the cache.
 const ACTIVE_FOR: Duration = Duration::from_secs(10);
 
-/// What all of a server's readers share.
+/// Divides the cache's read-ahead space among all of a server's readers.
 pub struct ReadAhead {
     /// The widest window, for one partition of one reader.
     limit: u64,
     next_id: AtomicU64,
+    /// When each `SequentialRead` last advanced, by its id.
     active: Mutex<LruCache<u64, Instant>>,
 }
 
 /// One connection's progress through each partition.
 #[derive(Default)]
-pub struct ReadAheadState(HashMap<PartitionId, Stream>);
+pub struct ReadAheadState(HashMap<PartitionId, SequentialRead>);
 
-struct Stream {
+/// One connection's run of consecutive reads in one partition.
+struct SequentialRead {
     id: u64,
     last_read: Range<Offset>,
-    pace: Pace,
+    read_rate: ReadRate,
     task: Option<AbortOnDropHandle<Result<()>>>,
 }
 
-/// How much a stream has read, and how fast.
-struct Pace {
+/// How much a reader has read in sequence, and how fast.
+struct ReadRate {
     bytes: u64,
     recent_bytes: u64,
     recent_since: Instant,
 }
 
-impl Pace {
+impl ReadRate {
     fn new(bytes: u64, now: Instant) -> Self {
         Self { bytes, recent_bytes: 0, recent_since: now }
     }
 
-    /// Notes a read, and returns how far ahead of it to download. More would only wait in memory.
+    /// Records a read, and returns the window in bytes. A wider window would only fill the cache
+    /// sooner than the reader needs it.
     fn window(&mut self, bytes: u64, store_delay: Duration, now: Instant) -> u64 {
-        let (earned, covered) =
-            (self.bytes.saturating_mul(GROWTH), store_delay.mul_f64(DELAYS_COVERED));
-        (self.bytes, self.recent_bytes) = (self.bytes + bytes, self.recent_bytes + bytes);
+        let growth_limit = self.bytes.saturating_mul(GROWTH);
+        let horizon = store_delay.mul_f64(DELAYS_COVERED);
+        self.bytes += bytes;
+        self.recent_bytes += bytes;
         // Two reads in quick succession say little of a rate.
         let elapsed = (now - self.recent_since).max(store_delay / 4).max(Duration::from_millis(10));
-        let needed = self.recent_bytes as f64 * covered.div_duration_f64(elapsed);
-        if elapsed > covered.max(Duration::from_secs(1)) {
-            (self.recent_bytes, self.recent_since) = (self.recent_bytes / 2, now - elapsed / 2);
+        let needed = self.recent_bytes as f64 * horizon.div_duration_f64(elapsed);
+        if elapsed > horizon.max(Duration::from_secs(1)) {
+            // Halving both keeps the rate, and gives older reads less weight.
+            self.recent_bytes /= 2;
+            self.recent_since = now - elapsed / 2;
         }
-        earned.min((needed as u64).max(LEAST_WINDOW))
+        growth_limit.min((needed as u64).max(MIN_WINDOW))
     }
 }
 
@@ -78,45 +86,48 @@ impl ReadAhead {
         Self { limit, next_id: AtomicU64::new(0), active: Mutex::new(LruCache::unbounded()) }
     }
 
-    /// Notes that `offsets` were served, in `bytes`.
+    /// Records that `offsets` were served, in `bytes`. If they continue the previous read, starts
+    /// downloading what follows.
     pub fn follow(
         &self,
-        streams: &mut ReadAheadState,
+        state: &mut ReadAheadState,
         history: &History,
         offsets: Range<Offset>,
         bytes: u64,
     ) {
         let id = &history.partition.id;
-        let continues = |stream: &Stream| {
-            stream.last_read.start < offsets.start && offsets.start <= stream.last_read.end
+        let continues = |sequence: &SequentialRead| {
+            sequence.last_read.start < offsets.start && offsets.start <= sequence.last_read.end
         };
-        let Some(stream) = streams.0.get_mut(id).filter(|stream| continues(stream)) else {
-            if streams.0.len() >= MAX_STREAMS {
-                streams.0.clear();
+        let Some(sequence) = state.0.get_mut(id).filter(|sequence| continues(sequence)) else {
+            if state.0.len() >= MAX_PARTITIONS_PER_CONNECTION {
+                state.0.clear();
             }
-            let stream = Stream {
+            let sequence = SequentialRead {
                 id: self.next_id.fetch_add(1, Relaxed),
                 last_read: offsets,
-                pace: Pace::new(bytes, Instant::now()),
+                read_rate: ReadRate::new(bytes, Instant::now()),
                 task: None,
             };
-            streams.0.insert(id.clone(), stream);
+            state.0.insert(id.clone(), sequence);
             return;
         };
         let archive = &history.partition.archive;
-        let share = self.limit.min(archive.room_ahead() / self.count_active(stream.id));
-        let window = stream.pace.window(bytes, archive.store_delay(), Instant::now()).min(share);
-        stream.last_read = offsets.clone();
-        if window > 0 && stream.task.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
-            // An error is left for the read that meets it.
-            let task = tokio::spawn(request(history.clone(), offsets.end, window, share));
-            stream.task = Some(AbortOnDropHandle::new(task));
+        let share = self.limit.min(archive.room_ahead() / self.count_active(sequence.id));
+        let window =
+            sequence.read_rate.window(bytes, archive.store_delay(), Instant::now()).min(share);
+        sequence.last_read = offsets.clone();
+        if window > 0 && sequence.task.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
+            // An error is ignored here. The read that needs the chunk will report it.
+            let task = tokio::spawn(start_downloads(history.clone(), offsets.end, window, share));
+            sequence.task = Some(AbortOnDropHandle::new(task));
         }
     }
 
-    fn count_active(&self, stream: u64) -> u64 {
+    /// Marks the `SequentialRead` with this id as active, and returns how many are.
+    fn count_active(&self, id: u64) -> u64 {
         let active = &mut *lock(&self.active);
-        active.put(stream, Instant::now());
+        active.put(id, Instant::now());
         while active.peek_lru().is_some_and(|(_, seen)| seen.elapsed() > ACTIVE_FOR) {
             active.pop_lru();
         }
@@ -124,8 +135,9 @@ impl ReadAhead {
     }
 }
 
-/// Starts the downloads for `window` bytes from `offset` on, across segments.
-async fn request(history: History, offset: Offset, window: u64, share: u64) -> Result<()> {
+/// Starts the downloads for `window` bytes from `offset` on, across segments. `share` is how many
+/// bytes of the cache this reader may use.
+async fn start_downloads(history: History, offset: Offset, window: u64, share: u64) -> Result<()> {
     let partition = &history.partition;
     let mut walk =
         partition.walk(&history.manifest.entries, move |extent| extent.offsets.end > offset);
@@ -133,27 +145,28 @@ async fn request(history: History, offset: Offset, window: u64, share: u64) -> R
     let current = partition.open(current).await?;
     let first = current.index.chunk_at(offset);
     let start = match current.index.chunks.get(first) {
-        // The cache has no room for it, and would drop it before it is read.
+        // The cache would drop so large a chunk before it is read.
         Some(chunk) if chunk.len > share => return Ok(()),
         Some(chunk) => chunk.position.0,
         None => current.index.log_len(),
     };
     // The last request may overshoot, so the window leaves room for it.
     let overshoot = REQUEST_LEN.min(window / 2);
-    let mut reach = start + window - overshoot;
+    let mut window_end = start + window - overshoot;
 
-    let (mut later, mut covered) = (Vec::new(), current.index.log_len());
-    while covered < reach && later.len() < MAX_SEGMENTS {
+    let mut later = Vec::new();
+    let mut covered = current.index.log_len();
+    while covered < window_end && later.len() < MAX_SEGMENTS {
         let Some(segment) = walk.next().await? else { break };
         covered += segment.bytes;
         later.push(partition.open(segment));
     }
     let mut segments =
         futures::stream::iter([Ok(current)]).chain(futures::stream::iter(later).buffered(8));
-    while let Some(opened) = segments.try_next().await? {
-        let end = opened.index.chunks.partition_point(|chunk| chunk.position.0 < reach);
-        opened.read_ahead(opened.index.chunk_at(offset).min(end)..end, overshoot).await;
-        reach = reach.saturating_sub(opened.index.log_len());
+    while let Some(segment) = segments.try_next().await? {
+        let end = segment.index.chunks.partition_point(|chunk| chunk.position.0 < window_end);
+        segment.read_ahead(segment.index.chunk_at(offset).min(end)..end, overshoot).await;
+        window_end = window_end.saturating_sub(segment.index.log_len());
     }
     Ok(())
 }
@@ -164,22 +177,24 @@ mod tests {
 
     const MIB: u64 = 1 << 20;
 
-    /// The window in mebibytes after each stretch, of so many reads at so many mebibytes a second.
-    fn windows<const N: usize>(store_delay_ms: u64, stretches: [(u32, u32); N]) -> [u64; N] {
-        let (mut now, delay) = (Instant::now(), Duration::from_millis(store_delay_ms));
-        let mut pace = Pace::new(MIB, now);
-        stretches.map(|(reads, rate)| {
+    /// The window in MiB after each phase. A phase is a number of 1 MiB reads, and their rate in
+    /// MiB/s.
+    fn windows<const N: usize>(store_delay_ms: u64, phases: [(u32, u32); N]) -> [u64; N] {
+        let mut now = Instant::now();
+        let delay = Duration::from_millis(store_delay_ms);
+        let mut read_rate = ReadRate::new(MIB, now);
+        phases.map(|(reads, rate)| {
             let windows = (0..reads).map(|_| {
                 now += Duration::from_secs(1) / rate;
-                pace.window(MIB, delay, now)
+                read_rate.window(MIB, delay, now)
             });
             windows.fold(0, |_, last| last).div_ceil(MIB)
         })
     }
 
     #[test]
-    fn the_window_is_earned_and_then_follows_the_readers_rate_and_the_stores_delay() {
-        let least = LEAST_WINDOW / MIB;
+    fn the_window_grows_and_then_follows_the_readers_rate_and_the_stores_delay() {
+        let least = MIN_WINDOW / MIB;
         assert_eq!(windows(1000, [(1, 200), (4, 200)]), [8, 40]);
         assert_eq!(windows(30, [(2000, 200), (100, 5), (8000, 400)]), [96, least, 192]);
         assert_eq!(windows(1, [(2000, 200)]), [least]);

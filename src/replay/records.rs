@@ -31,7 +31,7 @@ impl History {
     /// What a `read_committed` consumer would get of `offsets`, as far as the last stable offset.
     /// A gap that nobody has accepted is an error, and any error ends the stream.
     pub fn committed_records(self, offsets: Range<Offset>) -> BoxStream<'static, Result<Record>> {
-        let cursor = Cursor {
+        let cursor = RecordCursor {
             history: self,
             unfetched: offsets,
             batches: VecDeque::new(),
@@ -51,24 +51,25 @@ impl History {
     }
 }
 
-struct Cursor {
+/// The state of one `committed_records` stream.
+struct RecordCursor {
     history: History,
     unfetched: Range<Offset>,
     /// Fetched, and not decompressed yet. Only one batch is decompressed at a time.
     batches: VecDeque<Batch>,
-    /// The first and last of `batches` may reach beyond this.
+    /// The offsets to return. The first and last of `batches` may extend beyond them.
     wanted: Range<Offset>,
     read_ahead: ReadAhead,
     read_ahead_state: ReadAheadState,
 }
 
-impl Cursor {
+impl RecordCursor {
     async fn next_batch(&mut self) -> Result<Option<impl Iterator<Item = Result<Record>> + use<>>> {
         loop {
             if let Some(batch) = self.batches.pop_front() {
-                let place =
+                let location =
                     format!("{}, offset {}", self.history.partition.id, batch.header.base_offset);
-                let damaged = move |cause| Error::damaged(cause).at(&place);
+                let damaged = move |cause| Error::damaged(cause).at(&location);
                 let records: Records = blocking(|| batch.records()).map_err(&damaged)?;
                 let wanted = self.wanted.clone();
                 let records = records.map(move |record| record.map_err(&damaged));
@@ -93,10 +94,10 @@ impl Cursor {
         let offset = self.unfetched.start;
         history.check_readable(offset)?;
         if let Some(gap) = history.manifest.gap_at(offset) {
-            let passed = offset..gap.offsets.end.min(end);
+            let skipped = offset..gap.offsets.end.min(end);
             let unaccepted = history.manifest.unaccepted_gaps();
             if let Some(gap) =
-                unaccepted.iter().find(|gap| gap.start < passed.end && passed.start < gap.end)
+                unaccepted.iter().find(|gap| gap.start < skipped.end && skipped.start < gap.end)
             {
                 let error = Error::refused(format_args!("{} are a gap", describe_offsets(gap)));
                 let remedy = format_args!(
@@ -126,7 +127,8 @@ impl Cursor {
         let generation = self.history.manifest.generation;
         self.history.reload().await?;
         let manifest = &self.history.manifest;
-        // Values that were read before the exchange could now miss their tombstones.
+        // A new generation may have replaced records, so values that were already returned could
+        // now lack their tombstones.
         if manifest.cleaning.is_some() && manifest.generation != generation {
             let error =
                 Error::new(ErrorKind::Conflict, "its records were exchanged during the read");

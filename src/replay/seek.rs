@@ -1,5 +1,5 @@
-//! Finding records by time. Timestamps need not rise with offsets, so each level of the archive
-//! records only its largest, and a search skips whatever is too old as a whole.
+//! Finds records by time. Timestamps need not rise with offsets, so each page, segment and chunk
+//! records its largest timestamp, and a search skips those that are too old.
 
 use std::ops::ControlFlow;
 
@@ -8,7 +8,8 @@ use crate::archive::{OpenSegment, Segment};
 use crate::base::{Error, Result, Timestamp, blocking};
 use crate::format::{Batch, LeaderEpoch, Malformed, Offset, batches};
 
-/// Snappy shrinks a batch that inflates to the limit to this, however small it is sealed.
+/// Memory to allow for one opened batch. A batch of the largest uncompressed size takes this much
+/// under Snappy, however small it is when sealed.
 const UNSEALED_BYTES: u64 = 12 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +31,8 @@ impl History {
             .await
     }
 
-    /// With `unseal`, the records of erased subjects are passed over.
+    /// Finds the first record at or after `time`. With `unseal`, skips the records of erased
+    /// subjects.
     async fn search(
         &self,
         time: Timestamp,
@@ -42,11 +44,12 @@ impl History {
             extent.max_timestamp >= time && extent.overlaps(&offsets)
         });
         while let Some(segment) = walk.next().await? {
-            let opened = self.partition.open(segment).await?;
-            let index = &opened.index;
+            let open_segment = self.partition.open(segment).await?;
+            let index = &open_segment.index;
             for at in index.chunk_at(offsets.start)..index.chunks.len() {
                 if index.chunks[at].max_timestamp >= time
-                    && let Some(found) = self.rising_times(&opened, at, time, 1, unseal).await?
+                    && let Some(found) =
+                        self.search_chunk(&open_segment, at, time, 1, unseal).await?
                 {
                     return Ok(Some(found).filter(|found| found.offset < offsets.end));
                 }
@@ -58,7 +61,7 @@ impl History {
     /// The first record with the largest timestamp, even if it was erased.
     pub async fn latest_in_time(&self, isolation: Isolation) -> Result<Option<OffsetAndTime>> {
         let found = async {
-            match self.largest_time().await? {
+            match self.max_timestamp().await? {
                 Timestamp::NONE => Ok(None),
                 largest => self.search(largest, isolation, false).await,
             }
@@ -66,54 +69,65 @@ impl History {
         self.partition.unless_collected(&self.manifest, found.await).await
     }
 
-    async fn largest_time(&self) -> Result<Timestamp> {
+    async fn max_timestamp(&self) -> Result<Timestamp> {
         let start = self.manifest.start_offset;
         let mut largest = Timestamp::NONE;
-        // What straddles the start is opened, because its largest time may have been trimmed.
-        let mut walk = self.partition.walk(&self.manifest.entries, |e| e.offsets.start < start);
-        let mut whole = self.manifest.entries.clone();
+        // An entry that begins below the archive's start is read, because its largest timestamp may
+        // belong to a trimmed record.
+        let mut walk =
+            self.partition.walk(&self.manifest.entries, |extent| extent.offsets.start < start);
+        let mut entries = self.manifest.entries.clone();
         while let Some(entry) = walk.next_entry().await? {
             match entry {
                 crate::archive::Entry::Page(page) => {
-                    whole.extend(self.partition.page(&page).await?.iter().cloned());
+                    entries.extend(self.partition.page(&page).await?.iter().cloned());
                 }
                 crate::archive::Entry::Segment(segment) => {
-                    largest = largest.max(self.largest_after_start(segment).await?);
+                    largest = largest.max(self.max_timestamp_after_start(segment).await?);
                 }
             }
         }
-        let extents = whole.iter().map(|entry| entry.extent()).filter(|e| e.offsets.start >= start);
+        let extents = entries
+            .iter()
+            .map(|entry| entry.extent())
+            .filter(|extent| extent.offsets.start >= start);
         Ok(extents.map(|extent| extent.max_timestamp).fold(largest, Timestamp::max))
     }
 
-    async fn largest_after_start(&self, segment: Segment) -> Result<Timestamp> {
-        let opened = self.partition.open(segment).await?;
-        let index = &opened.index;
+    async fn max_timestamp_after_start(&self, segment: Segment) -> Result<Timestamp> {
+        let open_segment = self.partition.open(segment).await?;
+        let index = &open_segment.index;
         let first = index.chunk_at(self.manifest.start_offset);
         let Some(later) = index.chunks.get(first + 1..) else { return Ok(Timestamp::NONE) };
-        let found = self.rising_times(&opened, first, Timestamp(0), usize::MAX, false).await?;
+        let found =
+            self.search_chunk(&open_segment, first, Timestamp(0), usize::MAX, false).await?;
         let largest = found.map_or(Timestamp::NONE, |found| found.timestamp);
         Ok(later.iter().map(|chunk| chunk.max_timestamp).fold(largest, Timestamp::max))
     }
 
     /// Finds the chunk's first record at or after `time`, then the first later than that, and
-    /// so on, at most `steps` times. Returns the last one found.
-    async fn rising_times(
+    /// so on, at most `max_matches` times. Returns the last one found.
+    async fn search_chunk(
         &self,
-        opened: &OpenSegment,
+        open_segment: &OpenSegment,
         chunk: usize,
         time: Timestamp,
-        steps: usize,
+        max_matches: usize,
         unseal: bool,
     ) -> Result<Option<OffsetAndTime>> {
-        let unreadable = |cause| self.partition.unreadable(&opened.segment, cause);
-        let unseal = unseal && opened.segment.sealed;
-        let len = opened.index.chunks[chunk].len;
+        let unreadable = |cause| self.partition.unreadable(&open_segment.segment, cause);
+        let unseal = unseal && open_segment.segment.sealed;
+        let len = open_segment.index.chunks[chunk].len;
         let memory = if unseal { 3 * len + UNSEALED_BYTES } else { len };
-        let _lease = opened.lease_for_search(memory).await;
+        let _lease = open_segment.lease_for_search(memory).await;
         let bytes =
-            opened.chunk(chunk..chunk + 1).await?.piece.load().map_err(Error::unavailable)?;
-        let mut search = Search { start: self.manifest.start_offset, time, steps, found: None };
+            open_segment.chunk(chunk..chunk + 1).await?.piece.load().map_err(Error::unavailable)?;
+        let mut search = TimestampSearch {
+            start: self.manifest.start_offset,
+            time,
+            matches_left: max_matches,
+            found: None,
+        };
         if unseal {
             for batch in batches(bytes) {
                 let batch = batch.map_err(unreadable)?;
@@ -131,17 +145,20 @@ impl History {
     }
 }
 
-/// How far `rising_times` has got.
-struct Search {
+/// The state of one `search_chunk` call.
+struct TimestampSearch {
+    /// The archive's start. Records below it are ignored.
     start: Offset,
+    /// The next match must be at or after this time.
     time: Timestamp,
-    steps: usize,
+    /// How many more matches to look for.
+    matches_left: usize,
     found: Option<OffsetAndTime>,
 }
 
-impl Search {
+impl TimestampSearch {
     fn wants(&self, batch: &Batch) -> bool {
-        self.steps > 0 && batch.header.max_timestamp >= self.time
+        self.matches_left > 0 && batch.header.max_timestamp >= self.time
     }
 
     fn scan(&mut self, batch: &Batch) -> Result<(), Malformed> {
@@ -157,9 +174,9 @@ impl Search {
                     leader_epoch,
                 });
                 self.time = Timestamp(record.timestamp.0.saturating_add(1));
-                self.steps -= 1;
+                self.matches_left -= 1;
             }
-            if self.steps == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if self.matches_left == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         stopped.map(drop)
     }

@@ -1,3 +1,5 @@
+//! Isolation, seeks, gaps and the record stream.
+
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -16,7 +18,8 @@ use crate::testing::batches::{
 use crate::testing::consumer::{offsets, records};
 use crate::testing::{Shelf, add, orders};
 
-fn all(ranges: &[(i64, i64)]) -> Vec<i64> {
+/// Every offset in the ranges, whose ends are exclusive.
+fn offsets_in(ranges: &[(i64, i64)]) -> Vec<i64> {
     ranges.iter().flat_map(|&(first, next)| first..next).collect()
 }
 
@@ -35,8 +38,8 @@ async fn an_abort_after_a_roll_hides_the_records_before_it() {
     let shelf = Shelf::new();
     shelf.add(&[plain(0..90, 0), transactional(1, 90..100)]).await;
     let history = shelf.history().await;
-    assert_eq!(offsets(&history, 0, ReadCommitted).await, all(&[(0, 90)]));
-    assert_eq!(offsets(&history, 0, ReadUncommitted).await, all(&[(0, 100)]));
+    assert_eq!(offsets(&history, 0, ReadCommitted).await, offsets_in(&[(0, 90)]));
+    assert_eq!(offsets(&history, 0, ReadUncommitted).await, offsets_in(&[(0, 100)]));
 
     shelf
         .add(&[
@@ -50,11 +53,11 @@ async fn an_abort_after_a_roll_hides_the_records_before_it() {
     for from in 0..117 {
         assert_eq!(
             offsets(&history, from, ReadCommitted).await,
-            all(&[(from, 90), (from.max(111), 116)])
+            offsets_in(&[(from, 90), (from.max(111), 116)])
         );
         assert_eq!(
             offsets(&history, from, ReadUncommitted).await,
-            all(&[(from, 110), (from.max(111), 116)])
+            offsets_in(&[(from, 110), (from.max(111), 116)])
         );
     }
 }
@@ -114,11 +117,11 @@ async fn a_seek_finds_the_first_record_at_or_after_the_time() {
 #[tokio::test]
 async fn compacted_and_empty_batches_lead_on_to_the_next_record() {
     let shelf = Shelf::new();
-    let thinned = [
+    let compacted = [
         build(header(10..20), Codec::Lz4, &[record(12, 1, "")]),
         build(header(20..30), Codec::None, &[]),
     ];
-    shelf.commit(&orders(0), &[add(shelf.stage(&orders(0), &thinned, 0..38).await)]).await;
+    shelf.commit(&orders(0), &[add(shelf.stage(&orders(0), &compacted, 0..38).await)]).await;
     shelf
         .commit(&orders(0), &[add(shelf.stage(&orders(0), &[plain(40..41, 0)], 38..41).await)])
         .await;
@@ -149,17 +152,17 @@ async fn a_marker_lost_in_a_gap_hides_that_transaction_alone() {
         shelf.add(&[plain(300..310, 0), transactional(1, 310..320), marker(1, 320, Commit)]).await;
         assert_eq!(
             offsets(&shelf.history().await, 0, ReadCommitted).await,
-            all(&[(0, 90), (300, 320)])
+            offsets_in(&[(0, 90), (300, 320)])
         );
         assert_eq!(
             offsets(&shelf.history().await, 0, ReadUncommitted).await,
-            all(&[(0, 100), (300, 320)])
+            offsets_in(&[(0, 100), (300, 320)])
         );
 
         shelf.add(&[marker(1, 100, outcome), plain(101..300, 0)]).await;
         assert_eq!(
             offsets(&shelf.history().await, 0, ReadCommitted).await,
-            all(&[(0, 90), first, (101, 320)])
+            offsets_in(&[(0, 90), first, (101, 320)])
         );
     }
 }
@@ -173,7 +176,10 @@ async fn a_filled_gap_hands_its_open_transactions_to_the_segments_after_it() {
     shelf.add(&[transactional(1, 0..10), transactional(2, 10..20)]).await;
     assert_eq!(shelf.history().await.end(ReadCommitted), Offset(10));
     shelf.add(&[marker(2, 40, Commit)]).await;
-    assert_eq!(offsets(&shelf.history().await, 0, ReadCommitted).await, all(&[(10, 30), (31, 40)]));
+    assert_eq!(
+        offsets(&shelf.history().await, 0, ReadCommitted).await,
+        offsets_in(&[(10, 30), (31, 40)])
+    );
 }
 
 #[tokio::test]
@@ -211,7 +217,7 @@ async fn the_record_stream_gives_exactly_the_committed_records_of_any_range() {
     shelf.add(&[plain(0..5, 0), transactional(1, 5..8), transactional(2, 8..11)]).await;
     shelf.add(&[marker(1, 11, Abort), marker(2, 12, Commit), plain(13..16, 0)]).await;
     shelf.add(&[transactional(1, 16..18), plain(18..20, 0)]).await;
-    let committed = all(&[(0, 5), (8, 11), (13, 16)]);
+    let committed = offsets_in(&[(0, 5), (8, 11), (13, 16)]);
     for from in 0..22 {
         for to in (0..22).chain([i64::MAX]) {
             let expected = committed.iter().copied().filter(|offset| (from..to).contains(offset));
@@ -229,13 +235,13 @@ async fn the_record_stream_stops_at_what_is_missing_until_that_is_accepted() {
     shelf.trim(5).await;
     let stream = async |from, to| streamed(shelf.history().await, from, to).await;
     assert_eq!(stream(4, 40).await, (vec![], Some(ErrorKind::Missing)));
-    assert_eq!(stream(5, 20).await, (all(&[(5, 20)]), None));
-    assert_eq!(stream(5, 40).await, (all(&[(5, 20)]), Some(ErrorKind::Refused)));
+    assert_eq!(stream(5, 20).await, (offsets_in(&[(5, 20)]), None));
+    assert_eq!(stream(5, 40).await, (offsets_in(&[(5, 20)]), Some(ErrorKind::Refused)));
     shelf.commit(&orders(0), &[Change::AcceptGaps { before: Offset(25) }]).await;
-    assert_eq!(stream(5, 25).await, (all(&[(5, 20)]), None));
+    assert_eq!(stream(5, 25).await, (offsets_in(&[(5, 20)]), None));
     assert_eq!(stream(5, 40).await.1, Some(ErrorKind::Refused));
     shelf.commit(&orders(0), &[Change::AcceptGaps { before: Offset(30) }]).await;
-    assert_eq!(stream(5, 40).await, (all(&[(5, 20), (30, 40)]), None));
+    assert_eq!(stream(5, 40).await, (offsets_in(&[(5, 20), (30, 40)]), None));
 }
 
 #[tokio::test(start_paused = true)]
@@ -244,18 +250,18 @@ async fn the_record_stream_follows_a_merge_and_reports_a_trim_that_overtakes_it(
     for first in [0, 10, 20, 30] {
         shelf.add(&tens(first..first + 10, 0)).await;
     }
-    let tidy = Settings {
+    let merging_settings = Settings {
         merging: Merging { below: 1 << 20, up_to: 1 << 20 },
         delete_grace: Duration::ZERO,
         ..Settings::default()
     };
     let before_merge = shelf.history().await;
-    maintain::tests::round(&shelf, &tidy).await;
+    maintain::tests::round(&shelf, &merging_settings).await;
     assert_eq!(shelf.bucket.keys(".log").len(), 1);
-    assert_eq!(streamed(before_merge, 0, 40).await, (all(&[(0, 40)]), None));
+    assert_eq!(streamed(before_merge, 0, 40).await, (offsets_in(&[(0, 40)]), None));
 
     let before_trim = shelf.history().await;
     shelf.trim(40).await;
-    maintain::tests::round(&shelf, &tidy).await;
+    maintain::tests::round(&shelf, &merging_settings).await;
     assert_eq!(streamed(before_trim, 0, 40).await, (vec![], Some(ErrorKind::Missing)));
 }

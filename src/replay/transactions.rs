@@ -1,5 +1,5 @@
-//! What became of the transactions in a segment. Later segments name those that abort there in the
-//! manifest, so none of their indexes is needed.
+//! Finds the outcomes of a segment's transactions. A later segment's manifest entry names the
+//! earlier transactions that abort in it, so no other segment's index is read.
 
 use std::collections::BTreeMap;
 
@@ -9,30 +9,34 @@ use crate::base::Result;
 use crate::cleanup::TransactionOutcome;
 use crate::format::{BatchHeader, Offset, OpenTransactions, ProducerId};
 
-/// Transactions of a segment that do not end in it, and do not commit.
+/// Transactions that are open at a segment's end, and that later abort or lose their marker.
 #[derive(Default)]
-pub(super) struct Hidden {
+pub(super) struct HiddenTransactions {
     pub aborted: OpenTransactions,
     pub undecided: OpenTransactions,
 }
 
-impl Hidden {
+impl HiddenTransactions {
     pub fn is_undecided(&self, header: &BatchHeader) -> bool {
         header.awaits_marker() && self.undecided.covers(header.producer_id, header.base_offset)
     }
 }
 
+/// Tells whether each batch of one segment was committed.
 pub struct TransactionOutcomes {
-    /// The first offset of each transaction that aborts inside, by its producer and marker.
-    inside: BTreeMap<(ProducerId, Offset), Offset>,
-    hidden: Hidden,
+    /// The first offset of each transaction that aborts within the segment, by its producer and the
+    /// offset of its marker.
+    aborted_within: BTreeMap<(ProducerId, Offset), Offset>,
+    hidden: HiddenTransactions,
 }
 
 impl TransactionOutcomes {
-    /// For a batch below the last stable offset.
+    /// The outcome of a batch's transaction. The batch must be below the last stable offset.
     pub fn of(&self, header: &BatchHeader) -> TransactionOutcome {
-        let (producer, offset) = (header.producer_id, header.base_offset);
-        let next_abort = self.inside.range((producer, offset)..(producer, Offset::MAX)).next();
+        let producer = header.producer_id;
+        let offset = header.base_offset;
+        let next_abort =
+            self.aborted_within.range((producer, offset)..(producer, Offset::MAX)).next();
         match next_abort {
             _ if !header.awaits_marker() => TransactionOutcome::Committed,
             Some((_, &first)) if first <= offset => TransactionOutcome::Aborted,
@@ -49,25 +53,25 @@ impl History {
         segment: &Segment,
         index: &SegmentIndex,
     ) -> Result<TransactionOutcomes> {
-        let inside = index
+        let aborted_within = index
             .transactions
             .aborted
             .iter()
             .map(|abort| ((abort.producer, abort.marker), abort.first));
         Ok(TransactionOutcomes {
-            inside: inside.collect(),
-            hidden: self.hidden(segment, index, segment.offsets.end).await?,
+            aborted_within: aborted_within.collect(),
+            hidden: self.hidden_transactions(segment, index, segment.offsets.end).await?,
         })
     }
 
-    /// Covers the segment's batches below `read_end`.
-    pub(super) async fn hidden(
+    /// Finds the hidden transactions that affect the segment's batches below `read_end`.
+    pub(super) async fn hidden_transactions(
         &self,
         segment: &Segment,
         index: &SegmentIndex,
         read_end: Offset,
-    ) -> Result<Hidden> {
-        let mut hidden = Hidden::default();
+    ) -> Result<HiddenTransactions> {
+        let mut hidden = HiddenTransactions::default();
         if index.transactions.open.earliest().is_none_or(|first| first >= read_end) {
             return Ok(hidden);
         }
