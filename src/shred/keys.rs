@@ -1,4 +1,4 @@
-//! The key store, and a cache of it that is never older than the erase delay allows.
+//! Reads and writes the key store, through a cache that shows every erasure within the erase delay.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
@@ -9,7 +9,7 @@ use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 
 use super::master::{Key, Masters};
-use super::shard::{Contents, Naming, Root, Shard, ShardId, SubjectId};
+use super::shard::{IdGenerator, KeyStoreObject, Root, Shard, ShardId, SubjectId};
 use crate::base::{Error, ErrorKind, Freshness, IfPresent, LoadingCache, Result, System};
 use crate::store::{Condition, Store, Version};
 
@@ -18,33 +18,39 @@ pub(super) const PARALLEL_CALLS: usize = 32;
 const MAX_OBJECT_LEN: u64 = 64 << 20;
 /// Enough for four million subjects.
 const CACHE_BYTES: u64 = 256 << 20;
-const ATTEMPTS: u32 = 16;
-/// Reaches readers even if an erase was interrupted before it announced itself.
-const SHARD_AGE: Freshness =
+const MAX_CONFLICT_RETRIES: u32 = 16;
+/// Cached shards expire, so that readers see an erasure even if it was interrupted before it
+/// updated the root.
+const SHARD_FRESHNESS: Freshness =
     Freshness { refresh_after: Duration::from_secs(3600), usable_for: Duration::from_secs(7200) };
-const NOW: Freshness = Freshness::within(Duration::ZERO);
+const UNCACHED: Freshness = Freshness::within(Duration::ZERO);
 
-/// An object as it was read.
-pub(super) struct Stored<T> {
+/// A key store object, as it was last read or written.
+pub(super) struct LoadedObject<T> {
     pub contents: T,
     version: Version,
-    pub master: usize,
-    asked_at: Instant,
+    /// Which master key wraps it. 0 is the current key.
+    pub master_index: usize,
+    /// When the request was sent. The contents are at least this recent.
+    requested_at: Instant,
 }
 
-pub(super) type Shards = HashMap<ShardId, Arc<Stored<Shard>>>;
+pub(super) type LoadedShards = HashMap<ShardId, Arc<LoadedObject<Shard>>>;
 
+/// The key store, which holds every subject's key, and this process's cache of it.
 pub struct Keys {
     pub(super) store: Store,
     pub(super) system: System,
     masters: Masters,
+    /// The longest time for which a reader may go on using an erased key.
     pub erase_delay: Duration,
     /// Set once the store has passed its checks.
-    pub(super) naming: OnceCell<Arc<Naming>>,
-    root: LoadingCache<(), Arc<Stored<Root>>>,
-    pub(super) shards: LoadingCache<ShardId, Arc<Stored<Shard>>>,
-    /// Keys that this process has made and not stored yet, so that its partitions agree on them.
-    pub(super) provisional: Mutex<HashMap<SubjectId, Key>>,
+    pub(super) id_generator: OnceCell<Arc<IdGenerator>>,
+    root: LoadingCache<(), Arc<LoadedObject<Root>>>,
+    pub(super) shards: LoadingCache<ShardId, Arc<LoadedObject<Shard>>>,
+    /// Keys that this process has generated and not stored yet. All its partitions use the same key
+    /// for a new subject.
+    pub(super) unstored_keys: Mutex<HashMap<SubjectId, Key>>,
 }
 
 impl Keys {
@@ -54,25 +60,28 @@ impl Keys {
             system,
             masters,
             erase_delay,
-            naming: OnceCell::new(),
+            id_generator: OnceCell::new(),
             root: LoadingCache::new(CACHE_BYTES, |_| 0),
-            shards: LoadingCache::new(CACHE_BYTES, |shard| shard.contents.memory()),
-            provisional: Mutex::default(),
+            shards: LoadingCache::new(CACHE_BYTES, |shard| shard.contents.memory_bytes()),
+            unstored_keys: Mutex::default(),
         })
     }
 
-    pub(super) async fn find<T: Contents>(&self, name: &str) -> Result<Option<Stored<T>>> {
-        let asked_at = Instant::now();
+    pub(super) async fn find<T: KeyStoreObject>(
+        &self,
+        name: &str,
+    ) -> Result<Option<LoadedObject<T>>> {
+        let requested_at = Instant::now();
         let Some((bytes, version)) = self.store.get(name, MAX_OBJECT_LEN).await.if_present()?
         else {
             return Ok(None);
         };
-        let decode = |(plain, master): (Vec<u8>, _)| {
-            Ok(Some(Stored {
+        let decode = |(plain, master_index): (Vec<u8>, _)| {
+            Ok(Some(LoadedObject {
                 contents: T::decode(&plain).map_err(Error::damaged)?,
                 version,
-                master,
-                asked_at,
+                master_index,
+                requested_at,
             }))
         };
         self.masters
@@ -81,15 +90,17 @@ impl Keys {
             .map_err(|error| self.error_at(name, error))
     }
 
-    /// Absence is an error, because only a mark means that a subject was erased.
-    pub(super) async fn read<T: Contents>(&self, name: &str) -> Result<Stored<T>> {
+    /// Like `find`, but a missing object is an error. Only an erasure mark means that a subject was
+    /// erased.
+    pub(super) async fn read<T: KeyStoreObject>(&self, name: &str) -> Result<LoadedObject<T>> {
         let absent = || {
             Error::refused("it does not exist; check shred.key_store, or put it back from a backup")
         };
         self.find(name).await?.ok_or_else(|| self.error_at(name, absent()))
     }
 
-    /// Damage here is not the archive's, and mending it needs no consumer to stop for good.
+    /// Adds the object's URL to an error. `Damaged` becomes `Refused`, because the archive itself
+    /// is intact, and consumers can go on once the key store is restored.
     pub(super) fn error_at(&self, name: &str, error: Error) -> Error {
         let error = error.at(self.store.url_of(name));
         if error.kind() == ErrorKind::Damaged {
@@ -102,45 +113,54 @@ impl Keys {
     pub(super) async fn write(
         &self,
         name: &str,
-        contents: &impl Contents,
-        master: usize,
+        contents: &impl KeyStoreObject,
+        master_index: usize,
         condition: Condition,
     ) -> Result<Version> {
-        let bytes = self.masters.wrap(master, name, contents.encode())?;
+        let bytes = self.masters.wrap(master_index, name, contents.encode())?;
         if bytes.len() as u64 > MAX_OBJECT_LEN {
             return Err(self.error_at(name, Error::refused("the key store is full")));
         }
         self.store.put(name, vec![bytes], condition).await
     }
 
-    /// Applies an edit that is safe to repeat. The object stays under the master key that it has,
-    /// which every process knows, unless `rewrap` is set.
-    pub(super) async fn update<T: Contents>(
+    /// Applies `edit` with a conditional write, and repeats it after a conflict. `cached` saves the
+    /// first read. Unless `rewrap` is set, the object keeps its master key, since other processes
+    /// may not have the current key yet.
+    pub(super) async fn update<T: KeyStoreObject>(
         &self,
         name: &str,
-        mut known: Option<Arc<Stored<T>>>,
+        mut cached: Option<Arc<LoadedObject<T>>>,
         rewrap: bool,
         edit: impl Fn(&mut T),
-    ) -> Result<Arc<Stored<T>>> {
+    ) -> Result<Arc<LoadedObject<T>>> {
         let mut failures = 0;
         loop {
-            let before = match known.take() {
-                Some(known) => known,
+            let before = match cached.take() {
+                Some(cached) => cached,
                 None => Arc::new(self.read(name).await?),
             };
-            let (mut contents, master) =
-                (before.contents.clone(), if rewrap { 0 } else { before.master });
+            let mut contents = before.contents.clone();
+            let master_index = if rewrap { 0 } else { before.master_index };
             edit(&mut contents);
-            if (&contents, master) == (&before.contents, before.master) {
+            if contents == before.contents && master_index == before.master_index {
                 return Ok(before);
             }
-            let asked_at = Instant::now();
+            let requested_at = Instant::now();
             match self
-                .write(name, &contents, master, Condition::Unchanged(before.version.clone()))
+                .write(name, &contents, master_index, Condition::Unchanged(before.version.clone()))
                 .await
             {
-                Ok(version) => return Ok(Arc::new(Stored { contents, version, master, asked_at })),
-                Err(error) if error.kind() == ErrorKind::Conflict && failures < ATTEMPTS => {}
+                Ok(version) => {
+                    return Ok(Arc::new(LoadedObject {
+                        contents,
+                        version,
+                        master_index,
+                        requested_at,
+                    }));
+                }
+                Err(error)
+                    if error.kind() == ErrorKind::Conflict && failures < MAX_CONFLICT_RETRIES => {}
                 Err(error) => return Err(error),
             }
             if failures > 0 {
@@ -151,16 +171,16 @@ impl Keys {
     }
 
     /// The root as it was less than `erase_delay` ago.
-    async fn recent_root(self: &Arc<Self>) -> Result<Arc<Stored<Root>>> {
+    async fn recent_root(self: &Arc<Self>) -> Result<Arc<LoadedObject<Root>>> {
         let usual =
             Freshness { refresh_after: self.erase_delay / 4, usable_for: self.erase_delay / 2 };
-        for freshness in [usual, NOW] {
+        for freshness in [usual, UNCACHED] {
             let keys = self.clone();
             let root = self
                 .root
                 .get((), freshness, || async move { keys.read(ROOT).await.map(Arc::new) })
                 .await?;
-            if root.asked_at.elapsed() < self.erase_delay {
+            if root.requested_at.elapsed() < self.erase_delay {
                 return Ok(root);
             }
         }
@@ -168,26 +188,29 @@ impl Keys {
             .error_at(ROOT, Error::unavailable("reading it takes longer than shred.erase_delay")))
     }
 
-    /// Each shard with every erasure that is older than the delay. With `latest`, as it is now.
+    /// Returns the `wanted` shards, each with every erasure that is older than `erase_delay`. With
+    /// `latest`, each is read from the store after this call began.
     pub(super) async fn load(
         self: &Arc<Self>,
         wanted: BTreeSet<ShardId>,
         latest: bool,
-    ) -> Result<Shards> {
-        let (began, root) = (Instant::now(), self.recent_root().await?);
+    ) -> Result<LoadedShards> {
+        let started = Instant::now();
+        let root = self.recent_root().await?;
         let root = &root.contents;
         let loads = wanted.into_iter().map(|id| async move {
-            // A load that is already running may have begun too early, and the next cannot have.
-            for freshness in [if latest { NOW } else { SHARD_AGE }, NOW, NOW] {
+            // An attempt may join a load that began too early to be recent enough. The load after
+            // that cannot have, so three attempts suffice.
+            for freshness in [if latest { UNCACHED } else { SHARD_FRESHNESS }, UNCACHED, UNCACHED] {
                 let keys = self.clone();
                 let shard = self
                     .shards
                     .get(id, freshness, || async move {
-                        keys.read::<Shard>(&id.name()).await.map(Arc::new)
+                        keys.read::<Shard>(&id.object_name()).await.map(Arc::new)
                     })
                     .await?;
                 if shard.contents.erasures >= root.erasures(id)
-                    && (!latest || shard.asked_at >= began)
+                    && (!latest || shard.requested_at >= started)
                 {
                     return Ok((id, shard));
                 }
@@ -195,7 +218,7 @@ impl Keys {
             let error = Error::refused(
                 "it lacks an erasure that was made; repeat the erasures since its backup",
             );
-            Err(self.error_at(&id.name(), error))
+            Err(self.error_at(&id.object_name(), error))
         });
         futures::stream::iter(loads.collect::<Vec<_>>())
             .buffer_unordered(PARALLEL_CALLS)

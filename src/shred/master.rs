@@ -12,12 +12,12 @@ use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, Unbou
 use base64::Engine;
 use bytes::Bytes;
 
-use crate::base::{Error, IoContext, Result};
+use crate::base::{Error, IoContext, Result, blocking};
 use crate::format::{FileKind, Malformed, crc32c};
 
 const MAGIC: &[u8] = b"FLKS";
 
-/// Never printed.
+/// A 256-bit key. It has no `Debug`, so that it cannot be printed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key(pub [u8; 32]);
 
@@ -51,9 +51,10 @@ impl Key {
             .map_err(cipher_failed)
     }
 
-    /// `None` unless this key encrypted it, with the same nonce and context.
+    /// `None` unless `data` was encrypted with this key, nonce and context.
     pub fn decrypt(&self, nonce: [u8; NONCE_LEN], context: &[u8], data: &[u8]) -> Option<Vec<u8>> {
-        let (nonce, mut data) = (Nonce::assume_unique_for_key(nonce), data.to_vec());
+        let nonce = Nonce::assume_unique_for_key(nonce);
+        let mut data = data.to_vec();
         let len =
             self.cipher().ok()?.open_in_place(nonce, Aad::from(context), &mut data).ok()?.len();
         data.truncate(len);
@@ -61,14 +62,15 @@ impl Key {
     }
 }
 
-/// The current master key, and then those that it is replacing.
+/// The current master key, followed by the previous master keys that it replaces.
 #[derive(Clone)]
 pub struct Masters(Vec<Key>);
 
 impl Masters {
     pub fn read<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> Result<Self> {
         let read = |path: &PathBuf| {
-            let text = std::fs::read(path).doing("read", path).map_err(Error::usage)?;
+            let text =
+                blocking(|| std::fs::read(path)).doing("read", path).map_err(Error::usage)?;
             let bytes = base64::engine::general_purpose::STANDARD.decode(text.trim_ascii());
             bytes.ok().and_then(|bytes| bytes.try_into().ok()).map(Key).ok_or_else(|| {
                 Error::usage(
@@ -85,27 +87,32 @@ impl Masters {
         Self(seeds.iter().map(|&seed| Key([seed; 32])).collect())
     }
 
-    /// `master` counts from 0, the current one.
-    pub(super) fn wrap(&self, master: usize, name: &str, mut contents: Vec<u8>) -> Result<Bytes> {
+    /// Encrypts an object under the master key at `master_index`, where 0 is the current key.
+    pub(super) fn wrap(
+        &self,
+        master_index: usize,
+        name: &str,
+        mut contents: Vec<u8>,
+    ) -> Result<Bytes> {
         let nonce = random()?;
-        self.0[master].encrypt(nonce, name.as_bytes(), &mut contents)?;
+        self.0[master_index].encrypt(nonce, name.as_bytes(), &mut contents)?;
         let version = FileKind::KEYS.newest.to_be_bytes();
         let mut out = [MAGIC, &version, &nonce, &contents].concat();
         out.extend(crc32c(&out).to_be_bytes());
         Ok(out.into())
     }
 
-    /// The contents, and which master key opened them.
+    /// Returns the contents, and the index of the master key that decrypted them.
     pub(super) fn unwrap(&self, name: &str, bytes: &[u8]) -> Result<(Vec<u8>, usize)> {
-        let foreign = || Error::damaged("it is not part of a Frostline key store");
-        let (covered, crc) = bytes.split_last_chunk().ok_or_else(foreign)?;
+        let not_ours = || Error::damaged("it is not part of a Frostline key store");
+        let (covered, crc) = bytes.split_last_chunk().ok_or_else(not_ours)?;
         let (version, rest) =
-            covered.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).ok_or_else(foreign)?;
+            covered.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).ok_or_else(not_ours)?;
         if crc32c(covered) != u32::from_be_bytes(*crc) {
             return Err(Error::damaged(Malformed::Checksum));
         }
         FileKind::KEYS.check(u32::from_be_bytes(*version))?;
-        let (nonce, wrapped) = rest.split_first_chunk().ok_or_else(foreign)?;
+        let (nonce, wrapped) = rest.split_first_chunk().ok_or_else(not_ours)?;
         let opened = self
             .0
             .iter()

@@ -36,17 +36,20 @@ pub enum ShredBy {
     Header(String),
 }
 
+/// What the sidecar does with a record that names no subject.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WithoutSubject {
-    /// Under one shared key, which no erase destroys.
+    /// Seal it under one shared key, which no erase destroys.
     #[default]
     Seal,
+    /// Archive only its offset and timestamp.
     Drop,
-    /// The partition's uploads stop there.
+    /// Stop the partition's uploads at that record.
     Refuse,
 }
 
+/// How one topic is shredded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub by: ShredBy,
@@ -56,6 +59,7 @@ pub struct Rule {
 /// What a `[[topics]]` rule says of shredding.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum ShredChoice {
+    /// No rule matches, or the rule has no `shred_by`.
     #[default]
     Unsaid,
     /// `shred_by = "none"`
@@ -64,8 +68,8 @@ pub enum ShredChoice {
 }
 
 impl ShredChoice {
-    /// The first rule that matches decides. One that forgets to say would leave the topic in clear
-    /// for good, though a later rule was meant to seal it.
+    /// The first rule that matches decides. It is an error if that rule omits `shred_by` while a
+    /// later match sets it, because the topic would be archived in clear for good.
     pub fn of(topic: &TopicName, rules: &Rules<Self>) -> Result<Self> {
         let mut matching = rules.0.iter().filter(|(pattern, _)| pattern.matches(topic.as_str()));
         let Some((first, choice)) = matching.next() else { return Ok(Self::Unsaid) };
@@ -86,7 +90,8 @@ impl ShredChoice {
     }
 }
 
-/// A note for each rule that shreds none of `topics`. A slip in its pattern leaves them in clear.
+/// A warning for each shredding rule that matches none of `topics`. A typo in a pattern would leave
+/// the intended topics in clear.
 pub fn unmatched_rules(rules: &Rules<ShredChoice>, topics: &BTreeSet<TopicName>) -> Vec<String> {
     let sealing = rules.0.iter().filter(|(_, choice)| matches!(choice, ShredChoice::Sealed(_)));
     let unmatched =
@@ -100,7 +105,7 @@ pub fn unmatched_rules(rules: &Rules<ShredChoice>, topics: &BTreeSet<TopicName>)
 }
 
 impl ShredBy {
-    /// An empty key or header names nobody.
+    /// The record's subject. `None` if the key or header is absent or empty.
     fn subject<'a>(&self, record: &'a Record) -> Option<&'a [u8]> {
         let found = match self {
             Self::Key => record.key.as_deref(),

@@ -1,11 +1,11 @@
-//! Turns sealed batches back into what the broker had, less the records of erased subjects.
+//! Turns sealed batches back into the broker's batches, without the records of erased subjects.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::envelope;
-use super::keys::{Keys, Shards};
-use super::shard::{Entry, SubjectId};
+use super::keys::{Keys, LoadedShards};
+use super::shard::{SubjectEntry, SubjectId};
 use crate::archive::PartitionId;
 use crate::base::{Error, Result, blocking};
 use crate::format::{
@@ -17,10 +17,11 @@ const RECORD_DECODER_MEMORY: usize = 1 << 20;
 /// Batches can be far larger open than sealed. Opening stops once they have grown by this much.
 const MAX_GROWTH: usize = 1 << 20;
 
-enum Opened {
+enum OpenOutcome {
     Batch(Batch),
-    /// The shards have neither a mark for this subject, nor the key that one of its records needs.
-    Lacking(SubjectId),
+    /// The loaded shards have neither an erasure mark for this subject, nor the key that one of its
+    /// records needs.
+    MissingKey(SubjectId),
 }
 
 fn subjects(batches: &[Batch]) -> Result<Vec<SubjectId>, Malformed> {
@@ -33,8 +34,8 @@ fn subjects(batches: &[Batch]) -> Result<Vec<SubjectId>, Malformed> {
     Ok(subjects)
 }
 
-/// Waits for the memory that compressing the batch again takes.
-fn begin(
+/// Starts the opened copy of a batch, after waiting for the memory to compress it again.
+fn start_batch(
     sealed: &Batch,
     codec: Codec,
 ) -> Result<(BatchBuilder, BlockingLease<'static>), Malformed> {
@@ -45,10 +46,15 @@ fn begin(
     Ok((BatchBuilder::new(sealed.header.with_codec(codec))?, lease))
 }
 
-/// A batch that loses all of its records stays as an empty one, which moves a consumer on.
-fn open(partition: &PartitionId, batch: &Batch, shards: &Shards) -> Result<Opened, Malformed> {
+/// A batch whose records are all erased is returned empty, so that a consumer still advances past
+/// it.
+fn open_batch(
+    partition: &PartitionId,
+    batch: &Batch,
+    shards: &LoadedShards,
+) -> Result<OpenOutcome, Malformed> {
     if batch.header.has(BatchHeader::CONTROL) || batch.header.count == 0 {
-        return Ok(Opened::Batch(batch.clone()));
+        return Ok(OpenOutcome::Batch(batch.clone()));
     }
     // The batch's own codec is known only once a record is open.
     let mut output = None;
@@ -60,32 +66,34 @@ fn open(partition: &PartitionId, batch: &Batch, shards: &Shards) -> Result<Opene
             .into_iter()
             .flat_map(|shard| shard.contents.entries(subject))
         {
-            let Entry::Key(key) = entry else { continue 'records };
+            let SubjectEntry::Key(key) = entry else { continue 'records };
             if let Some(contents) = envelope::open(partition, &record, &key)? {
                 let (builder, _) = match &mut output {
                     Some(output) => output,
-                    None => output.insert(begin(batch, contents.codec)?),
+                    None => output.insert(start_batch(batch, contents.codec)?),
                 };
                 contents.push_to(builder, &record)?;
                 continue 'records;
             }
         }
-        return Ok(Opened::Lacking(subject));
+        return Ok(OpenOutcome::MissingKey(subject));
     }
-    let (builder, _lease) = output.map_or_else(|| begin(batch, Codec::None), Ok)?;
-    builder.finish().map(Opened::Batch)
+    let (builder, _lease) = output.map_or_else(|| start_batch(batch, Codec::None), Ok)?;
+    builder.finish().map(OpenOutcome::Batch)
 }
 
 impl Keys {
-    /// Opens the first batch, and those after it until they have grown too much. A caller that is
-    /// given fewer than it offered goes on after the last.
+    /// Opens batches in order until they have grown by `MAX_GROWTH`, and always at least one. If
+    /// fewer batches are returned than were given, the caller continues after the last returned.
     pub async fn open(
         self: &Arc<Self>,
         partition: &PartitionId,
         batches: &[Batch],
     ) -> Result<Vec<Batch>> {
-        let unreadable = |cause| {
-            Error::damaged(format_args!("a sealed batch is unreadable: {cause}")).at(partition)
+        let unreadable = |cause: Malformed| {
+            Error::damaged(format_args!("a sealed batch is unreadable: {cause}"))
+                .caused_by(cause)
+                .at(partition)
         };
         let all_subjects = subjects(batches).map_err(unreadable)?;
         let subjects = || all_subjects.iter().copied();
@@ -98,27 +106,28 @@ impl Keys {
         shards.extend(self.load(reloaded.clone(), true).await?);
 
         let mut opened = Vec::with_capacity(batches.len());
-        let mut room = batches.iter().map(|batch| batch.bytes.len()).sum::<usize>() + MAX_GROWTH;
+        let mut bytes_left =
+            batches.iter().map(|batch| batch.bytes.len()).sum::<usize>() + MAX_GROWTH;
         loop {
-            let lacking = blocking(|| {
-                while let Some(batch) = batches.get(opened.len()).filter(|_| room > 0) {
-                    match open(partition, batch, &shards)? {
-                        Opened::Batch(batch) => {
-                            room = room.saturating_sub(batch.bytes.len());
+            let missing_key = blocking(|| {
+                while let Some(batch) = batches.get(opened.len()).filter(|_| bytes_left > 0) {
+                    match open_batch(partition, batch, &shards)? {
+                        OpenOutcome::Batch(batch) => {
+                            bytes_left = bytes_left.saturating_sub(batch.bytes.len());
                             opened.push(batch);
                         }
-                        Opened::Lacking(subject) => return Ok(Some(subject)),
+                        OpenOutcome::MissingKey(subject) => return Ok(Some(subject)),
                     }
                 }
                 Ok(None)
             });
-            let Some(subject) = lacking.map_err(unreadable)? else { return Ok(opened) };
+            let Some(subject) = missing_key.map_err(unreadable)? else { return Ok(opened) };
             if !reloaded.insert(subject.shard()) {
                 let error = Error::refused(format_args!(
                     "it has no key for subject {subject} of {partition}, which was not erased; check \
                      shred.key_store, or put it back from a backup"
                 ));
-                return Err(self.error_at(&subject.shard().name(), error));
+                return Err(self.error_at(&subject.shard().object_name(), error));
             }
             shards.extend(self.load([subject.shard()].into(), true).await?);
         }

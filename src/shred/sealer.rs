@@ -5,64 +5,69 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 
-use super::envelope::{self, Packer};
-use super::keys::{Keys, PARALLEL_CALLS, Shards};
+use super::envelope::{self, RecordSealer};
+use super::keys::{Keys, LoadedShards, PARALLEL_CALLS};
 use super::master::Key;
-use super::shard::{Entry, Naming, Shard, ShardId, SubjectId};
+use super::shard::{IdGenerator, Shard, ShardId, SubjectEntry, SubjectId};
 use super::{Rule, WithoutSubject};
 use crate::archive::PartitionId;
 use crate::base::{Error, Result, lock};
 use crate::format::{Batch, BatchBuilder, BatchHeader, Codec, MAX_BATCH_LEN, Malformed, Record};
 
 const MAX_NEW_KEYS: usize = 500_000;
-/// After this many waits for the key store, the next loads all the rest.
-const PIECEMEAL_LOADS: usize = 8;
+/// After this many calls of `load`, the next loads every remaining shard, to save round trips.
+const MAX_PARTIAL_LOADS: usize = 8;
 
+/// The outcome of sealing one batch.
 pub enum Sealed {
     Batch(Batch),
-    /// Call `load`, and offer the batch again.
+    /// The batch needs shards that are not loaded. Call `Sealer::load`, then seal it again.
     WantsKeys,
+    /// The batch is malformed, or would be too large once sealed.
     Unusable(Malformed),
 }
 
+/// Seals the batches of one segment upload.
 pub struct Sealer {
     keys: Arc<Keys>,
-    naming: Arc<Naming>,
+    id_generator: Arc<IdGenerator>,
     rule: Rule,
     partition: PartitionId,
-    packer: Packer,
-    shards: Shards,
-    /// Shards that were read for this segment, so that a subject they lack is really new.
-    latest: BTreeSet<ShardId>,
-    wanted: BTreeSet<ShardId>,
+    record_sealer: RecordSealer,
+    shards: LoadedShards,
+    /// Shards that were read from the store for this segment. A subject that they lack is really
+    /// new.
+    fresh_shards: BTreeSet<ShardId>,
+    /// The shards that the next `load` must read.
+    needed_shards: BTreeSet<ShardId>,
     loads: usize,
-    new: HashMap<SubjectId, Key>,
+    /// New subjects' keys, which `finish` stores.
+    new_keys: HashMap<SubjectId, Key>,
     /// Records that were sealed under the shared key.
     without_subject: u64,
 }
 
 impl Sealer {
     pub async fn new(keys: &Arc<Keys>, rule: Rule, partition: PartitionId) -> Result<Self> {
-        let (naming, packer) = (keys.prepared().await?, Packer::new()?);
-        let (shards, latest, wanted, new) = Default::default();
+        let id_generator = keys.prepared_id_generator().await?;
         Ok(Self {
             keys: keys.clone(),
-            naming,
+            id_generator,
             rule,
             partition,
-            packer,
-            shards,
-            latest,
-            wanted,
+            record_sealer: RecordSealer::new()?,
+            shards: LoadedShards::new(),
+            fresh_shards: BTreeSet::new(),
+            needed_shards: BTreeSet::new(),
             loads: 0,
-            new,
+            new_keys: HashMap::new(),
             without_subject: 0,
         })
     }
 
-    /// Whether the segment should end here.
+    /// Whether the segment has so many new keys that it should end here.
     pub fn is_full(&self) -> bool {
-        self.new.len() >= MAX_NEW_KEYS
+        self.new_keys.len() >= MAX_NEW_KEYS
     }
 
     pub fn seal(&mut self, batch: &Batch) -> Result<Sealed> {
@@ -75,7 +80,7 @@ impl Sealer {
         Ok(self.seal_records(batch)?.unwrap_or_else(Sealed::Unusable))
     }
 
-    /// The inner error is the batch's own fault.
+    /// The inner error means a bad batch. The outer error is any other failure.
     fn seal_records(&mut self, batch: &Batch) -> Result<Result<Sealed, Malformed>> {
         let begin = || {
             let builder = BatchBuilder::new(batch.header.with_codec(Codec::None))?;
@@ -92,11 +97,11 @@ impl Sealer {
                 Err(cause) => return Ok(Err(cause)),
             };
             let sealed = match self.key_of(&record)? {
-                // The rest is read only to learn which other shards it needs.
-                _ if !self.wanted.is_empty() => continue,
+                // A shard is missing. Later records are read only to find what else to load.
+                _ if !self.needed_shards.is_empty() => continue,
                 Some(key) => {
                     without_subject += u64::from(self.rule.by.subject(&record).is_none());
-                    self.packer.seal(&self.partition, &record, codec, key)?
+                    self.record_sealer.seal(&self.partition, &record, codec, key)?
                 }
                 None => envelope::blank(&record),
             };
@@ -107,7 +112,7 @@ impl Sealer {
                 return Ok(Err(Malformed::invalid("it would be too large once sealed")));
             }
         }
-        Ok(match self.wanted.is_empty() {
+        Ok(match self.needed_shards.is_empty() {
             true => builder
                 .finish()
                 .inspect(|_| self.without_subject += without_subject)
@@ -116,7 +121,8 @@ impl Sealer {
         })
     }
 
-    /// `None` if the record is left out, or if its shard has been added to `wanted`.
+    /// The subject's id and key. `None` if the record is erased or dropped, or if its shard has
+    /// been added to `needed_shards`.
     fn key_of(&mut self, record: &Record) -> Result<Option<(SubjectId, Key)>> {
         let id = match (self.rule.by.subject(record), self.rule.without_subject) {
             (None, WithoutSubject::Drop) => return Ok(None),
@@ -126,40 +132,42 @@ impl Sealer {
                     record.offset, self.rule.by
                 )));
             }
-            (subject, _) => self.naming.subject(subject),
+            (subject, _) => self.id_generator.subject_id(subject),
         };
         let stored =
             self.shards.get(&id.shard()).and_then(|shard| shard.contents.entries(id).next());
-        let key = match (stored, self.new.get(&id)) {
-            (Some(Entry::Erased(_)), _) => return Ok(None),
-            (Some(Entry::Key(key)), _) | (None, Some(&key)) => key,
-            (None, None) if self.latest.contains(&id.shard()) => {
-                let key = *lock(&self.keys.provisional).entry(id).or_insert(Key::generate()?);
-                *self.new.entry(id).or_insert(key)
+        let key = match (stored, self.new_keys.get(&id)) {
+            (Some(SubjectEntry::Erased(_)), _) => return Ok(None),
+            (Some(SubjectEntry::Key(key)), _) | (None, Some(&key)) => key,
+            (None, None) if self.fresh_shards.contains(&id.shard()) => {
+                let key = *lock(&self.keys.unstored_keys).entry(id).or_insert(Key::generate()?);
+                *self.new_keys.entry(id).or_insert(key)
             }
             (None, None) => {
-                self.wanted.insert(id.shard());
+                self.needed_shards.insert(id.shard());
                 return Ok(None);
             }
         };
         Ok(Some((id, key)))
     }
 
-    /// A cached shard is tried first, and read again if it lacks a subject.
+    /// Loads the shards that `seal` needed. A shard comes from the cache at first, and from the
+    /// store if the cached copy lacked a subject.
     pub async fn load(&mut self) -> Result<()> {
-        let (mut stale, mut absent): (BTreeSet<_>, BTreeSet<_>) = std::mem::take(&mut self.wanted)
-            .into_iter()
-            .partition(|id| self.shards.contains_key(id));
+        let (mut stale, mut absent): (BTreeSet<_>, BTreeSet<_>) =
+            std::mem::take(&mut self.needed_shards)
+                .into_iter()
+                .partition(|id| self.shards.contains_key(id));
         self.loads += 1;
-        if self.loads > PIECEMEAL_LOADS {
+        if self.loads > MAX_PARTIAL_LOADS {
             absent.extend(ShardId::all().filter(|id| !self.shards.contains_key(id)));
         }
-        if self.loads > 2 * PIECEMEAL_LOADS {
-            stale.extend(ShardId::all().filter(|id| !self.latest.contains(id)));
+        if self.loads > 2 * MAX_PARTIAL_LOADS {
+            stale.extend(ShardId::all().filter(|id| !self.fresh_shards.contains(id)));
         }
         self.shards.extend(self.keys.load(absent, false).await?);
         self.shards.extend(self.keys.load(stale.clone(), true).await?);
-        self.latest.extend(stale);
+        self.fresh_shards.extend(stale);
         Ok(())
     }
 
@@ -167,14 +175,17 @@ impl Sealer {
     /// manifest lists the segment.
     pub async fn finish(self) -> Result<u64> {
         let mut by_shard: BTreeMap<ShardId, Vec<_>> = BTreeMap::new();
-        self.new
+        self.new_keys
             .iter()
             .for_each(|(&id, &key)| by_shard.entry(id.shard()).or_default().push((id, key)));
-        let (keys, shards) = (&self.keys, &self.shards);
+        let keys = &self.keys;
+        let shards = &self.shards;
         let writes = by_shard.into_iter().map(|(id, new)| async move {
             let add = |shard: &mut Shard| shard.add(&new);
-            keys.shards
-                .put(id, keys.update(&id.name(), shards.get(&id).cloned(), false, add).await?);
+            keys.shards.put(
+                id,
+                keys.update(&id.object_name(), shards.get(&id).cloned(), false, add).await?,
+            );
             Ok(())
         });
         futures::stream::iter(writes.collect::<Vec<_>>())
@@ -187,8 +198,8 @@ impl Sealer {
 
 impl Drop for Sealer {
     fn drop(&mut self) {
-        let provisional = &mut lock(&self.keys.provisional);
-        provisional.retain(|id, _| !self.new.contains_key(id));
-        provisional.shrink_to_fit();
+        let unstored_keys = &mut lock(&self.keys.unstored_keys);
+        unstored_keys.retain(|id, _| !self.new_keys.contains_key(id));
+        unstored_keys.shrink_to_fit();
     }
 }

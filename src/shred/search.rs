@@ -1,4 +1,5 @@
-//! Looks for a first record that has a subject, and remembers what the others had instead.
+//! Looks for the first record that has a subject. It collects the header names of the other
+//! records, to suggest a correction to `shred_by`.
 
 use std::collections::BTreeSet;
 
@@ -10,18 +11,20 @@ use crate::format::{Batch, BatchHeader};
 const MAX_NAMES: usize = 256;
 const MAX_NAME_CHARS: usize = 100;
 
+/// Tests `shred_by` against real records, before a topic is first uploaded.
 pub struct SubjectSearch {
     by: ShredBy,
-    records: u64,
+    records_without_subject: u64,
     header_names: BTreeSet<String>,
 }
 
 impl SubjectSearch {
     pub fn new(by: ShredBy) -> Self {
-        Self { by, records: 0, header_names: BTreeSet::new() }
+        Self { by, records_without_subject: 0, header_names: BTreeSet::new() }
     }
 
-    /// A batch that cannot be read is left for its upload to report.
+    /// Whether a record of `batch` has a subject. An unreadable batch gives false, and its upload
+    /// reports the damage.
     pub fn finds_in(&mut self, batch: &Batch) -> bool {
         let Some(Ok((records, _lease))) =
             (!batch.header.has(BatchHeader::CONTROL)).then(|| batch.records_in_turn())
@@ -32,19 +35,19 @@ impl SubjectSearch {
             if self.by.subject(&record).is_some() {
                 return true;
             }
-            self.records += 1;
-            let room = MAX_NAMES.saturating_sub(self.header_names.len());
+            self.records_without_subject += 1;
+            let names_left = MAX_NAMES.saturating_sub(self.header_names.len());
             let names = record
                 .headers
                 .iter()
-                .take(room)
+                .take(names_left)
                 .map(|(name, _)| format!("{:.MAX_NAME_CHARS$}", String::from_utf8_lossy(name)));
             self.header_names.extend(names);
         }
         false
     }
 
-    /// `None` until it has seen a record.
+    /// The error to report while no subject has been found. `None` if no record has been seen.
     pub fn failure(&self) -> Option<Error> {
         let wanted =
             if let ShredBy::Header(name) = &self.by { name.to_lowercase() } else { String::new() };
@@ -57,12 +60,12 @@ impl SubjectSearch {
             Some(name) => format!("the nearest header is {name:?}"),
             None => "they have no headers".to_owned(),
         };
-        (self.records > 0).then(|| {
+        (self.records_without_subject > 0).then(|| {
             Error::refused(format_args!(
                 "shred_by = \"{}\" finds no subject in any of its {}, and {hint}; no erase could \
                  reach them, so they stay pinned until one has it or you correct shred_by",
                 self.by,
-                count(self.records, "record")
+                count(self.records_without_subject, "record")
             ))
         })
     }

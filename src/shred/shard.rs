@@ -14,10 +14,12 @@ use super::master::Key;
 use crate::base::Timestamp;
 use crate::format::Malformed;
 
-/// Stands for a subject in both stores. Without the naming key it cannot be traced to one.
+/// Identifies a subject in the archive and in the key store. It is an HMAC, so it cannot be traced
+/// to the subject without the naming key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SubjectId(pub [u8; 16]);
 
+/// One of the key store's 256 shards. The first byte of a subject's id picks its shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ShardId(u8);
 
@@ -38,52 +40,54 @@ impl ShardId {
         (0..=u8::MAX).map(Self)
     }
 
-    pub fn name(self) -> String {
+    pub fn object_name(self) -> String {
         format!("shard-{:02x}", self.0)
     }
 }
 
 /// An object of the key store.
-pub trait Contents: Clone + PartialEq {
+pub trait KeyStoreObject: Clone + PartialEq {
     fn encode(&self) -> Vec<u8>;
     fn decode(bytes: &[u8]) -> Result<Self, Malformed>;
 }
 
-fn array<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Malformed> {
+fn take_array<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Malformed> {
     let mut out = [0; N];
     Ok(bytes.try_copy_to_slice(&mut out).map(|()| out)?)
 }
 
-/// Readers poll this one small object, and load a shard again when its count has risen.
+/// The key store's root object. Readers poll it, and reload a shard when its count of erasures here
+/// has risen.
 #[derive(Clone, PartialEq)]
 pub struct Root {
-    naming: Key,
+    naming_key: Key,
     erasures: [u32; 256],
 }
 
-pub struct Naming(hmac::Key);
+/// Derives subjects' ids and the key store's id from the root's naming key.
+pub struct IdGenerator(hmac::Key);
 
 impl Root {
-    pub fn new(naming: Key) -> Self {
-        Self { naming, erasures: [0; 256] }
+    pub fn new(naming_key: Key) -> Self {
+        Self { naming_key, erasures: [0; 256] }
     }
 
-    pub fn naming(&self) -> Naming {
-        Naming(hmac::Key::new(hmac::HMAC_SHA256, &self.naming.0))
+    pub fn id_generator(&self) -> IdGenerator {
+        IdGenerator(hmac::Key::new(hmac::HMAC_SHA256, &self.naming_key.0))
     }
 
     pub fn erasures(&self, shard: ShardId) -> u32 {
         self.erasures[usize::from(shard.0)]
     }
 
-    pub fn announce(&mut self, shard: ShardId, erasures: u32) {
+    pub fn record_erasures(&mut self, shard: ShardId, erasures: u32) {
         self.erasures[usize::from(shard.0)] = erasures.max(self.erasures(shard));
     }
 }
 
-impl Contents for Root {
+impl KeyStoreObject for Root {
     fn encode(&self) -> Vec<u8> {
-        self.naming
+        self.naming_key
             .0
             .into_iter()
             .chain(self.erasures.iter().flat_map(|count| count.to_be_bytes()))
@@ -91,7 +95,7 @@ impl Contents for Root {
     }
 
     fn decode(mut bytes: &[u8]) -> Result<Self, Malformed> {
-        let mut root = Self::new(Key(array(&mut bytes)?));
+        let mut root = Self::new(Key(take_array(&mut bytes)?));
         for count in &mut root.erasures {
             *count = bytes.try_get_u32()?;
         }
@@ -99,9 +103,10 @@ impl Contents for Root {
     }
 }
 
-impl Naming {
+impl IdGenerator {
     fn id(&self, kind: u8, name: &[u8]) -> SubjectId {
-        let (mut context, mut id) = (hmac::Context::with_key(&self.0), [0; 16]);
+        let mut context = hmac::Context::with_key(&self.0);
+        let mut id = [0; 16];
         context.update(&[kind]);
         context.update(name);
         id.copy_from_slice(&context.sign().as_ref()[..16]);
@@ -109,31 +114,33 @@ impl Naming {
     }
 
     /// Records without a subject share an id that no subject has.
-    pub fn subject(&self, subject: Option<&[u8]>) -> SubjectId {
+    pub fn subject_id(&self, subject: Option<&[u8]>) -> SubjectId {
         subject.map_or_else(|| self.id(0, &[]), |name| self.id(1, name))
     }
 
-    /// Tells this key store from any other.
-    pub fn store(&self) -> String {
+    /// Distinguishes this key store from any other.
+    pub fn store_id(&self) -> String {
         self.id(2, &[]).to_string()
     }
 }
 
+/// What a shard holds for a subject: a key, or the erasure mark that replaced its keys.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Entry {
+pub enum SubjectEntry {
     Key(Key),
     Erased(Timestamp),
 }
 
-/// A subject has several keys if sidecars first met it at the same moment, or else one mark.
+/// The keys of the subjects in one shard. A subject has several keys if several sidecars first saw
+/// it at the same moment. An erased subject has only its erasure mark.
 #[derive(Clone, Default, PartialEq)]
 pub struct Shard {
-    entries: Vec<(SubjectId, Entry)>,
+    entries: Vec<(SubjectId, SubjectEntry)>,
     pub erasures: u32,
 }
 
 impl Shard {
-    pub fn memory(&self) -> usize {
+    pub fn memory_bytes(&self) -> usize {
         size_of_val(&self.entries[..])
     }
 
@@ -141,21 +148,22 @@ impl Shard {
         self.entries.is_empty()
     }
 
-    pub fn entries(&self, subject: SubjectId) -> impl Iterator<Item = Entry> {
+    pub fn entries(&self, subject: SubjectId) -> impl Iterator<Item = SubjectEntry> {
         let from = &self.entries[self.entries.partition_point(|(id, _)| *id < subject)..];
         from.iter().take_while(move |(id, _)| *id == subject).map(|&(_, entry)| entry)
     }
 
     pub fn erased_at(&self, subject: SubjectId) -> Option<Timestamp> {
         self.entries(subject)
-            .find_map(|entry| if let Entry::Erased(at) = entry { Some(at) } else { None })
+            .find_map(|entry| if let SubjectEntry::Erased(at) = entry { Some(at) } else { None })
     }
 
-    /// The key of a subject that has been erased meanwhile is never stored.
+    /// Adds new keys, except for subjects that have been erased in the meantime.
     pub fn add(&mut self, keys: &[(SubjectId, Key)]) {
-        let living = keys.iter().filter(|(id, _)| self.erased_at(*id).is_none());
-        let living: Vec<_> = living.map(|&(id, key)| (id, Entry::Key(key))).collect();
-        self.entries.extend(living);
+        let not_erased = keys.iter().filter(|(id, _)| self.erased_at(*id).is_none());
+        let not_erased: Vec<_> =
+            not_erased.map(|&(id, key)| (id, SubjectEntry::Key(key))).collect();
+        self.entries.extend(not_erased);
         self.entries.sort();
         self.entries.dedup();
         self.entries.shrink_to_fit();
@@ -166,22 +174,22 @@ impl Shard {
             self.entries.retain(|(id, _)| *id != subject);
             self.entries.insert(
                 self.entries.partition_point(|(id, _)| *id < subject),
-                (subject, Entry::Erased(now)),
+                (subject, SubjectEntry::Erased(now)),
             );
             self.erasures += 1;
         }
     }
 }
 
-impl Contents for Shard {
+impl KeyStoreObject for Shard {
     fn encode(&self) -> Vec<u8> {
-        let mut out = Vec::with_capacity(self.memory());
+        let mut out = Vec::with_capacity(self.memory_bytes());
         for (id, entry) in &self.entries {
             out.put_slice(&id.0);
-            out.put_u8(matches!(entry, Entry::Erased(_)).into());
+            out.put_u8(matches!(entry, SubjectEntry::Erased(_)).into());
             match entry {
-                Entry::Key(key) => out.put_slice(&key.0),
-                Entry::Erased(at) => out.put_i64(at.0),
+                SubjectEntry::Key(key) => out.put_slice(&key.0),
+                SubjectEntry::Erased(at) => out.put_i64(at.0),
             }
         }
         out
@@ -190,11 +198,12 @@ impl Contents for Shard {
     fn decode(mut bytes: &[u8]) -> Result<Self, Malformed> {
         let mut shard = Self::default();
         while !bytes.is_empty() {
-            let (id, erased) = (SubjectId(array(&mut bytes)?), bytes.try_get_u8()? == 1);
+            let id = SubjectId(take_array(&mut bytes)?);
+            let erased = bytes.try_get_u8()? == 1;
             let entry = if erased {
-                Entry::Erased(Timestamp(bytes.try_get_i64()?))
+                SubjectEntry::Erased(Timestamp(bytes.try_get_i64()?))
             } else {
-                Entry::Key(Key(array(&mut bytes)?))
+                SubjectEntry::Key(Key(take_array(&mut bytes)?))
             };
             shard.entries.push((id, entry));
             shard.erasures += u32::from(erased);
