@@ -1,4 +1,4 @@
-//! Asks another process's admin address.
+//! An HTTP client for another process's admin address.
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, Limited};
@@ -14,41 +14,41 @@ use crate::protocol::Address;
 
 const MAX_STATUS_LEN: usize = 256 << 20;
 
-/// Asks a running process.
+/// Fetches the status of a running process.
 pub async fn fetch_status(address: &Address) -> Result<Status> {
-    let body = ask(address, Method::GET, "/status.json").await;
+    let body = send_request(address, Method::GET, "/status.json").await;
     let status = body.and_then(|body| Ok(serde_json::from_slice(&body)?));
     status.map_err(|cause| {
         Error::unavailable(format_args!("no status from {address}: {cause}; check that Frostline is running, with that admin address")).caused_by(cause)
     })
 }
 
-/// Has a running sidecar read its manifests again.
+/// Asks a running sidecar to read its manifests again.
 pub async fn request_reread(address: &Address) -> Result<()> {
-    let answer = ask(address, Method::POST, "/reread").await;
-    answer.map(drop).map_err(|cause| {
+    let response = send_request(address, Method::POST, "/reread").await;
+    response.map(drop).map_err(|cause| {
         Error::unavailable(format_args!("no sidecar answers at {address}: {cause}"))
             .caused_by(cause)
     })
 }
 
-async fn ask(
+async fn send_request(
     address: &Address,
     method: Method,
     path: &str,
 ) -> Result<Bytes, Box<dyn std::error::Error + Send + Sync>> {
-    let ask = async {
+    let exchange = async {
         let socket = TcpStream::connect((address.host.as_str(), address.port)).await?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
         tokio::spawn(connection);
         let request =
             Request::builder().method(method).uri(path).header(header::HOST, address.to_string());
-        let reply = sender.send_request(request.body(Empty::<Bytes>::new())?).await?;
-        if !reply.status().is_success() {
-            return Err(reply.status().to_string().into());
+        let response = sender.send_request(request.body(Empty::<Bytes>::new())?).await?;
+        if !response.status().is_success() {
+            return Err(response.status().to_string().into());
         }
-        Ok(Limited::new(reply.into_body(), MAX_STATUS_LEN).collect().await?.to_bytes())
+        Ok(Limited::new(response.into_body(), MAX_STATUS_LEN).collect().await?.to_bytes())
     };
-    timeout(REQUEST_TIMEOUT, ask).await?
+    timeout(REQUEST_TIMEOUT, exchange).await?
 }

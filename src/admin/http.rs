@@ -22,23 +22,25 @@ use crate::base::{Error, Result};
 
 const MAX_CONNECTIONS: usize = 64;
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// The buckets of every histogram.
-const SECONDS: &[f64] = &[0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0];
-const NO_SCRIPTS: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'";
+/// The buckets of every histogram, in seconds.
+const HISTOGRAM_BUCKETS: &[f64] = &[0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0];
+const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'";
 
-/// Starts recording, and answers on `listener` for as long as the runtime lives.
+/// Starts recording metrics, and serves HTTP on `listener` for as long as the runtime lives.
 pub fn start(listener: TcpListener, admin: Arc<AdminState>) -> Result<()> {
     let builder = PrometheusBuilder::new()
-        .set_buckets(SECONDS)
-        .map_err(|cause| Error::internal(cause.to_string()))?;
-    let metrics = builder.install_recorder().map_err(|cause| Error::internal(cause.to_string()))?;
+        .set_buckets(HISTOGRAM_BUCKETS)
+        .map_err(|cause| Error::internal(cause.to_string()).caused_by(cause))?;
+    let metrics = builder
+        .install_recorder()
+        .map_err(|cause| Error::internal(cause.to_string()).caused_by(cause))?;
     series::declare();
-    let tended = metrics.clone();
+    let upkeep_handle = metrics.clone();
     tokio::spawn(async move {
         // Histograms hold raw samples until this runs, even if nobody scrapes.
         loop {
             sleep(Duration::from_secs(5)).await;
-            tended.run_upkeep();
+            upkeep_handle.run_upkeep();
         }
     });
     tokio::spawn(accept(listener, routes(metrics, admin)));
@@ -93,9 +95,9 @@ async fn status_json(admin: Admin) -> Response {
 
 async fn scrape(admin: Admin, metrics: PrometheusHandle) -> impl IntoResponse {
     let mut text = metrics.render();
-    series::groups(&mut text, &admin.lags().await);
+    series::write_group_lags(&mut text, &admin.lags().await);
     if admin.partition_metrics {
-        series::partitions(&mut text, &*admin.status().await);
+        series::write_partitions(&mut text, &*admin.status().await);
     }
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text)
 }
@@ -116,7 +118,7 @@ async fn reread(admin: Admin) -> impl IntoResponse {
 
 async fn add_security_headers(response: Response) -> impl IntoResponse {
     let headers = [
-        (header::CONTENT_SECURITY_POLICY, NO_SCRIPTS),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ];

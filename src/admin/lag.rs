@@ -12,49 +12,57 @@ use crate::serve::groups::CommittedOffsets;
 
 const MAX_SERIES: usize = 10_000;
 
-pub struct Lag {
+/// One consumer group's lag in one topic's archive.
+pub struct GroupLag {
     pub group: String,
     pub topic: TopicName,
     /// Archived offsets that the group has not read, over all partitions.
     pub offsets: u64,
-    /// Until the first of them expires by age.
-    pub margin: Option<Duration>,
+    /// The time until retention by age deletes the first unread offset.
+    pub retention_margin: Option<Duration>,
 }
 
-/// How many offsets each group has not read, and when the first of them expires.
-async fn standings<'a>(
+/// One group's lag in one partition.
+struct PartitionLag<'a> {
+    group: &'a String,
+    unread_offsets: u64,
+    /// When retention by age deletes the first unread segment.
+    expires_at: Option<Timestamp>,
+}
+
+async fn partition_lags<'a>(
     partition: &Partition,
     age: Option<Duration>,
-    readers: Vec<(&'a String, Offset)>,
-) -> Result<Vec<(&'a String, u64, Option<Timestamp>)>> {
-    let (Some(snapshot), mut found) = (partition.load().await?, Vec::new()) else {
-        return Ok(Vec::new());
-    };
-    let manifest = &snapshot.manifest;
-    for (group, offset) in readers {
-        let unread = partition
+    group_offsets: Vec<(&'a String, Offset)>,
+) -> Result<Vec<PartitionLag<'a>>> {
+    let Some(versioned) = partition.load().await? else { return Ok(Vec::new()) };
+    let manifest = &versioned.manifest;
+    let mut found = Vec::new();
+    for (group, offset) in group_offsets {
+        let first_unread = partition
             .walk(&manifest.entries, move |extent| age.is_some() && extent.offsets.end > offset)
             .next()
             .await?;
-        let behind = (manifest.next_offset - offset.max(manifest.start_offset)).max(0) as u64;
-        found.push((
-            group,
-            behind,
-            unread.zip(age).map(|(segment, age)| segment.metadata().newest() + age),
-        ));
+        let unread_offsets =
+            (manifest.next_offset - offset.max(manifest.start_offset)).max(0) as u64;
+        let expires_at =
+            first_unread.zip(age).map(|(segment, age)| segment.metadata().newest() + age);
+        found.push(PartitionLag { group, unread_offsets, expires_at });
     }
     Ok(found)
 }
 
-/// A damaged partition is left out. Any other failure leaves the last measure standing.
+/// Returns the lags, with those nearest to expiry first. A damaged partition is left out. Any other
+/// failure is an error, so that the caller's cache keeps its last measurement.
 pub async fn measure(
     archive: &Archive,
     groups: &[CommittedOffsets],
     policies: &Rules<Policy>,
-) -> Result<Vec<Lag>> {
-    let mut readers: BTreeMap<PartitionId, Vec<(&String, Offset)>> = BTreeMap::new();
+) -> Result<Vec<GroupLag>> {
+    let mut group_offsets: BTreeMap<PartitionId, Vec<(&String, Offset)>> = BTreeMap::new();
     for (group, committed) in groups.iter().flatten() {
-        // A group may have read an earlier topic under both of its names.
+        // A group may have committed offsets for an earlier incarnation both as `<name>` and as
+        // `<name>.<id>`. The higher offset counts.
         let mut furthest = BTreeMap::new();
         for ((name, index), at) in committed {
             let Some(topic) = name.topic(at.topic_id) else { continue };
@@ -63,31 +71,37 @@ pub async fn measure(
             *offset = at.offset.max(*offset);
         }
         for (id, offset) in furthest {
-            readers.entry(id).or_default().push((group, offset));
+            group_offsets.entry(id).or_default().push((group, offset));
         }
     }
-    let (mut lags, now) = (BTreeMap::new(), archive.system.now());
-    for (id, readers) in readers {
-        let (topic, age, partition) =
-            (id.topic.clone(), policies.of(&id.topic).retention.age, archive.partition(id));
-        let found = match standings(&partition, age, readers).await {
+    let mut lags = BTreeMap::new();
+    let now = archive.system.now();
+    for (id, group_offsets) in group_offsets {
+        let topic = id.topic.clone();
+        let age = policies.of(&id.topic).retention.age;
+        let partition = archive.partition(id);
+        let found = match partition_lags(&partition, age, group_offsets).await {
             Err(error) if error.kind() == ErrorKind::Damaged => {
                 tracing::warn!(%error, "cannot tell how far groups lag in this partition");
                 continue;
             }
             other => other?,
         };
-        for (group, behind, expires_at) in found {
-            let margin = expires_at.map(|at| at.since(now));
-            let blank =
-                || Lag { group: group.clone(), topic: topic.clone(), offsets: 0, margin: None };
+        for PartitionLag { group, unread_offsets, expires_at } in found {
+            let retention_margin = expires_at.map(|at| at.since(now));
+            let blank = || GroupLag {
+                group: group.clone(),
+                topic: topic.clone(),
+                offsets: 0,
+                retention_margin: None,
+            };
             let lag = lags.entry((group, topic.clone())).or_insert_with(blank);
-            lag.offsets += behind;
-            lag.margin = lag.margin.into_iter().chain(margin).min();
+            lag.offsets += unread_offsets;
+            lag.retention_margin = lag.retention_margin.into_iter().chain(retention_margin).min();
         }
     }
-    let mut lags: Vec<Lag> = lags.into_values().collect();
-    lags.sort_by_key(|lag| lag.margin.unwrap_or(Duration::MAX));
+    let mut lags: Vec<GroupLag> = lags.into_values().collect();
+    lags.sort_by_key(|lag| lag.retention_margin.unwrap_or(Duration::MAX));
     lags.truncate(MAX_SERIES);
     Ok(lags)
 }

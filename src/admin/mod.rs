@@ -12,4 +12,4 @@ mod status;
 pub use client::{fetch_status, request_reread};
 pub use http::start;
 pub use state::AdminState;
-pub use status::{Place, Row, Status};
+pub use status::{OffsetLocation, Status, StatusRow};

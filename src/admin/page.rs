@@ -3,17 +3,23 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::status::{Place, Row, Status};
+use super::status::{OffsetLocation, Status, StatusRow};
 use crate::format::describe_offsets;
 
 const STYLE: &str = include_str!("page.css");
 const MAX_ROWS: usize = 500;
+const LEGEND: [OffsetLocation; 4] = [
+    OffsetLocation::Archived,
+    OffsetLocation::ArchivedAndLocal,
+    OffsetLocation::Pending,
+    OffsetLocation::Gap,
+];
 
 /// Shows the partitions whose names contain `search`.
 pub fn render(status: &Status, search: &str) -> Markup {
     let wanted = search.trim().to_lowercase();
-    let matches = |row: &&Row| row.name().to_lowercase().contains(&wanted);
-    let shown: Vec<&Row> = status.partitions.iter().filter(matches).take(MAX_ROWS).collect();
+    let matches = |row: &&StatusRow| row.name().to_lowercase().contains(&wanted);
+    let shown: Vec<&StatusRow> = status.partitions.iter().filter(matches).take(MAX_ROWS).collect();
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -29,7 +35,7 @@ pub fn render(status: &Status, search: &str) -> Markup {
                 header { h1 { "Frostline" } code { (status.store) } }
                 section.verdict.healthy[status.healthy].troubled[!status.healthy] {
                     p { (status.summary) }
-                    (problems(&status.problems))
+                    (problem_list(&status.problems))
                     @for note in &status.notes { p { "Note: " (note) } }
                 }
                 (search_form(search))
@@ -39,7 +45,7 @@ pub fn render(status: &Status, search: &str) -> Markup {
                             th { (heading) }
                         }
                     } }
-                    tbody { @for row in &shown { (partition(row)) } }
+                    tbody { @for row in &shown { (partition_row(row)) } }
                 }
                 footer {
                     (shown.len()) " of " (status.partitions.len()) " partitions. "
@@ -57,8 +63,8 @@ fn search_form(search: &str) -> Markup {
                 aria-label="Search partitions";
             button { "Search" }
             span.legend {
-                @for place in [Place::Archived, Place::Both, Place::Pending, Place::Gap] {
-                    @let (class, label) = class_and_label(place);
+                @for location in LEGEND {
+                    @let (class, label) = class_and_label(location);
                     span class=(class) {} (label)
                 }
             }
@@ -66,26 +72,26 @@ fn search_form(search: &str) -> Markup {
     }
 }
 
-fn partition(row: &Row) -> Markup {
+fn partition_row(row: &StatusRow) -> Markup {
     html! {
         tr {
             th scope="row" title=(row.log_dir.as_deref().unwrap_or_default()) { (row.name()) }
             td {
                 div.bar {
-                    @for (place, (first, next)) in row.stretches() {
-                        @let (class, label) = class_and_label(place);
+                    @for (location, (first, next)) in row.offset_runs() {
+                        @let (class, label) = class_and_label(location);
                         span class=(class) style={ "flex-grow:" (next - first) }
                             title={ (label) ": " (describe_offsets(&(first..next))) } {}
                     }
                 }
-                (problems(&row.problems))
+                (problem_list(&row.problems))
             }
-            @for figure in row.figures() { td { (figure) } }
+            @for cell in row.table_cells() { td { (cell) } }
         }
     }
 }
 
-fn problems(messages: &[String]) -> Markup {
+fn problem_list(messages: &[String]) -> Markup {
     html! {
         @if !messages.is_empty() {
             ul.problems { @for message in messages { li title=(message) { (message) } } }
@@ -93,12 +99,12 @@ fn problems(messages: &[String]) -> Markup {
     }
 }
 
-fn class_and_label(place: Place) -> (&'static str, &'static str) {
-    match place {
-        Place::Archived => ("archived", "archived"),
-        Place::Both => ("both", "archived and local"),
-        Place::Pending => ("pending", "pending"),
-        Place::Gap => ("gap", "gap"),
-        Place::Nowhere => ("nowhere", "not to be archived"),
+fn class_and_label(location: OffsetLocation) -> (&'static str, &'static str) {
+    match location {
+        OffsetLocation::Archived => ("archived", "archived"),
+        OffsetLocation::ArchivedAndLocal => ("both", "archived and local"),
+        OffsetLocation::Pending => ("pending", "pending"),
+        OffsetLocation::Gap => ("gap", "gap"),
+        OffsetLocation::NotToBeArchived => ("nowhere", "not to be archived"),
     }
 }

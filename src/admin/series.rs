@@ -4,10 +4,10 @@ use std::fmt::Write;
 
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram};
 
-use super::lag::Lag;
-use super::status::{Row, Status};
+use super::lag::GroupLag;
+use super::status::{Status, StatusRow};
 
-/// Each exists from the start, because a rate cannot see the rise that creates a series.
+/// Each counter starts at zero, because `rate()` misses the increment that creates a series.
 const COUNTERS: &[(&str, &str)] = &[
     ("frostline_uploaded_bytes_total", "Bytes of segments uploaded."),
     ("frostline_uploaded_segments_total", "Segments uploaded."),
@@ -60,6 +60,7 @@ const GAUGES: &[(&str, &str)] = &[
     ),
 ];
 
+/// Registers the metrics' help texts, and starts the counters at zero.
 pub fn declare() {
     for &(name, help) in COUNTERS {
         describe_counter!(name, help);
@@ -95,24 +96,32 @@ fn quoted(value: &str) -> String {
     format!("\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
 }
 
-/// A gauge that is written anew for each scrape, so that a series ends with what it describes.
-fn family(out: &mut String, name: &str, help: &str, series: impl Iterator<Item = (String, u64)>) {
+/// Appends one gauge, from pairs of labels and value. It bypasses the recorder, so that a series
+/// disappears when its group or partition does.
+fn write_gauge(
+    out: &mut String,
+    name: &str,
+    help: &str,
+    series: impl Iterator<Item = (String, u64)>,
+) {
     let _ = writeln!(out, "# HELP {name} {help}\n# TYPE {name} gauge");
     series.for_each(|(labels, value)| out.push_str(&format!("{name}{{{labels}}} {value}\n")));
 }
 
-pub fn groups(out: &mut String, lags: &[Lag]) {
-    let labels =
-        |lag: &Lag| format!("group={},topic={}", quoted(&lag.group), quoted(lag.topic.as_str()));
+pub fn write_group_lags(out: &mut String, lags: &[GroupLag]) {
+    let labels = |lag: &GroupLag| {
+        format!("group={},topic={}", quoted(&lag.group), quoted(lag.topic.as_str()))
+    };
     let offsets = lags.iter().map(|lag| (labels(lag), lag.offsets));
-    family(
+    write_gauge(
         out,
         "frostline_group_lag_offsets",
         "Archived offsets that a group has not read.",
         offsets,
     );
-    let margins = lags.iter().filter_map(|lag| Some((labels(lag), lag.margin?.as_secs())));
-    family(
+    let margins =
+        lags.iter().filter_map(|lag| Some((labels(lag), lag.retention_margin?.as_secs())));
+    write_gauge(
         out,
         "frostline_group_retention_margin_seconds",
         "The time until the first of them expires by age.",
@@ -120,8 +129,8 @@ pub fn groups(out: &mut String, lags: &[Lag]) {
     );
 }
 
-pub fn partitions(out: &mut String, status: &Status) {
-    let labels = |row: &Row| {
+pub fn write_partitions(out: &mut String, status: &Status) {
+    let labels = |row: &StatusRow| {
         let dir = quoted(row.log_dir.as_deref().unwrap_or_default());
         format!(
             "topic={},topic_id=\"{}\",partition=\"{}\",log_dir={dir}",
@@ -130,28 +139,28 @@ pub fn partitions(out: &mut String, status: &Status) {
             row.partition
         )
     };
-    let mut each = |name: &str, help: &str, value: fn(&Row) -> u64| {
-        family(
+    let mut write = |name: &str, help: &str, value: fn(&StatusRow) -> u64| {
+        write_gauge(
             out,
             &format!("frostline_partition_{name}"),
             help,
             status.partitions.iter().map(|row| (labels(row), value(row))),
         );
     };
-    each("next_offset", "Where the archive ends.", |row| {
+    write("next_offset", "Where the archive ends.", |row| {
         row.archived.map_or(0, |(_, next)| next.0 as u64)
     });
-    each("archived_bytes", "The archive's size.", |row| row.archived_bytes);
-    each("gap_offsets", "Offsets that are listed as gaps.", |row| {
+    write("archived_bytes", "The archive's size.", |row| row.archived_bytes);
+    write("gap_offsets", "Offsets that are listed as gaps.", |row| {
         row.gaps.iter().map(|&(first, next)| (next - first) as u64).sum()
     });
     if status.sees_broker {
-        each("unarchived_bytes", "Committed bytes that the archive lacks, estimated.", |row| {
+        write("unarchived_bytes", "Committed bytes that the archive lacks, estimated.", |row| {
             row.unarchived_bytes
         });
-        each("oldest_unarchived_seconds", "How long the oldest of them has waited.", |row| {
+        write("oldest_unarchived_seconds", "How long the oldest of them has waited.", |row| {
             row.oldest_unarchived_seconds
         });
-        each("pinned_bytes", "Bytes that only pins keep on disk.", |row| row.pinned_bytes);
+        write("pinned_bytes", "Bytes that only pins keep on disk.", |row| row.pinned_bytes);
     }
 }

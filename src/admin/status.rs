@@ -1,4 +1,4 @@
-//! One account of every partition, for the page, the terminal and JSON alike.
+//! The status of every partition, which the page, the terminal and the JSON all show.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -15,65 +15,68 @@ use crate::cleanup::{AWAITS_RULE, Policy, missed_tombstones};
 use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::offload::{Offloader, ReplicaStatus};
 
-/// The first offset, and the next after the last.
-pub type Span = (Offset, Offset);
+/// The first offset, and the offset after the last.
+pub type OffsetSpan = (Offset, Offset);
 
+/// What `frostline status` and `/status.json` report.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub store: String,
-    /// Whether a sidecar is speaking. The bucket alone does not know what is still on brokers.
+    /// Whether this status comes from a sidecar. The bucket alone does not show what is still on
+    /// brokers.
     pub sees_broker: bool,
     pub healthy: bool,
     pub summary: String,
     pub unarchived_bytes: u64,
     pub oldest_unarchived_seconds: u64,
-    /// Those that belong to no one partition.
+    /// Problems that belong to no single partition.
     pub problems: Vec<String>,
     /// What an operator should know, though it may be as intended.
     #[serde(default)]
     pub notes: Vec<String>,
-    /// Those with problems first.
-    pub partitions: Vec<Row>,
+    /// Partitions with problems come first.
+    pub partitions: Vec<StatusRow>,
 }
 
+/// The status of one partition, or of one replica if a sidecar reports it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Row {
+pub struct StatusRow {
     pub topic: String,
     pub topic_id: TopicId,
     pub partition: PartitionIndex,
     pub log_dir: Option<String>,
-    pub archived: Option<Span>,
-    pub local: Option<Span>,
-    pub pending: Vec<Span>,
-    pub gaps: Vec<Span>,
+    pub archived: Option<OffsetSpan>,
+    pub local: Option<OffsetSpan>,
+    pub pending: Vec<OffsetSpan>,
+    pub gaps: Vec<OffsetSpan>,
     /// The parts of `gaps` that readers may pass, and any offsets past the archive's end.
     #[serde(default)]
-    pub accepted_gaps: Vec<Span>,
+    pub accepted_gaps: Vec<OffsetSpan>,
     pub archived_bytes: u64,
     pub unarchived_bytes: u64,
     pub oldest_unarchived_seconds: u64,
     pub pinned_bytes: u64,
     pub problems: Vec<String>,
-    /// Shown among the status's own.
+    /// Copied into `Status::notes`, and shown there.
     #[serde(skip)]
     notes: Vec<String>,
 }
 
-/// What a stretch of a partition's bar shows.
+/// Where a run of offsets is held, as a partition's bar shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum OffsetLocation {
     Archived,
-    Both,
+    ArchivedAndLocal,
     Pending,
     Gap,
-    Nowhere,
+    NotToBeArchived,
 }
 
-fn span(offsets: &Range<Offset>) -> Span {
+fn span(offsets: &Range<Offset>) -> OffsetSpan {
     (offsets.start, offsets.end)
 }
 
-pub fn time(seconds: u64) -> String {
+pub fn format_seconds(seconds: u64) -> String {
     humantime::format_duration(Duration::from_secs(seconds)).to_string()
 }
 
@@ -94,10 +97,10 @@ fn gap_problem(manifest: &Manifest) -> Option<String> {
     ))
 }
 
-impl Row {
+impl StatusRow {
     fn new(topic: String, id: &PartitionId, manifest: Option<&Manifest>) -> Self {
-        let gaps: Vec<Span> =
-            manifest.iter().flat_map(|known| &known.gaps).map(|gap| span(&gap.offsets)).collect();
+        let gaps: Vec<OffsetSpan> =
+            manifest.iter().flat_map(|it| &it.gaps).map(|gap| span(&gap.offsets)).collect();
         let mut problems = Vec::from_iter(manifest.and_then(gap_problem));
         let mut notes = Vec::new();
         if let Some(manifest) = manifest {
@@ -119,12 +122,12 @@ impl Row {
             topic_id: id.topic_id,
             partition: id.index,
             log_dir: None,
-            archived: manifest.map(|known| span(&known.offsets())),
+            archived: manifest.map(|it| span(&it.offsets())),
             local: None,
             pending: Vec::new(),
             gaps,
-            accepted_gaps: manifest.iter().flat_map(|known| known.accepted()).map(span).collect(),
-            archived_bytes: manifest.map_or(0, |known| known.size().1),
+            accepted_gaps: manifest.iter().flat_map(|it| it.accepted()).map(span).collect(),
+            archived_bytes: manifest.map_or(0, |it| it.size().1),
             unarchived_bytes: 0,
             oldest_unarchived_seconds: 0,
             pinned_bytes: 0,
@@ -143,11 +146,9 @@ impl Row {
             pinned_bytes: replica.pinned_bytes,
             ..Self::new(replica.id.topic.to_string(), &replica.id, replica.manifest.as_deref())
         };
-        row.problems.extend(
-            replica.overdue.then(|| {
-                format!("committed records have waited {}", time(replica.waited.as_secs()))
-            }),
-        );
+        row.problems.extend(replica.overdue.then(|| {
+            format!("committed records have waited {}", format_seconds(replica.waited.as_secs()))
+        }));
         row.problems.extend(
             replica
                 .unproved
@@ -162,37 +163,41 @@ impl Row {
         format!("{}-{}", self.topic, self.partition)
     }
 
-    /// From the lowest offset in any tier to the highest, without a break.
-    pub fn stretches(&self) -> Vec<(Place, Span)> {
+    /// Splits the partition's offsets into consecutive runs, from the lowest in any tier to the
+    /// highest.
+    pub fn offset_runs(&self) -> Vec<(OffsetLocation, OffsetSpan)> {
         let all = self.archived.iter().chain(&self.local).chain(&self.pending).chain(&self.gaps);
         let mut edges: Vec<Offset> = all.flat_map(|&(first, next)| [first, next]).collect();
         edges.sort();
         edges.dedup();
-        let stretch = |pair: &[Offset]| {
-            let within = |spans: &[Span]| {
+        let run = |pair: &[Offset]| {
+            let within = |spans: &[OffsetSpan]| {
                 spans.iter().any(|&(first, next)| (first..next).contains(&pair[0]))
             };
-            let place = match (within(self.archived.as_slice()), within(self.local.as_slice())) {
-                _ if within(&self.pending) => Place::Pending,
-                _ if within(&self.gaps) => Place::Gap,
-                (true, true) => Place::Both,
-                (true, false) => Place::Archived,
-                (false, _) => Place::Nowhere,
+            let location = match (within(self.archived.as_slice()), within(self.local.as_slice())) {
+                _ if within(&self.pending) => OffsetLocation::Pending,
+                _ if within(&self.gaps) => OffsetLocation::Gap,
+                (true, true) => OffsetLocation::ArchivedAndLocal,
+                (true, false) => OffsetLocation::Archived,
+                (false, _) => OffsetLocation::NotToBeArchived,
             };
-            (place, (pair[0], pair[1]))
+            (location, (pair[0], pair[1]))
         };
-        edges.windows(2).map(stretch).collect()
+        edges.windows(2).map(run).collect()
     }
 
-    /// The archive's offsets and size, and what is waiting.
-    pub fn figures(&self) -> [String; 3] {
+    /// The texts of the columns Archived, Size and Pending.
+    pub fn table_cells(&self) -> [String; 3] {
         let archived = match self.archived {
             None => "unknown".to_owned(),
             Some((first, next)) if first == next => format!("empty at {next}"),
             Some((first, next)) => format!("{first}-{}", next + -1),
         };
-        let waiting =
-            format!("{}, {}", size(self.unarchived_bytes), time(self.oldest_unarchived_seconds));
+        let waiting = format!(
+            "{}, {}",
+            size(self.unarchived_bytes),
+            format_seconds(self.oldest_unarchived_seconds)
+        );
         [
             archived,
             size(self.archived_bytes),
@@ -206,33 +211,34 @@ impl Status {
         store: String,
         sees_broker: bool,
         problems: Vec<String>,
-        mut partitions: Vec<Row>,
+        mut partitions: Vec<StatusRow>,
     ) -> Self {
         partitions
             .sort_by_key(|row| (Reverse(row.problems.len()), row.topic.clone(), row.partition));
-        let troubled = partitions.iter().filter(|row| !row.problems.is_empty()).count();
+        let with_problems = partitions.iter().filter(|row| !row.problems.is_empty()).count();
         let unarchived_bytes = partitions.iter().map(|row| row.unarchived_bytes).sum();
         let oldest = partitions.iter().map(|row| row.oldest_unarchived_seconds).max().unwrap_or(0);
         let backlog = match partitions.iter().any(|row| !row.pending.is_empty()) {
             true => format!(
                 "{} is not archived yet, and has waited up to {}.",
                 size(unarchived_bytes),
-                time(oldest)
+                format_seconds(oldest)
             ),
             false => "No record that is known to be committed is waiting.".to_owned(),
         };
-        let (healthy, total) = (troubled == 0 && problems.is_empty(), partitions.len());
-        let trouble = if troubled > 0 {
-            format!("Problems in {troubled} of {total} partitions.")
+        let healthy = with_problems == 0 && problems.is_empty();
+        let total = partitions.len();
+        let problem_summary = if with_problems > 0 {
+            format!("Problems in {with_problems} of {total} partitions.")
         } else {
             "See the problems below.".to_owned()
         };
         let summary = match (sees_broker, healthy) {
             (true, true) if total == 0 => "No partitions were found. Check offload.log_dirs and offload.topics.".to_owned(),
             (true, true) => format!("The archive is keeping up with this broker. {backlog}"),
-            (true, false) => format!("Do not shorten local retention. {trouble} {backlog}"),
+            (true, false) => format!("Do not shorten local retention. {problem_summary} {backlog}"),
             (false, true) => "The archive has no gaps that stop readers. Only a sidecar's status shows what is still on its broker.".to_owned(),
-            (false, false) => trouble,
+            (false, false) => problem_summary,
         };
         Self {
             store,
@@ -247,17 +253,18 @@ impl Status {
         }
     }
 
+    /// A status with no partitions, and `why` as its only problem.
     pub(super) fn unknown(store: String, why: &str) -> Self {
         Self::new(store, false, vec![why.to_owned()], Vec::new())
     }
 
     pub fn of_sidecar(archive: &Archive, offloader: &Offloader) -> Self {
-        let rows = offloader.replicas().into_iter().map(Row::of_replica).collect();
+        let rows = offloader.replicas().into_iter().map(StatusRow::of_replica).collect();
         Self::new(archive.store.url_of(""), true, offloader.troubles(), rows)
     }
 
-    /// Adds what only this process knows.
-    pub(super) fn with(self, problems: Vec<String>, notes: Vec<String>) -> Self {
+    /// Adds problems and notes that only this process knows, and recomputes the summary.
+    pub(super) fn with_problems_and_notes(self, problems: Vec<String>, notes: Vec<String>) -> Self {
         let problems = [self.problems, problems].concat();
         let notes = [self.notes, notes].concat();
         Self { notes, ..Self::new(self.store, self.sees_broker, problems, self.partitions) }
@@ -273,7 +280,7 @@ impl Status {
         let rows = futures::stream::iter(named).map(|(name, id)| async move {
             let loaded = archive.partition(id.clone()).checked_manifest().await;
             let manifest = loaded.as_ref().ok().and_then(Option::as_deref);
-            let mut row = Row::new(name, &id, manifest);
+            let mut row = StatusRow::new(name, &id, manifest);
             let awaits_rule =
                 manifest.is_some_and(|it| it.awaits_cleanup_rule(&policies.of(&id.topic)));
             row.problems.extend(awaits_rule.then(|| AWAITS_RULE.to_owned()));

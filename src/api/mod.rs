@@ -1,4 +1,4 @@
-//! The library's public face, for programs that embed the reader or the sidecar. Both take the
+//! The library's public API, for programs that embed the reader or the sidecar. Both take the
 //! config file that the commands take, and need tokio's multi-threaded runtime.
 
 mod offloader;
@@ -24,7 +24,7 @@ impl Config {
         config::Config::load(path.as_ref()).map(Self)
     }
 
-    /// Takes the same as text.
+    /// Parses a config file's text.
     pub fn parse(text: &str) -> Result<Self> {
         config::Config::parse(text).map(Self)
     }

@@ -8,14 +8,14 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::Config;
-use crate::admin::{Row, Status};
+use crate::admin::{Status, StatusRow};
 use crate::app::{SMALL_CACHE, open_archive, open_offloader};
 use crate::archive::Archive;
 use crate::base::{Error, Result, blocking, lock, lock_dir};
 use crate::format::Offset;
 use crate::offload;
 
-/// What `frostline offload` runs.
+/// The sidecar that `frostline offload` runs.
 pub struct Offloader {
     monitor: OffloadMonitor,
     _data_dir_lock: File,
@@ -34,16 +34,17 @@ pub enum UpTo {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OffloadSummary {
-    /// How many partitions it followed.
+    /// How many partitions the run covered.
     pub partitions: u64,
-    /// How many segments it added to the archive.
+    /// How many segments the run added to the archive.
     pub segments: u64,
-    /// Their size.
+    /// The total size of those segments.
     pub bytes: u64,
 }
 
 impl Offloader {
-    /// Needs `store` and `offload.log_dirs`, and takes the data directory for itself.
+    /// The config must set `store` and `offload.log_dirs`. Locks the data directory against other
+    /// processes.
     pub fn new(config: &Config) -> Result<Self> {
         let settings = config.0.offload()?;
         let lock = blocking(|| lock_dir(&settings.data_dir))?;
@@ -52,7 +53,7 @@ impl Offloader {
         Ok(Self { monitor: OffloadMonitor { archive, offloader }, _data_dir_lock: lock })
     }
 
-    /// A handle that tells this offloader's status while it runs.
+    /// A handle that reports this offloader's status while it runs.
     pub fn monitor(&self) -> OffloadMonitor {
         self.monitor.clone()
     }
@@ -84,13 +85,13 @@ impl Offloader {
 }
 
 impl Drop for Offloader {
-    /// A monitor can outlive its offloader, and must not call that healthy.
+    /// A monitor can outlive its offloader, and must not report a stopped offloader as healthy.
     fn drop(&mut self) {
         self.monitor.offloader().note_trouble(&Error::unavailable("the offloader has stopped"));
     }
 }
 
-/// Tells an [`Offloader`]'s status. It can be cloned, and sent to other tasks.
+/// Reports an [`Offloader`]'s status. It can be cloned, and sent to other tasks.
 #[derive(Clone)]
 pub struct OffloadMonitor {
     archive: Archive,
@@ -101,11 +102,11 @@ pub struct OffloadMonitor {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OffloadStatus {
-    /// Whether it is running, and neither it nor any partition has a problem.
+    /// Whether the offloader is running, and neither it nor any partition has a problem.
     pub healthy: bool,
-    /// The problems that belong to no one partition.
+    /// The problems that belong to no single partition.
     pub problems: Vec<String>,
-    /// Those with problems come first.
+    /// Partitions with problems come first.
     pub partitions: Vec<PartitionStatus>,
 }
 
@@ -127,7 +128,7 @@ pub struct PartitionStatus {
     pub unarchived_bytes: u64,
     /// How long the oldest pending record has waited.
     pub oldest_unarchived: Duration,
-    /// Each names its remedy.
+    /// The partition's problems. Each message says what to do.
     pub problems: Vec<String>,
 }
 
@@ -148,7 +149,7 @@ impl OffloadMonitor {
     }
 }
 
-fn partition_status(row: Row) -> PartitionStatus {
+fn partition_status(row: StatusRow) -> PartitionStatus {
     let range = |(first, next)| first..next;
     PartitionStatus {
         topic: row.topic,

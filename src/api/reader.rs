@@ -18,31 +18,32 @@ pub struct Reader(Catalog);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Records {
-    /// Can be empty short of the end, where records were compacted, aborted or erased.
+    /// Can be empty before the archive's end, where records were compacted, aborted or erased.
     pub records: Vec<Record>,
-    /// Where to read on. At the archive's end it is the offset that was asked for.
+    /// The offset for the next read. At the archive's end it is the offset that was asked for.
     pub next_offset: Offset,
     /// Whether the offsets up to `next_offset` are a gap: lost before they could be archived.
     pub gap: bool,
 }
 
 impl Reader {
-    /// Needs `store`, and `[shred]` for shredded topics.
+    /// The config must set `store`, and `[shred]` to read shredded topics.
     pub async fn open(config: &Config) -> Result<Self> {
         let archive = open_archive(&config.0, SMALL_CACHE)?;
         archive.require().await?;
         Ok(Self(Catalog::new(archive, open_keys(&config.0)?, Duration::from_secs(1))))
     }
 
-    /// Each topic's name and number of partitions. One whose archive cannot be read is listed with
-    /// none, and reading it gives the cause.
+    /// Each topic's name and number of partitions. A topic whose archive cannot be read is listed
+    /// with 0 partitions, and reading it returns the cause.
     pub async fn topics(&self) -> Result<Vec<(String, i32)>> {
         let topics = self.0.archive.topics().await?;
         let found = topics.found.iter().map(|topic| (topic.public_name(), topic.partitions));
         Ok(found.chain(topics.unreadable.iter().map(|(name, _)| (name.to_string(), 0))).collect())
     }
 
-    /// From the partition's start to its first open transaction, or its end.
+    /// The readable offsets: from the archive's start to its first open transaction, or else to its
+    /// end.
     pub async fn offsets(&self, topic: &str, partition: i32) -> Result<Range<Offset>> {
         let manifest = self.history(topic, partition).await?.manifest;
         Ok(manifest.start_offset..manifest.last_stable_offset())
@@ -63,7 +64,8 @@ impl Reader {
         Ok(self.history(topic, partition).await?.committed_records(offsets))
     }
 
-    /// About `max_bytes` of records from `offset` on. `Missing` if that is below the start.
+    /// About `max_bytes` of records from `offset` on. Fails with `Missing` if `offset` is below the
+    /// archive's start.
     pub async fn read(
         &self,
         topic: &str,

@@ -25,7 +25,7 @@ use crate::store::StoreUrl;
 pub const TOPIC: &str = "orders";
 pub const RECORDS: i64 = 50_000;
 const STEP_TIMEOUT: Duration = Duration::from_secs(60);
-const BATCH: usize = 500;
+const RECORDS_PER_BATCH: usize = 500;
 const CONFIG: &str = "[serve]\nlisten = '127.0.0.1:0'\n[embedded.topic_defaults]\n\
                       segment.bytes = 524288\nlocal.retention.bytes = 524288";
 
@@ -87,17 +87,20 @@ impl Demo {
     pub async fn produce(&mut self) -> Result<()> {
         self.written =
             (0..RECORDS).map(|number| order(number, self.archive.system.now())).collect();
-        for records in self.written.chunks(BATCH) {
+        for records in self.written.chunks(RECORDS_PER_BATCH) {
             produce(&mut self.client, records).await?;
         }
         Ok(())
     }
 
-    /// Returns what the bucket holds then, and what the local disk does.
+    /// Waits until local retention has nothing left to evict. Returns the bucket's contents, and
+    /// then the local disk's.
     pub async fn wait_for_eviction(&mut self) -> Result<(TierContents, TierContents)> {
         let log = &self.local.log;
         let started = Instant::now();
-        while log.expired_to(log.config().local_retention, self.archive.system.now()).is_some() {
+        let has_expired_segments =
+            || log.expired_to(log.config().local_retention, self.archive.system.now()).is_some();
+        while blocking(has_expired_segments) {
             if started.elapsed() > STEP_TIMEOUT {
                 return Err(Error::unavailable(
                     "the closed segments were not archived within a minute",
@@ -107,16 +110,16 @@ impl Demo {
         }
         let manifest = self.archive.partition(self.local.id.clone()).manifest().await?;
         let (segments, bytes) = manifest.size();
-        let (closed, active_bytes) = log.metadata();
+        let (closed, active_bytes) = blocking(|| log.metadata());
         let local = TierContents {
-            offsets: log.offsets(),
+            offsets: blocking(|| log.offsets()),
             segments: closed.len() as u64 + 1,
             bytes: active_bytes + closed.iter().map(|segment| segment.bytes).sum::<u64>(),
         };
         Ok((TierContents { offsets: manifest.offsets(), segments, bytes }, local))
     }
 
-    /// Reads from offset 0, and fails unless that gives what was produced.
+    /// Reads from offset 0, and fails unless the records equal those produced.
     pub async fn replay(&mut self) -> Result<()> {
         let started = Instant::now();
         let mut read = Vec::new();
@@ -152,7 +155,7 @@ async fn produce(client: &mut BrokerConnection, records: &[Record]) -> Result<()
         .responses
         .iter()
         .flat_map(|topic| &topic.partition_responses)
-        .try_for_each(|answer| check_code(answer.error_code))
+        .try_for_each(|partition_response| check_code(partition_response.error_code))
 }
 
 async fn fetch(client: &mut BrokerConnection, offset: Offset) -> Result<Vec<Record>> {
@@ -163,11 +166,11 @@ async fn fetch(client: &mut BrokerConnection, offset: Offset) -> Result<Vec<Reco
     let request =
         FetchRequest::default().with_topics(vec![topic]).with_min_bytes(1).with_max_wait_ms(500);
     let mut records = Vec::new();
-    for answer in
+    for partition_response in
         client.ask(&request, 12).await?.responses.into_iter().flat_map(|topic| topic.partitions)
     {
-        check_code(answer.error_code)?;
-        for batch in batches(answer.records.unwrap_or_default()) {
+        check_code(partition_response.error_code)?;
+        for batch in batches(partition_response.records.unwrap_or_default()) {
             let parsed = batch.and_then(|batch| {
                 batch.check_crc().and(batch.records())?.collect::<Result<Vec<_>, _>>()
             });

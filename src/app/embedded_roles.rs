@@ -20,7 +20,8 @@ use crate::{maintain, offload};
 /// How long the embedded log's start and stop wait for the store.
 const STORE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Also fills in the store and the log dir that `config` leaves out.
+/// Opens the embedded log and spawns its roles. Also sets the log dir in `config`, and the store if
+/// it has none.
 pub async fn start(
     roles: &mut Roles,
     config: &mut Config,
@@ -40,7 +41,7 @@ pub async fn start(
     let embedded = Embedded::open(settings, archive.clone()).await?;
     let offload = offload::Settings { only_writer: Some(embedded.writer()), ..offload };
     let offloader = open_offloader(config, &archive, offload)?;
-    admin.show_offloader(&offloader);
+    admin.register_offloader(&offloader);
     let (maintainer, journal) = open_maintainer(config, maintenance)?;
 
     // A wrong store is refused before any client can write, unless it is slow to answer.
@@ -52,18 +53,20 @@ pub async fn start(
     roles.spawn_until_stop(async move { log.tend_locally().map(Ok).await });
     let log = embedded.clone();
     let stop = roles.stop.clone();
-    // Nothing writes to the bucket until the claim has succeeded, or after it is lost.
+    // Nothing writes to the bucket before this log has claimed the prefix, or after another log has
+    // taken it.
     roles.spawn(async move {
         let _journal = journal;
         let Some(claimed) = stop.run_until_cancelled(claim).await else { return Ok(()) };
         claimed?;
         let maintain = AbortOnDropHandle::new(tokio::spawn(Arc::new(maintainer).run()));
-        let tiers = log.clone();
-        let tier = AbortOnDropHandle::new(tokio::spawn(async move { tiers.tend_tiers().await }));
+        let tiering_log = log.clone();
+        let tiering =
+            AbortOnDropHandle::new(tokio::spawn(async move { tiering_log.tend_tiers().await }));
         let lost = tokio::select! {
             result = offloader.run(stop.clone()) => return result,
             ended = maintain => return ended?,
-            ended = tier => return ended.map_err(Error::from),
+            ended = tiering => return ended.map_err(Error::from),
             lost = log.lose_archive() => lost,
         };
         tracing::error!("{lost}");
@@ -99,7 +102,8 @@ fn maintain_settings(config: &Config) -> Result<maintain::Settings> {
     if config.maintain.is_some() {
         return Ok(settings);
     }
-    // The log is the prefix's only writer, so garbage need not wait for other processes' uploads.
+    // The log is the prefix's only writer, so collection need not allow for other processes'
+    // uploads.
     Ok(maintain::Settings {
         interval: Duration::from_secs(30),
         delete_grace: Duration::from_secs(60),

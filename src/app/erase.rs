@@ -11,7 +11,7 @@ use crate::base::{Error, Result, TopicName};
 use crate::config::Config;
 use crate::shred::{Erasure, Keys};
 
-/// It names the subject only by id, so that it can be kept.
+/// The record of an erasure. It names the subject only by id, so that it is safe to keep.
 #[derive(Serialize)]
 pub struct Receipt {
     pub subject_id: String,
@@ -25,9 +25,9 @@ pub struct Receipt {
     pub topics: Vec<String>,
     pub topics_not_shredded: Vec<String>,
     pub topics_unreadable: Vec<String>,
-    /// Sealed under the shared key, which no erase destroys.
+    /// Records that are sealed under the shared key, which no erase destroys.
     pub records_without_subject: u64,
-    /// Those of 0.1.0, which did not count such records.
+    /// Segments written by release 0.1.0, which did not count records without a subject.
     pub segments_not_counted: u64,
 }
 
@@ -47,7 +47,8 @@ impl Receipt {
     }
 }
 
-/// `id` is the key store's, if it has been set up.
+/// Fails if a topic is sealed under another key store. `id` is this key store's id, or `None` if it
+/// has not been set up.
 pub fn check_sealed_under(keys: &Keys, id: Option<&String>, topics: &[Topic]) -> Result<()> {
     let other =
         topics.iter().find(|topic| topic.shredding.as_ref().is_some_and(|by| Some(&by.keys) != id));
@@ -75,7 +76,7 @@ impl Eraser {
         let archive = open_archive(config, SMALL_CACHE)?;
         let id = keys.id().await?;
         if id.is_none() {
-            // With neither store there, a mistyped URL would earn a receipt.
+            // If neither store exists, a URL is probably mistyped, and a receipt would mislead.
             archive.require().await?;
         }
         let Topics { found, unreadable } = archive.topics().await?;

@@ -24,8 +24,9 @@ pub struct Workload {
     pub put_price: f64,
 }
 
+/// The storage that a workload needs, and its cost.
 #[derive(Serialize)]
-pub struct Plan {
+pub struct Footprint {
     pub disk_bytes: u64,
     pub disk_bytes_per_broker: u64,
     pub store_bytes: u64,
@@ -36,8 +37,8 @@ pub struct Plan {
 pub struct Estimate {
     pub bytes_per_second: u64,
     pub brokers: u32,
-    pub without_tiering: Plan,
-    pub with_tiering: Plan,
+    pub without_tiering: Footprint,
+    pub with_tiering: Footprint,
 }
 
 impl Workload {
@@ -51,18 +52,18 @@ impl Workload {
         if brokers < self.replication {
             return Err(Error::usage("--brokers must be at least --replication"));
         }
-        let flow = self.rate * self.message_size as f64 / self.compression;
-        let written_in = |time: Duration| flow * time.as_secs_f64();
+        let bytes_per_second = self.rate * self.message_size as f64 / self.compression;
+        let written_in = |time: Duration| bytes_per_second * time.as_secs_f64();
         if written_in(self.retention) * f64::from(self.replication) >= u64::MAX as f64 {
             return Err(Error::usage("that is more than 18 EB; check --rate and --message-size"));
         }
-        let plan = |on_disk: Duration, store: f64, puts: f64| {
+        let footprint = |on_disk: Duration, store: f64, puts: f64| {
             let disk = written_in(on_disk) * f64::from(self.replication);
             let cost = (disk * self.disk_price + store * self.store_price) / GIGABYTE
                 + puts / 1000.0 * self.put_price;
             let [disk_bytes, disk_bytes_per_broker, store_bytes] =
                 [disk, disk / f64::from(brokers), store].map(|bytes| bytes.round() as u64);
-            Plan {
+            Footprint {
                 disk_bytes,
                 disk_bytes_per_broker,
                 store_bytes,
@@ -70,10 +71,10 @@ impl Workload {
             }
         };
         Ok(Estimate {
-            bytes_per_second: flow.round() as u64,
+            bytes_per_second: bytes_per_second.round() as u64,
             brokers,
-            without_tiering: plan(self.retention, 0.0, 0.0),
-            with_tiering: plan(
+            without_tiering: footprint(self.retention, 0.0, 0.0),
+            with_tiering: footprint(
                 self.local_retention.min(self.retention),
                 written_in(self.retention),
                 written_in(MONTH) / PART_BYTES,

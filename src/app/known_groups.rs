@@ -1,5 +1,5 @@
-//! The committed offsets of every consumer group that this process can learn of. They show which
-//! groups retention is about to overtake.
+//! The committed offsets of every consumer group that this process can find. They show which groups
+//! are about to lose unread records to retention.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -15,15 +15,15 @@ use crate::config::Config;
 use crate::serve::groups::{Committed, CommittedOffsets, OffsetStore};
 use crate::serve::proxy;
 
-/// A cluster that needs a login refuses every time, and logs each refusal.
+/// A cluster that needs a login refuses every request and logs each refusal, so retry seldom.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(600);
 
 /// The groups in the data directory, and those of the upstream cluster.
 pub struct KnownGroups {
     dir: PathBuf,
     upstream: Option<proxy::Settings>,
-    /// The cluster's last answer, which is used for as long as it gives no new one.
-    last_answer: Mutex<CommittedOffsets>,
+    /// The cluster's last successful response, which is used until another request succeeds.
+    upstream_offsets: Mutex<CommittedOffsets>,
     failed_at: Mutex<Option<Instant>>,
 }
 
@@ -32,7 +32,7 @@ impl KnownGroups {
         Ok(Self {
             dir: config.data_dir().join("groups"),
             upstream: config.proxy()?,
-            last_answer: Mutex::default(),
+            upstream_offsets: Mutex::default(),
             failed_at: Mutex::default(),
         })
     }
@@ -41,34 +41,36 @@ impl KnownGroups {
         Self { dir, ..self }
     }
 
-    /// One table for each of the two places that has any groups.
+    /// Returns the data directory's offsets and the cluster's as separate tables, and omits an
+    /// empty table.
     pub async fn read(&self) -> Vec<CommittedOffsets> {
         let warn = |error: &Error| tracing::warn!(%error, "cannot read consumer groups' offsets");
-        let own = blocking(|| OffsetStore::peek(&self.dir)).inspect_err(warn).unwrap_or_default();
+        let local = blocking(|| OffsetStore::peek(&self.dir)).inspect_err(warn).unwrap_or_default();
         let may_ask = lock(&self.failed_at).is_none_or(|at| at.elapsed() > PAUSE_AFTER_FAILURE);
         if let Some(settings) = self.upstream.as_ref().filter(|_| may_ask) {
             let cluster = Cluster::new(settings.upstream.clone(), settings.network.clone());
             match committed_offsets(&cluster).await {
-                Ok(offsets) => *lock(&self.last_answer) = by_group(offsets),
+                Ok(offsets) => *lock(&self.upstream_offsets) = by_group(offsets),
                 Err(error) => {
                     warn(&error.at("serve.upstream"));
                     *lock(&self.failed_at) = Some(Instant::now());
                 }
             }
         }
-        [own, lock(&self.last_answer).clone()]
+        [local, lock(&self.upstream_offsets).clone()]
             .into_iter()
             .filter(|table| !table.is_empty())
             .collect()
     }
 
-    pub fn show(self, admin: &AdminState, config: &Config) -> Result<()> {
+    /// Makes these groups the source of the admin address's lag metrics.
+    pub fn register_with(self, admin: &AdminState, config: &Config) -> Result<()> {
         let known = Arc::new(self);
         let source = move || {
             let known = known.clone();
             async move { known.read().await }.boxed()
         };
-        config.policies().map(|policies| admin.show_groups(Box::new(source), policies))
+        config.policies().map(|policies| admin.register_groups(Box::new(source), policies))
     }
 }
 

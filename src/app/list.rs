@@ -7,8 +7,9 @@ use crate::archive::{Archive, Manifest, PartitionId, Topic};
 use crate::base::{Error, Result};
 use crate::format::{Offset, PartitionIndex, TopicId};
 
+/// One row of `frostline ls`. In each pair of offsets, the second is exclusive.
 #[derive(Serialize)]
-pub struct Row {
+pub struct ListedPartition {
     pub topic: String,
     pub topic_id: TopicId,
     pub partition: PartitionIndex,
@@ -24,8 +25,11 @@ pub struct Row {
     pub divergences: Vec<(Offset, Offset)>,
 }
 
-/// For one topic or for all. Also returns an error for each topic or partition that cannot be read.
-pub async fn list(archive: &Archive, topic: Option<&str>) -> Result<(Vec<Row>, Vec<Error>)> {
+/// Lists one topic, or all. Also returns an error for each topic or partition that cannot be read.
+pub async fn list(
+    archive: &Archive,
+    topic: Option<&str>,
+) -> Result<(Vec<ListedPartition>, Vec<Error>)> {
     let topics = archive.choose_topics(topic).await?;
     let mut loads = Vec::new();
     for topic in &topics.found {
@@ -39,8 +43,12 @@ pub async fn list(archive: &Archive, topic: Option<&str>) -> Result<(Vec<Row>, V
     Ok((rows, errors))
 }
 
-/// The partition, and then each history that it has set aside.
-async fn rows_of(archive: &Archive, topic: &Topic, id: PartitionId) -> Result<Vec<Row>> {
+/// A row for the partition, and then a row for each of its earlier histories.
+async fn rows_of(
+    archive: &Archive,
+    topic: &Topic,
+    id: PartitionId,
+) -> Result<Vec<ListedPartition>> {
     let partition = archive.partition(id.clone());
     let manifest = partition.checked_manifest().await?.unwrap_or_default();
     let mut rows = vec![row(topic, id.index, &manifest)];
@@ -51,9 +59,9 @@ async fn rows_of(archive: &Archive, topic: &Topic, id: PartitionId) -> Result<Ve
     Ok(rows)
 }
 
-fn row(topic: &Topic, partition: PartitionIndex, manifest: &Manifest) -> Row {
+fn row(topic: &Topic, partition: PartitionIndex, manifest: &Manifest) -> ListedPartition {
     let (segments, bytes) = manifest.size();
-    Row {
+    ListedPartition {
         topic: topic.public_name(),
         topic_id: topic.id,
         partition,

@@ -23,18 +23,18 @@ pub(super) struct Roles {
 }
 
 impl Roles {
-    /// For a role that watches `stop` itself, because it has work to finish first.
+    /// Spawns a role that watches `stop` itself, because it has work to finish first.
     pub fn spawn(&mut self, role: impl Future<Output = Result<()>> + Send + 'static) {
         self.tasks.spawn(role);
     }
 
-    /// For a role that can be dropped at any instant.
+    /// Spawns a role that is safe to drop at any instant, and drops it at `stop`.
     pub fn spawn_until_stop(&mut self, role: impl Future<Output = Result<()>> + Send + 'static) {
         let role = self.stop.clone().run_until_cancelled_owned(role);
         self.spawn(role.map(|ended| ended.unwrap_or(Ok(()))));
     }
 
-    /// Waits for all of them, and returns the first failure.
+    /// Waits for every role, and returns the first failure.
     async fn join(mut self) -> Result<()> {
         let mut result = Ok(());
         while let Some(ended) = self.tasks.join_next().await {
@@ -45,6 +45,7 @@ impl Roles {
     }
 }
 
+/// The running roles of one `frostline run` process.
 pub struct Node {
     pub embedded: Option<Arc<Embedded>>,
     /// Where clients connect, if it has a listener.
@@ -67,8 +68,8 @@ impl Node {
             .then(|| blocking(|| lock_dir(&config.data_dir())))
             .transpose()?;
         config.data_dir = Some(config.data_dir());
-        // The port comes first, so that a start which fails on it has not taken the prefix from
-        // another embedded log.
+        // Bind the port first. If that fails, this process has not yet taken the store's prefix
+        // from another embedded log.
         let listens = is_embedded || is_proxy || config.serve.listen.is_some();
         let listener = if listens { Some(BoundListener::new(&config).await?) } else { None };
 
@@ -105,8 +106,8 @@ impl Node {
 fn start_offloader(roles: &mut Roles, config: &Config, admin: &AdminState) -> Result<()> {
     let archive = open_archive(config, SMALL_CACHE)?;
     let offloader = open_offloader(config, &archive, config.offload()?)?;
-    admin.show_offloader(&offloader);
-    admin.show_archive(&archive);
+    admin.register_offloader(&offloader);
+    admin.register_archive(&archive);
     let stop = roles.stop.clone();
     roles.spawn(async move { offloader.run(stop).await });
     Ok(())

@@ -1,4 +1,5 @@
-//! Opens the stores and parts that a config names, on the real disk, clock and network.
+//! Opens the stores, the offloader and the maintainer that a config describes, on the real disk,
+//! clock and network.
 
 use std::sync::Arc;
 
@@ -10,18 +11,19 @@ use crate::offload::{self, Offloader};
 use crate::shred::Keys;
 use crate::store::{Options, Store, StoreUrl};
 
-/// Enough for commands that read each chunk once, and a few requests ahead.
+/// A chunk cache size that is enough for commands that read each chunk once, with a little
+/// read-ahead.
 pub const SMALL_CACHE: u64 = 128 << 20;
 
-const KEY_STORE_PREFIX: &str = "FROSTLINE_KEY_STORE_";
+const KEY_STORE_ENV_PREFIX: &str = "FROSTLINE_KEY_STORE_";
 
-fn variables() -> Vec<(String, String)> {
+fn environment() -> Vec<(String, String)> {
     let all = std::env::vars_os();
     all.filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
 }
 
 pub fn open_store(url: &StoreUrl, options: &Options) -> Result<Store> {
-    Store::open(url, &variables(), options)
+    blocking(|| Store::open(url, &environment(), options))
 }
 
 pub fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {
@@ -33,16 +35,20 @@ pub fn open_keys(config: &Config) -> Result<Option<Arc<Keys>>> {
     let Some(settings) = config.keys()? else { return Ok(None) };
     // The archive's class and encryption key may not exist in the key store's cloud.
     let options = Options { storage_class: None, encryption_key: None, ..config.storage()? };
-    // If it has any variables of its own it takes no others, so that two identities never mix.
-    let own = variables()
-        .into_iter()
-        .filter_map(|(name, value)| Some((name.strip_prefix(KEY_STORE_PREFIX)?.to_owned(), value)));
-    let store = match Vec::from_iter(own) {
-        own if own.is_empty() => open_store(&settings.store, &options)?,
-        own => Store::open(&settings.store, &own, &options).map_err(|error| {
-            error
-                .remedy(format_args!("for the key store, each name begins with {KEY_STORE_PREFIX}"))
-        })?,
+    // If any variable has the prefix, the key store sees only those variables, so that its
+    // credentials never mix with the archive's.
+    let key_store_env = environment().into_iter().filter_map(|(name, value)| {
+        Some((name.strip_prefix(KEY_STORE_ENV_PREFIX)?.to_owned(), value))
+    });
+    let key_store_env = Vec::from_iter(key_store_env);
+    let store = if key_store_env.is_empty() {
+        open_store(&settings.store, &options)?
+    } else {
+        blocking(|| Store::open(&settings.store, &key_store_env, &options)).map_err(|error| {
+            error.remedy(format_args!(
+                "for the key store, each name begins with {KEY_STORE_ENV_PREFIX}"
+            ))
+        })?
     };
     Ok(Some(Keys::new(store, System::real(), settings.masters, settings.erase_delay)))
 }
@@ -64,7 +70,8 @@ pub fn open_offloader(
     blocking(|| Offloader::new(archive.clone(), keys, Arc::new(OsDisk), settings))
 }
 
-/// Also returns a guard, which keeps the maintainer's journal of uploads from other processes.
+/// Also returns a guard, to be kept while the maintainer runs. It holds the lock on the upload
+/// journal's directory, or the temporary directory that replaces it.
 pub fn open_maintainer(
     config: &Config,
     settings: maintain::Settings,

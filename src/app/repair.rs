@@ -1,4 +1,5 @@
-//! A whole run of `frostline repair`: every topic's files, and then records from replicas.
+//! A whole run of `frostline repair`: it repairs every topic's objects, and then replaces damaged
+//! records from replicas.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -22,49 +23,53 @@ use crate::offload::Settings;
 use crate::shred::ShredChoice;
 
 pub struct RepairOptions {
-    /// Only this topic, with the earlier ones of its name.
+    /// Repair only this topic, with its earlier incarnations.
     pub topic: Option<String>,
-    /// For the config's log dirs, if they are copies that have no checkpoint.
+    /// Take every record in the config's log dirs as committed, for copies that have no checkpoint.
     pub assume_committed: bool,
+    /// Read every byte of each segment, and not only its size and indexes.
     pub deep: bool,
     pub dry_run: bool,
 }
 
-/// Is told what a run does, as it happens.
-pub trait Observer: Sync {
-    /// Returns what to call with each number of bytes read, and with how many more will be.
+/// Receives a repair's progress, as it happens.
+pub trait RepairObserver: Sync {
+    /// Returns a progress callback. Its arguments are the bytes just read, and the bytes to add to
+    /// the expected total.
     fn begin_partition(&self, name: &str) -> impl Fn(u64, u64) + Send + Sync;
-    fn steps(&self, place: &str, steps: &[RepairStep]) -> Result<()>;
-    /// Every topic has had its turn.
-    fn checked(&self, totals: &Totals) -> Result<()>;
+    /// The repairs that were made at `location`, or that a dry run would make.
+    fn steps(&self, location: &str, steps: &[RepairStep]) -> Result<()>;
+    /// Called once after the last topic, and before damaged records are replaced.
+    fn all_topics_checked(&self, totals: &RepairTotals) -> Result<()>;
+    /// A gap that damage had left has been filled from a replica.
     fn replaced(&self, partition: &PartitionId, offsets: &Range<Offset>) -> Result<()>;
 }
 
 #[derive(Default)]
-pub struct Totals {
+pub struct RepairTotals {
     pub partitions: u64,
     pub steps: u64,
     /// Partitions with gaps that damage has left.
     pub damaged: Vec<(Partition, Vec<Range<Offset>>)>,
-    /// Those whose readers now wait, because a tombstone may be missing.
-    doubted: Vec<Partition>,
+    /// Partitions whose readers now wait, because a tombstone may be missing.
+    may_lack_tombstones: Vec<Partition>,
     errors: Vec<Error>,
 }
 
-struct Run<'a, O> {
+struct RepairRun<'a, O> {
     config: &'a Config,
     options: &'a RepairOptions,
     observer: &'a O,
     repair: Repair,
     scratch: TempDir,
-    totals: Mutex<Totals>,
+    totals: Mutex<RepairTotals>,
 }
 
-/// Returns an error for each thing that it could not mend.
+/// Returns an error for each problem that could not be repaired.
 pub async fn repair(
     config: &Config,
     options: &RepairOptions,
-    observer: &impl Observer,
+    observer: &impl RepairObserver,
 ) -> Result<Vec<Error>> {
     let mut archive = open_archive(config, SMALL_CACHE)?;
     if options.dry_run {
@@ -76,10 +81,10 @@ pub async fn repair(
         Uploads::open(archive.clone(), &UploadSettings::default(), Arc::new(OsDisk), journal)
     })?;
     let repair = Repair { archive, uploads, deep: options.deep };
-    Run { config, options, observer, repair, scratch, totals: Mutex::default() }.run().await
+    RepairRun { config, options, observer, repair, scratch, totals: Mutex::default() }.run().await
 }
 
-impl<O: Observer> Run<'_, O> {
+impl<O: RepairObserver> RepairRun<'_, O> {
     async fn run(&self) -> Result<Vec<Error>> {
         let archive = &self.repair.archive;
         if archive.repair_marker().await? {
@@ -89,17 +94,18 @@ impl<O: Observer> Run<'_, O> {
         if !self.options.dry_run {
             archive.probe().await?;
         }
-        let results = for_each_topic(self.names().await?, 1, |name| self.repair_topic(name)).await;
+        let results =
+            for_each_topic(self.topic_names().await?, 1, |name| self.repair_topic(name)).await;
         let mut totals = std::mem::take(&mut *lock(&self.totals));
         totals
             .errors
             .extend(results.into_iter().filter_map(|(name, result)| Some(result.err()?.at(name))));
-        self.observer.checked(&totals)?;
+        self.observer.all_topics_checked(&totals)?;
         if !self.options.dry_run {
             if !totals.damaged.is_empty() {
                 self.replace_damaged(&mut totals).await?;
             }
-            for partition in &totals.doubted {
+            for partition in &totals.may_lack_tombstones {
                 let end = partition.manifest().await?.doubted_below();
                 totals.errors.extend(
                     end.map(|end| Error::damaged(missed_tombstones(end)).at(&partition.id)),
@@ -109,12 +115,12 @@ impl<O: Observer> Run<'_, O> {
         self.repair.uploads.abort_abandoned().await.map(|()| totals.errors)
     }
 
-    async fn names(&self) -> Result<Vec<TopicName>> {
-        let mut names = self.repair.archive.topic_names().await?;
-        let Some(wanted) = &self.options.topic else { return Ok(names) };
+    async fn topic_names(&self) -> Result<Vec<TopicName>> {
+        let mut topic_names = self.repair.archive.topic_names().await?;
+        let Some(wanted) = &self.options.topic else { return Ok(topic_names) };
         let earlier = Topic::split_name(wanted).map(|(name, _)| name);
-        names.retain(|name| name.as_str() == wanted || earlier.as_ref() == Some(name));
-        if names.is_empty() { Err(no_such_topic(wanted)) } else { Ok(names) }
+        topic_names.retain(|name| name.as_str() == wanted || earlier.as_ref() == Some(name));
+        if topic_names.is_empty() { Err(no_such_topic(wanted)) } else { Ok(topic_names) }
     }
 
     /// What the config says of a topic's shredding, for a `topic.json` that must be written again.
@@ -141,38 +147,39 @@ impl<O: Observer> Run<'_, O> {
     }
 
     async fn repair_partition(&self, topic: &Topic, partition: Partition) -> Result<()> {
-        let place = format!("{}-{}", topic.public_name(), partition.id.index);
-        let progress = self.observer.begin_partition(&place);
+        let location = format!("{}-{}", topic.public_name(), partition.id.index);
+        let progress = self.observer.begin_partition(&location);
         let mut steps = Vec::new();
         let result = self.repair.partition(topic, &partition, &mut steps, &progress).await;
         drop(progress);
-        self.report(&place, &steps)?;
+        self.report(&location, &steps)?;
         lock(&self.totals).partitions += 1;
-        let with_gaps = result.map_err(|error| lock(&self.totals).errors.push(error.at(&place)));
+        let with_gaps = result.map_err(|error| lock(&self.totals).errors.push(error.at(&location)));
         for history in with_gaps.unwrap_or_default() {
             let gaps = history.manifest().await?.damaged_offsets();
             lock(&self.totals).damaged.push((history, gaps));
         }
         if steps.iter().any(|step| matches!(step, RepairStep::DoubtTombstones(_))) {
-            lock(&self.totals).doubted.push(partition);
+            lock(&self.totals).may_lack_tombstones.push(partition);
         }
         Ok(())
     }
 
-    fn report(&self, place: &str, steps: &[RepairStep]) -> Result<()> {
+    fn report(&self, location: &str, steps: &[RepairStep]) -> Result<()> {
         lock(&self.totals).steps += steps.len() as u64;
-        self.observer.steps(place, steps)
+        self.observer.steps(location, steps)
     }
 
-    /// Has replicas fill the gaps, and adds an error for each that remains.
-    async fn replace_damaged(&self, totals: &mut Totals) -> Result<()> {
+    /// Fills the gaps from local replicas, and asks a running sidecar to do so too. Adds an error
+    /// for each gap that remains.
+    async fn replace_damaged(&self, totals: &mut RepairTotals) -> Result<()> {
         let config = self.config;
         if !config.offload.log_dirs.is_empty() {
-            let names: Vec<_> =
+            let topic_names: Vec<_> =
                 totals.damaged.iter().map(|(it, _)| it.id.topic.to_string()).collect();
             let settings = Settings {
                 topics: TopicFilter {
-                    include: Some(names.try_into()?),
+                    include: Some(topic_names.try_into()?),
                     internal: true,
                     ..TopicFilter::default()
                 },
@@ -188,21 +195,22 @@ impl<O: Observer> Run<'_, O> {
             totals.errors.extend(offloader.progress().problems);
         }
         let sidecar = config.admin.listen.as_ref();
-        let told = match sidecar {
+        let sidecar_notified = match sidecar {
             Some(address) => {
                 request_reread(address).await.inspect_err(|error| tracing::warn!("{error}")).is_ok()
             }
             None => false,
         };
-        for (partition, before) in &totals.damaged {
-            let (id, remaining) = (&partition.id, partition.manifest().await?.damaged_offsets());
-            for gap in before
-                .iter()
-                .filter(|gap| remaining.iter().all(|it| it.end <= gap.start || gap.end <= it.start))
-            {
+        for (partition, gaps_before) in &totals.damaged {
+            let id = &partition.id;
+            let remaining = partition.manifest().await?.damaged_offsets();
+            let is_filled = |gap: &&Range<Offset>| {
+                remaining.iter().all(|it| it.end <= gap.start || gap.end <= it.start)
+            };
+            for gap in gaps_before.iter().filter(is_filled) {
                 self.observer.replaced(id, gap)?;
             }
-            let next = match told {
+            let advice = match sidecar_notified {
                 true => "the sidecar now fills it if its replica has them",
                 false => {
                     "if a replica has them, repeat this with its --log-dir or its sidecar's --admin"
@@ -210,7 +218,7 @@ impl<O: Observer> Run<'_, O> {
             };
             totals.errors.extend(remaining.iter().map(|gap| {
                 let message = format_args!(
-                    "{} are a gap; {next}, and otherwise run `frostline accept-gap --before {}`",
+                    "{} are a gap; {advice}, and otherwise run `frostline accept-gap --before {}`",
                     describe_offsets(gap),
                     gap.end
                 );

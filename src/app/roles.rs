@@ -24,8 +24,8 @@ pub async fn run_server(config: &Config) -> Result<()> {
 pub async fn run_maintainer(config: &Config) -> Result<()> {
     let (maintainer, _journal) = open_maintainer(config, config.maintain()?)?;
     let admin = start_service(config).await?;
-    admin.show_archive(&maintainer.archive);
-    KnownGroups::new(config)?.show(&admin, config)?;
+    admin.register_archive(&maintainer.archive);
+    KnownGroups::new(config)?.register_with(&admin, config)?;
     admin.set_serving();
     tracing::info!(store = %config.store()?, "maintaining");
     admin.stop.run_until_cancelled(Arc::new(maintainer).run()).await.unwrap_or(Ok(()))
@@ -45,8 +45,8 @@ impl Sidecar {
         let lock = blocking(|| lock_dir(&settings.data_dir))?;
         let admin = start_service(config).await?;
         let offloader = open_offloader(config, &archive, settings)?;
-        admin.show_offloader(&offloader);
-        admin.show_archive(&archive);
+        admin.register_offloader(&offloader);
+        admin.register_archive(&archive);
         Ok(Self { offloader, stop: admin.stop.clone(), _data_dir_lock: lock })
     }
 

@@ -1,5 +1,5 @@
-//! Assembles a server from a config: the proxy if it names brokers, and otherwise the one-node
-//! cluster over the bucket or the embedded log.
+//! Assembles a server from a config: the proxy if the config names brokers, and otherwise the
+//! standalone server over the bucket or the embedded log.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -26,11 +26,12 @@ use crate::serve::proxy::{self, Proxy};
 use crate::serve::standalone::Broker;
 use crate::serve::tiered::Tiers;
 
-/// A sidecar that was started at the same moment has marked the prefix by then.
-const SIDECAR_START: Duration = Duration::from_secs(5);
+/// Long enough for a sidecar that starts together with this server to create the archive.
+const SIDECAR_START_TIMEOUT: Duration = Duration::from_secs(5);
 const PURGE_INTERVAL: Duration = Duration::from_secs(30);
 
-/// A listener whose settings have passed and whose port is taken, but which accepts nobody yet.
+/// A listener whose settings are valid and whose port is bound, but which accepts no connections
+/// yet.
 pub struct BoundListener {
     listener: TcpListener,
     proxy: Option<proxy::Settings>,
@@ -59,15 +60,15 @@ impl BoundListener {
     ) -> Result<(SocketAddr, BoxFuture<'static, Result<()>>)> {
         let Self { listener, proxy, authenticator, acceptor } = self;
         let archive = open_for_serving(config, embedded.as_deref(), proxy.is_some()).await?;
-        admin.show_archive(&archive);
+        admin.register_archive(&archive);
         let purge = AbortOnDropHandle::new(tokio::spawn(purge_cache(archive.clone())));
         let catalog = Catalog::new(archive, open_keys(config)?, config.refresh_interval());
         let tiers = Tiers::new(catalog, config.reads()?, acceptor.fetch_memory.clone());
-        admin.show_readers(&tiers.problems);
+        admin.register_reader_problems(&tiers.problems);
         let address = listener.local_addr().map_err(Error::unavailable)?;
         let serve = match proxy {
             Some(settings) => {
-                KnownGroups::new(config)?.show(admin, config)?;
+                KnownGroups::new(config)?.register_with(admin, config)?;
                 Proxy::new(settings, tiers, address).serve(acceptor, listener).boxed()
             }
             None => {
@@ -76,7 +77,7 @@ impl BoundListener {
                 let advertise = config.serve.advertise.clone();
                 let broker = Broker { tiers, policies, embedded, groups, authenticator, advertise };
                 let serve = async move {
-                    let _kept = scratch;
+                    let _scratch = scratch;
                     broker.serve(acceptor, listener).await;
                     Ok(())
                 };
@@ -115,7 +116,8 @@ async fn open_for_serving(
     Ok(archive)
 }
 
-/// Without a data directory the offsets go to a temporary one, which is returned too.
+/// Opens the consumer groups. Without a data directory, their offsets go to a temporary directory,
+/// which the caller must keep.
 fn open_groups(config: &Config, admin: &AdminState) -> Result<(Arc<Groups>, Option<TempDir>)> {
     let scratch = config
         .data_dir
@@ -131,11 +133,12 @@ fn open_groups(config: &Config, admin: &AdminState) -> Result<(Arc<Groups>, Opti
     let dir =
         scratch.as_ref().map_or(config.data_dir(), |dir| dir.path().to_owned()).join("groups");
     let groups = Groups::open(&dir, System::real())?;
-    KnownGroups::new(config)?.in_dir(dir).show(admin, config)?;
+    KnownGroups::new(config)?.in_dir(dir).register_with(admin, config)?;
     Ok((groups, scratch))
 }
 
-/// The proxy's settings, if it has an upstream and may listen at `address`.
+/// The proxy's settings, or `None` without an upstream. Fails if listening at `address` would
+/// expose more than the config allows.
 pub async fn proxy_settings(
     config: &Config,
     address: SocketAddr,
@@ -143,7 +146,7 @@ pub async fn proxy_settings(
     let Some(settings) = config.proxy()? else { return Ok(None) };
     let settings = proxy::Settings { exposure: config.exposure(address).await?, ..settings };
     if settings.exposure.requires_login {
-        // Each connection is held to this too, in case no broker answers now.
+        // The proxy repeats this check for each connection, in case no broker answers now.
         let greetings =
             settings.upstream.iter().map(|broker| client::greet(&settings.network, broker));
         if join_all(greetings).await.iter().flatten().any(|greeting| !greeting.needs_login) {
@@ -153,9 +156,10 @@ pub async fn proxy_settings(
     Ok(Some(settings))
 }
 
-/// A mistyped prefix must not pass for an archive that has no topics yet.
+/// Waits briefly for the archive to exist, so that a mistyped prefix is an error and not an empty
+/// archive. If this config has a sidecar, which will create the archive, it only warns.
 async fn await_archive(archive: &Archive, config_has_sidecar: bool) -> Result<()> {
-    let deadline = Instant::now() + SIDECAR_START;
+    let deadline = Instant::now() + SIDECAR_START_TIMEOUT;
     while !archive.exists().await? {
         if config_has_sidecar {
             tracing::warn!("there is no archive here yet, until this config's sidecar has started");
@@ -163,7 +167,7 @@ async fn await_archive(archive: &Archive, config_has_sidecar: bool) -> Result<()
         } else if Instant::now() >= deadline {
             return archive.require_seen();
         }
-        sleep(SIDECAR_START / 20).await;
+        sleep(SIDECAR_START_TIMEOUT / 20).await;
     }
     Ok(())
 }

@@ -11,7 +11,8 @@ use crate::base::{Error, Result};
 use crate::config::Config;
 use crate::protocol::bind;
 
-/// SIGTERM or SIGINT cancels the `stop` token of the state that this returns.
+/// Raises the open file limit, handles signals, and starts the admin address if there is one.
+/// SIGTERM or SIGINT cancels the `stop` token of the returned state.
 pub async fn start_service(config: &Config) -> Result<Arc<AdminState>> {
     // Connections and pins each take a descriptor, and the usual soft limit is only 1,024.
     let maximum = getrlimit(Resource::Nofile).maximum;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::output::say;
+use super::output::print_line;
 use crate::app::{SMALL_CACHE, open_archive};
 use crate::base::{Error, Result};
 use crate::cleanup::missed_tombstones;
@@ -40,7 +40,7 @@ impl Arguments {
         let id = &partition.id;
         let before = Offset(self.before);
         let plan = GapAcceptance::plan(&partition, before).await?;
-        let doubted = plan.missed_tombstones_below;
+        let missed_tombstones_below = plan.missed_tombstones_below;
         let mut effects = Vec::from_iter(
             (!plan.missing.is_empty())
                 .then(|| format!("pass the missing offsets {}", list(&plan.missing))),
@@ -49,13 +49,16 @@ impl Arguments {
             effects.push("see deleted keys whose tombstones were among those".to_owned());
         }
         effects.extend(
-            doubted.filter(|&end| end <= before).map(|end| {
+            missed_tombstones_below.filter(|&end| end <= before).map(|end| {
                 format!("see records below offset {end} that may belong to deleted keys")
             }),
         );
         if effects.is_empty() {
-            say(format_args!("{id} has no gap below {before} that is not accepted already."))?;
-            return doubted.map_or(Ok(()), |end| Err(Error::refused(missed_tombstones(end))));
+            print_line(format_args!(
+                "{id} has no gap below {before} that is not accepted already."
+            ))?;
+            return missed_tombstones_below
+                .map_or(Ok(()), |end| Err(Error::refused(missed_tombstones(end))));
         }
         let effects = effects.join(", and ");
         if !self.yes {
@@ -68,9 +71,9 @@ impl Arguments {
             )));
         }
         plan.apply(&partition).await?;
-        say(format_args!("Readers of {id} now {effects}."))?;
+        print_line(format_args!("Readers of {id} now {effects}."))?;
         if before > plan.archive_end {
-            say(format_args!(
+            print_line(format_args!(
                 "From {} on, that holds only for what the brokers lack too, and until a sidecar \
                  next adds to the archive.",
                 plan.archive_end

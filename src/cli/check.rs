@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::output::{Column, say, say_json, table};
+use super::output::{Column, print_json, print_line, table};
 use crate::app::check::{Finding, Verdict, check};
 use crate::base::words::count;
 use crate::base::{Error, Result};
@@ -34,7 +34,7 @@ impl Arguments {
             config.serve.upstream = self.upstream;
         }
         let findings = check(&config, self.local_retention).await?;
-        if self.json { say_json(&findings) } else { print(&findings) }?;
+        if self.json { print_json(&findings) } else { print(&findings) }?;
         match findings.iter().filter(|finding| finding.verdict == Verdict::Fail).count() {
             0 => Ok(()),
             failed => Err(Error::refused(format_args!("{} failed", count(failed as u64, "check")))),
@@ -51,5 +51,7 @@ fn print(findings: &[Finding]) -> Result<()> {
         };
         [verdict, check, message]
     });
-    table([Column::Left(4), Column::Left(18), Column::Left(0)], rows).iter().try_for_each(say)
+    table([Column::Left(4), Column::Left(18), Column::Left(0)], rows)
+        .iter()
+        .try_for_each(print_line)
 }

@@ -1,4 +1,4 @@
-//! `frostline dump`, in the words of Kafka's `kafka-dump-log.sh`.
+//! `frostline dump`, with the field names of Kafka's `kafka-dump-log.sh`.
 
 use std::fs::File;
 use std::path::Path;
@@ -8,7 +8,7 @@ use base64::Engine;
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::output::{printable, say};
+use super::output::{print_line, printable};
 use crate::app::open_store;
 use crate::archive::StoredObject;
 use crate::base::words::count;
@@ -61,7 +61,7 @@ impl Arguments {
                 ReadStep::Bad(bad) => bad.to_string(),
                 ReadStep::Good(batch) => match self.render(&batch, position) {
                     Ok(text) => {
-                        say(text)?;
+                        print_line(text)?;
                         continue;
                     }
                     Err(cause) => format!("the batch at byte {position} is unreadable: {cause}"),
@@ -91,22 +91,22 @@ impl Arguments {
         }
         if self.json {
             let records =
-                self.records.then(|| ("records", records.into_iter().map(object).collect()));
-            return Ok(object(fields.into_iter().chain(records).collect()).to_string());
+                self.records.then(|| ("records", records.into_iter().map(json_object).collect()));
+            return Ok(json_object(fields.into_iter().chain(records).collect()).to_string());
         }
-        let lines = std::iter::once(line(fields))
-            .chain(records.into_iter().map(|r| format!("| {}", line(r))));
+        let lines = std::iter::once(text_line(fields))
+            .chain(records.into_iter().map(|r| format!("| {}", text_line(r))));
         Ok(lines.collect::<Vec<_>>().join("\n"))
     }
 }
 
 type Fields = Vec<(&'static str, Value)>;
 
-fn object(fields: Fields) -> Value {
+fn json_object(fields: Fields) -> Value {
     Value::Object(fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
 }
 
-fn line(fields: Fields) -> String {
+fn text_line(fields: Fields) -> String {
     let each =
         fields.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| match value {
             Value::String(text) => format!("{name}: {text}"),
@@ -119,7 +119,7 @@ fn time_field(header: &BatchHeader) -> &'static str {
     if header.has(BatchHeader::LOG_APPEND_TIME) { "LogAppendTime" } else { "CreateTime" }
 }
 
-/// Sequence numbers wrap to zero.
+/// The producer's sequence number at `offset`, or -1 if the batch has none. It wraps to zero.
 fn sequence(header: &BatchHeader, offset: Offset) -> i64 {
     match header.base_sequence {
         ..0 => -1,

@@ -1,7 +1,7 @@
 //! `frostline ls`
 
-use super::output::{Column, fail_with, say, say_json, table};
-use crate::app::list::{Row, list};
+use super::output::{Column, fail_if_any, print_json, print_line, table};
+use crate::app::list::{ListedPartition, list};
 use crate::app::{SMALL_CACHE, open_archive};
 use crate::base::Result;
 use crate::config::{Config, Size};
@@ -21,8 +21,8 @@ impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
         let (rows, errors) =
             list(&open_archive(config, SMALL_CACHE)?, self.topic.as_deref()).await?;
-        if self.json { say_json(&rows) } else { print(&rows) }?;
-        fail_with(errors)
+        if self.json { print_json(&rows) } else { print(&rows) }?;
+        fail_if_any(errors)
     }
 }
 
@@ -31,7 +31,7 @@ fn spans(all: &[(Offset, Offset)]) -> String {
     if each.is_empty() { "none".to_owned() } else { each.join(", ") }
 }
 
-fn print(rows: &[Row]) -> Result<()> {
+fn print(rows: &[ListedPartition]) -> Result<()> {
     let mut lines =
         vec![["TOPIC", "PARTITION", "START", "NEXT", "SEGMENTS", "SIZE", "GAPS"].map(String::from)];
     lines.extend(rows.iter().map(|row| {
@@ -49,6 +49,9 @@ fn print(rows: &[Row]) -> Result<()> {
             },
         ]
     }));
-    let (text, number) = (Column::Left(0), Column::Right(0));
-    table([text, number, number, number, number, number, text], lines).iter().try_for_each(say)
+    let text = Column::Left(0);
+    let number = Column::Right(0);
+    table([text, number, number, number, number, number, text], lines)
+        .iter()
+        .try_for_each(print_line)
 }

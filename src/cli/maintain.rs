@@ -1,6 +1,6 @@
 //! `frostline maintain`
 
-use super::output::{fail_with, say};
+use super::output::{fail_if_any, print_line};
 use crate::app::{KnownGroups, open_maintainer, run_maintainer, start_service};
 use crate::base::words::count;
 use crate::base::{Error, Result};
@@ -28,44 +28,53 @@ impl Arguments {
         let stop = start_service(&config).await?.stop.clone();
         let groups = KnownGroups::new(&config)?;
         let groups = if self.dry_run { groups.read().await } else { Vec::new() };
-        let (mut partitions, mut changed, mut errors) = (0, 0, Vec::new());
-        let round = maintainer.round(|outcome| {
-            (partitions, changed) =
-                (partitions + 1, changed + u64::from(!outcome.actions.is_empty()));
-            errors.extend(outcome.errors.iter().map(|error| error.clone().at(&outcome.name)));
-            self.print(&outcome, &groups)
+        let mut partitions = 0;
+        let mut changed = 0;
+        let mut errors = Vec::new();
+        let round = maintainer.round(|report| {
+            partitions += 1;
+            changed += u64::from(!report.actions.is_empty());
+            errors.extend(report.errors.iter().map(|error| error.clone().at(&report.name)));
+            self.print(&report, &groups)
         });
         stop.run_until_cancelled(round)
             .await
             .unwrap_or(Err(Error::unavailable("stopped early; run it again to carry on")))?;
         let verb = if self.dry_run { "Would change" } else { "Changed" };
-        say(format_args!("{verb} {changed} of {}.", count(partitions, "partition")))?;
+        print_line(format_args!("{verb} {changed} of {}.", count(partitions, "partition")))?;
         if self.dry_run && groups.is_empty() {
-            say(
+            print_line(
                 "No consumer groups are known. Give the --data-dir of a server, or set serve.upstream.",
             )?;
         }
-        fail_with(errors)
+        fail_if_any(errors)
     }
 
-    fn print(&self, outcome: &PartitionReport, groups: &[CommittedOffsets]) -> Result<()> {
-        let name = &outcome.name;
-        outcome.warnings.iter().for_each(|warning| tracing::warn!(partition = %name, "{warning}"));
-        for action in &outcome.actions {
-            say(format_args!("{name}: {}{action}", if self.dry_run { "would " } else { "" }))?;
+    /// Prints a partition's actions. After an expiry, it names the groups that had not read those
+    /// offsets.
+    fn print(&self, report: &PartitionReport, groups: &[CommittedOffsets]) -> Result<()> {
+        let name = &report.name;
+        report.warnings.iter().for_each(|warning| tracing::warn!(partition = %name, "{warning}"));
+        for action in &report.actions {
+            print_line(format_args!(
+                "{name}: {}{action}",
+                if self.dry_run { "would " } else { "" }
+            ))?;
             let (Action::Expire { offsets, set_aside: None, .. }, Some(id)) =
-                (action, &outcome.partition)
+                (action, &report.partition)
             else {
                 continue;
             };
             let names = ServedName::all(&id.topic, id.topic_id);
             for (group, committed) in groups.iter().flatten() {
-                let here = names.iter().filter_map(|name| committed.get(&(name.clone(), id.index)));
-                let unread =
-                    here.filter(|at| at.topic_id == id.topic_id && at.offset < offsets.end);
-                if let Some(at) = unread.max_by_key(|at| at.offset) {
-                    let (first, last) = (at.offset.max(offsets.start), offsets.end + -1);
-                    say(format_args!(
+                let commits =
+                    names.iter().filter_map(|name| committed.get(&(name.clone(), id.index)));
+                let unread = commits
+                    .filter(|commit| commit.topic_id == id.topic_id && commit.offset < offsets.end);
+                if let Some(commit) = unread.max_by_key(|commit| commit.offset) {
+                    let first = commit.offset.max(offsets.start);
+                    let last = offsets.end + -1;
+                    print_line(format_args!(
                         "{name}:   group {group:?} has not read offsets {first} to {last}"
                     ))?;
                 }

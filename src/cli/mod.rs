@@ -26,7 +26,7 @@ use std::process::ExitCode;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result, blocking};
 use crate::config::{Config, LogFormat};
 use crate::protocol::Address;
 use crate::store::StoreUrl;
@@ -108,11 +108,12 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     if matches!(cli.command, Command::Offload(_)) {
-        // Thousands of partitions would start hundreds of threads, whose heaps outlast them.
+        // Thousands of partitions would start hundreds of threads, and the allocator keeps their
+        // memory after they end.
         builder.max_blocking_threads(16);
     }
     let result = builder.enable_all().build().map_err(Error::unavailable).and_then(|runtime| {
-        // Spawned, because disk work may block a worker thread but not this one.
+        // Spawned, so that the command and its `blocking` disk work run on a worker thread.
         let result = runtime.block_on(runtime.spawn(cli.run()));
         runtime.shutdown_background();
         result?
@@ -129,7 +130,8 @@ pub fn main() -> ExitCode {
 impl Cli {
     async fn run(self) -> Result<()> {
         let Shared { config, store, data_dir, admin, log_format } = self.shared;
-        let mut config = config.map_or(Ok(Config::default()), |path| Config::load(&path))?;
+        let mut config =
+            config.map_or(Ok(Config::default()), |path| blocking(|| Config::load(&path)))?;
         config.store = store.or(config.store);
         config.data_dir = data_dir.or(config.data_dir);
         config.admin.listen = admin.or(config.admin.listen);
@@ -155,7 +157,7 @@ impl Cli {
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "frostline", &mut script);
-                output::say(String::from_utf8_lossy(&script).trim_end())
+                output::print_line(String::from_utf8_lossy(&script).trim_end())
             }
             Command::Ls(arguments) => arguments.run(&config).await,
             Command::Verify(arguments) => arguments.run(&config).await,
@@ -182,5 +184,5 @@ fn start_logging(format: LogFormat, level: Option<&str>) -> Result<()> {
         }
         LogFormat::Json => logger.json().flatten_event(true).try_init(),
     }
-    .map_err(|cause| Error::usage(cause.to_string()))
+    .map_err(|cause| Error::usage(cause.to_string()).caused_by(cause))
 }

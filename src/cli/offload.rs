@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::output::{fail_with, progress_bar, say};
+use super::output::{fail_if_any, print_line, progress_bar};
 use crate::app::Sidecar;
 use crate::base::words::count;
 use crate::base::{Error, Result};
@@ -56,7 +56,7 @@ impl Arguments {
             () = draw_progress(&sidecar.offloader) => {}
         }
         let done = sidecar.offloader.progress();
-        say(format_args!(
+        print_line(format_args!(
             "Uploaded {} ({}) from {} in {:.1} s.",
             count(done.segments, "segment"),
             Size(done.bytes),
@@ -66,7 +66,7 @@ impl Arguments {
         if sidecar.stop.is_cancelled() {
             return Err(Error::unavailable("stopped early; run it again to carry on"));
         }
-        fail_with(done.problems)
+        fail_if_any(done.problems)
     }
 }
 
@@ -75,7 +75,8 @@ async fn draw_progress(offloader: &Offloader) {
     let mut total = 0;
     loop {
         let now = offloader.progress();
-        // The backlog is an estimate that trails the commits, so its peak stands for the total.
+        // The backlog is an estimate that lags behind the uploads, so its peak is used as the
+        // total.
         total = now.backlog.iter().sum::<u64>().max(now.read_bytes).max(total);
         bar.set_length(total);
         bar.set_position(now.read_bytes);

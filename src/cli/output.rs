@@ -7,16 +7,17 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::base::{Error, Result};
 
-/// Writes a line of the command's output. A reader that has seen enough ends the process quietly.
-pub fn say(line: impl std::fmt::Display) -> Result<()> {
+/// Writes a line to standard output. If the pipe is closed, as by `head`, the process exits
+/// quietly.
+pub fn print_line(line: impl std::fmt::Display) -> Result<()> {
     match writeln!(std::io::stdout().lock(), "{line}") {
         Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),
         written => written.map_err(|cause| Error::unavailable(cause).at("cannot write the output")),
     }
 }
 
-pub fn say_json(value: &impl serde::Serialize) -> Result<()> {
-    say(serde_json::to_string_pretty(value).map_err(Error::unavailable)?)
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print_line(serde_json::to_string_pretty(value).map_err(Error::unavailable)?)
 }
 
 /// Drawn only on a terminal.
@@ -26,13 +27,15 @@ pub fn progress_bar(template: &str) -> ProgressBar {
     ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
 }
 
-/// For a command that has done what it could for the other topics.
-pub fn fail_with(errors: impl IntoIterator<Item = Error>) -> Result<()> {
+/// Joins `errors` into one error, or succeeds if there are none. For commands that continue after
+/// one topic or partition fails.
+pub fn fail_if_any(errors: impl IntoIterator<Item = Error>) -> Result<()> {
     let messages: Vec<String> = errors.into_iter().map(|error| error.to_string()).collect();
     if messages.is_empty() { Ok(()) } else { Err(Error::refused(messages.join("\nerror: "))) }
 }
 
-/// Control characters are escaped, so that a record cannot drive the terminal.
+/// The bytes as text. Control characters are escaped, so that a record cannot send escape sequences
+/// to the terminal.
 pub fn printable(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for character in String::from_utf8_lossy(bytes).chars() {
@@ -45,7 +48,8 @@ pub fn printable(bytes: &[u8]) -> String {
     text
 }
 
-/// A callback that takes how much is done, and of how much. The bar goes when it is dropped.
+/// Returns a callback that takes the amount done and the total. Dropping the callback clears the
+/// bar.
 pub fn show_progress(bar: ProgressBar) -> impl Fn(u64, u64) {
     move |done, total| {
         bar.set_length(total);
@@ -53,7 +57,7 @@ pub fn show_progress(bar: ProgressBar) -> impl Fn(u64, u64) {
     }
 }
 
-/// How a column is aligned, and its least width.
+/// How a column is aligned, and its minimum width.
 #[derive(Clone, Copy)]
 pub enum Column {
     Left(u16),

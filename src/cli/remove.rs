@@ -1,6 +1,6 @@
 //! `frostline remove`
 
-use super::output::say;
+use super::output::print_line;
 use crate::app::{SMALL_CACHE, open_archive};
 use crate::base::words::{count, date};
 use crate::base::{Error, Result};
@@ -20,17 +20,17 @@ pub struct Arguments {
 impl Arguments {
     pub async fn run(self, config: &Config) -> Result<()> {
         let removal = Removal::of(open_archive(config, SMALL_CACHE)?, &self.topic).await?;
-        let place =
+        let target =
             format!("{} of {}", count(removal.partitions.len() as u64, "partition"), self.topic);
         if !self.yes {
             let (bytes, last_upload) = removal.preview().await?;
             let written =
                 last_upload.map(|at| format!(", last written {}", date(at))).unwrap_or_default();
             return Err(Error::usage(format_args!(
-                "this would delete {} in {place}{written}, for good; add --yes to go ahead",
+                "this would delete {} in {target}{written}, for good; add --yes to go ahead",
                 Size(bytes)
             )));
         }
-        say(format_args!("Deleted {} in {place}.", Size(removal.apply().await?)))
+        print_line(format_args!("Deleted {} in {target}.", Size(removal.apply().await?)))
     }
 }

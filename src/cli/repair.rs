@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use super::output::{fail_with, progress_bar, say};
-use crate::app::repair::{Observer, RepairOptions, Totals, repair};
+use super::output::{fail_if_any, print_line, progress_bar};
+use crate::app::repair::{RepairObserver, RepairOptions, RepairTotals, repair};
 use crate::archive::PartitionId;
 use crate::base::Result;
 use crate::base::words::count;
@@ -42,29 +42,29 @@ impl Arguments {
             deep: !self.quick,
             dry_run: !self.yes,
         };
-        fail_with(repair(&config, &options, &self).await?)
+        fail_if_any(repair(&config, &options, &self).await?)
     }
 }
 
-impl Observer for Arguments {
+impl RepairObserver for Arguments {
     fn begin_partition(&self, name: &str) -> impl Fn(u64, u64) + Send + Sync {
         let bar = progress_bar("{msg} {wide_bar} {bytes} of {total_bytes}, {eta} left")
             .with_message(name.to_owned());
-        move |read, more| {
-            bar.inc_length(more);
+        move |read, added_to_total| {
+            bar.inc_length(added_to_total);
             bar.inc(read);
         }
     }
 
-    fn steps(&self, place: &str, steps: &[RepairStep]) -> Result<()> {
+    fn steps(&self, location: &str, steps: &[RepairStep]) -> Result<()> {
         let would = if self.yes { "" } else { "would " };
-        steps.iter().try_for_each(|step| say(format_args!("{place}: {would}{step}")))
+        steps.iter().try_for_each(|step| print_line(format_args!("{location}: {would}{step}")))
     }
 
-    fn checked(&self, totals: &Totals) -> Result<()> {
+    fn all_topics_checked(&self, totals: &RepairTotals) -> Result<()> {
         let steps = count(totals.steps, "repair");
         let partitions = count(totals.partitions, "partition");
-        say(match (totals.steps, self.yes) {
+        print_line(match (totals.steps, self.yes) {
             (0, _) if !totals.damaged.is_empty() => {
                 format!("Found no new damage in {partitions}, but gaps from earlier damage.")
             }
@@ -77,6 +77,9 @@ impl Observer for Arguments {
     }
 
     fn replaced(&self, partition: &PartitionId, offsets: &Range<Offset>) -> Result<()> {
-        say(format_args!("{partition}: replaced {} from a replica", describe_offsets(offsets)))
+        print_line(format_args!(
+            "{partition}: replaced {} from a replica",
+            describe_offsets(offsets)
+        ))
     }
 }

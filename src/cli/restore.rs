@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::output::{fail_with, progress_bar, say, show_progress};
+use super::output::{fail_if_any, print_line, progress_bar, show_progress};
 use crate::app::{SMALL_CACHE, open_archive, open_keys};
 use crate::base::words::count;
 use crate::base::{Error, Result, Timestamp};
@@ -79,12 +79,12 @@ impl Arguments {
                 let bar = progress_bar("{msg} {wide_bar} {percent}%, {eta} left")
                     .with_message(partition.id.to_string());
                 let restored = restore.run(&history, &self.into, show_progress(bar)).await?;
-                say(format_args!("{}: {}", partition.id, describe(&restored)))?;
+                print_line(format_args!("{}: {}", partition.id, describe(&restored)))?;
                 check_complete(&history, &restored)
             };
             errors.extend(restore_partition.await.err());
         }
-        fail_with(errors)
+        fail_if_any(errors)
     }
 }
 

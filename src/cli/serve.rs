@@ -22,6 +22,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    /// Overrides the config with the flags that were given.
     pub fn apply(self, config: &mut Config) -> Result<()> {
         config.serve.listen = self.listen.or(config.serve.listen.take());
         config.serve.advertise = self.advertise.or(config.serve.advertise.take());

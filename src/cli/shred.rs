@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use base64::Engine;
 
-use super::output::{Column, fail_with, say, say_json, table};
+use super::output::{Column, fail_if_any, print_json, print_line, table};
 use crate::app::erase::{Eraser, Receipt};
 use crate::app::require_keys;
 use crate::base::words::count;
@@ -34,7 +34,9 @@ impl Erase {
             (Some(subject), _) => subject.into_vec(),
             (None, encoded) => (base64::engine::general_purpose::STANDARD
                 .decode(encoded.as_deref().unwrap_or_default()))
-            .map_err(|cause| Error::usage(cause.to_string()).at("--subject-base64"))?,
+            .map_err(|cause| {
+                Error::usage(cause.to_string()).caused_by(cause).at("--subject-base64")
+            })?,
         };
         let eraser = Eraser::open(config).await?;
         if !self.yes {
@@ -44,8 +46,8 @@ impl Erase {
             )));
         }
         let (receipt, shortfalls) = eraser.erase(&subject).await?;
-        if self.json { say_json(&receipt) } else { print(&receipt) }?;
-        fail_with(shortfalls)
+        if self.json { print_json(&receipt) } else { print(&receipt) }?;
+        fail_if_any(shortfalls)
     }
 }
 
@@ -81,13 +83,13 @@ fn print(receipt: &Receipt) -> Result<()> {
         ),
     ];
     let rows = lines.iter().map(|(label, value)| [*label, value]);
-    table([Column::Left(0); 2], rows).iter().try_for_each(say)
+    table([Column::Left(0); 2], rows).iter().try_for_each(print_line)
 }
 
 pub async fn rotate_key(config: &Config) -> Result<()> {
-    let moved = require_keys(config)?.rotate().await?;
-    say(format_args!(
+    let rewrapped = require_keys(config)?.rotate().await?;
+    print_line(format_args!(
         "Rewrapped {}. The key store now needs only shred.master_key_file.",
-        count(moved, "object")
+        count(rewrapped, "object")
     ))
 }

@@ -1,11 +1,11 @@
 //! `frostline size`
 
-use super::output::{Column, say, say_json, table};
+use super::output::{Column, print_json, print_line, table};
 use crate::app::estimate::Workload;
 use crate::base::{Error, Result};
 use crate::config::{Size, Span};
 
-fn amount(text: &str) -> Result<f64> {
+fn parse_amount(text: &str) -> Result<f64> {
     let number = text.replace('_', "").parse().ok().filter(|number| (0.0..1e15).contains(number));
     number.ok_or_else(|| Error::usage("write a number such as 50000 or 0.023, with no commas"))
 }
@@ -13,7 +13,7 @@ fn amount(text: &str) -> Result<f64> {
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Messages a second, over the whole cluster
-    #[arg(long, value_name = "N", value_parser = amount)]
+    #[arg(long, value_name = "N", value_parser = parse_amount)]
     rate: f64,
     /// Before compression
     #[arg(long, value_name = "SIZE")]
@@ -25,7 +25,7 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     replication: u32,
     /// How many times smaller messages become: 4 for a quarter
-    #[arg(long, value_name = "RATIO", default_value_t = 1.0, value_parser = amount)]
+    #[arg(long, value_name = "RATIO", default_value_t = 1.0, value_parser = parse_amount)]
     compression: f64,
     /// Brokers that share the disk [default: as many as --replication]
     #[arg(long, value_name = "N")]
@@ -34,13 +34,13 @@ pub struct Arguments {
     #[arg(long, value_name = "DURATION", default_value = "6h")]
     local_retention: Span,
     /// For a GB of broker disk and a month
-    #[arg(long, value_name = "PRICE", default_value_t = 0.08, value_parser = amount)]
+    #[arg(long, value_name = "PRICE", default_value_t = 0.08, value_parser = parse_amount)]
     disk_price: f64,
     /// For a GB of object storage and a month
-    #[arg(long, value_name = "PRICE", default_value_t = 0.023, value_parser = amount)]
+    #[arg(long, value_name = "PRICE", default_value_t = 0.023, value_parser = parse_amount)]
     store_price: f64,
     /// For 1,000 uploads of 8 MiB
-    #[arg(long, value_name = "PRICE", default_value_t = 0.005, value_parser = amount)]
+    #[arg(long, value_name = "PRICE", default_value_t = 0.005, value_parser = parse_amount)]
     put_price: f64,
     /// Print JSON
     #[arg(long)]
@@ -63,26 +63,29 @@ impl Arguments {
         };
         let estimate = workload.estimate()?;
         if self.json {
-            return say_json(&estimate);
+            return print_json(&estimate);
         }
         // Disks and buckets are sold in powers of ten.
         let size = |bytes| bytesize::ByteSize(bytes).display().si().to_string();
-        let plans = [&estimate.without_tiering, &estimate.with_tiering];
+        let footprints = [&estimate.without_tiering, &estimate.with_tiering];
         let rows = [
             (String::new(), ["Without tiering", "With tiering"].map(String::from)),
-            ("Broker disk".into(), plans.map(|plan| size(plan.disk_bytes))),
+            ("Broker disk".into(), footprints.map(|footprint| size(footprint.disk_bytes))),
             (
                 format!("  on each of {}", estimate.brokers),
-                plans.map(|plan| size(plan.disk_bytes_per_broker)),
+                footprints.map(|footprint| size(footprint.disk_bytes_per_broker)),
             ),
-            ("Object storage".into(), plans.map(|plan| size(plan.store_bytes))),
-            ("Cost a month".into(), plans.map(|plan| format!("{:.2}", plan.monthly_cost))),
+            ("Object storage".into(), footprints.map(|footprint| size(footprint.store_bytes))),
+            (
+                "Cost a month".into(),
+                footprints.map(|footprint| format!("{:.2}", footprint.monthly_cost)),
+            ),
         ];
         let rows = rows.map(|(label, [without, with])| [label, without, with]);
         table([Column::Left(16), Column::Right(16), Column::Right(14)], rows)
             .iter()
-            .try_for_each(say)?;
-        say(format_args!(
+            .try_for_each(print_line)?;
+        print_line(format_args!(
             "\n{} a second, {} on brokers with tiering, at {} for a GB of disk and {} in the store.\nNot counted: free space on the disks, reads, and traffic between zones.",
             size(estimate.bytes_per_second),
             Span(self.local_retention.0.min(self.retention.0)),

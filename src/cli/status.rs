@@ -1,7 +1,7 @@
 //! `frostline status`
 
-use super::output::{Column, say, say_json, table};
-use crate::admin::{Place, Row, Status, fetch_status};
+use super::output::{Column, print_json, print_line, table};
+use crate::admin::{OffsetLocation, Status, StatusRow, fetch_status};
 use crate::app::{SMALL_CACHE, open_archive};
 use crate::base::{Error, Result};
 use crate::config::Config;
@@ -26,7 +26,7 @@ impl Arguments {
                 ));
             }
         };
-        if self.json { say_json(&status) } else { print(&status) }?;
+        if self.json { print_json(&status) } else { print(&status) }?;
         status.healthy.then_some(()).ok_or_else(|| Error::refused("there are problems"))
     }
 }
@@ -41,7 +41,7 @@ fn print(status: &Status) -> Result<()> {
 
     let heading = ["PARTITION", "OFFSETS", "ARCHIVED", "SIZE", "PENDING"].map(String::from);
     let rows = status.partitions.iter().map(|row| {
-        let [archived, bytes, waiting] = row.figures();
+        let [archived, bytes, waiting] = row.table_cells();
         [row.name(), bar(row), archived, bytes, waiting]
     });
     let columns = [
@@ -59,23 +59,23 @@ fn print(status: &Status) -> Result<()> {
     }
     lines.push(String::new());
     lines.push("= archived   # archived and local   + pending   x gap".to_owned());
-    // Messages quote names from a disk, which must not drive the terminal.
-    lines.iter().try_for_each(|line| say(line.replace(char::is_control, "\u{fffd}")))
+    // Messages quote names from a disk, which must not send escape sequences to the terminal.
+    lines.iter().try_for_each(|line| print_line(line.replace(char::is_control, "\u{fffd}")))
 }
 
 /// Each run of offsets gets at least one cell, so that the smallest gap shows.
-fn bar(row: &Row) -> String {
-    let runs = row.stretches();
+fn bar(row: &StatusRow) -> String {
+    let runs = row.offset_runs();
     let total =
         runs.iter().map(|&(_, (first, next))| i128::from(next - first)).sum::<i128>().max(1);
     let spare = (i128::from(BAR_CELLS) - runs.len() as i128).max(0);
-    let cells = runs.iter().take(BAR_CELLS.into()).map(|&(place, (first, next))| {
-        let symbol = match place {
-            Place::Archived => "=",
-            Place::Both => "#",
-            Place::Pending => "+",
-            Place::Gap => "x",
-            Place::Nowhere => ".",
+    let cells = runs.iter().take(BAR_CELLS.into()).map(|&(location, (first, next))| {
+        let symbol = match location {
+            OffsetLocation::Archived => "=",
+            OffsetLocation::ArchivedAndLocal => "#",
+            OffsetLocation::Pending => "+",
+            OffsetLocation::Gap => "x",
+            OffsetLocation::NotToBeArchived => ".",
         };
         symbol.repeat((1 + spare * i128::from(next - first) / total) as usize)
     });

@@ -1,6 +1,6 @@
 //! `frostline trim`
 
-use super::output::say;
+use super::output::print_line;
 use crate::app::{SMALL_CACHE, open_archive};
 use crate::base::{Error, Result};
 use crate::config::Config;
@@ -31,15 +31,16 @@ impl Arguments {
         let id = &partition.id;
         let before = Offset(self.before);
         if !self.yes {
-            let held = partition.manifest().await?.offsets();
-            let beyond = if before > held.end { ", and never archive those up to it" } else { "" };
+            let archived = partition.manifest().await?.offsets();
+            let beyond =
+                if before > archived.end { ", and never archive those up to it" } else { "" };
             return Err(Error::usage(format_args!(
                 "{id} starts at {} and ends before {}; this would drop its offsets below {before} for \
                  good{beyond}; add --yes to go ahead",
-                held.start, held.end
+                archived.start, archived.end
             )));
         }
         let manifest = trim(&partition, before).await?;
-        say(format_args!("{id} now starts at offset {}.", manifest.start_offset))
+        print_line(format_args!("{id} now starts at offset {}.", manifest.start_offset))
     }
 }

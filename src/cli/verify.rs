@@ -1,6 +1,6 @@
 //! `frostline verify`
 
-use super::output::{progress_bar, say, say_json, show_progress};
+use super::output::{print_json, print_line, progress_bar, show_progress};
 use crate::app::{SMALL_CACHE, open_archive};
 use crate::base::words::count;
 use crate::base::{Error, Result};
@@ -29,7 +29,7 @@ impl Arguments {
         let rows = verify_topics(&archive, self.topic.as_deref(), self.deep, progress).await?;
         let findings = rows.iter().flat_map(|row| &row.report.findings);
         let problems = findings.filter(|finding| finding.is_problem()).count() as u64;
-        if self.json { say_json(&rows) } else { print(&rows, self.deep) }?;
+        if self.json { print_json(&rows) } else { print(&rows, self.deep) }?;
         match problems {
             0 => Ok(()),
             _ => Err(Error::damaged(format_args!("found {}", count(problems, "problem")))),
@@ -42,7 +42,7 @@ fn print(rows: &[Verified], deep: bool) -> Result<()> {
     for Verified { topic, partition, report } in rows {
         let place = partition.map_or(topic.clone(), |index| format!("{topic}-{index}"));
         for finding in &report.findings {
-            say(match finding {
+            print_line(match finding {
                 Finding::Damage { offsets: None, message } => {
                     format!("DAMAGE      {place}: {message}")
                 }
@@ -81,7 +81,7 @@ fn print(rows: &[Verified], deep: bool) -> Result<()> {
             })?;
         }
     }
-    say(format_args!(
+    print_line(format_args!(
         "{} {} ({}) in {}.",
         if deep { "Read" } else { "Checked" },
         count(rows.iter().map(|row| row.report.segments).sum(), "segment"),

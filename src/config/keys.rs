@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::values::{BrokerId, Cleanup, Limit, Pattern, Subject};
+use super::values::{BrokerId, Cleanup, Limit, Pattern, ShredBySetting};
 use super::{Size, Span};
 use crate::base::globs::Globs;
 use crate::offload::FreeSpace;
@@ -130,7 +130,8 @@ pub struct Tls {
 #[serde(default, deny_unknown_fields)]
 pub struct UpstreamTls {
     pub ca_file: Option<PathBuf>,
-    /// Known only so that they can be refused with the reason.
+    /// `cert_file` and `key_file` are parsed only so that the error can explain why they are
+    /// refused.
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
 }
@@ -170,6 +171,7 @@ pub enum LogFormat {
     Json,
 }
 
+/// One `[[topics]]` rule.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Topic {
@@ -183,7 +185,7 @@ pub struct Topic {
     pub min_cleanable_dirty_ratio: Option<f64>,
     pub min_compaction_lag: Option<Span>,
     pub max_compaction_lag: Option<Limit<Span>>,
-    pub shred_by: Option<Subject>,
+    pub shred_by: Option<ShredBySetting>,
     pub without_subject: Option<WithoutSubject>,
     pub delete_records_trims: Option<bool>,
 }

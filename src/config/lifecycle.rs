@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::settings::{bytes, require, resolved, time};
+use super::settings::{bytes_or, duration_or, require, resolve_path};
 use super::{Config, Span, keys};
 use crate::base::globs::{Rules, first_unreachable};
 use crate::base::{Error, Result};
@@ -12,7 +12,7 @@ use crate::shred::{self, Masters};
 use crate::store::StoreUrl;
 
 impl keys::Topic {
-    fn subject(&self) -> Option<shred::ShredBy> {
+    fn shredding_subject(&self) -> Option<shred::ShredBy> {
         self.shred_by.clone()?.0
     }
 
@@ -24,7 +24,7 @@ impl keys::Topic {
         let default = Compaction::default();
         let compaction = Compaction {
             min_dirty_ratio: self.min_cleanable_dirty_ratio.unwrap_or(default.min_dirty_ratio),
-            min_lag: time(self.min_compaction_lag, default.min_lag),
+            min_lag: duration_or(self.min_compaction_lag, default.min_lag),
             max_lag: self
                 .max_compaction_lag
                 .map_or(default.max_lag, |limit| limit.0.map(|span| span.0)),
@@ -32,11 +32,11 @@ impl keys::Topic {
         };
         let (compacts, deletes) =
             self.cleanup.map_or((false, true), |cleanup| (cleanup.compacts, cleanup.deletes));
-        let tuned = self.delete_retention.or(self.min_compaction_lag).is_some()
+        let has_compaction_settings = self.delete_retention.or(self.min_compaction_lag).is_some()
             || self.min_cleanable_dirty_ratio.is_some()
             || self.max_compaction_lag.is_some();
         require(
-            compacts || !tuned,
+            compacts || !has_compaction_settings,
             "its compaction settings have no effect without cleanup = \"compact\"",
         )?;
         require(
@@ -53,7 +53,7 @@ impl keys::Topic {
             "max_compaction_lag must be at least min_compaction_lag",
         )?;
         require(
-            !compacts || self.subject().is_none(),
+            !compacts || self.shredding_subject().is_none(),
             "shred_by cannot go together with compaction, which must read the keys; choose one",
         )?;
         Ok(Policy {
@@ -64,6 +64,16 @@ impl keys::Topic {
     }
 }
 
+/// A `[[topics]]` rule that sets `dedup_window`.
+pub struct DedupWindow<'a> {
+    pub pattern: &'a str,
+    /// How long consumers remember events. `None` is for ever.
+    pub window: Option<Span>,
+    /// How far back a replay can reach. `None` is for ever.
+    pub retention: Option<Span>,
+}
+
+/// The `[shred]` table, with its master keys read from their files.
 pub struct KeySettings {
     pub store: StoreUrl,
     pub masters: Masters,
@@ -71,20 +81,22 @@ pub struct KeySettings {
 }
 
 impl Config {
+    /// Builds one value for each `[[topics]]` rule. An error names the rule.
     pub(super) fn rules<T>(&self, rule: impl Fn(&keys::Topic) -> Result<T>) -> Result<Rules<T>> {
         let each = self.topics.iter().map(|topic| {
             let found = rule(topic).map_err(|error| {
-                error.at(format_args!("[[topics]] with match = {:?}", topic.pattern.0))
+                error.at(format_args!("[[topics]] with match = {:?}", topic.pattern.text))
             });
-            Ok((topic.pattern.1.clone(), found?))
+            Ok((topic.pattern.globs.clone(), found?))
         });
         each.collect::<Result<_>>().map(Rules)
     }
 
-    /// A rule that never applies was meant to do something, perhaps to seal a topic.
+    /// Fails on an invalid rule, or on a rule that can never apply. Ignoring such a rule could
+    /// leave in clear a topic that it was meant to seal.
     pub(super) fn check_rules(&self) -> Result<()> {
         let patterns: Vec<&str> =
-            self.topics.iter().map(|topic| topic.pattern.0.as_str()).collect();
+            self.topics.iter().map(|topic| topic.pattern.text.as_str()).collect();
         if let Some(nth) = first_unreachable(&patterns) {
             let cause = match first_unreachable(&patterns[nth..=nth]) {
                 Some(_) => {
@@ -105,15 +117,14 @@ impl Config {
         self.rules(keys::Topic::policy)
     }
 
-    /// For each rule with a `dedup_window`: its pattern, that window, and how far back a replay can
-    /// reach. `None` is for ever.
-    pub fn dedup_windows(&self) -> Vec<(&str, Option<Span>, Option<Span>)> {
+    /// The rules that set `dedup_window`.
+    pub fn dedup_windows(&self) -> Vec<DedupWindow<'_>> {
         let each = self.topics.iter().filter_map(|topic| {
-            Some((
-                &*topic.pattern.0,
-                topic.dedup_window?.0,
-                topic.retention.and_then(|limit| limit.0),
-            ))
+            Some(DedupWindow {
+                pattern: &topic.pattern.text,
+                window: topic.dedup_window?.0,
+                retention: topic.retention.and_then(|limit| limit.0),
+            })
         });
         each.collect()
     }
@@ -121,15 +132,15 @@ impl Config {
     pub fn shredding(&self) -> Result<Rules<shred::ShredChoice>> {
         self.rules(|topic| {
             require(
-                topic.subject().is_some() || topic.without_subject.is_none(),
+                topic.shredding_subject().is_some() || topic.without_subject.is_none(),
                 "without_subject has no effect without shred_by",
             )?;
             require(
-                topic.subject().is_none() || self.shred.is_some(),
+                topic.shredding_subject().is_none() || self.shred.is_some(),
                 "shred_by needs a [shred] table with key_store and master_key_file",
             )?;
             let without_subject = topic.without_subject.unwrap_or_default();
-            Ok(match topic.subject() {
+            Ok(match topic.shredding_subject() {
                 Some(by) => shred::ShredChoice::Sealed(shred::Rule { by, without_subject }),
                 None if topic.shred_by.is_some() => shred::ShredChoice::Clear,
                 None => shred::ShredChoice::Unsaid,
@@ -138,18 +149,19 @@ impl Config {
     }
 
     pub fn maintain(&self) -> Result<maintain::Settings> {
-        let (default, blank) = (maintain::Settings::default(), keys::Maintain::default());
-        let keys = self.maintain.as_ref().unwrap_or(&blank);
+        let default = maintain::Settings::default();
+        let empty_table = keys::Maintain::default();
+        let keys = self.maintain.as_ref().unwrap_or(&empty_table);
         let settings = maintain::Settings {
             policies: self.policies()?,
-            interval: time(keys.interval, default.interval),
-            delete_grace: time(keys.delete_grace, default.delete_grace),
-            sweep_interval: time(keys.delete_grace, default.sweep_interval),
+            interval: duration_or(keys.interval, default.interval),
+            delete_grace: duration_or(keys.delete_grace, default.delete_grace),
+            sweep_interval: duration_or(keys.delete_grace, default.sweep_interval),
             merging: Merging {
-                below: bytes(keys.merge_below, default.merging.below),
-                up_to: bytes(keys.merge_up_to, default.merging.up_to),
+                below: bytes_or(keys.merge_below, default.merging.below),
+                up_to: bytes_or(keys.merge_up_to, default.merging.up_to),
             },
-            cleaner_memory: bytes(keys.cleaner_memory, default.cleaner_memory),
+            cleaner_memory: bytes_or(keys.cleaner_memory, default.cleaner_memory),
             ..default
         };
         require(!settings.interval.is_zero(), "maintain.interval must be above zero")?;
@@ -168,16 +180,17 @@ impl Config {
     /// `None` without a `[shred]` table.
     pub fn keys(&self) -> Result<Option<KeySettings>> {
         let Some(keys) = &self.shred else { return Ok(None) };
-        let place = |url: &StoreUrl| match url {
-            StoreUrl::File(path) => format!("{}/", resolved(path).display()),
+        let directory_url = |url: &StoreUrl| match url {
+            StoreUrl::File(path) => format!("{}/", resolve_path(path).display()),
             other => format!("{other}/"),
         };
-        let (own, archive) = (place(&keys.key_store), place(self.store()?));
+        let key_store = directory_url(&keys.key_store);
+        let archive = directory_url(self.store()?);
         require(
-            !own.starts_with(&archive) && !archive.starts_with(&own),
+            !key_store.starts_with(&archive) && !archive.starts_with(&key_store),
             "shred.key_store must lie apart from the store, or every copy of the archive would hold the keys",
         )?;
-        let erase_delay = time(keys.erase_delay, Duration::from_secs(60));
+        let erase_delay = duration_or(keys.erase_delay, Duration::from_secs(60));
         require(
             erase_delay >= Duration::from_millis(100),
             "shred.erase_delay must be at least 100ms",

@@ -1,9 +1,9 @@
-//! The TOML file, and its translation into each room's own settings.
+//! The TOML file, and its translation into each module's own settings.
 
 mod keys;
 mod lifecycle;
+mod preprocess;
 mod settings;
-mod spelling;
 mod values;
 
 use std::path::Path;
@@ -11,6 +11,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 pub use keys::{Config, LogFormat};
+pub use lifecycle::DedupWindow;
 pub use values::{Size, Span, parse_time};
 
 use crate::base::{Error, Result};
@@ -22,6 +23,7 @@ impl Config {
                 "cannot read {}: {cause}; it must be UTF-8 TOML",
                 path.display()
             ))
+            .caused_by(cause)
         })?;
         Self::parse(&text).map_err(|error| error.at(path.display()))
     }
@@ -32,8 +34,8 @@ impl Config {
         config.check_rules().map(|()| config)
     }
 
-    fn parse_with(text: &str, variables: spelling::Variables) -> Result<Self> {
-        let complain = |(span, message): spelling::Complaint| {
+    fn parse_with(text: &str, variables: preprocess::Variables) -> Result<Self> {
+        let error_at_span = |(span, message): preprocess::SpannedError| {
             let before = text.get(..span.start).unwrap_or_default();
             let line = before.rsplit('\n').next().unwrap_or_default();
             let key = line
@@ -42,25 +44,26 @@ impl Config {
                 .unwrap_or_default();
             Error::usage(format_args!("line {}{key}: {message}", before.matches('\n').count() + 1))
         };
-        let explain = |cause: toml::de::Error| {
-            complain((
+        let from_toml_error = |cause: toml::de::Error| {
+            error_at_span((
                 cause.span().unwrap_or_default(),
-                suggest(cause.message()).unwrap_or_else(|| cause.message().to_owned()),
+                suggest_key(cause.message()).unwrap_or_else(|| cause.message().to_owned()),
             ))
         };
-        let mut table = toml::de::DeTable::parse(text).map_err(explain)?;
-        spelling::respell(table.get_mut(), "", variables).map_err(complain)?;
-        Self::deserialize(toml::Deserializer::from(table)).map_err(explain)
+        let mut table = toml::de::DeTable::parse(text).map_err(from_toml_error)?;
+        preprocess::preprocess_table(table.get_mut(), "", variables).map_err(error_at_span)?;
+        Self::deserialize(toml::Deserializer::from(table)).map_err(from_toml_error)
     }
 }
 
-/// Rewrites "unknown field `x`, expected one of `a`, `b`" to name a key that is near.
-fn suggest(message: &str) -> Option<String> {
+/// Rewrites serde's "unknown field `x`, expected one of `a`, `b`" to suggest the most similar key.
+/// `None` for any other message.
+fn suggest_key(message: &str) -> Option<String> {
     let mut quoted = message.strip_prefix("unknown field ")?.split('`').skip(1).step_by(2);
     let unknown = quoted.next()?;
-    let likeness =
+    let similarity =
         |known: &&str| (strsim::jaro_winkler(&unknown.to_lowercase(), known) * 1000.0) as u32;
-    Some(match quoted.max_by_key(likeness).filter(|nearest| likeness(nearest) > 700) {
+    Some(match quoted.max_by_key(similarity).filter(|nearest| similarity(nearest) > 700) {
         Some(nearest) => format!("unknown key `{unknown}`; the nearest here is `{nearest}`"),
         None => format!(
             "unknown key `{unknown}`; remove it, or see config.example.toml for every key, and \

@@ -1,4 +1,4 @@
-//! Checks the keys against each other, and hands each room its settings.
+//! Checks the keys against each other, and builds each module's settings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{Config, Size, Span, keys};
 use crate::archive::UploadSettings;
 use crate::base::globs::TopicFilter;
-use crate::base::{Error, IoContext, Result};
+use crate::base::{Error, IoContext, Result, blocking};
 use crate::client::{self, NodeId};
 use crate::offload;
 use crate::protocol::{Address, Authenticator, Limits, Secret, User, tls};
@@ -17,27 +17,29 @@ use crate::serve::proxy;
 use crate::serve::tiered::ReadSettings;
 use crate::store::{self, Deadlines, StoreUrl};
 
-const PLAINTEXT: &str = "passwords would cross the network in clear; add [serve.tls], or set \
+const PLAINTEXT_PASSWORDS: &str = "passwords would cross the network in clear; add [serve.tls], or set \
                          serve.allow_plaintext_passwords = true if that is meant";
 
-pub(super) fn bytes(value: Option<Size>, default: u64) -> u64 {
+pub(super) fn bytes_or(value: Option<Size>, default: u64) -> u64 {
     value.map_or(default, |size| size.0)
 }
 
-pub(super) fn time(value: Option<Span>, default: Duration) -> Duration {
+pub(super) fn duration_or(value: Option<Span>, default: Duration) -> Duration {
     value.map_or(default, |span| span.0)
 }
 
+/// Fails with a usage error unless the condition holds.
 pub(super) fn require(holds: bool, message: &str) -> Result<()> {
     holds.then_some(()).ok_or_else(|| Error::usage(message))
 }
 
-/// The real path, as far as it exists.
-pub(super) fn resolved(path: &Path) -> PathBuf {
+/// The absolute path, with symlinks resolved in the part of it that exists.
+pub(super) fn resolve_path(path: &Path) -> PathBuf {
     let path = std::path::absolute(path).unwrap_or(path.to_owned());
-    let real = path
-        .ancestors()
-        .find_map(|part| Some((part.canonicalize().ok()?, path.strip_prefix(part).ok()?)));
+    let real = blocking(|| {
+        path.ancestors()
+            .find_map(|part| Some((part.canonicalize().ok()?, path.strip_prefix(part).ok()?)))
+    });
     real.map_or(path.clone(), |(real, rest)| real.components().chain(rest.components()).collect())
 }
 
@@ -51,8 +53,8 @@ impl Config {
     pub fn storage(&self) -> Result<store::Options> {
         let default = Deadlines::default();
         let deadlines = Deadlines {
-            base: time(self.storage.timeout, default.base),
-            min_bytes_per_second: bytes(self.storage.min_rate, default.min_bytes_per_second),
+            base: duration_or(self.storage.timeout, default.base),
+            min_bytes_per_second: bytes_or(self.storage.min_rate, default.min_bytes_per_second),
         };
         let positive = !deadlines.base.is_zero() && deadlines.min_bytes_per_second > 0;
         require(positive, "storage.timeout and storage.min_rate must be above zero")?;
@@ -66,11 +68,12 @@ impl Config {
     }
 
     pub fn data_dir(&self) -> PathBuf {
-        resolved(self.data_dir.as_deref().unwrap_or(Path::new("frostline-data")))
+        resolve_path(self.data_dir.as_deref().unwrap_or(Path::new("frostline-data")))
     }
 
     pub fn embedded(&self) -> crate::embedded::Settings {
-        let (keys, mut topic_defaults) = (&self.embedded, Default::default());
+        let keys = &self.embedded;
+        let mut topic_defaults = Default::default();
         flatten("", &keys.topic_defaults, &mut topic_defaults);
         crate::embedded::Settings {
             dir: self.data_dir().join("log"),
@@ -84,24 +87,24 @@ impl Config {
 
     pub fn offload(&self) -> Result<offload::Settings> {
         let keys = &self.offload;
-        let log_dirs: Vec<PathBuf> = keys.log_dirs.iter().map(|dir| resolved(dir)).collect();
+        let log_dirs: Vec<PathBuf> = keys.log_dirs.iter().map(|dir| resolve_path(dir)).collect();
         let default = offload::Settings::new(log_dirs, self.data_dir());
         let settings = offload::Settings {
-            pin_dirs: keys.pin_dirs.iter().map(|dir| resolved(dir)).collect(),
+            pin_dirs: keys.pin_dirs.iter().map(|dir| resolve_path(dir)).collect(),
             topics: self.offloaded_topics()?,
             policies: self.policies()?,
             shredding: self.shredding()?,
-            max_lag: time(keys.max_lag, default.max_lag),
-            takeover_after: time(keys.takeover_after, default.takeover_after),
-            rescan_interval: time(keys.rescan_interval, default.rescan_interval),
+            max_lag: duration_or(keys.max_lag, default.max_lag),
+            takeover_after: duration_or(keys.takeover_after, default.takeover_after),
+            rescan_interval: duration_or(keys.rescan_interval, default.rescan_interval),
             pin_limit: keys.pin_limit.and_then(|limit| limit.0).map(|size| size.0),
             min_free_space: keys.min_free_space.unwrap_or(default.min_free_space),
             parallel_partitions: keys
                 .parallel_partitions
                 .map_or(default.parallel_partitions, |n| n.get().min(1024)),
             uploads: UploadSettings {
-                part_size: bytes(keys.part_size, default.uploads.part_size),
-                memory: bytes(keys.upload_memory, default.uploads.memory),
+                part_size: bytes_or(keys.part_size, default.uploads.part_size),
+                memory: bytes_or(keys.upload_memory, default.uploads.memory),
                 bytes_per_second: keys.upload_rate.map(|size| size.0),
             },
             ..default
@@ -110,7 +113,7 @@ impl Config {
     }
 
     fn offloaded_topics(&self) -> Result<TopicFilter> {
-        let rules: Vec<_> = self.topics.iter().map(|topic| topic.pattern.0.clone()).collect();
+        let rules: Vec<_> = self.topics.iter().map(|topic| topic.pattern.text.clone()).collect();
         Ok(TopicFilter {
             include: self.offload.topics.clone(),
             exclude: self.offload.exclude_topics.clone(),
@@ -119,7 +122,7 @@ impl Config {
         })
     }
 
-    /// Each of the proxy's filters is the sidecar's unless it is set.
+    /// Each topic filter under `[serve]` defaults to the same key under `[offload]`.
     fn proxied_topics(&self) -> Result<TopicFilter> {
         let offloaded = self.offloaded_topics()?;
         Ok(TopicFilter {
@@ -131,7 +134,7 @@ impl Config {
     }
 
     fn check_offload(&self, settings: &offload::Settings) -> Result<()> {
-        let (log_dirs, uploads) = (&settings.log_dirs, &settings.uploads);
+        let offload::Settings { log_dirs, uploads, .. } = settings;
         require(
             !log_dirs.is_empty(),
             "name the broker's log dir with --log-dir, or offload.log_dirs",
@@ -149,13 +152,13 @@ impl Config {
             "offload.upload_rate must be above zero, or left out",
         )?;
         let store =
-            if let StoreUrl::File(path) = self.store()? { Some(resolved(path)) } else { None };
-        for own in settings.pin_dirs.iter().chain([&settings.data_dir]).chain(&store) {
-            if let Some(log_dir) = log_dirs.iter().find(|dir| own.starts_with(dir)) {
+            if let StoreUrl::File(path) = self.store()? { Some(resolve_path(path)) } else { None };
+        for frostline_dir in settings.pin_dirs.iter().chain([&settings.data_dir]).chain(&store) {
+            if let Some(log_dir) = log_dirs.iter().find(|dir| frostline_dir.starts_with(dir)) {
                 return Err(Error::usage(format_args!(
                     "{} lies inside the log dir {}, where a foreign directory stops the broker \
                      from starting; put it beside the log dir",
-                    own.display(),
+                    frostline_dir.display(),
                     log_dir.display()
                 )));
             }
@@ -168,11 +171,11 @@ impl Config {
     }
 
     pub fn cache_size(&self) -> u64 {
-        bytes(self.serve.cache_size, if self.data_dir.is_some() { 2 << 30 } else { 256 << 20 })
+        bytes_or(self.serve.cache_size, if self.data_dir.is_some() { 2 << 30 } else { 256 << 20 })
     }
 
     pub fn refresh_interval(&self) -> Duration {
-        time(self.serve.refresh_interval, Duration::from_secs(1))
+        duration_or(self.serve.refresh_interval, Duration::from_secs(1))
     }
 
     pub fn reads(&self) -> Result<ReadSettings> {
@@ -181,21 +184,22 @@ impl Config {
         Ok(ReadSettings {
             on_gap: self.serve.on_gap,
             quota,
-            read_ahead: bytes(self.serve.read_ahead, 128 << 20),
+            read_ahead: bytes_or(self.serve.read_ahead, 128 << 20),
         })
     }
 
     pub fn limits(&self) -> Result<Limits> {
-        let (keys, default) = (&self.serve, Limits::default());
+        let keys = &self.serve;
+        let default = Limits::default();
         let limits = Limits {
             max_connections: keys.max_connections.map_or(default.max_connections, Into::into),
-            max_request_size: bytes(keys.max_request_size, default.max_request_size as u64)
+            max_request_size: bytes_or(keys.max_request_size, default.max_request_size as u64)
                 as usize,
-            request_memory: bytes(keys.request_memory, default.request_memory),
-            fetch_memory: bytes(keys.fetch_memory, default.fetch_memory),
-            handshake_timeout: time(keys.handshake_timeout, default.handshake_timeout),
-            idle_timeout: time(keys.idle_timeout, default.idle_timeout),
-            stall_timeout: time(keys.stall_timeout, default.stall_timeout),
+            request_memory: bytes_or(keys.request_memory, default.request_memory),
+            fetch_memory: bytes_or(keys.fetch_memory, default.fetch_memory),
+            handshake_timeout: duration_or(keys.handshake_timeout, default.handshake_timeout),
+            idle_timeout: duration_or(keys.idle_timeout, default.idle_timeout),
+            stall_timeout: duration_or(keys.stall_timeout, default.stall_timeout),
         };
         let timeouts = [limits.handshake_timeout, limits.idle_timeout, limits.stall_timeout];
         require(
@@ -215,7 +219,7 @@ impl Config {
             .transpose()
     }
 
-    /// For a listener without an upstream.
+    /// Authenticates the clients of a server that has no upstream. `None` if clients are anonymous.
     pub fn authenticator(&self, listen: SocketAddr) -> Result<Option<Authenticator>> {
         let keys = &self.serve;
         if keys.users.is_empty() {
@@ -230,12 +234,13 @@ impl Config {
         let users = keys.users.iter().map(user).collect::<Result<_>>()?;
         require(
             listen.ip().is_loopback() || keys.tls.is_some() || keys.allow_plaintext_passwords,
-            PLAINTEXT,
+            PLAINTEXT_PASSWORDS,
         )?;
         Ok(Some(Authenticator::new(users)))
     }
 
-    /// What a proxy at `listen` must hold its clients to. Off loopback, nothing passes without consent.
+    /// What a proxy at `listen` must require of its clients. Off loopback, anonymous clients and
+    /// plaintext passwords each need the config's explicit consent.
     pub async fn exposure(&self, listen: SocketAddr) -> Result<proxy::Exposure> {
         let keys = &self.serve;
         let mut is_plaintext = !listen.ip().is_loopback() && keys.tls.is_none();
@@ -255,7 +260,7 @@ impl Config {
         Ok(exposure)
     }
 
-    /// `None` without an upstream.
+    /// The proxy's settings. `None` without `serve.upstream`.
     pub fn proxy(&self) -> Result<Option<proxy::Settings>> {
         let keys = &self.serve;
         if keys.upstream.is_empty() {
@@ -305,7 +310,8 @@ impl Config {
     }
 }
 
-/// TOML reads an unquoted `segment.bytes` as a table within a table.
+/// Joins nested keys with dots, because TOML reads an unquoted `segment.bytes` as a table within a
+/// table.
 fn flatten(prefix: &str, table: &toml::Table, into: &mut crate::embedded::Configs) {
     for (key, value) in table {
         match value {
@@ -321,7 +327,7 @@ fn flatten(prefix: &str, table: &toml::Table, into: &mut crate::embedded::Config
 fn user(keys: &keys::User) -> Result<User> {
     let password = match (&keys.password, &keys.password_file) {
         (Some(password), None) => password.0.clone(),
-        (None, Some(path)) => std::fs::read_to_string(path)
+        (None, Some(path)) => blocking(|| std::fs::read_to_string(path))
             .doing("read", path)?
             .trim_end_matches(['\r', '\n'])
             .to_owned(),

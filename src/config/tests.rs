@@ -1,10 +1,12 @@
+//! Parsing the config file, and the errors that mistakes in it give.
+
 use std::time::Duration;
 
 use super::*;
 
 const EXAMPLE: &str = include_str!("../../config.example.toml");
 
-fn complaint(text: &str) -> String {
+fn error_of(text: &str) -> String {
     let checked = Config::parse(text).and_then(|config| {
         config.proxy()?;
         config.authenticator("192.0.2.1:9092".parse().unwrap())?;
@@ -43,7 +45,7 @@ fn the_example_shows_the_defaults() {
 }
 
 #[test]
-fn the_examples_optional_keys_are_real() {
+fn the_examples_commented_out_keys_parse() {
     let enabled: Vec<_> = EXAMPLE
         .lines()
         .map(|line| if line.starts_with("# ") { line } else { line.trim_start_matches('#') })
@@ -91,17 +93,17 @@ fn mistakes_are_named_with_their_remedy() {
             "apart from the store",
         ),
     ] {
-        assert!(complaint(&text).contains(expected), "{text}: {}", complaint(&text));
+        assert!(error_of(&text).contains(expected), "{text}: {}", error_of(&text));
     }
 }
 
 #[test]
-fn a_password_never_shows() {
+fn a_password_is_never_in_errors_or_debug_output() {
     for line in
         ["password = 271828", "password = 'x271828", "password = x271828", "pasword = '271828'"]
     {
         assert!(
-            !complaint(&format!("[[serve.users]]\nname = 'a'\n{line}")).contains("271828"),
+            !error_of(&format!("[[serve.users]]\nname = 'a'\n{line}")).contains("271828"),
             "{line}"
         );
     }
@@ -115,7 +117,7 @@ fn a_password_never_shows() {
 }
 
 #[test]
-fn values_read_as_people_write_them() {
+fn sizes_durations_and_times_parse_in_their_usual_forms() {
     assert_eq!(
         ["512", "64MiB", "1.5 GB", "2kib"].map(|text| text.parse::<Size>().unwrap().0),
         [512, 64 << 20, 1_500_000_000, 2048]
@@ -129,7 +131,7 @@ fn values_read_as_people_write_them() {
 }
 
 #[test]
-fn a_file_reads_as_people_type_it() {
+fn variables_are_expanded_and_kafka_names_and_ambiguous_units_are_refused() {
     let variables = |name: &str| {
         [("HOME", "/home/ada"), ("BUCKET", "b"), ("EMPTY", "")]
             .iter()
@@ -185,7 +187,7 @@ fn a_rule_that_can_never_apply_is_an_error() {
     };
     let infixes = Vec::from_iter(('a'..='x').map(|letter| format!("*{letter}{letter}-*")));
     let intricate = Vec::from_iter(infixes.iter().map(String::as_str).chain(["app.bb-c"]));
-    for hidden in [
+    for unreachable in [
         &["*", "users.*"][..],
         &["users.*", "users.eu"],
         &["a", "a"],
@@ -194,16 +196,17 @@ fn a_rule_that_can_never_apply_is_an_error() {
         &["?*", "*"],
         &intricate,
     ] {
-        let (error, last) = (parse(hidden).unwrap(), hidden.last().unwrap());
+        let error = parse(unreachable).unwrap();
+        let last = unreachable.last().unwrap();
         assert!(error.contains(&format!("{last:?}: an earlier rule matches")), "{error}");
     }
     for illegal in ["a, b", "^a.*$", "a|b", ""] {
         assert!(parse(&["x", illegal]).unwrap().contains("no legal topic name"), "{illegal}");
     }
-    for sound in
+    for reachable in
         [&["users.eu", "users.*", "*"][..], &["*.eu", "users.*"], &["a?", "a*"], &intricate[..24]]
     {
-        assert_eq!(parse(sound), None);
+        assert_eq!(parse(reachable), None);
     }
     let appended = format!("{EXAMPLE}\n[[topics]]\nmatch = 'users.*'\nshred_by = 'key'");
     assert!(Config::parse(&appended).unwrap_err().to_string().contains("move it up"));

@@ -32,7 +32,10 @@ pub struct Cleanup {
 
 /// One glob, with its text for messages.
 #[derive(Clone, Debug)]
-pub struct Pattern(pub String, pub Globs);
+pub struct Pattern {
+    pub text: String,
+    pub globs: Globs,
+}
 
 /// A broker's `node.id`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,8 +52,8 @@ impl FromStr for BrokerId {
     }
 }
 
-/// Far from where adding it to the present would overflow.
-const LONGEST: Duration = Duration::from_secs(1000 * 366 * 86_400);
+/// Small enough that adding it to the current time cannot overflow.
+const MAX_DURATION: Duration = Duration::from_secs(1000 * 366 * 86_400);
 
 impl FromStr for Size {
     type Err = Error;
@@ -59,7 +62,7 @@ impl FromStr for Size {
         let (number, unit) = text
             .trim()
             .split_at(text.trim().find(char::is_alphabetic).unwrap_or(text.trim().len()));
-        let doubt = match unit.as_bytes() {
+        let ambiguity = match unit.as_bytes() {
             _ if number.contains(',') => "write it without commas",
             [b'K' | b'M' | b'G' | b'T' | b'k' | b'm' | b'g' | b't'] => {
                 "its unit is binary to Java and decimal to Kubernetes"
@@ -70,12 +73,13 @@ impl FromStr for Size {
         let unit =
             if ["byte", "bytes"].contains(&unit.to_lowercase().as_str()) { "" } else { unit };
         let size = format!("{}{unit}", number.trim()).parse::<bytesize::ByteSize>().ok();
-        size.filter(|size| doubt.is_empty() && size.0 < 1 << 62)
+        size.filter(|size| ambiguity.is_empty() && size.0 < 1 << 62)
             .map(|size| Self(size.0))
             .ok_or_else(|| {
-                let doubt = if doubt.is_empty() { String::new() } else { format!(": {doubt}") };
+                let ambiguity =
+                    if ambiguity.is_empty() { String::new() } else { format!(": {ambiguity}") };
                 Error::usage(format_args!(
-                    "{text:?} is not a size such as \"64MiB\" or \"1.5GB\"{doubt}"
+                    "{text:?} is not a size such as \"64MiB\" or \"1.5GB\"{ambiguity}"
                 ))
             })
     }
@@ -97,7 +101,7 @@ impl FromStr for Span {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let doubt = if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+        let ambiguity = if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
             ": M could be minutes or months"
         } else if text.trim().parse::<f64>().is_ok_and(|number| number > 0.0) {
             ": it has no unit"
@@ -106,10 +110,10 @@ impl FromStr for Span {
         };
         let span = humantime::parse_duration(&text.trim().to_lowercase())
             .ok()
-            .filter(|span| doubt.is_empty() && *span <= LONGEST);
+            .filter(|span| ambiguity.is_empty() && *span <= MAX_DURATION);
         span.map(Self).ok_or_else(|| {
             Error::usage(format_args!(
-                "{text:?} is not a duration such as \"500ms\", \"10m\" or \"7d\"{doubt}"
+                "{text:?} is not a duration such as \"500ms\", \"10m\" or \"7d\"{ambiguity}"
             ))
         })
     }
@@ -119,10 +123,10 @@ impl<T: FromStr<Err = Error>> FromStr for Limit<T> {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let none = ["forever", "unlimited", "-1"]
+        let is_unlimited = ["forever", "unlimited", "-1"]
             .iter()
             .any(|word| text.trim().eq_ignore_ascii_case(word));
-        (!none).then(|| text.parse()).transpose().map(Self)
+        (!is_unlimited).then(|| text.parse()).transpose().map(Self)
     }
 }
 
@@ -146,7 +150,9 @@ impl FromStr for Pattern {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Ok(Self(text.trim().to_owned(), vec![text.trim().to_owned()].try_into()?))
+        let text = text.trim().to_owned();
+        let globs = vec![text.clone()].try_into()?;
+        Ok(Self { text, globs })
     }
 }
 
@@ -165,11 +171,11 @@ impl FromStr for FreeSpace {
     }
 }
 
-/// What names a record's subject, or `"none"`.
+/// The value of `shred_by`. `None` for `"none"`.
 #[derive(Clone, Debug)]
-pub struct Subject(pub Option<ShredBy>);
+pub struct ShredBySetting(pub Option<ShredBy>);
 
-impl FromStr for Subject {
+impl FromStr for ShredBySetting {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -177,8 +183,9 @@ impl FromStr for Subject {
     }
 }
 
-/// Lets a bare number reach `FromStr`, which accepts it or says what to write.
-fn through_text<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
+/// Deserializes any TOML value through `FromStr`, so that a bare number is accepted, or refused
+/// with advice, like a string.
+fn parse_via_text<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
     input: D,
 ) -> Result<T, D::Error> {
     match toml::Value::deserialize(input)? {
@@ -188,17 +195,17 @@ fn through_text<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
     .map_err(de::Error::custom)
 }
 
-macro_rules! deserialize_through_text {
+macro_rules! deserialize_via_text {
     ($($name:ty),*) => {$(
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-                through_text(input)
+                parse_via_text(input)
             }
         }
     )*};
 }
 
-deserialize_through_text!(
+deserialize_via_text!(
     Size,
     Span,
     Limit<Size>,
@@ -207,7 +214,7 @@ deserialize_through_text!(
     Pattern,
     BrokerId,
     FreeSpace,
-    Subject
+    ShredBySetting
 );
 
 /// Milliseconds since 1970, a date in UTC, or an RFC 3339 time with its offset.

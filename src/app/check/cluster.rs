@@ -1,17 +1,18 @@
-//! Tries the proxy's brokers, and holds each cluster id against the archive's.
+//! Connects to the proxy's brokers, and compares their cluster id, and the log dirs', with the
+//! archive's.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Report, Verdict};
 use crate::archive::Topic;
-use crate::base::OsDisk;
+use crate::base::{OsDisk, blocking};
 use crate::config::Config;
 use crate::log::LogDir;
 use crate::{client, offload};
 
-/// Every container of the `apache/kafka` image has this one, unless `CLUSTER_ID` is set.
-const IMAGES_DEFAULT_ID: &str = "5L6g3nShT-eMCtK--X86sw";
+/// Every container of the `apache/kafka` image has this cluster id, unless `CLUSTER_ID` is set.
+const DOCKER_IMAGE_CLUSTER_ID: &str = "5L6g3nShT-eMCtK--X86sw";
 
 pub async fn check(
     config: &Config,
@@ -21,7 +22,8 @@ pub async fn check(
 ) {
     let mut ids = BTreeSet::new();
     for path in offload.iter().flat_map(|settings| &settings.log_dirs) {
-        ids.extend(LogDir::new(Arc::new(OsDisk), path.clone()).cluster_id().ok().flatten());
+        let log_dir = LogDir::new(Arc::new(OsDisk), path.clone());
+        ids.extend(blocking(|| log_dir.cluster_id()).ok().flatten());
     }
     for settings in config.proxy().ok().flatten().iter() {
         for address in &settings.upstream {
@@ -30,7 +32,7 @@ pub async fn check(
                 let login = if greeting.needs_login { "needs a login" } else { "needs no login" };
                 format!("the broker at {address} answers, and {login}")
             });
-            report.judge("upstream", Verdict::Fail, greeting);
+            report.add_result("upstream", Verdict::Fail, greeting);
         }
     }
     let Some(id) = ids.first() else { return };
@@ -42,11 +44,11 @@ pub async fn check(
             Verdict::Fail,
             format!("the prefix holds {name} of cluster {other:?}, and this is cluster {id:?}; give each cluster its own prefix"),
         ),
-        _ if id == IMAGES_DEFAULT_ID => (
+        _ if id == DOCKER_IMAGE_CLUSTER_ID => (
             Verdict::Warn,
             "it has the Kafka image's default id, so nothing can tell it from another such cluster; never let two share a prefix".to_owned(),
         ),
         _ => (Verdict::Ok, format!("the prefix holds no topic of another cluster than {id:?}")),
     };
-    report.note("cluster", verdict, message);
+    report.add("cluster", verdict, message);
 }

@@ -1,4 +1,4 @@
-//! Tries what a sidecar needs of the broker's machine.
+//! Tests what a sidecar needs of the broker's machine: log dirs, hard links, space and limits.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -25,123 +25,130 @@ use crate::shred;
 const MAX_OBSTACLES: usize = 20;
 const WATCH_LIMIT: &str = "/proc/sys/fs/inotify/max_user_watches";
 
+/// What one pass over a log dir found.
 #[derive(Default)]
-struct Survey {
+struct LogDirScan {
     partitions: u64,
     topics: BTreeSet<TopicName>,
     repartition_topics: BTreeSet<TopicName>,
-    /// What will keep records out of the archive.
+    /// A message for each thing that will keep records out of the archive.
     obstacles: BTreeSet<String>,
-    /// A segment to try a link on.
-    sample: Option<PathBuf>,
-    /// Among partitions that retention has reached, the one whose oldest segment closed last.
-    shortest: Option<(Duration, String)>,
+    /// A segment file to test hard links on.
+    link_sample: Option<PathBuf>,
+    /// The shortest local retention seen, with its partition's name. It is the age of the oldest
+    /// segment, in partitions where retention has already deleted something.
+    shortest_retention: Option<(Duration, String)>,
 }
 
 pub fn check(settings: &Settings, local_retention: Option<Span>, report: &mut Report) {
-    let (mut partitions, mut shortest) = (0, None);
+    let mut partitions = 0;
+    let mut shortest_retention = None;
     let mut topics = BTreeSet::new();
     for (number, path) in settings.log_dirs.iter().enumerate() {
         let log_dir = LogDir::new(Arc::new(OsDisk), path.clone());
-        let survey = match survey(settings, &log_dir) {
-            Ok(survey) => survey,
+        let scan = match scan_log_dir(settings, &log_dir) {
+            Ok(scan) => scan,
             Err(error) => {
-                report.note("log dir", Verdict::Fail, error);
+                report.add("log dir", Verdict::Fail, error);
                 continue;
             }
         };
-        report.note(
+        report.add(
             "log dir",
             Verdict::Ok,
             format_args!(
                 "{} has {} to archive",
                 path.display(),
-                count(survey.partitions, "partition")
+                count(scan.partitions, "partition")
             ),
         );
-        if survey.partitions > 0 && log_dir.watermarks().is_ok_and(|found| found.file.is_none()) {
-            report.note("log dir", Verdict::Warn, "it has no replication-offset-checkpoint, so nothing counts as committed; for a copy, use --assume-committed");
+        if scan.partitions > 0 && log_dir.watermarks().is_ok_and(|found| found.file.is_none()) {
+            report.add("log dir", Verdict::Warn, "it has no replication-offset-checkpoint, so nothing counts as committed; for a copy, use --assume-committed");
         }
-        for obstacle in survey.obstacles.iter().take(MAX_OBSTACLES) {
-            report.note("records", Verdict::Fail, obstacle);
+        for obstacle in scan.obstacles.iter().take(MAX_OBSTACLES) {
+            report.add("records", Verdict::Fail, obstacle);
         }
-        if let Some(more) =
-            survey.obstacles.len().checked_sub(MAX_OBSTACLES).filter(|&more| more > 0)
+        if let Some(more) = scan.obstacles.len().checked_sub(MAX_OBSTACLES).filter(|&more| more > 0)
         {
-            report.note("records", Verdict::Fail, format_args!("and {more} more"));
+            report.add("records", Verdict::Fail, format_args!("and {more} more"));
         }
-        if let Some(note) = repartition_note(&survey.repartition_topics) {
-            report.note("topics", Verdict::Warn, note);
+        if let Some(note) = repartition_note(&scan.repartition_topics) {
+            report.add("topics", Verdict::Warn, note);
         }
-        let own_file = Some(path.join(names::META_PROPERTIES)).filter(|file| file.exists());
-        match survey.sample.or(own_file) {
-            Some(file) => drop(report.judge(
+        let meta_properties = Some(path.join(names::META_PROPERTIES)).filter(|file| file.exists());
+        match scan.link_sample.or(meta_properties) {
+            Some(file) => drop(report.add_result(
                 "hard links",
                 Verdict::Fail,
-                link(&file, &settings.pin_dir(number)),
+                check_link(&file, &settings.pin_dir(number)),
             )),
-            None => report.note(
+            None => report.add(
                 "hard links",
                 Verdict::Warn,
                 "there is no file to try one on; check again once the broker has a topic",
             ),
         }
-        report.judge("free space", Verdict::Warn, free_space(settings, path));
-        partitions += survey.partitions;
-        topics.extend(survey.topics);
-        shortest = shortest.into_iter().chain(survey.shortest).min();
+        report.add_result("free space", Verdict::Warn, check_free_space(settings, path));
+        partitions += scan.partitions;
+        topics.extend(scan.topics);
+        shortest_retention = shortest_retention.into_iter().chain(scan.shortest_retention).min();
     }
     for note in shred::unmatched_rules(&settings.shredding, &topics) {
-        report.note("shredding", Verdict::Warn, note);
+        report.add("shredding", Verdict::Warn, note);
     }
     let watches = std::fs::read_to_string(WATCH_LIMIT).doing("read", Path::new(WATCH_LIMIT));
     let watches = watches.and_then(|text| text.trim().parse().map_err(Error::refused));
-    report.judge(
+    report.add_result(
         "watch limit",
         Verdict::Warn,
         watches.and_then(|limit| {
-            within(partitions, limit, "watches", "fs.inotify.max_user_watches with sysctl")
+            check_limit(partitions, limit, "watches", "fs.inotify.max_user_watches with sysctl")
         }),
     );
     let files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
-    report.judge(
+    report.add_result(
         "open files",
         Verdict::Warn,
-        within(partitions, files, "open files", "the hard limit, which is LimitNOFILE to systemd"),
+        check_limit(
+            partitions,
+            files,
+            "open files",
+            "the hard limit, which is LimitNOFILE to systemd",
+        ),
     );
-    retention(
+    check_retention(
         settings,
-        local_retention.map(|span| (span.0, "the broker".to_owned())).or(shortest),
+        local_retention.map(|span| (span.0, "the broker".to_owned())).or(shortest_retention),
         report,
     );
 }
 
-fn survey(settings: &Settings, log_dir: &LogDir) -> Result<Survey> {
+fn scan_log_dir(settings: &Settings, log_dir: &LogDir) -> Result<LogDirScan> {
     check_log_dir(settings, &OsDisk, log_dir)?;
-    let (mut survey, now) = (Survey::default(), System::real().now());
+    let mut scan = LogDirScan::default();
+    let now = System::real().now();
     for partition in log_dir.partitions()? {
-        match settings.topics.choice(&partition.0) {
+        let (topic, index) = &partition;
+        match settings.topics.choice(topic) {
             TopicChoice::Chosen => {}
             TopicChoice::Excluded => continue,
             TopicChoice::Repartition => {
-                survey.repartition_topics.insert(partition.0);
+                scan.repartition_topics.insert(topic.clone());
                 continue;
             }
         }
-        survey.partitions += 1;
-        survey.topics.insert(partition.0.clone());
-        let files = log_dir.partition(&partition.0, partition.1).segments()?.unwrap_or_default();
-        survey.obstacles.extend(
-            shred::ShredChoice::of(&partition.0, &settings.shredding)
-                .err()
-                .map(|it| it.to_string()),
+        scan.partitions += 1;
+        scan.topics.insert(topic.clone());
+        let files = log_dir.partition(topic, *index).segments()?.unwrap_or_default();
+        scan.obstacles.extend(
+            shred::ShredChoice::of(topic, &settings.shredding).err().map(|it| it.to_string()),
         );
         let Some(first) = files.first() else { continue };
-        let dir = log_dir.partition(&partition.0, partition.1);
-        survey.obstacles.extend(old_format(&files)?);
+        let dir = log_dir.partition(topic, *index);
+        scan.obstacles.extend(find_old_format(&files)?);
         if let Some(start) = log_dir.remote_from(dir.identity()?.epochs.start(), &files)? {
             let cause = GapCause::KafkaTieredStorage;
-            survey.obstacles.insert(format!(
+            scan.obstacles.insert(format!(
                 "{}: {} {cause}, so they become a gap unless they are archived already",
                 dir.path.display(),
                 describe_offsets(&(start..first.base))
@@ -155,29 +162,30 @@ fn survey(settings: &Settings, log_dir: &LogDir) -> Result<Survey> {
         let closed_at = file.stat().doing("read", &first.path)?.modified;
         if first.base > Offset::ZERO && files.len() > 1 && !log_dir.is_compacted(&partition)? {
             let kept = Duration::from_secs(now.since(closed_at).as_secs());
-            survey.shortest = survey
-                .shortest
+            scan.shortest_retention = scan
+                .shortest_retention
                 .into_iter()
-                .chain([(kept, format!("{}-{}", partition.0, partition.1))])
+                .chain([(kept, format!("{topic}-{index}"))])
                 .min();
         }
-        // The newest is the one least likely to be deleted meanwhile.
-        survey.sample = files.last().map(|last| last.path.clone());
+        // The newest segment is the least likely to be deleted before the test.
+        scan.link_sample = files.last().map(|last| last.path.clone());
     }
-    Ok(survey)
+    Ok(scan)
 }
 
-/// A topic's format changes seldom, so each file's first message tells enough.
-fn old_format(files: &[SegmentFile]) -> Result<Option<String>> {
+/// Describes the offsets that are in a message format before v2, if any. A topic's format seldom
+/// changes, so only each file's first message is read.
+fn find_old_format(files: &[SegmentFile]) -> Result<Option<String>> {
     let mut found: Option<(&Path, Range<Offset>)> = None;
     for file in files.iter().filter(|file| file.stage == Stage::Live) {
-        let Some(opened) = OsDisk.open(&file.path).doing("open", &file.path).if_present()? else {
+        let Some(handle) = OsDisk.open(&file.path).doing("open", &file.path).if_present()? else {
             continue;
         };
-        if old_message(&opened.read_at(Position(0), HEADER_LEN).doing("read", &file.path)?)
+        if old_message(&handle.read_at(Position(0), HEADER_LEN).doing("read", &file.path)?)
             .is_some()
             && let ReadStep::Bad(bad) =
-                BatchReader::new(opened, Position(0), file.base).step().doing("read", &file.path)?
+                BatchReader::new(handle, Position(0), file.base).step().doing("read", &file.path)?
             && matches!(bad.cause, Malformed::LegacyMagic(_))
         {
             found.get_or_insert((&file.path, bad.offsets.clone())).1.end = bad.offsets.end;
@@ -193,8 +201,9 @@ fn old_format(files: &[SegmentFile]) -> Result<Option<String>> {
     }))
 }
 
-/// Uses the nearest directory that exists, so that it creates none under the wrong owner.
-fn link(file: &Path, pin_dir: &Path) -> Result<String> {
+/// Tries a hard link in the nearest existing ancestor of `pin_dir`. Creating `pin_dir` here could
+/// give it the wrong owner.
+fn check_link(file: &Path, pin_dir: &Path) -> Result<String> {
     let parent = pin_dir.ancestors().find(|dir| dir.is_dir()).unwrap_or(pin_dir);
     let scratch = tempfile::Builder::new()
         .prefix(".frostline-check")
@@ -206,37 +215,42 @@ fn link(file: &Path, pin_dir: &Path) -> Result<String> {
             file.display(),
             parent.display()
         ))
+        .caused_by(cause)
     })?;
     Ok(format!("pins work under {}", parent.display()))
 }
 
-fn free_space(settings: &Settings, dir: &Path) -> Result<String> {
+fn check_free_space(settings: &Settings, dir: &Path) -> Result<String> {
     let disk = OsDisk.space(dir).doing("measure", dir)?;
-    let room = settings.pin_room(disk, 0);
-    let facts = format!("{} is free, and pins may take {}", Size(disk.free), Size(room));
+    let pin_capacity = settings.pin_room(disk, 0);
+    let summary = format!("{} is free, and pins may take {}", Size(disk.free), Size(pin_capacity));
     match settings.pin_limit {
-        _ if room == 0 => Err(Error::refused(facts)
+        _ if pin_capacity == 0 => Err(Error::refused(summary)
             .remedy("an outage would lose records; free space, or lower min_free_space")),
-        Some(limit) if room < limit => Err(Error::refused(facts)
+        Some(limit) if pin_capacity < limit => Err(Error::refused(summary)
             .remedy("an outage would drop pins before pin_limit; free space, or lower that")),
-        _ => Ok(facts),
+        _ => Ok(summary),
     }
 }
 
-/// Leaves as much again for the broker's growth and for others.
-fn within(partitions: u64, limit: u64, what: &str, setting: &str) -> Result<String> {
-    let (facts, wanted) =
-        (format!("{limit} {what} for {}", count(partitions, "partition")), 2 * partitions + 256);
+/// Requires a system limit to allow for twice the partitions, plus a margin for other uses.
+fn check_limit(partitions: u64, limit: u64, what: &str, setting: &str) -> Result<String> {
+    let summary = format!("{limit} {what} for {}", count(partitions, "partition"));
+    let wanted = 2 * partitions + 256;
     if limit >= wanted {
-        Ok(facts)
+        Ok(summary)
     } else {
-        Err(Error::refused(facts).remedy(format_args!("raise {setting} to at least {wanted}")))
+        Err(Error::refused(summary).remedy(format_args!("raise {setting} to at least {wanted}")))
     }
 }
 
-fn retention(settings: &Settings, shortest: Option<(Duration, String)>, report: &mut Report) {
+fn check_retention(
+    settings: &Settings,
+    shortest_retention: Option<(Duration, String)>,
+    report: &mut Report,
+) {
     let needed = Span(settings.longest_wait());
-    let (verdict, message) = match shortest {
+    let (verdict, message) = match shortest_retention {
         None => (
             Verdict::Ok,
             format!(
@@ -258,7 +272,7 @@ fn retention(settings: &Settings, shortest: Option<(Duration, String)>, report: 
             ),
         ),
     };
-    report.note("local retention", verdict, message);
+    report.add("local retention", verdict, message);
 }
 
 #[cfg(test)]
@@ -266,8 +280,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_limit_must_leave_room_for_as_many_partitions_again() {
-        let check = |limit| within(4000, limit, "watches", "the setting");
+    fn a_limit_must_allow_for_twice_the_partitions() {
+        let check = |limit| check_limit(4000, limit, "watches", "the setting");
         assert!(check(8256).is_ok());
         let refusal = check(8255).unwrap_err().to_string();
         assert!(refusal.contains("raise the setting to at least 8256"), "{refusal}");

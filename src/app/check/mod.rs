@@ -1,4 +1,4 @@
-//! Tries what the config's roles will need, and leaves nothing behind.
+//! `frostline check`: tests what the config's roles will need, and leaves nothing behind.
 
 mod cluster;
 mod disks;
@@ -10,7 +10,7 @@ use tokio::net::TcpSocket;
 
 use super::server::proxy_settings;
 use crate::base::{Result, blocking};
-use crate::config::{Config, Span};
+use crate::config::{Config, DedupWindow, Span};
 use crate::embedded::LogConfig;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -21,6 +21,7 @@ pub enum Verdict {
     Fail,
 }
 
+/// One line of the report.
 #[derive(Serialize)]
 pub struct Finding {
     pub check: &'static str,
@@ -32,44 +33,45 @@ pub struct Finding {
 struct Report(Vec<Finding>);
 
 impl Report {
-    fn note(&mut self, check: &'static str, verdict: Verdict, message: impl ToString) {
+    fn add(&mut self, check: &'static str, verdict: Verdict, message: impl ToString) {
         self.0.push(Finding { check, verdict, message: message.to_string() });
     }
 
-    /// `otherwise` is the verdict on an error. Returns whether there was none.
-    fn judge(
+    /// Adds a finding with the verdict `Ok`, or with `on_error` if `result` is an error. Returns
+    /// whether `result` was `Ok`.
+    fn add_result(
         &mut self,
         check: &'static str,
-        otherwise: Verdict,
+        on_error: Verdict,
         result: Result<impl ToString>,
     ) -> bool {
         match &result {
-            Ok(message) => self.note(check, Verdict::Ok, message.to_string()),
-            Err(error) => self.note(check, otherwise, error),
+            Ok(message) => self.add(check, Verdict::Ok, message.to_string()),
+            Err(error) => self.add(check, on_error, error),
         }
         result.is_ok()
     }
 }
 
-/// `local_retention` is the broker's shortest, if the user has given it. An error means that the
-/// config is too wrong to try anything.
+/// `local_retention` is the broker's shortest retention, if the user has given it. An error means
+/// that the config is too wrong to test anything.
 pub async fn check(config: &Config, local_retention: Option<Span>) -> Result<Vec<Finding>> {
     let offload = (!config.offload.log_dirs.is_empty()).then(|| config.offload()).transpose()?;
     let mut report = Report::default();
     config.store().and(config.maintain()).and(config.keys())?;
-    report.judge(
+    report.add_result(
         "config",
         Verdict::Fail,
-        listener(config).await.map(|()| "its keys agree with each other"),
+        check_listener_settings(config).await.map(|()| "its keys agree with each other"),
     );
-    ports(config, &mut report).await;
-    dedup_windows(config, &mut report);
+    check_ports(config, &mut report).await;
+    check_dedup_windows(config, &mut report);
     blocking(|| secrets::check(config, &mut report));
     let topics = stores::check(config, &mut report).await?;
     cluster::check(config, offload.as_ref(), &topics, &mut report).await;
     match &offload {
         Some(settings) => blocking(|| disks::check(settings, local_retention, &mut report)),
-        None => report.note(
+        None => report.add(
             "log dir",
             Verdict::Warn,
             "none was checked; for a sidecar, give --log-dir or offload.log_dirs",
@@ -78,7 +80,7 @@ pub async fn check(config: &Config, local_retention: Option<Span>) -> Result<Vec
     Ok(report.0)
 }
 
-async fn listener(config: &Config) -> Result<()> {
+async fn check_listener_settings(config: &Config) -> Result<()> {
     config.limits().and(config.reads()).and(config.tls())?;
     let defaults = config.embedded().topic_defaults;
     LogConfig::parse(defaults.iter().map(|(key, value)| (key.as_str(), value.as_str())))
@@ -90,8 +92,8 @@ async fn listener(config: &Config) -> Result<()> {
     Ok(())
 }
 
-/// Only a warning, because the service that is being checked may be what holds the port.
-async fn ports(config: &Config, report: &mut Report) {
+/// A port in use is only a warning, because the service that is being checked may be running.
+async fn check_ports(config: &Config, report: &mut Report) {
     for address in config.serve.listen.iter().chain(&config.admin.listen) {
         let Ok(address) = address.resolve().await else { continue };
         // Bound without listening, so that nobody can connect.
@@ -99,30 +101,26 @@ async fn ports(config: &Config, report: &mut Report) {
         if let Err(cause) =
             socket.and_then(|it| it.set_reuseaddr(true).and_then(|()| it.bind(address)))
         {
-            report.note(
-                "ports",
-                Verdict::Warn,
-                format_args!("cannot listen on {address}: {cause}"),
-            );
+            report.add("ports", Verdict::Warn, format_args!("cannot listen on {address}: {cause}"));
         }
     }
 }
 
-fn dedup_windows(config: &Config, report: &mut Report) {
+fn check_dedup_windows(config: &Config, report: &mut Report) {
     let show = |span: Option<Span>| span.map_or("forever".to_owned(), |span| span.to_string());
-    for (pattern, window, reach) in config.dedup_windows() {
-        let facts = format!(
+    for DedupWindow { pattern, window, retention } in config.dedup_windows() {
+        let summary = format!(
             "{pattern}: consumers remember events for {}, and a replay can reach back {}",
             show(window),
-            show(reach)
+            show(retention)
         );
-        if window.is_none_or(|window| reach.is_some_and(|reach| reach.0 <= window.0)) {
-            report.note("dedup window", Verdict::Ok, facts);
+        if window.is_none_or(|window| retention.is_some_and(|retention| retention.0 <= window.0)) {
+            report.add("dedup window", Verdict::Ok, summary);
         } else {
             let message = format!(
-                "{facts}, so it would apply some twice; raise dedup_window, or lower retention"
+                "{summary}, so it would apply some twice; raise dedup_window, or lower retention"
             );
-            report.note("dedup window", Verdict::Fail, message);
+            report.add("dedup window", Verdict::Fail, message);
         }
     }
 }

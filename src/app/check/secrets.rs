@@ -7,7 +7,7 @@ use super::{Report, Verdict};
 use crate::config::Config;
 use crate::store::StoreUrl;
 
-/// `bits` are what others need: to read a file, or to enter a directory.
+/// Whether `path` grants any of the permission `bits` to other users.
 fn is_public(path: &Path, bits: u32) -> bool {
     path.metadata().is_ok_and(|found| found.mode() & bits != 0)
 }
@@ -23,7 +23,7 @@ pub fn check(config: &Config, report: &mut Report) {
     for (path, verdict) in files.filter(|(path, _)| is_public(path, 0o006)) {
         let message =
             format_args!("every user can read or change {}; run chmod o= on it", path.display());
-        report.note("secrets", verdict, message);
+        report.add("secrets", verdict, message);
     }
     for url in config.store.iter().chain(config.shred.iter().map(|shred| &shred.key_store)) {
         let StoreUrl::File(root) = url else { continue };
@@ -31,7 +31,7 @@ pub fn check(config: &Config, report: &mut Report) {
         if is_public(root, 0o001) && entries.any(|entry| is_public(&entry.path(), 0o005)) {
             let message =
                 format_args!("every user can read files in {}; run chmod o= on it", root.display());
-            report.note("secrets", Verdict::Warn, message);
+            report.add("secrets", Verdict::Warn, message);
         }
     }
 }

@@ -18,12 +18,13 @@ pub async fn check(config: &Config, report: &mut Report) -> Result<Vec<Topic>> {
     let if_denied = if only_reads { Verdict::Warn } else { Verdict::Fail };
     let archive = match open_archive(config, 0) {
         Err(error) if error.kind() != ErrorKind::Usage => {
-            report.note("store", Verdict::Fail, error);
+            report.add("store", Verdict::Fail, error);
             return Ok(Vec::new());
         }
         other => other?,
     };
-    let (store, key) = (&archive.store, format!("=probe-{}", archive.system.token()));
+    let store = &archive.store;
+    let key = format!("=probe-{}", archive.system.token());
     let mut topics = Topics::default();
     let read = async {
         // Only a sidecar or the embedded log starts an archive.
@@ -37,27 +38,27 @@ pub async fn check(config: &Config, report: &mut Report) -> Result<Vec<Topic>> {
             topics.found.iter().filter(|topic| topic.current).count() + topics.unreadable.len();
         Ok(format!("{} holds an archive of {}", store.url_of(""), count(names as u64, "topic")))
     };
-    if !report.judge("store", Verdict::Fail, read.await) {
+    if !report.add_result("store", Verdict::Fail, read.await) {
         return Ok(Vec::new());
     }
     let settings = config.embedded();
     if let Some(verdict) = embedded::check_prefix(&archive, &settings.dir).await.transpose() {
-        report.judge(
+        report.add_result(
             "embedded log",
             Verdict::Fail,
             verdict.map(|()| "its data directory may own this prefix"),
         );
     }
     if only_reads && archive.require_seen().is_err() {
-        report.note(
+        report.add(
             "store",
             Verdict::Warn,
             "`frostline serve` will exit until a sidecar has started here",
         );
     }
     let Topics { found: topics, unreadable } = topics;
-    unreadable.iter().for_each(|(_, error)| report.note("topics", Verdict::Fail, error));
-    if report.judge(
+    unreadable.iter().for_each(|(_, error)| report.add("topics", Verdict::Fail, error));
+    if report.add_result(
         "conditional writes",
         if_denied,
         archive
@@ -71,16 +72,18 @@ pub async fn check(config: &Config, report: &mut Report) -> Result<Vec<Topic>> {
                 }
             }),
     ) {
-        report.judge(
+        report.add_result(
             "multipart uploads",
             if_denied,
-            upload(store, &key).await.map(|()| "one was begun, given a part and aborted"),
+            try_multipart_upload(store, &key)
+                .await
+                .map(|()| "one was begun, given a part and aborted"),
         );
         let delete = async {
             store.put(&key, Vec::new(), Condition::Always).await.and(store.delete(&key).await)
         };
         let needed = if config.maintain.is_some() { Verdict::Fail } else { Verdict::Warn };
-        report.judge(
+        report.add_result(
             "deletes",
             needed,
             delete
@@ -91,27 +94,33 @@ pub async fn check(config: &Config, report: &mut Report) -> Result<Vec<Topic>> {
     }
     if let Some(keys) = open_keys(config).transpose() {
         match keys {
-            Ok(keys) if report.judge("key store", Verdict::Fail, matches(&keys, &topics).await) => {
-                report.judge(
+            Ok(keys)
+                if report.add_result(
+                    "key store",
+                    Verdict::Fail,
+                    check_key_store(&keys, &topics).await,
+                ) =>
+            {
+                report.add_result(
                     "key store writes",
                     if_denied,
                     keys.probe().await.map(|()| "it honours conditions, and keeps no old versions"),
                 );
                 let soft_delete = keys.check_soft_delete().await;
-                report.judge(
+                report.add_result(
                     "soft delete",
                     Verdict::Fail,
                     soft_delete.map(|()| "the key store shows none"),
                 );
             }
             Ok(_) => {}
-            Err(error) => report.note("key store", Verdict::Fail, error),
+            Err(error) => report.add("key store", Verdict::Fail, error),
         }
     }
-    shredding(config, &topics, report).map(|()| topics)
+    check_shredding(config, &topics, report).map(|()| topics)
 }
 
-async fn upload(store: &Store, key: &str) -> Result<()> {
+async fn try_multipart_upload(store: &Store, key: &str) -> Result<()> {
     let upload = store.begin_upload(key).await?;
     let sent = store
         .put_part(&upload, Part { index: 0, position: Position(0), data: vec!["probe".into()] })
@@ -119,7 +128,7 @@ async fn upload(store: &Store, key: &str) -> Result<()> {
     sent.and(store.abort_upload(&upload).await.if_present()).map(drop)
 }
 
-async fn matches(keys: &Keys, topics: &[Topic]) -> Result<String> {
+async fn check_key_store(keys: &Keys, topics: &[Topic]) -> Result<String> {
     let id = keys.id().await?;
     check_sealed_under(keys, id.as_ref(), topics)?;
     Ok(format!(
@@ -129,16 +138,18 @@ async fn matches(keys: &Keys, topics: &[Topic]) -> Result<String> {
     ))
 }
 
-/// A sidecar would refuse a topic whose archive is sealed otherwise than its config says.
-fn shredding(config: &Config, topics: &[Topic], report: &mut Report) -> Result<()> {
+/// Reports each topic whose archive was begun with another `shred_by` than the config's. A sidecar
+/// would refuse such a topic.
+fn check_shredding(config: &Config, topics: &[Topic], report: &mut Report) -> Result<()> {
     if config.offload.log_dirs.is_empty() {
         return Ok(());
     }
-    let (rules, chosen) = (config.shredding()?, config.offload()?.topics);
-    let is_fixed =
+    let rules = config.shredding()?;
+    let chosen = config.offload()?.topics;
+    let has_fixed_shredding =
         |topic: &&Topic| topic.current && !topic.awaits_subject && chosen.chooses(&topic.name);
-    for topic in topics.iter().filter(is_fixed) {
-        // The log dirs' check reports a rule that hides another.
+    for topic in topics.iter().filter(has_fixed_shredding) {
+        // `disks::check` reports this error, of a rule that hides a later rule.
         let Ok(choice) = ShredChoice::of(&topic.name, &rules) else { continue };
         let recorded = topic.shredding.as_ref().map(|recorded| recorded.by.clone());
         if recorded != choice.rule().map(|rule| rule.by.to_string()) {
@@ -147,7 +158,7 @@ fn shredding(config: &Config, topics: &[Topic], report: &mut Report) -> Result<(
             let error = Error::refused(format_args!(
                 "its archive was begun with {wanted}; give it the same"
             ));
-            report.note("shredding", Verdict::Fail, error.at(&topic.name));
+            report.add("shredding", Verdict::Fail, error.at(&topic.name));
         }
     }
     Ok(())

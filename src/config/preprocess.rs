@@ -1,19 +1,22 @@
-//! Expands `${VAR}` and `~` in the parsed file, and names our key where it finds one of Kafka's.
+//! A pass over the parsed file before it is deserialized. It expands `${VAR}` and `~`, and rejects
+//! Kafka's config names with a hint at Frostline's key.
 
 use std::ops::Range;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-/// A message, and where in the file it belongs.
-pub type Complaint = (Range<usize>, String);
+/// The byte range in the file that is wrong, and the message.
+pub type SpannedError = (Range<usize>, String);
 
+/// Looks up an environment variable.
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// Kafka's topic configs are its own here.
-const KAFKAS_TABLE: &str = "topic_defaults";
+/// The one table in which Kafka's own config names are valid.
+const KAFKA_CONFIG_TABLE: &str = "topic_defaults";
 
-const KAFKAS_KEYS: &[(&str, &str)] = &[
+/// Kafka's config names, each with what to write instead.
+const KAFKA_KEY_HINTS: &[(&str, &str)] = &[
     ("retention.ms", "`retention` under [[topics]], with a unit, such as \"7d\""),
     ("retention.hours", "`retention` under [[topics]], with a unit, such as \"7d\""),
     ("retention.minutes", "`retention` under [[topics]], with a unit, such as \"7d\""),
@@ -35,40 +38,47 @@ const KAFKAS_KEYS: &[(&str, &str)] = &[
 ];
 
 /// `path` holds the keys that lead to `table`.
-pub fn respell(table: &mut DeTable<'_>, path: &str, variables: Variables) -> Result<(), Complaint> {
+pub fn preprocess_table(
+    table: &mut DeTable<'_>,
+    path: &str,
+    variables: Variables,
+) -> Result<(), SpannedError> {
     for (key, value) in table.iter_mut() {
         let path = format!("{path}.{}", key.get_ref());
-        // A broker's own spelling starts with `log.`, and an unquoted one parses as nested tables.
-        let matching = KAFKAS_KEYS.iter().filter(|(name, _)| path.ends_with(&format!(".{name}")));
-        if let Some((name, ours)) =
-            matching.max_by_key(|(name, _)| name.len()).filter(|_| !path.contains(KAFKAS_TABLE))
+        // Matches by suffix, because a broker's config names start with `log.`, and an unquoted
+        // dotted name parses as nested tables.
+        let matching =
+            KAFKA_KEY_HINTS.iter().filter(|(name, _)| path.ends_with(&format!(".{name}")));
+        if let Some((name, hint)) = matching
+            .max_by_key(|(name, _)| name.len())
+            .filter(|_| !path.contains(KAFKA_CONFIG_TABLE))
         {
             let prefix = if path.ends_with(&format!(".log.{name}")) { "log." } else { "" };
             return Err((
                 key.span(),
-                format!("`{prefix}{name}` is Kafka's spelling; write {ours}"),
+                format!("`{prefix}{name}` is Kafka's spelling; write {hint}"),
             ));
         }
-        respell_value(value, &path, variables)?;
+        preprocess_value(value, &path, variables)?;
     }
     Ok(())
 }
 
-fn respell_value(
+fn preprocess_value(
     value: &mut Spanned<DeValue<'_>>,
     path: &str,
     variables: Variables,
-) -> Result<(), Complaint> {
+) -> Result<(), SpannedError> {
     let span = value.span();
     match value.get_mut() {
-        DeValue::Table(table) => respell(table, path, variables),
+        DeValue::Table(table) => preprocess_table(table, path, variables),
         DeValue::Array(items) => {
-            items.iter_mut().try_for_each(|item| respell_value(item, path, variables))
+            items.iter_mut().try_for_each(|item| preprocess_value(item, path, variables))
         }
         DeValue::String(text) => {
             let is_path =
                 ["_dir", "_dirs", "_file", "_files"].iter().any(|end| path.ends_with(end));
-            let spelled = match text.trim().strip_prefix('~').filter(|_| is_path) {
+            let unexpanded = match text.trim().strip_prefix('~').filter(|_| is_path) {
                 Some(rest) if rest.is_empty() || rest.starts_with('/') => {
                     format!("${{HOME}}{rest}")
                 }
@@ -81,39 +91,42 @@ fn respell_value(
                 None if is_path => text.trim().to_owned(),
                 None => text.to_string(),
             };
-            *text = expand(&spelled, variables).map_err(|message| (span, message))?.into();
+            *text = expand(&unexpanded, variables).map_err(|message| (span, message))?.into();
             Ok(())
         }
         _ => Ok(()),
     }
 }
 
-/// `${NAME}` and `${NAME:-default}`. `$${` is a literal `${`.
+/// Expands `${NAME}` and `${NAME:-default}`. `$${` is a literal `${`.
 fn expand(mut text: &str, variables: Variables) -> Result<String, String> {
     let mut out = String::new();
     while let Some((before, after)) = text.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {
-            (out, text) = (out + before + "${", after);
+            out = out + before + "${";
+            text = after;
             continue;
         }
-        let unclear = || {
+        let bad_syntax = || {
             "`${` must begin a variable such as ${NAME}; write `$${` for the characters themselves"
                 .to_owned()
         };
-        let (inside, rest) = after.split_once('}').ok_or_else(unclear)?;
+        let (inside, rest) = after.split_once('}').ok_or_else(bad_syntax)?;
         let (name, default) =
             inside.split_once(":-").map_or((inside, None), |(name, default)| (name, Some(default)));
         if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
         {
-            return Err(unclear());
+            return Err(bad_syntax());
         }
-        // An empty one would turn `s3://bucket/${PREFIX}` into another store without a word.
+        // An empty variable counts as unset, or `s3://bucket/${PREFIX}` would silently name another
+        // store.
         let value =
             variables(name).filter(|value| !value.is_empty()).or(default.map(str::to_owned));
         let value = value.ok_or_else(|| {
             format!("the variable {name} is not set; set it, or write ${{{name}:-default}}")
         })?;
-        (out, text) = (out + before + &value, rest);
+        out = out + before + &value;
+        text = rest;
     }
     Ok(out + text)
 }
