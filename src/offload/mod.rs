@@ -1,7 +1,7 @@
 //! The sidecar: watch a broker's log dirs, decide what is safe, pin it, and upload it.
 //!
 //! A scanner for each log dir keeps every `Replica`'s pins and view current, whatever the store
-//! is doing. A worker for each replica turns that view into uploads and commits.
+//! is doing. An `Uploader` for each replica turns that view into uploads and commits.
 
 mod log_dir;
 mod plan;
@@ -18,7 +18,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use log_dir::scanner::check_log_dir;
+pub use log_dir::check::check_log_dir;
 pub use settings::{FreeSpace, Settings};
 pub use status::ReplicaStatus;
 pub use uploader::continuity::is_same_batch;
@@ -31,9 +31,10 @@ use crate::log::MetadataLog;
 use crate::shred::{self, Keys};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
-/// How long a stop waits for last commits, and then for aborts.
+/// How long a shutdown waits for the last commits, and then again to abort unfinished uploads.
 const STOP_GRACE: Duration = Duration::from_secs(3);
 const MAX_PROBLEMS: usize = 100;
+/// How many uploaders may be in their first round at once.
 const MAX_STARTING: usize = 256;
 
 /// What a run has done so far.
@@ -46,68 +47,77 @@ pub struct Progress {
     pub read_bytes: u64,
     /// An estimate of the committed bytes that the archive lacks, for each log dir.
     pub backlog: Vec<u64>,
-    /// The first of the gaps, damage and failures that it met.
+    /// The gaps, damage and failures that the run met, up to `MAX_PROBLEMS`.
     pub problems: Vec<Error>,
 }
 
-/// What all scanners and workers share.
-struct Context {
+/// What all scanners and uploaders share.
+struct SidecarContext {
     archive: Archive,
+    /// The subjects' keys, if shredding is configured.
     keys: Option<Arc<Keys>>,
     disk: Arc<dyn Disk>,
     settings: Settings,
     uploads: Arc<Uploads>,
-    /// First come, first served and held for one segment, so a backfill starves nobody.
-    slots: Semaphore,
-    /// Keeps thousands of workers from all holding a first round's memory at once.
+    /// Limits parallel uploads. Permits are granted in order and held for one segment, so a large
+    /// backlog cannot starve other partitions.
+    upload_permits: Semaphore,
+    /// Keeps thousands of uploaders from all using a first round's memory at once.
     starting: Semaphore,
-    /// Fires once the store has passed its probe.
+    /// Used as a latch: it is cancelled once the store has passed its probe.
     store_ready: CancellationToken,
     progress: Mutex<Progress>,
     replicas: Mutex<Vec<Weak<Replica>>>,
     metadata_logs: Mutex<Vec<MetadataLog>>,
+    /// Topics seen on a log dir whose names mark them as Kafka Streams repartition topics.
     repartition_topics: Mutex<BTreeSet<TopicName>>,
-    /// A message for each place that is in trouble now.
-    troubles: Mutex<BTreeMap<String, String>>,
+    /// The current warnings for the status page, keyed by what each is about.
+    warnings: Mutex<BTreeMap<String, String>>,
 }
 
-impl Context {
-    fn set_trouble(&self, place: String, message: Option<impl ToString>) {
+impl SidecarContext {
+    /// Sets the warning under `key`, or clears it if `message` is `None`.
+    fn set_warning(&self, key: String, message: Option<impl ToString>) {
         match message {
-            Some(message) => lock(&self.troubles).insert(place, message.to_string()),
-            None => lock(&self.troubles).remove(&place),
+            Some(message) => lock(&self.warnings).insert(key, message.to_string()),
+            None => lock(&self.warnings).remove(&key),
         };
     }
 
+    /// The keys and the rule to seal `topic` with. `None` if the topic is not shredded.
     fn shredding(&self, topic: &TopicName) -> Result<Option<(&Arc<Keys>, shred::Rule)>> {
         let keys = self.keys.as_ref().ok_or_else(|| Error::usage("shred_by needs a [shred] table"));
         let choice = shred::ShredChoice::of(topic, &self.settings.shredding)?;
         choice.rule().map(|rule| Ok((keys?, rule))).transpose()
     }
 
-    /// Whether the topic's own `cleanup.policy` includes compaction, if a log dir tells.
+    /// Whether the topic's own `cleanup.policy` includes compaction. `None` if no log dir's KRaft
+    /// metadata log says.
     fn topic_compacts(&self, topic: &TopicName) -> Option<bool> {
-        let ask = |log: &mut MetadataLog| {
-            // The cleaner's checkpoint still tells, later. That only compacts less.
+        let read_policy = |log: &mut MetadataLog| {
+            // A failure is harmless: the cleaner's checkpoint reveals compaction later, and until
+            // then the bucket only compacts less.
             let found = log.compacts(topic);
             found
                 .inspect_err(|error| tracing::debug!(%error, "cannot read the metadata log"))
                 .ok()?
         };
-        blocking(|| lock(&self.metadata_logs).iter_mut().find_map(ask))
+        blocking(|| lock(&self.metadata_logs).iter_mut().find_map(read_policy))
     }
 
+    /// Adds `problem` to the run's summary, unless the same message is already there.
     fn report(&self, problem: Error) {
         let problems = &mut lock(&self.progress).problems;
-        let known = problems.iter().any(|known| known.to_string() == problem.to_string());
-        if !known && problems.len() < MAX_PROBLEMS {
+        let is_repeat = problems.iter().any(|earlier| earlier.to_string() == problem.to_string());
+        if !is_repeat && problems.len() < MAX_PROBLEMS {
             problems.push(problem);
         }
     }
 }
 
+/// The sidecar role. Clones refer to the same sidecar.
 #[derive(Clone)]
-pub struct Offloader(Arc<Context>);
+pub struct Offloader(Arc<SidecarContext>);
 
 impl Offloader {
     pub fn new(
@@ -118,9 +128,9 @@ impl Offloader {
     ) -> Result<Self> {
         let journal = settings.data_dir.join("uploads");
         let metadata_logs = settings.log_dirs.iter().map(|dir| MetadataLog::new(disk.clone(), dir));
-        Ok(Self(Arc::new(Context {
+        Ok(Self(Arc::new(SidecarContext {
             uploads: Uploads::open(archive.clone(), &settings.uploads, disk.clone(), journal)?,
-            slots: Semaphore::new(settings.parallel_partitions.max(1)),
+            upload_permits: Semaphore::new(settings.parallel_partitions.max(1)),
             starting: Semaphore::new(MAX_STARTING.max(settings.parallel_partitions)),
             store_ready: CancellationToken::new(),
             progress: Mutex::new(Progress {
@@ -130,7 +140,7 @@ impl Offloader {
             replicas: Mutex::default(),
             metadata_logs: Mutex::new(metadata_logs.collect()),
             repartition_topics: Mutex::default(),
-            troubles: Mutex::new(
+            warnings: Mutex::new(
                 [("start".into(), "uploads have not begun; the log says why".into())].into(),
             ),
             archive,
@@ -140,9 +150,10 @@ impl Offloader {
         })))
     }
 
-    /// The same offloader, set to catch up and end. With `tail` it includes the active segments.
+    /// A new offloader with the same settings, which catches up and then returns. With `tail`, it
+    /// also uploads the committed part of each active segment.
     pub fn once(&self, tail: bool) -> Result<Self> {
-        let Context { archive, keys, disk, settings, .. } = &*self.0;
+        let SidecarContext { archive, keys, disk, settings, .. } = &*self.0;
         let settings = Settings { once: true, tail, ..settings.clone() };
         Self::new(archive.clone(), keys.clone(), disk.clone(), settings)
     }
@@ -151,20 +162,21 @@ impl Offloader {
         lock(&self.0.progress).clone()
     }
 
-    /// An idle partition's manifest is not read again otherwise, so this is how it hears of a repair.
+    /// Makes every uploader read its manifest again. An idle uploader would not otherwise notice a
+    /// repair.
     pub fn reread_manifests(&self) {
         let replicas: Vec<_> = lock(&self.0.replicas).iter().filter_map(Weak::upgrade).collect();
         replicas.iter().for_each(|replica| replica.mark_stale());
     }
 
-    /// Shows in status for as long as the process lives.
+    /// Shows `error` on the status page until `run` is next called.
     pub fn note_trouble(&self, error: &Error) {
-        self.0.set_trouble("start".into(), Some(error));
+        self.0.set_warning("start".into(), Some(error));
     }
 
     /// Runs until `stop`, or with `once` until it has caught up.
     pub async fn run(&self, stop: CancellationToken) -> Result<()> {
-        self.0.set_trouble("start".into(), None::<Error>);
+        self.0.set_warning("start".into(), None::<Error>);
         let mut scanners = JoinSet::new();
         for number in 0..self.0.settings.log_dirs.len() {
             scanners.spawn(blocking(|| Scanner::open(self.0.clone(), number))?.run(stop.clone()));
@@ -177,7 +189,7 @@ impl Offloader {
         };
         let result = tokio::select! {
             biased;
-            error = self.tend_store() => Err(error),
+            error = self.probe_store_and_abort_uploads() => Err(error),
             error = self.check_keys() => Err(error),
             result = scan => result,
         };
@@ -188,7 +200,8 @@ impl Offloader {
         result
     }
 
-    /// Returns only if the key store is unfit. Other trouble with it holds up only sealed topics.
+    /// Returns only if the key store is unsupported. Any other failure of the key store delays only
+    /// the shredded topics.
     async fn check_keys(&self) -> Error {
         if let Some(keys) = &self.0.keys
             && let Err(error) = keys.prepare().await
@@ -199,20 +212,21 @@ impl Offloader {
         std::future::pending().await
     }
 
-    /// Probes the store, then aborts failed uploads. Returns only an error that time cannot heal.
-    async fn tend_store(&self) -> Error {
-        let Context { archive, settings, uploads, store_ready, .. } = &*self.0;
+    /// Probes the store, then keeps aborting abandoned uploads. Returns only if the probe fails in
+    /// a way that a retry cannot fix, or fails at all with `once`.
+    async fn probe_store_and_abort_uploads(&self) -> Error {
+        let SidecarContext { archive, settings, uploads, store_ready, .. } = &*self.0;
         let mut failures = 0;
         while let Err(error) = archive.prepare_for_writing().await {
             if settings.once || matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Usage) {
                 return error;
             }
             tracing::warn!(%error, "cannot use the store yet; pinning meanwhile");
-            self.0.set_trouble("store".into(), Some(&error));
+            self.0.set_warning("store".into(), Some(&error));
             failures += 1;
             sleep(archive.system.backoff(failures, MAX_BACKOFF)).await;
         }
-        self.0.set_trouble("store".into(), None::<Error>);
+        self.0.set_warning("store".into(), None::<Error>);
         store_ready.cancel();
         loop {
             if let Err(error) = uploads.abort_abandoned().await {

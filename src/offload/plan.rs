@@ -1,53 +1,61 @@
-//! Decides what to upload next, from what a replica offers and what the archive wants.
+//! Decides what to upload next, by comparing a replica's view with the offsets that the archive
+//! lacks. No I/O.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 use std::path::PathBuf;
 
+use super::log_dir::checkpoint;
 use super::log_dir::high_watermark::CommittedState;
 use super::log_dir::pins::FileKey;
 use crate::archive::{GapCause, Manifest};
+use crate::base::Error;
 use crate::format::{BatchHeader, LeaderEpoch, Offset};
 
-/// A replica at one moment.
+/// What a source publishes about one replica: its files, and how far they are committed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct View {
-    /// By base offset. A pinned original may overlap the cleaner's copy of it.
-    pub offers: Vec<SourceSegment>,
-    pub known: CommittedState,
-    /// Whether the offers are complete and `known` is current. Absence proves nothing otherwise.
-    pub settled: bool,
-    /// How far the broker's cleaner has got, if it has been here.
+    /// Sorted by base offset. A pinned original may overlap the cleaner's copy of it.
+    pub segments: Vec<SourceSegment>,
+    pub committed: CommittedState,
+    /// Whether `segments` is complete and `committed` is up to date. If not, an offset that is
+    /// missing from this view may still exist on the replica.
+    pub is_current: bool,
+    /// The offset that the broker's cleaner has reached. `None` if it has not cleaned this log.
     pub cleaned_to: Option<Offset>,
     /// Where the log starts, if Kafka's own tiered storage holds what lies before the first file.
     pub remote_from: Option<Offset>,
-    /// Why a stopped broker's checkpoint is not believed.
-    pub doubt: Option<&'static str>,
+    /// Why a stopped broker's high-watermark checkpoint cannot be trusted, if it cannot.
+    pub checkpoint_problem: Option<&'static str>,
     /// The broker no longer serves what lies below this.
     pub log_start: Offset,
-    /// Where the epochs that were ever seen begin: the log start at the sidecar's first look.
-    pub traceable_from: Offset,
-    /// Whether or not it has a committed record.
+    /// The log start when the sidecar first saw this replica, which is where the epochs seen so far
+    /// begin. It moves up as files and their pins leave the disk.
+    pub first_seen_log_start: Offset,
+    /// The replica's newest leader epoch, even if that epoch has no committed record.
     pub latest_epoch: Option<LeaderEpoch>,
-    /// False if only pins remain.
-    pub live: bool,
+    /// Whether the broker still has the partition's directory. False if only pins remain.
+    pub is_live: bool,
 }
 
-/// One `.log` file.
+/// One `.log` file that records can be uploaded from: the broker's own, or a pin.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceSegment {
     pub key: FileKey,
     pub len: u64,
     /// About how much of `len` is batches, and not the padding of `log.preallocate`.
     pub used: u64,
-    /// `Offset::MAX` for the active segment.
+    /// An exclusive upper bound of the file's offsets. `Offset::MAX` for the active segment.
     pub end: Offset,
     /// Whether `end` was seen to be the next segment's base.
     pub closed: bool,
+    /// The lower of `end` and the high watermark.
     pub committed_to: Offset,
-    /// Batches below this were committed, though no epoch entry is left to prove it.
-    pub vouched_below: Offset,
-    pub live: Option<PathBuf>,
+    /// Batches below this offset were committed, although the broker has dropped the epoch entries
+    /// that would prove it.
+    pub proven_below: Offset,
+    /// The file's path while it is part of the broker's log. `None` if only a pin remains.
+    pub live_path: Option<PathBuf>,
 }
 
 impl SourceSegment {
@@ -55,171 +63,215 @@ impl SourceSegment {
         self.key.base < offsets.end && offsets.start < self.end
     }
 
-    /// Whether waiting would add nothing to it.
+    /// Whether the file will gain no more committed records, so that there is no reason to wait.
     fn is_final(&self) -> bool {
-        self.live.is_none() || (self.end < Offset::MAX && self.committed_to == self.end)
+        self.live_path.is_none() || (self.end < Offset::MAX && self.committed_to == self.end)
     }
 }
 
-/// Offsets that a file turned out not to supply. Holds only while the offer stays the same.
+/// Offsets that an upload failed to get from a file. Valid only while `source` is unchanged.
 #[derive(Clone, Debug)]
 pub struct UnusableRange {
-    pub offer: SourceSegment,
+    pub source: SourceSegment,
     pub offsets: Range<Offset>,
+    /// Set if the reason is damage or an old message format.
     pub cause: Option<GapCause>,
 }
 
+/// What an uploader should do next.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Next {
+pub enum NextAction {
     Upload {
-        offer: SourceSegment,
+        source: SourceSegment,
         offsets: Range<Offset>,
     },
     /// The archive ends at the start of these offsets, and the replica resumes at their end.
     Gap(Range<Offset>),
-    /// Committed records wait in a segment that may still grow.
-    Tail,
+    /// Committed records are pending, but their segment may still grow.
+    WaitForRoll,
     Nothing,
 }
 
 impl View {
-    /// The newest epoch with a committed record.
-    pub fn rank(&self) -> Option<LeaderEpoch> {
-        self.known.history.latest()
+    /// `checkpoint_problem` as an error with its remedy.
+    pub fn checkpoint_error(&self) -> Option<Error> {
+        self.checkpoint_problem.map(|problem| Error::refused(problem).remedy(checkpoint::REMEDY))
     }
 
-    /// Its rank as a source for `offset`. Below its history it has no say against the lineage.
-    pub fn rank_at(&self, offset: Offset) -> Option<LeaderEpoch> {
-        self.known.history.epoch_at(offset).and(self.rank())
+    /// The newest epoch with a committed record. When replicas disagree, the archive follows the
+    /// replica for which this is highest.
+    pub fn committed_epoch(&self) -> Option<LeaderEpoch> {
+        self.committed.history.latest()
     }
 
-    /// Where a new archive starts. What was deleted before the sidecar's first look is no gap.
+    /// `committed_epoch`, or `None` if the replica's epoch history starts after `offset`. Such a
+    /// replica cannot overrule the archive's epochs there.
+    pub fn committed_epoch_for(&self, offset: Offset) -> Option<LeaderEpoch> {
+        self.committed.history.epoch_at(offset).and(self.committed_epoch())
+    }
+
+    /// Whether this replica may move the archive's end over offsets that it lacks. A replica that
+    /// is behind the archive's leader may not, unless it has no committed epoch to compare.
+    pub fn may_declare_gap(&self, manifest: &Manifest) -> bool {
+        self.committed_epoch().is_none() || !manifest.outranks(self.committed_epoch())
+    }
+
+    /// Where a new archive starts. Records deleted before the sidecar first saw the replica do not
+    /// count as a gap.
     pub fn first_offset(&self) -> Offset {
-        let traceable =
-            |offer: &&SourceSegment| offer.live.is_some() || offer.end > self.traceable_from;
-        self.offers
+        let is_in_log = |source: &&SourceSegment| {
+            source.live_path.is_some() || source.end > self.first_seen_log_start
+        };
+        self.segments
             .iter()
-            .find(traceable)
-            .map_or(Offset::ZERO, |offer| offer.key.base)
-            .max(self.traceable_from)
+            .find(is_in_log)
+            .map_or(Offset::ZERO, |source| source.key.base)
+            .max(self.first_seen_log_start)
     }
 
-    /// Whether it shows nothing of its log yet. A replica that is being added looks like this, before
-    /// it jumps to its leader's start.
+    /// Whether the replica has no epochs, no records and no start offset yet. A replica that is
+    /// being added looks like this until it jumps to its leader's log start.
     pub fn is_blank(&self) -> bool {
         self.latest_epoch.is_none()
-            && self.offers.iter().all(|it| it.len == 0 && it.key.base == Offset::ZERO)
+            && self.segments.iter().all(|it| it.len == 0 && it.key.base == Offset::ZERO)
     }
 
-    /// The first part of `gap` that has one cause, and that cause.
-    pub fn first_cause(
+    /// The longest prefix of `gap` that has a single cause, and that cause.
+    pub fn first_gap_cause(
         &self,
         gap: Range<Offset>,
-        barren: &[UnusableRange],
+        unusable: &[UnusableRange],
     ) -> (Range<Offset>, GapCause) {
-        let in_files = barren.iter().filter_map(|hole| {
-            Some((hole.offsets.start..hole.offsets.end.min(hole.offer.end), hole.cause?))
+        let in_files = unusable.iter().filter_map(|range| {
+            Some((range.offsets.start..range.offsets.end.min(range.source.end), range.cause?))
         });
-        let first_file = self.offers.first().map_or(Offset::MAX, |offer| offer.key.base);
+        let first_file = self.segments.first().map_or(Offset::MAX, |source| source.key.base);
         let remote = self.remote_from.map(|from| (from..first_file, GapCause::KafkaTieredStorage));
-        let known = in_files.chain(remote).filter(|(offsets, _)| offsets.end > gap.start);
-        match known.min_by_key(|(offsets, _)| offsets.start) {
+        let explained = in_files.chain(remote).filter(|(offsets, _)| offsets.end > gap.start);
+        match explained.min_by_key(|(offsets, _)| offsets.start) {
             Some((offsets, cause)) if offsets.start <= gap.start => {
                 (gap.start..offsets.end.min(gap.end), cause)
             }
             later => {
-                (gap.start..later.map_or(gap.end, |it| it.0.start.min(gap.end)), GapCause::Gone)
+                let end = later.map_or(gap.end, |(offsets, _)| offsets.start.min(gap.end));
+                (gap.start..end, GapCause::Gone)
             }
         }
     }
 
     /// Whether a batch was committed and still belongs to this replica's log.
-    pub fn vouches_for(&self, offer: &SourceSegment, batch: &BatchHeader) -> bool {
-        let (epoch, next) = (batch.leader_epoch, batch.next_offset());
-        next <= offer.vouched_below
-            || (self.known.commitment.proves(epoch, next)
-                && self.known.history.admits(epoch, batch.base_offset))
+    pub fn is_committed(&self, source: &SourceSegment, batch: &BatchHeader) -> bool {
+        let epoch = batch.leader_epoch;
+        let next = batch.next_offset();
+        next <= source.proven_below
+            || (self.committed.commitment.proves(epoch, next)
+                && self.committed.history.admits(epoch, batch.base_offset))
     }
 
-    /// What the archive is waiting for from this replica. A gap counts only if a pin is kept for it.
-    pub fn owed(&self, manifest: &Manifest) -> Vec<Range<Offset>> {
+    /// The offsets that are committed on this replica and not archived yet. A gap in the archive
+    /// counts only if it overlaps a file that remains only as a pin.
+    pub fn pending_offsets(&self, manifest: &Manifest) -> Vec<Range<Offset>> {
         let pinned = |range: &Range<Offset>| {
-            self.offers.iter().any(|offer| offer.live.is_none() && offer.overlaps(range))
+            self.segments.iter().any(|source| source.live_path.is_none() && source.overlaps(range))
         };
         let wanted = manifest
             .wanted()
             .into_iter()
             .filter(|range| manifest.gap_at(range.start).is_none() || pinned(range));
-        let held = wanted.map(|range| {
-            range.start.max(self.first_offset())..range.end.min(self.known.high_watermark)
+        let on_replica = wanted.map(|range| {
+            range.start.max(self.first_offset())..range.end.min(self.committed.high_watermark)
         });
-        held.filter(|range| !range.is_empty()).collect()
+        on_replica.filter(|range| !range.is_empty()).collect()
     }
 
-    /// Assumes that a file's bytes are spread evenly over its offsets.
+    /// Estimates the bytes in `wanted`, assuming that a file's bytes are spread evenly over its
+    /// offsets.
     pub fn backlog_bytes(&self, wanted: &[Range<Offset>]) -> u64 {
-        let share = |offer: &SourceSegment, range: &Range<Offset>| {
-            let (base, end) = (offer.key.base, offer.committed_to);
+        let share = |source: &SourceSegment, range: &Range<Offset>| {
+            let base = source.key.base;
+            let end = source.committed_to;
             let lacking = (range.end.min(end) - range.start.max(base)).max(0);
-            (offer.used as f64 * lacking as f64 / (end - base).max(1) as f64) as u64
+            (source.used as f64 * lacking as f64 / (end - base).max(1) as f64) as u64
         };
-        self.offers.iter().flat_map(|offer| wanted.iter().map(move |r| share(offer, r))).sum()
+        self.segments.iter().flat_map(|source| wanted.iter().map(move |r| share(source, r))).sum()
     }
 
-    /// Holes come before the archive's end, so that the pins that fill them go first.
-    /// With `tail`, a segment that may still grow is uploaded as far as it is committed.
-    pub fn next(&self, wanted: &[Range<Offset>], barren: &[UnusableRange], tail: bool) -> Next {
+    /// Picks the action for the first range in `wanted` that this replica can supply.
+    ///
+    /// `wanted` is in offset order, so gaps are filled, and their pins released, before the
+    /// archive's end is extended. With `tail`, a segment that may still grow is uploaded as far as
+    /// it is committed.
+    pub fn next_action(
+        &self,
+        wanted: &[Range<Offset>],
+        unusable: &[UnusableRange],
+        tail: bool,
+    ) -> NextAction {
         for range in wanted {
-            let supplies = self.offers.iter().filter_map(|offer| {
-                let offsets = first_supply(offer, range.start, barren)?;
-                Some((offer, offsets.start..offsets.end.min(range.end)))
-            });
-            // An original is better than the cleaner's copy, and a later base is a closer fit.
-            let best = supplies
-                .filter(|(_, offsets)| offsets.start < range.end)
-                .filter(|(_, offsets)| {
-                    // An empty active segment supplies nothing, but shows where the log resumes.
-                    !offsets.is_empty() || (range.end == Offset::MAX && offsets.start > range.start)
-                })
-                .min_by_key(|(offer, at)| {
-                    (
-                        at.start,
-                        offer.live.is_some(),
-                        Reverse(offer.key.base),
-                        offer.end,
-                        Reverse(offer.len),
-                    )
-                });
-            let Some((offer, offsets)) = best else { continue };
-            return match range.end {
-                Offset::MAX if offsets.start > range.start && self.settled => {
-                    Next::Gap(range.start..offsets.start)
-                }
-                Offset::MAX if offsets.start > range.start => Next::Nothing,
-                // What the broker has stopped serving cannot wait.
-                Offset::MAX if !offer.is_final() && !tail && offsets.start >= self.log_start => {
-                    Next::Tail
-                }
-                _ => Next::Upload { offer: offer.clone(), offsets },
-            };
+            let Some((source, offsets)) = self.best_source(range, unusable) else { continue };
+            let extends_archive = range.end == Offset::MAX;
+            if extends_archive && offsets.start > range.start {
+                // Only a current view proves that the offsets in between are gone.
+                return match self.is_current {
+                    true => NextAction::Gap(range.start..offsets.start),
+                    false => NextAction::Nothing,
+                };
+            }
+            // Records below the log start must not wait, since the broker no longer serves them.
+            let may_wait = !source.is_final() && !tail && offsets.start >= self.log_start;
+            if extends_archive && may_wait {
+                return NextAction::WaitForRoll;
+            }
+            return NextAction::Upload { source: source.clone(), offsets };
         }
-        Next::Nothing
+        NextAction::Nothing
+    }
+
+    /// The file that supplies the earliest offsets of `wanted`, and those offsets.
+    fn best_source(
+        &self,
+        wanted: &Range<Offset>,
+        unusable: &[UnusableRange],
+    ) -> Option<(&SourceSegment, Range<Offset>)> {
+        let candidates = self.segments.iter().filter_map(|source| {
+            let offsets = first_usable_range(source, wanted.start, unusable)?;
+            Some((source, offsets.start..offsets.end.min(wanted.end)))
+        });
+        candidates
+            .filter(|(_, offsets)| offsets.start < wanted.end)
+            .filter(|(_, offsets)| {
+                // An empty active segment supplies nothing, but shows where the log resumes.
+                !offsets.is_empty() || (wanted.end == Offset::MAX && offsets.start > wanted.start)
+            })
+            // Among files that start equally early, a pinned original is better than the cleaner's
+            // copy, and a later base offset leaves less to skip.
+            .min_by_key(|(source, offsets)| {
+                (
+                    offsets.start,
+                    source.live_path.is_some(),
+                    Reverse(source.key.base),
+                    source.end,
+                    Reverse(source.len),
+                )
+            })
     }
 }
 
-/// The first committed offsets at or after `from` that the file may hold.
-fn first_supply(
-    offer: &SourceSegment,
+/// The first run of committed offsets at or after `from` that `source` may hold, leaving out
+/// `unusable`. The run is empty for a live file that has no committed record yet.
+fn first_usable_range(
+    source: &SourceSegment,
     from: Offset,
-    barren: &[UnusableRange],
+    unusable: &[UnusableRange],
 ) -> Option<Range<Offset>> {
-    let holes = || barren.iter().filter(|hole| hole.offer == *offer).map(|hole| &hole.offsets);
-    let mut start = from.max(offer.key.base);
-    while let Some(hole) = holes().find(|hole| hole.contains(&start)) {
-        start = hole.end;
+    let unusable_offsets =
+        || unusable.iter().filter(|range| range.source == *source).map(|range| &range.offsets);
+    let mut start = from.max(source.key.base);
+    while let Some(range) = unusable_offsets().find(|range| range.contains(&start)) {
+        start = range.end;
     }
-    let later = holes().map(|hole| hole.start).filter(|&hole| hole > start);
-    let end = later.fold(offer.committed_to, Offset::min);
-    (start < end || (start == end && start == offer.key.base && offer.live.is_some()))
-        .then_some(start..end)
+    let later_starts = unusable_offsets().map(|range| range.start).filter(|&later| later > start);
+    let end = later_starts.fold(source.committed_to, Offset::min);
+    let is_empty_live_file = start == end && start == source.key.base && source.live_path.is_some();
+    (start < end || is_empty_live_file).then_some(start..end)
 }

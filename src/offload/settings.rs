@@ -1,4 +1,4 @@
-//! What the sidecar is told.
+//! The sidecar's settings.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::shred;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub log_dirs: Vec<PathBuf>,
-    /// One for each log dir, on the same filesystem. If empty, they go under `data_dir`.
+    /// One for each log dir, on the same filesystem. If empty, pins go under `data_dir`.
     pub pin_dirs: Vec<PathBuf>,
     pub data_dir: PathBuf,
     pub topics: TopicFilter,
@@ -22,19 +22,24 @@ pub struct Settings {
     pub once: bool,
     /// Upload the committed part of the active segment without waiting for `max_lag`.
     pub tail: bool,
+    /// Treat every record as committed. Only for a log dir that no broker is running on.
     pub assume_committed: bool,
+    /// How long a committed record may wait for its segment to roll before it is uploaded anyway.
     pub max_lag: Duration,
+    /// How long the writer may make no progress before a standby takes over.
     pub takeover_after: Duration,
     pub rescan_interval: Duration,
-    /// How often the high-watermark checkpoint is looked at.
+    /// How often the high-watermark checkpoint is polled.
     pub poll_interval: Duration,
     /// The least time between two writes of one manifest.
     pub commit_interval: Duration,
+    /// Whether to use file events as well as rescans.
     pub watch: bool,
-    /// For each log dir, the bytes that only pins keep on disk.
+    /// For each log dir, the most bytes that pins may keep of files that the broker has deleted.
     pub pin_limit: Option<u64>,
     pub min_free_space: FreeSpace,
-    /// For the embedded log: the one writer that its manifests may have. Its checkpoints are exact.
+    /// Set for the embedded log: the only writer that its manifests may have. Also means that the
+    /// checkpoints are exact.
     pub only_writer: Option<String>,
     /// For `repair`: fill gaps and nothing else.
     pub only_gaps: bool,
@@ -61,11 +66,11 @@ impl FreeSpace {
 }
 
 impl Settings {
-    /// How many bytes pins may keep, of which they keep `pinned` now.
+    /// How many bytes pins may keep in all, given that they keep `pinned` now.
     pub fn pin_room(&self, disk: Space, pinned: u64) -> u64 {
         let floor = self.min_free_space.bytes_of(disk);
-        let room = pinned.saturating_add(disk.free).saturating_sub(floor);
-        room.min(self.pin_limit.unwrap_or(u64::MAX))
+        let budget = pinned.saturating_add(disk.free).saturating_sub(floor);
+        budget.min(self.pin_limit.unwrap_or(u64::MAX))
     }
 
     pub fn new(log_dirs: Vec<PathBuf>, data_dir: PathBuf) -> Self {
@@ -99,7 +104,8 @@ impl Settings {
         self.max_lag + self.takeover_after / 4 * 5 + Duration::from_secs(60)
     }
 
-    /// Named after the log dir's path, so that reordering `log_dirs` mixes up no pins.
+    /// The pin directory of log dir `number`. It is named after the log dir's path, so that
+    /// reordering `log_dirs` mixes up no pins.
     pub fn pin_dir(&self, number: usize) -> PathBuf {
         let parent = self.pin_dirs.get(number).cloned().unwrap_or(self.data_dir.join("pins"));
         parent.join(fingerprint(&self.log_dirs[number]))

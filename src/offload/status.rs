@@ -1,4 +1,4 @@
-//! How each replica stands, from memory alone, so that it can be told while the store is down.
+//! Each replica's status. It comes from memory alone, so it is available while the store is down.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::Offloader;
-use super::log_dir::checkpoint;
+
 use crate::archive::{Manifest, PartitionId};
 use crate::base::{Error, TopicName, lock};
 use crate::format::Offset;
@@ -17,53 +17,57 @@ pub struct ReplicaStatus {
     pub log_dir: PathBuf,
     /// `None` until the manifest has been read.
     pub manifest: Option<Arc<Manifest>>,
-    /// What the broker has, as far as it is committed.
+    /// The committed offsets in the broker's log. `None` if only pins remain.
     pub local: Option<Range<Offset>>,
     /// Committed, on disk or pinned, and not in the archive.
     pub pending: Vec<Range<Offset>>,
     pub unarchived_bytes: u64,
+    /// How long the oldest pending record has waited.
     pub waited: Duration,
-    /// Whether it has waited longer than an upload and a takeover should take.
+    /// Whether `waited` is longer than an upload and a takeover should take.
     pub overdue: bool,
-    /// Nothing tells yet which of its records are committed, so the backlog is unknown.
+    /// No usable high watermark has been read for this replica yet, so its backlog is unknown.
     pub unproved: bool,
     pub pinned_bytes: u64,
     pub failure: Option<Error>,
+    /// The archive may keep values of keys that the broker has deleted, and no rule says whether
+    /// that is intended.
     pub awaits_cleanup_rule: bool,
 }
 
 impl Offloader {
     pub fn replicas(&self) -> Vec<ReplicaStatus> {
-        let (settings, now) = (&self.0.settings, self.0.archive.system.now());
+        let settings = &self.0.settings;
+        let now = self.0.archive.system.now();
         let replicas: Vec<_> = lock(&self.0.replicas).iter().filter_map(Weak::upgrade).collect();
-        let each = replicas.iter().map(|replica| {
-            let (view, standing, manifest) =
-                (replica.view(), replica.standing(), replica.manifest());
-            let end = view.known.high_watermark;
-            let live = view.offers.iter().find(|offer| offer.live.is_some());
-            let waited = standing.waiting_since.map_or(Duration::ZERO, |since| now.since(since));
+        let statuses = replicas.iter().map(|replica| {
+            let view = replica.view();
+            let gauges = replica.gauges();
+            let manifest = replica.manifest();
+            let end = view.committed.high_watermark;
+            let live = view.segments.iter().find(|source| source.live_path.is_some());
+            let waited = gauges.waiting_since.map_or(Duration::ZERO, |since| now.since(since));
             ReplicaStatus {
                 id: lock(&replica.archived_as).clone(),
                 log_dir: replica.log_dir.path.clone(),
                 local: live.map(|first| first.key.base..end.max(first.key.base)),
-                pending: view.owed(&manifest),
-                unarchived_bytes: standing.backlog_bytes,
+                pending: view.pending_offsets(&manifest),
+                unarchived_bytes: gauges.backlog_bytes,
                 waited,
                 overdue: waited > settings.longest_wait(),
-                unproved: replica.is_unproved() && view.doubt.is_none(),
-                pinned_bytes: standing.pinned_bytes,
-                failure: lock(&replica.failure)
-                    .clone()
-                    .or_else(|| view.doubt.map(|it| Error::refused(it).remedy(checkpoint::REMEDY))),
+                unproved: replica.awaits_high_watermark() && view.checkpoint_problem.is_none(),
+                pinned_bytes: gauges.pinned_bytes,
+                failure: lock(&replica.failure).clone().or_else(|| view.checkpoint_error()),
                 awaits_cleanup_rule: manifest
                     .awaits_cleanup_rule(&settings.policies.of(&replica.id.topic)),
                 manifest: Some(manifest).filter(|manifest| manifest.revision > 0),
             }
         });
-        each.collect()
+        statuses.collect()
     }
 
-    /// The topics that have been on a log dir, and are left out for their names alone.
+    /// The topics seen on a log dir that are left out only because their names mark them as
+    /// repartition topics.
     pub fn repartition_topics(&self) -> BTreeSet<TopicName> {
         lock(&self.0.repartition_topics).clone()
     }
@@ -74,9 +78,9 @@ impl Offloader {
         crate::shred::unmatched_rules(&self.0.settings.shredding, &topics.collect())
     }
 
-    /// Trouble that belongs to no one replica, as of now.
+    /// The current warnings that concern no single replica.
     pub fn troubles(&self) -> Vec<String> {
-        lock(&self.0.troubles).values().cloned().collect()
+        lock(&self.0.warnings).values().cloned().collect()
     }
 
     /// Whether the store has passed its probe.

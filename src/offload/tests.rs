@@ -17,6 +17,7 @@ use crate::testing::{consumer, orders, system, topic_id, until};
 
 type Faults = Arc<Mutex<Box<dyn Fn(&Call) -> Fault + Send>>>;
 
+/// A running offloader. Dropping it simulates a crash.
 struct Sidecar {
     offloader: Offloader,
     task: JoinHandle<Result<()>>,
@@ -33,7 +34,7 @@ impl Sidecar {
         self.fail(|_| Fault::Fail(ErrorKind::Unavailable));
     }
 
-    fn heal(&self) {
+    fn clear_faults(&self) {
         self.fail(|_| Fault::None);
     }
 
@@ -48,21 +49,22 @@ impl Drop for Sidecar {
     }
 }
 
-struct Rig {
+/// The stores that a test's sidecars share.
+struct Fixture {
     bucket: Bucket,
-    vault: Bucket,
+    key_store: Bucket,
     began: Instant,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
-        Self { bucket: Bucket::default(), vault: Bucket::default(), began: Instant::now() }
+        Self { bucket: Bucket::default(), key_store: Bucket::default(), began: Instant::now() }
     }
 
     fn keys(&self) -> Arc<Keys> {
         let masters = shred::Masters::of(&[1]);
         Keys::new(
-            self.vault.store(|_| Fault::None),
+            self.key_store.store(|_| Fault::None),
             system(self.began, rand::random()),
             masters,
             Duration::from_secs(60),
@@ -74,9 +76,10 @@ impl Rig {
     }
 
     fn start_with(&self, replica: &ModelReplica, settings: Settings) -> Sidecar {
-        let (faults, stop): (Faults, _) =
-            (Arc::new(Mutex::new(Box::new(|_| Fault::None))), CancellationToken::new());
-        let (shared, token) = (faults.clone(), stop.clone());
+        let faults: Faults = Arc::new(Mutex::new(Box::new(|_| Fault::None)));
+        let stop = CancellationToken::new();
+        let shared = faults.clone();
+        let token = stop.clone();
         let store = self.bucket.store(move |call| lock(&shared)(call));
         let archive = Archive::new(store, system(self.began, rand::random()), 1 << 20);
         let offloader = Offloader::new(
@@ -95,6 +98,7 @@ impl Rig {
         }
     }
 
+    /// Runs a sidecar until it has caught up.
     async fn once(&self, replica: &ModelReplica, settings: Settings) -> Sidecar {
         let mut sidecar = self.start_with(replica, Settings { once: true, ..settings });
         (&mut sidecar.task).await.unwrap().unwrap();
@@ -112,6 +116,7 @@ impl Rig {
         self.history(&orders(0)).await.manifest
     }
 
+    /// The archived batches of `orders-0`.
     async fn stored(&self) -> Vec<Batch> {
         consumer::stored(&self.history(&orders(0)).await).await
     }
@@ -125,7 +130,8 @@ impl Rig {
             .collect()
     }
 
-    async fn reach(&self, replicas: &[&ModelReplica], next_offset: i64) {
+    /// Keeps checkpointing `replicas` until the archive of `orders-0` ends at `next_offset`.
+    async fn await_archived(&self, replicas: &[&ModelReplica], next_offset: i64) {
         until(&format!("the archive reaches {next_offset}"), async || {
             replicas.iter().for_each(|replica| replica.checkpoint());
             self.manifest().await.next_offset.0 == next_offset
@@ -133,7 +139,8 @@ impl Rig {
         .await;
     }
 
-    fn uploaded(&self) -> u64 {
+    /// The bytes of records that have been sent to the store.
+    fn uploaded_bytes(&self) -> u64 {
         self.bucket
             .contents()
             .calls
@@ -152,7 +159,7 @@ async fn run_for(replicas: &[&ModelReplica], seconds: u64) {
     }
 }
 
-fn pins(replica: &ModelReplica) -> usize {
+fn pin_count(replica: &ModelReplica) -> usize {
     replica.disk.files().paths("/frostline", ".log").len()
 }
 
@@ -160,11 +167,13 @@ fn size(batches: &[Batch]) -> u64 {
     batches.iter().map(|batch| batch.bytes.len() as u64).sum()
 }
 
+/// Deletes every closed segment, as retention would.
 fn expire(replica: &mut ModelReplica) {
     replica.delete_before(Offset::MAX);
     replica.purge();
 }
 
+/// A replica with a closed segment between each two neighbouring `bounds`.
 fn with_segments(bounds: &[i64]) -> ModelReplica {
     let mut replica = ModelReplica::new();
     if bounds[0] > 0 {
@@ -175,7 +184,8 @@ fn with_segments(bounds: &[i64]) -> ModelReplica {
     replica
 }
 
-fn edit(replica: &ModelReplica, base: i64, change: impl FnOnce(&mut Vec<u8>)) {
+/// Changes the bytes of the segment file at `base`.
+fn edit_segment(replica: &ModelReplica, base: i64, change: impl FnOnce(&mut Vec<u8>)) {
     let file = replica.disk.files().get(&replica.path(Offset(base), "log")).unwrap();
     change(&mut lock(&file.bytes));
 }

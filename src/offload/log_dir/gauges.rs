@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use metrics::gauge;
 
-use super::replica::Standing;
+use super::replica::ReplicaGauges;
 use crate::base::lock;
-use crate::offload::Context;
+use crate::offload::SidecarContext;
 
-/// `all` are the replicas of the log dir with this number, whose pins may take `limit` bytes.
-pub fn publish(context: &Context, number: usize, all: &[Standing], limit: u64) {
-    let sum = |field: fn(&Standing) -> u64| all.iter().map(field).sum::<u64>();
-    let oldest = all.iter().filter_map(|standing| standing.waiting_since).min();
+/// Publishes the totals of log dir `number`, whose pins may take `limit` bytes.
+pub fn publish(context: &SidecarContext, number: usize, replicas: &[ReplicaGauges], limit: u64) {
+    let sum = |field: fn(&ReplicaGauges) -> u64| replicas.iter().map(field).sum::<u64>();
+    let oldest = replicas.iter().filter_map(|gauges| gauges.waiting_since).min();
     let waited = oldest.map_or(Duration::ZERO, |since| context.archive.system.now().since(since));
-    lock(&context.progress).backlog[number] = sum(|s| s.backlog_bytes);
-    let pinned = sum(|s| s.pinned_bytes);
+    lock(&context.progress).backlog[number] = sum(|replica| replica.backlog_bytes);
+    let pinned = sum(|replica| replica.pinned_bytes);
     let place = context.settings.log_dirs[number].display();
     let near_limit = (pinned > limit / 2).then(|| {
         format!(
@@ -22,22 +22,22 @@ pub fn publish(context: &Context, number: usize, all: &[Standing], limit: u64) {
             pinned * 100 / limit.max(1)
         )
     });
-    context.set_trouble(format!("pins {number}"), near_limit);
-    let unlinked = (sum(|s| s.held_open) > 0).then(|| {
+    context.set_warning(format!("pins {number}"), near_limit);
+    let unlinked = (sum(|replica| replica.held_open) > 0).then(|| {
         format!("{place}: pins are not hard links, so a restart loses them; run `frostline check`")
     });
-    context.set_trouble(format!("links {number}"), unlinked);
+    context.set_warning(format!("links {number}"), unlinked);
     let labels = [("log_dir", place.to_string())];
     for (name, value) in [
-        ("frostline_partitions", all.len() as u64),
-        ("frostline_unarchived_bytes", sum(|s| s.backlog_bytes)),
+        ("frostline_partitions", replicas.len() as u64),
+        ("frostline_unarchived_bytes", sum(|replica| replica.backlog_bytes)),
         ("frostline_oldest_unarchived_seconds", waited.as_secs()),
         ("frostline_max_lag_seconds", context.settings.max_lag.as_secs()),
-        ("frostline_pinned_bytes", sum(|s| s.pinned_bytes)),
+        ("frostline_pinned_bytes", sum(|replica| replica.pinned_bytes)),
         ("frostline_pin_limit_bytes", limit),
-        ("frostline_pins_held_open", sum(|s| s.held_open)),
-        ("frostline_gap_offsets", sum(|s| s.gap_offsets)),
-        ("frostline_divergences", sum(|s| s.divergences)),
+        ("frostline_pins_held_open", sum(|replica| replica.held_open)),
+        ("frostline_gap_offsets", sum(|replica| replica.gap_offsets)),
+        ("frostline_divergences", sum(|replica| replica.divergences)),
     ] {
         gauge!(name, &labels).set(value as f64);
     }

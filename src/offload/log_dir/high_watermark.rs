@@ -1,8 +1,8 @@
 //! Decides when a broker's high-watermark checkpoint can be believed.
 //!
-//! The file names no topic id and no epoch, and truncation does not rewrite it. After either
-//! changes it may be too high. The next rewrite may have been prepared before the change, so
-//! only the second one is certain to describe the log as it is now.
+//! The file names no topic id and no epoch, and truncation does not rewrite it. So an entry may be
+//! too high after the topic id or the epoch changes. The next rewrite may have been prepared before
+//! the change, so only the second rewrite is certain to describe the log as it is now.
 
 use std::time::Duration;
 
@@ -13,17 +13,19 @@ use crate::format::{Commitment, EpochHistory, LeaderEpoch, Offset};
 
 const MAX_MARKS: usize = 64;
 
-/// One look at a replica, in the order in which the fields were read.
+/// What one refresh read about a replica. The fields are in the order in which they were read.
 pub struct Observation {
     pub broker_running: bool,
+    /// How many rewrites of the checkpoint had been seen before `epochs` was read.
     pub rewrites_before: u64,
     pub high_watermark: Option<Offset>,
     pub epochs: EpochHistory,
+    /// The same count, after `epochs` was read.
     pub rewrites_after: u64,
     pub now: Timestamp,
 }
 
-/// What has been proved about a replica. Kept beside its pins.
+/// Which of a replica's records are certainly committed. Saved beside its pins.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CommittedState {
     pub high_watermark: Offset,
@@ -31,12 +33,13 @@ pub struct CommittedState {
     /// Only epochs with a committed record. A leader that committed nothing proves nothing,
     /// since a later clean election may keep other records at the offsets it claimed.
     pub history: EpochHistory,
-    /// When offsets below each mark were first known to be committed.
+    /// Past high watermarks, each with the time when the offsets below it were first known to be
+    /// committed.
     marks: Vec<(Offset, Timestamp)>,
 }
 
 impl CommittedState {
-    /// Since when the record at `offset` has waited, if it is committed.
+    /// When the record at `offset` was first known to be committed. `None` if it is not committed.
     pub fn committed_since(&self, offset: Offset) -> Option<Timestamp> {
         let later = self.marks.iter().find(|&&(end, _)| end > offset).or(self.marks.last());
         later.map(|&(_, since)| since).filter(|_| offset < self.high_watermark)
@@ -50,62 +53,72 @@ impl CommittedState {
         self.history.forget_before(on_disk_from);
     }
 
-    fn mark(&mut self, now: Timestamp, grain: Duration) {
-        let (end, full) = (self.high_watermark, self.marks.len() >= MAX_MARKS);
+    /// Adds the present high watermark to `marks`. Times within `precision` share one entry.
+    fn record_commit_time(&mut self, now: Timestamp, precision: Duration) {
+        let end = self.high_watermark;
+        let full = self.marks.len() >= MAX_MARKS;
         match self.marks.last_mut() {
             Some((last, _)) if *last == end => {}
-            // Sharing an earlier mark can only make an upload early.
-            Some((last, since)) if full || *last > end || now.since(*since) < grain => *last = end,
+            // Reusing an earlier time is safe: it can only make an upload early.
+            Some((last, since)) if full || *last > end || now.since(*since) < precision => {
+                *last = end
+            }
             _ => self.marks.push((end, now)),
         }
     }
 }
 
+/// Derives a replica's `CommittedState` from successive observations.
 #[derive(Debug, Default)]
 pub struct HighWatermarkTracker {
-    pub known: CommittedState,
-    /// Whether `known` describes the log as it was at the last look.
-    pub settled: bool,
+    pub committed: CommittedState,
+    /// Whether `committed` describes the log as it was at the last observation.
+    pub is_current: bool,
     /// The latest epoch, and the count of rewrites when it was first seen.
-    watching: Option<(Option<LeaderEpoch>, u64)>,
+    epoch_first_seen: Option<(Option<LeaderEpoch>, u64)>,
     /// Every epoch entry seen, committed or not, including those that retention has since dropped.
     pub seen_epochs: EpochHistory,
-    /// While the broker is stopped: what was proved before. A stopped broker's word holds for the
-    /// files as they stand, and not for what it writes after a restart.
+    /// While the broker is stopped: `committed` as it was before the stop. A stopped broker's
+    /// checkpoint holds for the files as they are, but not for what the broker writes after a
+    /// restart.
     before_stop: Option<CommittedState>,
 }
 
 impl HighWatermarkTracker {
-    pub fn resuming(known: CommittedState) -> Self {
-        Self { seen_epochs: known.history.clone(), known, ..Self::default() }
+    pub fn resuming(committed: CommittedState) -> Self {
+        Self { seen_epochs: committed.history.clone(), committed, ..Self::default() }
     }
 
-    /// What still holds whatever the broker does next.
-    pub fn lasting(&self) -> &CommittedState {
-        self.before_stop.as_ref().unwrap_or(&self.known)
+    /// The state that stays true even if a stopped broker restarts, and so is safe to save.
+    pub fn safe_to_save(&self) -> &CommittedState {
+        self.before_stop.as_ref().unwrap_or(&self.committed)
     }
 
-    /// `grain` is how precisely waiting times are kept.
-    pub fn observe(&mut self, seen: &Observation, grain: Duration) {
+    /// Updates `committed`, if the observed high watermark can be trusted. Commit times are kept to
+    /// within `precision`.
+    pub fn observe(&mut self, seen: &Observation, precision: Duration) {
         if !seen.broker_running {
-            self.before_stop.get_or_insert_with(|| self.known.clone());
-        } else if let Some(proved) = self.before_stop.take() {
-            (self.known, self.watching) = (proved, None);
+            self.before_stop.get_or_insert_with(|| self.committed.clone());
+        } else if let Some(before_stop) = self.before_stop.take() {
+            self.committed = before_stop;
+            self.epoch_first_seen = None;
         }
         self.seen_epochs = seen.epochs.continuing(&self.seen_epochs);
         let latest = seen.epochs.latest();
-        let watching = self.watching.filter(|&(epoch, _)| epoch == latest);
-        let (_, since) = *self.watching.insert(watching.unwrap_or((latest, seen.rewrites_after)));
-        let was_settled = self.settled && watching.is_some();
-        self.settled = !seen.broker_running || seen.rewrites_before >= since + 2;
-        let Some(mut end) = seen.high_watermark.filter(|_| self.settled) else { return };
-        if was_settled {
-            // A restarting broker can briefly write a lower one.
-            end = end.max(self.known.high_watermark);
+        let epoch_first_seen = self.epoch_first_seen.filter(|&(epoch, _)| epoch == latest);
+        let (_, since) = *self
+            .epoch_first_seen
+            .insert(epoch_first_seen.unwrap_or((latest, seen.rewrites_after)));
+        let was_current = self.is_current && epoch_first_seen.is_some();
+        self.is_current = !seen.broker_running || seen.rewrites_before >= since + 2;
+        let Some(mut end) = seen.high_watermark.filter(|_| self.is_current) else { return };
+        if was_current {
+            // A restarting broker can briefly checkpoint a lower high watermark.
+            end = end.max(self.committed.high_watermark);
         }
-        self.known.high_watermark = end;
-        self.known.commitment.learn(&self.seen_epochs, end);
-        self.known.history = self.seen_epochs.clone().below(end);
-        self.known.mark(seen.now, grain);
+        self.committed.high_watermark = end;
+        self.committed.commitment.learn(&self.seen_epochs, end);
+        self.committed.history = self.seen_epochs.clone().below(end);
+        self.committed.record_commit_time(seen.now, precision);
     }
 }

@@ -16,7 +16,7 @@ use crate::format::names::Stage;
 use crate::format::{Document, FileKind, Offset, document};
 use crate::log::SegmentFile;
 
-const STATE: &str = "state.json";
+const STATE_FILE: &str = "state.json";
 
 /// What makes a pin usable after a restart, even if the partition's directory is gone.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,19 +32,21 @@ impl Document for PinState {
 
 impl PinState {
     pub fn load(disk: &dyn Disk, dir: &Path) -> Result<Option<Self>> {
-        let path = dir.join(STATE);
+        let path = dir.join(STATE_FILE);
         let state = disk.read(&path)?.map(|(bytes, _)| document::decode(&bytes));
         state.transpose().map_err(|error| error.at(path.display()))
     }
 }
 
+/// Identifies a segment file across renames. The cleaner's copy has the same base and another id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FileKey {
     pub base: Offset,
     pub id: FileId,
 }
 
-enum Hold {
+/// Whether and how a file is pinned.
+enum PinKind {
     None,
     Linked,
     Open(Arc<dyn ReadAt>),
@@ -53,43 +55,53 @@ enum Hold {
 }
 
 /// A segment that the broker lists, or that a pin keeps.
-pub struct Tracked {
-    /// No record in it reaches this. `Offset::MAX` for the active segment.
+pub struct TrackedFile {
+    /// An exclusive upper bound of the file's offsets. `Offset::MAX` for the active segment.
     pub end: Offset,
-    /// Whether `end` is the base of its successor in the broker's log, and no mere bound.
+    /// Whether `end` is exactly the base of the next segment in the broker's log, and not just a
+    /// bound.
     pub closed: bool,
     pub len: u64,
     pub allocated: u64,
-    /// Whether the broker's directory has it, if only as `.deleted`.
+    /// Whether the broker's directory has the file, if only as `.deleted`.
     listed: bool,
-    /// Where it is, while it is part of the broker's log.
-    pub live: Option<PathBuf>,
-    hold: Hold,
+    /// The file's path, while it is part of the broker's log.
+    pub live_path: Option<PathBuf>,
+    pin: PinKind,
 }
 
-impl Tracked {
+impl TrackedFile {
     pub fn is_pinned(&self) -> bool {
-        matches!(self.hold, Hold::Linked | Hold::Open(_))
+        matches!(self.pin, PinKind::Linked | PinKind::Open(_))
     }
 
     pub fn is_held_open(&self) -> bool {
-        matches!(self.hold, Hold::Open(_))
+        matches!(self.pin, PinKind::Open(_))
     }
 }
 
+/// A pin that was given up to protect the disk.
+pub struct DroppedPin {
+    pub base: Offset,
+    pub bytes: u64,
+}
+
+/// One replica's segment files, and the directory of hard links that pins them.
 pub struct Pins {
     disk: Arc<dyn Disk>,
     dir: PathBuf,
-    pub files: BTreeMap<FileKey, Tracked>,
-    /// What is on disk, and how many pins were the last copy when it was synced.
+    pub files: BTreeMap<FileKey, TrackedFile>,
+    /// The state as last written, and how many pins were then the only copy of their file.
     saved: Option<(PinState, usize)>,
-    exists: bool,
+    /// Whether `dir` may exist.
+    dir_exists: bool,
     may_link: bool,
     /// Why links fail here, if they do.
     pub link_failure: Option<Error>,
 }
 
 impl Pins {
+    /// Adopts the links that an earlier run left in `dir`.
     pub fn open(disk: Arc<dyn Disk>, dir: PathBuf, may_link: bool) -> Result<Self> {
         let names = disk.list(&dir).doing("list", &dir).if_present()?;
         let mut files = BTreeMap::new();
@@ -97,17 +109,18 @@ impl Pins {
             let Some((base, id)) = name.strip_suffix(".log").and_then(|n| n.split_once('-')) else {
                 continue;
             };
-            let (Ok(base), Ok(id)) = (base.parse(), id.parse()) else { continue };
+            let Ok(base) = base.parse() else { continue };
+            let Ok(id) = id.parse() else { continue };
             let Stat { len, allocated, .. } =
                 disk.stat(&dir.join(name)).doing("read", &dir.join(name))?;
-            let tracked = Tracked {
+            let tracked = TrackedFile {
                 end: Offset::MAX,
                 closed: false,
                 len,
                 allocated,
                 listed: false,
-                live: None,
-                hold: Hold::Linked,
+                live_path: None,
+                pin: PinKind::Linked,
             };
             files.insert(FileKey { base: Offset(base), id: FileId(id) }, tracked);
         }
@@ -116,7 +129,7 @@ impl Pins {
             dir,
             files,
             saved: None,
-            exists: names.is_some(),
+            dir_exists: names.is_some(),
             may_link,
             link_failure: None,
         })
@@ -126,12 +139,15 @@ impl Pins {
         self.dir.join(format!("{:020}-{}.log", key.base, key.id.0))
     }
 
-    /// After an election, the cleaned tail of a deleted file may be a hole in another history.
-    pub fn forget_closings(&mut self) {
+    /// Called when the leader epoch changes. Offsets missing from the end of a deleted file can
+    /// then no longer be put down to the cleaner, since the new leader's log may have records
+    /// there.
+    pub fn clear_closed_flags(&mut self) {
         self.files.values_mut().for_each(|file| file.closed = false);
     }
 
-    /// Takes in a listing of the partition's directory.
+    /// Updates `files` from a listing of the partition's directory. A file that is no longer listed
+    /// is kept only if it is pinned.
     pub fn track(&mut self, listed: &[SegmentFile]) {
         let key_of = |file: &SegmentFile| FileKey { base: file.base, id: file.stat.id };
         let bases: Vec<Offset> =
@@ -140,34 +156,38 @@ impl Pins {
         let mut before = std::mem::take(&mut self.files);
         for file in listed {
             let known = before.remove(&key_of(file));
-            let live = (file.stage == Stage::Live).then(|| file.path.clone());
-            let unchanged = known.as_ref().filter(|k| k.len == file.stat.len && live.is_none());
-            let newly_closed = live.is_some() && successor(file.base).is_some();
-            let (end, closed) =
-                unchanged.map_or((Offset::MAX, newly_closed), |k| (k.end, k.closed));
-            let hold = known.map_or(Hold::None, |known| known.hold);
+            let live_path = (file.stage == Stage::Live).then(|| file.path.clone());
+            let unchanged =
+                known.as_ref().filter(|known| known.len == file.stat.len && live_path.is_none());
+            let newly_closed = live_path.is_some() && successor(file.base).is_some();
+            let end = unchanged.map_or(Offset::MAX, |known| known.end);
+            let closed = unchanged.map_or(newly_closed, |known| known.closed);
+            let pin = known.map_or(PinKind::None, |known| known.pin);
             let Stat { len, allocated, .. } = file.stat;
             self.files.insert(
                 key_of(file),
-                Tracked { end, closed, len, allocated, listed: true, live, hold },
+                TrackedFile { end, closed, len, allocated, listed: true, live_path, pin },
             );
         }
         for (key, mut kept) in before.into_iter().filter(|(_, file)| file.is_pinned()) {
             kept.listed = false;
-            if kept.live.take().is_some() {
-                // It may have changed after we last saw it.
-                let stat = self.open_held(key, &kept).ok().and_then(|file| file.stat().ok());
+            if kept.live_path.take().is_some() {
+                // The broker may have appended to the file or truncated it since the last listing.
+                let stat = self.open_pin(key, &kept).ok().and_then(|file| file.stat().ok());
                 kept.allocated = stat.map_or(kept.allocated, |stat| stat.allocated);
                 if let Some(stat) = stat.filter(|stat| stat.len != kept.len) {
-                    (kept.len, kept.end, kept.closed) = (stat.len, Offset::MAX, false);
+                    kept.len = stat.len;
+                    kept.end = Offset::MAX;
+                    kept.closed = false;
                 }
             }
             self.files.insert(key, kept);
         }
         for (key, file) in &mut self.files {
-            // Only truncation removes a file at or after the active one. Nothing in it counts.
+            // Only truncation removes a file at or after the active segment's base, so such a file
+            // is treated as empty.
             let truncated =
-                file.live.is_none() && bases.last().is_some_and(|&active| key.base >= active);
+                file.live_path.is_none() && bases.last().is_some_and(|&active| key.base >= active);
             file.end = file.end.min(if truncated {
                 key.base
             } else {
@@ -176,9 +196,9 @@ impl Pins {
         }
     }
 
-    /// Pins the files whose offsets `needed` picks and releases the rest. Returns false if a file
-    /// moved after it was listed, so that another look is due.
-    pub fn hold(
+    /// Pins the files whose offsets are `needed`, and releases the other pins. Returns false if a
+    /// file moved after it was listed, so that the refresh must be repeated.
+    pub fn pin_needed(
         &mut self,
         listed: &[SegmentFile],
         needed: impl Fn(Range<Offset>) -> bool,
@@ -186,112 +206,116 @@ impl Pins {
         let mut complete = true;
         for file in listed {
             let key = FileKey { base: file.base, id: file.stat.id };
-            let lacking = self.files.get(&key).is_some_and(|tracked| {
-                matches!(tracked.hold, Hold::None)
+            let needs_pin = self.files.get(&key).is_some_and(|tracked| {
+                matches!(tracked.pin, PinKind::None)
                     && tracked.len > 0
                     && needed(key.base..tracked.end)
             });
-            if lacking {
-                let hold = self.pin(key, &file.path).if_present()?.flatten();
-                complete &= hold.is_some();
-                self.files.entry(key).and_modify(|file| file.hold = hold.unwrap_or(Hold::None));
+            if needs_pin {
+                let pin = self.pin(key, &file.path).if_present()?.flatten();
+                complete &= pin.is_some();
+                self.files.entry(key).and_modify(|file| file.pin = pin.unwrap_or(PinKind::None));
             }
         }
-        let spent = self.files.iter().filter(|(key, f)| f.is_pinned() && !needed(key.base..f.end));
-        for key in spent.map(|(&key, _)| key).collect::<Vec<_>>() {
-            self.release(key, Hold::None)?;
+        let unneeded =
+            self.files.iter().filter(|(key, f)| f.is_pinned() && !needed(key.base..f.end));
+        for key in unneeded.map(|(&key, _)| key).collect::<Vec<_>>() {
+            self.release(key, PinKind::None)?;
         }
         Ok(complete)
     }
 
-    fn pin(&mut self, key: FileKey, original: &Path) -> Result<Option<Hold>> {
+    /// Links the file, or failing that keeps it open. `None` if `original` is no longer that file.
+    fn pin(&mut self, key: FileKey, original: &Path) -> Result<Option<PinKind>> {
         let file = self.disk.open(original).doing("open", original)?;
         if file.stat().doing("read", original)?.id != key.id {
             return Ok(None);
         }
         if !self.may_link {
-            return Ok(Some(Hold::Open(file)));
+            return Ok(Some(PinKind::Open(file)));
         }
         let link = self.path(key);
-        self.exists = true;
+        self.dir_exists = true;
         match self.disk.create_dir(&self.dir).and_then(|()| self.disk.link(original, &link)) {
             Ok(()) if self.disk.stat(&link).is_ok_and(|stat| stat.id == key.id) => {
-                Ok(Some(Hold::Linked))
+                Ok(Some(PinKind::Linked))
             }
             Ok(()) => self.disk.remove(&link).doing("remove", &link).map(|()| None),
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(None),
             Err(cause) => {
                 self.link_failure = Err::<(), _>(cause).doing("link into", &self.dir).err();
-                Ok(Some(Hold::Open(file)))
+                Ok(Some(PinKind::Open(file)))
             }
         }
     }
 
-    fn release(&mut self, key: FileKey, after: Hold) -> Result<()> {
+    fn release(&mut self, key: FileKey, after: PinKind) -> Result<()> {
         let path = self.path(key);
         let Some(file) = self.files.get_mut(&key) else { return Ok(()) };
-        if matches!(file.hold, Hold::Linked) {
+        if matches!(file.pin, PinKind::Linked) {
             self.disk.remove(&path).doing("remove", &path).if_present()?;
         }
-        file.hold = after;
+        file.pin = after;
         Ok(())
     }
 
-    /// The pins of files that the broker has let go of, oldest first.
-    pub fn last_copies(&self) -> impl Iterator<Item = (FileKey, &Tracked)> {
+    /// The pins of files that have left the broker's log, oldest first.
+    pub fn last_copies(&self) -> impl Iterator<Item = (FileKey, &TrackedFile)> {
         let files = self.files.iter().map(|(&key, file)| (key, file));
-        files.filter(|(_, file)| file.is_pinned() && file.live.is_none())
+        files.filter(|(_, file)| file.is_pinned() && file.live_path.is_none())
     }
 
-    /// Gives up the oldest pin that frees space, and returns its offsets and size. A broker keeps its
-    /// own link for a minute after it has let go of a file.
-    pub fn drop_oldest(&mut self) -> Result<Option<(Range<Offset>, u64)>> {
-        let frees_space = |&(key, file): &(FileKey, &Tracked)| {
+    /// Gives up the oldest pin whose removal frees space. A broker keeps its own link for a minute
+    /// after a file has left its log.
+    pub fn drop_oldest(&mut self) -> Result<Option<DroppedPin>> {
+        let frees_space = |&(key, file): &(FileKey, &TrackedFile)| {
             !file.listed
                 && (file.is_held_open() || self.disk.is_last_link(&self.path(key)).unwrap_or(true))
         };
-        let oldest =
-            self.last_copies().find(frees_space).map(|(key, file)| (key, file.end, file.allocated));
-        let Some((key, end, len)) = oldest else { return Ok(None) };
-        self.release(key, Hold::Dropped)?;
-        counter!("frostline_pins_dropped_bytes_total").increment(len);
-        Ok(Some((key.base..end, len)))
+        let oldest = self.last_copies().find(frees_space).map(|(key, file)| (key, file.allocated));
+        let Some((key, bytes)) = oldest else { return Ok(None) };
+        self.release(key, PinKind::Dropped)?;
+        counter!("frostline_pins_dropped_bytes_total").increment(bytes);
+        Ok(Some(DroppedPin { base: key.base, bytes }))
     }
 
     pub fn open_pinned(&self, key: FileKey) -> Result<Option<Arc<dyn ReadAt>>> {
         let pinned = self.files.get(&key).filter(|file| file.is_pinned());
-        pinned.map(|file| self.open_held(key, file)).transpose()
+        pinned.map(|file| self.open_pin(key, file)).transpose()
     }
 
-    fn open_held(&self, key: FileKey, file: &Tracked) -> Result<Arc<dyn ReadAt>> {
-        match &file.hold {
-            Hold::Open(file) => Ok(file.clone()),
+    fn open_pin(&self, key: FileKey, file: &TrackedFile) -> Result<Arc<dyn ReadAt>> {
+        match &file.pin {
+            PinKind::Open(file) => Ok(file.clone()),
             _ => self.disk.open(&self.path(key)).doing("open", &self.path(key)),
         }
     }
 
     /// Forgets a pin whose link somebody else removed.
-    pub fn lose(&mut self, key: FileKey) {
-        self.files.entry(key).and_modify(|file| file.hold = Hold::None);
+    pub fn forget_pin(&mut self, key: FileKey) {
+        self.files.entry(key).and_modify(|file| file.pin = PinKind::None);
     }
 
     /// Writes the state while there are links, and removes the directory once there are none.
     pub fn save(&mut self, state: PinState) -> Result<()> {
-        if !self.files.values().any(|file| matches!(file.hold, Hold::Linked)) {
-            if std::mem::take(&mut self.exists) {
+        if !self.files.values().any(|file| matches!(file.pin, PinKind::Linked)) {
+            if std::mem::take(&mut self.dir_exists) {
                 self.saved = None;
                 self.disk.remove(&self.dir).doing("remove", &self.dir).if_present()?;
             }
             return Ok(());
         }
-        let now = (state, self.last_copies().count());
-        if self.saved.as_ref() != Some(&now) {
-            // While the broker has every file, a lost state can be learned again without a sync.
-            let path = self.dir.join(STATE);
-            self.disk
-                .replace(&path, &document::encode(&now.0)?, now.1 > 0)
-                .doing("write", &path)?;
-            self.saved = Some(now);
+        let last_copies = self.last_copies().count();
+        if !self
+            .saved
+            .as_ref()
+            .is_some_and(|(saved, count)| *saved == state && *count == last_copies)
+        {
+            // While the broker has every file, a lost state can be rebuilt, so it needs no sync.
+            let sync = last_copies > 0;
+            let path = self.dir.join(STATE_FILE);
+            self.disk.replace(&path, &document::encode(&state)?, sync).doing("write", &path)?;
+            self.saved = Some((state, last_copies));
         }
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! Follows one log dir: finds its replicas, looks at those that changed, and limits their pins.
+//! Follows one log dir: finds its replicas, refreshes those that changed, and starts an uploader
+//! for each.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -9,43 +10,47 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::check::check_log_dir;
 use super::gauges;
+use super::pin_limit::limit_pins;
 use super::pins::PinState;
 use super::replica::Replica;
 use super::watch::Watch;
 use crate::archive::PartitionId;
 use crate::base::globs::TopicChoice;
-use crate::base::{
-    Disk, Error, ErrorKind, IoContext, Result, Timestamp, TopicName, blocking, lock,
-};
+use crate::base::{Error, ErrorKind, IoContext, Result, Timestamp, TopicName, blocking, lock};
 use crate::format::{PartitionIndex, TopicId, names};
 use crate::log::LogDir;
+use crate::offload::SidecarContext;
 use crate::offload::uploader::Uploader;
-use crate::offload::{Context, Settings};
 
-/// A broker rewrites its checkpoint every five seconds by default.
-const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(60);
+/// After this long without a rewrite, a running broker's checkpoint counts as stalled. A broker
+/// rewrites it every five seconds by default.
+const CHECKPOINT_STALLED_AFTER: Duration = Duration::from_secs(60);
 
-type Name = (TopicName, PartitionIndex);
-
-/// A disk with less room than this fails appends.
-const FULL_BELOW: u64 = 64 << 10;
+type TopicPartition = (TopicName, PartitionIndex);
 
 pub struct Scanner {
-    context: Arc<Context>,
+    context: Arc<SidecarContext>,
+    /// The index of this log dir in `Settings::log_dirs`.
     number: usize,
     log_dir: Arc<LogDir>,
     pin_dir: PathBuf,
+    /// This log dir's name as a manifest's writer. It is saved, so it survives restarts.
     writer_name: String,
     watch: Watch,
-    /// A name has several replicas while an earlier topic's pins remain.
-    replicas: BTreeMap<Name, Vec<Arc<Replica>>>,
+    /// A topic name and partition has several replicas while the pins of an earlier topic remain.
+    replicas: BTreeMap<TopicPartition, Vec<Arc<Replica>>>,
+    /// Replicas that have no uploader yet.
     unstarted: Vec<Arc<Replica>>,
     /// Partitions of repartition topics that turned out to have no archive.
-    declined: BTreeSet<Name>,
-    /// Names whose last look failed, with the message already logged.
-    failing: BTreeMap<Name, String>,
-    rewrites: (u64, Instant),
+    declined: BTreeSet<TopicPartition>,
+    /// Partitions to refresh again at the next scan, each with the error that was logged for it.
+    /// The message is empty if there was no error.
+    to_retry: BTreeMap<TopicPartition, String>,
+    /// How many rewrites of the high-watermark checkpoint have been seen, and when the last was.
+    rewrites: u64,
+    rewritten_at: Instant,
     broker_running: bool,
     rescan_at: Instant,
     gauges_at: Instant,
@@ -53,8 +58,9 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    pub fn open(context: Arc<Context>, number: usize) -> Result<Self> {
-        let (settings, disk) = (&context.settings, &context.disk);
+    pub fn open(context: Arc<SidecarContext>, number: usize) -> Result<Self> {
+        let settings = &context.settings;
+        let disk = &context.disk;
         let log_dir = Arc::new(LogDir::new(disk.clone(), settings.log_dirs[number].clone()));
         check_log_dir(settings, &**disk, &log_dir)?;
         let pin_dir = settings.pin_dir(number);
@@ -82,8 +88,9 @@ impl Scanner {
             replicas: BTreeMap::new(),
             unstarted: Vec::new(),
             declined: BTreeSet::new(),
-            failing: BTreeMap::new(),
-            rewrites: (0, Instant::now()),
+            to_retry: BTreeMap::new(),
+            rewrites: 0,
+            rewritten_at: Instant::now(),
             broker_running: false,
             rescan_at: Instant::now(),
             gauges_at: Instant::now(),
@@ -93,6 +100,7 @@ impl Scanner {
         Ok(scanner)
     }
 
+    /// Creates a replica for each pin directory that an earlier run left.
     fn adopt_pins(&mut self) -> Result<()> {
         let disk = self.context.disk.clone();
         let names = disk.list(&self.pin_dir).doing("list", &self.pin_dir)?;
@@ -127,7 +135,8 @@ impl Scanner {
     }
 
     pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
-        let (mut workers, once) = (JoinSet::new(), self.context.settings.once);
+        let mut uploaders = JoinSet::new();
+        let once = self.context.settings.once;
         let mut failure = None;
         while !stop.is_cancelled() {
             match blocking(|| self.scan()) {
@@ -138,23 +147,22 @@ impl Scanner {
                 Err(_) => {}
                 Ok(()) => failure = None,
             }
-            let unreadable = self.failing.values().find(|message| !message.is_empty());
+            let unreadable = self.to_retry.values().find(|message| !message.is_empty());
             self.context
-                .set_trouble(format!("scan {}", self.number), failure.as_ref().or(unreadable));
-            // A worker's first view decides where a new archive starts.
-            for replica in self.unstarted.extract_if(.., |replica| !replica.is_incomplete()) {
-                let worker =
+                .set_warning(format!("scan {}", self.number), failure.as_ref().or(unreadable));
+            for replica in self.take_startable() {
+                let uploader =
                     Uploader::new(self.context.clone(), replica.clone(), self.writer_name.clone());
-                let work = worker.run(stop.clone());
-                workers.spawn(async move {
+                let work = uploader.run(stop.clone());
+                uploaders.spawn(async move {
                     work.await;
                     replica
                 });
             }
-            while let Some(ended) = workers.try_join_next() {
-                self.retire(&ended?);
+            while let Some(ended) = uploaders.try_join_next() {
+                self.forget_replica(&ended?);
             }
-            if once && workers.is_empty() && self.unstarted.is_empty() {
+            if once && uploaders.is_empty() && self.unstarted.is_empty() {
                 // Even with nothing to upload, a bad store must fail the run.
                 stop.run_until_cancelled(self.context.store_ready.cancelled()).await;
                 break;
@@ -163,16 +171,27 @@ impl Scanner {
             tokio::select! {
                 biased;
                 _ = stop.run_until_cancelled(pause) => {}
-                Some(ended) = workers.join_next(), if once => self.retire(&ended?),
+                Some(ended) = uploaders.join_next(), if once => self.forget_replica(&ended?),
             }
         }
-        workers.join_all().await;
+        uploaders.join_all().await;
         Ok(())
     }
 
-    fn retire(&mut self, replica: &Arc<Replica>) {
+    /// Takes from `unstarted` the replicas whose view is complete. An uploader must not start
+    /// sooner, because its first view decides where a new archive starts.
+    fn take_startable(&mut self) -> Vec<Arc<Replica>> {
+        if self.unstarted.is_empty() {
+            return Vec::new();
+        }
+        blocking(|| self.unstarted.extract_if(.., |replica| !replica.is_incomplete()).collect())
+    }
+
+    /// Forgets a replica whose uploader has ended. With `once`, an archived replica is kept, so
+    /// that it is not found and started again.
+    fn forget_replica(&mut self, replica: &Arc<Replica>) {
         let name = (replica.id.topic.clone(), replica.id.index);
-        let declined = replica.is_declined();
+        let declined = blocking(|| replica.is_declined());
         self.declined.extend(declined.then(|| name.clone()));
         let forgets = declined || !self.context.settings.once;
         if let Some(replicas) = self.replicas.get_mut(&name).filter(|_| forgets) {
@@ -181,23 +200,25 @@ impl Scanner {
                 self.replicas.remove(&name);
             }
             lock(&self.context.replicas).retain(|other| other.as_ptr() != Arc::as_ptr(replica));
-            // It may have come back while its worker was ending.
-            self.failing.insert(name, String::new());
+            // The directory may have come back while the uploader was ending.
+            self.to_retry.insert(name, String::new());
         }
     }
 
+    /// Refreshes the partitions that may have changed, then limits the pins and updates the gauges.
     fn scan(&mut self) -> Result<()> {
-        let (now, once) = (Instant::now(), self.context.settings.once);
+        let now = Instant::now();
+        let once = self.context.settings.once;
         let hints = self.watch.take();
-        let mut due: BTreeSet<Name> = hints.partitions;
-        due.extend(self.failing.keys().cloned());
+        let mut due: BTreeSet<TopicPartition> = hints.partitions;
+        due.extend(self.to_retry.keys().cloned());
         let running = self.log_dir.broker_is_running()?;
         let started_or_stopped = std::mem::replace(&mut self.broker_running, running) != running;
         if hints.everything || started_or_stopped || now >= self.rescan_at {
-            let quiet = |name: &Name| {
+            let unchanged = |name: &TopicPartition| {
                 self.replicas
                     .get(name)
-                    .is_some_and(|all| all.iter().all(|replica| replica.is_quiet()))
+                    .is_some_and(|all| all.iter().all(|replica| replica.is_unchanged()))
             };
             let all: BTreeSet<_> = self
                 .log_dir
@@ -205,28 +226,29 @@ impl Scanner {
                 .into_iter()
                 .chain(self.replicas.keys().cloned())
                 .collect();
-            due.extend(all.into_iter().filter(|name| started_or_stopped || !quiet(name)));
+            due.extend(all.into_iter().filter(|name| started_or_stopped || !unchanged(name)));
             self.rescan_at = now + self.context.settings.rescan_interval;
         }
         let watermarks = self.log_dir.watermarks()?;
-        if watermarks.rewrites != self.rewrites.0 {
-            self.rewrites = (watermarks.rewrites, now);
+        if watermarks.rewrites != self.rewrites {
+            self.rewrites = watermarks.rewrites;
+            self.rewritten_at = now;
             let behind = self.replicas.iter().filter(|(name, replicas)| {
                 replicas
                     .iter()
-                    .any(|replica| replica.is_behind(watermarks.offsets.get(name).copied()))
+                    .any(|replica| replica.needs_refresh_for(watermarks.offsets.get(name).copied()))
             });
             due.extend(behind.map(|(name, _)| name.clone()));
             let unknown =
                 watermarks.offsets.keys().filter(|name| !self.replicas.contains_key(name));
             due.extend(unknown.cloned());
         }
-        let stalled = (running && now - self.rewrites.1 > CHECKPOINT_PATIENCE).then(|| {
+        let stalled = (running && now - self.rewritten_at > CHECKPOINT_STALLED_AFTER).then(|| {
             let error =
                 Error::unavailable("the broker holds its lock but has stopped rewriting this");
             error.at(self.log_dir.path.join(names::HIGH_WATERMARKS).display())
         });
-        self.context.set_trouble(
+        self.context.set_warning(
             format!("checkpoint {}", self.number),
             stalled.as_ref().filter(|_| !self.replicas.is_empty()),
         );
@@ -234,24 +256,26 @@ impl Scanner {
             return Err(error);
         }
         for name in &due {
-            self.visit(name);
+            self.refresh_partition(name);
         }
         if !due.is_empty() || now >= self.gauges_at {
             self.gauges_at = now + Duration::from_secs(1);
-            let room = self.limit_pins()?;
-            let standings: Vec<_> =
-                self.replicas.values().flatten().map(|r| r.standing()).collect();
-            gauges::publish(&self.context, self.number, &standings, room);
+            let replicas = self.replicas.values().flatten().collect();
+            let budget = limit_pins(&self.context, &self.log_dir.path, replicas)?;
+            let replica_gauges: Vec<_> =
+                self.replicas.values().flatten().map(|r| r.gauges()).collect();
+            gauges::publish(&self.context, self.number, &replica_gauges, budget);
         }
         Ok(())
     }
 
-    /// One bad directory must not hold up the others.
-    fn visit(&mut self, name: &Name) {
-        let logged = self.failing.remove(name);
-        match self.look(name) {
+    /// Refreshes one partition. A failure is only recorded, so that one bad directory does not hold
+    /// up the others.
+    fn refresh_partition(&mut self, name: &TopicPartition) {
+        let logged = self.to_retry.remove(name);
+        match self.try_refresh_partition(name) {
             Ok(true) => {}
-            Ok(false) => drop(self.failing.insert(name.clone(), String::new())),
+            Ok(false) => drop(self.to_retry.insert(name.clone(), String::new())),
             Err(error) if self.context.settings.once => {
                 self.unstarted
                     .retain(|replica| (&replica.id.topic, replica.id.index) != (&name.0, name.1));
@@ -262,14 +286,15 @@ impl Scanner {
                     metrics::counter!("frostline_offload_errors_total").increment(1);
                     tracing::error!(%error, "cannot read a partition; will try again");
                 }
-                self.failing.insert(name.clone(), error.to_string());
+                self.to_retry.insert(name.clone(), error.to_string());
             }
         }
     }
 
-    /// Returns false if the look needs repeating soon.
-    fn look(&mut self, name: &Name) -> Result<bool> {
-        // A repartition topic is pinned until its worker has asked the store for an archive.
+    /// Adds a replica if the directory holds a new topic, and refreshes all of the partition's
+    /// replicas. Returns false if that must be repeated soon.
+    fn try_refresh_partition(&mut self, name: &TopicPartition) -> Result<bool> {
+        // A repartition topic is pinned until its uploader has checked whether it has an archive.
         let choice = self.context.settings.topics.choice(&name.0);
         let followed = choice != TopicChoice::Excluded && !self.declined.contains(name);
         let found = if followed { self.identify(name)? } else { None };
@@ -286,7 +311,7 @@ impl Scanner {
         }
         let mut complete = true;
         for replica in self.replicas.get(name).into_iter().flatten() {
-            replica.look()?;
+            replica.refresh()?;
             complete &= !replica.is_incomplete();
             if let Some(error) = replica.link_failure().filter(|_| !self.warned_of_links) {
                 self.warned_of_links = true;
@@ -301,7 +326,9 @@ impl Scanner {
         Ok(complete)
     }
 
-    fn identify(&self, name: &Name) -> Result<Option<(TopicId, Timestamp)>> {
+    /// The directory's topic id, or a stand-in id, and when that id was written. `None` if the
+    /// directory is not to be followed yet.
+    fn identify(&self, name: &TopicPartition) -> Result<Option<(TopicId, Timestamp)>> {
         let (topic, index) = name;
         let dir = self.log_dir.partition(topic, *index);
         if let Some(found) = dir.topic_id()? {
@@ -319,50 +346,4 @@ impl Scanner {
         let stand_in = has_records.then(|| (TopicId::stand_in(topic), Timestamp(0)));
         Ok(dir.topic_id()?.or(stand_in))
     }
-
-    /// Drops the oldest pin of whichever partition holds most, until the disk is safe. Returns how
-    /// much pins may take.
-    fn limit_pins(&self) -> Result<u64> {
-        let mut replicas: Vec<_> = self.replicas.values().flatten().collect();
-        let pinned: u64 = replicas.iter().map(|replica| replica.standing().pinned_bytes).sum();
-        let path = &self.log_dir.path;
-        let disk = self.context.disk.space(path).doing("measure", path)?;
-        let is_full = disk.free < disk.total.min(FULL_BELOW);
-        let trouble = is_full.then(|| format!("the disk of {} is full", path.display()));
-        self.context.set_trouble(format!("space {}", path.display()), trouble);
-        let room = self.context.settings.pin_room(disk, pinned);
-        let mut excess = pinned.saturating_sub(room);
-        while excess > 0 {
-            replicas.sort_by_cached_key(|replica| replica.standing().pinned_bytes);
-            let Some(largest) = replicas.last() else { break };
-            match largest.drop_oldest_pin()? {
-                Some(freed) => excess = excess.saturating_sub(freed),
-                None => drop(replicas.pop()),
-            }
-        }
-        Ok(room)
-    }
-}
-
-pub fn check_log_dir(settings: &Settings, disk: &dyn Disk, log_dir: &LogDir) -> Result<()> {
-    let partitions = log_dir.partitions()?;
-    let (running, path) = (log_dir.broker_is_running()?, log_dir.path.display());
-    let listed = disk.list(&log_dir.path).doing("list", &log_dir.path)?;
-    let refusal = if listed.iter().any(|name| names::parse_segment_file(name).is_some()) {
-        "this is one partition's directory; name its parent, the broker's log.dirs"
-    } else if settings.assume_committed && running {
-        "a broker is running here, so its files may hold uncommitted records; leave out \
-         --assume-committed"
-    } else if settings.once
-        && !settings.assume_committed
-        && !running
-        && !partitions.is_empty()
-        && log_dir.watermarks()?.file.is_none()
-    {
-        "it has no replication-offset-checkpoint to tell what is committed; for a copied \
-         directory, add --assume-committed"
-    } else {
-        return Ok(());
-    };
-    Err(Error::refused(refusal).at(path))
 }

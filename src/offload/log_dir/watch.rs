@@ -1,4 +1,5 @@
-//! File events, as hints about where to look. Losing them costs time until the next rescan.
+//! File events, as hints about which partitions to refresh. A lost event only delays that until the
+//! next rescan.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -12,10 +13,11 @@ use crate::format::{PartitionIndex, names};
 
 const MAX_HINTS: usize = 16_384;
 
+/// What has changed since the last `Watch::take`.
 #[derive(Default)]
 pub struct Hints {
     pub partitions: BTreeSet<(TopicName, PartitionIndex)>,
-    /// Events were lost.
+    /// Events were lost, so every partition must be checked.
     pub everything: bool,
 }
 
@@ -24,18 +26,21 @@ pub struct Watch {
     log_dir: PathBuf,
     watcher: Option<RecommendedWatcher>,
     hints: Arc<Mutex<Hints>>,
+    /// Notified on each event.
     pub wake: Arc<Notify>,
 }
 
 impl Watch {
     pub fn start(log_dir: &Path) -> Self {
         let mut watch = Self { log_dir: log_dir.to_owned(), ..Self::default() };
-        let (root, hints, wake) = (log_dir.to_owned(), watch.hints.clone(), watch.wake.clone());
+        let root = log_dir.to_owned();
+        let hints = watch.hints.clone();
+        let wake = watch.wake.clone();
         let handle = move |event: notify::Result<Event>| {
-            note(&mut lock(&hints), &root, event.ok());
+            record_event(&mut lock(&hints), &root, event.ok());
             wake.notify_one();
         };
-        // Appends are filtered in the kernel. Hearing each one would slow the broker down.
+        // Appends are filtered out in the kernel. An event for each would slow the broker down.
         let kinds = EventKindMask::CREATE | EventKindMask::REMOVE | EventKindMask::MODIFY_NAME;
         match RecommendedWatcher::new(handle, Config::default().with_event_kinds(kinds)) {
             Ok(watcher) => watch.watcher = Some(watcher),
@@ -62,7 +67,7 @@ impl Watch {
     }
 }
 
-fn note(hints: &mut Hints, log_dir: &Path, event: Option<Event>) {
+fn record_event(hints: &mut Hints, log_dir: &Path, event: Option<Event>) {
     match event {
         Some(event) if !event.need_rescan() && hints.partitions.len() < MAX_HINTS => {
             let partition = |path: &PathBuf| {

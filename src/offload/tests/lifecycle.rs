@@ -1,4 +1,4 @@
-//! What compaction and shredding ask of a sidecar.
+//! How a sidecar handles compacted and shredded topics.
 
 use super::*;
 use crate::archive::{Cleaned, Rewrite};
@@ -16,18 +16,18 @@ fn shredding(replica: &ModelReplica) -> Settings {
 }
 
 /// A stopped broker, whose cleaner removed `ada` and its tombstone while no sidecar ran.
-async fn missed_tombstone(rig: &Rig) -> ModelReplica {
+async fn missed_tombstone(fixture: &Fixture) -> ModelReplica {
     let mut replica = ModelReplica::new();
     replica.set_running(false);
     replica.segment(&[keyed(0, 0, "old=1")]);
     replica.segment(&[keyed(0, 1, "ada=1"), keyed(0, 2, "bob=1")]);
     replica.checkpoint();
-    rig.once(&replica, replica.sidecar_settings()).await;
+    fixture.once(&replica, replica.sidecar_settings()).await;
     replica.segment(&[keyed(0, 3, "ada"), keyed(0, 4, "cy=1")]);
     replica.clean(3, |batch| ![1, 3].contains(&batch.header.base_offset.0));
     replica.purge();
     replica.checkpoint();
-    rig.bucket.contents().manifests.clear();
+    fixture.bucket.contents().manifests.clear();
     replica
 }
 
@@ -39,48 +39,49 @@ async fn keys_in(history: &History) -> Vec<bytes::Bytes> {
 
 #[tokio::test(start_paused = true)]
 async fn no_manifest_ever_shows_a_key_whose_tombstone_the_sidecar_missed() {
-    let rig = Rig::new();
-    let replica = missed_tombstone(&rig).await;
+    let fixture = Fixture::new();
+    let replica = missed_tombstone(&fixture).await;
     let settings = Settings {
         policies: Rules::always(compacting(Duration::MAX)),
         ..replica.sidecar_settings()
     };
-    assert_eq!(rig.once(&replica, settings).await.problems(), "");
-    let written = rig.bucket.contents().manifests.clone();
+    assert_eq!(fixture.once(&replica, settings).await.problems(), "");
+    let written = fixture.bucket.contents().manifests.clone();
     let written = written
         .iter()
         .map(|(_, bytes)| crate::format::document::decode::<Manifest>(bytes).unwrap());
     let past_the_tombstone: Vec<_> =
         written.filter(|manifest| manifest.next_offset > Offset(3)).collect();
-    assert_eq!(past_the_tombstone, [Manifest::clone(&*rig.manifest().await)]);
-    assert_eq!(keys_in(&rig.history(&orders(0)).await).await, ["bob", "cy", "old"]);
+    assert_eq!(past_the_tombstone, [Manifest::clone(&*fixture.manifest().await)]);
+    assert_eq!(keys_in(&fixture.history(&orders(0)).await).await, ["bob", "cy", "old"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_bucket_that_keeps_a_topic_whole_keeps_it_until_a_maintainer_compacts_it() {
-    let rig = Rig::new();
-    let replica = missed_tombstone(&rig).await;
-    rig.once(&replica, replica.sidecar_settings()).await;
-    let history = rig.history(&orders(0)).await;
+    let fixture = Fixture::new();
+    let replica = missed_tombstone(&fixture).await;
+    fixture.once(&replica, replica.sidecar_settings()).await;
+    let history = fixture.history(&orders(0)).await;
     assert!(history.manifest.broker_compacts && history.manifest.unreconciled);
     assert_eq!(keys_in(&history).await, ["ada", "bob", "cy", "old"]);
     let findings = verify(&history.partition, false).await.unwrap().findings;
     assert_eq!(findings, [Finding::MissedTombstones { offsets: (Offset(0), Offset(3)) }]);
 
-    let mut snapshot = history.partition.load().await.unwrap().unwrap();
+    let mut versioned = history.partition.load().await.unwrap().unwrap();
     history
         .partition
-        .commit(&mut snapshot, &[Change::Compacts(CompactionScope::Everything)])
+        .commit(&mut versioned, &[Change::Compacts(CompactionScope::Everything)])
         .await
         .unwrap();
-    rig.once(&replica, replica.sidecar_settings()).await;
-    let history = rig.history(&orders(0)).await;
+    fixture.once(&replica, replica.sidecar_settings()).await;
+    let history = fixture.history(&orders(0)).await;
     assert!(!history.manifest.unreconciled && keys_in(&history).await == ["bob", "cy", "old"]);
 }
 
-/// The archive has `log[..archived]` in one segment. The broker starts at `log[start]`, and its cleaner keeps `kept`.
+/// Archives `log[..archived]` as one segment. Returns a replica that starts at `log[start]`, and
+/// whose cleaner has kept only the batches at the indexes `kept`.
 async fn cleaned_behind_an_archive(
-    rig: &Rig,
+    fixture: &Fixture,
     log: &[Batch],
     archived: usize,
     start: usize,
@@ -97,19 +98,23 @@ async fn cleaned_behind_an_archive(
         replica.checkpoint();
         replica.set_running(false);
     }
-    rig.once(&first, first.sidecar_settings()).await;
+    fixture.once(&first, first.sidecar_settings()).await;
     second
 }
 
-async fn maintain(rig: &Rig) {
+async fn maintain(fixture: &Fixture) {
     let settings = crate::maintain::Settings {
         policies: Rules::always(compacting(Duration::MAX)),
         ..Default::default()
     };
     let disk = Arc::new(crate::testing::disk::MemoryDisk::default());
-    let maintainer =
-        crate::maintain::Maintainer::new(rig.bucket.archive(), disk, "/uploads".into(), settings)
-            .unwrap();
+    let maintainer = crate::maintain::Maintainer::new(
+        fixture.bucket.archive(),
+        disk,
+        "/uploads".into(),
+        settings,
+    )
+    .unwrap();
     maintainer
         .round(|outcome| outcome.errors.into_iter().next().map_or(Ok(()), Err))
         .await
@@ -123,17 +128,17 @@ async fn a_mirror_waits_until_the_archives_own_tombstones_have_reached_what_the_
         .into_iter()
         .zip(0..)
         .map(|(record, at)| keyed(0, at, record));
-    let rig = Rig::new();
-    let replica = cleaned_behind_an_archive(&rig, &log.collect::<Vec<_>>(), 4, 2, &[5]).await;
+    let fixture = Fixture::new();
+    let replica = cleaned_behind_an_archive(&fixture, &log.collect::<Vec<_>>(), 4, 2, &[5]).await;
     let settings = Settings {
         policies: Rules::always(compacting(Duration::MAX)),
         ..replica.sidecar_settings()
     };
-    assert!(rig.once(&replica, settings.clone()).await.problems().contains("must first apply"));
-    assert!(rig.manifest().await.unreconciled);
-    maintain(&rig).await;
-    assert_eq!(rig.once(&replica, settings).await.problems(), "");
-    assert_eq!(keys_in(&rig.history(&orders(0)).await).await, ["bob", "old"]);
+    assert!(fixture.once(&replica, settings.clone()).await.problems().contains("must first apply"));
+    assert!(fixture.manifest().await.unreconciled);
+    maintain(&fixture).await;
+    assert_eq!(fixture.once(&replica, settings).await.problems(), "");
+    assert_eq!(keys_in(&fixture.history(&orders(0)).await).await, ["bob", "old"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -146,13 +151,11 @@ async fn a_mirror_keeps_the_outcome_of_transactions_that_began_before_the_broker
         keyed(0, 4, "a=1"),
         keyed(0, 5, "a=2"),
     ];
-    let rig = Rig::new();
-    let replica = cleaned_behind_an_archive(&rig, &log, 4, 2, &[5]).await;
+    let fixture = Fixture::new();
+    let replica = cleaned_behind_an_archive(&fixture, &log, 4, 2, &[5]).await;
     // As after a check that found no tombstone, and so removed no aborted record.
-    let (partition, completes) = (
-        rig.history(&orders(0)).await.partition,
-        Cleaned { checked_to: Offset(4), ..Cleaned::default() },
-    );
+    let partition = fixture.history(&orders(0)).await.partition;
+    let completes = Cleaned { checked_to: Offset(4), ..Cleaned::default() };
     let checked =
         Change::Rewrite(Arc::new(Rewrite { completes: Some(completes), ..Rewrite::default() }));
     partition
@@ -162,52 +165,54 @@ async fn a_mirror_keeps_the_outcome_of_transactions_that_began_before_the_broker
         )
         .await
         .unwrap();
-    let problems = rig.once(&replica, replica.sidecar_settings()).await.problems();
+    let problems = fixture.once(&replica, replica.sidecar_settings()).await.problems();
     assert!(problems.contains("records below offset 2 may belong to deleted keys"), "{problems}");
-    let history = rig.history(&orders(0)).await;
+    let history = fixture.history(&orders(0)).await;
     assert!(!history.manifest.unreconciled && keys_in(&history).await == ["a", "kept"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_cleaned_pin_below_the_brokers_start_is_archived_and_not_mirrored_for_ever() {
-    let (rig, mut replica) = (Rig::new(), ModelReplica::new());
+    let fixture = Fixture::new();
+    let mut replica = ModelReplica::new();
     replica.segment(&[keyed(0, 0, "a=1"), keyed(0, 1, "a=2")]);
     replica.clean(1, |batch| batch.header.base_offset == Offset(1));
     let settings = Settings {
         policies: Rules::always(compacting(Duration::MAX)),
         ..replica.sidecar_settings()
     };
-    let sidecar = rig.start_with(&replica, settings);
+    let sidecar = fixture.start_with(&replica, settings);
     sidecar.outage();
     run_for(&[&replica], 10).await;
     expire(&mut replica);
     replica.segment(&[keyed(0, 2, "b=1")]);
-    sidecar.heal();
-    rig.reach(&[&replica], 3).await;
-    assert_eq!(keys_in(&rig.history(&orders(0)).await).await, ["a", "b"]);
+    sidecar.clear_faults();
+    fixture.await_archived(&[&replica], 3).await;
+    assert_eq!(keys_in(&fixture.history(&orders(0)).await).await, ["a", "b"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_sidecar_without_shred_by_refuses_the_topic_and_another_carries_on() {
-    let (rig, mut replicas) = (Rig::new(), [(); 3].map(|()| ModelReplica::new()));
+    let fixture = Fixture::new();
+    let mut replicas = [(); 3].map(|()| ModelReplica::new());
     let log = [keyed(0, 0, "ada=secret"), keyed(0, 1, "bob=secret")];
     replicas.iter_mut().for_each(|replica| replica.segment(&log[..1]));
-    let writer = rig.start_with(&replicas[0], shredding(&replicas[0]));
-    rig.reach(&[&replicas[0]], 1).await;
+    let writer = fixture.start_with(&replicas[0], shredding(&replicas[0]));
+    fixture.await_archived(&[&replicas[0]], 1).await;
     drop(writer);
 
     replicas.iter_mut().for_each(|replica| replica.segment(&log[1..]));
-    let _careless = rig.start(&replicas[1]);
+    let _without_rule = fixture.start(&replicas[1]);
     run_for(&[&replicas[1]], 60).await;
-    assert_eq!(rig.manifest().await.next_offset, Offset(1));
-    let _careful = rig.start_with(&replicas[2], shredding(&replicas[2]));
-    rig.reach(&[&replicas[1], &replicas[2]], 2).await;
-    assert_eq!(rig.stored().await, log);
+    assert_eq!(fixture.manifest().await.next_offset, Offset(1));
+    let _with_rule = fixture.start_with(&replicas[2], shredding(&replicas[2]));
+    fixture.await_archived(&[&replicas[1], &replicas[2]], 2).await;
+    assert_eq!(fixture.stored().await, log);
 
     replicas[1].recreate(topic_id(2));
     replicas[1].segment(&log);
     run_for(&[&replicas[1]], 60).await;
-    assert!(!rig.bucket.holds(b"secret") && !rig.bucket.holds(b"ada"));
+    assert!(!fixture.bucket.holds(b"secret") && !fixture.bucket.holds(b"ada"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -215,19 +220,22 @@ async fn shredding_is_refused_on_a_clear_archive_and_under_another_key_store() {
     let mut replica = with_segments(&[0, 10]);
     replica.checkpoint();
     replica.set_running(false);
-    let rig = Rig::new();
-    rig.once(&replica, replica.sidecar_settings()).await;
-    assert!(rig.once(&replica, shredding(&replica)).await.problems().contains("archived in clear"));
+    let fixture = Fixture::new();
+    fixture.once(&replica, replica.sidecar_settings()).await;
+    assert!(
+        fixture.once(&replica, shredding(&replica)).await.problems().contains("archived in clear")
+    );
 
     replica.recreate(topic_id(2));
     let log = [keyed(0, 0, "ada=1 bob=1")];
     replica.segment(&log);
     replica.checkpoint();
-    rig.once(&replica, shredding(&replica)).await;
-    assert_eq!(consumer::stored(&rig.history(&replica.id).await).await, log);
-    rig.vault.contents().objects.clear();
+    fixture.once(&replica, shredding(&replica)).await;
+    assert_eq!(consumer::stored(&fixture.history(&replica.id).await).await, log);
+    fixture.key_store.contents().objects.clear();
     assert!(
-        rig.once(&replica, shredding(&replica))
+        fixture
+            .once(&replica, shredding(&replica))
             .await
             .problems()
             .contains("correct shred.key_store")
@@ -237,47 +245,50 @@ async fn shredding_is_refused_on_a_clear_archive_and_under_another_key_store() {
 #[tokio::test(start_paused = true)]
 async fn the_first_copy_of_a_cleaned_log_is_trusted_unless_the_cleaner_ran_meanwhile() {
     for cleaner_runs in [false, true] {
-        let (rig, mut replica) = (Rig::new(), ModelReplica::new());
+        let fixture = Fixture::new();
+        let mut replica = ModelReplica::new();
         replica.segment(&[keyed(0, 0, "a=1"), keyed(0, 1, "b=1")]);
         // Offset 3 was cleaned away before any sidecar saw it.
         let second = [keyed(0, 2, "c=1"), keyed(0, 4, "a"), keyed(0, 5, "d=1")];
         if !cleaner_runs {
             replica.segment(&second);
         }
-        let _sidecar = rig.start(&replica);
+        let _sidecar = fixture.start(&replica);
         if cleaner_runs {
-            rig.reach(&[&replica], 2).await;
+            fixture.await_archived(&[&replica], 2).await;
             replica.clean(1, |batch| batch.header.base_offset == Offset(1));
             replica.segment(&[second[0].clone(), second[2].clone()]);
         }
-        rig.reach(&[&replica], 6).await;
-        assert_eq!(rig.manifest().await.may_lack_tombstones(), cleaner_runs);
+        fixture.await_archived(&[&replica], 6).await;
+        assert_eq!(fixture.manifest().await.may_lack_tombstones(), cleaner_runs);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn by_default_a_missed_tombstone_is_put_right_unless_older_history_is_at_stake() {
-    let (rig, mut replica) = (Rig::new(), ModelReplica::new());
+    let fixture = Fixture::new();
+    let mut replica = ModelReplica::new();
     replica.set_running(false);
     replica.segment(&[keyed(0, 0, "old=1"), keyed(0, 1, "ada=1")]);
     replica.clean(1, |_| true);
     replica.purge();
     replica.checkpoint();
-    rig.once(&replica, replica.sidecar_settings()).await;
+    fixture.once(&replica, replica.sidecar_settings()).await;
     replica.segment(&[keyed(0, 2, "ada"), keyed(0, 3, "cy=1")]);
     replica.clean(2, |batch| [0, 3].contains(&batch.header.base_offset.0));
     replica.purge();
     replica.checkpoint();
-    assert_eq!(rig.once(&replica, replica.sidecar_settings()).await.problems(), "");
-    let history = rig.history(&orders(0)).await;
+    assert_eq!(fixture.once(&replica, replica.sidecar_settings()).await.problems(), "");
+    let history = fixture.history(&orders(0)).await;
     assert!(history.manifest.doubted_below().is_none() && keys_in(&history).await == ["cy", "old"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn only_what_is_archived_while_the_metadata_log_says_compact_is_followed() {
-    let (rig, mut replica) = (Rig::new(), ModelReplica::new());
+    let fixture = Fixture::new();
+    let mut replica = ModelReplica::new();
     let log_dir = replica.dir().with_file_name(names::METADATA_LOG);
-    let _sidecar = rig.start(&replica);
+    let _sidecar = fixture.start(&replica);
     let mut metadata = Vec::new();
     let steps =
         [("compact", Some(0)), ("compact", Some(0)), ("delete", None), ("compact", Some(30))];
@@ -286,7 +297,7 @@ async fn only_what_is_archived_while_the_metadata_log_says_compact_is_followed()
         let file = log_dir.join(names::segment_file(Offset::ZERO, "log"));
         replica.disk.files().write(&file, &metadata);
         replica.segment(&tens(nth * 10..nth * 10 + 10, 0));
-        rig.reach(&[&replica], nth * 10 + 10).await;
-        assert_eq!(rig.manifest().await.broker_cleaning.map(|it| it.from.0), follows_from);
+        fixture.await_archived(&[&replica], nth * 10 + 10).await;
+        assert_eq!(fixture.manifest().await.broker_cleaning.map(|it| it.from.0), follows_from);
     }
 }

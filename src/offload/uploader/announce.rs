@@ -1,4 +1,4 @@
-//! Tells the log, the metrics and a run's summary what a worker has committed.
+//! Reports what an uploader has committed: in the log, the metrics and the run's summary.
 
 use metrics::counter;
 
@@ -14,35 +14,41 @@ impl Uploader {
         }
     }
 
-    fn count_upload(&self, staged: &UploadedSegment) {
-        let (offsets, bytes) = (&staged.segment.offsets, staged.segment.bytes);
-        let (first, next) = (offsets.start.0, offsets.end.0);
+    fn count_upload(&self, uploaded: &UploadedSegment) {
+        let first = uploaded.segment.offsets.start.0;
+        let next = uploaded.segment.offsets.end.0;
+        let bytes = uploaded.segment.bytes;
         tracing::debug!(partition = %self.replica.id, first, next, bytes, "uploaded a segment");
         counter!("frostline_uploaded_bytes_total").increment(bytes);
         counter!("frostline_uploaded_segments_total").increment(1);
         let progress = &mut *lock(&self.context.progress);
-        (progress.segments, progress.bytes) = (progress.segments + 1, progress.bytes + bytes);
+        progress.segments += 1;
+        progress.bytes += bytes;
     }
 
+    /// Reports `changes`, given the manifest `before` and `after` their commit.
     pub(super) fn announce(&self, changes: &[Change], before: &Manifest, after: &Manifest) {
         let partition = &self.replica.id;
-        let newly_doubted = after.doubted_below().filter(|_| before.doubted_below().is_none());
-        // Where the bucket compacts, a mirror comes next, and reports if it fails.
-        if let Some(end) = newly_doubted.filter(|_| !self.compacts(after) || !after.unreconciled) {
+        let newly_missed_below = after.doubted_below().filter(|_| before.doubted_below().is_none());
+        // If the bucket compacts this partition, a mirror comes next, and reports its own failure.
+        if let Some(end) =
+            newly_missed_below.filter(|_| !self.compacts(after) || !after.unreconciled)
+        {
             let error = Error::damaged(missed_tombstones(end)).at(partition);
             tracing::error!("{error}");
             self.context.report(error);
         }
         for change in changes {
             match change {
-                Change::Add { staged, .. } => self.count_upload(staged),
+                Change::Add { staged: uploaded, .. } => self.count_upload(uploaded),
                 Change::Mirror(mirror) if after.generation > mirror.generation => {
-                    mirror.segments.iter().for_each(|staged| self.count_upload(staged));
+                    mirror.segments.iter().for_each(|uploaded| self.count_upload(uploaded));
                     tracing::info!(%partition, from = mirror.log_start.0, "the broker's cleaned log replaced the archive");
                 }
                 Change::BrokerCompacts => self.warn_if_rule_is_awaited(after),
                 Change::Gap { offsets, cause, .. } if after.gap_at(offsets.end + -1).is_some() => {
-                    let (first, last) = (offsets.start.max(before.next_offset), offsets.end + -1);
+                    let first = offsets.start.max(before.next_offset);
+                    let last = offsets.end + -1;
                     let error = Error::damaged(format_args!(
                         "{partition}: offsets {first} to {last} {cause}, and are now a gap, \
                          unless another replica can fill it"

@@ -1,6 +1,8 @@
-//! A cleaned segment may lack a tombstone for a value in an earlier one. That cannot be so while the
-//! broker still has the very files that the earlier ones came from, because its cleaner removes a
-//! value before its tombstone. So the first copy of a log that is already cleaned can be trusted.
+//! Proves that the first upload of an already compacted log has missed no tombstone.
+//!
+//! A cleaned segment may lack the tombstone for a value in an earlier archived segment. The
+//! broker's cleaner removes a value before its tombstone, so that cannot have happened while the
+//! broker still has the very files that the earlier segments came from.
 
 use std::collections::BTreeSet;
 
@@ -9,29 +11,38 @@ use crate::format::Offset;
 use crate::offload::log_dir::pins::FileKey;
 use crate::offload::plan::{SourceSegment, View};
 
-/// All that a worker has uploaded to an archive that it found empty.
+/// Everything that an uploader has added to an archive that it found empty.
 pub struct FirstCopy {
     end: Offset,
     pub bytes: u64,
-    files: BTreeSet<(FileKey, Option<u64>)>,
+    files: BTreeSet<FileIdentity>,
 }
 
-/// A new file can have an old one's inode, so the length counts too, once it is final.
-fn identity(offer: &SourceSegment) -> (FileKey, Option<u64>) {
-    (offer.key, (offer.end < Offset::MAX).then_some(offer.len))
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct FileIdentity {
+    key: FileKey,
+    /// A new file can reuse an inode, so the length counts too. `None` for the active segment.
+    final_len: Option<u64>,
+}
+
+fn identity(source: &SourceSegment) -> FileIdentity {
+    FileIdentity { key: source.key, final_len: (source.end < Offset::MAX).then_some(source.len) }
 }
 
 impl FirstCopy {
+    /// `None` if the archive already has segments.
     pub fn begin(manifest: &Manifest) -> Option<Self> {
         let empty = Self { end: manifest.next_offset, bytes: 0, files: BTreeSet::new() };
         manifest.entries.is_empty().then_some(empty)
     }
 
-    /// Whether `segment` follows on, and the broker in `view` still has every earlier file.
-    pub fn goes_on_with(&self, segment: &Segment, view: &View) -> bool {
-        let live =
-            || view.offers.iter().filter(|offer| offer.live.is_some()).map(identity).collect();
-        // Only a cleaned segment needs the proof, and a file that has gone does not come back.
+    /// Whether `segment` starts where this copy ends and, if `segment` is cleaned, the broker still
+    /// has every earlier file.
+    pub fn continues_with(&self, segment: &Segment, view: &View) -> bool {
+        let live = || {
+            view.segments.iter().filter(|source| source.live_path.is_some()).map(identity).collect()
+        };
+        // Checking at cleaned segments is enough, since a file that has gone does not come back.
         self.end == segment.offsets.start && (!segment.cleaned || self.files.is_subset(&live()))
     }
 

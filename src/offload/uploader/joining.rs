@@ -1,11 +1,12 @@
-//! Before a worker's first upload: which archive its replica belongs to, and where that starts.
+//! What an uploader settles before it uploads: which archive its replica belongs to, and where that
+//! archive starts.
 
 use std::ops::ControlFlow;
 
 use tokio::time::Instant;
 
-use super::continuity::{self, Likeness};
-use super::{FirstCopy, Rest, Uploader};
+use super::continuity::{self, RecordComparison};
+use super::{AfterRound, FirstCopy, Uploader};
 use crate::archive::{Change, Manifest, PartitionId, Shredding, Topic, TopicRegistration};
 use crate::base::globs::TopicChoice;
 use crate::base::{Error, Result, blocking, lock};
@@ -13,46 +14,54 @@ use crate::format::{Batch, Offset};
 use crate::offload::plan::View;
 use crate::shred::{self, SubjectSearch};
 
+/// The search of a replica's records for one that has a subject.
+pub(super) struct SubjectScan {
+    searched_to: Offset,
+    search: SubjectSearch,
+}
+
 impl Uploader {
-    /// Loads or creates the manifest. `Some` if that has to wait.
-    pub(super) async fn join(&mut self) -> Result<Option<Rest>> {
+    /// Registers the topic, and loads or creates the manifest. Returns `None` on success, and
+    /// `Some` if the round must end without a manifest.
+    pub(super) async fn join(&mut self) -> Result<Option<AfterRound>> {
         if self.is_unarchived_repartition_topic().await? {
-            return blocking(|| self.replica.decline()).map(|()| Some(Rest::ForGood));
+            return blocking(|| self.replica.decline()).map(|()| Some(AfterRound::Exit));
         }
         let context = self.context.clone();
-        let _slot = context.slots.acquire().await;
+        let _permit = context.upload_permits.acquire().await;
         if self.topic.is_none() {
             let Some(continues_stand_in) = self.continues_archive().await? else {
-                return self.wait_for_likeness().map(Some);
+                return self.wait_for_comparison().map(Some);
             };
             self.register(false, continues_stand_in).await?;
             lock(&self.context.progress).partitions += 1;
         }
         let view = self.replica.view();
-        let snapshot = match self.partition.find_snapshot().await? {
-            Some(snapshot) => snapshot,
-            None if context.settings.only_gaps => return Ok(Some(Rest::ForGood)),
-            None if view.is_blank() || (view.remote_from.is_some() && !view.settled) => {
-                return Ok(Some(Rest::UntilChanged));
+        let versioned = match self.partition.find_snapshot().await? {
+            Some(versioned) => versioned,
+            None if context.settings.only_gaps => return Ok(Some(AfterRound::Exit)),
+            None if view.is_blank() || (view.remote_from.is_some() && !view.is_current) => {
+                return Ok(Some(AfterRound::WaitForChange));
             }
             None => {
                 self.partition
-                    .create(blocking(|| self.replica.log_start(&view))?, &self.name)
+                    .create(blocking(|| self.replica.log_start(&view))?, &self.writer_name)
                     .await?
             }
         };
-        blocking(|| self.replica.learn(&snapshot.manifest))?;
+        blocking(|| self.replica.set_manifest(&versioned.manifest))?;
         self.read_at = Instant::now();
-        if snapshot.manifest.revision == 1 {
+        if versioned.manifest.revision == 1 {
             self.may_commit_at = self.read_at + self.context.settings.commit_interval;
         }
-        self.warn_if_rule_is_awaited(&snapshot.manifest);
-        self.first_copy = FirstCopy::begin(&snapshot.manifest);
-        self.snapshot = Some(snapshot);
+        self.warn_if_rule_is_awaited(&versioned.manifest);
+        self.first_copy = FirstCopy::begin(&versioned.manifest);
+        self.versioned = Some(versioned);
         Ok(None)
     }
 
-    /// Its name is only a guess at what a topic is, so an archive that exists goes on.
+    /// Whether the topic is named like a repartition topic and has no archive. The name is only a
+    /// guess, so a topic that already has an archive continues to be archived.
     async fn is_unarchived_repartition_topic(&self) -> Result<bool> {
         let topic = &self.replica.id.topic;
         if self.context.settings.topics.choice(topic) != TopicChoice::Repartition {
@@ -63,10 +72,11 @@ impl Uploader {
         Ok(!archived)
     }
 
-    /// Whether this log continues the name's current archive although only one of the two has a
-    /// topic id. `None` if that is not known yet.
+    /// Whether this log continues the current archive of its topic name, although only one of the
+    /// two has a topic id. `None` if that is not known yet.
     async fn continues_archive(&mut self) -> Result<Option<bool>> {
-        let (archive, id) = (&self.context.archive, &self.replica.id);
+        let archive = &self.context.archive;
+        let id = &self.replica.id;
         let topics = archive.topics_named(&id.topic).await?;
         let is_known = topics.iter().any(|topic| topic.id == id.topic_id);
         let lost_id = id.topic_id.is_stand_in();
@@ -96,18 +106,22 @@ impl Uploader {
         Ok(verdict)
     }
 
-    fn wait_for_likeness(&self) -> Result<Rest> {
+    /// Waits while `continues_archive` cannot decide. That is an error if committed records are
+    /// held up.
+    fn wait_for_comparison(&self) -> Result<AfterRound> {
         let view = self.replica.view();
-        if view.settled && view.known.high_watermark > view.first_offset() {
+        if view.is_current && view.committed.high_watermark > view.first_offset() {
             let error = Error::unavailable(
                 "only one of this log and its name's archive has a topic id, and nothing shows yet whether they are one topic",
             );
             return Err(error
                 .remedy("its records stay pinned until a replica of an archived partition does"));
         }
-        Ok(Rest::For(self.poll_interval()))
+        Ok(AfterRound::WaitAtMost(self.poll_interval()))
     }
 
+    /// Registers the partition in `topic.json`, and switches to the topic id that it is archived
+    /// under.
     async fn register(&mut self, found_subject: bool, continues_stand_in: bool) -> Result<()> {
         let id = &self.replica.id;
         let shredding = match self.context.shredding(&id.topic)? {
@@ -121,7 +135,7 @@ impl Uploader {
             partition: if id.topic_id.is_stand_in() { &self.partition.id } else { id }.clone(),
             cluster_id: blocking(|| self.replica.log_dir.cluster_id())?,
             created_at: self.replica.created_at,
-            live: self.replica.view().live,
+            live: self.replica.view().is_live,
             shredding,
             shredding_is_sure: found_subject || choice == shred::ShredChoice::Clear,
             continues_stand_in,
@@ -134,37 +148,44 @@ impl Uploader {
         Ok(())
     }
 
-    /// A mistyped `shred_by` would seal every record under the key that no erase destroys. So a new
-    /// topic waits until one has the subject. `Some` for as long as it does.
-    pub(super) async fn await_subject(&mut self, view: &View) -> Result<Option<Rest>> {
+    /// Holds back a new shredded topic until some record has a subject, and returns `Some`
+    /// meanwhile. Otherwise a mistyped `shred_by` would seal every record under the key that no
+    /// erase destroys.
+    pub(super) async fn await_subject(&mut self, view: &View) -> Result<Option<AfterRound>> {
         let awaits = self.topic.as_ref().is_some_and(|topic| topic.awaits_subject);
         let Some((_, rule)) = self.context.shredding(&self.replica.id.topic)?.filter(|_| awaits)
         else {
             return Ok(None);
         };
-        let search =
-            self.subject_search.get_or_insert_with(|| (Offset::ZERO, SubjectSearch::new(rule.by)));
+        let SubjectScan { searched_to, search } = self.subject_scan.get_or_insert_with(|| {
+            SubjectScan { searched_to: Offset::ZERO, search: SubjectSearch::new(rule.by) }
+        });
         // One file at a time, so that a stop need not wait for all of them.
-        let ends = view.offers.iter().map(|offer| offer.committed_to).filter(|&end| end > search.0);
+        let ends = view
+            .segments
+            .iter()
+            .map(|source| source.committed_to)
+            .filter(|&end| end > *searched_to);
         let mut found = false;
-        if let Some(end) = ends.min().filter(|_| view.settled) {
-            let visit = |_: &_, batch: &_| {
-                if search.1.finds_in(batch) {
+        if let Some(end) = ends.min().filter(|_| view.is_current) {
+            let find_subject = |_: &_, batch: &_| {
+                if search.finds_in(batch) {
                     ControlFlow::Break(())
                 } else {
                     ControlFlow::Continue(())
                 }
             };
-            found = blocking(|| self.replica.scan(search.0..end, visit))?.is_some();
+            found = blocking(|| self.replica.scan(*searched_to..end, find_subject))?.is_some();
             if !found {
-                search.0 = end;
-                return Ok(Some(Rest::None));
+                *searched_to = end;
+                return Ok(Some(AfterRound::Continue));
             }
         }
-        let Some(failure) = search.1.failure().map(Some).or(found.then_some(None)) else {
-            return Ok(Some(Rest::UntilChanged));
-        };
-        // Another partition may have had the subject.
+        let failure = search.failure();
+        if failure.is_none() && !found {
+            return Ok(Some(AfterRound::WaitForChange));
+        }
+        // Register even if nothing was found, to learn whether another partition has had a subject.
         self.register(found, false).await?;
         match failure.filter(|_| self.topic.as_ref().is_some_and(|topic| topic.awaits_subject)) {
             Some(error) => Err(error),
@@ -172,9 +193,12 @@ impl Uploader {
         }
     }
 
-    /// A replica that is being added fetches the whole batch that its leader's log starts in, and
-    /// only then learns the start. What DeleteRecords removed there must not begin the archive.
-    pub(super) fn late_log_start(
+    /// Trims an archive that is still empty, if the log start has turned out to be inside its first
+    /// batch.
+    ///
+    /// A new replica fetches the whole batch that its leader's log starts in, and only then learns
+    /// the log start. The records that DeleteRecords removed from that batch must not be archived.
+    pub(super) fn trim_to_log_start(
         &self,
         view: &View,
         manifest: &Manifest,
@@ -192,30 +216,32 @@ impl Uploader {
             .then_some(Change::Trim { before: view.log_start }))
     }
 
-    /// Without topic ids, only the records show that a topic was deleted and created again.
-    pub(super) async fn recreation(
+    /// Restarts the archive if a topic without an id was deleted and created again, which only its
+    /// records can show.
+    pub(super) async fn restart_if_recreated(
         &mut self,
         view: &View,
         manifest: &Manifest,
     ) -> Result<Option<Change>> {
-        let files = || view.offers.iter().filter(|offer| offer.live.is_some()).map(|it| it.key);
-        let has_records = view.settled && view.known.high_watermark > view.first_offset();
+        let files =
+            || view.segments.iter().filter(|source| source.live_path.is_some()).map(|it| it.key);
+        let has_records = view.is_current && view.committed.high_watermark > view.first_offset();
         if !self.replica.id.topic_id.is_stand_in() || !has_records {
             return Ok(None);
         }
-        let is_same_log = files().any(|file| Some(file) == self.compared);
+        let is_same_log = files().any(|file| Some(file) == self.compared_file);
         let shares_offsets = view.first_offset() < manifest.next_offset;
-        let likeness = match shares_offsets && !is_same_log {
+        let comparison = match shares_offsets && !is_same_log {
             true => {
                 continuity::compare_shared(&self.replica, view, &self.partition, manifest).await?
             }
-            false => Likeness::Same,
+            false => RecordComparison::Same,
         };
-        if likeness != Likeness::OtherRecords {
-            self.compared = files().next_back();
+        if comparison != RecordComparison::OtherRecords {
+            self.compared_file = files().next_back();
             return Ok(None);
         }
-        let lineage = view.known.history.clone();
+        let lineage = view.committed.history.clone();
         Ok(Some(Change::Restart {
             lineage,
             examined: manifest.revision,

@@ -1,4 +1,5 @@
-//! Compares the archive with what a replica knows of its leaders, and follows the newest.
+//! Compares the archive's leader epochs with a replica's, and makes the archive follow the newest
+//! leader. After an unclean election, this sets the overwritten records aside.
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
@@ -8,29 +9,30 @@ use futures::TryStreamExt;
 use crate::archive::{Change, Manifest, Partition, SegmentWriter, UploadedSegment};
 use crate::base::{ErrorKind, Result, blocking};
 use crate::format::{Batch, EpochHistory, Offset};
-use crate::offload::Context;
+use crate::offload::SidecarContext;
 use crate::offload::log_dir::replica::Replica;
 use crate::offload::plan::{SourceSegment, View};
 
-/// The commit that makes the archive agree with `view`. Empty if it already does.
+/// The changes that make the archive's lineage agree with `view`. Empty if it already does.
 pub async fn follow(
-    context: &Context,
+    context: &SidecarContext,
     replica: &Replica,
     view: &View,
     partition: &Partition,
     manifest: &Manifest,
 ) -> Result<Vec<Change>> {
-    if manifest.lineage_with(&view.known.history).is_none() {
+    if manifest.lineage_with(&view.committed.history).is_none() {
         return Ok(Vec::new());
     }
     let history = blocking(|| history_in_files(replica, view, manifest))?;
     let Some(lineage) = manifest.lineage_with(&history) else { return Ok(Vec::new()) };
     if let Some(start) = manifest.restart_under(&lineage) {
-        let start = start.max(view.traceable_from);
+        let start = start.max(view.first_seen_log_start);
         return Ok(vec![Change::Restart { lineage, examined: manifest.revision, start }]);
     }
     let mut superseded = blocking(|| divergence(replica, &lineage, manifest))?;
-    let (examined, newest) = (manifest.revision, lineage.latest());
+    let examined = manifest.revision;
+    let newest = lineage.latest();
     if let Some(start) =
         superseded.as_ref().map(|it| it.start).filter(|&it| it < manifest.trimmed_to)
     {
@@ -38,28 +40,37 @@ pub async fn follow(
     }
     let mut shared = None;
     if let Some(offsets) = &mut superseded {
-        // The part of a segment that both histories share may be on no replica any more.
+        // The segment in which the histories part is set aside whole. Its shared beginning may be
+        // on no replica any more, so copy that from the archive.
         let copied = copy_head(context, partition, manifest, offsets.start).await;
         match partition.unless_collected(manifest, copied).await {
-            // A batch that straddles the point belongs to the old history as a whole.
-            Ok((end, staged)) => (offsets.start, shared) = (end, staged),
-            // A replica will supply that part, or it becomes a gap.
+            // A batch that spans the point of divergence belongs wholly to the earlier history.
+            Ok((end, head)) => {
+                offsets.start = end;
+                shared = head;
+            }
+            // A replica will supply the shared beginning, or it becomes a gap.
             Err(error) if error.kind() == ErrorKind::Damaged => context.report(error),
             Err(error) => return Err(error),
         }
     }
-    let shared = shared.map(|staged| Change::Add { staged: Arc::new(staged), replica: newest });
+    let shared = shared.map(|uploaded| Change::Add { staged: Arc::new(uploaded), replica: newest });
     Ok(std::iter::once(Change::Follow { lineage, examined, superseded }).chain(shared).collect())
 }
 
-/// A broker forgets the epochs below its log start, though its first file can reach further back. That
-/// may be all that still shows a new leader's records at archived offsets.
+/// The replica's epoch history, extended backwards from its batches if they show a newer leader at
+/// archived offsets.
+///
+/// A broker drops the epochs below its log start, but its first file can reach further back. Those
+/// batches may be the only remaining evidence that the offsets were reused.
 fn history_in_files(replica: &Replica, view: &View, manifest: &Manifest) -> Result<EpochHistory> {
-    let known = &view.known.history;
-    let Some(&(first_epoch, start)) = known.entries().first() else { return Ok(known.clone()) };
+    let committed_epochs = &view.committed.history;
+    let Some(&(first_epoch, start)) = committed_epochs.entries().first() else {
+        return Ok(committed_epochs.clone());
+    };
     let shared_to = start.min(manifest.epochs.end().unwrap_or_default());
     if manifest.epochs.epoch_at(shared_to + -1).is_none_or(|archived| archived >= first_epoch) {
-        return Ok(known.clone());
+        return Ok(committed_epochs.clone());
     }
     let mut history = EpochHistory::default();
     replica.scan(Offset::ZERO..shared_to, |_, Batch { header, .. }| {
@@ -67,22 +78,27 @@ fn history_in_files(replica: &Replica, view: &View, manifest: &Manifest) -> Resu
         ControlFlow::<()>::Continue(())
     })?;
     if history.latest() <= manifest.epochs.epoch_at(shared_to + -1) {
-        return Ok(known.clone());
+        return Ok(committed_epochs.clone());
     }
-    known.entries().iter().for_each(|&(epoch, start)| history.observe(epoch, start));
+    committed_epochs.entries().iter().for_each(|&(epoch, start)| history.observe(epoch, start));
     Ok(history)
 }
 
-/// The archived offsets that `lineage` gives to other records, up to where the two agree again.
+/// The archived offsets at which `lineage` has other records, up to where the two agree again.
+/// `None` if there are none.
 fn divergence(
     replica: &Replica,
     lineage: &EpochHistory,
     manifest: &Manifest,
 ) -> Result<Option<Range<Offset>>> {
     let disputes = manifest.epochs.disputes(lineage);
-    let later = manifest.epochs.iter().find(|(epoch, _)| disputes.iter().all(|d| d.epoch < *epoch));
+    let first_undisputed =
+        manifest.epochs.iter().find(|(epoch, _)| disputes.iter().all(|d| d.epoch < *epoch));
     for dispute in &disputes {
-        let differs =
+        // Looks for a local batch of an older epoch than the archive has at that offset. The epoch
+        // history alone is no proof, because a replica that copied a compacted log learns epochs
+        // late.
+        let find_older_batch =
             |_: &SourceSegment, Batch { header: batch, .. }: &Batch| match batch.leader_epoch {
                 epoch if epoch >= dispute.epoch || !lineage.admits(epoch, batch.base_offset) => {
                     ControlFlow::Continue(())
@@ -91,18 +107,19 @@ fn divergence(
             };
         let newer = lineage.entries().iter().find(|&&(epoch, _)| epoch >= dispute.epoch);
         let suspect = dispute.offsets.start..newer.map_or(Offset::MAX, |&(_, start)| start);
-        if !dispute.needs_witness || replica.scan(suspect, differs)?.is_some() {
+        if !dispute.needs_witness || replica.scan(suspect, find_older_batch)?.is_some() {
             return Ok(Some(
-                dispute.offsets.start..later.map_or(Offset::MAX, |(_, run)| run.start),
+                dispute.offsets.start..first_undisputed.map_or(Offset::MAX, |(_, run)| run.start),
             ));
         }
     }
     Ok(None)
 }
 
-/// Copies the batches that end by `offset`, of the segment that holds it. Returns where they end.
+/// Copies the beginning of the archived segment that holds `offset`: the batches that end at or
+/// before `offset`. Returns the offset where the copy ends, and the copy unless it is empty.
 pub async fn copy_head(
-    context: &Context,
+    context: &SidecarContext,
     partition: &Partition,
     manifest: &Manifest,
     offset: Offset,
@@ -131,8 +148,9 @@ pub async fn copy_head(
     if end <= start {
         return Ok((end, None));
     }
-    let mut staged = writer.finish(end).await?;
-    // The commit works out its transactions anew, but for those that are `undecided`.
-    staged.segment = staged.segment.replacing(std::slice::from_ref(&segment));
-    Ok((end, Some(staged)))
+    let mut uploaded = writer.finish(end).await?;
+    // Inherit the original's attributes. The commit recomputes its transactions, except those that
+    // are `undecided`.
+    uploaded.segment = uploaded.segment.replacing(std::slice::from_ref(&segment));
+    Ok((end, Some(uploaded)))
 }

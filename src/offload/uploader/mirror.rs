@@ -1,31 +1,78 @@
-//! A tombstone that the broker's cleaner removed before its upload leaves older values of its key
-//! alive in the archive. Nothing tells which keys those are, so where the bucket compacts, the
-//! broker's whole log takes the archive's place.
+//! Mirrors: replaces a compacted partition's archive with the broker's whole log.
+//!
+//! If the broker's cleaner removes a tombstone before its upload, older values of that key stay in
+//! the archive. There is no telling which keys are affected, so every archived record that the
+//! broker's log covers is replaced.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::lineage;
-use super::segment_upload::{Pass, UploadResult};
+use tokio::time::Instant;
+
+use super::segment_upload::{SegmentUpload, UploadResult};
+use super::{Uploader, lineage};
 use crate::archive::{Change, Manifest, Mirror, Partition};
-use crate::base::{Error, Result, blocking};
-use crate::offload::Context;
+use crate::base::{Error, ErrorKind, Result, blocking};
+use crate::offload::SidecarContext;
 use crate::offload::log_dir::replica::Replica;
 use crate::offload::plan::View;
 
+/// After this many mirrors in a row have failed, uploads go on without one for a while.
+const MIRROR_ATTEMPTS: u32 = 3;
+const MIRROR_PAUSE: Duration = Duration::from_secs(600);
+
+impl Uploader {
+    /// Uploads and commits a mirror. If this replica cannot supply one, or the commit keeps losing
+    /// races, reports that and pauses mirrors for `MIRROR_PAUSE`.
+    pub(super) async fn mirror(&mut self, view: &View) -> Result<()> {
+        let manifest = self.refresh_manifest().await?;
+        let context = self.context.clone();
+        let permit = context.upload_permits.acquire().await;
+        let uploaded =
+            upload_mirror(&context, &self.replica, view, &self.partition, &manifest).await;
+        drop(permit);
+        self.must_mirror = false;
+        let failure = match uploaded {
+            Ok(change) => {
+                self.queued.push(change);
+                if self.commit().await? {
+                    self.mirror_failures = 0;
+                    return Ok(());
+                }
+                Error::unavailable("the archive changed meanwhile")
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::Refused | ErrorKind::Damaged) => error,
+            Err(error) => return Err(error),
+        };
+        self.mirror_failures += 1;
+        if self.mirror_failures >= MIRROR_ATTEMPTS || failure.kind() != ErrorKind::Unavailable {
+            self.mirror_failures = 0;
+            self.may_mirror_at = Instant::now() + MIRROR_PAUSE;
+            let error = failure.at(format_args!(
+                "{}: cannot mirror the broker's cleaned log, so readers wait until a sidecar can",
+                self.replica.id
+            ));
+            tracing::error!("{error}");
+            context.report(error);
+        }
+        Ok(())
+    }
+}
+
 /// Uploads the replica's committed log. `Refused` or `Damaged` if this replica cannot supply it.
-pub async fn stage(
-    context: &Context,
+async fn upload_mirror(
+    context: &SidecarContext,
     replica: &Replica,
     view: &View,
     partition: &Partition,
     manifest: &Manifest,
 ) -> Result<Change> {
-    let live: Vec<_> = view.offers.iter().filter(|offer| offer.live.is_some()).collect();
-    let floor = manifest.trimmed_to.max(view.traceable_from.min(manifest.start_offset));
+    let live: Vec<_> = view.segments.iter().filter(|source| source.live_path.is_some()).collect();
+    let floor = manifest.trimmed_to.max(view.first_seen_log_start.min(manifest.start_offset));
     let log_start = live.first().map(|first| first.key.base.max(floor));
-    let current =
-        view.known.high_watermark >= manifest.next_offset && !manifest.outranks(view.rank());
-    let log_start = log_start.filter(|&start| current && start <= manifest.next_offset);
+    let is_caught_up = view.committed.high_watermark >= manifest.next_offset
+        && !manifest.outranks(view.committed_epoch());
+    let log_start = log_start.filter(|&start| is_caught_up && start <= manifest.next_offset);
     let log_start =
         log_start.ok_or_else(|| Error::refused("this replica does not reach the archive's end"))?;
     let cleaned_to =
@@ -35,38 +82,42 @@ pub async fn stage(
             "`frostline maintain` must first apply the archive's own tombstones",
         ));
     }
-    // All are opened first, so that they show one moment of the cleaner's work.
-    let files =
-        blocking(|| live.iter().map(|offer| replica.open_live(offer)).collect::<Result<Vec<_>>>())?;
+    // Open all files first, so that the cleaner cannot replace some of them during the upload.
+    let files = blocking(|| {
+        live.iter().map(|source| replica.open_live(source)).collect::<Result<Vec<_>>>()
+    })?;
 
+    // Keep the part of an archived segment that lies below the broker's start.
     let copied = lineage::copy_head(context, partition, manifest, log_start).await;
     let (_, head) = partition.unless_collected(manifest, copied).await?;
-    let (mut segments, mut reached) = (Vec::from_iter(head), log_start);
-    for (offer, file) in live.into_iter().zip(files) {
+    let mut segments = Vec::from_iter(head);
+    let mut reached = log_start;
+    for (source, file) in live.into_iter().zip(files) {
         if partition.manifest().await?.fence.below > manifest.revision {
             return Err(Error::refused("the upload outlasts maintain.delete_grace; raise that"));
         }
         let mut resume = None;
-        while reached < offer.committed_to {
-            let offsets = reached..offer.committed_to;
-            let pass = Pass {
+        while reached < source.committed_to {
+            let offsets = reached..source.committed_to;
+            let upload = SegmentUpload {
                 context,
                 replica,
                 partition,
                 manifest,
                 view,
-                offer,
+                source,
                 offsets,
                 file: Some(file.clone()),
             };
-            match pass.run(resume).await? {
-                UploadResult::UploadedSegment { staged, resume: next } => {
-                    (reached, resume) = (staged.segment.offsets.end, next);
-                    segments.push(*staged);
+            match upload.run(resume).await? {
+                UploadResult::UploadedSegment { uploaded, resume: next } => {
+                    reached = uploaded.segment.offsets.end;
+                    resume = next;
+                    segments.push(*uploaded);
                 }
                 UploadResult::UnusableRange { damage: Some((error, _)), .. } => return Err(error),
-                // The watermark may lie inside the last batch.
-                UploadResult::UnusableRange { .. } if offer.committed_to < offer.end => break,
+                // The high watermark may lie inside the last batch.
+                UploadResult::UnusableRange { .. } if source.committed_to < source.end => break,
                 UploadResult::UnusableRange { .. } => {
                     return Err(Error::refused(format_args!(
                         "this replica cannot vouch for offset {reached}"
@@ -85,6 +136,6 @@ pub async fn stage(
         segments,
         log_start,
         generation: manifest.generation,
-        replica: view.rank(),
+        replica: view.committed_epoch(),
     })))
 }

@@ -1,4 +1,5 @@
-//! The one pass over a file that checks, indexes and uploads its batches.
+//! Uploads one segment: a single pass over a file that checks, seals, indexes and sends its
+//! batches.
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
@@ -10,54 +11,57 @@ use crate::archive::{GapCause, Manifest, Partition, SegmentWriter, UploadedSegme
 use crate::base::{Error, Position, ReadAt, Result, blocking, lock};
 use crate::format::{Batch, Malformed, Offset};
 use crate::log::{BadBatch, BatchReader, ReadStep};
-use crate::offload::Context;
+use crate::offload::SidecarContext;
 use crate::offload::log_dir::replica::Replica;
 use crate::offload::plan::{SourceSegment, View};
 use crate::shred::{Sealed, Sealer};
 
-/// Bytes to read before other tasks and a stop get their turn.
-const STRIDE: u64 = 8 << 20;
+/// How many bytes to read before yielding to other tasks and to a stop.
+const YIELD_AFTER_BYTES: u64 = 8 << 20;
 
-pub struct Pass<'a> {
-    pub context: &'a Context,
+/// The upload of `offsets` from one file, as one archived segment. The segment may end early.
+pub struct SegmentUpload<'a> {
+    pub context: &'a SidecarContext,
     pub replica: &'a Replica,
     pub partition: &'a Partition,
     pub manifest: &'a Manifest,
     pub view: &'a View,
-    pub offer: &'a SourceSegment,
+    pub source: &'a SourceSegment,
     pub offsets: Range<Offset>,
-    /// By default, the offer's pin.
+    /// The file to read. If `None`, the pin of `source` is opened.
     pub file: Option<Arc<dyn ReadAt>>,
 }
 
 /// Where accepted batches go.
-struct Output {
+struct UploadOutput {
     writer: SegmentWriter,
     sealer: Option<Sealer>,
-    /// A batch that waits for keys, and its position.
-    held: Option<(Batch, Position)>,
+    /// A batch that cannot be sealed until its keys are loaded, and its position in the file.
+    awaiting_keys: Option<(Batch, Position)>,
 }
 
 pub enum UploadResult {
     /// `resume` is where the next batch of the file starts, if that is known.
-    UploadedSegment { staged: Box<UploadedSegment>, resume: Option<Position> },
-    /// The file cannot supply these offsets, which start where the pass did.
+    UploadedSegment { uploaded: Box<UploadedSegment>, resume: Option<Position> },
+    /// The file cannot supply these offsets, which start at the first offset that was asked for.
     UnusableRange { offsets: Range<Offset>, damage: Option<(Error, GapCause)> },
 }
 
-enum Stop {
-    /// Everything up to this offset is accounted for.
+/// Why the copying of batches ended.
+enum CopyEnd {
+    /// The segment is complete up to this offset.
     At(Offset),
-    /// The offsets from the writer's end up to this one cannot be used.
+    /// The file cannot supply the offsets from the last appended batch up to this offset.
     Unusable(Offset),
     Damaged(BadBatch),
     EndOfFile,
 }
 
-impl Pass<'_> {
-    /// `resume` may name the position of the first offset, which saves reading up to it.
+impl SegmentUpload<'_> {
+    /// `resume` is a hint of the first batch's position in the file, which saves reading up to it.
     pub async fn run(self, resume: Option<Position>) -> Result<UploadResult> {
-        let (start, uploads) = (self.offsets.start, &self.context.uploads);
+        let start = self.offsets.start;
+        let uploads = &self.context.uploads;
         let writer = SegmentWriter::new(self.partition, uploads, self.manifest, start);
         let sealer = match self.context.shredding(&self.partition.id.topic)? {
             Some((keys, rule)) => {
@@ -65,42 +69,55 @@ impl Pass<'_> {
             }
             None => None,
         };
-        let mut output = Output { writer, sealer, held: None };
-        let (stop, place, unchanged) = match self.offer.len {
-            0 => (Stop::EndOfFile, (Position(0), self.offer.key.base), true),
-            _ => {
-                let file = blocking(|| {
-                    self.file.clone().map_or_else(|| self.replica.open(self.offer.key), Ok)
-                })?;
-                let mut reader = blocking(|| self.reader(&file, resume));
-                let stop = self.copy(&mut reader, &mut output).await?;
-                (stop, reader.place(), file.stat().is_ok_and(|stat| stat.len == self.offer.len))
+        let mut output = UploadOutput { writer, sealer, awaiting_keys: None };
+        let mut copy_end = CopyEnd::EndOfFile;
+        let mut read_to_position = Position(0);
+        let mut read_to_offset = self.source.key.base;
+        let mut same_len = true;
+        if self.source.len > 0 {
+            let file = blocking(|| {
+                self.file.clone().map_or_else(|| self.replica.open(self.source.key), Ok)
+            })?;
+            let mut reader = blocking(|| self.reader(&file, resume));
+            copy_end = self.copy(&mut reader, &mut output).await?;
+            (read_to_position, read_to_offset) = reader.place();
+            same_len = blocking(|| file.stat()).is_ok_and(|stat| stat.len == self.source.len);
+        }
+        let UploadOutput { writer, sealer, .. } = output;
+        // `end` is where the segment ends. If that leaves the segment empty, the offsets up to
+        // `unusable_to` are unusable.
+        let mut end = writer.next_offset();
+        let mut unusable_to = Offset::MAX;
+        let mut damage = None;
+        match copy_end {
+            CopyEnd::At(offset) => {
+                end = offset;
+                unusable_to = self.offsets.end;
             }
-        };
-        let Output { writer, sealer, .. } = output;
-        let (end, unusable_to, damage) = match stop {
-            Stop::At(end) => (end, self.offsets.end, None),
-            Stop::Unusable(to) => (writer.next_offset(), to, None),
-            Stop::Damaged(bad) => (writer.next_offset(), bad.offsets.end, Some(bad)),
-            // The cleaner removes a segment's last batches too. Without it, a file is missing.
-            Stop::EndOfFile if unchanged && self.may_end_early(place.0, &writer) => {
-                (self.offsets.end, Offset::MAX, None)
+            CopyEnd::Unusable(offset) => unusable_to = offset,
+            CopyEnd::Damaged(bad) => {
+                unusable_to = bad.offsets.end;
+                damage = Some(bad);
             }
-            Stop::EndOfFile => {
-                if self.offer.live.is_none() {
-                    blocking(|| self.replica.shorten(self.offer.key, place.1))?;
+            // The cleaner can remove a segment's last batches, and the segment still covers their
+            // offsets. In a log that was never cleaned, an early end means that a file is missing.
+            CopyEnd::EndOfFile if same_len && self.may_end_early(read_to_position, &writer) => {
+                end = self.offsets.end;
+            }
+            CopyEnd::EndOfFile => {
+                if self.source.live_path.is_none() {
+                    blocking(|| self.replica.shorten(self.source.key, read_to_offset))?;
                 }
-                (writer.next_offset(), Offset::MAX, None)
             }
-        };
+        }
         if end > start {
-            let resume = (place.1 == end).then_some(place.0);
+            let resume = (read_to_offset == end).then_some(read_to_position);
             let without_subject =
                 OptionFuture::from(sealer.map(Sealer::finish)).await.transpose()?;
-            let mut staged = writer.finish(end).await?;
-            staged.segment.sealed = without_subject.is_some();
-            staged.segment.without_subject = without_subject;
-            return Ok(UploadResult::UploadedSegment { staged: Box::new(staged), resume });
+            let mut uploaded = writer.finish(end).await?;
+            uploaded.segment.sealed = without_subject.is_some();
+            uploaded.segment.without_subject = without_subject;
+            return Ok(UploadResult::UploadedSegment { uploaded: Box::new(uploaded), resume });
         }
         let damage = damage.map(|bad| {
             counter!("frostline_damaged_batches_total").increment(1);
@@ -113,60 +130,68 @@ impl Pass<'_> {
                     "it stays out of the archive unless another replica supplies it",
                 ),
             };
-            (Error::damaged(bad).at(self.replica.describe(self.offer)).remedy(remedy), cause)
+            (Error::damaged(bad).at(self.replica.describe(self.source)).remedy(remedy), cause)
         });
         Ok(UploadResult::UnusableRange { offsets: start..unusable_to.max(start + 1), damage })
     }
 
-    /// Kafka trims a closed segment, so zeros before its end are damage and not padding.
+    /// Whether the cleaner explains why the file's batches end before its offsets do. The batches
+    /// must fill the file: Kafka trims a closed segment, so zeros at its end are damage and not
+    /// padding.
     fn may_end_early(&self, reached: Position, writer: &SegmentWriter) -> bool {
-        let whole = self.offer.closed && reached.0 == self.offer.len;
-        let current = self.view.settled && !self.manifest.outranks(self.view.rank());
-        whole && current && (self.view.cleaned_to.is_some() || writer.has_holes())
+        let read_whole_file = self.source.closed && reached.0 == self.source.len;
+        let is_up_to_date =
+            self.view.is_current && !self.manifest.outranks(self.view.committed_epoch());
+        read_whole_file && is_up_to_date && (self.view.cleaned_to.is_some() || writer.has_holes())
     }
 
     fn reader(&self, file: &Arc<dyn ReadAt>, resume: Option<Position>) -> BatchReader {
         let at = |position| BatchReader::new(file.clone(), position, self.offsets.start);
-        // Truncation can put other bytes there, so the hint must lead to the very batch.
-        let proved = resume.filter(|&position| {
+        // After a truncation the position can hold other bytes, so use the hint only if the wanted
+        // batch starts there.
+        let verified = resume.filter(|&position| {
             matches!(at(position).step(), Ok(ReadStep::Good(b)) if b.header.base_offset == self.offsets.start)
         });
-        let from_start = || BatchReader::new(file.clone(), Position(0), self.offer.key.base);
-        proved.map_or_else(from_start, at).closed(self.offer.closed)
+        let from_start = || BatchReader::new(file.clone(), Position(0), self.source.key.base);
+        verified.map_or_else(from_start, at).closed(self.source.closed)
     }
 
-    async fn copy(&self, reader: &mut BatchReader, output: &mut Output) -> Result<Stop> {
+    /// Appends batches to `output` until the segment must end. Between runs of blocking reads, it
+    /// sends full parts and loads keys.
+    async fn copy(&self, reader: &mut BatchReader, output: &mut UploadOutput) -> Result<CopyEnd> {
         let mut skipped_to = None;
         loop {
-            let stop = blocking(|| -> Result<Option<Stop>> {
-                let pause_at = reader.place().0 + STRIDE;
-                let mut stop = output
-                    .held
+            let copy_end = blocking(|| -> Result<Option<CopyEnd>> {
+                let pause_at = reader.place().0 + YIELD_AFTER_BYTES;
+                let mut copy_end = output
+                    .awaiting_keys
                     .take()
                     .map_or(Ok(None), |(batch, position)| self.append(batch, position, output))?;
-                while stop.is_none()
-                    && output.held.is_none()
+                while copy_end.is_none()
+                    && output.awaiting_keys.is_none()
                     && !output.writer.has_part()
                     && reader.place().0 < pause_at
                 {
                     let position = reader.place().0;
                     let step = reader.step().map_err(|cause| {
-                        Error::unavailable(cause).at(self.replica.describe(self.offer))
+                        Error::unavailable(cause).at(self.replica.describe(self.source))
                     })?;
-                    stop = match self.judge(step, position, &output.writer, &mut skipped_to) {
-                        ControlFlow::Break(stop) => Some(stop),
+                    copy_end = match self.classify(step, position, &output.writer, &mut skipped_to)
+                    {
+                        ControlFlow::Break(copy_end) => Some(copy_end),
                         ControlFlow::Continue(None) => None,
                         ControlFlow::Continue(Some(batch)) => {
                             self.append(batch, position, output)?
                         }
                     };
                 }
-                Ok(stop)
+                Ok(copy_end)
             })?;
-            if let Some(stop) = stop {
-                return Ok(stop);
+            if let Some(copy_end) = copy_end {
+                return Ok(copy_end);
             }
-            if let Some(sealer) = output.sealer.as_mut().filter(|_| output.held.is_some()) {
+            if let Some(sealer) = output.sealer.as_mut().filter(|_| output.awaiting_keys.is_some())
+            {
                 sealer.load().await?;
             }
             output.writer.flush().await?;
@@ -174,14 +199,18 @@ impl Pass<'_> {
         }
     }
 
-    /// Goes on with a batch to append, or with none if this one is passed over.
-    fn judge(
+    /// Decides what to do with the result of one read: append a batch (`Continue(Some)`), skip it
+    /// (`Continue(None)`), or end the segment (`Break`).
+    ///
+    /// `skipped_to` is the end of the rejected batches at the start of `offsets`, if there are any.
+    /// They are reported together as one unusable range.
+    fn classify(
         &self,
         step: ReadStep,
         position: Position,
         writer: &SegmentWriter,
         skipped_to: &mut Option<Offset>,
-    ) -> ControlFlow<Stop, Option<Batch>> {
+    ) -> ControlFlow<CopyEnd, Option<Batch>> {
         use ControlFlow::{Break, Continue};
         let Range { start, end } = self.offsets;
         let batch = match (step, *skipped_to) {
@@ -190,25 +219,26 @@ impl Pass<'_> {
             }
             (ReadStep::Good(batch), _) => batch,
             (ReadStep::Bad(bad), _) if bad.offsets.end <= start => return Continue(None),
-            (ReadStep::End, _) if self.offer.live.is_none() || skipped_to.is_none() => {
-                return Break(Stop::EndOfFile);
+            (ReadStep::End, _) if self.source.live_path.is_none() || skipped_to.is_none() => {
+                return Break(CopyEnd::EndOfFile);
             }
-            (ReadStep::Bad(bad), None) => return Break(Stop::Damaged(bad)),
-            (_, skipped) => return Break(Stop::Unusable(skipped.unwrap_or(end))),
+            (ReadStep::Bad(bad), None) => return Break(CopyEnd::Damaged(bad)),
+            (_, skipped) => return Break(CopyEnd::Unusable(skipped.unwrap_or(end))),
         };
         let next = batch.header.next_offset();
         match (self.accepts(&batch, writer), *skipped_to) {
-            (true, Some(skipped)) => Break(Stop::Unusable(skipped)),
-            // No batch follows a file's last, so only the file's end can expose its base offset.
-            (true, None) if self.offer.closed && next > self.offer.end => {
+            (true, Some(skipped)) => Break(CopyEnd::Unusable(skipped)),
+            // The CRC does not cover the base offset, and a file's last batch has no successor to
+            // check it against. Only the next segment's base can show that it is damaged.
+            (true, None) if self.source.closed && next > self.source.end => {
                 let cause = Malformed::invalid("its offsets run into the next segment");
                 let offsets = writer.next_offset()..Offset::MAX;
-                Break(Stop::Damaged(BadBatch { position, offsets, cause }))
+                Break(CopyEnd::Damaged(BadBatch { position, offsets, cause }))
             }
-            (true, None) if batch.header.base_offset >= end => Break(Stop::At(end)),
+            (true, None) if batch.header.base_offset >= end => Break(CopyEnd::At(end)),
             (true, None) if next <= end => Continue(Some(batch)),
             (true, None) if self.ends_at_archived_records() => Continue(Some(batch)),
-            _ if next >= end || writer.next_offset() > start => Break(Stop::Unusable(next)),
+            _ if next >= end || writer.next_offset() > start => Break(CopyEnd::Unusable(next)),
             _ => {
                 *skipped_to = Some(next);
                 Continue(None)
@@ -216,57 +246,66 @@ impl Pass<'_> {
         }
     }
 
+    /// Cuts `batch` to the wanted offsets, seals it if need be, and appends it. Returns `Some` if
+    /// the segment ends here.
     fn append(
         &self,
         batch: Batch,
         position: Position,
-        output: &mut Output,
-    ) -> Result<Option<Stop>> {
-        // The first batch stays whole at a trim, where nothing can be put before it.
+        output: &mut UploadOutput,
+    ) -> Result<Option<CopyEnd>> {
+        // At the trim point the first batch is kept whole, since nothing can be archived before it.
         let is_trim = self.offsets.start == self.manifest.trimmed_to;
         let from = if is_trim { Offset::ZERO } else { self.offsets.start };
         let batch = match batch.within(from..self.offsets.end) {
             Ok(batch) => batch,
             Err(cause) => {
                 let offsets = batch.header.offsets();
-                return Ok(Some(Stop::Damaged(BadBatch { position, offsets, cause })));
+                return Ok(Some(CopyEnd::Damaged(BadBatch { position, offsets, cause })));
             }
         };
-        let (offsets, len) = (batch.header.offsets(), batch.bytes.len() as u64);
+        let offsets = batch.header.offsets();
+        let len = batch.bytes.len() as u64;
         let appended = match output.sealer.as_mut().map(|sealer| sealer.seal(&batch)).transpose()? {
             None => output.writer.append_shared(&batch),
             Some(Sealed::Batch(sealed)) => output.writer.append_shared(&sealed),
             Some(Sealed::Unusable(cause)) => Err(cause),
             Some(Sealed::WantsKeys) => {
-                output.held = Some((batch, position));
+                output.awaiting_keys = Some((batch, position));
                 return Ok(None);
             }
         };
         if let Err(cause) = appended {
-            return Ok(Some(Stop::Damaged(BadBatch { position, offsets, cause })));
+            return Ok(Some(CopyEnd::Damaged(BadBatch { position, offsets, cause })));
         }
         lock(&self.context.progress).read_bytes += len;
         let full = output.writer.is_full() || output.sealer.as_ref().is_some_and(Sealer::is_full);
-        Ok((offsets.end == self.offsets.end || full).then_some(Stop::At(offsets.end)))
+        Ok((offsets.end == self.offsets.end || full).then_some(CopyEnd::At(offsets.end)))
     }
 
-    /// DeleteRecords can put the log start inside a batch, and so the archive's start or the end of
-    /// a gap. Each side then gets its own part of that batch.
+    /// Whether `offsets` ends at the archive's start or at the end of a gap. DeleteRecords can put
+    /// either inside a batch, which must then be cut there.
     fn ends_at_archived_records(&self) -> bool {
         self.manifest.wanted().iter().any(|wanted| wanted.end == self.offsets.end)
     }
 
+    /// Whether `batch` is committed, and its epoch fits both the archive and this segment so far.
     fn accepts(&self, batch: &Batch, writer: &SegmentWriter) -> bool {
         let epoch = batch.header.leader_epoch;
         let offsets = batch.header.base_offset.max(self.offsets.start)..batch.header.next_offset();
-        // A segment ends inside a batch only where it was cut, and then it has the same epoch.
+        // A batch may start before `offsets` only if the archived records there can be its first
+        // part, which requires the same epoch.
         let before = self.offsets.start + -1;
         let follows_other_records = before >= self.manifest.start_offset
             && self.manifest.gap_at(before).is_none()
             && self.manifest.epochs.epoch_at(before) != Some(epoch);
         (batch.header.base_offset > before || !follows_other_records)
-            && self.view.vouches_for(self.offer, &batch.header)
-            && self.manifest.admits(self.view.rank_at(self.offsets.start), epoch, &offsets)
+            && self.view.is_committed(self.source, &batch.header)
+            && self.manifest.admits(
+                self.view.committed_epoch_for(self.offsets.start),
+                epoch,
+                &offsets,
+            )
             && writer.epochs().fits(epoch, &offsets)
     }
 }

@@ -1,0 +1,65 @@
+//! Reads and commits an uploader's manifest, and passes each new revision on to the replica.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use super::Uploader;
+use crate::archive::{Change, Manifest};
+use crate::base::{Result, blocking};
+
+/// A manifest that was read or written this recently is not read again.
+const FRESH_FOR: Duration = Duration::from_millis(250);
+
+impl Uploader {
+    /// The manifest as last read or written. Empty before `join`.
+    pub(super) fn manifest(&self) -> Arc<Manifest> {
+        self.versioned.as_ref().map(|versioned| versioned.manifest.clone()).unwrap_or_default()
+    }
+
+    /// Reads the manifest again, unless it is fresh, and returns it.
+    pub(super) async fn refresh_manifest(&mut self) -> Result<Arc<Manifest>> {
+        if let Some(versioned) = &mut self.versioned {
+            // The flag stays set if the read fails, so the next round reads again even if it is
+            // idle.
+            self.is_stale |= self.read_at.elapsed() >= FRESH_FOR;
+            if self.is_stale {
+                self.partition.refresh(versioned).await?;
+                self.read_at = Instant::now();
+                self.is_stale = false;
+            }
+            blocking(|| self.replica.set_manifest(&versioned.manifest))?;
+        }
+        Ok(self.manifest())
+    }
+
+    /// Commits the queued changes. Returns whether that is known to have changed the manifest.
+    pub(super) async fn commit(&mut self) -> Result<bool> {
+        let Some(versioned) = self.versioned.as_mut().filter(|_| !self.queued.is_empty()) else {
+            return Ok(false);
+        };
+        sleep_until(self.may_commit_at).await;
+        let before = versioned.manifest.clone();
+        let is_claim = matches!(self.queued[..], [Change::Claim { .. }]);
+        // The embedded log's commits are void if another writer has claimed the manifest meanwhile.
+        let guard =
+            self.context.settings.only_writer.clone().filter(|_| !is_claim).map(Change::OnlyAs);
+        let is_guarded = guard.is_some();
+        let changes = Vec::from_iter(guard.into_iter().chain(self.queued.iter().cloned()));
+        let result = self.partition.commit(versioned, &changes).await;
+        self.may_commit_at = Instant::now() + self.context.settings.commit_interval;
+        let after = versioned.manifest.clone();
+        let written = result?;
+        self.read_at = Instant::now();
+        let committed = std::mem::take(&mut self.queued);
+        let is_refused = committed.iter().any(|change| change.is_fenced(&after))
+            || (is_guarded && after.writer != self.writer_name);
+        // Unless they were refused, changes that caused no write may already be in the manifest,
+        // for example from an earlier attempt whose reply was lost.
+        if written || !is_refused {
+            self.announce(&committed, &before, &after);
+        }
+        blocking(|| self.replica.set_manifest(&after)).map(|()| written)
+    }
+}

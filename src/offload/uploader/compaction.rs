@@ -1,0 +1,74 @@
+//! Keeps a manifest up to date on whether, and how far, the broker compacts the partition.
+
+use super::Uploader;
+use crate::archive::{Change, CompactionScope, Manifest};
+use crate::cleanup::Policy;
+use crate::format::Offset;
+use crate::offload::plan::View;
+
+impl Uploader {
+    pub(super) fn policy(&self) -> Policy {
+        self.context.settings.policies.of(&self.replica.id.topic)
+    }
+
+    /// Whether the bucket compacts all of this partition's archive.
+    pub(super) fn compacts(&self, manifest: &Manifest) -> bool {
+        manifest.is_compacted_under(&self.policy())
+    }
+
+    /// The changes that record the progress of the broker's cleaner, or a configured rule that
+    /// overrides following the cleaner.
+    pub(super) fn cleaner_changes(&self, view: &View, manifest: &Manifest) -> Vec<Change> {
+        let is_embedded = self.context.settings.only_writer.is_some();
+        let Some(to) = view.cleaned_to else {
+            let has_stopped = is_embedded && view.is_live && manifest.broker_cleaning.is_some();
+            return Vec::from_iter(has_stopped.then_some(Change::BrokerStoppedCleaning));
+        };
+        let mut changes =
+            Vec::from_iter((!manifest.broker_compacts).then_some(Change::BrokerCompacts));
+        if manifest.scope_under(&Policy::default()) != CompactionScope::FollowingBroker {
+            return changes;
+        }
+        let has_advanced = manifest.broker_cleaning.is_none_or(|known| known.to < to);
+        match manifest.scope_under(&self.policy()) {
+            CompactionScope::FollowingBroker
+                if !has_advanced
+                    || !self.may_follow_cleaner(view, manifest)
+                    || self.context.topic_compacts(&self.replica.id.topic) == Some(false) => {}
+            CompactionScope::FollowingBroker => {
+                // The embedded log reports when it stops compacting. So, unlike a broker's, a rise
+                // in its log start cannot hide a time without compaction.
+                let log_start = if is_embedded { Offset::ZERO } else { view.log_start };
+                changes.push(Change::BrokerCleaned { to, log_start });
+            }
+            scope => changes.push(Change::Compacts(scope)),
+        }
+        changes
+    }
+
+    /// The change that records a switch of the topic's `cleanup.policy` to or from compaction.
+    ///
+    /// This is checked before each upload, so that a topic which is compacted from its creation is
+    /// compacted in the bucket from its first offset, and records written after compaction is
+    /// switched off are kept.
+    pub(super) fn policy_change(&self, view: &View, manifest: &Manifest) -> Option<Change> {
+        let follows = manifest.scope_under(&self.policy()) == CompactionScope::FollowingBroker;
+        if !follows || !view.is_live || !self.may_follow_cleaner(view, manifest) {
+            return None;
+        }
+        match (self.context.topic_compacts(&self.replica.id.topic)?, manifest.broker_cleaning) {
+            (true, None) => {
+                Some(Change::BrokerCleaned { to: Offset::ZERO, log_start: Offset::ZERO })
+            }
+            (false, Some(_)) => Some(Change::BrokerStoppedCleaning),
+            _ => None,
+        }
+    }
+
+    /// Whether the bucket may follow this replica's cleaner: the topic is not shredded, and the
+    /// replica is not behind the archive's leader.
+    fn may_follow_cleaner(&self, view: &View, manifest: &Manifest) -> bool {
+        let is_shredded = self.topic.as_ref().is_some_and(|topic| topic.shredding.is_some());
+        !is_shredded && !manifest.outranks(view.latest_epoch)
+    }
+}

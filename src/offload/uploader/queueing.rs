@@ -1,0 +1,189 @@
+//! Uploads segments and finds gaps, and queues both for an uploader's next commit.
+
+use std::ops::{ControlFlow, Range};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Uploader;
+use super::segment_upload::{SegmentUpload, UploadResult};
+use crate::archive::{Change, Manifest, UploadedSegment};
+use crate::base::{Result, blocking};
+use crate::format::{Batch, Offset, OpenTransactions};
+use crate::offload::plan::{NextAction, SourceSegment, UnusableRange, View};
+
+/// Small files share a commit, up to this many.
+const MAX_QUEUED: usize = 64;
+/// Beyond this many, a file with another unusable range is skipped altogether.
+const MAX_UNUSABLE_RANGES: usize = 1024;
+/// With `once`, how much longer changes are queued before each commit.
+const EXTRA_QUEUEING_WITH_ONCE: Duration = Duration::from_secs(10);
+
+impl Uploader {
+    /// Uploads and queues changes until a commit is allowed again. Only the writer adds to the
+    /// archive's end.
+    pub(super) async fn queue_uploads(
+        &mut self,
+        manifest: &Manifest,
+        is_writer: bool,
+    ) -> Result<()> {
+        // With `once`, commit less often: nobody waits for the early commits, and each could delay
+        // the last by `commit_interval`.
+        let until =
+            self.may_commit_at + EXTRA_QUEUEING_WITH_ONCE * u32::from(self.context.settings.once);
+        while self.queued.is_empty() || (self.queued.len() < MAX_QUEUED && Instant::now() < until) {
+            let view = self.replica.view();
+            let next = self.next_action(manifest);
+            // A new lineage must be committed first, and the plan must come from this very view.
+            if manifest.lineage_with(&view.committed.history).is_some() || view != self.planned_view
+            {
+                break;
+            }
+            match next {
+                NextAction::Upload { source, offsets }
+                    if is_writer || offsets.start < manifest.next_offset =>
+                {
+                    let growing = source.committed_to < source.end;
+                    self.upload(manifest, &view, source, offsets).await?;
+                    if self.must_mirror || (growing && !self.context.settings.once) {
+                        break;
+                    }
+                }
+                NextAction::Gap(offsets) if is_writer && view.may_declare_gap(manifest) => {
+                    // A gap declares records lost, so read the directory again to confirm it.
+                    blocking(|| self.replica.refresh())?;
+                    if self.next_action(manifest) == NextAction::Gap(offsets.clone()) {
+                        let (offsets, cause) = view.first_gap_cause(offsets, &self.unusable);
+                        self.queued.push(Change::Gap {
+                            offsets,
+                            replica: view.committed_epoch(),
+                            cause,
+                        });
+                    }
+                }
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// Uploads one segment from `source` and queues it. Otherwise notes that the offsets are
+    /// unusable, or that a mirror is needed.
+    async fn upload(
+        &mut self,
+        manifest: &Manifest,
+        view: &View,
+        source: SourceSegment,
+        offsets: Range<Offset>,
+    ) -> Result<()> {
+        let context = &*self.context;
+        let replica = &*self.replica;
+        let partition = &self.partition;
+        let _permit = context.upload_permits.acquire().await;
+        let resume =
+            self.resume.filter(|(key, _)| *key == source.key).map(|(_, position)| position);
+        let upload = SegmentUpload {
+            context,
+            replica,
+            partition,
+            manifest,
+            view,
+            source: &source,
+            offsets,
+            file: None,
+        };
+        // A mirror copies the broker's current files, so it cannot cover a pin below their start.
+        let in_log = view
+            .segments
+            .iter()
+            .any(|other| other.live_path.is_some() && other.key.base <= upload.offsets.start);
+        let may_mirror = in_log && self.compacts(manifest) && Instant::now() >= self.may_mirror_at;
+        match upload.run(resume).await? {
+            UploadResult::UploadedSegment { mut uploaded, resume } => {
+                if uploaded.segment.cleaned && self.first_copy.is_some() {
+                    // `FirstCopy` needs to know that the earlier files still existed after this
+                    // file was read.
+                    blocking(|| replica.refresh())?;
+                }
+                self.first_copy
+                    .take_if(|copy| !copy.continues_with(&uploaded.segment, &replica.view()));
+                if uploaded.segment.cleaned && may_mirror && self.first_copy.is_none() {
+                    self.must_mirror = true;
+                    return Ok(());
+                }
+                self.resume = resume.map(|position| (source.key, position));
+                uploaded.segment.undecided =
+                    blocking(|| self.orphaned_transactions(manifest, &uploaded))?;
+                if let Some(copy) = &mut self.first_copy {
+                    uploaded.cleaned_with_bytes = Some(copy.bytes);
+                    copy.add(&uploaded.segment, &source);
+                }
+                let epoch = view.committed_epoch_for(uploaded.segment.offsets.start);
+                self.queued.push(Change::Add { staged: uploaded.into(), replica: epoch });
+            }
+            UploadResult::UnusableRange { mut offsets, damage } => {
+                let (error, cause) = damage.unzip();
+                if let Some(error) = error {
+                    tracing::error!(partition = %replica.id, %error, "cannot archive a local batch");
+                    context.report(error);
+                }
+                if view.is_current
+                    && source.live_path.is_none()
+                    && offsets.start == source.key.base
+                    && source.end <= offsets.end.min(manifest.start_offset)
+                {
+                    // This pin expired before the archive began, and can never be proved committed.
+                    // Marking it empty releases it.
+                    blocking(|| replica.shorten(source.key, source.key.base))?;
+                }
+                if self.unusable.len() >= MAX_UNUSABLE_RANGES {
+                    offsets = source.key.base..Offset::MAX;
+                }
+                self.unusable.push(UnusableRange { source, offsets, cause });
+            }
+        }
+        Ok(())
+    }
+
+    /// The transactions that are open at the start of `new`, and whose markers the cleaner may have
+    /// removed from it. Empty unless `new` is cleaned.
+    ///
+    /// The cleaner keeps a marker while any record of its transaction remains, so a transaction
+    /// that still has a record in the broker's log is left out.
+    fn orphaned_transactions(
+        &self,
+        manifest: &Manifest,
+        new: &UploadedSegment,
+    ) -> Result<OpenTransactions> {
+        let start = new.segment.offsets.start;
+        // The queued segments are not in the manifest yet, so apply them in order. `open` holds
+        // the transactions that are open at offset `open_at`.
+        let mut open = OpenTransactions::default();
+        let mut open_at = None;
+        for change in self.queued.iter().filter(|_| new.segment.cleaned) {
+            let Change::Add { staged: uploaded, .. } = change else { continue };
+            if open_at != Some(uploaded.segment.offsets.start) {
+                open = manifest.open_before(uploaded.segment.offsets.start);
+            }
+            open.take(|producer| uploaded.segment.undecided.0.contains_key(&producer));
+            open.close(&uploaded.transactions);
+            open.merge(&uploaded.transactions.open);
+            open_at = Some(uploaded.segment.offsets.end);
+        }
+        if open_at != Some(start) && new.segment.cleaned {
+            open = manifest.open_before(start);
+        }
+        if let Some(first) = open.earliest() {
+            self.replica.scan(first..start, |source, Batch { header: batch, .. }| {
+                if source.live_path.is_some()
+                    && batch.awaits_marker()
+                    && open.covers(batch.producer_id, batch.base_offset)
+                {
+                    open.0.remove(&batch.producer_id);
+                }
+                if open.is_empty() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            })?;
+        }
+        Ok(open)
+    }
+}

@@ -1,0 +1,170 @@
+//! One round of an uploader: decides what the manifest needs next, and does that.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{AfterRound, Uploader, lineage};
+use crate::archive::{Change, Manifest};
+use crate::base::{Error, Result};
+use crate::format::Offset;
+use crate::offload::plan::{NextAction, View};
+
+impl Uploader {
+    /// Commits the most urgent work: metadata changes, then a mirror, then uploads and gaps. With
+    /// no work, or if another sidecar is the writer, returns how long to wait.
+    pub(super) async fn round(&mut self) -> Result<AfterRound> {
+        if self.versioned.is_none()
+            && let Some(after_round) = self.join().await?
+        {
+            return Ok(after_round);
+        }
+        let view = self.replica.view();
+        if let Some(after_round) = self.await_subject(&view).await? {
+            return Ok(after_round);
+        }
+        let mut manifest = self.manifest();
+        if self.replica.take_stale() {
+            self.is_stale = true;
+        }
+        // An idle uploader makes no requests. It reads the manifest only if it may have work, or
+        // waits for another process: a pin is released once another sidecar has archived its
+        // offsets, and a gap that was filled or trimmed elsewhere should stop raising alarms.
+        let idle =
+            matches!(self.next_action(&manifest), NextAction::Nothing | NextAction::WaitForRoll);
+        let awaits_others = view.segments.iter().any(|source| source.live_path.is_none())
+            || !manifest.gaps.is_empty();
+        let needs_fresh_manifest = !idle
+            || awaits_others
+            || (manifest.unreconciled && self.compacts(&manifest))
+            || manifest.lineage_with(&view.committed.history).is_some()
+            || self.has_foreign_writer(&manifest);
+        if self.is_stale || (self.queued.is_empty() && needs_fresh_manifest) {
+            manifest = self.refresh_manifest().await?;
+        }
+
+        self.queue_metadata_changes(&view, &manifest).await?;
+        if !self.queued.is_empty() {
+            return self.commit().await.map(|_| AfterRound::Continue);
+        }
+
+        let is_writer = manifest.writer == self.writer_name || self.context.settings.once;
+        let needs_mirror = manifest.unreconciled && view.is_live && self.compacts(&manifest);
+        let mirror_allowed_in = self.may_mirror_at - Instant::now();
+        match self.must_mirror || (needs_mirror && mirror_allowed_in.is_zero()) {
+            true if !view.is_current => return Ok(AfterRound::WaitForChange),
+            true if is_writer || self.must_mirror => {
+                return self.mirror(&view).await.map(|()| AfterRound::Continue);
+            }
+            true => return self.stand_by(&manifest).await,
+            false => {}
+        }
+
+        let start = match self.next_action(&manifest) {
+            NextAction::Upload { offsets, .. } => offsets.start,
+            NextAction::Gap(offsets) if view.may_declare_gap(&manifest) => offsets.start,
+            next => {
+                self.standby.reset();
+                let tail_due_in =
+                    self.tail_due_in(&manifest).filter(|_| next == NextAction::WaitForRoll);
+                let pauses = [
+                    tail_due_in,
+                    awaits_others.then(|| self.poll_interval()),
+                    needs_mirror.then_some(mirror_allowed_in),
+                ];
+                let pause = pauses.into_iter().flatten().min();
+                return Ok(pause.map_or(AfterRound::WaitForChange, AfterRound::WaitAtMost));
+            }
+        };
+        // Any sidecar may upload below the archive's end. Only the writer extends the end.
+        if start >= manifest.next_offset && !is_writer {
+            return self.stand_by(&manifest).await;
+        }
+        if is_writer {
+            self.queued.extend(self.trim_to_log_start(&view, &manifest)?);
+            self.queued.extend(self.policy_change(&view, &manifest));
+        }
+        if !self.queued.is_empty() {
+            return self.commit().await.map(|_| AfterRound::Continue);
+        }
+        self.queue_uploads(&manifest, is_writer).await?;
+        self.commit().await.map(|_| AfterRound::Continue)
+    }
+
+    /// Whether this is the embedded log's sidecar, and the manifest names another writer.
+    fn has_foreign_writer(&self, manifest: &Manifest) -> bool {
+        let only_writer = self.context.settings.only_writer.as_ref();
+        only_writer.is_some_and(|name| !manifest.writer.is_empty() && manifest.writer != *name)
+    }
+
+    /// Queues the first of these that is due, since each must be committed before any upload: the
+    /// embedded log's claim, a restart for a recreated topic, a new lineage, and the cleaner's
+    /// progress.
+    async fn queue_metadata_changes(&mut self, view: &View, manifest: &Manifest) -> Result<()> {
+        if let Some(name) =
+            self.context.settings.only_writer.clone().filter(|name| *name != manifest.writer)
+        {
+            self.queued.clear();
+            // The embedded log claims its own topics. The sidecar claims only a manifest that has
+            // no writer, or a partition that the log has dropped and of which only pins remain.
+            if !manifest.writer.is_empty() && view.is_live {
+                return Err(Error::unavailable("this embedded log does not own its archive"));
+            }
+            self.queued.push(Change::Claim { from: manifest.writer.clone(), to: name });
+        }
+        if self.queued.is_empty() {
+            self.queued = Vec::from_iter(self.restart_if_recreated(view, manifest).await?);
+        }
+        if self.queued.is_empty() {
+            self.queued =
+                lineage::follow(&self.context, &self.replica, view, &self.partition, manifest)
+                    .await?;
+        }
+        if self.queued.is_empty() {
+            self.queued = self.cleaner_changes(view, manifest);
+        }
+        Ok(())
+    }
+
+    /// The time until the first record past the archive's end has waited `max_lag`. `None` if that
+    /// record is not committed yet.
+    fn tail_due_in(&self, manifest: &Manifest) -> Option<Duration> {
+        let since = self.replica.view().committed.committed_since(manifest.next_offset)?;
+        let waited = self.context.archive.system.now().since(since);
+        Some(self.context.settings.max_lag.saturating_sub(waited))
+    }
+
+    /// Plans from the replica's latest view, as if the queued changes were already committed.
+    pub(super) fn next_action(&mut self, manifest: &Manifest) -> NextAction {
+        let view = self.replica.view();
+        let settings = &self.context.settings;
+        // A range that was unusable may become usable when its file or any of these changes.
+        let earlier = &self.planned_view;
+        let still_valid = view.committed.history == earlier.committed.history
+            && view.is_current == earlier.is_current
+            && view.cleaned_to.is_some() == earlier.cleaned_to.is_some();
+        self.unusable.retain(|range| still_valid && view.segments.contains(&range.source));
+        self.planned_view = view.clone();
+        if settings.once && view.is_current {
+            self.target.get_or_insert(view.committed.high_watermark);
+        }
+        let mut wanted = manifest.wanted_of(view.first_seen_log_start);
+        for change in &self.queued {
+            let covered = match change {
+                Change::Add { staged: uploaded, .. } => &uploaded.segment.offsets,
+                Change::Gap { offsets, .. } => offsets,
+                _ => continue,
+            };
+            let subtract = |range: Range<Offset>| {
+                [range.start..range.end.min(covered.start), range.start.max(covered.end)..range.end]
+            };
+            wanted =
+                wanted.into_iter().flat_map(subtract).filter(|range| !range.is_empty()).collect();
+        }
+        wanted.retain(|range| self.target.is_none_or(|target| range.start < target));
+        wanted.retain(|range| !settings.only_gaps || manifest.gap_at(range.start).is_some());
+        let overdue = !settings.once && self.tail_due_in(manifest) == Some(Duration::ZERO);
+        view.next_action(&wanted, &self.unusable, settings.tail || overdue)
+    }
+}
