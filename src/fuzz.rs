@@ -128,9 +128,9 @@ pub fn manifest(input: &[u8]) -> usize {
 #[tokio::test]
 async fn each_target_gets_to_the_end_of_a_valid_input() {
     use crate::format::{Codec, MarkerType};
-    use crate::testing::batches::{awkward, build, header, marker, transactional};
+    use crate::testing::batches::{build, edge_case_records, header, marker, transactional};
 
-    let fixture = crate::testing::Shelf::with_page_len(2);
+    let fixture = crate::testing::ArchiveFixture::with_page_len(2);
     fixture
         .add(&[transactional(1, 0..2), marker(1, 2, MarkerType::Abort), transactional(2, 3..4)])
         .await;
@@ -161,7 +161,9 @@ async fn each_target_gets_to_the_end_of_a_valid_input() {
         (
             "batch",
             batch,
-            Codec::ALL.map(|codec| build(header(0..3), codec, &awkward(0)).bytes).concat(),
+            Codec::ALL
+                .map(|codec| build(header(0..3), codec, &edge_case_records(0)).bytes)
+                .concat(),
             15,
         ),
         ("index", index, stored[..stored.len() - 4].to_vec(), 1),

@@ -11,7 +11,7 @@ use crate::archive::{Archive, Manifest, PartitionId};
 use crate::base::Result;
 use crate::base::globs::Rules;
 use crate::base::words::size;
-use crate::cleanup::{AWAITS_RULE, Policy, missed_tombstones};
+use crate::cleanup::{NEEDS_CLEANUP_RULE, Policy, missed_tombstones};
 use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::offload::{Offloader, ReplicaStatus};
 
@@ -115,7 +115,7 @@ impl StatusRow {
                     problems.push(format!("an unclean election reused offsets from {offset}; the earlier records are read as topic {name}"));
                 }
             }
-            problems.extend(manifest.doubted_below().map(missed_tombstones));
+            problems.extend(manifest.unaccepted_missed_tombstones_below().map(missed_tombstones));
         }
         Self {
             topic,
@@ -151,10 +151,10 @@ impl StatusRow {
         }));
         row.problems.extend(
             replica
-                .unproved
+                .awaits_high_watermark
                 .then(|| "the broker's checkpoint has not shown yet what is committed".to_owned()),
         );
-        row.problems.extend(replica.awaits_cleanup_rule.then(|| AWAITS_RULE.to_owned()));
+        row.problems.extend(replica.awaits_cleanup_rule.then(|| NEEDS_CLEANUP_RULE.to_owned()));
         row.problems.extend(replica.failure.map(|error| error.to_string()));
         row
     }
@@ -260,7 +260,7 @@ impl Status {
 
     pub fn of_sidecar(archive: &Archive, offloader: &Offloader) -> Self {
         let rows = offloader.replicas().into_iter().map(StatusRow::of_replica).collect();
-        Self::new(archive.store.url_of(""), true, offloader.troubles(), rows)
+        Self::new(archive.store.url_of(""), true, offloader.warnings(), rows)
     }
 
     /// Adds problems and notes that only this process knows, and recomputes the summary.
@@ -283,7 +283,7 @@ impl Status {
             let mut row = StatusRow::new(name, &id, manifest);
             let awaits_rule =
                 manifest.is_some_and(|it| it.awaits_cleanup_rule(&policies.of(&id.topic)));
-            row.problems.extend(awaits_rule.then(|| AWAITS_RULE.to_owned()));
+            row.problems.extend(awaits_rule.then(|| NEEDS_CLEANUP_RULE.to_owned()));
             row.problems.extend(loaded.err().map(|error| error.to_string()));
             row
         });

@@ -87,7 +87,9 @@ impl Offloader {
 impl Drop for Offloader {
     /// A monitor can outlive its offloader, and must not report a stopped offloader as healthy.
     fn drop(&mut self) {
-        self.monitor.offloader().note_trouble(&Error::unavailable("the offloader has stopped"));
+        self.monitor
+            .offloader()
+            .show_error_in_status(&Error::unavailable("the offloader has stopped"));
     }
 }
 

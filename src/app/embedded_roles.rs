@@ -50,7 +50,7 @@ pub async fn start(
     timeout(STORE_TIMEOUT, claim.clone()).await.unwrap_or(Ok(()))?;
 
     let log = embedded.clone();
-    roles.spawn_until_stop(async move { log.tend_locally().map(Ok).await });
+    roles.spawn_until_stop(async move { log.run_local_maintenance().map(Ok).await });
     let log = embedded.clone();
     let stop = roles.stop.clone();
     // Nothing writes to the bucket before this log has claimed the prefix, or after another log has
@@ -62,15 +62,15 @@ pub async fn start(
         let maintain = AbortOnDropHandle::new(tokio::spawn(Arc::new(maintainer).run()));
         let tiering_log = log.clone();
         let tiering =
-            AbortOnDropHandle::new(tokio::spawn(async move { tiering_log.tend_tiers().await }));
+            AbortOnDropHandle::new(tokio::spawn(async move { tiering_log.run_tiering().await }));
         let lost = tokio::select! {
             result = offloader.run(stop.clone()) => return result,
             ended = maintain => return ended?,
             ended = tiering => return ended.map_err(Error::from),
-            lost = log.lose_archive() => lost,
+            lost = log.wait_until_prefix_lost() => lost,
         };
         tracing::error!("{lost}");
-        offloader.note_trouble(&lost);
+        offloader.show_error_in_status(&lost);
         stop.cancelled().await;
         Err(lost)
     });

@@ -9,7 +9,7 @@ use crate::archive::{Archive, Topic, Topics};
 use crate::base::words::date;
 use crate::base::{Error, Result, TopicName};
 use crate::config::Config;
-use crate::shred::{Erasure, Keys};
+use crate::shred::{Erasure, KeyStore};
 
 /// The record of an erasure. It names the subject only by id, so that it is safe to keep.
 #[derive(Serialize)]
@@ -49,7 +49,7 @@ impl Receipt {
 
 /// Fails if a topic is sealed under another key store. `id` is this key store's id, or `None` if it
 /// has not been set up.
-pub fn check_sealed_under(keys: &Keys, id: Option<&String>, topics: &[Topic]) -> Result<()> {
+pub fn check_sealed_under(keys: &KeyStore, id: Option<&String>, topics: &[Topic]) -> Result<()> {
     let other =
         topics.iter().find(|topic| topic.shredding.as_ref().is_some_and(|by| Some(&by.keys) != id));
     other.map_or(Ok(()), |topic| {
@@ -63,7 +63,7 @@ pub fn check_sealed_under(keys: &Keys, id: Option<&String>, topics: &[Topic]) ->
 
 /// An erasure that has passed its checks, and has changed nothing yet.
 pub struct Eraser {
-    keys: Arc<Keys>,
+    keys: Arc<KeyStore>,
     archive: Archive,
     pub sealed: Vec<Topic>,
     clear: Vec<Topic>,

@@ -54,7 +54,7 @@ async fn rows_of(
     let mut rows = vec![row(topic, id.index, &manifest)];
     for divergence in &manifest.divergences {
         let history = partition.set_aside_in(&manifest, divergence.id()).await?;
-        rows.push(row(&topic.displaced(divergence.place(&id)), id.index, &history));
+        rows.push(row(&topic.earlier_history(divergence.place(&id)), id.index, &history));
     }
     Ok(rows)
 }

@@ -8,7 +8,7 @@ use crate::base::{Error, OsDisk, Result, System, blocking, lock_dir};
 use crate::config::Config;
 use crate::maintain::{self, Maintainer};
 use crate::offload::{self, Offloader};
-use crate::shred::Keys;
+use crate::shred::KeyStore;
 use crate::store::{Options, Store, StoreUrl};
 
 /// A chunk cache size that is enough for commands that read each chunk once, with a little
@@ -31,7 +31,7 @@ pub fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {
 }
 
 /// `None` without a `[shred]` table.
-pub fn open_keys(config: &Config) -> Result<Option<Arc<Keys>>> {
+pub fn open_keys(config: &Config) -> Result<Option<Arc<KeyStore>>> {
     let Some(settings) = config.keys()? else { return Ok(None) };
     // The archive's class and encryption key may not exist in the key store's cloud.
     let options = Options { storage_class: None, encryption_key: None, ..config.storage()? };
@@ -50,10 +50,10 @@ pub fn open_keys(config: &Config) -> Result<Option<Arc<Keys>>> {
             ))
         })?
     };
-    Ok(Some(Keys::new(store, System::real(), settings.masters, settings.erase_delay)))
+    Ok(Some(KeyStore::new(store, System::real(), settings.masters, settings.erase_delay)))
 }
 
-pub fn require_keys(config: &Config) -> Result<Arc<Keys>> {
+pub fn require_keys(config: &Config) -> Result<Arc<KeyStore>> {
     open_keys(config)?.ok_or_else(|| {
         Error::usage(
             "this needs --config, with a [shred] table that names key_store and master_key_file",

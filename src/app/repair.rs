@@ -18,7 +18,7 @@ use crate::base::{Error, OsDisk, Result, TopicName, blocking, lock};
 use crate::cleanup::missed_tombstones;
 use crate::config::Config;
 use crate::format::{Offset, describe_offsets};
-use crate::maintain::{Configured, Repair, RepairStep};
+use crate::maintain::{ConfiguredShredding, Repair, RepairStep};
 use crate::offload::Settings;
 use crate::shred::ShredChoice;
 
@@ -106,7 +106,7 @@ impl<O: RepairObserver> RepairRun<'_, O> {
                 self.replace_damaged(&mut totals).await?;
             }
             for partition in &totals.may_lack_tombstones {
-                let end = partition.manifest().await?.doubted_below();
+                let end = partition.manifest().await?.unaccepted_missed_tombstones_below();
                 totals.errors.extend(
                     end.map(|end| Error::damaged(missed_tombstones(end)).at(&partition.id)),
                 );
@@ -124,15 +124,18 @@ impl<O: RepairObserver> RepairRun<'_, O> {
     }
 
     /// What the config says of a topic's shredding, for a `topic.json` that must be written again.
-    async fn configured_shredding(&self, name: &TopicName) -> Result<Configured> {
+    async fn configured_shredding(&self, name: &TopicName) -> Result<ConfiguredShredding> {
         let rule = match ShredChoice::of(name, &self.config.shredding()?)? {
-            ShredChoice::Unsaid => return Ok(Configured::Unsaid),
-            ShredChoice::Clear => return Ok(Configured::Clear),
+            ShredChoice::Unspecified => return Ok(ConfiguredShredding::Unspecified),
+            ShredChoice::Clear => return Ok(ConfiguredShredding::Clear),
             ShredChoice::Sealed(rule) => rule,
         };
-        let Some(keys) = open_keys(self.config)? else { return Ok(Configured::Unsaid) };
-        let sealed = |keys| Configured::Sealed(Shredding { by: rule.by.to_string(), keys });
-        Ok(keys.id().await?.map_or(Configured::Unsaid, sealed))
+        let Some(keys) = open_keys(self.config)? else {
+            return Ok(ConfiguredShredding::Unspecified);
+        };
+        let sealed =
+            |keys| ConfiguredShredding::Sealed(Shredding { by: rule.by.to_string(), keys });
+        Ok(keys.id().await?.map_or(ConfiguredShredding::Unspecified, sealed))
     }
 
     async fn repair_topic(&self, name: TopicName) -> Result<()> {

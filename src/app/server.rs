@@ -24,7 +24,7 @@ use crate::replay::Catalog;
 use crate::serve::groups::Groups;
 use crate::serve::proxy::{self, Proxy};
 use crate::serve::standalone::Broker;
-use crate::serve::tiered::Tiers;
+use crate::serve::tiered::TieredStorage;
 
 /// Long enough for a sidecar that starts together with this server to create the archive.
 const SIDECAR_START_TIMEOUT: Duration = Duration::from_secs(5);
@@ -63,7 +63,7 @@ impl BoundListener {
         admin.register_archive(&archive);
         let purge = AbortOnDropHandle::new(tokio::spawn(purge_cache(archive.clone())));
         let catalog = Catalog::new(archive, open_keys(config)?, config.refresh_interval());
-        let tiers = Tiers::new(catalog, config.reads()?, acceptor.fetch_memory.clone());
+        let tiers = TieredStorage::new(catalog, config.reads()?, acceptor.fetch_memory.clone());
         admin.register_reader_problems(&tiers.problems);
         let address = listener.local_addr().map_err(Error::unavailable)?;
         let serve = match proxy {
@@ -104,7 +104,7 @@ async fn open_for_serving(
     };
     let archive = Archive::with_cache(store, System::real(), cache);
     if let Some(embedded) = embedded {
-        return Ok(archive.remembering_with(&embedded.archive));
+        return Ok(archive.sharing_seen_objects_with(&embedded.archive));
     }
     match await_archive(&archive, !config.offload.log_dirs.is_empty()).await {
         // Live traffic must not depend on the store.
@@ -150,7 +150,7 @@ pub async fn proxy_settings(
         let greetings =
             settings.upstream.iter().map(|broker| client::greet(&settings.network, broker));
         if join_all(greetings).await.iter().flatten().any(|greeting| !greeting.needs_login) {
-            return Err(Error::usage(proxy::NEEDS_CONSENT));
+            return Err(Error::usage(proxy::ANONYMOUS_ACCESS_MESSAGE));
         }
     }
     Ok(Some(settings))

@@ -75,7 +75,7 @@ impl Archive {
         if !found.is_empty() {
             return Ok(found);
         }
-        if !was_seen && !self.has_traces(name).await? {
+        if !was_seen && !self.topic_file_was_written(name).await? {
             return self.exists().await.map(|_| found);
         }
         // A sidecar may have written `topic.json` and a first segment since the read above.
@@ -105,7 +105,7 @@ impl Archive {
 
     /// Whether an object shows that `topic.json` was written. A manifest does not, because a trim
     /// can create one before any sidecar has seen the topic.
-    pub async fn has_traces(&self, name: &TopicName) -> Result<bool> {
+    pub async fn topic_file_was_written(&self, name: &TopicName) -> Result<bool> {
         let copy = self.examine::<TopicFile>(&topic::copy_key(name)).await?;
         Ok(!matches!(copy, ObjectState::Absent)
             || self.has_segments(topic::directory(name)).await?)
@@ -196,7 +196,7 @@ impl Partition {
 
     /// The stored manifest, for a caller that will commit or decide on it. Returns `None` if the
     /// partition never had one, and fails as `Damaged` if it is lost or was rolled back.
-    pub async fn find_snapshot(&self) -> Result<Option<VersionedManifest>> {
+    pub async fn find_versioned_manifest(&self) -> Result<Option<VersionedManifest>> {
         let seen = &self.archive.seen;
         // Read the evidence before the manifest, so that a concurrent commit cannot look like a
         // rollback.
@@ -221,7 +221,7 @@ impl Partition {
 
     /// Like `find_manifest`, but also makes the requests that detect a rollback.
     pub async fn checked_manifest(&self) -> Result<Option<Arc<Manifest>>> {
-        match self.find_snapshot().await? {
+        match self.find_versioned_manifest().await? {
             Some(versioned) => self.history_in(versioned.manifest).await.map(Some),
             None => Ok(None),
         }

@@ -7,7 +7,7 @@ use tokio::sync::OnceCell;
 
 use super::absence::SeenObjects;
 use super::read::open_segment::Downloads;
-use super::{ChunkCache, Entry, ObjectState, Partition, PartitionId, SegmentIndex};
+use super::{ChunkCache, ManifestEntry, ObjectState, Partition, PartitionId, SegmentIndex};
 use crate::base::{Error, ErrorKind, IfPresent, LoadingCache, Result, System};
 use crate::format::{Document, FileKind, document};
 use crate::store::{Condition, Store, Version};
@@ -48,7 +48,7 @@ pub struct Archive {
 }
 
 pub(super) struct Caches {
-    pub pages: LoadingCache<String, Arc<Vec<Entry>>>,
+    pub pages: LoadingCache<String, Arc<Vec<ManifestEntry>>>,
     pub indexes: LoadingCache<String, Arc<SegmentIndex>>,
     pub chunks: Downloads,
 }
@@ -61,7 +61,7 @@ impl Archive {
     pub fn with_cache(store: Store, system: System, cache: ChunkCache) -> Self {
         let caches = Caches {
             pages: LoadingCache::new(METADATA_CACHE_BYTES, |page| {
-                page.len() * 2 * size_of::<Entry>()
+                page.len() * 2 * size_of::<ManifestEntry>()
             }),
             indexes: LoadingCache::new(METADATA_CACHE_BYTES, |index| index.memory()),
             chunks: Downloads::new(cache),
@@ -78,7 +78,7 @@ impl Archive {
 
     /// For a second `Archive` on the same bucket. Once either has read an object, both treat its
     /// absence as an error.
-    pub fn remembering_with(self, other: &Self) -> Self {
+    pub fn sharing_seen_objects_with(self, other: &Self) -> Self {
         Self { seen: other.seen.clone(), ..self }
     }
 
@@ -88,7 +88,7 @@ impl Archive {
     }
 
     /// How many bytes all readers together can read ahead without evicting each other's chunks.
-    pub fn room_ahead(&self) -> u64 {
+    pub fn read_ahead_capacity(&self) -> u64 {
         self.caches.chunks.read_ahead_capacity() / 2
     }
 
@@ -155,7 +155,7 @@ impl Archive {
         let mut is_needed = matches!(found, ObjectState::Damaged(_));
         if matches!(found, ObjectState::Absent) {
             for name in self.topic_names().await? {
-                is_needed = is_needed || self.has_traces(&name).await?;
+                is_needed = is_needed || self.topic_file_was_written(&name).await?;
             }
         }
         if is_needed {

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::bucket::MAX_METADATA_LEN;
 use super::manifest::copy::CopyState;
 use super::manifest::{ObjectName, Page};
-use super::{Archive, Change, Entry, Manifest, Segment, SegmentIndex, SetAsideHistory, topic};
+use super::{
+    Archive, Change, Manifest, ManifestEntry, Segment, SegmentIndex, SetAsideHistory, topic,
+};
 use crate::base::{Error, ErrorKind, Freshness, IfPresent, Result, TopicName};
 use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::store::{Condition, Version};
@@ -82,7 +84,7 @@ impl Partition {
     }
 
     /// Reads the stored manifest. `None` does not prove that there never was one: for that, a
-    /// reader needs `find_manifest`, and a writer `find_snapshot`.
+    /// reader needs `find_manifest`, and a writer `find_versioned_manifest`.
     pub async fn load(&self) -> Result<Option<VersionedManifest>> {
         let key = self.manifest_key();
         let Some((manifest, version)) = self.archive.read::<Manifest>(&key).await? else {
@@ -95,14 +97,14 @@ impl Partition {
 
     /// Loads the manifest, or creates one that is empty at `start` if there has never been any.
     pub async fn load_or_create(&self, start: Offset, writer: &str) -> Result<VersionedManifest> {
-        match self.find_snapshot().await? {
+        match self.find_versioned_manifest().await? {
             Some(versioned) => Ok(versioned),
             None => self.create(start, writer).await,
         }
     }
 
     /// Creates an empty manifest, or loads the one that another writer created first. Call this
-    /// only after `find_snapshot` has returned `None`.
+    /// only after `find_versioned_manifest` has returned `None`.
     pub async fn create(&self, start: Offset, writer: &str) -> Result<VersionedManifest> {
         let empty = Manifest {
             writer: writer.to_owned(),
@@ -154,7 +156,7 @@ impl Partition {
     ) -> Result<bool> {
         for _ in 0..COMMIT_ATTEMPTS {
             let base = versioned.manifest.clone();
-            let manifest = match self.draft(&base, changes).await {
+            let manifest = match self.with_changes(&base, changes).await {
                 Ok(Some(manifest)) => manifest,
                 Ok(None) => return Ok(false),
                 Err(error) if error.kind() == ErrorKind::Damaged => {
@@ -197,7 +199,7 @@ impl Partition {
     /// empty at `start`, but a manifest that has vanished is never replaced.
     pub async fn amend(&self, change: Change, start: Offset) -> Result<Arc<Manifest>> {
         let mut versioned = self.load_or_create(start, "").await?;
-        self.commit(&mut versioned, &self.address(vec![change])).await?;
+        self.commit(&mut versioned, &self.wrap_changes(vec![change])).await?;
         // The copy must have the change before success is reported, or `repair` could undo it.
         self.back_up(&mut versioned).await?;
         self.history_in(versioned.manifest).await
@@ -205,7 +207,7 @@ impl Partition {
 
     /// Turns changes to this history into changes to the stored manifest. For an earlier history,
     /// that wraps them in `Change::InSetAside`.
-    pub fn address(&self, changes: Vec<Change>) -> Vec<Change> {
+    pub fn wrap_changes(&self, changes: Vec<Change>) -> Vec<Change> {
         match self.id.set_aside {
             Some(history) => vec![Change::InSetAside(history.divergence, changes)],
             None => changes,
@@ -252,14 +254,14 @@ impl Partition {
         Ok(VersionedManifest { manifest: Arc::new(manifest), version, copy: None })
     }
 
-    pub async fn page(&self, page: &Page) -> Result<Arc<Vec<Entry>>> {
+    pub async fn page(&self, page: &Page) -> Result<Arc<Vec<ManifestEntry>>> {
         let key = self.key(&page.name, "page");
         let load = || {
             let archive = self.archive.clone();
             let key = key.clone();
             let page = page.clone();
             async move {
-                let found = archive.read::<Vec<Entry>>(&key).await?;
+                let found = archive.read::<Vec<ManifestEntry>>(&key).await?;
                 let (entries, _) = found.ok_or_else(|| archive.error_at(&key, missing_object()))?;
                 if !page.matches(&entries) {
                     return Err(archive.error_at(&key, mismatched_object()));

@@ -12,7 +12,7 @@ use crate::format::{MarkerType, Offset, document};
 use crate::replay::Isolation::ReadUncommitted;
 use crate::testing::batches::{marker, plain, sized, tens, transactional};
 use crate::testing::store::{Bucket, Fault};
-use crate::testing::{Shelf, add, consumer, orders, seeded, topic_id};
+use crate::testing::{ArchiveFixture, add, consumer, orders, seeded_config, topic_id};
 
 /// A partition whose first manifest write meets `fault`.
 fn partition_with_fault(bucket: &Bucket, fault: Fault) -> Partition {
@@ -25,11 +25,11 @@ fn partition_with_fault(bucket: &Bucket, fault: Fault) -> Partition {
 
 #[tokio::test(start_paused = true)]
 async fn a_lost_reply_adds_nothing_twice() {
-    let shelf = Shelf::new();
-    shelf.add(&tens(0..10, 0)).await;
-    let partition = partition_with_fault(&shelf.bucket, Fault::LoseReply);
+    let fixture = ArchiveFixture::new();
+    fixture.add(&tens(0..10, 0)).await;
+    let partition = partition_with_fault(&fixture.bucket, Fault::LoseReply);
     let mut versioned = partition.load().await.unwrap().unwrap();
-    let change = [add(shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await)];
+    let change = [add(fixture.upload(&orders(0), &tens(10..20, 0), 10..20).await)];
     for _ in 0..2 {
         partition.commit(&mut versioned, &change).await.unwrap();
         assert_eq!((versioned.manifest.revision, versioned.manifest.size().0), (3, 2));
@@ -38,20 +38,20 @@ async fn a_lost_reply_adds_nothing_twice() {
 
 #[tokio::test(start_paused = true)]
 async fn a_write_that_arrives_late_changes_nothing() {
-    let shelf = Shelf::new();
-    shelf.add(&tens(0..10, 0)).await;
-    let partition = partition_with_fault(&shelf.bucket, Fault::Late(Duration::from_secs(5)));
+    let fixture = ArchiveFixture::new();
+    fixture.add(&tens(0..10, 0)).await;
+    let partition = partition_with_fault(&fixture.bucket, Fault::Late(Duration::from_secs(5)));
     let mut versioned = partition.load().await.unwrap().unwrap();
-    let late = [add(shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await)];
+    let late = [add(fixture.upload(&orders(0), &tens(10..20, 0), 10..20).await)];
     assert_eq!(
         partition.commit(&mut versioned, &late).await.unwrap_err().kind(),
         ErrorKind::Unavailable
     );
-    shelf.add(&tens(10..50, 0)).await;
+    fixture.add(&tens(10..50, 0)).await;
     tokio::time::advance(Duration::from_secs(6)).await;
     partition.commit(&mut versioned, &late).await.unwrap();
     assert_eq!(
-        consumer::offsets(&shelf.history().await, 0, ReadUncommitted).await,
+        consumer::offsets(&fixture.history().await, 0, ReadUncommitted).await,
         Vec::from_iter(0..50)
     );
 }
@@ -108,10 +108,10 @@ async fn only_a_newer_topic_with_a_live_directory_becomes_current() {
 
 #[tokio::test]
 async fn a_hundred_thousand_segments_keep_commits_small_and_seeks_short() {
-    let shelf = Shelf::new();
+    let fixture = ArchiveFixture::new();
     let real = 54_321;
-    let template = shelf.stage(&orders(0), &[plain(0..1, 0)], 0..1).await;
-    let partition = shelf.archive.partition(orders(0));
+    let template = fixture.upload(&orders(0), &[plain(0..1, 0)], 0..1).await;
+    let partition = fixture.archive.partition(orders(0));
     let mut changes = Vec::new();
     // Offsets and times have as many digits as after seven years. Only segment `real` has objects.
     let base = |n: i64| 1_000_000 * n;
@@ -134,29 +134,29 @@ async fn a_hundred_thousand_segments_keep_commits_small_and_seeks_short() {
         };
         changes.push(add(match n == real {
             true => {
-                shelf.stage(&orders(0), std::slice::from_ref(&batch), base(n)..base(n + 1)).await
+                fixture.upload(&orders(0), std::slice::from_ref(&batch), base(n)..base(n + 1)).await
             }
             false => UploadedSegment { segment, ..template.clone() },
         }));
     }
     let (bulk, singles) = changes.split_at(99_700);
     for group in bulk.chunks(5000) {
-        shelf.commit(&orders(0), group).await;
+        fixture.commit(&orders(0), group).await;
     }
     let mut versioned = partition.load().await.unwrap().unwrap();
     let mut largest = 0;
     for change in singles.chunks(1) {
-        shelf.bucket.take_calls();
-        shelf.bucket.contents().manifests.clear();
+        fixture.bucket.take_calls();
+        fixture.bucket.contents().manifests.clear();
         partition.commit(&mut versioned, change).await.unwrap();
-        largest = largest.max(shelf.bucket.take_calls().iter().map(|call| call.len).sum());
+        largest = largest.max(fixture.bucket.take_calls().iter().map(|call| call.len).sum());
     }
     assert_eq!(versioned.manifest.size().0, 100_000);
     assert!(largest < 256 << 10, "a commit wrote {largest} bytes");
 
     for by_time in [false, true] {
-        shelf.bucket.archive().topic("orders").await.unwrap().unwrap();
-        let history = shelf.history().await;
+        fixture.bucket.archive().topic("orders").await.unwrap().unwrap();
+        let history = fixture.history().await;
         let offset = match by_time {
             true => history.seek(time(real), ReadUncommitted).await.unwrap().unwrap().offset,
             false => Offset(base(real)),
@@ -165,7 +165,7 @@ async fn a_hundred_thousand_segments_keep_commits_small_and_seeks_short() {
             history.fetch(offset, ReadUncommitted, 1).await.unwrap().batches().unwrap(),
             std::slice::from_ref(&batch)
         );
-        let gets = shelf.bucket.take_calls().len();
+        let gets = fixture.bucket.take_calls().len();
         println!("largest commit: {largest} bytes; cold seek: {gets} GETs");
         assert!(gets <= 5, "{gets} GETs");
     }
@@ -173,18 +173,18 @@ async fn a_hundred_thousand_segments_keep_commits_small_and_seeks_short() {
 
 #[tokio::test]
 async fn edits_reach_into_pages_of_pages() {
-    let shelf = Shelf::with_page_len(2);
+    let fixture = ArchiveFixture::with_page_len(2);
     for base in (0..400).step_by(10) {
         if base == 130 {
-            shelf.gap(130..140).await
+            fixture.gap(130..140).await
         } else {
-            shelf.add(&tens(base..base + 10, 0)).await
+            fixture.add(&tens(base..base + 10, 0)).await
         }
     }
-    assert!(shelf.history().await.manifest.entries[0].level() > 2);
-    shelf.add(&tens(130..140, 0)).await;
-    shelf.trim(55).await;
-    let history = shelf.history().await;
+    assert!(fixture.history().await.manifest.entries[0].level() > 2);
+    fixture.add(&tens(130..140, 0)).await;
+    fixture.trim(55).await;
+    let history = fixture.history().await;
     assert_eq!(consumer::offsets(&history, 55, ReadUncommitted).await, Vec::from_iter(55..400));
     assert_eq!((history.manifest.size().0, history.manifest.gaps.len()), (35, 0));
     assert!(history.manifest.entries.len() < 12);
@@ -192,19 +192,19 @@ async fn edits_reach_into_pages_of_pages() {
 
 #[tokio::test]
 async fn a_damaged_index_does_not_stop_a_gap_from_being_filled() {
-    let shelf = Shelf::new();
-    shelf.gap(0..10).await;
-    shelf.add(&[marker(1, 10, MarkerType::Commit)]).await;
-    shelf.bucket.edit(&shelf.bucket.keys(".indexes")[0], |bytes| bytes[9] ^= 1);
-    shelf.add(&[transactional(1, 0..10)]).await;
-    assert_eq!(shelf.history().await.manifest.gaps, []);
+    let fixture = ArchiveFixture::new();
+    fixture.gap(0..10).await;
+    fixture.add(&[marker(1, 10, MarkerType::Commit)]).await;
+    fixture.bucket.edit(&fixture.bucket.keys(".indexes")[0], |bytes| bytes[9] ^= 1);
+    fixture.add(&[transactional(1, 0..10)]).await;
+    assert_eq!(fixture.history().await.manifest.gaps, []);
 }
 
 #[tokio::test]
 async fn the_stored_formats_do_not_drift() {
-    let shelf = Shelf::new();
+    let fixture = ArchiveFixture::new();
     let batches = [transactional(7, 0..2), marker(7, 2, MarkerType::Abort), transactional(8, 3..4)];
-    shelf.add(&batches).await;
+    fixture.add(&batches).await;
     let log: Vec<u8> = batches.iter().flat_map(|batch| batch.bytes.to_vec()).collect();
     let long = |numbers: &[i64]| {
         numbers.iter().flat_map(|number| number.to_be_bytes()).collect::<Vec<_>>()
@@ -228,9 +228,9 @@ async fn the_stored_formats_do_not_drift() {
         &long(&[8, 3]),
     ]
     .concat();
-    let objects = shelf.bucket.contents().objects.clone();
-    assert_eq!(objects[&shelf.bucket.keys(".log")[0]], log);
-    assert_eq!(objects[&shelf.bucket.keys(".indexes")[0]][..expected.len()], expected);
+    let objects = fixture.bucket.contents().objects.clone();
+    assert_eq!(objects[&fixture.bucket.keys(".log")[0]], log);
+    assert_eq!(objects[&fixture.bucket.keys(".indexes")[0]][..expected.len()], expected);
 
     let manifest = r#"{"revision":4,"commit_id":"c","writer":"w","trimmed_to":0,"start_offset":0,"next_offset":30,"leader_epoch":2,"epochs":{"2":[0,20]},"lineage":[[2,0]],"open_transactions":{},"gaps":[{"offsets":{"start":20,"end":30},"undecided":{"8":3},"listed_at":9,"filled_at":null}],"divergences":[],"fence":{"below":2,"raised_at":3},"generation":1,"broker_compacts":true,"unreconciled":false,"cleaning":{"first_dirty":10,"checked_to":20,"tombstones":[{"offsets":{"start":4,"end":6},"since":9}]},"entries":[{"page":{"name":"1xa","level":1,"extent":{"offsets":{"start":0,"end":10},"segments":2,"bytes":5,"max_timestamp":6}}},{"segment":{"name":"00000000000000000010-2xb","offsets":{"start":10,"end":20},"bytes":7,"max_timestamp":8,"uploaded_at":9,"dates":[7,8],"sealed":true,"cleaned":true,"open_since":3,"aborted":{"7":4}}}]}"#;
     let parsed: Manifest = serde_json::from_str(manifest).unwrap();
@@ -244,16 +244,16 @@ async fn the_stored_formats_do_not_drift() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 24, ..seeded() })]
+    #![proptest_config(ProptestConfig { cases: 24, ..seeded_config() })]
 
     #[test]
     fn the_index_leads_to_the_batch_at_any_offset(sizes in proptest::collection::vec(1..1_300_000_usize, 1..12)) {
         // Odd offsets are holes.
         let batches: Vec<_> = sizes.iter().zip(0..).map(|(&size, n)| sized(2 * n, size)).collect();
         tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
-            let shelf = Shelf::new();
-            shelf.add(&batches).await;
-            let history = shelf.history().await;
+            let fixture = ArchiveFixture::new();
+            fixture.add(&batches).await;
+            let history = fixture.history().await;
             for offset in 0..history.manifest.next_offset.0 {
                 let fetched = history.fetch(Offset(offset), ReadUncommitted, 1).await.unwrap();
                 assert!(fetched.batches().unwrap() == [batches[(offset as usize).div_ceil(2)].clone()], "at {offset}");
@@ -275,7 +275,7 @@ proptest! {
 async fn the_probe_finds_a_store_that_checks_a_condition_and_writes_later() {
     let bucket = Bucket::default();
     bucket.archive().probe().await.unwrap();
-    bucket.contents().checks_early = true;
+    bucket.contents().checks_conditions_on_arrival = true;
     let error = bucket.archive().probe().await.unwrap_err();
     assert!(
         error.kind() == ErrorKind::Unsupported && error.to_string().contains("arrive together")

@@ -68,13 +68,13 @@ impl Topic {
     /// a history exists.
     pub fn by_id(topics: Vec<Self>, id: TopicId) -> Option<Self> {
         topics.into_iter().find_map(|topic| match SetAsideHistory::parse(topic.id, id) {
-            Some(history) => topic.partition(history.index).map(|_| topic.displaced(history)),
+            Some(history) => topic.partition(history.index).map(|_| topic.earlier_history(history)),
             None => (topic.id == id).then_some(topic),
         })
     }
 
     /// An earlier history of one of this topic's partitions, as a topic of its own.
-    pub fn displaced(&self, history: SetAsideHistory) -> Self {
+    pub fn earlier_history(&self, history: SetAsideHistory) -> Self {
         Self {
             id: history.served_id(),
             partitions: history.index.0 + 1,

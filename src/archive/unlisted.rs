@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::bucket::MAX_METADATA_LEN;
-use super::{Entry, Manifest, ObjectName, Partition, SegmentIndex};
+use super::{Manifest, ManifestEntry, ObjectName, Partition, SegmentIndex};
 use crate::base::{ErrorKind, IfPresent, Result};
 use crate::format::Offset;
 use crate::store::Object;
@@ -58,8 +58,8 @@ impl Partition {
             let mut walk = self.walk(entries, |_| true);
             while let Some(entry) = walk.next_entry().await? {
                 objects.0.remove(match &entry {
-                    Entry::Segment(segment) => &segment.name,
-                    Entry::Page(page) => &page.name,
+                    ManifestEntry::Segment(segment) => &segment.name,
+                    ManifestEntry::Page(page) => &page.name,
                 });
             }
         }

@@ -190,7 +190,7 @@ fn select_records(
     keys: &KeyMap,
     should_remove: impl Fn(&Record) -> bool,
 ) -> Result<KeptRecords, Malformed> {
-    let (mut records, _lease) = batch.records_in_turn()?;
+    let (mut records, _lease) = batch.records_within_budget()?;
     let mut kept = KeptRecords {
         count: 0,
         has_tombstone: false,

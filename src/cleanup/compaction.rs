@@ -33,7 +33,7 @@ impl Default for Compaction {
 impl Compaction {
     /// Returns the clean segments, which end by `first_dirty`, and then the dirty segments that are
     /// old enough to clean.
-    pub fn divide<'a>(
+    pub fn split_clean_and_dirty<'a>(
         &self,
         closed: &'a [SegmentMetadata],
         first_dirty: Offset,
@@ -54,7 +54,7 @@ impl Compaction {
         horizon: Option<Timestamp>,
         now: Timestamp,
     ) -> Option<Offset> {
-        let (clean, dirty) = self.divide(closed, first_dirty, now);
+        let (clean, dirty) = self.split_clean_and_dirty(closed, first_dirty, now);
         let bytes = |segments: &[SegmentMetadata]| {
             segments.iter().map(|segment| segment.bytes).sum::<u64>() as f64
         };

@@ -84,7 +84,7 @@ impl KeyMap {
         if batch.header.last_offset() - base >= DELETED.into() {
             return Ok(false);
         }
-        let (mut records, _lease) = batch.records_in_turn()?;
+        let (mut records, _lease) = batch.records_within_budget()?;
         while let run = records.next_run()?
             && !run.is_empty()
         {

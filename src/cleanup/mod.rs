@@ -19,7 +19,7 @@ use crate::format::Offset;
 
 /// The warning for a topic that the broker compacts, and whose archive needs an explicit `cleanup`
 /// rule.
-pub const AWAITS_RULE: &str = "the broker compacts it, and the bucket keeps its older or shredded \
+pub const NEEDS_CLEANUP_RULE: &str = "the broker compacts it, and the bucket keeps its older or shredded \
     records, deleted keys' values among them; give the topic a rule with cleanup = \"delete\" to \
     keep everything or, unless it is shredded, with cleanup = \"compact\" to compact those too";
 

@@ -18,6 +18,8 @@ use crate::format::{Batch, BatchHeader, Malformed, MarkerType, Offset, Record};
 use crate::log::{BatchReader, ReadStep};
 use crate::store::StoreUrl;
 
+const MAX_LISTED_FAULTS: usize = 100;
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A .log file, or the URL of a .log object
@@ -54,8 +56,9 @@ impl Arguments {
 
     fn dump(&self, mut reader: BatchReader) -> Result<()> {
         let mut faults = Vec::new();
+        let mut fault_count = 0;
         loop {
-            let position = reader.place().0;
+            let position = reader.cursor().0;
             let fault = match reader.step().doing("read", Path::new(&self.segment))? {
                 ReadStep::End => break,
                 ReadStep::Bad(bad) => bad.to_string(),
@@ -67,9 +70,10 @@ impl Arguments {
                     Err(cause) => format!("the batch at byte {position} is unreadable: {cause}"),
                 },
             };
-            faults.extend((faults.len() < 100).then_some(fault));
+            fault_count += 1;
+            faults.extend((faults.len() < MAX_LISTED_FAULTS).then_some(fault));
         }
-        match faults.len() as u64 {
+        match fault_count {
             0 => Ok(()),
             found => Err(Error::damaged(format_args!(
                 "{}:\n{}",

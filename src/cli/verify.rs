@@ -7,7 +7,7 @@ use crate::base::{Error, Result};
 use crate::cleanup::missed_tombstones;
 use crate::config::{Config, Size};
 use crate::format::Offset;
-use crate::maintain::{Finding, Verified, verify_topics};
+use crate::maintain::{Finding, VerifyRow, verify_topics};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -37,9 +37,9 @@ impl Arguments {
     }
 }
 
-fn print(rows: &[Verified], deep: bool) -> Result<()> {
+fn print(rows: &[VerifyRow], deep: bool) -> Result<()> {
     let range = |(first, next): (Offset, Offset)| format!("offsets {first} to {}", next + -1);
-    for Verified { topic, partition, report } in rows {
+    for VerifyRow { topic, partition, report } in rows {
         let place = partition.map_or(topic.clone(), |index| format!("{topic}-{index}"));
         for finding in &report.findings {
             print_line(match finding {

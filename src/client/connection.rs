@@ -9,7 +9,9 @@ use tokio::time::timeout;
 
 use super::metadata::TopicIds;
 use crate::base::{Error, MemoryBudget, Result};
-use crate::protocol::{Connection, Frame, Peer, SMALL_FRAME, Stream, decode, encode_request, text};
+use crate::protocol::{
+    ByteStream, Connection, Frame, Peer, SMALL_FRAME, decode, encode_request, text,
+};
 
 /// A JoinGroup waits for the slowest member, which by default has five minutes.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -28,7 +30,7 @@ pub struct BrokerConnection {
 }
 
 impl BrokerConnection {
-    pub fn new(stream: Box<dyn Stream>) -> Self {
+    pub fn new(stream: Box<dyn ByteStream>) -> Self {
         Self {
             connection: Connection::new(stream, REQUEST_TIMEOUT),
             memory: MemoryBudget::new(MAX_REPLY_LEN as u64),

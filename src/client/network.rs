@@ -7,12 +7,12 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use crate::protocol::{Address, Stream};
+use crate::protocol::{Address, ByteStream};
 
 /// Opens connections to brokers.
 #[async_trait]
 pub trait Network: Send + Sync {
-    async fn connect(&self, address: &Address) -> io::Result<Box<dyn Stream>>;
+    async fn connect(&self, address: &Address) -> io::Result<Box<dyn ByteStream>>;
 }
 
 /// Real sockets, with TLS if there is a connector.
@@ -20,7 +20,7 @@ pub struct Tcp(pub Option<TlsConnector>);
 
 #[async_trait]
 impl Network for Tcp {
-    async fn connect(&self, address: &Address) -> io::Result<Box<dyn Stream>> {
+    async fn connect(&self, address: &Address) -> io::Result<Box<dyn ByteStream>> {
         let socket = TcpStream::connect((address.host.as_str(), address.port)).await?;
         crate::protocol::set_socket_options(&socket)?;
         let Some(tls) = &self.0 else { return Ok(Box::new(socket)) };

@@ -8,7 +8,7 @@ use crate::base::globs::{Rules, first_unreachable};
 use crate::base::{Error, Result};
 use crate::cleanup::{Compaction, Merging, Policy, Retention};
 use crate::maintain;
-use crate::shred::{self, Masters};
+use crate::shred::{self, MasterKeys};
 use crate::store::StoreUrl;
 
 impl keys::Topic {
@@ -76,7 +76,7 @@ pub struct DedupWindow<'a> {
 /// The `[shred]` table, with its master keys read from their files.
 pub struct KeySettings {
     pub store: StoreUrl,
-    pub masters: Masters,
+    pub masters: MasterKeys,
     pub erase_delay: Duration,
 }
 
@@ -141,9 +141,9 @@ impl Config {
             )?;
             let without_subject = topic.without_subject.unwrap_or_default();
             Ok(match topic.shredding_subject() {
-                Some(by) => shred::ShredChoice::Sealed(shred::Rule { by, without_subject }),
+                Some(by) => shred::ShredChoice::Sealed(shred::ShredRule { by, without_subject }),
                 None if topic.shred_by.is_some() => shred::ShredChoice::Clear,
-                None => shred::ShredChoice::Unsaid,
+                None => shred::ShredChoice::Unspecified,
             })
         })
     }
@@ -195,7 +195,7 @@ impl Config {
             erase_delay >= Duration::from_millis(100),
             "shred.erase_delay must be at least 100ms",
         )?;
-        let masters = Masters::read(
+        let masters = MasterKeys::read(
             std::iter::once(&keys.master_key_file).chain(&keys.previous_master_key_files),
         )?;
         Ok(Some(KeySettings { store: keys.key_store.clone(), masters, erase_delay }))

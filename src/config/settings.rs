@@ -12,7 +12,7 @@ use crate::base::globs::TopicFilter;
 use crate::base::{Error, IoContext, Result, blocking};
 use crate::client::{self, NodeId};
 use crate::offload;
-use crate::protocol::{Address, Authenticator, Limits, Secret, User, tls};
+use crate::protocol::{Address, Authenticator, ListenerLimits, Secret, User, tls};
 use crate::serve::proxy;
 use crate::serve::tiered::ReadSettings;
 use crate::store::{self, Deadlines, StoreUrl};
@@ -188,10 +188,10 @@ impl Config {
         })
     }
 
-    pub fn limits(&self) -> Result<Limits> {
+    pub fn limits(&self) -> Result<ListenerLimits> {
         let keys = &self.serve;
-        let default = Limits::default();
-        let limits = Limits {
+        let default = ListenerLimits::default();
+        let limits = ListenerLimits {
             max_connections: keys.max_connections.map_or(default.max_connections, Into::into),
             max_request_size: bytes_or(keys.max_request_size, default.max_request_size as u64)
                 as usize,

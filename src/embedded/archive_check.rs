@@ -218,7 +218,8 @@ impl Embedded {
         manifest: &Manifest,
     ) -> Result<Result<()>> {
         let end = manifest.epochs.end().unwrap_or_default();
-        let is_ahead = end > local.end_at_open || manifest.outranks(local.epochs.latest());
+        let is_ahead =
+            end > local.end_at_open || manifest.has_newer_leader_than(local.epochs.latest());
         let has_own_writer = !manifest.writer.is_empty() && manifest.writer == self.previous_writer;
         if !is_ahead && (has_own_writer || local.has_same_last_batch(partition, manifest).await?) {
             return Ok(Ok(()));

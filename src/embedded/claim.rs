@@ -74,7 +74,8 @@ impl Embedded {
         let has_earlier_records = |it: &VersionedManifest| {
             !it.manifest.entries.is_empty() && it.manifest.start_offset < offsets.start
         };
-        let Some(mut versioned) = partition.find_snapshot().await?.filter(has_earlier_records)
+        let Some(mut versioned) =
+            partition.find_versioned_manifest().await?.filter(has_earlier_records)
         else {
             return blocking(|| local.log.delete_before(offsets.end));
         };
@@ -89,7 +90,7 @@ impl Embedded {
     /// Makes this log the manifest's writer, so that any earlier owner's commits fail.
     pub(super) async fn claim(&self, local: &LocalPartition) -> Result<()> {
         let partition = self.archive.partition(local.id.clone());
-        if let Some(mut versioned) = partition.find_snapshot().await?
+        if let Some(mut versioned) = partition.find_versioned_manifest().await?
             && versioned.manifest.writer != self.writer()
         {
             let checked = versioned.manifest.clone();
@@ -146,7 +147,7 @@ impl Embedded {
     }
 
     /// Returns once another log has taken the prefix, and this one has stopped taking writes.
-    pub async fn lose_archive(&self) -> Error {
+    pub async fn wait_until_prefix_lost(&self) -> Error {
         let mut states = self.ownership.state.subscribe();
         loop {
             if let Err(error) = self.check_prefix_not_lost() {

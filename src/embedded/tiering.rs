@@ -27,7 +27,7 @@ struct TieringState {
 impl Embedded {
     /// Rolls segments, applies retention on disk and writes checkpoints, for ever. It does not use
     /// the store, so an outage does not stop it.
-    pub async fn tend_locally(&self) {
+    pub async fn run_local_maintenance(&self) {
         let mut logged_at: Option<Instant> = None;
         loop {
             // One partition's failure must not keep the others' watermarks from the offloader.
@@ -75,7 +75,7 @@ impl Embedded {
     }
 
     /// Runs all background work that needs the store, for ever.
-    pub async fn tend_tiers(&self) {
+    pub async fn run_tiering(&self) {
         let mut states: HashMap<PartitionId, TieringState> = HashMap::new();
         let mut next_topics_pass = Instant::now();
         loop {
@@ -143,7 +143,7 @@ impl Embedded {
         if cached.as_ref().map_or(closed_to > Offset::ZERO, is_behind) {
             match cached {
                 Some(versioned) => remote.refresh(versioned).await?,
-                None => *cached = remote.find_snapshot().await?,
+                None => *cached = remote.find_versioned_manifest().await?,
             }
         }
         // Another writer's records at these offsets are not this log's.
@@ -163,7 +163,8 @@ impl Embedded {
             let expired = config.retention.expired_to(&both_tiers, active_bytes, now);
             expired.map_or(Ok(()), |offset| blocking(|| log.delete_before(offset)))?;
         }
-        let trim = [Change::OnlyAs(self.writer()), Change::Trim { before: log.trimmed_to() }];
+        let trim =
+            [Change::RequireWriter(self.writer()), Change::Trim { before: log.trimmed_to() }];
         remote.commit(versioned, &trim).await?;
 
         let mut locally_expired_to = config.local_retention.expired_to(&closed, active_bytes, now);

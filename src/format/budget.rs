@@ -8,7 +8,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 const POOL_BYTES: usize = 64 << 20;
 /// The most bytes that count as an ordinary job. Larger jobs have a pool of their own, so that they
 /// do not hold up the others.
-pub const ORDINARY_JOB: usize = 16 << 20;
+pub const ORDINARY_JOB_BYTES: usize = 16 << 20;
 
 /// The process's budget for decoders, encoders and their output. A holder must not wait for any
 /// other budget.
@@ -47,7 +47,7 @@ impl BlockingBudget {
     /// Blocks until `bytes` are free, in order of arrival. A job that exceeds its pool takes the
     /// whole pool.
     pub fn lease(&self, bytes: usize) -> BlockingLease<'_> {
-        let pool = if bytes <= ORDINARY_JOB { &self.ordinary } else { &self.large };
+        let pool = if bytes <= ORDINARY_JOB_BYTES { &self.ordinary } else { &self.large };
         let bytes = bytes.min(POOL_BYTES);
         if bytes > 0 {
             let mut state = pool.lock();
@@ -101,11 +101,11 @@ mod tests {
         let budget = BlockingBudget::new();
         let first = budget.lease(usize::MAX);
         std::thread::scope(|scope| {
-            let second = scope.spawn(|| drop(budget.lease(ORDINARY_JOB + 1)));
+            let second = scope.spawn(|| drop(budget.lease(ORDINARY_JOB_BYTES + 1)));
             while budget.large.lock().next_ticket < 2 {
                 std::thread::yield_now();
             }
-            drop(budget.lease(ORDINARY_JOB));
+            drop(budget.lease(ORDINARY_JOB_BYTES));
             assert_eq!(budget.large.lock().admitted, 1);
             drop(first);
             second.join().unwrap();

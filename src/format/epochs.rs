@@ -91,9 +91,9 @@ impl EpochHistory {
 /// A high watermark alone becomes wrong when a log is truncated and grows again. An offset that is
 /// tied to an epoch stays true.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Commitment(BTreeMap<LeaderEpoch, Offset>);
+pub struct CommittedByEpoch(BTreeMap<LeaderEpoch, Offset>);
 
-impl Commitment {
+impl CommittedByEpoch {
     /// Notes that a log with this `history` is committed up to `high_watermark`.
     pub fn learn(&mut self, history: &EpochHistory, high_watermark: Offset) {
         let ends = history.0.iter().skip(1).map(|&(_, start)| start).chain([Offset::MAX]);
@@ -129,7 +129,7 @@ pub struct Dispute {
     /// Whether the dispute counts only if one of the replica's batches confirms it. A replica that
     /// copied a compacted log learns each epoch late, or never, so its history can wrongly name an
     /// older epoch than the archive does.
-    pub needs_witness: bool,
+    pub needs_confirming_batch: bool,
 }
 
 impl EpochRuns {
@@ -199,14 +199,14 @@ impl EpochRuns {
                 disputes.push(Dispute {
                     epoch,
                     offsets: run.start..newer_from,
-                    needs_witness: true,
+                    needs_confirming_batch: true,
                 });
             }
             if newer_from < run.end {
                 disputes.push(Dispute {
                     epoch,
                     offsets: newer_from..run.end,
-                    needs_witness: false,
+                    needs_confirming_batch: false,
                 });
             }
         }

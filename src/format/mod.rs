@@ -22,13 +22,13 @@ pub use batch::{
     Batch, BatchHeader, HEADER_LEN, MAX_BATCH_LEN, batches, filler_batch, marker_batch,
     old_message, old_message_passes_crc,
 };
-pub use budget::{BlockingBudget, BlockingLease, CODEC_MEMORY, ORDINARY_JOB};
+pub use budget::{BlockingBudget, BlockingLease, CODEC_MEMORY, ORDINARY_JOB_BYTES};
 pub use builder::BatchBuilder;
 pub use codec::Codec;
 pub use decoder::Decoder;
 pub use document::Document;
 pub use encoder::Compression;
-pub use epochs::{Commitment, EpochHistory, EpochRuns};
+pub use epochs::{CommittedByEpoch, EpochHistory, EpochRuns};
 pub use metadata::MetadataRecord;
 pub use record::{Record, Records};
 pub use scan::RecordSummary;

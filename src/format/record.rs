@@ -3,7 +3,7 @@
 
 use bytes::{Buf, Bytes};
 
-use super::budget::ORDINARY_JOB;
+use super::budget::ORDINARY_JOB_BYTES;
 use super::{Batch, BatchHeader, BlockingLease, CODEC_MEMORY, HEADER_LEN, Malformed, Offset};
 use crate::base::Timestamp;
 
@@ -143,13 +143,15 @@ fn nullable(bytes: &mut Bytes) -> Result<Option<Bytes>, Malformed> {
 
 impl Batch {
     /// Like `records`, but bounds the memory of background work. For a batch that needs more than
-    /// `ORDINARY_JOB` bytes, this blocks until no other such batch is in memory, and returns a
+    /// `ORDINARY_JOB_BYTES` bytes, this blocks until no other such batch is in memory, and returns a
     /// lease. Hold the lease for as long as the records.
-    pub fn records_in_turn(&self) -> Result<(Records, Option<BlockingLease<'static>>), Malformed> {
+    pub fn records_within_budget(
+        &self,
+    ) -> Result<(Records, Option<BlockingLease<'static>>), Malformed> {
         let codec = self.header.codec()?;
         let body = self.bytes.slice(HEADER_LEN..);
-        if self.scan_memory() <= ORDINARY_JOB {
-            match codec.decompress_within(body, ORDINARY_JOB) {
+        if self.scan_memory() <= ORDINARY_JOB_BYTES {
+            match codec.decompress_within(body, ORDINARY_JOB_BYTES) {
                 Err(Malformed::TooLarge) => {}
                 decompressed => return Ok((Records::new(self.header, decompressed?), None)),
             }

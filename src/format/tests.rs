@@ -6,8 +6,8 @@ use proptest::prelude::*;
 use super::index::SparseIndexes;
 use super::*;
 use crate::base::{ErrorKind, Timestamp};
-use crate::testing::batches::{awkward, build, compress, header, plain, record};
-use crate::testing::seeded;
+use crate::testing::batches::{build, compress, edge_case_records, header, plain, record};
+use crate::testing::seeded_config;
 
 fn reparse(bytes: impl Into<Bytes>) -> Result<Vec<Record>, Malformed> {
     let batch = batches(bytes.into()).next().ok_or(Malformed::Truncated)??;
@@ -28,8 +28,8 @@ fn the_checksum_is_crc32c() {
 fn every_field_survives_every_codec() {
     for codec in Codec::ALL {
         assert_eq!(
-            reparse(build(header(7..10), codec, &awkward(7)).bytes),
-            Ok(awkward(7)),
+            reparse(build(header(7..10), codec, &edge_case_records(7)).bytes),
+            Ok(edge_case_records(7)),
             "{codec:?}"
         );
     }
@@ -159,7 +159,7 @@ fn any_record() -> impl Strategy<Value = (i64, i64, Option<Vec<u8>>, Option<Vec<
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(seeded_config())]
 
     #[test]
     fn records_round_trip(codec in 0..5_usize, fields in proptest::collection::vec(any_record(), 1..20)) {
@@ -173,7 +173,7 @@ proptest! {
 
     #[test]
     fn a_flipped_bit_past_the_epoch_never_goes_unnoticed(codec in 0..5_usize, at: proptest::sample::Index, bit in 0..8_u8) {
-        let mut bytes = build(header(0..3), Codec::ALL[codec], &awkward(0)).bytes.to_vec();
+        let mut bytes = build(header(0..3), Codec::ALL[codec], &edge_case_records(0)).bytes.to_vec();
         let at = 16 + at.index(bytes.len() - 16);
         bytes[at] ^= 1 << bit;
         prop_assert!(reparse(bytes).is_err());
@@ -211,7 +211,7 @@ fn scanned(batch: &Batch) -> Result<Vec<(Offset, Timestamp, bool)>, Malformed> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 2000, ..seeded() })]
+    #![proptest_config(ProptestConfig { cases: 2000, ..seeded_config() })]
 
     #[test]
     fn a_scan_accepts_exactly_what_parsing_accepts(
@@ -219,7 +219,7 @@ proptest! {
         edits in proptest::collection::vec((any::<proptest::sample::Index>(), any::<u8>()), 0..3),
         extra in -2..3_isize,
     ) {
-        let plain = build(header(0..3), Codec::None, &awkward(0));
+        let plain = build(header(0..3), Codec::None, &edge_case_records(0));
         let mut body = plain.bytes[HEADER_LEN..].to_vec();
         edits.iter().for_each(|(at, byte)| *at.get_mut(&mut body) = *byte);
         body.resize(body.len().saturating_add_signed(extra), 0);

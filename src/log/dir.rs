@@ -14,7 +14,7 @@ use crate::format::{EpochHistory, HEADER_LEN, Malformed, Offset, PartitionIndex,
 /// A checkpoint file with one offset for each partition, as last read: the high watermarks, or the
 /// cleaner's offsets.
 #[derive(Clone, Default)]
-pub struct Watermarks {
+pub struct OffsetCheckpoint {
     /// How many times this process has seen the file replaced.
     pub rewrites: u64,
     pub offsets: Arc<PartitionOffsets>,
@@ -26,8 +26,8 @@ pub struct Watermarks {
 pub struct LogDir {
     pub disk: Arc<dyn Disk>,
     pub path: PathBuf,
-    watermarks: Mutex<Watermarks>,
-    cleaner_offsets: Mutex<Watermarks>,
+    watermarks: Mutex<OffsetCheckpoint>,
+    cleaner_offsets: Mutex<OffsetCheckpoint>,
 }
 
 impl LogDir {
@@ -78,7 +78,7 @@ impl LogDir {
         Ok(start.filter(|_| is_tiered))
     }
 
-    pub fn watermarks(&self) -> Result<Watermarks> {
+    pub fn watermarks(&self) -> Result<OffsetCheckpoint> {
         self.refresh(&self.watermarks, names::HIGH_WATERMARKS)
     }
 
@@ -97,13 +97,13 @@ impl LogDir {
     }
 
     /// Reads the checkpoint `name` again if the file has changed.
-    fn refresh(&self, cached: &Mutex<Watermarks>, name: &str) -> Result<Watermarks> {
+    fn refresh(&self, cached: &Mutex<OffsetCheckpoint>, name: &str) -> Result<OffsetCheckpoint> {
         let mut cached = lock(cached);
         let path = self.path.join(name);
         if self.disk.stat(&path).doing("read", &path).if_present()? != cached.file {
             let (offsets, file) = read_text(&*self.disk, &path, checkpoint::parse_offsets)?.unzip();
             let offsets = Arc::new(offsets.unwrap_or_default());
-            *cached = Watermarks { rewrites: cached.rewrites + 1, offsets, file };
+            *cached = OffsetCheckpoint { rewrites: cached.rewrites + 1, offsets, file };
         }
         Ok(cached.clone())
     }

@@ -88,7 +88,7 @@ impl MetadataLog {
         let file = self.disk.open(path).doing("open", path)?;
         let mut reader = BatchReader::new(file, from, Offset::ZERO);
         loop {
-            let reached = reader.place();
+            let reached = reader.cursor();
             match reader.step().doing("read", path)? {
                 ReadStep::Good(batch) if batch.header.base_offset < state.next_offset => {}
                 ReadStep::Good(batch) => {
@@ -108,7 +108,7 @@ impl ReplayState {
         if batch.header.has(BatchHeader::CONTROL) {
             return Ok(());
         }
-        let (records, _lease) = batch.records_in_turn()?;
+        let (records, _lease) = batch.records_within_budget()?;
         for record in records {
             match MetadataRecord::parse(record?.value.unwrap_or_default())? {
                 Some(MetadataRecord::TopicCreated(topic)) => self.compacts.remove(&topic),

@@ -6,8 +6,8 @@ mod reader;
 mod record_bytes;
 mod writer;
 
-pub use dir::{LogDir, PartitionDir, PartitionIdentity, SegmentFile, Watermarks};
+pub use dir::{LogDir, OffsetCheckpoint, PartitionDir, PartitionIdentity, SegmentFile};
 pub use metadata::MetadataLog;
 pub use reader::{BadBatch, BatchReader, ReadStep};
-pub use record_bytes::{RecordBytes, SeekHints, SelectedBatches, WORTH_SENDING};
-pub use writer::{PartitionWriter, Written};
+pub use record_bytes::{MIN_SENDFILE_BYTES, RecordBytes, SeekHints, SelectedBatches};
+pub use writer::{PartitionWriter, WriterProgress};

@@ -81,12 +81,12 @@ impl BatchReader {
     }
 
     /// The position where the next batch starts, and the offset after the previous batch.
-    pub fn place(&self) -> (Position, Offset) {
+    pub fn cursor(&self) -> (Position, Offset) {
         (self.position, self.next_offset)
     }
 
     pub fn step(&mut self) -> io::Result<ReadStep> {
-        let (position, expected) = self.place();
+        let (position, expected) = self.cursor();
         let header = match self.header_at(0)? {
             Some(Ok(header)) if !self.gave_up => header,
             Some(Err(Malformed::LegacyMagic(magic))) if !self.gave_up => {
@@ -137,7 +137,7 @@ impl BatchReader {
 
     /// Skips a run of messages with magic 0 or 1, and reports them as one bad batch.
     fn skip_old_messages(&mut self, magic: u8) -> io::Result<ReadStep> {
-        let (position, start) = self.place();
+        let (position, start) = self.cursor();
         self.fill(HEADER_LEN)?;
         while let Some((len, last)) = old_message(&self.buffer) {
             self.fill(len)?;
@@ -159,7 +159,7 @@ impl BatchReader {
     /// Searches byte by byte for the next batch, because the current batch's length cannot be
     /// trusted.
     fn skip_damage(&mut self, cause: Malformed) -> io::Result<ReadStep> {
-        let (position, start) = self.place();
+        let (position, start) = self.cursor();
         let mut from = position + 1;
         loop {
             let window = self.file.read_at(from, READ_LEN + HEADER_LEN)?;

@@ -17,7 +17,7 @@ use crate::format::{BatchHeader, HEADER_LEN, Offset};
 const HEADER_WINDOW_LEN: usize = 4096 + 2 * HEADER_LEN;
 /// The fewest bytes to send straight from a file. Fewer are copied into memory, which is as fast
 /// and holds no file open.
-pub const WORTH_SENDING: u64 = 32 << 10;
+pub const MIN_SENDFILE_BYTES: u64 = 32 << 10;
 
 /// Encoded batches, in memory or as a byte range of an open file.
 #[derive(Clone, Debug)]
@@ -173,7 +173,11 @@ impl RecordBytes {
         }
         let selected = self.slice(start..end);
         Ok(SelectedBatches {
-            piece: if selected.len() < WORTH_SENDING { selected.load()?.into() } else { selected },
+            piece: if selected.len() < MIN_SENDFILE_BYTES {
+                selected.load()?.into()
+            } else {
+                selected
+            },
             next_offset,
             limited,
         })

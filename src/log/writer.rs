@@ -14,7 +14,7 @@ use crate::format::{
 
 /// What a writer has written so far. Saved after a roll, it lets a new writer resume from there.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Written {
+pub struct WriterProgress {
     #[serde(default)]
     pub first_offset: Option<Offset>,
     pub next_offset: Option<Offset>,
@@ -32,16 +32,16 @@ struct ActiveSegment {
 pub struct PartitionWriter {
     dir: PathBuf,
     segment_bytes: u64,
-    written: Written,
+    written: WriterProgress,
     active: Option<ActiveSegment>,
 }
 
 impl PartitionWriter {
-    pub fn new(dir: PathBuf, segment_bytes: u64, written: Written) -> Self {
+    pub fn new(dir: PathBuf, segment_bytes: u64, written: WriterProgress) -> Self {
         Self { dir, segment_bytes, written, active: None }
     }
 
-    pub fn written(&self) -> &Written {
+    pub fn written(&self) -> &WriterProgress {
         &self.written
     }
 
@@ -65,7 +65,7 @@ impl PartitionWriter {
         let active = self.active.insert(active);
         active.log.write_all(&batch.bytes).doing("write in", &self.dir)?;
         active.indexes.append(header);
-        let Written { first_offset, next_offset, open, epochs } = &mut self.written;
+        let WriterProgress { first_offset, next_offset, open, epochs } = &mut self.written;
         first_offset.get_or_insert(header.base_offset);
         if let Some(aborted) = open.follow(batch, marker) {
             let last_stable = open.earliest().unwrap_or(header.next_offset());

@@ -36,7 +36,7 @@ impl GapAcceptance {
             may_skip_tombstones: is_compacted
                 && missing.iter().any(|gap| gap.start > manifest.start_offset),
             missing,
-            missed_tombstones_below: manifest.doubted_below(),
+            missed_tombstones_below: manifest.unaccepted_missed_tombstones_below(),
             archive_end: manifest.next_offset,
         }
     }

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::Action;
 use super::partition::PartitionMaintenance;
-use crate::archive::{Change, Cleaned, Replacement, Rewrite, Segment, SegmentWriter};
+use crate::archive::{Change, CleaningPass, Replacement, Rewrite, Segment, SegmentWriter};
 use crate::base::{Result, blocking};
 use crate::cleanup::{
     Compaction, KeyMap, SegmentCleaner, SegmentMetadata, Tier, TransactionOutcome,
@@ -91,7 +91,8 @@ impl PartitionMaintenance<'_> {
         let max_wait = if manifest.unreconciled { Duration::ZERO } else { tombstone_retention };
         // Even if too little is dirty for a pass, segments older than `max_wait` are searched for
         // tombstones. Finding one makes a pass due.
-        let (_, unchecked) = policy.divide(&closed, cleaning.checked_to.max(first_dirty), now);
+        let (_, unchecked) =
+            policy.split_clean_and_dirty(&closed, cleaning.checked_to.max(first_dirty), now);
         let overdue = unchecked.first().is_some_and(|first| now.since(first.oldest()) >= max_wait);
         let check_to =
             unchecked.last().filter(|_| overdue && goal.is_none()).map(|last| last.offsets.end);
@@ -107,7 +108,8 @@ impl PartitionMaintenance<'_> {
 
         let _rewrite_guard = maintainer.rewrite_lock.lock().await;
         let memory = maintainer.settings.cleaner_memory;
-        let mut completes = Cleaned { removed_tombstones: expired.clone(), ..Cleaned::default() };
+        let mut completes =
+            CleaningPass { removed_tombstones: expired.clone(), ..CleaningPass::default() };
         if let Some(end) = check_to {
             let keys =
                 map_keys(&history, &segments, cleaning.checked_to.max(first_dirty)..end, memory)

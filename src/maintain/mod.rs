@@ -20,13 +20,13 @@ pub use action::Action;
 pub use remove::Removal;
 #[cfg(test)]
 pub use remove::remove;
-pub use repair::{Configured, Repair, RepairStep};
+pub use repair::{ConfiguredShredding, Repair, RepairStep};
 pub use round::{Maintainer, PartitionReport, Settings};
 pub use trim::trim;
 pub use verify::Finding;
 #[cfg(test)]
 pub use verify::verify;
-pub use verify_topics::{Verified, verify_topics};
+pub use verify_topics::{VerifyRow, verify_topics};
 
 #[cfg(test)]
 pub mod tests;

@@ -8,7 +8,7 @@ use crate::archive::{
     Change, CompactionScope, Manifest, Partition, Segment, Topic, VersionedManifest,
 };
 use crate::base::{Error, ErrorKind, Result, Timestamp, lock};
-use crate::cleanup::{AWAITS_RULE, Compaction, Policy, SegmentMetadata};
+use crate::cleanup::{Compaction, NEEDS_CLEANUP_RULE, Policy, SegmentMetadata};
 use crate::format::Offset;
 
 const UNRECONCILED: &str = "the broker's cleaner may have removed a tombstone before its upload, so \
@@ -78,11 +78,11 @@ impl PartitionMaintenance<'_> {
         let manifest = self.manifest();
         let scope = manifest.scope_under(&self.policy);
         if !manifest.notes_scope(scope) {
-            self.commit(Change::Compacts(scope)).await?;
+            self.commit(Change::SetCompactionScope(scope)).await?;
         }
-        self.report.unreconciled = manifest.doubted_below().is_some();
+        self.report.unreconciled = manifest.unaccepted_missed_tombstones_below().is_some();
         let warnings = &mut self.report.warnings;
-        warnings.extend(manifest.awaits_cleanup_rule(&self.policy).then_some(AWAITS_RULE));
+        warnings.extend(manifest.awaits_cleanup_rule(&self.policy).then_some(NEEDS_CLEANUP_RULE));
         warnings.extend(self.report.unreconciled.then_some(UNRECONCILED));
         self.report.needs_rewrite =
             self.compaction().is_some() || !self.merge_groups(&self.segments().await?).is_empty();
@@ -154,7 +154,9 @@ impl PartitionMaintenance<'_> {
         // An earlier history that is not `detached` is dropped when the current history's start
         // passes it, so it needs no retention of its own.
         for divergence in self.manifest().divergences.iter().filter(|it| it.detached) {
-            for id in self.topic.displaced(divergence.place(&self.partition.id)).archived_ids() {
+            for id in
+                self.topic.earlier_history(divergence.place(&self.partition.id)).archived_ids()
+            {
                 let history = self.maintainer.archive.partition(id);
                 result = result.and(self.expire_history(history).await);
             }
@@ -171,7 +173,7 @@ impl PartitionMaintenance<'_> {
             metadata.iter().zip(retention.expiries(&metadata, 0, self.now())).collect();
         let Some((last, _)) = expired.last() else { return Ok(()) };
         let expire = Change::Expire { before: last.offsets.end, generation: manifest.generation };
-        for change in history.address(vec![expire]) {
+        for change in history.wrap_changes(vec![expire]) {
             self.commit(change).await?;
         }
         let set_aside = history.id.set_aside.map(|place| place.served_id());

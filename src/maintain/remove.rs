@@ -51,10 +51,10 @@ fn bytes_with_set_aside(manifest: &Manifest) -> u64 {
 /// sidecar uploads them again.
 pub async fn remove(history: &Partition) -> Result<u64> {
     let partition = &history.current();
-    let Some(mut versioned) = partition.find_snapshot().await? else { return Ok(0) };
+    let Some(mut versioned) = partition.find_versioned_manifest().await? else { return Ok(0) };
     let manifest = history.history_in(versioned.manifest.clone()).await?;
     let bytes = bytes_with_set_aside(&manifest);
-    partition.commit(&mut versioned, &history.address(vec![Change::Clear])).await?;
+    partition.commit(&mut versioned, &history.wrap_changes(vec![Change::Clear])).await?;
     let deletes_recoverable = history.id.set_aside.is_none();
     let collector =
         Collector { partition, grace: Duration::ZERO, dry_run: false, deletes_recoverable };

@@ -285,7 +285,7 @@ impl Maintainer {
 
     async fn run_steps(&self, mut job: PartitionJob, steps: &[MaintenanceStep]) -> PartitionJob {
         let partition = self.archive.partition(job.id.clone());
-        match partition.find_snapshot().await {
+        match partition.find_versioned_manifest().await {
             Ok(Some(versioned)) => {
                 let policy = self.settings.policies.of(&job.topic.name);
                 let topic = &job.topic;

@@ -11,10 +11,12 @@ use crate::cleanup::{Merging, Policy};
 use crate::format::MarkerType::{Abort, Commit};
 use crate::format::{Batch, Codec, Offset};
 use crate::restore::tests::{EVERYTHING, restored_batches};
-use crate::testing::batches::{awkward, build, header, marker, plain, tens, transactional};
+use crate::testing::batches::{
+    build, edge_case_records, header, marker, plain, tens, transactional,
+};
 use crate::testing::disk::MemoryDisk;
 use crate::testing::store::{Call, Fault};
-use crate::testing::{Shelf, orders, system};
+use crate::testing::{ArchiveFixture, orders, system};
 
 mod compaction;
 mod following;
@@ -29,12 +31,13 @@ pub(super) fn settings(policy: Policy) -> Settings {
 
 /// Runs one round in a new maintainer, with `faults` injected into its store calls.
 pub(super) async fn try_round(
-    shelf: &Shelf,
+    fixture: &ArchiveFixture,
     settings: &Settings,
     faults: impl Fn(&Call) -> Fault + Send + Sync + 'static,
 ) -> crate::Result<Vec<PartitionReport>> {
-    let archive = Archive::new(shelf.bucket.store(faults), system(shelf.began, rand::random()), 0)
-        .with_page_len(2);
+    let archive =
+        Archive::new(fixture.bucket.store(faults), system(fixture.began, rand::random()), 0)
+            .with_page_len(2);
     let maintainer = Maintainer::new(
         archive,
         Arc::new(MemoryDisk::default()),
@@ -50,14 +53,14 @@ pub(super) async fn try_round(
 }
 
 /// Runs one round, which must succeed, and returns the first partition's actions as text.
-pub async fn round(shelf: &Shelf, settings: &Settings) -> Vec<String> {
-    let report = try_round(shelf, settings, |_| Fault::None).await.unwrap().remove(0);
+pub async fn round(fixture: &ArchiveFixture, settings: &Settings) -> Vec<String> {
+    let report = try_round(fixture, settings, |_| Fault::None).await.unwrap().remove(0);
     assert!(report.errors.is_empty(), "{report:?}");
     report.actions.iter().map(Action::to_string).collect()
 }
 
-pub(super) async fn findings(shelf: &Shelf) -> Vec<Finding> {
-    verify(&shelf.bucket.archive().partition(orders(0)), true).await.unwrap().findings
+pub(super) async fn findings(fixture: &ArchiveFixture) -> Vec<Finding> {
+    verify(&fixture.bucket.archive().partition(orders(0)), true).await.unwrap().findings
 }
 
 #[tokio::test]
@@ -74,18 +77,18 @@ async fn verify_names_the_object_and_offsets_of_each_kind_of_damage() {
         ("manifest.json", Some(|bytes| bytes[90] ^= 1), false, None),
     ];
     for (suffix, damage, deep, expected) in cases {
-        let shelf = Shelf::with_page_len(2);
+        let fixture = ArchiveFixture::with_page_len(2);
         for base in [0, 10, 20] {
-            shelf.add(&tens(base..base + 10, 0)).await;
+            fixture.add(&tens(base..base + 10, 0)).await;
         }
         let check = async |deep| {
-            verify(&shelf.bucket.archive().partition(orders(0)), deep).await.unwrap().findings
+            verify(&fixture.bucket.archive().partition(orders(0)), deep).await.unwrap().findings
         };
         assert_eq!(check(true).await, []);
-        let key = shelf.bucket.keys(suffix).remove(0);
+        let key = fixture.bucket.keys(suffix).remove(0);
         match damage {
-            Some(damage) => shelf.bucket.edit(&key, damage),
-            None => drop(shelf.bucket.contents().objects.remove(&key)),
+            Some(damage) => fixture.bucket.edit(&key, damage),
+            None => drop(fixture.bucket.contents().objects.remove(&key)),
         }
         let problems: Vec<_> = check(deep).await.into_iter().filter(Finding::is_problem).collect();
         let [Finding::Damage { offsets, message }] = &problems[..] else {
@@ -100,10 +103,10 @@ async fn verify_names_the_object_and_offsets_of_each_kind_of_damage() {
 
 #[tokio::test]
 async fn an_orphan_is_listed_but_is_no_problem() {
-    let shelf = Shelf::new();
-    shelf.add(&tens(0..10, 0)).await;
-    shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await;
-    let findings = verify(&shelf.archive.partition(orders(0)), false).await.unwrap().findings;
+    let fixture = ArchiveFixture::new();
+    fixture.add(&tens(0..10, 0)).await;
+    fixture.upload(&orders(0), &tens(10..20, 0), 10..20).await;
+    let findings = verify(&fixture.archive.partition(orders(0)), false).await.unwrap().findings;
     assert!(
         matches!(findings[..], [Finding::Orphan { .. }, Finding::Orphan { .. }])
             && !findings[0].is_problem()

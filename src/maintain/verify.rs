@@ -6,7 +6,8 @@ use futures::StreamExt;
 use serde::Serialize;
 
 use crate::archive::{
-    Entry, GARBAGE_NOTE, GapCause, Manifest, Partition, PartitionObjects, Segment, SegmentIndex,
+    GARBAGE_NOTE, GapCause, Manifest, ManifestEntry, Partition, PartitionObjects, Segment,
+    SegmentIndex,
 };
 use crate::base::{Error, ErrorKind, Result};
 use crate::format::{Malformed, Offset, TransactionSummary, batches};
@@ -186,7 +187,8 @@ impl Verifier<'_> {
         let mut covered = self.verify_entries(&manifest.entries, None).await?;
         self.report_gaps(manifest, None);
         let findings = &mut self.report.findings;
-        let missed_tombstones = manifest.doubted_below().map(|end| (manifest.start_offset, end));
+        let missed_tombstones =
+            manifest.unaccepted_missed_tombstones_below().map(|end| (manifest.start_offset, end));
         findings.extend(missed_tombstones.map(|offsets| Finding::MissedTombstones { offsets }));
         let accepted = manifest.accepted();
         findings.extend(accepted.map(|gap| Finding::AcceptedGap { offsets: (gap.start, gap.end) }));
@@ -233,7 +235,7 @@ impl Verifier<'_> {
     /// `read_as` is the topic name of an earlier history, if the entries belong to one.
     async fn verify_entries(
         &mut self,
-        entries: &[Entry],
+        entries: &[ManifestEntry],
         read_as: Option<String>,
     ) -> Result<Vec<Range<Offset>>> {
         let mut unvisited: Vec<_> = entries.iter().rev().cloned().collect();
@@ -242,8 +244,8 @@ impl Verifier<'_> {
         let mut segments = Vec::new();
         while let Some(entry) = unvisited.pop() {
             match entry {
-                Entry::Segment(segment) => segments.push(segment),
-                Entry::Page(page) => {
+                ManifestEntry::Segment(segment) => segments.push(segment),
+                ManifestEntry::Page(page) => {
                     self.unlisted.0.remove(&page.name);
                     let contents = partition.page(&page).await;
                     match self.catch_damage(Some(&page.extent.offsets), contents)? {

@@ -9,7 +9,7 @@ use crate::format::PartitionIndex;
 
 /// One row of `frostline verify`: the result for a partition or for a `topic.json`.
 #[derive(Serialize)]
-pub struct Verified {
+pub struct VerifyRow {
     pub topic: String,
     /// `None` for a finding about the whole topic.
     pub partition: Option<PartitionIndex>,
@@ -24,7 +24,7 @@ pub async fn verify_topics(
     public_name: Option<&str>,
     deep: bool,
     progress: impl Fn(u64, u64),
-) -> Result<Vec<Verified>> {
+) -> Result<Vec<VerifyRow>> {
     let (topics, mut rows) = match public_name {
         Some(_) => (archive.choose_topics(public_name).await?.found, Vec::new()),
         None => verify_topic_files(archive).await?,
@@ -37,7 +37,7 @@ pub async fn verify_topics(
             let partition = Some(id.index);
             let report =
                 verify(&archive.partition(id), deep).await.or_else(report_unless_outage)?;
-            rows.push(Verified { topic: topic.public_name(), partition, report });
+            rows.push(VerifyRow { topic: topic.public_name(), partition, report });
             done += 1;
         }
     }
@@ -55,7 +55,7 @@ fn report_unless_outage(error: Error) -> Result<VerifyReport> {
 }
 
 /// Returns the topics that can be read, and a row for each `topic.json` that has a fault.
-async fn verify_topic_files(archive: &Archive) -> Result<(Vec<Topic>, Vec<Verified>)> {
+async fn verify_topic_files(archive: &Archive) -> Result<(Vec<Topic>, Vec<VerifyRow>)> {
     archive.require().await?;
     let names = archive.topic_names().await?;
     let mut topics = Vec::new();
@@ -68,7 +68,7 @@ async fn verify_topic_files(archive: &Archive) -> Result<(Vec<Topic>, Vec<Verifi
             Err(error) => (Vec::new(), Some(report_unless_outage(error)?)),
         };
         topics.extend(found);
-        rows.extend(fault.map(|report| Verified {
+        rows.extend(fault.map(|report| VerifyRow {
             topic: name.to_string(),
             partition: None,
             report,
@@ -84,7 +84,7 @@ async fn verify_topic_file(
 ) -> Result<(Vec<Topic>, Option<VerifyReport>)> {
     let url = archive.store.url_of(name.as_str());
     if archive.topics_named(&name).await?.is_empty() {
-        let fault = archive.has_traces(&name).await?.then(|| {
+        let fault = archive.topic_file_was_written(&name).await?.then(|| {
             damage_report(format_args!(
                 "{url} has no topic.json, so none of it can be read; run `frostline repair`"
             ))

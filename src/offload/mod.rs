@@ -28,7 +28,7 @@ use self::log_dir::scanner::Scanner;
 use crate::archive::{Archive, Uploads};
 use crate::base::{Disk, Error, ErrorKind, Result, TopicName, blocking, lock};
 use crate::log::MetadataLog;
-use crate::shred::{self, Keys};
+use crate::shred::{self, KeyStore};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
 /// How long a shutdown waits for the last commits, and then again to abort unfinished uploads.
@@ -55,7 +55,7 @@ pub struct Progress {
 struct SidecarContext {
     archive: Archive,
     /// The subjects' keys, if shredding is configured.
-    keys: Option<Arc<Keys>>,
+    keys: Option<Arc<KeyStore>>,
     disk: Arc<dyn Disk>,
     settings: Settings,
     uploads: Arc<Uploads>,
@@ -85,7 +85,7 @@ impl SidecarContext {
     }
 
     /// The keys and the rule to seal `topic` with. `None` if the topic is not shredded.
-    fn shredding(&self, topic: &TopicName) -> Result<Option<(&Arc<Keys>, shred::Rule)>> {
+    fn shredding(&self, topic: &TopicName) -> Result<Option<(&Arc<KeyStore>, shred::ShredRule)>> {
         let keys = self.keys.as_ref().ok_or_else(|| Error::usage("shred_by needs a [shred] table"));
         let choice = shred::ShredChoice::of(topic, &self.settings.shredding)?;
         choice.rule().map(|rule| Ok((keys?, rule))).transpose()
@@ -122,7 +122,7 @@ pub struct Offloader(Arc<SidecarContext>);
 impl Offloader {
     pub fn new(
         archive: Archive,
-        keys: Option<Arc<Keys>>,
+        keys: Option<Arc<KeyStore>>,
         disk: Arc<dyn Disk>,
         settings: Settings,
     ) -> Result<Self> {
@@ -170,7 +170,7 @@ impl Offloader {
     }
 
     /// Shows `error` on the status page until `run` is next called.
-    pub fn note_trouble(&self, error: &Error) {
+    pub fn show_error_in_status(&self, error: &Error) {
         self.0.set_warning("start".into(), Some(error));
     }
 

@@ -113,7 +113,7 @@ impl View {
     /// Whether this replica may move the archive's end over offsets that it lacks. A replica that
     /// is behind the archive's leader may not, unless it has no committed epoch to compare.
     pub fn may_declare_gap(&self, manifest: &Manifest) -> bool {
-        self.committed_epoch().is_none() || !manifest.outranks(self.committed_epoch())
+        self.committed_epoch().is_none() || !manifest.has_newer_leader_than(self.committed_epoch())
     }
 
     /// Where a new archive starts. Records deleted before the sidecar first saw the replica do not

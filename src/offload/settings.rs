@@ -67,7 +67,7 @@ impl FreeSpace {
 
 impl Settings {
     /// How many bytes pins may keep in all, given that they keep `pinned` now.
-    pub fn pin_room(&self, disk: Space, pinned: u64) -> u64 {
+    pub fn pin_budget(&self, disk: Space, pinned: u64) -> u64 {
         let floor = self.min_free_space.bytes_of(disk);
         let budget = pinned.saturating_add(disk.free).saturating_sub(floor);
         budget.min(self.pin_limit.unwrap_or(u64::MAX))

@@ -7,7 +7,6 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::Offloader;
-
 use crate::archive::{Manifest, PartitionId};
 use crate::base::{Error, TopicName, lock};
 use crate::format::Offset;
@@ -27,7 +26,7 @@ pub struct ReplicaStatus {
     /// Whether `waited` is longer than an upload and a takeover should take.
     pub overdue: bool,
     /// No usable high watermark has been read for this replica yet, so its backlog is unknown.
-    pub unproved: bool,
+    pub awaits_high_watermark: bool,
     pub pinned_bytes: u64,
     pub failure: Option<Error>,
     /// The archive may keep values of keys that the broker has deleted, and no rule says whether
@@ -55,7 +54,8 @@ impl Offloader {
                 unarchived_bytes: gauges.backlog_bytes,
                 waited,
                 overdue: waited > settings.longest_wait(),
-                unproved: replica.awaits_high_watermark() && view.checkpoint_problem.is_none(),
+                awaits_high_watermark: replica.awaits_high_watermark()
+                    && view.checkpoint_problem.is_none(),
                 pinned_bytes: gauges.pinned_bytes,
                 failure: lock(&replica.failure).clone().or_else(|| view.checkpoint_error()),
                 awaits_cleanup_rule: manifest
@@ -79,7 +79,7 @@ impl Offloader {
     }
 
     /// The current warnings that concern no single replica.
-    pub fn troubles(&self) -> Vec<String> {
+    pub fn warnings(&self) -> Vec<String> {
         lock(&self.0.warnings).values().cloned().collect()
     }
 

@@ -61,9 +61,9 @@ impl Fixture {
         Self { bucket: Bucket::default(), key_store: Bucket::default(), began: Instant::now() }
     }
 
-    fn keys(&self) -> Arc<Keys> {
-        let masters = shred::Masters::of(&[1]);
-        Keys::new(
+    fn keys(&self) -> Arc<KeyStore> {
+        let masters = shred::MasterKeys::of(&[1]);
+        KeyStore::new(
             self.key_store.store(|_| Fault::None),
             system(self.began, rand::random()),
             masters,

@@ -28,8 +28,8 @@ const COPY_LEN: u64 = 256 << 10;
 const RUN_LEN: usize = 256 << 10;
 
 /// A socket, with or without TLS, or an in-memory pipe in tests.
-pub trait Stream: Any + AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+pub trait ByteStream: Any + AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
 
 /// One message's bytes. A frame above `SMALL_FRAME` has a lease on its memory.
 pub struct Frame {
@@ -49,7 +49,7 @@ impl Frame {
 
 /// Reads and writes frames, and fails if the peer stalls in the middle of one.
 pub struct Connection {
-    stream: BufReader<Box<dyn Stream>>,
+    stream: BufReader<Box<dyn ByteStream>>,
     stall_timeout: Duration,
 }
 
@@ -58,7 +58,7 @@ fn broken(cause: std::io::Error) -> Error {
 }
 
 impl Connection {
-    pub fn new(stream: Box<dyn Stream>, stall_timeout: Duration) -> Self {
+    pub fn new(stream: Box<dyn ByteStream>, stall_timeout: Duration) -> Self {
         Self { stream: BufReader::new(stream), stall_timeout }
     }
 

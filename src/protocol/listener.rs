@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Connection, Reply, Stream};
+use super::{ByteStream, Connection, Reply};
 use crate::base::{Error, ErrorKind, MemoryBudget, Result};
 
 pub fn bind(address: SocketAddr) -> Result<TcpListener> {
@@ -29,7 +29,7 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener> {
 
 /// Limits on a server's connections, memory and waits.
 #[derive(Clone, Debug)]
-pub struct Limits {
+pub struct ListenerLimits {
     pub max_connections: usize,
     pub max_request_size: usize,
     /// For requests being received.
@@ -43,7 +43,7 @@ pub struct Limits {
     pub stall_timeout: Duration,
 }
 
-impl Default for Limits {
+impl Default for ListenerLimits {
     fn default() -> Self {
         Self {
             max_connections: 4096,
@@ -59,7 +59,7 @@ impl Default for Limits {
 
 /// Accepts connections, and holds the budgets that they share.
 pub struct Acceptor {
-    pub limits: Limits,
+    pub limits: ListenerLimits,
     pub request_memory: MemoryBudget,
     pub fetch_memory: MemoryBudget,
     tls: Option<TlsAcceptor>,
@@ -84,7 +84,7 @@ impl ClientConnection {
 }
 
 impl Acceptor {
-    pub fn new(limits: Limits, tls: Option<TlsAcceptor>) -> Arc<Self> {
+    pub fn new(limits: ListenerLimits, tls: Option<TlsAcceptor>) -> Arc<Self> {
         Arc::new(Self {
             request_memory: MemoryBudget::new(limits.request_memory),
             fetch_memory: MemoryBudget::new(limits.fetch_memory),
@@ -146,7 +146,7 @@ impl Acceptor {
         let handshake_deadline = Instant::now() + self.limits.handshake_timeout;
         super::set_socket_options(&socket).map_err(Error::unavailable)?;
         let local = socket.local_addr().map_err(Error::unavailable)?;
-        let stream: Box<dyn Stream> = match &self.tls {
+        let stream: Box<dyn ByteStream> = match &self.tls {
             None => Box::new(socket),
             Some(tls) => match timeout_at(handshake_deadline, tls.accept(socket)).await {
                 Ok(accepted) => {
@@ -163,7 +163,7 @@ impl Acceptor {
     /// Wraps a stream that is ready to carry requests.
     pub fn client(
         self: Arc<Self>,
-        stream: Box<dyn Stream>,
+        stream: Box<dyn ByteStream>,
         peer: SocketAddr,
         local: SocketAddr,
     ) -> ClientConnection {

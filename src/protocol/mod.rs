@@ -11,9 +11,9 @@ mod socket;
 pub mod tls;
 
 pub use address::Address;
-pub use connection::{Connection, Frame, SMALL_FRAME, Stream};
+pub use connection::{ByteStream, Connection, Frame, SMALL_FRAME};
 pub use guard::{Peer, decode};
-pub use listener::{Acceptor, ClientConnection, Limits, bind};
+pub use listener::{Acceptor, ClientConnection, ListenerLimits, bind};
 pub use message::{
     Reply, Request, Versions, check_code, encode_request, text, unsupported_api_versions,
 };

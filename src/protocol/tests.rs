@@ -10,7 +10,7 @@ use kafka_protocol::protocol::Encodable;
 use proptest::prelude::*;
 
 use super::*;
-use crate::testing::seeded;
+use crate::testing::seeded_config;
 
 fn request<T: kafka_protocol::protocol::Request>(body: &T, version: i16) -> Request {
     Request::parse(encode_request(&RequestHeader::default(), body, version).unwrap()).unwrap()
@@ -93,7 +93,7 @@ fn plain_and_scram_refuse_wrong_credentials() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 2000, ..seeded() })]
+    #![proptest_config(ProptestConfig { cases: 2000, ..seeded_config() })]
 
     #[test]
     fn whatever_decodes_also_encodes(version in 0..=13_i16, body in proptest::collection::vec(prop_oneof![Just(0_u8), Just(1), Just(2), Just(0xff), any::<u8>()], 0..40)) {

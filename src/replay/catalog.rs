@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use super::History;
 use crate::archive::{
-    Archive, Entry, Manifest, PARALLEL_TOPIC_READS, Partition, PartitionId, Topic, for_each_topic,
+    Archive, Manifest, ManifestEntry, PARALLEL_TOPIC_READS, Partition, PartitionId, Topic,
+    for_each_topic,
 };
 use crate::base::{Freshness, LoadCount, LoadingCache, LruMap, Result, TopicName};
 use crate::format::TopicId;
-use crate::shred::Keys;
+use crate::shred::KeyStore;
 
 const MANIFEST_CACHE_BYTES: u64 = 256 << 20;
 const TOPIC_CACHE_BYTES: u64 = 16 << 20;
@@ -27,7 +28,7 @@ const IDLE_TOPIC_INTERVAL: Duration = Duration::from_secs(300);
 /// answer may be.
 pub struct Catalog {
     pub archive: Archive,
-    keys: Option<Arc<Keys>>,
+    keys: Option<Arc<KeyStore>>,
     refresh_interval: Duration,
     names: LoadingCache<(), Arc<Vec<TopicName>>>,
     topics: LoadingCache<TopicName, Vec<Topic>>,
@@ -36,7 +37,7 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(archive: Archive, keys: Option<Arc<Keys>>, refresh_interval: Duration) -> Self {
+    pub fn new(archive: Archive, keys: Option<Arc<KeyStore>>, refresh_interval: Duration) -> Self {
         Self {
             archive,
             keys,
@@ -47,7 +48,7 @@ impl Catalog {
             }),
             names_by_id: Arc::new(LruMap::new(100_000)),
             manifests: LoadingCache::new(MANIFEST_CACHE_BYTES, |(_, manifest)| {
-                size_of::<Manifest>() + manifest.entries.len() * 2 * size_of::<Entry>()
+                size_of::<Manifest>() + manifest.entries.len() * 2 * size_of::<ManifestEntry>()
             }),
         }
     }
@@ -59,7 +60,7 @@ impl Catalog {
 
     /// The freshness for sequential reads: a cached value is used at once, and refreshed in the
     /// background.
-    pub fn relaxed(&self) -> Freshness {
+    pub fn read_freshness(&self) -> Freshness {
         self.refreshed_every(Duration::ZERO)
     }
 
@@ -71,14 +72,14 @@ impl Catalog {
     /// The freshness of the manifest for a reader that has waited at the end for `idle`. Every
     /// refresh costs a request, so each interval is twice as long as all earlier ones together, up
     /// to a limit.
-    pub fn idle_manifest(&self, idle: Duration) -> Freshness {
+    pub fn idle_manifest_freshness(&self, idle: Duration) -> Freshness {
         self.refreshed_every(IDLE_MANIFEST_INTERVAL.min(idle / 3 * 2))
     }
 
     /// The freshness of `topic.json` for a reader that has waited at the end for `idle`.
-    pub fn idle_topic(&self, idle: Duration) -> Freshness {
+    pub fn idle_topic_freshness(&self, idle: Duration) -> Freshness {
         if idle < LONG_IDLE {
-            self.idle_manifest(idle)
+            self.idle_manifest_freshness(idle)
         } else {
             self.refreshed_every(IDLE_TOPIC_INTERVAL)
         }

@@ -46,7 +46,7 @@ impl ReadPlan {
     }
 
     /// Whether the first batch is known to exceed `bytes`.
-    pub fn starts_above(&self, bytes: u64) -> bool {
+    pub fn first_batch_exceeds(&self, bytes: u64) -> bool {
         let Self::Chunks(planned) = self else { return false };
         let first = planned.open_segment.index.chunks.get(planned.chunks.start);
         first.is_some_and(|chunk| chunk.is_one_large_batch() && chunk.len > bytes)

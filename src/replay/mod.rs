@@ -17,7 +17,7 @@ pub use seek::OffsetAndTime;
 use crate::archive::{Manifest, Partition};
 use crate::base::{Error, Result};
 use crate::format::{Batch, Offset, OpenTransactions};
-use crate::shred::Keys;
+use crate::shred::KeyStore;
 
 /// Which batches a read returns: Kafka's two isolation levels, and one for restores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +38,7 @@ pub struct History {
     pub manifest: Arc<Manifest>,
     /// Transactions that the archive leaves open, and that are known to abort after its end.
     pub aborted_later: OpenTransactions,
-    keys: Option<Arc<Keys>>,
+    keys: Option<Arc<KeyStore>>,
 }
 
 impl History {
@@ -47,7 +47,7 @@ impl History {
     }
 
     /// Without keys, reading a sealed segment is an error.
-    pub fn with_keys(self, keys: Option<Arc<Keys>>) -> Self {
+    pub fn with_keys(self, keys: Option<Arc<KeyStore>>) -> Self {
         Self { keys, ..self }
     }
 

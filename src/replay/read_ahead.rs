@@ -113,7 +113,7 @@ impl ReadAhead {
             return;
         };
         let archive = &history.partition.archive;
-        let share = self.limit.min(archive.room_ahead() / self.count_active(sequence.id));
+        let share = self.limit.min(archive.read_ahead_capacity() / self.count_active(sequence.id));
         let window =
             sequence.read_rate.window(bytes, archive.store_delay(), Instant::now()).min(share);
         sequence.last_read = offsets.clone();

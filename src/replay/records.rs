@@ -22,7 +22,7 @@ impl History {
             let message = format_args!("offset {offset} is below the archive's start, {start}");
             return Err(Error::new(ErrorKind::Missing, message).at(&self.partition.id));
         }
-        match self.manifest.doubted_below().filter(|&end| offset <= end) {
+        match self.manifest.unaccepted_missed_tombstones_below().filter(|&end| offset <= end) {
             Some(end) => Err(Error::refused(missed_tombstones(end)).at(&self.partition.id)),
             None => Ok(()),
         }

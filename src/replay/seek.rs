@@ -59,7 +59,7 @@ impl History {
     }
 
     /// The first record with the largest timestamp, even if it was erased.
-    pub async fn latest_in_time(&self, isolation: Isolation) -> Result<Option<OffsetAndTime>> {
+    pub async fn seek_max_timestamp(&self, isolation: Isolation) -> Result<Option<OffsetAndTime>> {
         let found = async {
             match self.max_timestamp().await? {
                 Timestamp::NONE => Ok(None),
@@ -79,10 +79,10 @@ impl History {
         let mut entries = self.manifest.entries.clone();
         while let Some(entry) = walk.next_entry().await? {
             match entry {
-                crate::archive::Entry::Page(page) => {
+                crate::archive::ManifestEntry::Page(page) => {
                     entries.extend(self.partition.page(&page).await?.iter().cloned());
                 }
-                crate::archive::Entry::Segment(segment) => {
+                crate::archive::ManifestEntry::Segment(segment) => {
                     largest = largest.max(self.max_timestamp_after_start(segment).await?);
                 }
             }

@@ -13,14 +13,14 @@ use crate::cleanup::missed_tombstones;
 use crate::format::{Offset, PartitionIndex};
 use crate::log::LogDir;
 use crate::replay::History;
-use crate::shred::Keys;
+use crate::shred::KeyStore;
 
 /// The partitions that one `frostline restore` will write. Holds a lock on the target directory.
 pub struct RestoreJob {
     pub partitions: Vec<Partition>,
     /// An error for each topic that cannot be read.
     pub errors: Vec<Error>,
-    keys: Option<Arc<Keys>>,
+    keys: Option<Arc<KeyStore>>,
     _target_lock: File,
 }
 
@@ -28,7 +28,7 @@ impl RestoreJob {
     /// Without a `topic`, chooses every current topic. With no `indexes`, chooses all partitions.
     pub async fn plan(
         archive: &Archive,
-        keys: Option<Arc<Keys>>,
+        keys: Option<Arc<KeyStore>>,
         topic: Option<&str>,
         indexes: &[PartitionIndex],
         into: &Path,
@@ -88,7 +88,8 @@ pub fn check_complete(history: &History, restored: &Restored) -> Result<()> {
             format_args!("all that the archive holds is restored, around {}", count(gaps, "gap"));
         return Err(Error::damaged(message).at(id));
     }
-    match manifest.doubted_below().filter(|&end| restored.offsets.start < end) {
+    match manifest.unaccepted_missed_tombstones_below().filter(|&end| restored.offsets.start < end)
+    {
         Some(end) => {
             Err(Error::damaged(missed_tombstones(end)).at(format_args!("{id} is restored, but")))
         }

@@ -15,7 +15,7 @@ use crate::base::{Error, IoContext, Result, Timestamp, blocking, sync_dir};
 use crate::format::{
     BatchHeader, LeaderEpoch, MarkerType, Offset, ProducerId, TopicId, marker_batch,
 };
-use crate::log::{PartitionWriter, Written};
+use crate::log::{PartitionWriter, WriterProgress};
 use crate::replay::{History, Isolation};
 
 /// What to restore. Bounds are rounded outwards to whole batches.
@@ -151,7 +151,7 @@ impl Restore {
             request: self.clone(),
             restored: Restored { offsets: from..to, gaps, ..Restored::default() },
             copied_to: from,
-            written: Written::default(),
+            written: WriterProgress::default(),
             generation: history.manifest.generation,
             moves_producer_ids: self.moves_producer_ids(),
             finished: false,

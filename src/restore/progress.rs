@@ -10,7 +10,7 @@ use super::{Restore, Restored};
 use crate::archive::PartitionId;
 use crate::base::{Disk, Error, IoContext, OsDisk, Result, write_durably};
 use crate::format::{Document, FileKind, Offset, document};
-use crate::log::{PartitionWriter, Written};
+use crate::log::{PartitionWriter, WriterProgress};
 
 /// A broker ignores this file. It tells a later run that a restore wrote the directory.
 const PROGRESS_FILE: &str = "frostline-restore.json";
@@ -23,7 +23,7 @@ pub(super) struct Progress {
     pub restored: Restored,
     /// Every offset below this is in a closed segment. A resumed restore starts here.
     pub copied_to: Offset,
-    pub written: Written,
+    pub written: WriterProgress,
     /// The manifest's generation when the restore began.
     pub generation: u64,
     /// Whether the segments so far have moved producer ids, which 0.1.0 never did. Since version 2.

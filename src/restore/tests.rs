@@ -7,9 +7,11 @@ use crate::base::{ErrorKind, Timestamp};
 use crate::format::MarkerType::{Abort, Commit};
 use crate::format::{Batch, Codec, Offset, batches};
 use crate::replay::History;
-use crate::testing::batches::{awkward, build, header, marker, plain, tens, transactional};
+use crate::testing::batches::{
+    build, edge_case_records, header, marker, plain, tens, transactional,
+};
 use crate::testing::store::Fault;
-use crate::testing::{Shelf, orders};
+use crate::testing::{ArchiveFixture, orders};
 
 pub const EVERYTHING: Restore = Restore {
     from_offset: None,
@@ -37,50 +39,50 @@ pub fn restored_batches(into: &Path) -> Vec<Batch> {
     logs.flat_map(|(_, bytes)| batches(bytes.into())).map(Result::unwrap).collect()
 }
 
-async fn restore(shelf: &Shelf, request: Restore) -> (Restored, Vec<Batch>) {
+async fn restore(fixture: &ArchiveFixture, request: Restore) -> (Restored, Vec<Batch>) {
     let into = tempfile::tempdir().unwrap();
-    let restored = request.run(&shelf.history().await, into.path(), |_, _| ()).await.unwrap();
+    let restored = request.run(&fixture.history().await, into.path(), |_, _| ()).await.unwrap();
     (restored, restored_batches(into.path()))
 }
 
 #[tokio::test]
 async fn restore_changes_nothing_but_the_epochs() {
-    let shelf = Shelf::new();
+    let fixture = ArchiveFixture::new();
     let log: Vec<_> = Codec::ALL
         .into_iter()
         .zip((0..).step_by(3))
-        .map(|(codec, at)| build(header(at..at + 3), codec, &awkward(at)))
+        .map(|(codec, at)| build(header(at..at + 3), codec, &edge_case_records(at)))
         .collect();
     let in_epoch_7: Vec<_> =
         log.iter().map(|batch| batch.with_leader_epoch(crate::format::LeaderEpoch(7))).collect();
-    shelf.add(&in_epoch_7).await;
-    assert_eq!(restore(&shelf, EVERYTHING).await.1, log);
-    assert_eq!(restore(&shelf, Restore { keep_epochs: true, ..EVERYTHING }).await.1, in_epoch_7);
+    fixture.add(&in_epoch_7).await;
+    assert_eq!(restore(&fixture, EVERYTHING).await.1, log);
+    assert_eq!(restore(&fixture, Restore { keep_epochs: true, ..EVERYTHING }).await.1, in_epoch_7);
 }
 
 #[tokio::test]
 async fn ranges_round_outwards_to_whole_batches() {
-    let shelf = Shelf::new();
-    shelf.add(&tens(0..100, 0)).await;
+    let fixture = ArchiveFixture::new();
+    fixture.add(&tens(0..100, 0)).await;
     let by_offset =
         Restore { from_offset: Some(Offset(25)), to_offset: Some(Offset(41)), ..EVERYTHING };
-    assert_eq!(restore(&shelf, by_offset).await.1, tens(20..50, 0));
+    assert_eq!(restore(&fixture, by_offset).await.1, tens(20..50, 0));
     let by_time =
         Restore { from_time: Some(Timestamp(1070)), to_time: Some(Timestamp(1090)), ..EVERYTHING };
-    assert_eq!(restore(&shelf, by_time).await.1, tens(70..90, 0));
+    assert_eq!(restore(&fixture, by_time).await.1, tens(70..90, 0));
 }
 
 #[tokio::test]
 async fn no_transaction_is_left_open_or_handed_to_the_wrong_marker() {
-    let shelf = Shelf::new();
-    shelf.add(&[transactional(9, 0..1)]).await;
-    shelf.gap(1..10).await;
-    shelf
+    let fixture = ArchiveFixture::new();
+    fixture.add(&[transactional(9, 0..1)]).await;
+    fixture.gap(1..10).await;
+    fixture
         .add(&[transactional(1, 10..11), transactional(2, 11..12), transactional(3, 12..13)])
         .await;
-    shelf.add(&[marker(1, 13, Commit), marker(2, 14, Abort), marker(9, 15, Commit)]).await;
+    fixture.add(&[marker(1, 13, Commit), marker(2, 14, Abort), marker(9, 15, Commit)]).await;
     let (restored, log) =
-        restore(&shelf, Restore { to_offset: Some(Offset(13)), ..EVERYTHING }).await;
+        restore(&fixture, Restore { to_offset: Some(Offset(13)), ..EVERYTHING }).await;
     let summary = log.iter().map(|batch| {
         (
             batch.header.base_offset.0,
@@ -102,30 +104,30 @@ async fn no_transaction_is_left_open_or_handed_to_the_wrong_marker() {
 
 #[tokio::test]
 async fn an_interrupted_restore_resumes_and_a_finished_one_is_never_overwritten() {
-    let shelf = Shelf::new();
-    shelf.add(&[transactional(1, 0..10)]).await;
+    let fixture = ArchiveFixture::new();
+    fixture.add(&[transactional(1, 0..10)]).await;
     for base in (10..100).step_by(10) {
-        shelf
+        fixture
             .add(&[if base == 90 { marker(1, base, Abort) } else { plain(base..base + 10, 0) }])
             .await;
     }
     let [uninterrupted, resumed] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    EVERYTHING.run(&shelf.history().await, uninterrupted.path(), |_, _| ()).await.unwrap();
+    EVERYTHING.run(&fixture.history().await, uninterrupted.path(), |_, _| ()).await.unwrap();
 
-    let failing = shelf.bucket.store(|call| {
+    let failing = fixture.bucket.store(|call| {
         if call.key.contains("070-") { Fault::Fail(ErrorKind::Unavailable) } else { Fault::None }
     });
     let failing = crate::archive::Archive::new(failing, crate::base::System::real(), 0);
     let history = History::load(failing.partition(orders(0))).await.unwrap();
     EVERYTHING.run(&history, resumed.path(), |_, _| ()).await.unwrap_err();
     assert!(!resumed.path().join("orders-0").exists());
-    shelf.bucket.take_calls();
-    EVERYTHING.run(&shelf.history().await, resumed.path(), |_, _| ()).await.unwrap();
-    assert!(!shelf.bucket.take_calls().iter().any(|call| call.key.contains("020-")));
+    fixture.bucket.take_calls();
+    EVERYTHING.run(&fixture.history().await, resumed.path(), |_, _| ()).await.unwrap();
+    assert!(!fixture.bucket.take_calls().iter().any(|call| call.key.contains("020-")));
     assert_eq!(files(resumed.path()), files(uninterrupted.path()));
 
     let other = Restore { keep_epochs: true, ..EVERYTHING };
-    let error = other.run(&shelf.history().await, resumed.path(), |_, _| ()).await.unwrap_err();
+    let error = other.run(&fixture.history().await, resumed.path(), |_, _| ()).await.unwrap_err();
     assert!(error.to_string().contains("never overwrites"), "{error}");
     assert_eq!(files(resumed.path()), files(uninterrupted.path()));
 }

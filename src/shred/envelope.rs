@@ -51,7 +51,7 @@ pub fn blank(record: &Record) -> Record {
 pub fn looks_sealed(batch: &Batch) -> Option<bool> {
     const FORM_AND_TAG_LEN: usize = 1 + 16;
     batch.check_crc().ok().filter(|()| !batch.header.has(BatchHeader::CONTROL))?;
-    let (records, _lease) = batch.records_in_turn().ok()?;
+    let (records, _lease) = batch.records_within_budget().ok()?;
     let shapes =
         records.map_while(Result::ok).filter_map(|Record { key, value, headers, .. }| {
             let has_id = key.as_ref().is_some_and(|key| key.len() == size_of::<SubjectId>());

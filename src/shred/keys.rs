@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 
-use super::master::{Key, Masters};
+use super::master::{Key, MasterKeys};
 use super::shard::{IdGenerator, KeyStoreObject, Root, Shard, ShardId, SubjectId};
 use crate::base::{Error, ErrorKind, Freshness, IfPresent, LoadingCache, Result, System};
 use crate::store::{Condition, Store, Version};
@@ -38,10 +38,10 @@ pub(super) struct LoadedObject<T> {
 pub(super) type LoadedShards = HashMap<ShardId, Arc<LoadedObject<Shard>>>;
 
 /// The key store, which holds every subject's key, and this process's cache of it.
-pub struct Keys {
+pub struct KeyStore {
     pub(super) store: Store,
     pub(super) system: System,
-    masters: Masters,
+    masters: MasterKeys,
     /// The longest time for which a reader may go on using an erased key.
     pub erase_delay: Duration,
     /// Set once the store has passed its checks.
@@ -53,8 +53,13 @@ pub struct Keys {
     pub(super) unstored_keys: Mutex<HashMap<SubjectId, Key>>,
 }
 
-impl Keys {
-    pub fn new(store: Store, system: System, masters: Masters, erase_delay: Duration) -> Arc<Self> {
+impl KeyStore {
+    pub fn new(
+        store: Store,
+        system: System,
+        masters: MasterKeys,
+        erase_delay: Duration,
+    ) -> Arc<Self> {
         Arc::new(Self {
             store,
             system,

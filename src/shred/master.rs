@@ -22,7 +22,7 @@ const MAGIC: &[u8] = b"FLKS";
 pub struct Key(pub [u8; 32]);
 
 fn cipher_failed(_: aws_lc_rs::error::Unspecified) -> Error {
-    Error::unavailable("the cryptography library failed")
+    Error::internal("the cryptography library failed")
 }
 
 fn random<const N: usize>() -> Result<[u8; N]> {
@@ -64,9 +64,9 @@ impl Key {
 
 /// The current master key, followed by the previous master keys that it replaces.
 #[derive(Clone)]
-pub struct Masters(Vec<Key>);
+pub struct MasterKeys(Vec<Key>);
 
-impl Masters {
+impl MasterKeys {
     pub fn read<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> Result<Self> {
         let read = |path: &PathBuf| {
             let text =

@@ -17,8 +17,8 @@ use std::str::FromStr;
 use serde::Deserialize;
 
 pub use envelope::looks_sealed;
-pub use keys::Keys;
-pub use master::Masters;
+pub use keys::KeyStore;
+pub use master::MasterKeys;
 pub use sealer::{Sealed, Sealer};
 pub use search::SubjectSearch;
 pub use upkeep::Erasure;
@@ -51,7 +51,7 @@ pub enum WithoutSubject {
 
 /// How one topic is shredded.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Rule {
+pub struct ShredRule {
     pub by: ShredBy,
     pub without_subject: WithoutSubject,
 }
@@ -61,10 +61,10 @@ pub struct Rule {
 pub enum ShredChoice {
     /// No rule matches, or the rule has no `shred_by`.
     #[default]
-    Unsaid,
+    Unspecified,
     /// `shred_by = "none"`
     Clear,
-    Sealed(Rule),
+    Sealed(ShredRule),
 }
 
 impl ShredChoice {
@@ -72,9 +72,9 @@ impl ShredChoice {
     /// later match sets it, because the topic would be archived in clear for good.
     pub fn of(topic: &TopicName, rules: &Rules<Self>) -> Result<Self> {
         let mut matching = rules.0.iter().filter(|(pattern, _)| pattern.matches(topic.as_str()));
-        let Some((first, choice)) = matching.next() else { return Ok(Self::Unsaid) };
-        match matching.find(|(_, later)| *later != Self::Unsaid) {
-            Some((later, Self::Sealed(_))) if *choice == Self::Unsaid => {
+        let Some((first, choice)) = matching.next() else { return Ok(Self::Unspecified) };
+        match matching.find(|(_, later)| *later != Self::Unspecified) {
+            Some((later, Self::Sealed(_))) if *choice == Self::Unspecified => {
                 Err(Error::refused(format_args!(
                     "{topic} gets the rule with match = {first}, which has no shred_by, though the later \
                  one with match = {later} has; move that one up, or give the first a shred_by, \
@@ -85,7 +85,7 @@ impl ShredChoice {
         }
     }
 
-    pub fn rule(self) -> Option<Rule> {
+    pub fn rule(self) -> Option<ShredRule> {
         if let Self::Sealed(rule) = self { Some(rule) } else { None }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::envelope;
-use super::keys::{Keys, LoadedShards};
+use super::keys::{KeyStore, LoadedShards};
 use super::shard::{SubjectEntry, SubjectId};
 use crate::archive::PartitionId;
 use crate::base::{Error, Result, blocking};
@@ -82,7 +82,7 @@ fn open_batch(
     builder.finish().map(OpenOutcome::Batch)
 }
 
-impl Keys {
+impl KeyStore {
     /// Opens batches in order until they have grown by `MAX_GROWTH`, and always at least one. If
     /// fewer batches are returned than were given, the caller continues after the last returned.
     pub async fn open(

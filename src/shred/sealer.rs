@@ -6,10 +6,10 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt};
 
 use super::envelope::{self, RecordSealer};
-use super::keys::{Keys, LoadedShards, PARALLEL_CALLS};
+use super::keys::{KeyStore, LoadedShards, PARALLEL_CALLS};
 use super::master::Key;
 use super::shard::{IdGenerator, Shard, ShardId, SubjectEntry, SubjectId};
-use super::{Rule, WithoutSubject};
+use super::{ShredRule, WithoutSubject};
 use crate::archive::PartitionId;
 use crate::base::{Error, Result, lock};
 use crate::format::{Batch, BatchBuilder, BatchHeader, Codec, MAX_BATCH_LEN, Malformed, Record};
@@ -22,16 +22,16 @@ const MAX_PARTIAL_LOADS: usize = 8;
 pub enum Sealed {
     Batch(Batch),
     /// The batch needs shards that are not loaded. Call `Sealer::load`, then seal it again.
-    WantsKeys,
+    NeedsShards,
     /// The batch is malformed, or would be too large once sealed.
     Unusable(Malformed),
 }
 
 /// Seals the batches of one segment upload.
 pub struct Sealer {
-    keys: Arc<Keys>,
+    keys: Arc<KeyStore>,
     id_generator: Arc<IdGenerator>,
-    rule: Rule,
+    rule: ShredRule,
     partition: PartitionId,
     record_sealer: RecordSealer,
     shards: LoadedShards,
@@ -48,7 +48,11 @@ pub struct Sealer {
 }
 
 impl Sealer {
-    pub async fn new(keys: &Arc<Keys>, rule: Rule, partition: PartitionId) -> Result<Self> {
+    pub async fn new(
+        keys: &Arc<KeyStore>,
+        rule: ShredRule,
+        partition: PartitionId,
+    ) -> Result<Self> {
         let id_generator = keys.prepared_id_generator().await?;
         Ok(Self {
             keys: keys.clone(),
@@ -84,7 +88,7 @@ impl Sealer {
     fn seal_records(&mut self, batch: &Batch) -> Result<Result<Sealed, Malformed>> {
         let begin = || {
             let builder = BatchBuilder::new(batch.header.with_codec(Codec::None))?;
-            Ok((batch.header.codec()?, batch.records_in_turn()?, builder))
+            Ok((batch.header.codec()?, batch.records_within_budget()?, builder))
         };
         let (codec, (records, _lease), mut builder) = match begin() {
             Ok(begun) => begun,
@@ -117,7 +121,7 @@ impl Sealer {
                 .finish()
                 .inspect(|_| self.without_subject += without_subject)
                 .map(Sealed::Batch),
-            false => Ok(Sealed::WantsKeys),
+            false => Ok(Sealed::NeedsShards),
         })
     }
 

@@ -25,9 +25,9 @@ impl SubjectSearch {
 
     /// Whether a record of `batch` has a subject. An unreadable batch gives false, and its upload
     /// reports the damage.
-    pub fn finds_in(&mut self, batch: &Batch) -> bool {
+    pub fn finds_subject_in(&mut self, batch: &Batch) -> bool {
         let Some(Ok((records, _lease))) =
-            (!batch.header.has(BatchHeader::CONTROL)).then(|| batch.records_in_turn())
+            (!batch.header.has(BatchHeader::CONTROL)).then(|| batch.records_within_budget())
         else {
             return false;
         };

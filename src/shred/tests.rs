@@ -13,34 +13,38 @@ use crate::format::MarkerType::{Abort, Commit};
 use crate::format::{Batch, Codec, Offset};
 use crate::replay::History;
 use crate::replay::Isolation::ReadCommitted;
-use crate::testing::batches::{awkward, build, header, keyed, marker, record};
+use crate::testing::batches::{build, edge_case_records, header, keyed, marker, record};
 use crate::testing::store::{Bucket, Fault};
-use crate::testing::{Shelf, add, consumer, orders};
+use crate::testing::{ArchiveFixture, add, consumer, orders};
 
 const DELAY: Duration = Duration::from_secs(60);
-const BY_KEY: Rule = Rule { by: ShredBy::Key, without_subject: WithoutSubject::Seal };
+const BY_KEY: ShredRule = ShredRule { by: ShredBy::Key, without_subject: WithoutSubject::Seal };
 
 struct Fixture {
-    archive: Shelf,
+    archive: ArchiveFixture,
     key_bucket: Bucket,
     outage: Arc<AtomicBool>,
 }
 
 impl Fixture {
     fn new() -> Self {
-        Self { archive: Shelf::new(), key_bucket: Bucket::default(), outage: Arc::default() }
+        Self {
+            archive: ArchiveFixture::new(),
+            key_bucket: Bucket::default(),
+            outage: Arc::default(),
+        }
     }
 
     /// The key store as a new process sees it, with an empty cache. Each byte seeds a master key.
-    fn keys_with_masters(&self, masters: &[u8]) -> Arc<Keys> {
+    fn keys_with_masters(&self, masters: &[u8]) -> Arc<KeyStore> {
         let outage = self.outage.clone();
         let store = self.key_bucket.store(move |_| {
             if outage.load(Relaxed) { Fault::Fail(ErrorKind::Unavailable) } else { Fault::None }
         });
-        Keys::new(store, System::real(), Masters::of(masters), DELAY)
+        KeyStore::new(store, System::real(), MasterKeys::of(masters), DELAY)
     }
 
-    fn keys(&self) -> Arc<Keys> {
+    fn keys(&self) -> Arc<KeyStore> {
         self.keys_with_masters(&[1])
     }
 
@@ -48,7 +52,7 @@ impl Fixture {
         sealer.finish().await.unwrap();
         let offsets =
             sealed[0].header.base_offset.0..sealed[sealed.len() - 1].header.next_offset().0;
-        let mut uploaded = self.archive.stage(&orders(0), &sealed, offsets).await;
+        let mut uploaded = self.archive.upload(&orders(0), &sealed, offsets).await;
         assert!(!uploaded.segment.cleaned);
         uploaded.segment.sealed = true;
         self.archive.commit(&orders(0), &[add(uploaded)]).await;
@@ -58,26 +62,30 @@ impl Fixture {
         self.commit(seal(&self.keys(), BY_KEY, batches).await.unwrap()).await;
     }
 
-    async fn history(&self, keys: &Arc<Keys>) -> History {
+    async fn history(&self, keys: &Arc<KeyStore>) -> History {
         self.archive.history().await.with_keys(Some(keys.clone()))
     }
 
-    async fn offsets(&self, keys: &Arc<Keys>) -> Vec<i64> {
+    async fn offsets(&self, keys: &Arc<KeyStore>) -> Vec<i64> {
         consumer::offsets(&self.history(keys).await, 0, ReadCommitted).await
     }
 
-    async fn fetch_error(&self, keys: &Arc<Keys>) -> Error {
+    async fn fetch_error(&self, keys: &Arc<KeyStore>) -> Error {
         self.history(keys).await.fetch(Offset(0), ReadCommitted, 1 << 20).await.unwrap_err()
     }
 }
 
-async fn seal(keys: &Arc<Keys>, rule: Rule, batches: &[Batch]) -> Result<(Sealer, Vec<Batch>)> {
+async fn seal(
+    keys: &Arc<KeyStore>,
+    rule: ShredRule,
+    batches: &[Batch],
+) -> Result<(Sealer, Vec<Batch>)> {
     let mut sealer = Sealer::new(keys, rule, orders(0)).await?;
     let mut sealed = Vec::new();
     while let Some(batch) = batches.get(sealed.len()) {
         match sealer.seal(batch)? {
             Sealed::Batch(batch) => sealed.push(batch),
-            Sealed::WantsKeys => sealer.load().await?,
+            Sealed::NeedsShards => sealer.load().await?,
             Sealed::Unusable(cause) => panic!("{cause}"),
         }
     }
@@ -91,7 +99,7 @@ async fn every_field_survives_shredding() {
     let each = Codec::ALL.into_iter().zip((0..).step_by(4));
     let log: Vec<_> = each
         .map(|(codec, at)| {
-            build(header(at..at + 4), codec, &[awkward(at), vec![long(at + 3)]].concat())
+            build(header(at..at + 4), codec, &[edge_case_records(at), vec![long(at + 3)]].concat())
         })
         .collect();
     fixture.upload(&log).await;
@@ -213,7 +221,7 @@ async fn without_subject_decides_whether_a_record_is_sealed_dropped_or_refused()
             named(3, &[Some("")]),
         ],
     )];
-    let rule = |without_subject| Rule { by: "header:user".parse().unwrap(), without_subject };
+    let rule = |without_subject| ShredRule { by: "header:user".parse().unwrap(), without_subject };
     for (setting, expected) in
         [(WithoutSubject::Seal, vec![1, 2, 3]), (WithoutSubject::Drop, vec![])]
     {

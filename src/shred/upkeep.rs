@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use futures::{StreamExt, TryStreamExt};
 
-use super::keys::{Keys, PARALLEL_CALLS, ROOT};
+use super::keys::{KeyStore, PARALLEL_CALLS, ROOT};
 use super::master::Key;
 use super::shard::{IdGenerator, KeyStoreObject, Root, Shard, ShardId};
 use crate::archive::Archive;
@@ -20,7 +20,7 @@ pub struct Erasure {
     pub destroyed_key: bool,
 }
 
-impl Keys {
+impl KeyStore {
     pub fn url(&self) -> String {
         self.store.url_of("")
     }
@@ -70,7 +70,7 @@ impl Keys {
     /// Fails if the store has soft delete, which may keep what an erase overwrites. Soft delete can
     /// be detected only after an object has been deleted there, as `probe` does.
     pub async fn check_soft_delete(&self) -> Result<()> {
-        if !self.store.keeps_deleted().await? {
+        if !self.store.has_soft_deleted().await? {
             return Ok(());
         }
         let message = "the store has soft delete, so an erased key can be brought back; turn that off \

@@ -55,7 +55,7 @@ impl Provider for Azure {
         self.send(Method::DELETE, url).await.map(drop)
     }
 
-    async fn keeps_deleted(&self, prefix: &str) -> object_store::Result<bool> {
+    async fn has_soft_deleted(&self, prefix: &str) -> object_store::Result<bool> {
         let mut url = self.container.clone();
         let query = [("restype", "container"), ("comp", "list"), ("include", "deleted")];
         url.query_pairs_mut().extend_pairs(query).append_pair("prefix", prefix);

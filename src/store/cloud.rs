@@ -43,7 +43,7 @@ pub trait Provider: Send + Sync {
     }
 
     /// Whether any object under `prefix` is soft-deleted. S3 has versions, but no soft delete.
-    async fn keeps_deleted(&self, _prefix: &str) -> object_store::Result<bool> {
+    async fn has_soft_deleted(&self, _prefix: &str) -> object_store::Result<bool> {
         Ok(false)
     }
 }
@@ -213,13 +213,13 @@ impl<P: Provider> Backend for Cloud<P> {
         .await
     }
 
-    async fn keeps_deleted(&self) -> Result<bool> {
+    async fn has_soft_deleted(&self) -> Result<bool> {
         let prefix = if self.prefix.as_ref().is_empty() {
             String::new()
         } else {
             format!("{}/", self.prefix)
         };
-        self.provider.keeps_deleted(&prefix).await.map_err(Self::explain)
+        self.provider.has_soft_deleted(&prefix).await.map_err(Self::explain)
     }
 
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {

@@ -21,7 +21,11 @@ pub fn status(cause: &Cause) -> Option<u16> {
 /// and the request's signature, which must not reach a log.
 pub fn explain(cause: Cause, advice: &Advice) -> Error {
     let error = classify(&cause, advice);
-    if status(&cause).is_some() { error } else { error.caused_by(cause) }
+    if quotes_reply(&cause) { error } else { error.caused_by(cause) }
+}
+
+fn quotes_reply(cause: &Cause) -> bool {
+    status(cause).is_some() || cause.to_string().contains("<Code>")
 }
 
 fn classify(cause: &Cause, advice: &Advice) -> Error {
@@ -30,7 +34,7 @@ fn classify(cause: &Cause, advice: &Advice) -> Error {
     let text = cause.to_string();
     let root = causes.last().map(ToString::to_string).unwrap_or_default();
     let status = status(cause);
-    let code = error_code(&text);
+    let code = element(&text, "Code").filter(|code| code.len() <= 100).unwrap_or("no reason given");
     let is_permanent = matches!(status, Some(400..=404 | 409));
     let refusal_mentions = |word| is_permanent && code.to_ascii_lowercase().contains(word);
     // The text includes the object's key. Each phrase has a space, so no topic name can match it.
@@ -88,6 +92,11 @@ fn classify(cause: &Cause, advice: &Advice) -> Error {
                     "the store limits the rate of requests ({code}); if that lasts, look for \
                      other writers of this object, or raise storage.timeout"
                 )),
+                _ if quotes_reply(cause) => Error::unavailable(format_args!(
+                    "the store answered {} ({code}): {:.300}",
+                    status.map_or("with an error".to_owned(), |status| status.to_string()),
+                    element(&text, "Message").unwrap_or("it gave no message").trim(),
+                )),
                 _ if text.contains(&root) => Error::unavailable(format_args!("{text:.600}")),
                 _ => Error::unavailable(format_args!(
                     "cannot reach the store: {root:.200}; check the endpoint and the network \
@@ -102,12 +111,17 @@ fn classify(cause: &Cause, advice: &Advice) -> Error {
 /// A gateway with no route answers 404 too, so only these codes show that an object is absent.
 const NO_SUCH_OBJECT: &[&str] = &["NoSuchKey", "NoSuchVersion", "NoSuchUpload", "BlobNotFound"];
 
-const BAD_CREDENTIALS: &[&str] =
-    &["InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "AuthenticationFailed"];
+const BAD_CREDENTIALS: &[&str] = &[
+    "InvalidAccessKeyId",
+    "SignatureDoesNotMatch",
+    "ExpiredToken",
+    "InvalidToken",
+    "AuthenticationFailed",
+];
 
-/// The `<Code>` of an XML error reply. Refusals quote only that, because the rest of the reply can
-/// repeat the access key and the signature.
-fn error_code(reply: &str) -> &str {
-    let code = reply.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
-    code.map(|(code, _)| code).filter(|code| code.len() <= 100).unwrap_or("no reason given")
+/// One element of an XML error reply. Messages quote only `Code` and `Message`, because the rest of
+/// the reply can repeat the access key, the session token and the signature.
+fn element<'a>(reply: &'a str, name: &str) -> Option<&'a str> {
+    let (_, rest) = reply.split_once(&format!("<{name}>"))?;
+    rest.split_once('<').map(|(text, _)| text)
 }

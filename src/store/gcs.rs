@@ -43,7 +43,7 @@ impl Provider for Gcs {
         &self.client
     }
 
-    async fn keeps_deleted(&self, prefix: &str) -> object_store::Result<bool> {
+    async fn has_soft_deleted(&self, prefix: &str) -> object_store::Result<bool> {
         let token = &self.client.credentials().get_credential().await?.bearer;
         if token.is_empty() {
             // This is an emulator. Its address is only in the credentials file, so it cannot be

@@ -98,7 +98,7 @@ pub trait Backend: Send + Sync {
         Err(no_old_versions())
     }
     /// Whether the store reports any soft-deleted objects.
-    async fn keeps_deleted(&self) -> Result<bool> {
+    async fn has_soft_deleted(&self) -> Result<bool> {
         Ok(false)
     }
     /// Fails with `Conflict` if the condition does not hold.
@@ -216,8 +216,8 @@ impl Store {
         self.call("get", key, limit, self.backend.get_overwritten(key, version, limit)).await
     }
 
-    pub async fn keeps_deleted(&self) -> Result<bool> {
-        self.call("list", "", SLOW_CALL_BYTES, self.backend.keeps_deleted()).await
+    pub async fn has_soft_deleted(&self) -> Result<bool> {
+        self.call("list", "", SLOW_CALL_BYTES, self.backend.has_soft_deleted()).await
     }
 
     pub async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version> {

@@ -121,7 +121,7 @@ async fn suite(store: Store) {
 
 /// The suite, and the checks that the model store does not run.
 async fn real_suite(store: Store) {
-    assert!(!store.keeps_deleted().await.unwrap());
+    assert!(!store.has_soft_deleted().await.unwrap());
     suite(store.clone()).await;
     assert_eq!(kind(store.get("counter", 1).await), Some(ErrorKind::Damaged));
 }

@@ -105,7 +105,7 @@ pub fn marker(producer: i64, offset: i64, outcome: MarkerType) -> Batch {
 
 /// Three records with the fields that a careless codec changes: null and empty keys and values,
 /// repeated headers, and timestamps out of order.
-pub fn awkward(base: i64) -> Vec<Record> {
+pub fn edge_case_records(base: i64) -> Vec<Record> {
     let name = Bytes::from("trace");
     let empty = Some(Bytes::new());
     let headers =

@@ -38,7 +38,7 @@ use crate::format::{Batch, Offset, PartitionIndex, TopicId};
 use crate::replay::History;
 
 /// A proptest config that gives the same cases on every run, unless `PROPTEST_RNG_SEED` is set.
-pub fn seeded() -> proptest::test_runner::Config {
+pub fn seeded_config() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
     let config = Config { failure_persistence: None, ..Config::default() };
     match config.rng_seed {
@@ -85,7 +85,7 @@ pub async fn until(what: &str, condition: impl AsyncFn() -> bool) {
 
 /// An archive in memory that tests fill directly, without a sidecar. Methods that take no
 /// partition id work on partition 0 of `orders`.
-pub struct Shelf {
+pub struct ArchiveFixture {
     pub bucket: store::Bucket,
     pub archive: Archive,
     pub uploads: Arc<Uploads>,
@@ -93,7 +93,7 @@ pub struct Shelf {
     pub began: Instant,
 }
 
-impl Shelf {
+impl ArchiveFixture {
     pub fn new() -> Self {
         Self::with_page_len(256)
     }
@@ -115,7 +115,7 @@ impl Shelf {
     }
 
     /// Uploads a segment that covers `offsets`, without listing it in the manifest.
-    pub async fn stage(
+    pub async fn upload(
         &self,
         id: &PartitionId,
         batches: &[Batch],
@@ -156,7 +156,7 @@ impl Shelf {
     pub async fn add_to(&self, id: &PartitionId, batches: &[Batch]) {
         let offsets =
             batches[0].header.base_offset.0..batches[batches.len() - 1].header.next_offset().0;
-        self.commit(id, &[add(self.stage(id, batches, offsets).await)]).await;
+        self.commit(id, &[add(self.upload(id, batches, offsets).await)]).await;
     }
 
     pub async fn add(&self, batches: &[Batch]) {
@@ -184,5 +184,5 @@ impl Shelf {
 
 /// The change that lists an uploaded segment.
 pub fn add(uploaded: UploadedSegment) -> Change {
-    Change::Add { staged: Arc::new(uploaded), replica: None }
+    Change::Add { uploaded: Arc::new(uploaded), replica: None }
 }

@@ -16,10 +16,10 @@ use crate::archive::{Archive, PartitionId};
 use crate::base::globs::{Rules, TopicFilter};
 use crate::client::BrokerConnection;
 use crate::format::{Offset, ProducerId};
-use crate::protocol::{Acceptor, ClientConnection, Limits, text};
+use crate::protocol::{Acceptor, ClientConnection, ListenerLimits, text};
 use crate::replay::{Catalog, FetchedBatches, Isolation};
 use crate::serve::proxy::{self, Proxy};
-use crate::serve::tiered::{ReadSettings, ReaderProblems, Tiers};
+use crate::serve::tiered::{ReadSettings, ReaderProblems, TieredStorage};
 
 pub const REFRESH_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -69,9 +69,9 @@ impl TestProxy {
         topics: TopicFilter,
         exposure: proxy::Exposure,
     ) -> Self {
-        let acceptor = Acceptor::new(Limits::default(), None);
+        let acceptor = Acceptor::new(ListenerLimits::default(), None);
         let catalog = Catalog::new(archive, None, REFRESH_INTERVAL);
-        let tiers = Tiers::new(catalog, reads, acceptor.fetch_memory.clone());
+        let tiers = TieredStorage::new(catalog, reads, acceptor.fetch_memory.clone());
         let settings = proxy::Settings {
             upstream: vec![address().into()],
             network: Arc::new(broker.clone()),

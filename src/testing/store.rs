@@ -60,7 +60,7 @@ pub struct BucketContents {
     /// Models a store that applies a conditional write whether or not the condition holds.
     pub ignores_conditions: bool,
     /// Models a store that checks a write's condition on arrival, and not when the write applies.
-    pub checks_early: bool,
+    pub checks_conditions_on_arrival: bool,
 }
 
 pub struct DeletedObject {
@@ -217,7 +217,7 @@ impl Backend for FaultyClient {
                 .map_or(Condition::Absent, |old| Condition::Unchanged(version(old)))
         };
         let on_arrival = Some(self.bucket.contents())
-            .filter(|contents| contents.checks_early)
+            .filter(|contents| contents.checks_conditions_on_arrival)
             .map(|contents| satisfied_condition(&contents, key));
         self.call("put", key, bytes.len() as u64, move |contents, key| {
             let current = on_arrival.unwrap_or_else(|| satisfied_condition(contents, key));

@@ -29,12 +29,12 @@ use crate::archive::PartitionId;
 use crate::base::{MemoryBudget, Result, lock};
 use crate::client::Network;
 use crate::format::{Batch, MarkerType, Offset, ProducerId};
-use crate::protocol::{Address, Connection, Request, Stream, text};
+use crate::protocol::{Address, ByteStream, Connection, Request, text};
 use crate::serve::tiered::{EARLIEST, LATEST};
 
 /// The model broker's one partition, which a test changes directly.
 #[derive(Clone)]
-pub struct HotLog {
+pub struct ModelBrokerLog {
     pub id: PartitionId,
     pub start: Offset,
     pub high_watermark: Offset,
@@ -47,7 +47,7 @@ pub struct HotLog {
 }
 
 #[derive(Clone)]
-pub struct ModelBroker(Arc<Mutex<HotLog>>);
+pub struct ModelBroker(Arc<Mutex<ModelBrokerLog>>);
 
 /// An aborted transaction, with the offsets of its first batch and of its marker.
 struct Abort {
@@ -56,7 +56,7 @@ struct Abort {
     marker: Offset,
 }
 
-impl HotLog {
+impl ModelBrokerLog {
     pub fn append(&mut self, batches: &[Batch]) {
         self.batches.extend_from_slice(batches);
         self.written.extend_from_slice(batches);
@@ -172,7 +172,7 @@ impl HotLog {
 impl ModelBroker {
     /// Partition 0 of `orders`, empty.
     pub fn new() -> Self {
-        Self(Arc::new(Mutex::new(HotLog {
+        Self(Arc::new(Mutex::new(ModelBrokerLog {
             id: orders(0),
             start: Offset::ZERO,
             high_watermark: Offset::ZERO,
@@ -182,7 +182,7 @@ impl ModelBroker {
         })))
     }
 
-    pub fn log(&self) -> MutexGuard<'_, HotLog> {
+    pub fn log(&self) -> MutexGuard<'_, ModelBrokerLog> {
         lock(&self.0)
     }
 
@@ -220,7 +220,7 @@ impl ModelBroker {
 
 #[async_trait]
 impl Network for ModelBroker {
-    async fn connect(&self, _: &Address) -> io::Result<Box<dyn Stream>> {
+    async fn connect(&self, _: &Address) -> io::Result<Box<dyn ByteStream>> {
         let (client_end, broker_end) = tokio::io::duplex(1 << 16);
         tokio::spawn(
             self.clone().serve(Connection::new(Box::new(broker_end), Duration::from_secs(30))),

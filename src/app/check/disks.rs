@@ -222,7 +222,7 @@ fn check_link(file: &Path, pin_dir: &Path) -> Result<String> {
 
 fn check_free_space(settings: &Settings, dir: &Path) -> Result<String> {
     let disk = OsDisk.space(dir).doing("measure", dir)?;
-    let pin_capacity = settings.pin_room(disk, 0);
+    let pin_capacity = settings.pin_budget(disk, 0);
     let summary = format!("{} is free, and pins may take {}", Size(disk.free), Size(pin_capacity));
     match settings.pin_limit {
         _ if pin_capacity == 0 => Err(Error::refused(summary)

@@ -8,7 +8,7 @@ use crate::base::words::count;
 use crate::base::{Error, ErrorKind, IfPresent, Position, Result};
 use crate::config::Config;
 use crate::embedded;
-use crate::shred::{Keys, ShredChoice};
+use crate::shred::{KeyStore, ShredChoice};
 use crate::store::{Condition, Part, Store};
 
 /// Returns the topics that the archive holds.
@@ -128,7 +128,7 @@ async fn try_multipart_upload(store: &Store, key: &str) -> Result<()> {
     sent.and(store.abort_upload(&upload).await.if_present()).map(drop)
 }
 
-async fn check_key_store(keys: &Keys, topics: &[Topic]) -> Result<String> {
+async fn check_key_store(keys: &KeyStore, topics: &[Topic]) -> Result<String> {
     let id = keys.id().await?;
     check_sealed_under(keys, id.as_ref(), topics)?;
     Ok(format!(

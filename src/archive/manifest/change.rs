@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::archive::{
-    Cleaned, CompactionScope, DivergenceId, GapCause, Manifest, Segment, UploadedSegment,
+    CleaningPass, CompactionScope, DivergenceId, GapCause, Manifest, Segment, UploadedSegment,
 };
 use crate::format::{EpochHistory, LeaderEpoch, Offset};
 
@@ -17,11 +17,11 @@ pub enum Change {
         to: String,
     },
     /// Cancels the whole commit unless the named sidecar is still the writer.
-    OnlyAs(String),
+    RequireWriter(String),
     /// Lists an uploaded segment. `replica` is the newest epoch that the source replica knows to be
     /// committed.
     Add {
-        staged: Arc<UploadedSegment>,
+        uploaded: Arc<UploadedSegment>,
         replica: Option<LeaderEpoch>,
     },
     /// Moves the archive's end past offsets that the source replica cannot supply.
@@ -79,7 +79,7 @@ pub enum Change {
     /// The topic's policy no longer includes compaction.
     BrokerStoppedCleaning,
     /// Records how much of the partition the maintainer compacts.
-    Compacts(CompactionScope),
+    SetCompactionScope(CompactionScope),
     Rewrite(Arc<Rewrite>),
     Mirror(Arc<Mirror>),
 }
@@ -93,7 +93,7 @@ pub struct Rewrite {
     pub generation: Option<u64>,
     pub removes_tombstones: bool,
     /// Set on the last rewrite of a compaction pass.
-    pub completes: Option<Cleaned>,
+    pub completes: Option<CleaningPass>,
 }
 
 /// Adjacent segments, and the segment that takes their place.
@@ -125,7 +125,7 @@ impl Change {
         let fenced =
             |segment: &Segment| segment.name.revision().is_none_or(|at| at < manifest.fence.below);
         match self {
-            Self::Add { staged, .. } => fenced(&staged.segment),
+            Self::Add { uploaded, .. } => fenced(&uploaded.segment),
             Self::Rewrite(rewrite) => rewrite.replacements.iter().any(|each| fenced(&each.segment)),
             Self::Mirror(mirror) => mirror.segments.iter().any(|each| fenced(&each.segment)),
             Self::InSetAside(_, changes) => changes.iter().any(|each| each.is_fenced(manifest)),
@@ -140,13 +140,15 @@ impl Change {
         };
         match self {
             Self::Claim { from, to } => manifest.writer == *from && from != to,
-            Self::OnlyAs(writer) => manifest.writer == *writer,
+            Self::RequireWriter(writer) => manifest.writer == *writer,
             Self::Withdraw(_) => true,
             Self::InSetAside(id, _) => manifest.divergences.iter().any(|each| each.id() == *id),
             Self::Trim { before } => *before > manifest.trimmed_to,
             Self::AcceptGaps { before } => {
                 !manifest.missing_before(*before).is_empty()
-                    || manifest.doubted_below().is_some_and(|end| end <= *before)
+                    || manifest
+                        .unaccepted_missed_tombstones_below()
+                        .is_some_and(|end| end <= *before)
             }
             Self::Expire { before, generation } => {
                 *before > manifest.trimmed_to && *generation == manifest.generation
@@ -163,22 +165,22 @@ impl Change {
                     && manifest.broker_cleaning.is_none_or(|known| known.to < *to)
             }
             Self::BrokerStoppedCleaning => manifest.broker_cleaning.is_some(),
-            Self::Compacts(scope) => !manifest.notes_scope(*scope),
+            Self::SetCompactionScope(scope) => !manifest.notes_scope(*scope),
             Self::Follow { examined, .. } | Self::Restart { examined, .. } => {
                 *examined == manifest.revision
             }
             Self::Gap { offsets, replica, .. } => {
                 // A replica whose log is empty has no epoch to compare with the lineage.
                 offsets.contains(&manifest.next_offset)
-                    && (replica.is_none() || !manifest.outranks(*replica))
+                    && (replica.is_none() || !manifest.has_newer_leader_than(*replica))
             }
-            Self::Add { staged, replica } => {
-                let Range { start, end } = staged.segment.offsets;
+            Self::Add { uploaded, replica } => {
+                let Range { start, end } = uploaded.segment.offsets;
                 let holds = |wanted: &Range<Offset>| wanted.start <= start && end <= wanted.end;
                 start < end
                     && start <= manifest.next_offset
                     && manifest.wanted().iter().any(holds)
-                    && epochs_agree(staged, *replica)
+                    && epochs_agree(uploaded, *replica)
             }
             Self::Rewrite(rewrite) => {
                 rewrite.generation.is_none_or(|then| then == manifest.generation)
@@ -191,10 +193,11 @@ impl Change {
                 let last_cleaned = mirror.segments.iter().rfind(|each| each.segment.cleaned);
                 mirror.generation == manifest.generation
                     && last_cleaned.is_none_or(|last| {
-                        !manifest.owes_tombstones(mirror.log_start, last.segment.offsets.end)
+                        !manifest
+                            .has_unapplied_tombstones(mirror.log_start, last.segment.offsets.end)
                     })
                     && mirror.offsets().is_some_and(spans)
-                    && !manifest.outranks(mirror.replica)
+                    && !manifest.has_newer_leader_than(mirror.replica)
                     && mirror.segments.iter().all(|each| epochs_agree(each, mirror.replica))
             }
         }

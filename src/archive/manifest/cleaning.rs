@@ -119,7 +119,7 @@ impl Manifest {
 
     /// Whether a broker's log that starts at `log_start`, and is cleaned below `cleaned_to`, may
     /// lack a tombstone that the archive holds but has not yet applied to its older records.
-    pub fn owes_tombstones(&self, log_start: Offset, cleaned_to: Offset) -> bool {
+    pub fn has_unapplied_tombstones(&self, log_start: Offset, cleaned_to: Offset) -> bool {
         let applied_to = self.cleaning.as_ref().map_or(Offset::ZERO, |done| done.checked_to);
         self.start_offset < log_start
             && applied_to.max(log_start) < cleaned_to.min(self.next_offset)
@@ -132,7 +132,7 @@ impl Manifest {
 
     /// The offset below which records may belong to deleted keys. `None` if no tombstone was
     /// missed, or an operator has accepted the risk.
-    pub fn doubted_below(&self) -> Option<Offset> {
+    pub fn unaccepted_missed_tombstones_below(&self) -> Option<Offset> {
         let end = self.tombstones_missed_below.unwrap_or(self.next_offset);
         (self.may_lack_tombstones() && !self.missed_tombstones_accepted).then_some(end)
     }
@@ -171,7 +171,7 @@ pub struct HeldTombstones {
 
 /// What one compaction pass achieved.
 #[derive(Clone, Debug, Default)]
-pub struct Cleaned {
+pub struct CleaningPass {
     /// The end of the offsets whose keys the pass mapped: the new `first_dirty`.
     pub mapped_to: Offset,
     pub checked_to: Offset,
@@ -196,7 +196,7 @@ impl Cleaning {
     }
 
     /// Records a finished pass. Passes may finish in any order.
-    pub(in crate::archive) fn advance(&mut self, pass: &Cleaned, now: Timestamp) {
+    pub(in crate::archive) fn advance(&mut self, pass: &CleaningPass, now: Timestamp) {
         self.tombstones.retain(|held| !pass.removed_tombstones.contains(&held.offsets));
         let found =
             pass.found_tombstones.iter().map(|found| found.start.max(self.first_dirty)..found.end);

@@ -6,7 +6,7 @@ use std::io::Read;
 use crate::archive::bucket::MAX_METADATA_LEN;
 use crate::archive::topic::COPIES;
 use crate::archive::{
-    Archive, Entry, Manifest, ObjectName, PAGE_COPY, Page, Partition, VersionedManifest,
+    Archive, Manifest, ManifestEntry, ObjectName, PAGE_COPY, Page, Partition, VersionedManifest,
 };
 use crate::base::{Error, ErrorKind, IfPresent, Result};
 use crate::format::{Document, document};
@@ -131,7 +131,7 @@ impl Partition {
 
     /// Writes a page and its copy. Only `repair` reads the copy, so it is compressed to keep the
     /// commit small.
-    pub async fn write_page(&self, name: &ObjectName, entries: &Vec<Entry>) -> Result<()> {
+    pub async fn write_page(&self, name: &ObjectName, entries: &Vec<ManifestEntry>) -> Result<()> {
         self.archive.write(&self.key(name, "page"), entries, Condition::Always).await?;
         let copy = zstd::encode_all(&*document::encode(entries)?, 1).map_err(Error::unavailable)?;
         let key = self.key(name, PAGE_COPY);
@@ -139,13 +139,13 @@ impl Partition {
     }
 
     /// The entries in the page's copy, or `None` if the copy is absent or damaged.
-    pub async fn page_copy(&self, page: &Page) -> Result<Option<Vec<Entry>>> {
+    pub async fn page_copy(&self, page: &Page) -> Result<Option<Vec<ManifestEntry>>> {
         let key = self.key(&page.name, PAGE_COPY);
         let found = self.archive.store.get(&key, MAX_METADATA_LEN).await.if_present()?;
         let entries = found.and_then(|(bytes, _)| {
             let mut text = Vec::new();
             zstd::Decoder::new(&*bytes).ok()?.take(MAX_METADATA_LEN).read_to_end(&mut text).ok()?;
-            document::decode::<Vec<Entry>>(&text).ok()
+            document::decode::<Vec<ManifestEntry>>(&text).ok()
         });
         Ok(entries.filter(|entries| page.matches(entries)))
     }

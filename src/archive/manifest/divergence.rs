@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::editor::ManifestEditor;
-use crate::archive::{Entry, Gap, Manifest, Partition, PartitionId};
+use crate::archive::{Gap, Manifest, ManifestEntry, Partition, PartitionId};
 use crate::base::{Result, Timestamp};
 use crate::format::{LeaderEpoch, Offset, PartitionIndex, TopicId, crc32c};
 
@@ -17,7 +17,7 @@ pub struct Divergence {
     pub offsets: Range<Offset>,
     pub leader_epoch: LeaderEpoch,
     pub found_at: Timestamp,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<ManifestEntry>,
     /// The partition's archive has restarted since, so its offsets and trims do not apply to this
     /// history.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -12,7 +12,7 @@ use crate::format::{Document, FileKind, Offset, OpenTransactions};
 /// One item of a manifest or of a page.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Entry {
+pub enum ManifestEntry {
     Segment(Segment),
     Page(Page),
 }
@@ -94,13 +94,13 @@ pub struct Page {
 
 impl Page {
     /// Whether `entries` can be this page's contents. Requiring lower levels rules out a cycle.
-    pub(in crate::archive) fn matches(&self, entries: &[Entry]) -> bool {
+    pub(in crate::archive) fn matches(&self, entries: &[ManifestEntry]) -> bool {
         Extent::of(entries).as_ref() == Some(&self.extent)
             && entries.iter().all(|entry| entry.level() < self.level)
     }
 }
 
-impl Document for Vec<Entry> {
+impl Document for Vec<ManifestEntry> {
     const KIND: FileKind = FileKind::PAGE;
 }
 
@@ -164,8 +164,8 @@ impl Extent {
         self.offsets.start < offsets.end && offsets.start < self.offsets.end
     }
 
-    pub fn of(entries: &[Entry]) -> Option<Self> {
-        entries.iter().map(Entry::extent).reduce(|sum, next| Self {
+    pub fn of(entries: &[ManifestEntry]) -> Option<Self> {
+        entries.iter().map(ManifestEntry::extent).reduce(|sum, next| Self {
             offsets: sum.offsets.start..next.offsets.end,
             segments: sum.segments.saturating_add(next.segments),
             bytes: sum.bytes.saturating_add(next.bytes),
@@ -175,7 +175,7 @@ impl Extent {
     }
 }
 
-impl Entry {
+impl ManifestEntry {
     pub fn extent(&self) -> Extent {
         match self {
             Self::Page(page) => page.extent.clone(),

@@ -65,7 +65,12 @@ impl fmt::Display for GapCause {
 
 impl Manifest {
     /// Lists `offsets`, whose objects are damaged and no longer in `entries`, as a gap.
-    pub fn lose(&mut self, offsets: Range<Offset>, undecided: OpenTransactions, now: Timestamp) {
+    pub fn mark_lost(
+        &mut self,
+        offsets: Range<Offset>,
+        undecided: OpenTransactions,
+        now: Timestamp,
+    ) {
         let offsets = offsets.start.max(self.start_offset)..offsets.end;
         // What a replica supplies may hold values whose tombstones the bucket has removed.
         if self.cleaning.is_some() {
@@ -122,7 +127,7 @@ impl Manifest {
 
     /// The manifest for readers of a hot tier that starts at `hot_start`: accepted offsets between
     /// the archive's end and `hot_start` become an accepted gap. `None` if there are none.
-    pub fn bridged_to(&self, hot_start: Offset, now: Timestamp) -> Option<Self> {
+    pub fn with_accepted_gap_to(&self, hot_start: Offset, now: Timestamp) -> Option<Self> {
         let end = self.accepted_past_end.as_ref()?.end.min(hot_start);
         (end > self.next_offset).then(|| {
             let mut extended = self.clone();
@@ -133,7 +138,8 @@ impl Manifest {
     }
 
     pub(in crate::archive) fn accept_gaps_before(&mut self, before: Offset) {
-        self.missed_tombstones_accepted |= self.doubted_below().is_some_and(|end| end <= before);
+        self.missed_tombstones_accepted |=
+            self.unaccepted_missed_tombstones_below().is_some_and(|end| end <= before);
         if self.end_with_accepted() < before {
             self.accepted_past_end = Some(self.next_offset..before);
         }

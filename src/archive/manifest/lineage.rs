@@ -27,7 +27,7 @@ impl Manifest {
     }
 
     /// Whether the lineage has a newer leader epoch than `replica`, a replica's latest epoch.
-    pub fn outranks(&self, replica: Option<LeaderEpoch>) -> bool {
+    pub fn has_newer_leader_than(&self, replica: Option<LeaderEpoch>) -> bool {
         self.lineage.latest() > replica
     }
 
@@ -43,7 +43,7 @@ impl Manifest {
         // The lineage may have an epoch's start too late, but never too early.
         self.lineage.epoch_at(offsets.end + -1).is_none_or(|known| known <= epoch)
             && self.epochs.fits(epoch, offsets)
-            && (!self.outranks(replica)
+            && (!self.has_newer_leader_than(replica)
                 || (in_lineage(offsets.start) && in_lineage(offsets.end + -1)))
     }
 }

@@ -15,7 +15,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::entry::{Entry, Extent, ObjectName, Page, Segment, earliest};
+pub use self::entry::{Extent, ManifestEntry, ObjectName, Page, Segment, earliest};
 use super::{BrokerCleaning, Cleaning, Divergence, Gap, GapCause};
 use crate::base::{Error, Result, Timestamp};
 use crate::format::{
@@ -80,7 +80,7 @@ pub struct Manifest {
     /// Compaction's progress. Present if the maintainer compacts the partition.
     pub cleaning: Option<Cleaning>,
     /// The segments, and the pages that list older segments, in offset order.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<ManifestEntry>,
 }
 
 impl Document for Manifest {
@@ -150,7 +150,7 @@ impl Manifest {
     /// Like `wanted`, for a replica whose log started at `log_start` when its sidecar first saw it.
     /// The replica's files can begin earlier, with deleted records, which must not extend the
     /// archive backwards.
-    pub fn wanted_of(&self, log_start: Offset) -> Vec<Range<Offset>> {
+    pub fn wanted_from_replica(&self, log_start: Offset) -> Vec<Range<Offset>> {
         let floor = log_start.min(self.start_offset);
         let wanted = self.wanted().into_iter().map(|range| range.start.max(floor)..range.end);
         wanted.filter(|range| !range.is_empty()).collect()

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::{Extent, ObjectName, Page};
-use crate::archive::{Entry, Partition, Segment};
+use crate::archive::{ManifestEntry, Partition, Segment};
 use crate::base::Result;
 use crate::format::Offset;
 
@@ -12,21 +12,21 @@ use crate::format::Offset;
 pub struct EntryWalk<'a, F> {
     partition: &'a Partition,
     /// The entries still to yield, with the next on top.
-    stack: Vec<Entry>,
+    stack: Vec<ManifestEntry>,
     filter: F,
 }
 
 impl<F: Fn(&Extent) -> bool> EntryWalk<'_, F> {
-    fn push(&mut self, entries: &[Entry]) {
+    fn push(&mut self, entries: &[ManifestEntry]) {
         let passing = entries.iter().rev().filter(|entry| (self.filter)(&entry.extent()));
         self.stack.extend(passing.cloned());
     }
 
     /// The next segment, or the next page before its contents. After an error the walk goes on
     /// past the page that caused it.
-    pub async fn next_entry(&mut self) -> Result<Option<Entry>> {
+    pub async fn next_entry(&mut self) -> Result<Option<ManifestEntry>> {
         let entry = self.stack.pop();
-        if let Some(Entry::Page(page)) = &entry {
+        if let Some(ManifestEntry::Page(page)) = &entry {
             let entries = self.partition.page(page).await?;
             self.push(&entries);
         }
@@ -35,7 +35,7 @@ impl<F: Fn(&Extent) -> bool> EntryWalk<'_, F> {
 
     pub async fn next(&mut self) -> Result<Option<Segment>> {
         while let Some(entry) = self.next_entry().await? {
-            if let Entry::Segment(segment) = entry {
+            if let ManifestEntry::Segment(segment) = entry {
                 return Ok(Some(segment));
             }
         }
@@ -44,13 +44,17 @@ impl<F: Fn(&Extent) -> bool> EntryWalk<'_, F> {
 }
 
 impl Partition {
-    pub fn walk<F: Fn(&Extent) -> bool>(&self, entries: &[Entry], filter: F) -> EntryWalk<'_, F> {
+    pub fn walk<F: Fn(&Extent) -> bool>(
+        &self,
+        entries: &[ManifestEntry],
+        filter: F,
+    ) -> EntryWalk<'_, F> {
         let mut walk = EntryWalk { partition: self, stack: Vec::new(), filter };
         walk.push(entries);
         walk
     }
 
-    pub async fn segments(&self, entries: &[Entry]) -> Result<Vec<Segment>> {
+    pub async fn segments(&self, entries: &[ManifestEntry]) -> Result<Vec<Segment>> {
         let mut walk = self.walk(entries, |_| true);
         let mut all = Vec::new();
         while let Some(segment) = walk.next().await? {
@@ -59,7 +63,11 @@ impl Partition {
         Ok(all)
     }
 
-    pub async fn segment_at(&self, entries: &[Entry], offset: Offset) -> Result<Option<Segment>> {
+    pub async fn segment_at(
+        &self,
+        entries: &[ManifestEntry],
+        offset: Offset,
+    ) -> Result<Option<Segment>> {
         self.walk(entries, move |extent| extent.offsets.contains(&offset)).next().await
     }
 
@@ -67,13 +75,13 @@ impl Partition {
     /// Returns the index of the first entry that ends after `offset`.
     pub(in crate::archive) async fn expand_pages_at(
         &self,
-        entries: &mut Vec<Entry>,
+        entries: &mut Vec<ManifestEntry>,
         offset: Offset,
     ) -> Result<usize> {
         loop {
             let at = entries.partition_point(|entry| entry.extent().offsets.end <= offset);
             match entries.get(at) {
-                Some(Entry::Page(page)) if page.extent.offsets.start <= offset => {
+                Some(ManifestEntry::Page(page)) if page.extent.offsets.start <= offset => {
                     let contents = self.page(page).await?;
                     entries.splice(at..=at, contents.iter().cloned());
                 }
@@ -85,11 +93,11 @@ impl Partition {
     /// Writes pages until few enough entries are left.
     pub(in crate::archive) async fn move_into_pages(
         &self,
-        entries: &mut Vec<Entry>,
+        entries: &mut Vec<ManifestEntry>,
         revision: u64,
     ) -> Result<()> {
         loop {
-            let levels: Vec<u8> = entries.iter().map(Entry::level).collect();
+            let levels: Vec<u8> = entries.iter().map(ManifestEntry::level).collect();
             let Some(run) = next_page_contents(&levels, self.archive.page_len) else {
                 return Ok(());
             };
@@ -98,7 +106,7 @@ impl Partition {
             let name = ObjectName::new(None, revision, &self.archive.system.token());
             self.write_page(&name, &contents.to_vec()).await?;
             let level = levels[run.start].saturating_add(1);
-            entries.splice(run, [Entry::Page(Page { name, level, extent })]);
+            entries.splice(run, [ManifestEntry::Page(Page { name, level, extent })]);
         }
     }
 }

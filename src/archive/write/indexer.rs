@@ -88,7 +88,7 @@ impl Indexer {
             segment,
             transactions: self.index.transactions,
             epochs: self.epochs,
-            cleaned_with_bytes: None,
+            first_copy_bytes_before: None,
         }
     }
 }

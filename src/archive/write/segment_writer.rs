@@ -25,7 +25,7 @@ pub struct UploadedSegment {
     /// Set while a sidecar copies a log into an empty archive: how many bytes it has copied before
     /// this segment. If the archive has exactly that many before the segment, then no tombstone was
     /// missed, even if the segment is `cleaned`.
-    pub cleaned_with_bytes: Option<u64>,
+    pub first_copy_bytes_before: Option<u64>,
 }
 
 pub struct SegmentWriter {

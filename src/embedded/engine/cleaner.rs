@@ -116,9 +116,13 @@ impl Log {
         rename(&swap, &live)?;
         output.path.clone_from(&live);
         output.index_files(&self.dir).write();
-        let closed = &mut lock(&self.state).closed;
-        let first = closed.partition_point(|segment| segment.base < offsets.start);
-        closed.splice(first..first + group.len(), [output]);
+        let replaced: Vec<Segment> = {
+            let closed = &mut lock(&self.state).closed;
+            let first = closed.partition_point(|segment| segment.base < offsets.start);
+            closed.splice(first..first + group.len(), [output]).collect()
+        };
+        // Closing a deleted file frees its blocks, which fetches must not wait for.
+        drop(replaced);
         Ok(())
     }
 }

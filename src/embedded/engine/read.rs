@@ -146,7 +146,7 @@ impl Log {
     /// The first record at or after `time`.
     pub fn seek(&self, time: Timestamp) -> Result<Option<Record>> {
         self.search(time, |batch, offset, _| {
-            let (mut records, _lease) = batch.records_in_turn()?;
+            let (mut records, _lease) = batch.records_within_budget()?;
             let found = records.find(|record| record.as_ref().map_or(true, |r| r.offset == offset));
             found.unwrap_or(Err(Malformed::Truncated))
         })

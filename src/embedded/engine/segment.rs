@@ -181,7 +181,7 @@ impl Iterator for SegmentCursor {
     type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Result<Batch>> {
-        while self.reader.place().0 < self.len {
+        while self.reader.cursor().0 < self.len {
             let fault = match self.reader.step().doing("read", &self.path) {
                 Ok(ReadStep::Good(batch)) if batch.header.next_offset() <= self.from => continue,
                 Ok(ReadStep::Good(batch)) => return Some(Ok(batch)),

@@ -13,8 +13,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use super::*;
 use crate::base::{ErrorKind, private_file};
 use crate::format::{Codec, ProducerId};
-use crate::testing::batches::{awkward, build, header, record};
-use crate::testing::seeded;
+use crate::testing::batches::{build, edge_case_records, header, record};
+use crate::testing::seeded_config;
 
 const COMPACT: [(&str, &str); 3] =
     [("cleanup.policy", "compact"), ("min.cleanable.dirty.ratio", "0"), ("segment.ms", "1000")];
@@ -164,7 +164,7 @@ fn every_field_survives_compaction_in_every_codec() {
     for codec in Codec::ALL {
         let dir = tempfile::tempdir().unwrap();
         let log = open(dir.path(), &COMPACT);
-        let records = [&[keyed("k", Some("old"), at(0))], &awkward(0)[1..]].concat();
+        let records = [&[keyed("k", Some("old"), at(0))], &edge_case_records(0)[1..]].concat();
         log.append_batch(&build(header(0..3), codec, &records), at(0)).unwrap();
         log.maintain(at(1)).unwrap();
         assert_eq!(read_all(&log), records[1..]);
@@ -328,11 +328,12 @@ fn compression_type_stores_every_field_under_its_own_codec_and_level() {
         let log =
             open(dir.path(), &[("compression.type", name), ("compression.zstd.level", level)]);
         for sent in Codec::ALL {
-            let stored = log.append_batch(&build(header(0..3), sent, &awkward(0)), at(0)).unwrap();
+            let stored =
+                log.append_batch(&build(header(0..3), sent, &edge_case_records(0)), at(0)).unwrap();
             assert_eq!(stored.codec(), Ok(codec));
         }
         log.flush().unwrap();
-        assert_eq!(read_all(&log), [0, 3, 6, 9, 12].map(awkward).concat());
+        assert_eq!(read_all(&log), [0, 3, 6, 9, 12].map(edge_case_records).concat());
     }
 }
 
@@ -379,7 +380,7 @@ fn latest_by_key(records: &[Record]) -> BTreeMap<Bytes, Record> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 100, ..seeded() })]
+    #![proptest_config(ProptestConfig { cases: 100, ..seeded_config() })]
 
     #[test]
     fn the_log_matches_an_in_memory_model_across_power_cuts(compacts: bool, expires: bool, actions in proptest::collection::vec(action(), 1..60)) {

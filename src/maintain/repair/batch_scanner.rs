@@ -100,7 +100,7 @@ impl BatchScanner {
 
     fn read_batch(&mut self) -> io::Result<Option<UnconfirmedBatch>> {
         loop {
-            let (position, previous_end) = self.reader.place();
+            let (position, previous_end) = self.reader.cursor();
             match self.reader.step()? {
                 ReadStep::Good(batch) => {
                     return Ok(Some(UnconfirmedBatch {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::choice::overlap;
 use super::{PartitionRepair, RepairStep};
-use crate::archive::{Change, Entry, Fence, Manifest, ObjectState, Page, PartitionObjects};
+use crate::archive::{Change, Fence, Manifest, ManifestEntry, ObjectState, Page, PartitionObjects};
 use crate::base::{ErrorKind, Result};
 use crate::format::{Offset, OpenTransactions};
 
@@ -95,7 +95,7 @@ impl PartitionRepair<'_> {
     /// their first copies here too.
     pub(super) async fn repair_copies(&mut self) -> Result<()> {
         let partition = &self.partition;
-        let Some(mut versioned) = partition.find_snapshot().await? else { return Ok(()) };
+        let Some(mut versioned) = partition.find_versioned_manifest().await? else { return Ok(()) };
         // A manifest has no copy until its first commit.
         let mut copies_written = 0;
         if versioned.manifest.revision > 1 {
@@ -107,7 +107,7 @@ impl PartitionRepair<'_> {
         for entries in set_aside.chain([&versioned.manifest.entries]).collect::<Vec<_>>() {
             let mut walk = partition.walk(entries, |_| true);
             while let Some(entry) = walk.next_entry().await? {
-                if let Entry::Page(page) = entry
+                if let ManifestEntry::Page(page) = entry
                     && partition.page_copy(&page).await?.is_none()
                 {
                     partition.write_page(&page.name, &*partition.page(&page).await?).await?;
@@ -137,7 +137,11 @@ impl PartitionRepair<'_> {
                 }
                 None => OpenTransactions::default(),
             };
-            manifest.lose(extent.offsets.clone(), undecided, self.partition.archive.system.now());
+            manifest.mark_lost(
+                extent.offsets.clone(),
+                undecided,
+                self.partition.archive.system.now(),
+            );
             steps.push(RepairStep::PageFromObjects(name, extent.offsets));
         }
         for divergence in &manifest.divergences {
@@ -152,15 +156,15 @@ impl PartitionRepair<'_> {
     /// above a lost one is replaced by its remaining entries.
     async fn without_lost_pages(
         &self,
-        entries: &[Entry],
+        entries: &[ManifestEntry],
         lost: &mut Vec<Page>,
         steps: &mut Vec<RepairStep>,
-    ) -> Result<Vec<Entry>> {
+    ) -> Result<Vec<ManifestEntry>> {
         let mut kept = Vec::new();
         for entry in entries {
             let lost_before = lost.len();
             let mut contents = Vec::new();
-            if let Entry::Page(page) = entry {
+            if let ManifestEntry::Page(page) = entry {
                 match self.read_page(page, steps).await? {
                     Some(inner) => {
                         contents = Box::pin(self.without_lost_pages(&inner, lost, steps)).await?
@@ -178,7 +182,7 @@ impl PartitionRepair<'_> {
         &self,
         page: &Page,
         steps: &mut Vec<RepairStep>,
-    ) -> Result<Option<Arc<Vec<Entry>>>> {
+    ) -> Result<Option<Arc<Vec<ManifestEntry>>>> {
         let partition = &self.partition;
         match partition.page(page).await {
             Err(error) if error.kind() == ErrorKind::Damaged => {}
@@ -209,7 +213,7 @@ impl PartitionRepair<'_> {
 
     /// Applies `changes` to `manifest` in memory, without committing it.
     pub(super) async fn apply(&self, manifest: &mut Manifest, changes: &[Change]) -> Result<()> {
-        if let Some(changed) = self.partition.draft(manifest, changes).await? {
+        if let Some(changed) = self.partition.with_changes(manifest, changes).await? {
             *manifest = changed;
         }
         Ok(())

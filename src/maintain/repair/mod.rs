@@ -18,7 +18,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use step::RepairStep;
-pub use topic::Configured;
+pub use topic::ConfiguredShredding;
 
 use crate::archive::{Archive, ObjectName, Partition, Topic, Uploads};
 use crate::base::{ErrorKind, Result};

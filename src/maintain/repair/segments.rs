@@ -14,7 +14,9 @@ use crate::store::Condition;
 impl PartitionRepair<'_> {
     /// Returns whether any segment was damaged, and so was withdrawn or replaced.
     pub(super) async fn repair_segments(&mut self) -> Result<bool> {
-        let Some(mut versioned) = self.partition.find_snapshot().await? else { return Ok(false) };
+        let Some(mut versioned) = self.partition.find_versioned_manifest().await? else {
+            return Ok(false);
+        };
         let initial_manifest = versioned.manifest.clone();
         let objects = self.partition.objects().await?;
         let mut found_damage = false;
@@ -105,11 +107,11 @@ impl PartitionRepair<'_> {
             None => {
                 let replica = Some(manifest.leader_epoch);
                 let adds =
-                    copies.into_iter().map(|it| Change::Add { staged: Arc::new(it), replica });
+                    copies.into_iter().map(|it| Change::Add { uploaded: Arc::new(it), replica });
                 std::iter::once(Change::Withdraw(Arc::new(segment.clone()))).chain(adds).collect()
             }
         };
-        if !self.partition.commit(versioned, &history.address(changes)).await? {
+        if !self.partition.commit(versioned, &history.wrap_changes(changes)).await? {
             return Err(Error::new(ErrorKind::Conflict, "its segments changed during the repair"));
         }
         self.steps.push(RepairStep::Salvage { name: segment.name.clone(), lost });

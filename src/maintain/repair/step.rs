@@ -62,8 +62,8 @@ impl RepairStep {
     /// `DoubtTombstones`, if `after` may have missed tombstones and `before` had not.
     pub(super) fn if_tombstones_newly_missed(before: &Manifest, after: &Manifest) -> Option<Self> {
         after
-            .doubted_below()
-            .filter(|_| before.doubted_below().is_none())
+            .unaccepted_missed_tombstones_below()
+            .filter(|_| before.unaccepted_missed_tombstones_below().is_none())
             .map(Self::DoubtTombstones)
     }
 }

@@ -13,9 +13,9 @@ use crate::shred;
 
 /// What the config says of a topic's shredding.
 #[derive(Clone, Debug)]
-pub enum Configured {
+pub enum ConfiguredShredding {
     /// The config does not say, or lacks the keys that shredding needs.
-    Unsaid,
+    Unspecified,
     /// The config says that the topic is not shredded.
     Clear,
     Sealed(Shredding),
@@ -32,11 +32,11 @@ struct TopicEvidence {
 }
 
 impl TopicEvidence {
-    fn shredding(&self, configured: &Configured) -> Result<Option<Shredding>> {
+    fn shredding(&self, configured: &ConfiguredShredding) -> Result<Option<Shredding>> {
         match (self.sealed.unwrap_or(self.looks_sealed), configured) {
             (false, _) => Ok(None),
-            (true, Configured::Sealed(shredding)) => Ok(Some(shredding.clone())),
-            (true, Configured::Clear) if self.sealed.is_none() => Ok(None),
+            (true, ConfiguredShredding::Sealed(shredding)) => Ok(Some(shredding.clone())),
+            (true, ConfiguredShredding::Clear) if self.sealed.is_none() => Ok(None),
             (true, _) => Err(Error::refused(
                 "its records look shredded, and nothing tells how any more",
             )
@@ -53,7 +53,7 @@ impl Repair {
     pub async fn topic_file(
         &self,
         name: &TopicName,
-        configured: impl Future<Output = Result<Configured>>,
+        configured: impl Future<Output = Result<ConfiguredShredding>>,
     ) -> Result<Vec<RepairStep>> {
         let archive = &self.archive;
         let copy = archive.examine::<TopicFile>(&topic::copy_key(name)).await?;

@@ -206,7 +206,11 @@ impl PartitionRepair<'_> {
         }
         if offsets.start < manifest.start_offset {
             let head = offsets.start..std::mem::replace(&mut manifest.start_offset, offsets.start);
-            manifest.lose(head, OpenTransactions::default(), self.partition.archive.system.now());
+            manifest.mark_lost(
+                head,
+                OpenTransactions::default(),
+                self.partition.archive.system.now(),
+            );
         }
         if !was_listed || offsets.end <= manifest.next_offset {
             return Ok(());
@@ -281,7 +285,7 @@ impl PartitionRepair<'_> {
                 }
                 open_producers.retain(|it| !uploaded.transactions.first_markers.contains_key(it));
                 open_producers.extend(uploaded.transactions.open.0.keys());
-                changes.push(Change::Add { staged: Arc::new(uploaded), replica });
+                changes.push(Change::Add { uploaded: Arc::new(uploaded), replica });
             }
             self.apply(manifest, &changes).await?;
         }

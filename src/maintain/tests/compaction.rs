@@ -17,8 +17,8 @@ fn compacting_settings() -> Settings {
 }
 
 /// Each visible record as `offset:key=value`, or `offset:key` for a tombstone.
-async fn visible_records(shelf: &Shelf) -> String {
-    let history = shelf.history().await;
+async fn visible_records(fixture: &ArchiveFixture) -> String {
+    let history = fixture.history().await;
     let records = consumer::records(&history, history.manifest.start_offset.0, ReadCommitted).await;
     let text = |record: Record| {
         format!(
@@ -41,46 +41,46 @@ fn filler(base: i64) -> Batch {
 
 #[tokio::test(start_paused = true)]
 async fn a_tombstone_is_held_and_then_goes_with_every_earlier_value() {
-    let shelf = Shelf::new();
-    shelf.add(&[keyed(0, 0, "ada=1 bob=1 ada=2")]).await;
-    shelf.add(&[keyed(0, 3, "bob=2 ada")]).await;
-    round(&shelf, &compacting_settings()).await;
+    let fixture = ArchiveFixture::new();
+    fixture.add(&[keyed(0, 0, "ada=1 bob=1 ada=2")]).await;
+    fixture.add(&[keyed(0, 3, "bob=2 ada")]).await;
+    round(&fixture, &compacting_settings()).await;
     assert_eq!(
-        (visible_records(&shelf).await.as_str(), shelf.bucket.holds(b"ada=")),
+        (visible_records(&fixture).await.as_str(), fixture.bucket.holds(b"ada=")),
         ("3:bob=2 4:ada", false)
     );
     advance(HOUR - Duration::from_secs(1)).await;
-    assert_eq!(round(&shelf, &compacting_settings()).await, [""; 0]);
+    assert_eq!(round(&fixture, &compacting_settings()).await, [""; 0]);
     advance(Duration::from_secs(1)).await;
-    round(&shelf, &compacting_settings()).await;
+    round(&fixture, &compacting_settings()).await;
     assert_eq!(
         (
-            visible_records(&shelf).await.as_str(),
-            shelf.bucket.holds(b"ada"),
-            findings(&shelf).await
+            visible_records(&fixture).await.as_str(),
+            fixture.bucket.holds(b"ada"),
+            findings(&fixture).await
         ),
         ("3:bob=2", false, vec![])
     );
-    assert_eq!(round(&shelf, &compacting_settings()).await, [""; 0]);
+    assert_eq!(round(&fixture, &compacting_settings()).await, [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_segment_is_rewritten_for_a_deleted_key_but_not_for_a_few_outdated_bytes() {
-    let shelf = Shelf::new();
-    shelf.add(&[keyed(0, 0, "ada=1 bob=1"), filler(2)]).await;
-    shelf.add(&[keyed(0, 102, "ada=2")]).await;
-    let before = shelf.bucket.keys(".log");
+    let fixture = ArchiveFixture::new();
+    fixture.add(&[keyed(0, 0, "ada=1 bob=1"), filler(2)]).await;
+    fixture.add(&[keyed(0, 102, "ada=2")]).await;
+    let before = fixture.bucket.keys(".log");
     assert_eq!(
-        round(&shelf, &compacting_settings()).await,
+        round(&fixture, &compacting_settings()).await,
         ["compact offsets 0 to 102: rewrote 0 segments, saving 0 B"]
     );
-    assert_eq!(shelf.bucket.keys(".log"), before);
+    assert_eq!(fixture.bucket.keys(".log"), before);
 
     // Even though the key has a value again, and the tombstone itself is outdated.
-    shelf.add(&[keyed(0, 103, "ada ada=3")]).await;
-    round(&shelf, &compacting_settings()).await;
+    fixture.add(&[keyed(0, 103, "ada ada=3")]).await;
+    round(&fixture, &compacting_settings()).await;
     assert_eq!(
-        [b"ada=1", b"ada=2", b"ada=3", b"bob=1"].map(|value| shelf.bucket.holds(value)),
+        [b"ada=1", b"ada=2", b"ada=3", b"bob=1"].map(|value| fixture.bucket.holds(value)),
         [false, false, true, true]
     );
 }
@@ -97,40 +97,40 @@ async fn a_pass_waits_for_the_dirty_ratio_or_max_lag_but_a_tombstone_only_for_it
         policies: Rules::always(Policy { compaction: Some(compaction), ..Policy::default() }),
         ..compacting_settings()
     };
-    let shelf = Shelf::new();
+    let fixture = ArchiveFixture::new();
     let add_with_current_time = async |batch: Batch| {
-        let timestamp = shelf.archive.system.now();
+        let timestamp = fixture.archive.system.now();
         let records: Vec<_> = batch
             .records()
             .unwrap()
             .map(|record| Record { timestamp, ..record.unwrap() })
             .collect();
-        shelf.add(&[batch.header.fill(&records).unwrap()]).await;
+        fixture.add(&[batch.header.fill(&records).unwrap()]).await;
     };
     let compacts_after = async |wait| {
         advance(wait).await;
-        round(&shelf, &settings).await.iter().any(|action| action.starts_with("compact"))
+        round(&fixture, &settings).await.iter().any(|action| action.starts_with("compact"))
     };
     add_with_current_time(filler(0)).await;
     assert_eq!([compacts_after(HOUR / 4).await, compacts_after(HOUR / 4).await], [false, true]);
     add_with_current_time(keyed(0, 100, "filler1=y")).await;
     assert!(!compacts_after(HOUR * 2).await);
-    shelf.bucket.take_calls();
+    fixture.bucket.take_calls();
     assert!(
         !compacts_after(HOUR * 2).await
-            && !shelf.bucket.take_calls().iter().any(|call| call.key.ends_with(".log"))
+            && !fixture.bucket.take_calls().iter().any(|call| call.key.ends_with(".log"))
     );
     assert!(compacts_after(HOUR * 20).await);
     add_with_current_time(keyed(0, 101, "filler2")).await;
     assert_eq!([compacts_after(HOUR * 3 / 4).await, compacts_after(HOUR / 4).await], [false, true]);
-    assert!(!shelf.bucket.holds(b"filler2=x"));
+    assert!(!fixture.bucket.holds(b"filler2=x"));
 }
 
 #[tokio::test(start_paused = true)]
 async fn aborted_records_go_and_outdate_nothing_and_an_open_transaction_is_left_alone() {
-    let shelf = Shelf::new();
-    shelf.add(&[keyed(0, 0, "a=1 b=1 c=1"), keyed(1, 3, "a=aborted")]).await;
-    shelf
+    let fixture = ArchiveFixture::new();
+    fixture.add(&[keyed(0, 0, "a=1 b=1 c=1"), keyed(1, 3, "a=aborted")]).await;
+    fixture
         .add(&[
             marker(1, 4, Abort),
             keyed(1, 5, "b=2"),
@@ -141,42 +141,42 @@ async fn aborted_records_go_and_outdate_nothing_and_an_open_transaction_is_left_
             marker(2, 10, Abort),
         ])
         .await;
-    shelf.add(&[keyed(3, 11, "a=open"), keyed(0, 12, "c=later")]).await;
-    round(&shelf, &compacting_settings()).await;
-    assert_eq!(visible_records(&shelf).await, "0:a=1 2:c=1 7:b=3");
-    let stored = consumer::stored(&shelf.history().await).await;
+    fixture.add(&[keyed(3, 11, "a=open"), keyed(0, 12, "c=later")]).await;
+    round(&fixture, &compacting_settings()).await;
+    assert_eq!(visible_records(&fixture).await, "0:a=1 2:c=1 7:b=3");
+    let stored = consumer::stored(&fixture.history().await).await;
     assert_eq!(
         Vec::from_iter(stored.iter().map(|batch| batch.header.base_offset.0)),
         [0, 4, 7, 8, 10, 11, 12]
     );
 
-    shelf.add(&[marker(3, 13, Commit)]).await;
-    round(&shelf, &compacting_settings()).await;
+    fixture.add(&[marker(3, 13, Commit)]).await;
+    round(&fixture, &compacting_settings()).await;
     assert_eq!(
-        (visible_records(&shelf).await.as_str(), findings(&shelf).await),
+        (visible_records(&fixture).await.as_str(), findings(&fixture).await),
         ("7:b=3 11:a=open 12:c=later", vec![])
     );
 }
 
 #[tokio::test(start_paused = true)]
 async fn no_late_upload_brings_a_deleted_key_back() {
-    let shelf = Shelf::new();
-    shelf.archive.partition(orders(0)).load_or_create(Offset(1), "").await.unwrap();
-    shelf.add(&[keyed(0, 1, "ada=1")]).await;
-    shelf.gap(2..3).await;
-    shelf.add(&[keyed(0, 3, "ada bob=1")]).await;
+    let fixture = ArchiveFixture::new();
+    fixture.archive.partition(orders(0)).load_or_create(Offset(1), "").await.unwrap();
+    fixture.add(&[keyed(0, 1, "ada=1")]).await;
+    fixture.gap(2..3).await;
+    fixture.add(&[keyed(0, 3, "ada bob=1")]).await;
     let compact_fully = async || {
         for _ in 0..2 {
-            round(&shelf, &compacting_settings()).await;
+            round(&fixture, &compacting_settings()).await;
             advance(HOUR).await;
         }
-        visible_records(&shelf).await
+        visible_records(&fixture).await
     };
     assert_eq!(compact_fully().await, "3:ada 4:bob=1");
-    shelf.add(&[keyed(0, 2, "ada=gap")]).await;
+    fixture.add(&[keyed(0, 2, "ada=gap")]).await;
     assert_eq!(compact_fully().await, "4:bob=1");
-    shelf.add(&[keyed(0, 0, "ada=front")]).await;
-    assert_eq!(visible_records(&shelf).await, "4:bob=1");
+    fixture.add(&[keyed(0, 0, "ada=front")]).await;
+    assert_eq!(visible_records(&fixture).await, "4:bob=1");
 }
 
 #[tokio::test(start_paused = true)]
@@ -187,17 +187,17 @@ async fn a_pass_that_stops_after_any_call_or_runs_out_of_memory_never_changes_th
         ..compacting_settings()
     };
     for allowed_calls in (0..).step_by(3) {
-        let shelf = Shelf::with_page_len(2);
+        let fixture = ArchiveFixture::with_page_len(2);
         for (base, records) in [(0, "a=1 b=1"), (2, "c=1 a=2"), (4, "b c=2"), (6, "a d=1")] {
-            shelf.add(&[keyed(0, base, records)]).await;
+            fixture.add(&[keyed(0, base, records)]).await;
         }
         let table = async || {
-            consumer::table(consumer::records(&shelf.history().await, 0, ReadCommitted).await)
+            consumer::table(consumer::records(&fixture.history().await, 0, ReadCommitted).await)
         };
         let expected = table().await;
         let calls = Arc::new(AtomicUsize::new(0));
         let counted = calls.clone();
-        let _ = try_round(&shelf, &settings, move |_| {
+        let _ = try_round(&fixture, &settings, move |_| {
             if counted.fetch_add(1, Relaxed) < allowed_calls {
                 Fault::None
             } else {
@@ -206,9 +206,9 @@ async fn a_pass_that_stops_after_any_call_or_runs_out_of_memory_never_changes_th
         })
         .await;
         assert_eq!(table().await, expected);
-        round(&shelf, &settings).await;
+        round(&fixture, &settings).await;
         assert_eq!(
-            (visible_records(&shelf).await.as_str(), findings(&shelf).await),
+            (visible_records(&fixture).await.as_str(), findings(&fixture).await),
             ("5:c=2 7:d=1", vec![])
         );
         if calls.load(Relaxed) <= allowed_calls {
@@ -220,42 +220,49 @@ async fn a_pass_that_stops_after_any_call_or_runs_out_of_memory_never_changes_th
 #[tokio::test(start_paused = true)]
 async fn every_field_survives_compaction() {
     for codec in Codec::ALL {
-        let shelf = Shelf::new();
+        let fixture = ArchiveFixture::new();
         let deleted_key_record =
             |offset| Record { key: Some("doomed".into()), ..record(offset, 7, "") };
-        shelf
+        fixture
             .add(&[
-                build(header(0..4), codec, &[&[deleted_key_record(0)], &awkward(1)[..]].concat()),
+                build(
+                    header(0..4),
+                    codec,
+                    &[&[deleted_key_record(0)], &edge_case_records(1)[..]].concat(),
+                ),
                 keyed(0, 4, "doomed"),
             ])
             .await;
-        round(&shelf, &compacting_settings()).await;
-        let history = shelf.history().await;
-        assert_eq!(consumer::records(&history, 0, ReadUncommitted).await[..3], awkward(1));
+        round(&fixture, &compacting_settings()).await;
+        let history = fixture.history().await;
+        assert_eq!(
+            consumer::records(&history, 0, ReadUncommitted).await[..3],
+            edge_case_records(1)
+        );
         assert_eq!(consumer::stored(&history).await[0].header.codec(), Ok(codec));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn offsets_too_far_apart_for_one_map_take_two_passes() {
-    let shelf = Shelf::new();
+    let fixture = ArchiveFixture::new();
     let far = 5_000_000_000;
     let uploaded =
-        shelf.stage(&orders(0), &[keyed(0, 0, "a=1"), keyed(0, far, "a=2")], 0..far + 1).await;
-    shelf.commit(&orders(0), &[add(uploaded)]).await;
-    round(&shelf, &compacting_settings()).await;
-    assert_eq!(visible_records(&shelf).await, "5000000000:a=2");
+        fixture.upload(&orders(0), &[keyed(0, 0, "a=1"), keyed(0, far, "a=2")], 0..far + 1).await;
+    fixture.commit(&orders(0), &[add(uploaded)]).await;
+    round(&fixture, &compacting_settings()).await;
+    assert_eq!(visible_records(&fixture).await, "5000000000:a=2");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_restore_that_compaction_overtakes_goes_on_to_the_records_that_it_kept() {
-    let shelf = Shelf::new();
+    let fixture = ArchiveFixture::new();
     let into = tempfile::tempdir().unwrap();
-    shelf.add(&[keyed(0, 0, "a=1"), keyed(0, 1, "b=1")]).await;
-    round(&shelf, &compacting_settings()).await;
-    let stale_history = shelf.history().await;
-    shelf.add(&[keyed(0, 2, "a=2")]).await;
-    round(&shelf, &compacting_settings()).await;
+    fixture.add(&[keyed(0, 0, "a=1"), keyed(0, 1, "b=1")]).await;
+    round(&fixture, &compacting_settings()).await;
+    let stale_history = fixture.history().await;
+    fixture.add(&[keyed(0, 2, "a=2")]).await;
+    round(&fixture, &compacting_settings()).await;
     EVERYTHING.run(&stale_history, into.path(), |_, _| ()).await.unwrap();
     assert_eq!(restored_batches(into.path()), [keyed(0, 1, "b=1"), keyed(0, 2, "a=2")]);
 }

@@ -4,7 +4,7 @@
 use crate::base::{IfPresent, IoContext, Position, Result, Stat};
 use crate::format::Offset;
 use crate::format::names::{self, Stage};
-use crate::log::{BatchReader, LogDir, PartitionIdentity, SegmentFile, Watermarks};
+use crate::log::{BatchReader, LogDir, OffsetCheckpoint, PartitionIdentity, SegmentFile};
 
 const OLDER: &str = "the broker was killed, and its replication-offset-checkpoint is older than this \
                      partition's topic id or leader epochs";
@@ -32,7 +32,7 @@ impl Checkpoints {
     pub fn high_watermark_problem(
         &mut self,
         log_dir: &LogDir,
-        watermarks: &Watermarks,
+        watermarks: &OffsetCheckpoint,
         high_watermark: Offset,
         identity: &PartitionIdentity,
         files: &[SegmentFile],

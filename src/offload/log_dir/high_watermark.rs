@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::base::Timestamp;
-use crate::format::{Commitment, EpochHistory, LeaderEpoch, Offset};
+use crate::format::{CommittedByEpoch, EpochHistory, LeaderEpoch, Offset};
 
 const MAX_MARKS: usize = 64;
 
@@ -29,7 +29,7 @@ pub struct Observation {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CommittedState {
     pub high_watermark: Offset,
-    pub commitment: Commitment,
+    pub commitment: CommittedByEpoch,
     /// Only epochs with a committed record. A leader that committed nothing proves nothing,
     /// since a later clean election may keep other records at the offsets it claimed.
     pub history: EpochHistory,

@@ -23,7 +23,7 @@ pub fn limit_pins(
     let is_full = disk.free < disk.total.min(FULL_BELOW);
     let warning = is_full.then(|| format!("the disk of {} is full", path.display()));
     context.set_warning(format!("space {}", path.display()), warning);
-    let budget = context.settings.pin_room(disk, pinned);
+    let budget = context.settings.pin_budget(disk, pinned);
     let mut excess = pinned.saturating_sub(budget);
     while excess > 0 {
         replicas.sort_by_cached_key(|replica| replica.gauges().pinned_bytes);

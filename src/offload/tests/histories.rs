@@ -8,7 +8,7 @@ use crate::format::TopicId;
 use crate::maintain::{Repair, remove};
 use crate::testing::batches::keyed;
 use crate::testing::proxy::TestProxy;
-use crate::testing::upstream::{HotLog, ModelBroker};
+use crate::testing::upstream::{ModelBroker, ModelBrokerLog};
 
 impl Fixture {
     /// The histories that the partition has set aside, oldest first.
@@ -205,7 +205,7 @@ async fn an_archive_continues_when_an_upgrade_gives_its_topic_an_id() {
 
         let broker = ModelBroker::new();
         let written = [tens(0..100, 0), tens(100..120, 1)].concat();
-        *broker.log() = HotLog {
+        *broker.log() = ModelBrokerLog {
             id: orders(0),
             start: Offset(100),
             high_watermark: Offset(120),

@@ -1,14 +1,14 @@
 //! How a sidecar handles compacted and shredded topics.
 
 use super::*;
-use crate::archive::{Cleaned, Rewrite};
+use crate::archive::{CleaningPass, Rewrite};
 use crate::base::globs::Rules;
-use crate::shred::{Rule, ShredBy};
+use crate::shred::{ShredBy, ShredRule};
 use crate::testing::batches::keyed;
 use crate::testing::compacting;
 
 fn shredding(replica: &ModelReplica) -> Settings {
-    let rule = Rule { by: ShredBy::Key, without_subject: Default::default() };
+    let rule = ShredRule { by: ShredBy::Key, without_subject: Default::default() };
     Settings {
         shredding: Rules::always(shred::ShredChoice::Sealed(rule)),
         ..replica.sidecar_settings()
@@ -70,7 +70,7 @@ async fn a_bucket_that_keeps_a_topic_whole_keeps_it_until_a_maintainer_compacts_
     let mut versioned = history.partition.load().await.unwrap().unwrap();
     history
         .partition
-        .commit(&mut versioned, &[Change::Compacts(CompactionScope::Everything)])
+        .commit(&mut versioned, &[Change::SetCompactionScope(CompactionScope::Everything)])
         .await
         .unwrap();
     fixture.once(&replica, replica.sidecar_settings()).await;
@@ -155,13 +155,13 @@ async fn a_mirror_keeps_the_outcome_of_transactions_that_began_before_the_broker
     let replica = cleaned_behind_an_archive(&fixture, &log, 4, 2, &[5]).await;
     // As after a check that found no tombstone, and so removed no aborted record.
     let partition = fixture.history(&orders(0)).await.partition;
-    let completes = Cleaned { checked_to: Offset(4), ..Cleaned::default() };
+    let completes = CleaningPass { checked_to: Offset(4), ..CleaningPass::default() };
     let checked =
         Change::Rewrite(Arc::new(Rewrite { completes: Some(completes), ..Rewrite::default() }));
     partition
         .commit(
             &mut partition.load().await.unwrap().unwrap(),
-            &[Change::Compacts(CompactionScope::Everything), checked],
+            &[Change::SetCompactionScope(CompactionScope::Everything), checked],
         )
         .await
         .unwrap();
@@ -280,7 +280,10 @@ async fn by_default_a_missed_tombstone_is_put_right_unless_older_history_is_at_s
     replica.checkpoint();
     assert_eq!(fixture.once(&replica, replica.sidecar_settings()).await.problems(), "");
     let history = fixture.history(&orders(0)).await;
-    assert!(history.manifest.doubted_below().is_none() && keys_in(&history).await == ["cy", "old"]);
+    assert!(
+        history.manifest.unaccepted_missed_tombstones_below().is_none()
+            && keys_in(&history).await == ["cy", "old"]
+    );
 }
 
 #[tokio::test(start_paused = true)]

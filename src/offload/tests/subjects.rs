@@ -3,11 +3,14 @@
 use super::*;
 use crate::base::globs::Rules;
 use crate::format::{Codec, Record};
-use crate::shred::{Rule, ShredChoice};
+use crate::shred::{ShredChoice, ShredRule};
 use crate::testing::batches::{build, header, record};
 
 fn sealed_by(text: &str) -> ShredChoice {
-    ShredChoice::Sealed(Rule { by: text.parse().unwrap(), without_subject: Default::default() })
+    ShredChoice::Sealed(ShredRule {
+        by: text.parse().unwrap(),
+        without_subject: Default::default(),
+    })
 }
 
 fn with_rules(replica: &ModelReplica, rules: &[(&str, ShredChoice)]) -> Settings {
@@ -83,7 +86,7 @@ async fn a_topic_that_a_later_rule_would_seal_is_in_clear_only_if_the_first_says
     replica.checkpoint();
     replica.set_running(false);
     let rules = |first| with_rules(&replica, &[("*s", first), ("ord*", sealed_by("key"))]);
-    let problems = fixture.once(&replica, rules(ShredChoice::Unsaid)).await.problems();
+    let problems = fixture.once(&replica, rules(ShredChoice::Unspecified)).await.problems();
     assert!(
         problems.contains("match = \"*s\", which has no shred_by") && fixture.uploaded_bytes() == 0,
         "{problems}"

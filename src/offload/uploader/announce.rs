@@ -5,12 +5,12 @@ use metrics::counter;
 use super::Uploader;
 use crate::archive::{Change, Divergence, Manifest, UploadedSegment};
 use crate::base::{Error, lock};
-use crate::cleanup::{AWAITS_RULE, missed_tombstones};
+use crate::cleanup::{NEEDS_CLEANUP_RULE, missed_tombstones};
 
 impl Uploader {
     pub(super) fn warn_if_rule_is_awaited(&self, manifest: &Manifest) {
         if manifest.awaits_cleanup_rule(&self.policy()) {
-            tracing::warn!(partition = %self.replica.id, "{AWAITS_RULE}");
+            tracing::warn!(partition = %self.replica.id, "{NEEDS_CLEANUP_RULE}");
         }
     }
 
@@ -29,7 +29,9 @@ impl Uploader {
     /// Reports `changes`, given the manifest `before` and `after` their commit.
     pub(super) fn announce(&self, changes: &[Change], before: &Manifest, after: &Manifest) {
         let partition = &self.replica.id;
-        let newly_missed_below = after.doubted_below().filter(|_| before.doubted_below().is_none());
+        let newly_missed_below = after
+            .unaccepted_missed_tombstones_below()
+            .filter(|_| before.unaccepted_missed_tombstones_below().is_none());
         // If the bucket compacts this partition, a mirror comes next, and reports its own failure.
         if let Some(end) =
             newly_missed_below.filter(|_| !self.compacts(after) || !after.unreconciled)
@@ -40,7 +42,7 @@ impl Uploader {
         }
         for change in changes {
             match change {
-                Change::Add { staged: uploaded, .. } => self.count_upload(uploaded),
+                Change::Add { uploaded, .. } => self.count_upload(uploaded),
                 Change::Mirror(mirror) if after.generation > mirror.generation => {
                     mirror.segments.iter().for_each(|uploaded| self.count_upload(uploaded));
                     tracing::info!(%partition, from = mirror.log_start.0, "the broker's cleaned log replaced the archive");

@@ -43,8 +43,13 @@ impl Uploader {
         let before = versioned.manifest.clone();
         let is_claim = matches!(self.queued[..], [Change::Claim { .. }]);
         // The embedded log's commits are void if another writer has claimed the manifest meanwhile.
-        let guard =
-            self.context.settings.only_writer.clone().filter(|_| !is_claim).map(Change::OnlyAs);
+        let guard = self
+            .context
+            .settings
+            .only_writer
+            .clone()
+            .filter(|_| !is_claim)
+            .map(Change::RequireWriter);
         let is_guarded = guard.is_some();
         let changes = Vec::from_iter(guard.into_iter().chain(self.queued.iter().cloned()));
         let result = self.partition.commit(versioned, &changes).await;

@@ -41,7 +41,7 @@ impl Uploader {
                 let log_start = if is_embedded { Offset::ZERO } else { view.log_start };
                 changes.push(Change::BrokerCleaned { to, log_start });
             }
-            scope => changes.push(Change::Compacts(scope)),
+            scope => changes.push(Change::SetCompactionScope(scope)),
         }
         changes
     }
@@ -69,6 +69,6 @@ impl Uploader {
     /// replica is not behind the archive's leader.
     fn may_follow_cleaner(&self, view: &View, manifest: &Manifest) -> bool {
         let is_shredded = self.topic.as_ref().is_some_and(|topic| topic.shredding.is_some());
-        !is_shredded && !manifest.outranks(view.latest_epoch)
+        !is_shredded && !manifest.has_newer_leader_than(view.latest_epoch)
     }
 }

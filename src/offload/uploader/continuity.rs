@@ -121,9 +121,10 @@ pub async fn continues(
     Ok(match compare_shared(replica, &view, &partition, &manifest).await? {
         RecordComparison::Same => Some(true),
         RecordComparison::OtherRecords | RecordComparison::OlderEpoch => Some(false),
-        RecordComparison::Unknown if view.committed.high_watermark >= manifest.next_offset => {
-            Some(view.committed_epoch().is_none() || !manifest.outranks(view.committed_epoch()))
-        }
+        RecordComparison::Unknown if view.committed.high_watermark >= manifest.next_offset => Some(
+            view.committed_epoch().is_none()
+                || !manifest.has_newer_leader_than(view.committed_epoch()),
+        ),
         // The replica is behind the archive. It may be a lagging follower, so wait, unless its log
         // begins at 0 without a newer epoch. That is a new topic, because an upgrade restarts every
         // broker and so always brings a new epoch.

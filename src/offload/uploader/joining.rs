@@ -37,7 +37,7 @@ impl Uploader {
             lock(&self.context.progress).partitions += 1;
         }
         let view = self.replica.view();
-        let versioned = match self.partition.find_snapshot().await? {
+        let versioned = match self.partition.find_versioned_manifest().await? {
             Some(versioned) => versioned,
             None if context.settings.only_gaps => return Ok(Some(AfterRound::Exit)),
             None if view.is_blank() || (view.remote_from.is_some() && !view.is_current) => {
@@ -169,7 +169,7 @@ impl Uploader {
         let mut found = false;
         if let Some(end) = ends.min().filter(|_| view.is_current) {
             let find_subject = |_: &_, batch: &_| {
-                if search.finds_in(batch) {
+                if search.finds_subject_in(batch) {
                     ControlFlow::Break(())
                 } else {
                     ControlFlow::Continue(())

@@ -54,7 +54,8 @@ pub async fn follow(
             Err(error) => return Err(error),
         }
     }
-    let shared = shared.map(|uploaded| Change::Add { staged: Arc::new(uploaded), replica: newest });
+    let shared =
+        shared.map(|uploaded| Change::Add { uploaded: Arc::new(uploaded), replica: newest });
     Ok(std::iter::once(Change::Follow { lineage, examined, superseded }).chain(shared).collect())
 }
 
@@ -107,7 +108,7 @@ fn divergence(
             };
         let newer = lineage.entries().iter().find(|&&(epoch, _)| epoch >= dispute.epoch);
         let suspect = dispute.offsets.start..newer.map_or(Offset::MAX, |&(_, start)| start);
-        if !dispute.needs_witness || replica.scan(suspect, find_older_batch)?.is_some() {
+        if !dispute.needs_confirming_batch || replica.scan(suspect, find_older_batch)?.is_some() {
             return Ok(Some(
                 dispute.offsets.start..first_undisputed.map_or(Offset::MAX, |(_, run)| run.start),
             ));

@@ -71,13 +71,13 @@ async fn upload_mirror(
     let floor = manifest.trimmed_to.max(view.first_seen_log_start.min(manifest.start_offset));
     let log_start = live.first().map(|first| first.key.base.max(floor));
     let is_caught_up = view.committed.high_watermark >= manifest.next_offset
-        && !manifest.outranks(view.committed_epoch());
+        && !manifest.has_newer_leader_than(view.committed_epoch());
     let log_start = log_start.filter(|&start| is_caught_up && start <= manifest.next_offset);
     let log_start =
         log_start.ok_or_else(|| Error::refused("this replica does not reach the archive's end"))?;
     let cleaned_to =
         blocking(|| replica.log_dir.cleaned_to(&(replica.id.topic.clone(), replica.id.index)))?;
-    if cleaned_to.is_some_and(|end| manifest.owes_tombstones(log_start, end)) {
+    if cleaned_to.is_some_and(|end| manifest.has_unapplied_tombstones(log_start, end)) {
         return Err(Error::refused(
             "`frostline maintain` must first apply the archive's own tombstones",
         ));

@@ -115,11 +115,11 @@ impl Uploader {
                 uploaded.segment.undecided =
                     blocking(|| self.orphaned_transactions(manifest, &uploaded))?;
                 if let Some(copy) = &mut self.first_copy {
-                    uploaded.cleaned_with_bytes = Some(copy.bytes);
+                    uploaded.first_copy_bytes_before = Some(copy.bytes);
                     copy.add(&uploaded.segment, &source);
                 }
                 let epoch = view.committed_epoch_for(uploaded.segment.offsets.start);
-                self.queued.push(Change::Add { staged: uploaded.into(), replica: epoch });
+                self.queued.push(Change::Add { uploaded: uploaded.into(), replica: epoch });
             }
             UploadResult::UnusableRange { mut offsets, damage } => {
                 let (error, cause) = damage.unzip();
@@ -161,7 +161,7 @@ impl Uploader {
         let mut open = OpenTransactions::default();
         let mut open_at = None;
         for change in self.queued.iter().filter(|_| new.segment.cleaned) {
-            let Change::Add { staged: uploaded, .. } = change else { continue };
+            let Change::Add { uploaded, .. } = change else { continue };
             if open_at != Some(uploaded.segment.offsets.start) {
                 open = manifest.open_before(uploaded.segment.offsets.start);
             }

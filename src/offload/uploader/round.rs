@@ -149,10 +149,10 @@ impl Uploader {
         if settings.once && view.is_current {
             self.target.get_or_insert(view.committed.high_watermark);
         }
-        let mut wanted = manifest.wanted_of(view.first_seen_log_start);
+        let mut wanted = manifest.wanted_from_replica(view.first_seen_log_start);
         for change in &self.queued {
             let covered = match change {
-                Change::Add { staged: uploaded, .. } => &uploaded.segment.offsets,
+                Change::Add { uploaded, .. } => &uploaded.segment.offsets,
                 Change::Gap { offsets, .. } => offsets,
                 _ => continue,
             };

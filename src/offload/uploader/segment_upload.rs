@@ -80,7 +80,7 @@ impl SegmentUpload<'_> {
             })?;
             let mut reader = blocking(|| self.reader(&file, resume));
             copy_end = self.copy(&mut reader, &mut output).await?;
-            (read_to_position, read_to_offset) = reader.place();
+            (read_to_position, read_to_offset) = reader.cursor();
             same_len = blocking(|| file.stat()).is_ok_and(|stat| stat.len == self.source.len);
         }
         let UploadOutput { writer, sealer, .. } = output;
@@ -140,8 +140,8 @@ impl SegmentUpload<'_> {
     /// padding.
     fn may_end_early(&self, reached: Position, writer: &SegmentWriter) -> bool {
         let read_whole_file = self.source.closed && reached.0 == self.source.len;
-        let is_up_to_date =
-            self.view.is_current && !self.manifest.outranks(self.view.committed_epoch());
+        let is_up_to_date = self.view.is_current
+            && !self.manifest.has_newer_leader_than(self.view.committed_epoch());
         read_whole_file && is_up_to_date && (self.view.cleaned_to.is_some() || writer.has_holes())
     }
 
@@ -162,7 +162,7 @@ impl SegmentUpload<'_> {
         let mut skipped_to = None;
         loop {
             let copy_end = blocking(|| -> Result<Option<CopyEnd>> {
-                let pause_at = reader.place().0 + YIELD_AFTER_BYTES;
+                let pause_at = reader.cursor().0 + YIELD_AFTER_BYTES;
                 let mut copy_end = output
                     .awaiting_keys
                     .take()
@@ -170,9 +170,9 @@ impl SegmentUpload<'_> {
                 while copy_end.is_none()
                     && output.awaiting_keys.is_none()
                     && !output.writer.has_part()
-                    && reader.place().0 < pause_at
+                    && reader.cursor().0 < pause_at
                 {
-                    let position = reader.place().0;
+                    let position = reader.cursor().0;
                     let step = reader.step().map_err(|cause| {
                         Error::unavailable(cause).at(self.replica.describe(self.source))
                     })?;
@@ -270,7 +270,7 @@ impl SegmentUpload<'_> {
             None => output.writer.append_shared(&batch),
             Some(Sealed::Batch(sealed)) => output.writer.append_shared(&sealed),
             Some(Sealed::Unusable(cause)) => Err(cause),
-            Some(Sealed::WantsKeys) => {
+            Some(Sealed::NeedsShards) => {
                 output.awaiting_keys = Some((batch, position));
                 return Ok(None);
             }

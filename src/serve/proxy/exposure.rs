@@ -8,7 +8,7 @@ use crate::base::{Error, Result};
 use crate::protocol::Request;
 
 /// Why the proxy refuses to start in front of brokers that need no login.
-pub const NEEDS_CONSENT: &str = "the brokers need no login, so anyone who reaches this address could \
+pub const ANONYMOUS_ACCESS_MESSAGE: &str = "the brokers need no login, so anyone who reaches this address could \
     do what they allow this host; use a SASL listener, or set serve.allow_anonymous = true if that is meant";
 
 /// What the proxy demands of each connection, beyond the broker's own rules.
@@ -49,7 +49,7 @@ mod tests {
 
     use super::*;
     use crate::protocol::text;
-    use crate::testing::Shelf;
+    use crate::testing::ArchiveFixture;
     use crate::testing::proxy::TestProxy;
     use crate::testing::upstream::ModelBroker;
 
@@ -64,10 +64,10 @@ mod tests {
             (true, true, Some("GSSAPI"), true),
         ] {
             let broker = ModelBroker::new();
-            let shelf = Shelf::new();
+            let fixture = ArchiveFixture::new();
             let exposure = Exposure { requires_login, refuses_passwords };
             let mut client =
-                TestProxy::exposed(&broker, shelf.archive, exposure).consumer().connection;
+                TestProxy::exposed(&broker, fixture.archive, exposure).consumer().connection;
             if let Some(mechanism) = mechanism {
                 let handshake = SaslHandshakeRequest::default().with_mechanism(text(mechanism));
                 assert_eq!(client.ask(&handshake, 1).await.is_ok(), is_served);

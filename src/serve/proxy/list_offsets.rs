@@ -15,7 +15,9 @@ use crate::base::{Result, Timestamp, TopicName};
 use crate::format::{LeaderEpoch, Offset, PartitionIndex};
 use crate::protocol::{Reply, Request};
 use crate::replay::OffsetAndTime;
-use crate::serve::tiered::{EARLIEST, HotAnswer, MAX_TIMESTAMP, Query, isolation, with_found};
+use crate::serve::tiered::{
+    EARLIEST, HotOffsetAnswer, MAX_TIMESTAMP, OffsetQuery, isolation, with_found_offset,
+};
 
 /// The longest wait for the store, during which the other requests on the connection wait too.
 const MAX_STORE_WAIT: Duration = Duration::from_secs(5);
@@ -88,8 +90,9 @@ pub async fn list_offsets(
         let start = if time == EARLIEST { None } else { starts.next() };
         match start.unwrap_or(Ok(Offset(answer.offset))) {
             Ok(start) => {
-                let hot = HotAnswer { found: found_in(answer), start, deleted_to: Offset::ZERO };
-                queries.push(Query { id, time, hot: Some(hot) });
+                let hot =
+                    HotOffsetAnswer { found: found_in(answer), start, deleted_to: Offset::ZERO };
+                queries.push(OffsetQuery { id, time, hot: Some(hot) });
                 answers.push(answer);
             }
             Err(error) => fail(answer, error),
@@ -100,7 +103,7 @@ pub async fn list_offsets(
     let results = proxy.tiers.list_offsets(Some(upstream), &queries, isolation, deadline);
     for (answer, result) in answers.into_iter().zip(results.await?) {
         match result {
-            Ok(Some(found)) => *answer = with_found(answer.clone(), found, request.version),
+            Ok(Some(found)) => *answer = with_found_offset(answer.clone(), found, request.version),
             Ok(None) => {}
             Err(error) => fail(answer, error),
         }

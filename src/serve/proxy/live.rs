@@ -15,7 +15,7 @@ use crate::base::globs::TopicChoice;
 use crate::base::{Freshness, LruMap, TopicName};
 use crate::client::MAX_REMEMBERED;
 use crate::format::{Offset, PartitionIndex, TopicId};
-use crate::serve::tiered::Reader;
+use crate::serve::tiered::ReaderState;
 
 /// The log start offset in a live response is only informative, so an old manifest will do. That
 /// saves store requests.
@@ -88,7 +88,7 @@ impl CachedArchive {
 
     /// Whether the broker's records must be inspected, because its cleaner could remove tombstones
     /// that this reader still needs.
-    pub fn needs_inspection(&self, reader: &Reader) -> bool {
+    pub fn needs_inspection(&self, reader: &ReaderState) -> bool {
         match self {
             Self::Excluded => false,
             Self::Archive(id, Some(manifest)) => {

@@ -21,11 +21,11 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-pub use exposure::{Exposure, NEEDS_CONSENT};
+pub use exposure::{ANONYMOUS_ACCESS_MESSAGE, Exposure};
 use ports::Ports;
 pub use session::handle_connection;
 
-use super::tiered::Tiers;
+use super::tiered::TieredStorage;
 use crate::base::globs::{Rules, TopicFilter};
 use crate::client::{Cluster, Network, NodeId};
 use crate::protocol::Address;
@@ -55,7 +55,7 @@ pub struct Settings {
 /// What all connections of one proxy share.
 pub struct Proxy {
     settings: Settings,
-    tiers: Tiers,
+    tiers: TieredStorage,
     cluster: Cluster,
     topics: live::KnownTopics,
     listen: SocketAddr,
@@ -63,7 +63,7 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn new(settings: Settings, tiers: Tiers, listen: SocketAddr) -> Self {
+    pub fn new(settings: Settings, tiers: TieredStorage, listen: SocketAddr) -> Self {
         let base = settings.broker_port_base.unwrap_or(listen.port().saturating_add(1));
         Self {
             cluster: Cluster::new(settings.upstream.clone(), settings.network.clone()),

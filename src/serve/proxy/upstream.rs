@@ -21,7 +21,7 @@ use crate::format::{Offset, ProducerId, TopicId};
 use crate::log::RecordBytes;
 use crate::protocol::text;
 use crate::replay::{FetchedBatches, Isolation};
-use crate::serve::tiered::{Cleaner, HotBatches, HotOffsets, HotTier, LATEST};
+use crate::serve::tiered::{HotBatches, HotCleaner, HotOffsets, HotTier, LATEST};
 
 /// Kafka's debugging replica id, which followers answer too. With it, the latest offset is the
 /// log's end, and is never refused because a new leader's high watermark is still behind.
@@ -64,7 +64,7 @@ pub struct Upstream {
     /// Each partition's offsets, as the broker last reported them on this connection.
     pub bounds: HashMap<PartitionId, BrokerOffsets>,
     /// Each topic's cleanup policy, and when it was fetched.
-    pub cleaners: HashMap<TopicId, (Cleaner, Instant)>,
+    pub cleaners: HashMap<TopicId, (HotCleaner, Instant)>,
 }
 
 impl Upstream {
@@ -221,10 +221,10 @@ impl HotTier for Upstream {
         Range::default()
     }
 
-    async fn cleaner(&mut self, id: &PartitionId) -> Result<Cleaner> {
+    async fn cleaner(&mut self, id: &PartitionId) -> Result<HotCleaner> {
         // The broker logs each denial, so the request is not repeated for a client that was denied.
-        let is_fresh = |(cleaner, at): &&(Cleaner, Instant)| {
-            *cleaner == Cleaner::Unknown || at.elapsed() < POLICY_MAX_AGE
+        let is_fresh = |(cleaner, at): &&(HotCleaner, Instant)| {
+            *cleaner == HotCleaner::Unknown || at.elapsed() < POLICY_MAX_AGE
         };
         if let Some(&(cleaner, _)) = self.cleaners.get(&id.topic_id).filter(is_fresh) {
             return Ok(cleaner);
@@ -238,9 +238,9 @@ impl HotTier for Upstream {
         let policy =
             results.iter().flat_map(|result| &result.configs).find_map(|it| it.value.as_ref());
         let cleaner = match policy {
-            Some(policy) if policy.contains("compact") => Cleaner::RemovesTombstones,
-            Some(_) => Cleaner::KeepsTombstones,
-            None => Cleaner::Unknown,
+            Some(policy) if policy.contains("compact") => HotCleaner::RemovesTombstones,
+            Some(_) => HotCleaner::KeepsTombstones,
+            None => HotCleaner::Unknown,
         };
         if self.cleaners.len() > MAX_REMEMBERED {
             self.cleaners.clear();

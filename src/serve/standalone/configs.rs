@@ -101,7 +101,7 @@ impl StandaloneSession<'_> {
     }
 
     async fn topic_configs(&self, name: &str) -> Result<Vec<ConfigEntry>, ApiError> {
-        let freshness = self.broker.tiers.catalog.relaxed();
+        let freshness = self.broker.tiers.catalog.read_freshness();
         let topic = self.topic_for(TopicRight::Describe, TopicRef::Name(name), freshness).await?;
         let Some(embedded) = &self.broker.embedded else {
             return Ok(entries_of(&self.broker.policies.of(&topic.name)));

@@ -15,12 +15,12 @@ use crate::archive::PartitionId;
 use crate::base::Result;
 use crate::embedded::LocalPartition;
 use crate::format::{LeaderEpoch, Offset, PartitionIndex, TopicId};
-use crate::log::{RecordBytes, WORTH_SENDING};
+use crate::log::{MIN_SENDFILE_BYTES, RecordBytes};
 use crate::protocol::{Reply, Request};
 use crate::replay::{Isolation, ReadLimit};
 use crate::serve::tiered::{
-    Answer, HotTier, MAX_FETCH_BYTES, PartitionResult, RETRY_PAUSE, Round, Wanted, fill, isolation,
-    wait_of,
+    FetchLimits, HotTier, MAX_FETCH_BYTES, PartitionFetch, PartitionResult, RETRY_PAUSE,
+    TieredAnswer, fetch_deadlines, fill, isolation,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -28,7 +28,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Where one partition's records come from.
 enum FetchSource {
     /// With the leader epoch that the client sent.
-    Archive(Wanted, LeaderEpoch),
+    Archive(PartitionFetch, LeaderEpoch),
     Local {
         partition: Arc<LocalPartition>,
         offset: Offset,
@@ -72,9 +72,9 @@ impl PartitionSlot {
     /// On a bucket-only listener, the offsets and the leader epoch come from the manifest.
     fn fill_from_archive(
         &mut self,
-        wanted: &Wanted,
+        wanted: &PartitionFetch,
         epoch: LeaderEpoch,
-        answer: Answer,
+        answer: TieredAnswer,
         isolation: Isolation,
     ) {
         let mut outcome = answer.outcome.unwrap_or(PartitionResult::Later);
@@ -106,7 +106,7 @@ impl StandaloneSession<'_> {
         let broker = self.broker;
         let user = self.access.user().map(|user| user.name.as_str());
         broker.tiers.identify(&mut self.reader, user, request.client_id());
-        let (poll_until, deadline) = wait_of(&fetch);
+        let (poll_until, deadline) = fetch_deadlines(&fetch);
         loop {
             // Subscribe before the read, so that a flush during the read still ends the wait.
             let flushed = broker.embedded.as_ref().map(|embedded| embedded.flushed.notified());
@@ -169,7 +169,7 @@ impl StandaloneSession<'_> {
         }
         let (mut slots, sources): (Vec<_>, Vec<_>) = join_all(lookups).await.into_iter().unzip();
         let max_bytes = (fetch.max_bytes.max(0) as u64).min(MAX_FETCH_BYTES);
-        let mut round = Round { isolation, max_bytes, may_exceed: true, deadline };
+        let mut round = FetchLimits { isolation, max_bytes, may_exceed: true, deadline };
         let mut memory = self.broker.tiers.memory.reply_share().max(1);
         // For each of `wanted`, the index of its slot and the client's leader epoch.
         let mut archive_slots = Vec::new();
@@ -207,7 +207,7 @@ impl StandaloneSession<'_> {
         partition: &LocalPartition,
         offset: Offset,
         max_bytes: u64,
-        round: &Round,
+        round: &FetchLimits,
         memory: &mut u64,
     ) -> PartitionResult {
         if offset >= partition.offsets().end(round.isolation) || *memory == 0 {
@@ -216,7 +216,8 @@ impl StandaloneSession<'_> {
         // Only a reply without records waits for memory, so that no fetch waits while it holds
         // some.
         let wait_until = if round.may_exceed { round.deadline } else { Instant::now() };
-        let Ok(lease) = timeout_at(wait_until, self.broker.tiers.memory.lease(WORTH_SENDING)).await
+        let Ok(lease) =
+            timeout_at(wait_until, self.broker.tiers.memory.lease(MIN_SENDFILE_BYTES)).await
         else {
             return PartitionResult::Later;
         };
@@ -226,7 +227,7 @@ impl StandaloneSession<'_> {
             Ok(mut fetched) => {
                 if let Some(RecordBytes::Memory(bytes)) = fetched.records.first_mut() {
                     *bytes = lease.attach(bytes.clone());
-                    *memory = memory.saturating_sub(WORTH_SENDING);
+                    *memory = memory.saturating_sub(MIN_SENDFILE_BYTES);
                 }
                 PartitionResult::FetchedBatches(fetched)
             }
@@ -269,13 +270,13 @@ impl StandaloneSession<'_> {
     ) -> Result<PartitionId, ResponseError> {
         let catalog = &self.broker.tiers.catalog;
         let index = PartitionIndex(asked.partition);
-        let last_known = self.topic(topic_ref, catalog.idle_topic(Duration::MAX)).await;
+        let last_known = self.topic(topic_ref, catalog.idle_topic_freshness(Duration::MAX)).await;
         let idle = match last_known.map(|topic| topic.partition(index)) {
             Ok(Some(id)) => self.reader.idle(&id, Offset(asked.fetch_offset)),
             Err(error @ PartitionResult::RETRY_ERROR) => return Err(error),
             _ => Duration::ZERO,
         };
-        let topic = self.topic(topic_ref, catalog.idle_topic(idle)).await?;
+        let topic = self.topic(topic_ref, catalog.idle_topic_freshness(idle)).await?;
         topic.partition(index).ok_or(ResponseError::UnknownTopicOrPartition)
     }
 
@@ -302,6 +303,9 @@ impl StandaloneSession<'_> {
             }
             hot = Some(offsets);
         }
-        Ok(FetchSource::Archive(Wanted { id, offset, max_bytes, hot, cleaned: false }, epoch))
+        Ok(FetchSource::Archive(
+            PartitionFetch { id, offset, max_bytes, hot, cleaned: false },
+            epoch,
+        ))
     }
 }

@@ -14,7 +14,7 @@ use crate::format::{LeaderEpoch, Offset};
 use crate::log::SelectedBatches;
 use crate::replay::{FetchedBatches, Isolation, OffsetAndTime, ReadLimit};
 use crate::serve::tiered::{
-    Cleaner, EARLIEST, HotAnswer, HotBatches, HotOffsets, HotTier, LATEST, MAX_TIMESTAMP,
+    EARLIEST, HotBatches, HotCleaner, HotOffsetAnswer, HotOffsets, HotTier, LATEST, MAX_TIMESTAMP,
     error_code,
 };
 
@@ -72,7 +72,7 @@ impl LocalPartition {
         &self,
         time: i64,
         isolation: Isolation,
-    ) -> Result<HotAnswer, ResponseError> {
+    ) -> Result<HotOffsetAnswer, ResponseError> {
         let at = |offset, timestamp| OffsetAndTime {
             offset,
             timestamp,
@@ -95,7 +95,7 @@ impl LocalPartition {
                 .map(|(offset, timestamp)| at(offset, timestamp))
                 .filter(|found| found.offset < offsets.end(isolation)),
         };
-        Ok(HotAnswer { found, start: offsets.start, deleted_to: offsets.deleted_to })
+        Ok(HotOffsetAnswer { found, start: offsets.start, deleted_to: offsets.deleted_to })
     }
 }
 
@@ -121,8 +121,8 @@ impl HotTier for &Embedded {
         self.partition(id).map(|local| local.evicted()).unwrap_or_default()
     }
 
-    async fn cleaner(&mut self, _: &PartitionId) -> Result<Cleaner> {
-        Ok(Cleaner::Own)
+    async fn cleaner(&mut self, _: &PartitionId) -> Result<HotCleaner> {
+        Ok(HotCleaner::Own)
     }
 }
 

@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout_at};
 use access::{Access, TopicRight};
 
 use super::groups::Groups;
-use super::tiered::{Reader, Tiers};
+use super::tiered::{ReaderState, TieredStorage};
 use crate::archive::{PartitionId, Topic};
 use crate::base::globs::Rules;
 use crate::base::{Error, Freshness, Result};
@@ -71,7 +71,7 @@ const APIS: &[(ApiKey, i16, i16)] = &[
 
 /// What all connections of a standalone listener share.
 pub struct Broker {
-    pub tiers: Tiers,
+    pub tiers: TieredStorage,
     /// The archive's cleanup policies. They are used here only to answer DescribeConfigs.
     pub policies: Rules<Policy>,
     /// `None` on a bucket-only listener, which is read-only.
@@ -87,7 +87,7 @@ pub struct Broker {
 struct StandaloneSession<'a> {
     broker: &'a Broker,
     access: Access<'a>,
-    reader: Reader,
+    reader: ReaderState,
     local_address: SocketAddr,
     peer: SocketAddr,
 }
@@ -112,7 +112,7 @@ impl Broker {
 
     async fn handle_connection(&self, mut client: ClientConnection) -> Result<()> {
         let access = Access::new(self.authenticator.as_ref());
-        let reader = Reader::new(client.peer.ip());
+        let reader = ReaderState::new(client.peer.ip());
         let mut session = StandaloneSession {
             broker: self,
             access,
@@ -230,7 +230,7 @@ impl StandaloneSession<'_> {
         topic_ref: TopicRef<'_>,
         freshness: Freshness,
     ) -> Result<Topic, ResponseError> {
-        let Tiers { catalog, problems, .. } = &self.broker.tiers;
+        let TieredStorage { catalog, problems, .. } = &self.broker.tiers;
         let found = match (&self.broker.embedded, topic_ref) {
             (Some(embedded), TopicRef::Name(name)) => Ok(embedded.topic(name)),
             (Some(embedded), TopicRef::Id(id)) => Ok(embedded.topic_by_id(id)),
@@ -257,7 +257,7 @@ impl StandaloneSession<'_> {
         topic_ref: TopicRef<'_>,
         index: i32,
     ) -> Result<PartitionId, ResponseError> {
-        let topic = self.topic(topic_ref, self.broker.tiers.catalog.relaxed()).await?;
+        let topic = self.topic(topic_ref, self.broker.tiers.catalog.read_freshness()).await?;
         topic.partition(PartitionIndex(index)).ok_or(ResponseError::UnknownTopicOrPartition)
     }
 }

@@ -25,7 +25,7 @@ use crate::base::Result;
 use crate::format::{EpochRuns, LeaderEpoch, Offset};
 use crate::protocol::{Reply, Request};
 use crate::replay::Isolation;
-use crate::serve::tiered::{EARLIEST, HotTier, LATEST, Query, isolation, with_found};
+use crate::serve::tiered::{EARLIEST, HotTier, LATEST, OffsetQuery, isolation, with_found_offset};
 
 /// Below the 30 seconds after which clients give up on a request.
 const STORE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -52,7 +52,7 @@ impl StandaloneSession<'_> {
         }
         let lookups: Vec<_> =
             futures::stream::iter(lookups).buffered(PARALLEL_TOPIC_READS).collect().await;
-        let queries: Vec<Query> = lookups.iter().flatten().cloned().collect();
+        let queries: Vec<OffsetQuery> = lookups.iter().flatten().cloned().collect();
         let mut embedded = self.broker.embedded.as_deref();
         let hot = embedded.as_mut().map(|it| it as &mut dyn HotTier);
         let mut found =
@@ -65,7 +65,7 @@ impl StandaloneSession<'_> {
                 let answer = ListOffsetsPartitionResponse::default()
                     .with_partition_index(asked.partition_index);
                 match result {
-                    Ok(Some(found)) => with_found(answer, found, request.version),
+                    Ok(Some(found)) => with_found_offset(answer, found, request.version),
                     Ok(None) => answer,
                     Err(error) => answer.with_error_code(error.code()),
                 }
@@ -83,13 +83,13 @@ impl StandaloneSession<'_> {
         topic: &str,
         asked: &ListOffsetsPartition,
         isolation: Isolation,
-    ) -> Result<Query, ResponseError> {
+    ) -> Result<OffsetQuery, ResponseError> {
         let id = self.partition(TopicRef::Name(topic), asked.partition_index).await?;
         let local = self.local_partition(&id, LeaderEpoch(asked.current_leader_epoch))?;
         let is_search = local.is_some() && !matches!(asked.timestamp, EARLIEST | LATEST);
         let _permit = if is_search { LOCAL_SEARCHES.acquire().await.ok() } else { None };
         let hot = local.map(|local| local.list_offset(asked.timestamp, isolation)).transpose()?;
-        Ok(Query { id, time: asked.timestamp, hot })
+        Ok(OffsetQuery { id, time: asked.timestamp, hot })
     }
 
     pub(super) async fn offsets_for_leader_epochs(&self, request: &Request) -> Result<Reply> {

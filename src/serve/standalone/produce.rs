@@ -16,7 +16,7 @@ use super::StandaloneSession;
 use super::topics::{ApiError, code_and_message};
 use crate::base::{Error, Result, blocking, lock, unpredictable};
 use crate::embedded::{AppendError, BackgroundFlush, LocalPartition};
-use crate::format::{BatchHeader, Malformed, ORDINARY_JOB, batches};
+use crate::format::{BatchHeader, Malformed, ORDINARY_JOB_BYTES, batches};
 use crate::protocol::{Reply, Request};
 
 const READ_ONLY: &str =
@@ -41,7 +41,7 @@ async fn decode_permit(memory: usize) -> Option<SemaphorePermit<'static>> {
     static LARGE: Semaphore = Semaphore::const_new(4);
     match memory {
         0 => None,
-        1..=ORDINARY_JOB => ORDINARY.acquire().await.ok(),
+        1..=ORDINARY_JOB_BYTES => ORDINARY.acquire().await.ok(),
         _ => LARGE.acquire().await.ok(),
     }
 }

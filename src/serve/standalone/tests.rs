@@ -10,24 +10,24 @@ use tokio::time::sleep;
 use super::*;
 use crate::archive::Archive;
 use crate::format::Offset;
-use crate::protocol::{Limits, text};
+use crate::protocol::{ListenerLimits, text};
 use crate::replay::Catalog;
 use crate::serve::tiered::{EARLIEST, LATEST, ReadSettings};
 use crate::testing::batches::tens;
 use crate::testing::proxy::{Consumer, connect};
 use crate::testing::store::Fault;
-use crate::testing::{Shelf, orders, system, topic_id};
+use crate::testing::{ArchiveFixture, orders, system, topic_id};
 
 /// A client of a new listener, whose store takes 20 ms for each request.
-fn serve(fixture: &Shelf) -> Consumer {
-    let acceptor = Acceptor::new(Limits::default(), None);
+fn serve(fixture: &ArchiveFixture) -> Consumer {
+    let acceptor = Acceptor::new(ListenerLimits::default(), None);
     let store = fixture.bucket.store(|_| Fault::Delay(Duration::from_millis(20)));
     let system = system(fixture.began, 1);
     let archive = Archive::new(store, system.clone(), 1 << 20);
     let catalog = Catalog::new(archive, None, Duration::from_secs(1));
     let dir = tempfile::tempdir().unwrap();
     let broker = Broker {
-        tiers: Tiers::new(catalog, ReadSettings::default(), acceptor.fetch_memory.clone()),
+        tiers: TieredStorage::new(catalog, ReadSettings::default(), acceptor.fetch_memory.clone()),
         policies: Rules::always(Policy::default()),
         embedded: None,
         groups: Groups::open(dir.path(), system).unwrap(),
@@ -41,7 +41,7 @@ fn serve(fixture: &Shelf) -> Consumer {
 
 #[tokio::test(start_paused = true)]
 async fn metadata_for_many_topics_is_quick_and_reads_no_manifest() {
-    let fixture = Shelf::new();
+    let fixture = ArchiveFixture::new();
     let names: Vec<_> = (0..1500).map(|nth| format!("topic-{nth}")).collect();
     for (name, number) in names.iter().zip(1..) {
         let topic = name.parse().unwrap();
@@ -66,7 +66,7 @@ async fn metadata_for_many_topics_is_quick_and_reads_no_manifest() {
 #[tokio::test(start_paused = true)]
 async fn an_idle_consumer_costs_few_requests_and_still_gets_new_records() {
     for version in [12, 13] {
-        let fixture = Shelf::new();
+        let fixture = ArchiveFixture::new();
         fixture.add(&tens(0..10, 0)).await;
         let mut consumer = serve(&fixture);
         consumer.version = version;
@@ -94,7 +94,7 @@ async fn an_idle_consumer_costs_few_requests_and_still_gets_new_records() {
 #[tokio::test(start_paused = true)]
 async fn a_file_that_has_vanished_is_not_an_empty_or_unknown_topic() {
     for file in ["manifest.json", "topic.json"] {
-        let fixture = Shelf::new();
+        let fixture = ArchiveFixture::new();
         fixture.add(&tens(0..20, 0)).await;
         let mut served = serve(&fixture);
         served.version = 12;

@@ -58,7 +58,9 @@ pub fn code_and_message<T>(result: &Result<T, ApiError>) -> (i16, Option<StrByte
 fn apply_config_change(configs: &mut Configs, change: &AlterableConfig, current: &str) {
     let name = change.name.to_string();
     let value = change.value.as_deref().unwrap_or_default();
-    let others = current.split(',').filter(|item| !value.split(',').any(|named| named == *item));
+    let others = current
+        .split(',')
+        .filter(|item| !item.is_empty() && !value.split(',').any(|named| named == *item));
     match change.config_operation {
         0 => configs.insert(name, value.to_owned()),
         1 => configs.remove(&name),
@@ -224,6 +226,11 @@ impl StandaloneSession<'_> {
         let asked: IncrementalAlterConfigsRequest = request.body()?;
         let results = asked.resources.iter().map(|resource| {
             let change = |_: &mut i32, configs: &mut Configs| {
+                if resource.configs.iter().any(|it| !(0..=3).contains(&it.config_operation)) {
+                    return Err(Error::usage(
+                        "a config operation is SET, DELETE, APPEND or SUBTRACT",
+                    ));
+                }
                 let current = embedded.log_config(configs)?.values;
                 let mut changed = configs.clone();
                 resource.configs.iter().for_each(|c| {

@@ -49,7 +49,7 @@ impl Boundary<'_> {
     /// Where a reader at `offset` must stop, and why. The stop may lie below `offset`.
     pub fn stop(&self, offset: Offset, isolation: Isolation) -> (Offset, StopReason) {
         // A reader exactly at `end` is stopped too, since it has probably read the records below.
-        match self.manifest.doubted_below() {
+        match self.manifest.unaccepted_missed_tombstones_below() {
             Some(end) if offset <= end && self.on_gap != OnGap::Skip => {
                 (offset, StopReason::MissedTombstones(end))
             }

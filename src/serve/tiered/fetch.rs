@@ -11,14 +11,14 @@ use super::boundary::StopReason;
 use super::read::{ArchiveRange, RangeResult};
 use super::reader::ReadPosition;
 use super::tombstones::{ReaderContext, TombstoneStatus, shows_cleaning};
-use super::{HotOffsets, HotTier, PartitionResult, Reader, Tiers};
+use super::{HotOffsets, HotTier, PartitionResult, ReaderState, TieredStorage};
 use crate::archive::{Manifest, PartitionId};
 use crate::base::Result;
 use crate::format::Offset;
 use crate::replay::{FetchedBatches, History, Isolation};
 
 /// One partition of a fetch that the hot tier cannot answer by itself.
-pub struct Wanted {
+pub struct PartitionFetch {
     pub id: PartitionId,
     pub offset: Offset,
     pub max_bytes: u64,
@@ -29,7 +29,7 @@ pub struct Wanted {
 }
 
 /// The limits that all partitions of one fetch share.
-pub struct Round {
+pub struct FetchLimits {
     pub isolation: Isolation,
     pub max_bytes: u64,
     /// Whether the reply can still take one batch above the limits.
@@ -38,7 +38,7 @@ pub struct Round {
 }
 
 /// What the tier boundary decided for one partition of a fetch.
-pub struct Answer {
+pub struct TieredAnswer {
     /// `None` where the hot tier's own answer stands.
     pub outcome: Option<PartitionResult>,
     /// The manifest, if it could be read and the archive's records may be served.
@@ -48,16 +48,16 @@ pub struct Answer {
 /// Whether one partition needs a read from the archive.
 enum FetchPlan {
     RangeResult(Box<ArchiveRange>, StopReason),
-    Answered(Answer),
+    Answered(TieredAnswer),
 }
 
-impl Answer {
+impl TieredAnswer {
     fn without_manifest(outcome: PartitionResult) -> Self {
         Self { outcome: Some(outcome), manifest: None }
     }
 
     /// The answer that the client would get if there were no archive.
-    fn hot_tier_alone(wanted: &Wanted) -> Self {
+    fn hot_tier_alone(wanted: &PartitionFetch) -> Self {
         let in_hot_tier = wanted.hot.is_some_and(|hot| wanted.offset >= hot.start);
         let outcome =
             (!in_hot_tier).then_some(PartitionResult::Failed(ResponseError::OffsetOutOfRange));
@@ -65,7 +65,7 @@ impl Answer {
     }
 }
 
-impl Wanted {
+impl PartitionFetch {
     /// Whether the archive may serve the offset: it is not below the archive's start, and the
     /// archive starts before the hot tier. Without a hot tier, it must not be past the archive's
     /// end.
@@ -78,15 +78,15 @@ impl Wanted {
     }
 }
 
-impl Tiers {
+impl TieredStorage {
     /// Returns an answer for each of `wanted`, in order.
     pub async fn fetch(
         &self,
-        reader: &mut Reader,
+        reader: &mut ReaderState,
         mut hot: Option<&mut (dyn HotTier + '_)>,
-        wanted: &[Wanted],
-        limits: &Round,
-    ) -> Result<Vec<Answer>> {
+        wanted: &[PartitionFetch],
+        limits: &FetchLimits,
+    ) -> Result<Vec<TieredAnswer>> {
         let loads = self.catalog.load_count();
         let positions: Vec<ReadPosition> =
             wanted.iter().map(|each| reader.move_to(&each.id, each.offset, loads)).collect();
@@ -104,10 +104,12 @@ impl Tiers {
                     self.plan(&wanted[at], &positions[at], history, hot.as_deref_mut(), limits)
                         .await?
                 }
-                Ok(Err(error)) => {
-                    FetchPlan::Answered(Answer::without_manifest(PartitionResult::Failed(error)))
+                Ok(Err(error)) => FetchPlan::Answered(TieredAnswer::without_manifest(
+                    PartitionResult::Failed(error),
+                )),
+                Err(_) => {
+                    FetchPlan::Answered(TieredAnswer::without_manifest(PartitionResult::Later))
                 }
-                Err(_) => FetchPlan::Answered(Answer::without_manifest(PartitionResult::Later)),
             };
             answers.push(match plan {
                 FetchPlan::Answered(answer) => answer,
@@ -115,7 +117,7 @@ impl Tiers {
                     let manifest = Some(range.history.manifest.clone());
                     ranges.push(*range);
                     stops.push((at, stop));
-                    Answer { outcome: Some(PartitionResult::Later), manifest }
+                    TieredAnswer { outcome: Some(PartitionResult::Later), manifest }
                 }
             });
         }
@@ -155,7 +157,7 @@ impl Tiers {
     /// which was read after the client asked.
     async fn history_for(
         &self,
-        wanted: &Wanted,
+        wanted: &PartitionFetch,
         position: &ReadPosition,
         isolation: Isolation,
     ) -> Result<History, ResponseError> {
@@ -163,16 +165,17 @@ impl Tiers {
         let id = &wanted.id;
         let load = async {
             if wanted.hot.is_none() {
-                let history = catalog.history(id, catalog.idle_manifest(position.idle())).await?;
+                let history =
+                    catalog.history(id, catalog.idle_manifest_freshness(position.idle())).await?;
                 if wanted.is_within(&history.manifest) && wanted.offset >= history.end(isolation) {
                     return Ok(history);
                 }
             }
-            let history = catalog.history(id, catalog.relaxed()).await?;
+            let history = catalog.history(id, catalog.read_freshness()).await?;
             if wanted.is_within(&history.manifest) {
                 return Ok(history);
             }
-            catalog.history_since(id, catalog.relaxed(), position.loads_before).await
+            catalog.history_since(id, catalog.read_freshness(), position.loads_before).await
         };
         self.check_loaded(id, load.await)
     }
@@ -180,14 +183,14 @@ impl Tiers {
     /// Answers one partition at once, or picks the archived offsets to read for it.
     async fn plan(
         &self,
-        wanted: &Wanted,
+        wanted: &PartitionFetch,
         position: &ReadPosition,
         mut history: History,
         hot: Option<&mut (dyn HotTier + '_)>,
-        limits: &Round,
+        limits: &FetchLimits,
     ) -> Result<FetchPlan> {
-        let Wanted { id, offset, .. } = wanted;
-        let answered = |outcome| Ok(FetchPlan::Answered(Answer::without_manifest(outcome)));
+        let PartitionFetch { id, offset, .. } = wanted;
+        let answered = |outcome| Ok(FetchPlan::Answered(TieredAnswer::without_manifest(outcome)));
         if let Some(hot) = wanted.hot {
             self.join_at_tier_boundary(&mut history, hot.start);
         }
@@ -198,11 +201,13 @@ impl Tiers {
                 return answered(PartitionResult::RETRY);
             }
             let may_arrive = *offset >= manifest.trimmed_to && self.problems.follows_outage(id);
-            return match Answer::hot_tier_alone(wanted) {
-                Answer { outcome: Some(_), .. } if may_arrive => answered(PartitionResult::RETRY),
+            return match TieredAnswer::hot_tier_alone(wanted) {
+                TieredAnswer { outcome: Some(_), .. } if may_arrive => {
+                    answered(PartitionResult::RETRY)
+                }
                 answer => {
                     let manifest = wanted.hot.is_none().then_some(manifest);
-                    Ok(FetchPlan::Answered(Answer { manifest, ..answer }))
+                    Ok(FetchPlan::Answered(TieredAnswer { manifest, ..answer }))
                 }
             };
         }
@@ -228,7 +233,7 @@ impl Tiers {
                     let answer = self.hide_archive(wanted, position, &manifest);
                     let in_time = timeout_at(limits.deadline, answer).await;
                     return Ok(FetchPlan::Answered(
-                        in_time.unwrap_or(Answer::without_manifest(PartitionResult::Later)),
+                        in_time.unwrap_or(TieredAnswer::without_manifest(PartitionResult::Later)),
                     ));
                 }
             };
@@ -238,7 +243,7 @@ impl Tiers {
                     && position.replaying
                     && tombstones == TombstoneStatus::Archived
                     && *offset >= manifest.next_offset;
-                return Ok(FetchPlan::Answered(Answer {
+                return Ok(FetchPlan::Answered(TieredAnswer {
                     outcome: waits.then_some(PartitionResult::RETRY),
                     manifest: Some(manifest),
                 }));
@@ -259,17 +264,20 @@ impl Tiers {
     /// `manifest` is still current.
     async fn hide_archive(
         &self,
-        wanted: &Wanted,
+        wanted: &PartitionFetch,
         position: &ReadPosition,
         manifest: &Manifest,
-    ) -> Answer {
+    ) -> TieredAnswer {
         let catalog = &self.catalog;
         let id = &wanted.id;
-        let again = catalog.history_since(id, catalog.relaxed(), position.loads_before).await;
+        let again =
+            catalog.history_since(id, catalog.read_freshness(), position.loads_before).await;
         match self.check_loaded(id, again) {
-            Ok(now) if now.manifest.revision == manifest.revision => Answer::hot_tier_alone(wanted),
-            Ok(_) => Answer::without_manifest(PartitionResult::Later),
-            Err(error) => Answer::without_manifest(PartitionResult::Failed(error)),
+            Ok(now) if now.manifest.revision == manifest.revision => {
+                TieredAnswer::hot_tier_alone(wanted)
+            }
+            Ok(_) => TieredAnswer::without_manifest(PartitionResult::Later),
+            Err(error) => TieredAnswer::without_manifest(PartitionResult::Failed(error)),
         }
     }
 }
@@ -277,7 +285,7 @@ impl Tiers {
 /// Reads the hot tier's first batches, for a reader that has no records left in the archive.
 async fn continue_in_hot_tier(
     hot: &mut dyn HotTier,
-    wanted: &Wanted,
+    wanted: &PartitionFetch,
     range: &ArchiveRange,
     isolation: Isolation,
 ) -> Result<PartitionResult> {

@@ -8,14 +8,14 @@ use kafka_protocol::ResponseError;
 use metrics::counter;
 
 use super::boundary::{Boundary, StopReason};
-use super::{OnGap, Tiers};
+use super::{OnGap, TieredStorage};
 use crate::archive::{Manifest, PartitionId};
 use crate::base::Result;
 use crate::cleanup::missed_tombstones;
 use crate::format::Offset;
 use crate::replay::History;
 
-impl Tiers {
+impl TieredStorage {
     /// Tells `problems` how a manifest load ended, and turns a failure into the client's error.
     pub(super) fn check_loaded(
         &self,
@@ -37,7 +37,7 @@ impl Tiers {
     /// accepted.
     pub(super) fn join_at_tier_boundary(&self, history: &mut History, hot_start: Offset) {
         let now = self.catalog.archive.system.now();
-        if let Some(bridged) = history.manifest.bridged_to(hot_start, now) {
+        if let Some(bridged) = history.manifest.with_accepted_gap_to(hot_start, now) {
             history.manifest = Arc::new(bridged);
         }
     }

@@ -37,7 +37,7 @@ pub struct HotBatches {
 
 /// Whether the hot tier may remove a tombstone whose older values are only in the archive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cleaner {
+pub enum HotCleaner {
     /// The embedded log's cleaner, which keeps a tombstone for as long as there are older, evicted
     /// records.
     Own,
@@ -67,5 +67,5 @@ pub trait HotTier: Send {
     fn evicted(&self, id: &PartitionId) -> Range<Offset>;
 
     /// What the hot tier does with the tombstones of this partition.
-    async fn cleaner(&mut self, id: &PartitionId) -> Result<Cleaner>;
+    async fn cleaner(&mut self, id: &PartitionId) -> Result<HotCleaner>;
 }

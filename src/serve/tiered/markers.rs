@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{HotOffsets, HotTier, Tiers};
+use super::{HotOffsets, HotTier, TieredStorage};
 use crate::archive::PartitionId;
 use crate::base::{LruMap, Result};
 use crate::format::{MarkerType, Offset, ProducerId};
@@ -28,7 +28,7 @@ struct MarkerSearch {
     outcomes: BTreeMap<ProducerId, MarkerType>,
 }
 
-impl Tiers {
+impl TieredStorage {
     /// Closes in `history` each open transaction whose marker was found in the hot tier. First it
     /// searches one step further, if a transaction that began at or before `offset` has no known
     /// marker.

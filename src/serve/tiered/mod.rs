@@ -20,12 +20,14 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-pub use fetch::{Answer, Round, Wanted};
-pub use hot::{Cleaner, HotBatches, HotOffsets, HotTier};
-pub use offsets::{EARLIEST, HotAnswer, LATEST, MAX_TIMESTAMP, Query, with_found};
+pub use fetch::{FetchLimits, PartitionFetch, TieredAnswer};
+pub use hot::{HotBatches, HotCleaner, HotOffsets, HotTier};
+pub use offsets::{
+    EARLIEST, HotOffsetAnswer, LATEST, MAX_TIMESTAMP, OffsetQuery, with_found_offset,
+};
 pub use problems::{ReaderProblems, error_code};
-pub use reader::Reader;
-pub use reply::{MAX_FETCH_BYTES, PartitionResult, RETRY_PAUSE, fill, isolation, wait_of};
+pub use reader::ReaderState;
+pub use reply::{MAX_FETCH_BYTES, PartitionResult, RETRY_PAUSE, fetch_deadlines, fill, isolation};
 pub use tombstones::shows_cleaning;
 
 use crate::base::{LruMap, MemoryBudget, Throttle};
@@ -55,7 +57,7 @@ pub struct ReadSettings {
 
 /// Answers Fetch and ListOffsets from the archive and the hot tier together. All connections of a
 /// listener share it.
-pub struct Tiers {
+pub struct TieredStorage {
     pub catalog: Catalog,
     pub problems: Arc<ReaderProblems>,
     /// The memory for fetch responses.
@@ -71,7 +73,7 @@ pub struct Tiers {
     cleaning_checks: tombstones::CleaningChecks,
 }
 
-impl Tiers {
+impl TieredStorage {
     pub fn new(catalog: Catalog, settings: ReadSettings, memory: MemoryBudget) -> Self {
         Self {
             catalog,
@@ -87,7 +89,7 @@ impl Tiers {
     }
 
     /// Chooses the quota that the connection's next reads count against.
-    pub fn identify(&self, reader: &mut Reader, user: Option<&str>, client_id: &str) {
+    pub fn identify(&self, reader: &mut ReaderState, user: Option<&str>, client_id: &str) {
         reader.quota = self.settings.quota.map(|rate| {
             let key =
                 user.map_or_else(|| format!("{} {client_id:.256}", reader.address), str::to_owned);

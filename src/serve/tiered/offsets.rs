@@ -11,7 +11,7 @@ use kafka_protocol::messages::list_offsets_response::ListOffsetsPartitionRespons
 use tokio::time::{Instant, timeout_at};
 
 use super::tombstones::{ReaderContext, TombstoneStatus};
-use super::{HotTier, PartitionResult, Tiers};
+use super::{HotTier, PartitionResult, TieredStorage};
 use crate::archive::PartitionId;
 use crate::base::{Result, Timestamp};
 use crate::format::{LeaderEpoch, Offset};
@@ -33,18 +33,18 @@ type OffsetResult = Result<Option<OffsetAndTime>, ResponseError>;
 
 /// One partition of a ListOffsets request.
 #[derive(Clone)]
-pub struct Query {
+pub struct OffsetQuery {
     pub id: PartitionId,
     /// A time, or one of the negative values above.
     pub time: i64,
     /// `None` on a bucket-only listener.
-    pub hot: Option<HotAnswer>,
+    pub hot: Option<HotOffsetAnswer>,
 }
 
 /// What the hot tier says by itself. `start` is read after the search, so that the archive is
 /// searched for whatever was deleted meanwhile.
 #[derive(Clone, Copy)]
-pub struct HotAnswer {
+pub struct HotOffsetAnswer {
     pub found: Option<OffsetAndTime>,
     pub start: Offset,
     /// As in `HotOffsets`.
@@ -57,13 +57,13 @@ enum QueryStep {
     Done(OffsetResult),
 }
 
-impl Tiers {
+impl TieredStorage {
     /// An answer for each query, in order. At the deadline the client is told to ask again, while
     /// the loads go on.
     pub async fn list_offsets(
         &self,
         mut hot: Option<&mut (dyn HotTier + '_)>,
-        queries: &[Query],
+        queries: &[OffsetQuery],
         isolation: Isolation,
         deadline: Instant,
     ) -> Result<Vec<OffsetResult>> {
@@ -113,7 +113,7 @@ impl Tiers {
     }
 
     /// Loads the partition's history, unless the hot tier's answer is enough.
-    async fn load(&self, query: &Query, evicted: Range<Offset>) -> QueryStep {
+    async fn load(&self, query: &OffsetQuery, evicted: Range<Offset>) -> QueryStep {
         // With the whole log in the hot tier, even a store outage changes nothing.
         if let Some(hot) =
             query.hot.filter(|hot| hot.start <= hot.deleted_to || query.time == LATEST)
@@ -139,7 +139,12 @@ impl Tiers {
     }
 
     /// Searches the archive, and returns the better of its answer and the hot tier's.
-    async fn search(&self, query: &Query, history: &History, isolation: Isolation) -> OffsetResult {
+    async fn search(
+        &self,
+        query: &OffsetQuery,
+        history: &History,
+        isolation: Isolation,
+    ) -> OffsetResult {
         let manifest = &history.manifest;
         // A hot tier's last stable offset is never below its start, so it hides nothing here.
         let isolation = if query.hot.is_some() { Isolation::ReadUncommitted } else { isolation };
@@ -157,7 +162,7 @@ impl Tiers {
                     epoch.unwrap_or(LeaderEpoch::NONE),
                 )));
             }
-            MAX_TIMESTAMP => history.latest_in_time(isolation).await,
+            MAX_TIMESTAMP => history.seek_max_timestamp(isolation).await,
             time @ 0.. => history.seek(Timestamp(time), isolation).await,
             _ => return Err(ResponseError::UnsupportedVersion),
         };
@@ -178,7 +183,7 @@ impl Tiers {
 }
 
 /// Writes `found` into a partition's response.
-pub fn with_found(
+pub fn with_found_offset(
     answer: ListOffsetsPartitionResponse,
     found: OffsetAndTime,
     version: i16,

@@ -11,7 +11,7 @@ use metrics::{counter, histogram};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::reader::EmptyRange;
-use super::{MAX_FETCH_BYTES, PartitionResult, Reader, Round, Tiers};
+use super::{FetchLimits, MAX_FETCH_BYTES, PartitionResult, ReaderState, TieredStorage};
 use crate::base::{ErrorKind, Lease, Result, lock};
 use crate::format::Offset;
 use crate::log::RecordBytes;
@@ -48,13 +48,13 @@ struct ReplyBudget {
     may_exceed: bool,
 }
 
-impl Tiers {
+impl TieredStorage {
     /// Returns a result for each range, in order.
     pub(super) async fn read(
         &self,
-        reader: &mut Reader,
+        reader: &mut ReaderState,
         ranges: &[ArchiveRange],
-        limits: &Round,
+        limits: &FetchLimits,
     ) -> Vec<RangeResult> {
         let unread = |range: &ArchiveRange| match range.offsets.is_empty() {
             true => RangeResult::Empty,
@@ -192,7 +192,7 @@ impl Tiers {
             let left = &mut *lock(budget);
             let bytes = range.max_bytes.min(left.bytes);
             let at_least_one = std::mem::take(&mut left.may_exceed);
-            if !at_least_one && (bytes == 0 || located.starts_above(bytes)) {
+            if !at_least_one && (bytes == 0 || located.first_batch_exceeds(bytes)) {
                 return Ok(FetchedBatches::default());
             }
             let taken = located.bytes().min(left.bytes);
@@ -230,7 +230,7 @@ impl Tiers {
 }
 
 /// Waits until the reader's quota allows a read. Returns false if the deadline comes first.
-async fn wait_for_quota(reader: &Reader, deadline: Instant) -> bool {
+async fn wait_for_quota(reader: &ReaderState, deadline: Instant) -> bool {
     let free_at = reader.quota.as_ref().map(|quota| quota.free_at());
     let Some(free_at) = free_at.filter(|&at| at > Instant::now()) else { return true };
     counter!("frostline_throttled_fetches_total").increment(1);
@@ -239,7 +239,11 @@ async fn wait_for_quota(reader: &Reader, deadline: Instant) -> bool {
 }
 
 /// The range's first offset that earlier fetches have not found empty.
-fn first_unscanned_offset(reader: &Reader, range: &ArchiveRange, isolation: Isolation) -> Offset {
+fn first_unscanned_offset(
+    reader: &ReaderState,
+    range: &ArchiveRange,
+    isolation: Isolation,
+) -> Offset {
     let ArchiveRange { history, offsets, .. } = range;
     let known = reader.positions.get(&history.partition.id).and_then(|position| position.empty);
     let applies = |empty: &EmptyRange| {

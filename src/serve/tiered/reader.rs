@@ -16,7 +16,7 @@ use crate::replay::{Isolation, ReadAheadState};
 const MAX_POSITIONS: usize = 50_000;
 
 /// One connection's quota, read-ahead, and position in each partition.
-pub struct Reader {
+pub struct ReaderState {
     pub(super) address: IpAddr,
     /// Picks the partition that is read first. Only the first may exceed its size limit, so this
     /// rotates.
@@ -52,7 +52,7 @@ pub(super) struct EmptyRange {
     pub generation: u64,
 }
 
-impl Reader {
+impl ReaderState {
     pub fn new(address: IpAddr) -> Self {
         let positions = HashMap::new();
         Self { address, rotation: 0, quota: None, read_ahead: ReadAheadState::default(), positions }

@@ -43,7 +43,7 @@ pub fn isolation(level: i8) -> Isolation {
 }
 
 /// Returns two deadlines: for waiting for new records, and for waiting for the store.
-pub fn wait_of(fetch: &FetchRequest) -> (Instant, Instant) {
+pub fn fetch_deadlines(fetch: &FetchRequest) -> (Instant, Instant) {
     let wait = Duration::from_millis(fetch.max_wait_ms.clamp(0, 60_000) as u64);
     (Instant::now() + wait, Instant::now() + wait.max(MIN_STORE_WAIT))
 }

@@ -20,13 +20,13 @@ use crate::testing::broker::ModelReplica;
 use crate::testing::proxy::{Consumer, TestProxy};
 use crate::testing::store::{Call, Fault};
 use crate::testing::upstream::ModelBroker;
-use crate::testing::{Shelf, add, consumer, orders, system, until};
+use crate::testing::{ArchiveFixture, add, consumer, orders, system, until};
 
 const MANIFEST: &str = "orders/AAAAAAAAAAAAAAAAAAAAAQ/0/manifest.json";
 
 /// A model broker, and the archive of its one partition.
 struct TestCluster {
-    shelf: Shelf,
+    fixture: ArchiveFixture,
     broker: ModelBroker,
 }
 
@@ -43,11 +43,11 @@ impl TestCluster {
         let broker = ModelBroker::new();
         broker.log().append(log);
         broker.log().delete_before(start);
-        Self { shelf: Shelf::new(), broker }
+        Self { fixture: ArchiveFixture::new(), broker }
     }
 
     fn archive(&self, faults: impl Fn(&Call) -> Fault + Send + Sync + 'static) -> Archive {
-        Archive::new(self.shelf.bucket.store(faults), system(self.shelf.began, 1), 1 << 20)
+        Archive::new(self.fixture.bucket.store(faults), system(self.fixture.began, 1), 1 << 20)
     }
 
     fn proxy(&self) -> TestProxy {
@@ -60,12 +60,12 @@ impl TestCluster {
     }
 
     async fn segment(&self, batches: &[Batch], offsets: std::ops::Range<i64>) {
-        let uploaded = self.shelf.stage(&orders(0), batches, offsets).await;
-        self.shelf.commit(&orders(0), &[add(uploaded)]).await;
+        let uploaded = self.fixture.upload(&orders(0), batches, offsets).await;
+        self.fixture.commit(&orders(0), &[add(uploaded)]).await;
     }
 
     async fn accept_gaps(&self, before: i64) {
-        self.shelf.commit(&orders(0), &[Change::AcceptGaps { before: Offset(before) }]).await;
+        self.fixture.commit(&orders(0), &[Change::AcceptGaps { before: Offset(before) }]).await;
     }
 
     /// Retries as a stock client does, for up to `seconds`.
@@ -148,7 +148,7 @@ async fn a_consumer_outwaits_a_long_outage_and_gets_what_was_pinned() {
         let sidecar = tokio::spawn(async move { sidecar.run(CancellationToken::new()).await });
         until("the upload", async || {
             replica.checkpoint();
-            cluster.shelf.history().await.manifest.next_offset == Offset(30)
+            cluster.fixture.history().await.manifest.next_offset == Offset(30)
         })
         .await;
         let proxy = TestProxy::new(&cluster.broker, cluster.archive(faults(proxy_is_cut_off)));
@@ -174,9 +174,9 @@ async fn a_consumer_outwaits_a_long_outage_and_gets_what_was_pinned() {
 
 async fn with_a_gap() -> TestCluster {
     let cluster = TestCluster::new(&tens(0..310, 0), 300);
-    cluster.shelf.add(&tens(0..100, 0)).await;
-    cluster.shelf.gap(100..200).await;
-    cluster.shelf.add(&tens(200..300, 0)).await;
+    cluster.fixture.add(&tens(0..100, 0)).await;
+    cluster.fixture.gap(100..200).await;
+    cluster.fixture.add(&tens(200..300, 0)).await;
     cluster
 }
 
@@ -194,9 +194,9 @@ async fn a_consumer_waits_at_a_gap_and_gets_what_fills_it() {
         assert_eq!(consumer.list_offset(time).await, answer);
     }
 
-    cluster.shelf.add(&tens(100..150, 0)).await;
+    cluster.fixture.add(&tens(100..150, 0)).await;
     cluster.read(&mut consumer, 100, 60).await.assert_waits_at(150);
-    cluster.shelf.add(&tens(150..200, 0)).await;
+    cluster.fixture.add(&tens(150..200, 0)).await;
     assert_eq!(cluster.read(&mut consumer, 150, 60).await.offsets(), Vec::from_iter(150..310));
     assert_eq!(proxy.problems.current(), [""; 0]);
 }
@@ -223,7 +223,7 @@ async fn only_an_operator_lets_consumers_pass_a_gap() {
 #[tokio::test(start_paused = true)]
 async fn offsets_in_neither_tier_stop_even_a_skipping_consumer_until_accepted() {
     let cluster = TestCluster::new(&tens(0..310, 0), 300);
-    cluster.shelf.add(&tens(0..100, 0)).await;
+    cluster.fixture.add(&tens(0..100, 0)).await;
     let proxy = cluster.proxy_with(OnGap::Skip);
     cluster.read(&mut proxy.consumer(), 0, 600).await.assert_waits_at(100);
     assert_reports(&proxy, "accept-gap --before 300");
@@ -235,33 +235,33 @@ async fn offsets_in_neither_tier_stop_even_a_skipping_consumer_until_accepted() 
 #[tokio::test(start_paused = true)]
 async fn accepting_too_much_moves_no_end_and_covers_no_later_loss() {
     let cluster = TestCluster::new(&tens(0..600, 0), 300);
-    cluster.shelf.add(&tens(0..100, 0)).await;
+    cluster.fixture.add(&tens(0..100, 0)).await;
     cluster.accept_gaps(1_000_000).await;
-    assert_eq!(cluster.shelf.history().await.manifest.next_offset, Offset(100));
+    assert_eq!(cluster.fixture.history().await.manifest.next_offset, Offset(100));
     let mut consumer = cluster.proxy().consumer();
     let around = Vec::from_iter((0..100).chain(300..600));
     assert_eq!(cluster.read(&mut consumer, 0, 5).await.offsets(), around);
 
     // A sidecar lists the hole and carries on, and then misses more.
-    cluster.shelf.gap(100..300).await;
-    cluster.shelf.add(&tens(300..400, 0)).await;
+    cluster.fixture.gap(100..300).await;
+    cluster.fixture.add(&tens(300..400, 0)).await;
     cluster.broker.log().delete_before(500);
     cluster.read(&mut cluster.proxy().consumer(), 0, 60).await.assert_waits_at(400);
-    cluster.shelf.gap(400..500).await;
+    cluster.fixture.gap(400..500).await;
     cluster.read(&mut cluster.proxy().consumer(), 0, 60).await.assert_waits_at(400);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_store_without_any_archive_makes_consumers_retry_and_not_reset() {
     let cluster = TestCluster::new(&tens(0..110, 0), 100);
-    let marker = std::mem::take(&mut cluster.shelf.bucket.contents().objects);
+    let marker = std::mem::take(&mut cluster.fixture.bucket.contents().objects);
     let proxy = cluster.proxy();
     let mut consumer = proxy.consumer();
     cluster.read(&mut consumer, 50, 120).await.assert_waits_at(50);
     assert_eq!(consumer.list_offset(EARLIEST).await, Err(KafkaStorageError));
     assert_reports(&proxy, "there is no Frostline archive here");
     assert_eq!(cluster.read(&mut consumer, 100, 5).await.position, 110);
-    cluster.shelf.bucket.contents().objects = marker;
+    cluster.fixture.bucket.contents().objects = marker;
     assert_eq!(cluster.read(&mut consumer, 50, 60).await.error, Some(OffsetOutOfRange));
 }
 
@@ -276,26 +276,26 @@ async fn read_committed_waits_for_a_marker_that_a_gap_may_hold() {
         plain(9..10, 0),
     ];
     let cluster = TestCluster::new(&log, 9);
-    cluster.shelf.add(&log[..3]).await;
-    cluster.shelf.gap(6..7).await;
-    cluster.shelf.add(&log[4..5]).await;
+    cluster.fixture.add(&log[..3]).await;
+    cluster.fixture.gap(6..7).await;
+    cluster.fixture.add(&log[4..5]).await;
     let mut consumer = cluster.proxy().consumer();
     consumer.isolation = Isolation::ReadCommitted;
     cluster.read(&mut consumer, 0, 5).await.assert_waits_at(2);
-    cluster.shelf.add(&log[3..4]).await;
+    cluster.fixture.add(&log[3..4]).await;
     assert_eq!(cluster.read(&mut consumer, 2, 5).await.offsets(), [2, 3, 4, 5, 7, 8, 9]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_manifest_that_has_vanished_or_gone_back_is_not_an_empty_archive() {
     let cluster = TestCluster::new(&tens(0..110, 0), 100);
-    cluster.shelf.add(&tens(0..50, 0)).await;
-    let older = cluster.shelf.bucket.contents().objects[MANIFEST].clone();
-    cluster.shelf.add(&tens(50..100, 0)).await;
+    cluster.fixture.add(&tens(0..50, 0)).await;
+    let older = cluster.fixture.bucket.contents().objects[MANIFEST].clone();
+    cluster.fixture.add(&tens(50..100, 0)).await;
     let served = cluster.proxy();
     assert_eq!(cluster.read(&mut served.consumer(), 0, 5).await.position, 110);
 
-    let whole = cluster.shelf.bucket.contents().objects.remove(MANIFEST).unwrap();
+    let whole = cluster.fixture.bucket.contents().objects.remove(MANIFEST).unwrap();
     sleep(Duration::from_secs(2)).await;
     for proxy in [&served, &cluster.proxy()] {
         let mut consumer = proxy.consumer();
@@ -304,14 +304,14 @@ async fn a_manifest_that_has_vanished_or_gone_back_is_not_an_empty_archive() {
         assert_reports(proxy, "manifest.json: it is gone");
     }
     // As if the store were no longer mounted.
-    let objects = std::mem::take(&mut cluster.shelf.bucket.contents().objects);
+    let objects = std::mem::take(&mut cluster.fixture.bucket.contents().objects);
     cluster.read(&mut served.consumer(), 10, 120).await.assert_waits_at(10);
-    cluster.shelf.bucket.contents().objects = objects;
-    cluster.shelf.bucket.contents().objects.insert(MANIFEST.into(), older);
+    cluster.fixture.bucket.contents().objects = objects;
+    cluster.fixture.bucket.contents().objects.insert(MANIFEST.into(), older);
     cluster.read(&mut served.consumer(), 10, 5).await.assert_waits_at(10);
     assert_reports(&served, "gone back from revision");
 
-    cluster.shelf.bucket.contents().objects.insert(MANIFEST.into(), whole);
+    cluster.fixture.bucket.contents().objects.insert(MANIFEST.into(), whole);
     assert_eq!(
         cluster.read(&mut served.consumer(), 10, 5).await.offsets(),
         Vec::from_iter(10..110)
@@ -324,9 +324,9 @@ async fn out_of_range_takes_a_manifest_that_was_read_after_the_client_asked() {
     let mut consumer = cluster.proxy().consumer();
     assert_eq!(cluster.read(&mut consumer, 10, 5).await.error, Some(OffsetOutOfRange));
     // No time passes, so the cache still says that there is no archive.
-    cluster.shelf.add(&tens(0..100, 0)).await;
+    cluster.fixture.add(&tens(0..100, 0)).await;
     assert_eq!(cluster.read(&mut consumer, 10, 5).await.offsets(), Vec::from_iter(10..110));
-    cluster.shelf.trim(20).await;
+    cluster.fixture.trim(20).await;
     sleep(Duration::from_secs(2)).await;
     assert_eq!(cluster.read(&mut consumer, 10, 5).await.error, Some(OffsetOutOfRange));
 }
@@ -351,7 +351,7 @@ async fn with_a_cleaned_tombstone(policy: Option<&'static str>, archived: usize)
     let cluster = TestCluster::new(&log, 2);
     cluster.broker.log().policy = policy;
     cluster.broker.log().batches.retain(|batch| batch.header.base_offset.0 != 3);
-    cluster.shelf.add(&log[..archived]).await;
+    cluster.fixture.add(&log[..archived]).await;
     cluster
 }
 
@@ -420,21 +420,21 @@ async fn a_topic_that_the_filters_leave_out_never_waits_for_the_store() {
         assert_eq!(consumer.list_offset(0).await, Ok(Offset(20)));
         assert_eq!(consumer.fetch(Offset(0)).await.unwrap_err(), OffsetOutOfRange);
         assert_eq!(cluster.read(&mut consumer, 20, 1).await.position, 30);
-        assert_eq!(cluster.shelf.bucket.take_calls().len(), 0, "{name}");
+        assert_eq!(cluster.fixture.bucket.take_calls().len(), 0, "{name}");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_consumer_that_idles_at_the_brokers_end_costs_few_store_requests() {
     let cluster = TestCluster::new(&tens(0..30, 0), 20);
-    cluster.shelf.add(&tens(0..30, 0)).await;
+    cluster.fixture.add(&tens(0..30, 0)).await;
     let mut consumer = cluster.proxy().consumer();
     cluster.read(&mut consumer, 0, 5).await;
-    cluster.shelf.bucket.take_calls();
+    cluster.fixture.bucket.take_calls();
     let began = Instant::now();
     while began.elapsed() < Duration::from_secs(600) {
         consumer.fetch(Offset(30)).await.unwrap();
     }
-    let calls = cluster.shelf.bucket.take_calls().len();
+    let calls = cluster.fixture.bucket.take_calls().len();
     assert!(calls < 600 / 20, "{calls}");
 }

@@ -12,7 +12,7 @@ use kafka_protocol::ResponseError;
 use tokio::time::Instant;
 
 use super::markers::SEARCH_STEP_BYTES;
-use super::{Cleaner, HotTier, OnGap, Tiers};
+use super::{HotCleaner, HotTier, OnGap, TieredStorage};
 use crate::archive::{Manifest, PartitionId};
 use crate::base::{LruMap, Result};
 use crate::format::{Batch, BatchHeader, Offset};
@@ -98,7 +98,7 @@ pub fn shows_cleaning(batches: &[Batch], mut offset: Offset) -> bool {
     })
 }
 
-impl Tiers {
+impl TieredStorage {
     /// Decides whether this reader may be served from an archive that starts before the hot tier.
     pub(super) async fn tombstones(
         &self,
@@ -108,13 +108,13 @@ impl Tiers {
     ) -> Result<TombstoneStatus> {
         let may_lack_tombstones = manifest.may_lack_tombstones();
         let cleaner = match hot.cleaner(context.id).await? {
-            Cleaner::Own => return Ok(TombstoneStatus::Kept),
-            _ if manifest.broker_compacts => Cleaner::RemovesTombstones,
-            Cleaner::KeepsTombstones => return Ok(TombstoneStatus::Kept),
-            _ if may_lack_tombstones || context.saw_cleaning => Cleaner::RemovesTombstones,
+            HotCleaner::Own => return Ok(TombstoneStatus::Kept),
+            _ if manifest.broker_compacts => HotCleaner::RemovesTombstones,
+            HotCleaner::KeepsTombstones => return Ok(TombstoneStatus::Kept),
+            _ if may_lack_tombstones || context.saw_cleaning => HotCleaner::RemovesTombstones,
             cleaner => cleaner,
         };
-        let compacts = cleaner == Cleaner::RemovesTombstones;
+        let compacts = cleaner == HotCleaner::RemovesTombstones;
         let if_complete = if compacts { TombstoneStatus::Archived } else { TombstoneStatus::Kept };
         if context.replaying {
             return Ok(if_complete);

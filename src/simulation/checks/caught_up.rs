@@ -29,7 +29,7 @@ impl Checker {
             self.last_checked.get(&leader.id.topic_id).ok_or("no manifest")?;
         for &topic_id in self.last_checked.keys().filter(|_| self.scenario.loses_manifests) {
             let partition = self.bucket.archive().partition(PartitionId { topic_id, ..orders(0) });
-            require(partition.find_snapshot().await.is_ok(), "a repair")?;
+            require(partition.find_versioned_manifest().await.is_ok(), "a repair")?;
         }
         // An unclean election can leave the log shorter than a trim or a gap of the old history.
         let ahead = self.scenario.unclean_elections && manifest.next_offset > cluster.end();

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use super::cluster::Cluster;
 use super::scenario::Scenario;
 use super::{EventCounts, tables};
-use crate::archive::{Archive, Entry, Manifest, PartitionId};
+use crate::archive::{Archive, Manifest, ManifestEntry, PartitionId};
 use crate::format::{Batch, BatchHeader, MarkerType, Offset, Record, TopicId, batches, document};
 use crate::replay::{History, Isolation};
 use crate::testing::store::Bucket;
@@ -72,11 +72,11 @@ impl Checker {
             let mut walk = partition.walk(entries, |_| true);
             while let Some(entry) = walk.next_entry().await.unwrap() {
                 let keys = match &entry {
-                    Entry::Segment(segment) => vec![
+                    ManifestEntry::Segment(segment) => vec![
                         partition.key(&segment.name, "log"),
                         partition.key(&segment.name, "indexes"),
                     ],
-                    Entry::Page(page) => vec![partition.key(&page.name, "page")],
+                    ManifestEntry::Page(page) => vec![partition.key(&page.name, "page")],
                 };
                 for key in keys {
                     let manifest_copy = self

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Checker, offsets_of};
-use crate::archive::{Divergence, Entry, Manifest};
+use crate::archive::{Divergence, Manifest, ManifestEntry};
 use crate::format::{Batch, Offset};
 
 impl Checker {
@@ -109,7 +109,7 @@ impl Checker {
             after
                 .entries
                 .iter()
-                .any(|entry| matches!(entry, Entry::Segment(segment) if segment.cleaned)),
+                .any(|entry| matches!(entry, ManifestEntry::Segment(segment) if segment.cleaned)),
         );
     }
 }

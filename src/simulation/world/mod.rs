@@ -24,7 +24,7 @@ use crate::testing::disk::MemoryDisk;
 use crate::testing::proxy::TestProxy;
 use crate::testing::store::Bucket;
 use crate::testing::system;
-use crate::testing::upstream::{HotLog, ModelBroker};
+use crate::testing::upstream::{ModelBroker, ModelBrokerLog};
 
 const STEPS: usize = 60;
 
@@ -118,7 +118,7 @@ impl World {
     fn update_model_broker(&self) {
         let leader = &self.cluster.replicas[self.cluster.leader];
         let policy = if self.scenario.compaction { "compact,delete" } else { "delete" };
-        *self.consumers.broker.log() = HotLog {
+        *self.consumers.broker.log() = ModelBrokerLog {
             id: leader.id.clone(),
             start: leader.start(),
             high_watermark: leader.high_watermark,
@@ -280,7 +280,7 @@ impl World {
             .archive(CancellationToken::new())
             .partition(self.cluster.replicas[self.cluster.leader].id.clone());
         tokio::spawn(async move {
-            if let Ok(Some(mut versioned)) = partition.find_snapshot().await {
+            if let Ok(Some(mut versioned)) = partition.find_versioned_manifest().await {
                 let _ = partition.commit(&mut versioned, &[change]).await;
             }
         });

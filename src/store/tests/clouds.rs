@@ -235,6 +235,27 @@ async fn each_refusal_names_its_remedy_whatever_the_call() {
 }
 
 #[tokio::test]
+async fn no_error_repeats_what_a_reply_echoes_of_the_request() {
+    for (code, kind, cause) in [
+        ("InvalidToken", ErrorKind::Refused, "rejects the credentials (InvalidToken)"),
+        ("NewKindOfFault", ErrorKind::Unavailable, "answered 400 (NewKindOfFault): It is odd."),
+    ] {
+        let body = format!(
+            "<Error><Code>{code}</Code><Message>It is odd.</Message><Token-0>hunter2</Token-0></Error>"
+        );
+        let server = Server::start(move |_: &Request| reply(400, &[], body.clone()));
+        for scheme in ["s3", "gs", "az"] {
+            let store = open_at(scheme, &server.url, &[], &Options::default()).unwrap();
+            for error in [store.get("a", 1).await.err(), store.list("").await.err()] {
+                // `Debug` shows the source too.
+                assert!(!format!("{error:?}").contains("hunter2"), "{error:?}");
+                assert_fails(error.map_or(Ok(()), Err), kind, cause);
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn an_endless_reply_is_cut_off() {
     let huge = Bytes::from(vec![b' '; 33 << 20]);
     let status = Arc::new(Mutex::new(200));
@@ -376,7 +397,7 @@ async fn soft_delete_is_seen_where_the_store_lists_it() {
     ] {
         let server = Server::start(move |_| reply(status, &[], body));
         let store = open_at(scheme, &server.url, &[], &Options::default()).unwrap();
-        assert_eq!(store.keeps_deleted().await.ok(), expected, "{scheme} {body}");
+        assert_eq!(store.has_soft_deleted().await.ok(), expected, "{scheme} {body}");
         let query = server.seen()[0].0.uri().query().unwrap().to_owned();
         assert!(query.contains("softDeleted=true") || query.contains("include=deleted"), "{query}");
     }

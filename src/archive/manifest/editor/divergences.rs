@@ -39,8 +39,13 @@ impl ManifestEditor<'_> {
         while let Some(segment) = kept.next().await? {
             let transactions = transactions_of(self.partition, &segment).await?.unwrap_or_default();
             let epochs = EpochRuns::default();
-            self.add(&UploadedSegment { segment, transactions, epochs, cleaned_with_bytes: None })
-                .await?;
+            self.add(&UploadedSegment {
+                segment,
+                transactions,
+                epochs,
+                first_copy_bytes_before: None,
+            })
+            .await?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::earliest;
 use crate::archive::{
-    Change, Entry, Fence, Gap, GapCause, Manifest, Partition, Segment, UploadedSegment,
+    Change, Fence, Gap, GapCause, Manifest, ManifestEntry, Partition, Segment, UploadedSegment,
 };
 use crate::base::{ErrorKind, Result, Timestamp};
 use crate::format::{Offset, OpenTransactions, TransactionSummary};
@@ -33,16 +33,16 @@ impl<'a> ManifestEditor<'a> {
             if !change.applies(&self.manifest) {
                 // Later changes were planned on top of this one.
                 match change {
-                    Change::OnlyAs(_) => return Ok(None),
+                    Change::RequireWriter(_) => return Ok(None),
                     Change::Follow { .. } | Change::Restart { .. } | Change::Claim { .. } => break,
                     _ => continue,
                 }
             }
             match change {
-                Change::OnlyAs(_) => continue,
+                Change::RequireWriter(_) => continue,
                 Change::Claim { to, .. } => self.manifest.writer.clone_from(to),
-                Change::Add { staged, .. } => {
-                    let offsets = &staged.segment.offsets;
+                Change::Add { uploaded, .. } => {
+                    let offsets = &uploaded.segment.offsets;
                     if offsets.start < self.manifest.next_offset {
                         self.manifest.begin_generation();
                         // The segment may hold values whose tombstones a later, cleaned segment
@@ -51,7 +51,7 @@ impl<'a> ManifestEditor<'a> {
                             self.manifest.note_missed_tombstones(offsets.end);
                         }
                     }
-                    self.add(staged).await?;
+                    self.add(uploaded).await?;
                 }
                 Change::Gap { offsets, cause, .. } => {
                     self.manifest.skip_to(offsets.end, *cause, self.now)
@@ -77,7 +77,7 @@ impl<'a> ManifestEditor<'a> {
                     self.manifest.note_broker_cleaning(*to, *log_start)
                 }
                 Change::BrokerStoppedCleaning => self.manifest.broker_cleaning = None,
-                Change::Compacts(scope) => self.manifest.note_scope(*scope),
+                Change::SetCompactionScope(scope) => self.manifest.note_scope(*scope),
                 Change::Rewrite(rewrite) if self.rewrite(rewrite).await? => {}
                 Change::Mirror(mirror) if self.mirror(mirror).await? => {}
                 Change::Rewrite(_) | Change::Mirror(_) | Change::Withdraw(_) => return Ok(None),
@@ -139,10 +139,13 @@ impl<'a> ManifestEditor<'a> {
         let entry_index =
             self.partition.expand_pages_at(&mut manifest.entries, offsets.start).await?;
         let bytes_before = manifest.entries[..entry_index].iter().map(|it| it.extent().bytes).sum();
-        if segment.cleaned && entry_index > 0 && uploaded.cleaned_with_bytes != Some(bytes_before) {
+        if segment.cleaned
+            && entry_index > 0
+            && uploaded.first_copy_bytes_before != Some(bytes_before)
+        {
             manifest.note_missed_tombstones(offsets.start);
         }
-        manifest.entries.insert(entry_index, Entry::Segment(segment));
+        manifest.entries.insert(entry_index, ManifestEntry::Segment(segment));
         if reaches_gap_end {
             self.propagate_open_transactions(open, offsets.end).await
         } else {
@@ -164,7 +167,7 @@ impl<'a> ManifestEditor<'a> {
                 return Ok(());
             }
             let at = self.partition.expand_pages_at(&mut manifest.entries, offset).await?;
-            let Some(Entry::Segment(segment)) = manifest.entries.get_mut(at) else { break };
+            let Some(ManifestEntry::Segment(segment)) = manifest.entries.get_mut(at) else { break };
             segment.open_since = earliest(segment.open_since, open.earliest());
             match transactions_of(self.partition, segment).await?.filter(|_| !segment.cleaned) {
                 Some(transactions) => segment.aborted.merge(&open.close(&transactions)),
@@ -193,7 +196,9 @@ impl<'a> ManifestEditor<'a> {
         let Range { start, end } = segment.offsets;
         let at = self.partition.expand_pages_at(&mut self.manifest.entries, end + -1).await?;
         let manifest = &mut self.manifest;
-        let Some(Entry::Segment(listed)) = manifest.entries.get(at) else { return Ok(false) };
+        let Some(ManifestEntry::Segment(listed)) = manifest.entries.get(at) else {
+            return Ok(false);
+        };
         if listed.name != segment.name {
             return Ok(false);
         }
@@ -202,7 +207,7 @@ impl<'a> ManifestEditor<'a> {
         undecided.merge(&listed.aborted);
         undecided.merge(&listed.undecided);
         manifest.entries.remove(at);
-        manifest.lose(start..end, undecided, self.now);
+        manifest.mark_lost(start..end, undecided, self.now);
         Ok(true)
     }
 
@@ -243,10 +248,10 @@ impl<'a> ManifestEditor<'a> {
 
     /// Moves the end back to `offset`, or to the start of the segment that holds it. Returns the
     /// entries that this cuts off.
-    async fn rewind(&mut self, offset: Offset) -> Result<Vec<Entry>> {
+    async fn rewind(&mut self, offset: Offset) -> Result<Vec<ManifestEntry>> {
         let at = self.partition.expand_pages_at(&mut self.manifest.entries, offset).await?;
         let (end, open) = match self.manifest.entries.get(at) {
-            Some(Entry::Segment(segment)) if segment.offsets.start <= offset => {
+            Some(ManifestEntry::Segment(segment)) if segment.offsets.start <= offset => {
                 let since = segment.open_since.unwrap_or(segment.offsets.start);
                 let before = since..segment.offsets.start;
                 (before.end, self.partition.open_after(&self.manifest.entries, before).await?)
@@ -270,7 +275,11 @@ impl<'a> ManifestEditor<'a> {
 impl Partition {
     /// Returns `manifest` after the `changes` that apply, or `None` if none does. Writes any new
     /// pages, but not the manifest.
-    pub async fn draft(&self, manifest: &Manifest, changes: &[Change]) -> Result<Option<Manifest>> {
+    pub async fn with_changes(
+        &self,
+        manifest: &Manifest,
+        changes: &[Change],
+    ) -> Result<Option<Manifest>> {
         ManifestEditor::new(self, manifest.clone()).apply(changes).await
     }
 
@@ -278,7 +287,7 @@ impl Partition {
     /// start.
     pub async fn open_after(
         &self,
-        entries: &[Entry],
+        entries: &[ManifestEntry],
         offsets: Range<Offset>,
     ) -> Result<OpenTransactions> {
         let mut open = OpenTransactions::default();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::ManifestEditor;
-use crate::archive::{Entry, Mirror, Replacement, Rewrite};
+use crate::archive::{ManifestEntry, Mirror, Replacement, Rewrite};
 use crate::base::Result;
 use crate::format::{Offset, OpenTransactions, ProducerId, TransactionSummary};
 
@@ -17,13 +17,15 @@ impl ManifestEditor<'_> {
             for source in sources {
                 let last_offset = source.offsets.end + -1;
                 let at = self.partition.expand_pages_at(&mut manifest.entries, last_offset).await?;
-                if !matches!(manifest.entries.get(at), Some(Entry::Segment(listed)) if listed == source)
+                if !matches!(manifest.entries.get(at), Some(ManifestEntry::Segment(listed)) if listed == source)
                 {
                     return Ok(false);
                 }
                 end = at + 1;
             }
-            manifest.entries.splice(end - sources.len()..end, [Entry::Segment(segment.clone())]);
+            manifest
+                .entries
+                .splice(end - sources.len()..end, [ManifestEntry::Segment(segment.clone())]);
         }
         if rewrite.removes_tombstones {
             // Refuse older records from now on, since they could revive the deleted keys.

@@ -6,23 +6,23 @@ use crate::format::{Batch, batches};
 const MANIFESTS: [&str; 2] = ["manifest.json", COPIES[0]];
 
 /// Three segments of three batches, and those batches.
-async fn three_by_three() -> (Shelf, Vec<Batch>) {
-    let shelf = Shelf::new();
+async fn three_by_three() -> (ArchiveFixture, Vec<Batch>) {
+    let fixture = ArchiveFixture::new();
     let all = Vec::from_iter((0..9).map(|nth| plain(nth * 2..nth * 2 + 2, 0)));
     for segment in all.chunks(3) {
-        shelf.add(segment).await;
+        fixture.add(segment).await;
     }
-    (shelf, all)
+    (fixture, all)
 }
 
 /// Asserts that each batch is either served as it was written, or lies in a gap. Returns how many
 /// are served.
-async fn assert_accounted_for(shelf: &Shelf, written: &[Batch], case: &str) -> usize {
-    let history = shelf.history().await;
+async fn assert_accounted_for(fixture: &ArchiveFixture, written: &[Batch], case: &str) -> usize {
+    let history = fixture.history().await;
     let mut stored = Vec::new();
     for segment in history.partition.segments(&history.manifest.entries).await.unwrap() {
         let key = history.partition.key(&segment.name, "log");
-        stored.extend(batches(objects(shelf)[&key].clone()).map(Result::unwrap));
+        stored.extend(batches(objects(fixture)[&key].clone()).map(Result::unwrap));
     }
     let records = |batch: &Batch| batch.with_leader_epoch(LeaderEpoch(0));
     assert!(stored.iter().all(|batch| written.contains(&records(batch))), "{case}");
@@ -39,17 +39,17 @@ async fn a_flipped_bit_never_moves_a_record_or_hides_one_whatever_else_is_lost()
     let positions = [5, 7, 10, 11, 15, 16, 18, 70];
     for (nth, position) in (0..9).flat_map(|nth| positions.map(|position| (nth, position))) {
         for (loses_index, loses_manifests) in [(true, false), (false, true), (true, true)] {
-            let (shelf, written) = three_by_three().await;
-            let key = shelf.bucket.keys(".log").remove(nth / 3);
+            let (fixture, written) = three_by_three().await;
+            let key = fixture.bucket.keys(".log").remove(nth / 3);
             let before: usize = written[nth / 3 * 3..nth].iter().map(|it| it.bytes.len()).sum();
-            shelf.bucket.edit(&key, |bytes| bytes[before + position] ^= 1);
+            fixture.bucket.edit(&key, |bytes| bytes[before + position] ^= 1);
             if loses_index {
-                delete(&shelf, &[&key.replace(".log", ".indexes")]);
+                delete(&fixture, &[&key.replace(".log", ".indexes")]);
             }
-            delete(&shelf, if loses_manifests { &MANIFESTS } else { &[] });
-            let steps = repair(&shelf).await;
+            delete(&fixture, if loses_manifests { &MANIFESTS } else { &[] });
+            let steps = repair(&fixture).await;
             let case = format!("{nth} {position} {loses_index} {loses_manifests}: {steps}");
-            let served = assert_accounted_for(&shelf, &written, &case).await;
+            let served = assert_accounted_for(&fixture, &written, &case).await;
             // Without a manifest to give the right epoch, the batch's neighbours may be dropped
             // too.
             let least = if loses_manifests && position == 15 { 6 } else { 8 };
@@ -62,114 +62,122 @@ async fn a_flipped_bit_never_moves_a_record_or_hides_one_whatever_else_is_lost()
 async fn a_first_or_last_segment_that_is_lost_with_the_manifest_is_a_gap() {
     for segment in [0, 2] {
         for (keeps_bytes, served) in [(None, 6), (Some(0), 6), (Some(200), 8)] {
-            let (shelf, written) = three_by_three().await;
-            let key = shelf.bucket.keys(".log").remove(segment);
+            let (fixture, written) = three_by_three().await;
+            let key = fixture.bucket.keys(".log").remove(segment);
             match keeps_bytes {
-                Some(len) => shelf.bucket.edit(&key, |bytes| bytes.truncate(len)),
-                None => delete(&shelf, &[&key]),
+                Some(len) => fixture.bucket.edit(&key, |bytes| bytes.truncate(len)),
+                None => delete(&fixture, &[&key]),
             }
-            delete(&shelf, &MANIFESTS);
-            let steps = repair(&shelf).await;
+            delete(&fixture, &MANIFESTS);
+            let steps = repair(&fixture).await;
             assert!(steps.contains("list a gap"), "{steps}");
-            assert_eq!(assert_accounted_for(&shelf, &written, &steps).await, served);
+            assert_eq!(assert_accounted_for(&fixture, &written, &steps).await, served);
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_segment_of_which_only_a_damaged_index_is_left_is_a_gap() {
-    let (shelf, written) = three_by_three().await;
-    shelf.bucket.edit(&shelf.bucket.keys(".indexes")[0], Vec::clear);
-    delete(&shelf, &[&shelf.bucket.keys(".log")[0], MANIFESTS[0], MANIFESTS[1]]);
-    let steps = repair(&shelf).await;
-    assert_eq!(assert_accounted_for(&shelf, &written, &steps).await, 6);
+    let (fixture, written) = three_by_three().await;
+    fixture.bucket.edit(&fixture.bucket.keys(".indexes")[0], Vec::clear);
+    delete(&fixture, &[&fixture.bucket.keys(".log")[0], MANIFESTS[0], MANIFESTS[1]]);
+    let steps = repair(&fixture).await;
+    assert_eq!(assert_accounted_for(&fixture, &written, &steps).await, 6);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_lost_directory_is_a_gap_and_not_a_partition_that_no_sidecar_has_reached() {
     for lost in ["orders/A", "orders/"] {
-        let (shelf, written) = three_by_three().await;
-        shelf.bucket.contents().objects.retain(|key, _| !key.starts_with(lost));
-        let partition = shelf.bucket.archive().partition(orders(0));
-        assert!(partition.manifest().await.is_err() && partition.find_snapshot().await.is_err());
-        let steps = repair(&shelf).await;
-        assert_eq!(assert_accounted_for(&shelf, &written, &steps).await, 0);
+        let (fixture, written) = three_by_three().await;
+        fixture.bucket.contents().objects.retain(|key, _| !key.starts_with(lost));
+        let partition = fixture.bucket.archive().partition(orders(0));
+        assert!(
+            partition.manifest().await.is_err()
+                && partition.find_versioned_manifest().await.is_err()
+        );
+        let steps = repair(&fixture).await;
+        assert_eq!(assert_accounted_for(&fixture, &written, &steps).await, 0);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_topic_file_that_was_rolled_back_does_not_give_the_name_back_to_a_deleted_topic() {
     for has_copy in [true, false] {
-        let (shelf, _) = three_by_three().await;
-        let old = objects(&shelf).remove_entry("orders/topic.json");
+        let (fixture, _) = three_by_three().await;
+        let old = objects(&fixture).remove_entry("orders/topic.json");
         let id = PartitionId { topic_id: topic_id(2), ..orders(0) };
-        shelf.add_to(&id, &tens(0..10, 0)).await;
-        shelf.bucket.contents().objects.extend(old);
-        let archive = shelf.bucket.archive();
+        fixture.add_to(&id, &tens(0..10, 0)).await;
+        fixture.bucket.contents().objects.extend(old);
+        let archive = fixture.bucket.archive();
         if has_copy {
             assert_eq!(archive.topics().await.unwrap().unreadable.len(), 1);
             assert!(archive.back_up_topic(&id.topic).await.is_err());
         } else {
-            delete(&shelf, &[COPIES[2]]);
+            delete(&fixture, &[COPIES[2]]);
         }
-        repair(&shelf).await;
+        repair(&fixture).await;
         assert_eq!(archive.topic("orders").await.unwrap().unwrap().id, topic_id(2));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn records_that_look_sealed_are_not_taken_for_clear_without_a_manifest() {
-    let shelf = Shelf::new();
+    let fixture = ArchiveFixture::new();
     let sealed = crate::format::Record {
         key: Some(vec![7; 16].into()),
         ..crate::testing::batches::record(0, 0, vec![0; 40])
     };
     let header = crate::testing::batches::header(0..1);
-    shelf
+    fixture
         .add(&[crate::testing::batches::build(header, crate::format::Codec::None, &[sealed])])
         .await;
-    delete(&shelf, &["topic.json", "copy.json", "manifest.json"]);
-    let repair = repairer(&shelf, false, |_| Fault::None);
+    delete(&fixture, &["topic.json", "copy.json", "manifest.json"]);
+    let repair = repairer(&fixture, false, |_| Fault::None);
     let name = orders(0).topic;
-    assert!(repair.topic_file(&name, async { Ok(Configured::Unsaid) }).await.is_err());
-    repair.topic_file(&name, async { Ok(Configured::Clear) }).await.unwrap();
+    assert!(
+        repair.topic_file(&name, async { Ok(ConfiguredShredding::Unspecified) }).await.is_err()
+    );
+    repair.topic_file(&name, async { Ok(ConfiguredShredding::Clear) }).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_gap_in_an_earlier_history_is_reported_under_that_historys_name() {
-    let shelf = with_divergence(0).await;
-    delete(&shelf, &[&shelf.bucket.keys(".log").pop().unwrap()]);
-    let repair = repairer(&shelf, false, |_| Fault::None);
+    let fixture = with_divergence(0).await;
+    delete(&fixture, &[&fixture.bucket.keys(".log").pop().unwrap()]);
+    let repair = repairer(&fixture, false, |_| Fault::None);
     let topic = repair.archive.topic("orders").await.unwrap().unwrap();
     let partition = repair.archive.partition(orders(0));
     let damaged = repair.partition(&topic, &partition, &mut Vec::new(), &|_, _| {}).await.unwrap();
-    let name = shelf.history().await.manifest.divergences[0].public_name(&orders(0));
+    let name = fixture.history().await.manifest.divergences[0].public_name(&orders(0));
     assert_eq!(Vec::from_iter(damaged.iter().map(|it| it.id.to_string())), [format!("{name}-0")]);
     let offsets = (Offset(20), Offset(40));
     let cause = GapCause::DamagedInBucket;
-    assert_eq!(problems(&shelf).await, [Finding::Gap { offsets, cause, read_as: Some(name) }]);
+    assert_eq!(problems(&fixture).await, [Finding::Gap { offsets, cause, read_as: Some(name) }]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_compacted_topic_may_miss_tombstones_only_if_records_were_lost_and_repair_says_so() {
     for (nth, misses_tombstones) in [(0, false), (1, true)] {
-        let shelf = Shelf::new();
-        shelf.add(&[keyed(0, 0, "a=1")]).await;
-        shelf.add(&[keyed(0, 1, "a=2")]).await;
-        round(&shelf, &settings(compacting(Duration::ZERO))).await;
-        let history = shelf.history().await;
+        let fixture = ArchiveFixture::new();
+        fixture.add(&[keyed(0, 0, "a=1")]).await;
+        fixture.add(&[keyed(0, 1, "a=2")]).await;
+        round(&fixture, &settings(compacting(Duration::ZERO))).await;
+        let history = fixture.history().await;
         let segments = history.partition.segments(&history.manifest.entries).await.unwrap();
-        delete(&shelf, &[&format!("{}.log", segments[nth].name)]);
-        assert_eq!(repair(&shelf).await.contains("hold readers up"), misses_tombstones);
-        assert_eq!(shelf.history().await.manifest.doubted_below().is_some(), misses_tombstones);
+        delete(&fixture, &[&format!("{}.log", segments[nth].name)]);
+        assert_eq!(repair(&fixture).await.contains("hold readers up"), misses_tombstones);
+        assert_eq!(
+            fixture.history().await.manifest.unaccepted_missed_tombstones_below().is_some(),
+            misses_tombstones
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn lost_copies_are_written_again() {
-    let (shelf, _) = with_transactions().await;
-    delete(&shelf, &COPIES);
-    assert!(repair(&shelf).await.contains("write a new copy"));
-    delete(&shelf, &["manifest.json", "topic.json", ".page"]);
-    assert!(repair(&shelf).await.lines().all(|step| step.contains("from its copy")));
+    let (fixture, _) = with_transactions().await;
+    delete(&fixture, &COPIES);
+    assert!(repair(&fixture).await.contains("write a new copy"));
+    delete(&fixture, &["manifest.json", "topic.json", ".page"]);
+    assert!(repair(&fixture).await.lines().all(|step| step.contains("from its copy")));
 }

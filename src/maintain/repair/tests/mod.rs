@@ -21,16 +21,16 @@ use crate::replay::Isolation::{ReadCommitted, ReadUncommitted};
 use crate::testing::batches::{keyed, marker, plain, tens, transactional};
 use crate::testing::disk::MemoryDisk;
 use crate::testing::store::{Call, Fault};
-use crate::testing::{Shelf, add, compacting, consumer, orders, system, topic_id};
+use crate::testing::{ArchiveFixture, add, compacting, consumer, orders, system, topic_id};
 
 fn repairer(
-    shelf: &Shelf,
+    fixture: &ArchiveFixture,
     dry_run: bool,
     faults: impl Fn(&Call) -> Fault + Send + Sync + 'static,
 ) -> Repair {
-    let store = shelf.bucket.store(faults);
+    let store = fixture.bucket.store(faults);
     let store = if dry_run { store.dry_run() } else { store };
-    let archive = Archive::new(store, system(shelf.began, rand::random()), 0).with_page_len(2);
+    let archive = Archive::new(store, system(fixture.began, rand::random()), 0).with_page_len(2);
     let disk = Arc::new(MemoryDisk::default());
     let uploads = Uploads::open(archive.clone(), &Default::default(), disk, "/uploads".into());
     Repair { archive, uploads: uploads.unwrap(), deep: true }
@@ -38,7 +38,8 @@ fn repairer(
 
 async fn try_repair(repair: &Repair) -> Result<Vec<RepairStep>> {
     let name = orders(0).topic;
-    let mut steps = repair.topic_file(&name, async { Ok(Configured::Unsaid) }).await?;
+    let mut steps =
+        repair.topic_file(&name, async { Ok(ConfiguredShredding::Unspecified) }).await?;
     for topic in repair.archive.topics_named(&name).await? {
         for partition in topic.partition_ids().map(|id| repair.archive.partition(id)) {
             repair.partition(&topic, &partition, &mut steps, &|_, _| {}).await?;
@@ -47,117 +48,124 @@ async fn try_repair(repair: &Repair) -> Result<Vec<RepairStep>> {
     Ok(steps)
 }
 
-fn objects(shelf: &Shelf) -> BTreeMap<String, Bytes> {
-    shelf.bucket.contents().objects.clone()
+fn objects(fixture: &ArchiveFixture) -> BTreeMap<String, Bytes> {
+    fixture.bucket.contents().objects.clone()
 }
 
 /// Repairs, and returns the steps as text. Also asserts that a dry run plans the same steps and
 /// writes nothing, that nothing is deleted, and that a second run finds nothing to do.
-async fn repair(shelf: &Shelf) -> String {
-    let run = async |dry_run| try_repair(&repairer(shelf, dry_run, |_| Fault::None)).await.unwrap();
-    let before = objects(shelf);
+async fn repair(fixture: &ArchiveFixture) -> String {
+    let run =
+        async |dry_run| try_repair(&repairer(fixture, dry_run, |_| Fault::None)).await.unwrap();
+    let before = objects(fixture);
     let planned = run(true).await;
-    assert_eq!(objects(shelf), before);
+    assert_eq!(objects(fixture), before);
     let steps = run(false).await;
     let kinds = |steps: &[RepairStep]| Vec::from_iter(steps.iter().map(std::mem::discriminant));
     assert_eq!(kinds(&steps), kinds(&planned));
-    assert!(before.keys().all(|key| objects(shelf).contains_key(key)));
+    assert!(before.keys().all(|key| objects(fixture).contains_key(key)));
     assert_eq!(run(false).await, []);
     steps.iter().map(|step| format!("{step}\n")).collect()
 }
 
-fn delete(shelf: &Shelf, suffixes: &[&str]) {
+fn delete(fixture: &ArchiveFixture, suffixes: &[&str]) {
     let has_suffix = |key: &String| suffixes.iter().any(|suffix| key.ends_with(suffix));
-    shelf.bucket.contents().objects.retain(|key, _| !has_suffix(key));
+    fixture.bucket.contents().objects.retain(|key, _| !has_suffix(key));
 }
 
 /// The suffixes of the copies, which 0.1.0 did not write.
 const COPIES: [&str; 3] = ["manifest-copy.json", ".page-copy", "/copy.json"];
 
-async fn problems(shelf: &Shelf) -> Vec<Finding> {
-    findings(shelf).await.into_iter().filter(Finding::is_problem).collect()
+async fn problems(fixture: &ArchiveFixture) -> Vec<Finding> {
+    findings(fixture).await.into_iter().filter(Finding::is_problem).collect()
 }
 
-async fn committed_offsets(shelf: &Shelf) -> Vec<i64> {
-    let history = shelf.history().await;
+async fn committed_offsets(fixture: &ArchiveFixture) -> Vec<i64> {
+    let history = fixture.history().await;
     consumer::offsets(&history, history.manifest.start_offset.0, ReadCommitted).await
 }
 
 /// An archive with pages of pages, and transactions that end several segments later. Also returns
 /// its committed offsets.
-async fn with_transactions() -> (Shelf, Vec<i64>) {
-    let shelf = Shelf::with_page_len(2);
-    shelf.add(&[plain(0..8, 0), transactional(1, 8..9), transactional(2, 9..10)]).await;
+async fn with_transactions() -> (ArchiveFixture, Vec<i64>) {
+    let fixture = ArchiveFixture::with_page_len(2);
+    fixture.add(&[plain(0..8, 0), transactional(1, 8..9), transactional(2, 9..10)]).await;
     for base in (10..80).step_by(10) {
-        shelf.add(&[plain(base..base + 5, 0), plain(base + 5..base + 10, 0)]).await;
+        fixture.add(&[plain(base..base + 5, 0), plain(base + 5..base + 10, 0)]).await;
     }
-    shelf.add(&[marker(1, 80, Abort), marker(2, 81, Commit), plain(82..90, 0)]).await;
-    let offsets = committed_offsets(&shelf).await;
+    fixture.add(&[marker(1, 80, Abort), marker(2, 81, Commit), plain(82..90, 0)]).await;
+    let offsets = committed_offsets(&fixture).await;
     assert_eq!(offsets, Vec::from_iter((0..8).chain(9..80).chain(82..90)));
-    (shelf, offsets)
+    (fixture, offsets)
 }
 
-fn damage_manifest(shelf: &Shelf, damage: &str) {
-    let earlier = |age| shelf.bucket.contents().manifests.iter().rev().nth(age).cloned().unwrap();
+fn damage_manifest(fixture: &ArchiveFixture, damage: &str) {
+    let earlier = |age| fixture.bucket.contents().manifests.iter().rev().nth(age).cloned().unwrap();
     let (key, bytes) = match damage {
-        "is lost" => return delete(shelf, &["manifest.json"]),
+        "is lost" => return delete(fixture, &["manifest.json"]),
         "is damaged" => (earlier(0).0, "{".into()),
         "was rolled back" => earlier(1),
         _ => earlier(6),
     };
-    shelf.bucket.contents().objects.insert(key, bytes);
+    fixture.bucket.contents().objects.insert(key, bytes);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_lost_or_rolled_back_manifest_stops_every_writer_until_it_is_restored_exactly() {
     for damage in ["is lost", "is damaged", "was rolled back", "was rolled back far"] {
-        let (shelf, mut expected) = with_transactions().await;
-        shelf.gap(90..95).await;
-        shelf.commit(&orders(0), &[Change::AcceptGaps { before: Offset(95) }]).await;
-        shelf.trim(25).await;
+        let (fixture, mut expected) = with_transactions().await;
+        fixture.gap(90..95).await;
+        fixture.commit(&orders(0), &[Change::AcceptGaps { before: Offset(95) }]).await;
+        fixture.trim(25).await;
         expected.retain(|&offset| offset >= 25);
-        let sound = shelf.history().await.manifest;
-        damage_manifest(&shelf, damage);
+        let sound = fixture.history().await.manifest;
+        damage_manifest(&fixture, damage);
 
-        let before = objects(&shelf);
-        let partition = shelf.bucket.archive().partition(orders(0));
+        let before = objects(&fixture);
+        let partition = fixture.bucket.archive().partition(orders(0));
         let refusal = partition.load_or_create(Offset(90), "sidecar").await.unwrap_err();
         assert!(refusal.to_string().contains("frostline repair"), "{refusal}");
         assert!(partition.amend(Change::Trim { before: Offset(30) }, Offset(30)).await.is_err());
         assert!(
-            shelf.bucket.archive().partition(orders(0)).find_manifest_to_serve().await.is_err()
+            fixture.bucket.archive().partition(orders(0)).find_manifest_to_serve().await.is_err()
         );
         let no_grace = Settings { delete_grace: Duration::ZERO, ..Settings::default() };
-        assert_eq!(try_round(&shelf, &no_grace, |_| Fault::None).await.unwrap()[0].errors.len(), 1);
-        assert_eq!((problems(&shelf).await.len(), objects(&shelf)), (1, before), "{damage}");
+        assert_eq!(
+            try_round(&fixture, &no_grace, |_| Fault::None).await.unwrap()[0].errors.len(),
+            1
+        );
+        assert_eq!((problems(&fixture).await.len(), objects(&fixture)), (1, before), "{damage}");
 
-        let steps = repair(&shelf).await;
+        let steps = repair(&fixture).await;
         assert!(
             steps.contains(damage.trim_end_matches(" far")) && steps.lines().count() == 1,
             "{steps}"
         );
-        let repaired = shelf.history().await.manifest;
+        let repaired = fixture.history().await.manifest;
         assert_eq!(
             (repaired.trimmed_to, &repaired.accepted_gaps),
             (Offset(25), &sound.accepted_gaps)
         );
         assert!(repaired.revision > sound.revision && repaired.entries == sound.entries);
-        assert_eq!((committed_offsets(&shelf).await, problems(&shelf).await), (expected, vec![]));
+        assert_eq!(
+            (committed_offsets(&fixture).await, problems(&fixture).await),
+            (expected, vec![])
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn without_any_copy_the_objects_are_enough_and_repair_says_what_comes_back() {
     for damage in ["is lost", "was rolled back far"] {
-        let (shelf, expected) = with_transactions().await;
-        shelf.trim(25).await;
-        damage_manifest(&shelf, damage);
-        delete(&shelf, &COPIES);
-        assert_eq!(problems(&shelf).await.len(), 1);
-        let steps = repair(&shelf).await;
+        let (fixture, expected) = with_transactions().await;
+        fixture.trim(25).await;
+        damage_manifest(&fixture, damage);
+        delete(&fixture, &COPIES);
+        assert_eq!(problems(&fixture).await.len(), 1);
+        let steps = repair(&fixture).await;
         assert!(steps.contains("trimmed, expired, compacted or superseded come back"), "{steps}");
         assert_eq!(
-            (committed_offsets(&shelf).await, problems(&shelf).await),
+            (committed_offsets(&fixture).await, problems(&fixture).await),
             (expected, vec![]),
             "{steps}"
         );
@@ -170,24 +178,24 @@ async fn a_rewrite_wins_over_its_sources_whether_or_not_they_were_deleted() {
     // cut to fit those gaps.
     let cases = [(3600, "is lost", 1), (0, "is lost", 1), (0, "was rolled back", 4)];
     for (delete_grace, damage, segments) in cases {
-        let shelf = Shelf::new();
+        let fixture = ArchiveFixture::new();
         for (base, records) in [(0, "a=1 b=1"), (2, "a=2 c=1"), (4, "b=2 d=1")] {
-            shelf.add(&[keyed(0, base, records)]).await;
+            fixture.add(&[keyed(0, base, records)]).await;
         }
-        let before = shelf.bucket.contents().manifests.last().cloned().unwrap();
+        let before = fixture.bucket.contents().manifests.last().cloned().unwrap();
         let merging = Merging { below: 1 << 20, up_to: 1 << 20 };
         let delete_grace = Duration::from_secs(delete_grace);
-        shelf.add(&[keyed(0, 6, "e=1 f=1")]).await;
-        round(&shelf, &Settings { merging, delete_grace, ..settings(Policy::default()) }).await;
-        assert_eq!(shelf.history().await.manifest.size().0, 1);
-        delete(&shelf, &["manifest.json", COPIES[0]]);
+        fixture.add(&[keyed(0, 6, "e=1 f=1")]).await;
+        round(&fixture, &Settings { merging, delete_grace, ..settings(Policy::default()) }).await;
+        assert_eq!(fixture.history().await.manifest.size().0, 1);
+        delete(&fixture, &["manifest.json", COPIES[0]]);
         if damage == "was rolled back" {
-            shelf.bucket.contents().objects.extend([before]);
+            fixture.bucket.contents().objects.extend([before]);
         }
-        let steps = repair(&shelf).await;
-        assert_eq!(shelf.history().await.manifest.size().0, segments, "{steps}");
+        let steps = repair(&fixture).await;
+        assert_eq!(fixture.history().await.manifest.size().0, segments, "{steps}");
         assert_eq!(
-            (committed_offsets(&shelf).await, problems(&shelf).await),
+            (committed_offsets(&fixture).await, problems(&fixture).await),
             (Vec::from_iter(0..8), vec![])
         );
     }
@@ -195,15 +203,15 @@ async fn a_rewrite_wins_over_its_sources_whether_or_not_they_were_deleted() {
 
 #[tokio::test(start_paused = true)]
 async fn a_deleted_key_stays_deleted_though_its_old_objects_are_still_there() {
-    let shelf = Shelf::new();
-    shelf.add(&[keyed(0, 0, "ada=secret bob=1")]).await;
-    shelf.add(&[keyed(0, 2, "ada")]).await;
+    let fixture = ArchiveFixture::new();
+    fixture.add(&[keyed(0, 0, "ada=secret bob=1")]).await;
+    fixture.add(&[keyed(0, 2, "ada")]).await;
     let settings = settings(compacting(Duration::ZERO));
-    round(&shelf, &settings).await;
-    assert!(committed_offsets(&shelf).await == [1] && shelf.bucket.holds(b"secret"));
-    delete(&shelf, &["manifest.json"]);
-    repair(&shelf).await;
-    assert_eq!((committed_offsets(&shelf).await, problems(&shelf).await), (vec![1], vec![]));
+    round(&fixture, &settings).await;
+    assert!(committed_offsets(&fixture).await == [1] && fixture.bucket.holds(b"secret"));
+    delete(&fixture, &["manifest.json"]);
+    repair(&fixture).await;
+    assert_eq!((committed_offsets(&fixture).await, problems(&fixture).await), (vec![1], vec![]));
 }
 
 #[tokio::test(start_paused = true)]
@@ -211,17 +219,17 @@ async fn each_page_and_index_is_rebuilt_with_or_without_copies() {
     for (suffix, has_copies) in [(".page", true), (".page", false), (".indexes", false)] {
         let count = with_transactions().await.0.bucket.keys(suffix).len();
         for nth in 0..=count {
-            let (shelf, expected) = with_transactions().await;
-            delete(&shelf, if has_copies { &[] } else { &COPIES });
-            match shelf.bucket.keys(suffix).get(nth) {
-                Some(key) => shelf.bucket.edit(key, |bytes| bytes[20] ^= 1),
-                None => delete(&shelf, &[suffix]),
+            let (fixture, expected) = with_transactions().await;
+            delete(&fixture, if has_copies { &[] } else { &COPIES });
+            match fixture.bucket.keys(suffix).get(nth) {
+                Some(key) => fixture.bucket.edit(key, |bytes| bytes[20] ^= 1),
+                None => delete(&fixture, &[suffix]),
             }
-            assert_ne!(problems(&shelf).await, []);
-            let steps = repair(&shelf).await;
+            assert_ne!(problems(&fixture).await, []);
+            let steps = repair(&fixture).await;
             assert_eq!(steps.contains("come back"), suffix == ".page" && !has_copies, "{steps}");
             assert_eq!(
-                (committed_offsets(&shelf).await, problems(&shelf).await),
+                (committed_offsets(&fixture).await, problems(&fixture).await),
                 (expected, vec![]),
                 "{steps}"
             );
@@ -243,82 +251,86 @@ async fn only_what_is_damaged_of_a_segment_becomes_a_gap_which_a_replica_can_fil
         (&|bytes| bytes.push(0), 0..0),
     ];
     for (damage, lost) in damages {
-        let (shelf, expected) = with_transactions().await;
-        shelf.bucket.edit(&shelf.bucket.keys(".log")[3], damage);
-        repair(&shelf).await;
+        let (fixture, expected) = with_transactions().await;
+        fixture.bucket.edit(&fixture.bucket.keys(".log")[3], damage);
+        repair(&fixture).await;
         let gap = Finding::Gap {
             offsets: (Offset(lost.start), Offset(lost.end)),
             cause: GapCause::DamagedInBucket,
             read_as: None,
         };
-        assert_eq!(problems(&shelf).await, Vec::from_iter((!lost.is_empty()).then_some(gap)));
+        assert_eq!(problems(&fixture).await, Vec::from_iter((!lost.is_empty()).then_some(gap)));
         for base in lost.step_by(5) {
-            shelf.add(&[plain(base..base + 5, 0)]).await;
+            fixture.add(&[plain(base..base + 5, 0)]).await;
         }
-        assert_eq!((committed_offsets(&shelf).await, problems(&shelf).await), (expected, vec![]));
+        assert_eq!(
+            (committed_offsets(&fixture).await, problems(&fixture).await),
+            (expected, vec![])
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_lost_marker_withholds_its_records_until_a_replica_supplies_it() {
-    let (shelf, expected) = with_transactions().await;
-    delete(&shelf, &[&shelf.bucket.keys(".log")[8]]);
-    repair(&shelf).await;
-    assert_eq!(committed_offsets(&shelf).await, Vec::from_iter((0..8).chain(10..80)));
-    shelf.add(&[marker(1, 80, Abort), marker(2, 81, Commit), plain(82..90, 0)]).await;
-    assert_eq!(committed_offsets(&shelf).await, expected);
+    let (fixture, expected) = with_transactions().await;
+    delete(&fixture, &[&fixture.bucket.keys(".log")[8]]);
+    repair(&fixture).await;
+    assert_eq!(committed_offsets(&fixture).await, Vec::from_iter((0..8).chain(10..80)));
+    fixture.add(&[marker(1, 80, Abort), marker(2, 81, Commit), plain(82..90, 0)]).await;
+    assert_eq!(committed_offsets(&fixture).await, expected);
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_sources_of_a_damaged_merge_take_its_place() {
-    let (shelf, expected) = with_transactions().await;
-    let sources = shelf.bucket.keys(".log");
+    let (fixture, expected) = with_transactions().await;
+    let sources = fixture.bucket.keys(".log");
     let merging = Merging { below: 1 << 20, up_to: 1 << 20 };
-    round(&shelf, &Settings { merging, ..settings(Policy::default()) }).await;
-    let merged = shelf.bucket.keys(".log").into_iter().find(|key| !sources.contains(key)).unwrap();
-    shelf.bucket.edit(&merged, |bytes| bytes[900..1200].fill(0));
-    repair(&shelf).await;
-    assert_eq!((committed_offsets(&shelf).await, problems(&shelf).await), (expected, vec![]));
+    round(&fixture, &Settings { merging, ..settings(Policy::default()) }).await;
+    let merged =
+        fixture.bucket.keys(".log").into_iter().find(|key| !sources.contains(key)).unwrap();
+    fixture.bucket.edit(&merged, |bytes| bytes[900..1200].fill(0));
+    repair(&fixture).await;
+    assert_eq!((committed_offsets(&fixture).await, problems(&fixture).await), (expected, vec![]));
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_object_with_missing_offsets_is_never_collected_and_can_be_listed() {
-    let shelf = Shelf::new();
-    let uploaded = [shelf.stage(&orders(0), &tens(10..20, 0), 10..20).await];
-    shelf.add(&tens(0..10, 0)).await;
+    let fixture = ArchiveFixture::new();
+    let uploaded = [fixture.upload(&orders(0), &tens(10..20, 0), 10..20).await];
+    fixture.add(&tens(0..10, 0)).await;
     let no_grace = Settings { delete_grace: Duration::ZERO, ..settings(Policy::default()) };
-    assert_eq!(round(&shelf, &no_grace).await, [""; 0]);
-    shelf.gap(10..30).await;
-    shelf.add(&tens(30..40, 0)).await;
+    assert_eq!(round(&fixture, &no_grace).await, [""; 0]);
+    fixture.gap(10..30).await;
+    fixture.add(&tens(30..40, 0)).await;
     // Collecting other garbage raises the fence above the unlisted object.
-    shelf.stage(&orders(0), &tens(30..40, 0), 30..40).await;
-    assert!(round(&shelf, &no_grace).await[0].starts_with("delete 2 "));
-    let found = findings(&shelf).await;
+    fixture.upload(&orders(0), &tens(30..40, 0), 30..40).await;
+    assert!(round(&fixture, &no_grace).await[0].starts_with("delete 2 "));
+    let found = findings(&fixture).await;
     assert!(matches!(found[..], [Finding::Gap { .. }, Finding::Recoverable { .. }]), "{found:?}");
-    assert_eq!(repair(&shelf).await, "list offsets 10 to 19 from 1 unlisted segment\n");
-    assert_eq!(committed_offsets(&shelf).await, Vec::from_iter((0..20).chain(30..40)));
-    let history = shelf.history().await;
+    assert_eq!(repair(&fixture).await, "list offsets 10 to 19 from 1 unlisted segment\n");
+    assert_eq!(committed_offsets(&fixture).await, Vec::from_iter((0..20).chain(30..40)));
+    let history = fixture.history().await;
     let listed = history.partition.segments(&history.manifest.entries).await.unwrap();
     assert!(listed.iter().all(|segment| segment.name != uploaded[0].segment.name));
 }
 
 /// Offsets 0 to 39 in epoch 0, of which a new leader reused those from `from`.
-async fn with_divergence(from: i64) -> Shelf {
-    let shelf = Shelf::new();
+async fn with_divergence(from: i64) -> ArchiveFixture {
+    let fixture = ArchiveFixture::new();
     let lineage = |epochs: &[(i32, i64)]| {
         let entries = epochs.iter().map(|&(epoch, start)| (LeaderEpoch(epoch), Offset(start)));
         EpochHistory::try_from(Vec::from_iter(entries)).unwrap()
     };
-    shelf
+    fixture
         .commit(
             &orders(0),
             &[Change::Follow { lineage: lineage(&[(0, 0)]), examined: 1, superseded: None }],
         )
         .await;
     for base in [0, 20] {
-        shelf.add(&tens(base..base + 20, 0)).await;
+        fixture.add(&tens(base..base + 20, 0)).await;
     }
-    let examined = shelf.history().await.manifest.revision;
+    let examined = fixture.history().await.manifest.revision;
     let change = match from {
         0 => Change::Restart { lineage: lineage(&[(1, 0)]), examined, start: Offset(0) },
         _ => Change::Follow {
@@ -327,29 +339,29 @@ async fn with_divergence(from: i64) -> Shelf {
             superseded: Some(Offset(from)..Offset::MAX),
         },
     };
-    shelf.commit(&orders(0), &[change]).await;
+    fixture.commit(&orders(0), &[change]).await;
     let uploaded: UploadedSegment =
-        shelf.stage(&orders(0), &tens(from..from + 10, 1), from..from + 10).await;
-    shelf.commit(&orders(0), &[add(uploaded)]).await;
-    shelf
+        fixture.upload(&orders(0), &tens(from..from + 10, 1), from..from + 10).await;
+    fixture.commit(&orders(0), &[add(uploaded)]).await;
+    fixture
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_older_leaders_records_are_set_aside_again_and_never_mixed_in() {
     for (from, keeps_old_manifest) in [(0, false), (20, false), (0, true), (20, true)] {
-        let shelf = with_divergence(from).await;
-        let old = shelf.bucket.contents().manifests.iter().rev().nth(2).cloned();
-        delete(&shelf, &["manifest.json", COPIES[0]]);
-        shelf.bucket.contents().objects.extend(old.filter(|_| keeps_old_manifest));
-        let steps = repair(&shelf).await;
-        let history = shelf.history().await;
+        let fixture = with_divergence(from).await;
+        let old = fixture.bucket.contents().manifests.iter().rev().nth(2).cloned();
+        delete(&fixture, &["manifest.json", COPIES[0]]);
+        fixture.bucket.contents().objects.extend(old.filter(|_| keeps_old_manifest));
+        let steps = repair(&fixture).await;
+        let history = fixture.history().await;
         assert_eq!(
             consumer::stored(&history).await,
             [tens(0..from, 0), tens(from..from + 10, 1)].concat()
         );
         let name = history.manifest.divergences[0].public_name(&orders(0));
         assert!(steps.contains(&name), "{steps}");
-        let archive = shelf.bucket.archive();
+        let archive = fixture.bucket.archive();
         let id = archive.topic(&name).await.unwrap().unwrap().archived_ids().next().unwrap();
         let earlier = History::load(archive.partition(id)).await.unwrap();
         assert_eq!(
@@ -362,13 +374,13 @@ async fn an_older_leaders_records_are_set_aside_again_and_never_mixed_in() {
 #[tokio::test(start_paused = true)]
 async fn a_repair_that_stops_at_any_call_is_finished_by_the_next() {
     for stop_at in 0.. {
-        let (shelf, expected) = with_transactions().await;
+        let (fixture, expected) = with_transactions().await;
         delete(
-            &shelf,
-            &["manifest.json", "topic.json", COPIES[1], &shelf.bucket.keys(".indexes")[1]],
+            &fixture,
+            &["manifest.json", "topic.json", COPIES[1], &fixture.bucket.keys(".indexes")[1]],
         );
-        shelf.bucket.edit(&shelf.bucket.keys(".page")[0], |bytes| bytes.clear());
-        shelf.bucket.edit(&shelf.bucket.keys(".log")[7], |bytes| bytes.push(0));
+        fixture.bucket.edit(&fixture.bucket.keys(".page")[0], |bytes| bytes.clear());
+        fixture.bucket.edit(&fixture.bucket.keys(".log")[7], |bytes| bytes.push(0));
         let writes = AtomicUsize::new(0);
         let faults = move |call: &Call| match writes
             .fetch_add(usize::from(call.operation == "put"), Relaxed)
@@ -378,10 +390,10 @@ async fn a_repair_that_stops_at_any_call_is_finished_by_the_next() {
             nth if nth == stop_at => Fault::None,
             _ => Fault::Fail(ErrorKind::Refused),
         };
-        let finished = try_repair(&repairer(&shelf, false, faults)).await.is_ok();
-        repair(&shelf).await;
+        let finished = try_repair(&repairer(&fixture, false, faults)).await.is_ok();
+        repair(&fixture).await;
         assert_eq!(
-            (committed_offsets(&shelf).await, problems(&shelf).await),
+            (committed_offsets(&fixture).await, problems(&fixture).await),
             (expected, vec![]),
             "{stop_at}"
         );
@@ -394,46 +406,50 @@ async fn a_repair_that_stops_at_any_call_is_finished_by_the_next() {
 #[tokio::test(start_paused = true)]
 async fn a_topic_file_comes_back_from_its_copy_or_from_the_directories() {
     for has_copy in [true, false] {
-        let shelf = Shelf::new();
-        shelf.add_to(&orders(2), &tens(0..10, 0)).await;
-        shelf.add_to(&PartitionId { topic_id: topic_id(2), ..orders(0) }, &tens(0..20, 0)).await;
+        let fixture = ArchiveFixture::new();
+        fixture.add_to(&orders(2), &tens(0..10, 0)).await;
+        fixture.add_to(&PartitionId { topic_id: topic_id(2), ..orders(0) }, &tens(0..20, 0)).await;
         let listed = async || {
-            let mut topics = shelf.bucket.archive().find_topics(&orders(0).topic).await?;
+            let mut topics = fixture.bucket.archive().find_topics(&orders(0).topic).await?;
             topics.sort_by_key(|topic| topic.id);
             Ok::<_, crate::Error>(Vec::from_iter(topics.iter().map(|it| (it.id, it.partitions))))
         };
         let before = listed().await.unwrap();
-        delete(&shelf, &["topic.json", "frostline.json"]);
-        delete(&shelf, if has_copy { &[] } else { &COPIES });
+        delete(&fixture, &["topic.json", "frostline.json"]);
+        delete(&fixture, if has_copy { &[] } else { &COPIES });
         assert!(listed().await.is_err());
-        assert!(shelf.bucket.archive().repair_marker().await.unwrap());
-        assert_eq!(repair(&shelf).await.contains("from its copy"), has_copy);
+        assert!(fixture.bucket.archive().repair_marker().await.unwrap());
+        assert_eq!(repair(&fixture).await.contains("from its copy"), has_copy);
         assert_eq!(listed().await.unwrap(), before);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_topic_whose_whole_directory_is_gone_is_not_taken_for_one_never_archived() {
-    let shelf = Shelf::new();
-    shelf.add(&tens(0..10, 0)).await;
-    shelf.bucket.contents().objects.retain(|key, _| !key.starts_with("orders/"));
-    let archive = shelf.bucket.archive();
+    let fixture = ArchiveFixture::new();
+    fixture.add(&tens(0..10, 0)).await;
+    fixture.bucket.contents().objects.retain(|key, _| !key.starts_with("orders/"));
+    let archive = fixture.bucket.archive();
     assert_eq!(archive.topics().await.unwrap().unreadable.len(), 1);
     assert!(archive.locate(orders(0)).await.is_err());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_shredded_topic_is_not_rebuilt_as_one_in_clear() {
-    let shelf = Shelf::new();
-    let mut uploaded = shelf.stage(&orders(0), &tens(0..10, 0), 0..10).await;
+    let fixture = ArchiveFixture::new();
+    let mut uploaded = fixture.upload(&orders(0), &tens(0..10, 0), 0..10).await;
     uploaded.segment.sealed = true;
-    shelf.commit(&orders(0), &[add(uploaded)]).await;
-    delete(&shelf, &["topic.json", COPIES[2]]);
-    let repair = repairer(&shelf, false, |_| Fault::None);
+    fixture.commit(&orders(0), &[add(uploaded)]).await;
+    delete(&fixture, &["topic.json", COPIES[2]]);
+    let repair = repairer(&fixture, false, |_| Fault::None);
     let name = orders(0).topic;
-    let refusal = repair.topic_file(&name, async { Ok(Configured::Unsaid) }).await.unwrap_err();
+    let refusal =
+        repair.topic_file(&name, async { Ok(ConfiguredShredding::Unspecified) }).await.unwrap_err();
     assert!(refusal.to_string().contains("[shred]"), "{refusal}");
     let shredding = Shredding { by: "key".into(), keys: "id".into() };
-    repair.topic_file(&name, async { Ok(Configured::Sealed(shredding.clone())) }).await.unwrap();
+    repair
+        .topic_file(&name, async { Ok(ConfiguredShredding::Sealed(shredding.clone())) })
+        .await
+        .unwrap();
     assert_eq!(repair.archive.topics_named(&name).await.unwrap()[0].shredding, Some(shredding));
 }

@@ -9,7 +9,7 @@ use super::{Replica, ReplicaGauges, ReplicaState};
 use crate::base::{ErrorKind, Result};
 use crate::format::names::Stage;
 use crate::format::{EpochHistory, Offset, TopicId};
-use crate::log::{PartitionIdentity, SegmentFile, Watermarks};
+use crate::log::{OffsetCheckpoint, PartitionIdentity, SegmentFile};
 use crate::offload::log_dir::high_watermark::Observation;
 use crate::offload::log_dir::pins::{PinState, Pins};
 use crate::offload::plan::{SourceSegment, View};
@@ -118,7 +118,7 @@ impl Replica {
         &self,
         state: &mut ReplicaState,
         listing: &PartitionListing,
-        watermarks: &Watermarks,
+        watermarks: &OffsetCheckpoint,
         broker_running: bool,
     ) -> Result<Option<&'static str>> {
         let settings = &self.context.settings;
@@ -236,7 +236,7 @@ fn offsets_to_pin(state: &ReplicaState) -> Vec<Range<Offset>> {
     let histories = [&state.tracker.seen_epochs, &state.tracker.committed.history];
     let disputed = histories.into_iter().filter_map(disputed_under);
     let first_log_start = state.tracker.seen_epochs.start().unwrap_or_default();
-    disputed.chain(manifest.wanted_of(first_log_start)).collect()
+    disputed.chain(manifest.wanted_from_replica(first_log_start)).collect()
 }
 
 /// The files that can be read: those in the broker's log, and those that are pinned.

@@ -17,7 +17,9 @@ use crate::log::RecordBytes;
 use crate::replay::{FetchedBatches, Isolation};
 use crate::serve::proxy::live::{CachedArchive, FetchedTopic};
 use crate::serve::proxy::upstream::offsets_in;
-use crate::serve::tiered::{Cleaner, HotOffsets, PartitionResult, Wanted, shows_cleaning};
+use crate::serve::tiered::{
+    HotCleaner, HotOffsets, PartitionFetch, PartitionResult, shows_cleaning,
+};
 
 /// How long the broker's offsets for a partition are reused.
 const OFFSETS_MAX_AGE: Duration = Duration::from_millis(500);
@@ -45,7 +47,7 @@ impl FetchHandler<'_> {
         fetch: &FetchRequest,
         version: i16,
         edited: &mut EditedFetchResponse,
-    ) -> Result<(Vec<PartitionSlot>, Vec<Wanted>)> {
+    ) -> Result<(Vec<PartitionSlot>, Vec<PartitionFetch>)> {
         self.name_unknown_topics(edited).await?;
         let candidates = self.candidates(fetch, version, edited);
         let identified = self.identify_topics(candidates, edited).await?;
@@ -166,7 +168,8 @@ impl FetchHandler<'_> {
         let CachedArchive::Archive(id, manifest) = cached_archive else { return None };
         let reached = batches.last().map_or(offset, |last| last.header.next_offset());
         let cleaner = self.upstream.cleaners.get(&id.topic_id).map(|&(cleaner, _)| cleaner);
-        if reached >= offsets_in(answer).end(isolation) || cleaner == Some(Cleaner::KeepsTombstones)
+        if reached >= offsets_in(answer).end(isolation)
+            || cleaner == Some(HotCleaner::KeepsTombstones)
         {
             self.state.reader.forget(id);
         }
@@ -227,7 +230,7 @@ impl FetchHandler<'_> {
         &mut self,
         identified: Vec<(Candidate, PartitionId)>,
         edited: &mut EditedFetchResponse,
-    ) -> Result<(Vec<PartitionSlot>, Vec<Wanted>)> {
+    ) -> Result<(Vec<PartitionSlot>, Vec<PartitionFetch>)> {
         let is_current = |candidate: &Candidate, id| {
             self.upstream.bounds.get(id).is_some_and(|bounds| {
                 candidate.offset < bounds.offsets.start
@@ -257,7 +260,7 @@ impl FetchHandler<'_> {
             };
             if hot.start > Offset::ZERO {
                 slots.push(at);
-                wanted.push(Wanted { id, offset, max_bytes, hot: Some(hot), cleaned });
+                wanted.push(PartitionFetch { id, offset, max_bytes, hot: Some(hot), cleaned });
             }
         }
         Ok((slots, wanted))

@@ -20,7 +20,7 @@ use super::live::{FetchedTopic, StreamablePartitions};
 use super::upstream::Upstream;
 use crate::base::Result;
 use crate::protocol::{ClientConnection, Reply, Request};
-use crate::serve::tiered::{RETRY_PAUSE, Reader, Round, isolation, wait_of};
+use crate::serve::tiered::{FetchLimits, RETRY_PAUSE, ReaderState, fetch_deadlines, isolation};
 
 /// While the store is slow, live partitions are polled this often.
 const LIVE_POLL: Duration = Duration::from_millis(25);
@@ -31,7 +31,7 @@ const WORTH_STREAMING: usize = 256 << 10;
 
 /// What a connection remembers from one fetch to the next.
 pub struct FetchState {
-    reader: Reader,
+    reader: ReaderState,
     /// Whether the last fetch needed the archive.
     reads_archive: bool,
     streamable: StreamablePartitions,
@@ -40,7 +40,7 @@ pub struct FetchState {
 impl FetchState {
     pub fn new(client: IpAddr) -> Self {
         Self {
-            reader: Reader::new(client),
+            reader: ReaderState::new(client),
             reads_archive: false,
             streamable: StreamablePartitions::default(),
         }
@@ -81,7 +81,7 @@ impl FetchHandler<'_> {
             fetch.max_bytes = fetch.max_bytes.min(share.max(WORTH_STREAMING as i32));
             fetch.min_bytes = fetch.min_bytes.min(fetch.max_bytes.max(1));
         }
-        let (_, deadline) = wait_of(&fetch);
+        let (_, deadline) = fetch_deadlines(&fetch);
         loop {
             self.upstream.broker.request(&fetch, request.version).await?;
             let len = self.upstream.broker.await_reply().await?;
@@ -148,7 +148,7 @@ impl FetchHandler<'_> {
         let (slots, wanted) = self.partitions_for_archive(fetch, version, edited).await?;
         let asked: usize = fetch.topics.iter().map(|topic| topic.partitions.len()).sum();
         let live_bytes = edited.len_without(&slots);
-        let limits = Round {
+        let limits = FetchLimits {
             isolation: edited.isolation,
             max_bytes: (fetch.max_bytes.max(0) as u64).saturating_sub(live_bytes),
             // An oversized batch is allowed even beside live records, or a busy live partition

@@ -161,7 +161,7 @@ impl StandaloneSession<'_> {
         let mut topics = Vec::new();
         for (name, indexes) in wanted {
             let topic =
-                self.topic(TopicRef::Name(&name), self.broker.tiers.catalog.relaxed()).await;
+                self.topic(TopicRef::Name(&name), self.broker.tiers.catalog.read_freshness()).await;
             let error_code = match topic {
                 Ok(_) => 0,
                 // "No offset" would make the consumer reset. Close the connection, so that it asks
