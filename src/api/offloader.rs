@@ -70,7 +70,7 @@ impl Offloader {
         run.await
     }
 
-    /// Uploads what is committed now, without standing by for other sidecars, and returns.
+    /// Uploads as far as `up_to`, without standing by for other sidecars, and returns.
     ///
     /// If it meets a gap, damage or a failure, it still does what it can for the other partitions,
     /// and then returns the first such problem.

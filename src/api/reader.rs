@@ -22,7 +22,7 @@ pub struct Records {
     pub records: Vec<Record>,
     /// The offset for the next read. At the archive's end it is the offset that was asked for.
     pub next_offset: Offset,
-    /// Whether the offsets up to `next_offset` are a gap: lost before they could be archived.
+    /// Whether the offsets up to `next_offset` are a gap, of any cause, accepted or not.
     pub gap: bool,
 }
 

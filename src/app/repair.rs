@@ -87,8 +87,8 @@ pub async fn repair(
 impl<O: RepairObserver> RepairRun<'_, O> {
     async fn run(&self) -> Result<Vec<Error>> {
         let archive = &self.repair.archive;
-        if archive.repair_marker().await? {
-            self.report("the archive", &[RepairStep::Marker])?;
+        if archive.repair_format_file().await? {
+            self.report("the archive", &[RepairStep::FormatFile])?;
         }
         archive.require().await?;
         if !self.options.dry_run {

@@ -23,7 +23,7 @@ use crate::protocol::{Acceptor, Authenticator, bind};
 use crate::replay::Catalog;
 use crate::serve::groups::Groups;
 use crate::serve::proxy::{self, Proxy};
-use crate::serve::standalone::Broker;
+use crate::serve::standalone::StandaloneServer;
 use crate::serve::tiered::TieredStorage;
 
 /// Long enough for a sidecar that starts together with this server to create the archive.
@@ -75,10 +75,17 @@ impl BoundListener {
                 let (groups, scratch) = blocking(|| open_groups(config, admin))?;
                 let policies = config.policies()?;
                 let advertise = config.serve.advertise.clone();
-                let broker = Broker { tiers, policies, embedded, groups, authenticator, advertise };
+                let server = StandaloneServer {
+                    tiers,
+                    policies,
+                    embedded,
+                    groups,
+                    authenticator,
+                    advertise,
+                };
                 let serve = async move {
                     let _scratch = scratch;
-                    broker.serve(acceptor, listener).await;
+                    server.serve(acceptor, listener).await;
                     Ok(())
                 };
                 serve.boxed()
@@ -148,7 +155,7 @@ pub async fn proxy_settings(
     if settings.exposure.requires_login {
         // The proxy repeats this check for each connection, in case no broker answers now.
         let greetings =
-            settings.upstream.iter().map(|broker| client::greet(&settings.network, broker));
+            settings.upstream.iter().map(|server| client::greet(&settings.network, server));
         if join_all(greetings).await.iter().flatten().any(|greeting| !greeting.needs_login) {
             return Err(Error::usage(proxy::ANONYMOUS_ACCESS_MESSAGE));
         }

@@ -20,7 +20,7 @@ use crate::format::TopicId;
 /// later, it has vanished.
 #[derive(Default)]
 pub struct SeenObjects {
-    marker: AtomicBool,
+    format_file: AtomicBool,
     topics: Mutex<BTreeSet<TopicName>>,
     /// The highest revision seen of each partition's manifest.
     revisions: Mutex<HashMap<PartitionId, u64>>,
@@ -31,12 +31,12 @@ pub struct SeenObjects {
 }
 
 impl SeenObjects {
-    pub fn note_marker(&self) {
-        self.marker.store(true, Relaxed);
+    pub fn note_format_file(&self) {
+        self.format_file.store(true, Relaxed);
     }
 
-    pub fn has_marker(&self) -> bool {
-        self.marker.load(Relaxed)
+    pub fn has_format_file(&self) -> bool {
+        self.format_file.load(Relaxed)
     }
 
     pub fn note_topic(&self, name: &TopicName) {

@@ -1,4 +1,4 @@
-//! An open bucket: its format marker, its JSON documents and the caches that readers share.
+//! An open bucket: its format file, its JSON documents and the caches that readers share.
 
 use std::sync::Arc;
 
@@ -12,26 +12,26 @@ use crate::base::{Error, ErrorKind, IfPresent, LoadingCache, Result, System};
 use crate::format::{Document, FileKind, document};
 use crate::store::{Condition, Store, Version};
 
-/// The format marker, which shows that a prefix holds an archive.
-pub(super) const MARKER: &str = "frostline.json";
+/// The format file, which shows that a prefix holds an archive.
+pub(super) const FORMAT_FILE: &str = "frostline.json";
 /// Far above any manifest, page or index that Frostline writes.
 pub(super) const MAX_METADATA_LEN: u64 = 64 << 20;
 
 const METADATA_CACHE_BYTES: u64 = 32 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct FormatMarker {
+struct FormatFile {
     format: String,
 }
 
-impl FormatMarker {
+impl FormatFile {
     fn new() -> Self {
         Self { format: "frostline".into() }
     }
 }
 
-impl Document for FormatMarker {
-    const KIND: FileKind = FileKind::MARKER;
+impl Document for FormatFile {
+    const KIND: FileKind = FileKind::FORMAT_FILE;
 }
 
 /// Everything that Frostline keeps under one store URL. Clones share their caches.
@@ -102,12 +102,12 @@ impl Archive {
         Partition::new(self.clone(), id, stored_under)
     }
 
-    /// Whether the format marker exists. Fails if its format is too new, or if it has vanished.
+    /// Whether the format file exists. Fails if its format is too new, or if it has vanished.
     pub async fn exists(&self) -> Result<bool> {
-        let was_seen = self.seen.has_marker();
-        match self.read::<FormatMarker>(MARKER).await? {
-            Some(_) => self.seen.note_marker(),
-            None if was_seen => return Err(self.vanished(MARKER, "it is gone")),
+        let was_seen = self.seen.has_format_file();
+        match self.read::<FormatFile>(FORMAT_FILE).await? {
+            Some(_) => self.seen.note_format_file(),
+            None if was_seen => return Err(self.vanished(FORMAT_FILE, "it is gone")),
             None => return Ok(false),
         }
         Ok(true)
@@ -119,9 +119,9 @@ impl Archive {
         self.require_seen()
     }
 
-    /// Like `require`, but makes no request: the marker must have been read before.
+    /// Like `require`, but makes no request: the format file must have been read before.
     pub fn require_seen(&self) -> Result<()> {
-        if self.seen.has_marker() {
+        if self.seen.has_format_file() {
             return Ok(());
         }
         let error = Error::new(ErrorKind::Missing, "there is no Frostline archive here");
@@ -135,12 +135,12 @@ impl Archive {
         self.probed.get_or_try_init(|| self.probe()).await.copied()
     }
 
-    /// Proves that the store honours conditional writes, and writes the format marker if absent.
+    /// Proves that the store honours conditional writes, and writes the format file if absent.
     pub async fn prepare_for_writing(&self) -> Result<()> {
         let exists = self.exists().await?;
         self.probe_once().await?;
         if !exists {
-            match self.write(MARKER, &FormatMarker::new(), Condition::Absent).await {
+            match self.write(FORMAT_FILE, &FormatFile::new(), Condition::Absent).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => self.require().await?,
                 other => drop(other?),
             }
@@ -148,10 +148,10 @@ impl Archive {
         Ok(())
     }
 
-    /// Rewrites the format marker if it is damaged, or absent although topics exist. Returns true
-    /// if it wrote the marker.
-    pub async fn repair_marker(&self) -> Result<bool> {
-        let found = self.examine::<FormatMarker>(MARKER).await?;
+    /// Rewrites the format file if it is damaged, or absent although topics exist. Returns true
+    /// if it wrote the file.
+    pub async fn repair_format_file(&self) -> Result<bool> {
+        let found = self.examine::<FormatFile>(FORMAT_FILE).await?;
         let mut is_needed = matches!(found, ObjectState::Damaged(_));
         if matches!(found, ObjectState::Absent) {
             for name in self.topic_names().await? {
@@ -159,7 +159,7 @@ impl Archive {
             }
         }
         if is_needed {
-            self.write(MARKER, &FormatMarker::new(), found.condition()).await?;
+            self.write(FORMAT_FILE, &FormatFile::new(), found.condition()).await?;
         }
         Ok(is_needed)
     }

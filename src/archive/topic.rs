@@ -2,7 +2,7 @@
 
 use futures::{FutureExt, StreamExt};
 
-use super::bucket::MARKER;
+use super::bucket::FORMAT_FILE;
 use super::{Archive, Partition, PartitionId, SetAsideHistory, Shredding, TopicFile};
 use crate::base::{Error, Result, TopicName};
 use crate::format::{PartitionIndex, TopicId};
@@ -108,10 +108,10 @@ pub fn no_such_topic(name: &str) -> Error {
     Error::refused(format_args!("the archive has no topic {name}; `frostline ls` lists them"))
 }
 
-/// A topic's directory. The legal topic name `frostline.json` would collide with the format marker,
+/// A topic's directory. The legal topic name `frostline.json` would collide with the format file,
 /// so it gets a suffix.
 pub fn directory(topic: &TopicName) -> String {
-    if topic.as_str() == MARKER { format!("{topic}=") } else { topic.to_string() }
+    if topic.as_str() == FORMAT_FILE { format!("{topic}=") } else { topic.to_string() }
 }
 
 pub fn key(topic: &TopicName) -> String {
@@ -175,7 +175,7 @@ impl Archive {
     pub async fn topic_names(&self) -> Result<Vec<TopicName>> {
         let mut names = self.seen.topics();
         let (mut listing, copies) = tokio::try_join!(self.store.list(""), self.store.list(COPIES))?;
-        if listing.objects.iter().all(|object| object.name != MARKER) {
+        if listing.objects.iter().all(|object| object.name != FORMAT_FILE) {
             self.exists().await?;
         }
         listing.directories.extend(copies.directories);

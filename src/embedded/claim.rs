@@ -81,7 +81,7 @@ impl Embedded {
         };
         let gap = versioned.manifest.next_offset..offsets.end;
         let changes = [
-            Change::Gap { offsets: gap, replica: None, cause: GapCause::DamagedInBucket },
+            Change::Gap { offsets: gap, replica_epoch: None, cause: GapCause::DamagedInBucket },
             Change::AcceptGaps { before: offsets.end },
         ];
         partition.commit(&mut versioned, &changes).await.map(drop)

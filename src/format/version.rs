@@ -13,7 +13,7 @@ pub struct FileKind {
 
 impl FileKind {
     // In the bucket.
-    pub const MARKER: Self = Self { name: "archive marker", newest: 1 };
+    pub const FORMAT_FILE: Self = Self { name: "archive marker", newest: 1 };
     pub const TOPIC: Self = Self { name: "topic file", newest: 2 };
     pub const MANIFEST: Self = Self { name: "manifest", newest: 2 };
     pub const PAGE: Self = Self { name: "manifest page", newest: 1 };

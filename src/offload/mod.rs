@@ -43,7 +43,7 @@ pub struct Progress {
     pub partitions: u64,
     pub segments: u64,
     pub bytes: u64,
-    /// Read from disk, and perhaps not yet committed.
+    /// Read from disk, and perhaps not yet listed in a manifest.
     pub read_bytes: u64,
     /// An estimate of the committed bytes that the archive lacks, for each log dir.
     pub backlog: Vec<u64>,

@@ -29,8 +29,8 @@ pub struct View {
     pub checkpoint_problem: Option<&'static str>,
     /// The broker no longer serves what lies below this.
     pub log_start: Offset,
-    /// The log start when the sidecar first saw this replica, which is where the epochs seen so far
-    /// begin. It moves up as files and their pins leave the disk.
+    /// The oldest log start that this sidecar still remembers. Unlike `log_start`, it stays behind
+    /// while older files or pins remain on disk.
     pub first_seen_log_start: Offset,
     /// The replica's newest leader epoch, even if that epoch has no committed record.
     pub latest_epoch: Option<LeaderEpoch>,
@@ -101,13 +101,13 @@ impl View {
     /// The newest epoch with a committed record. When replicas disagree, the archive follows the
     /// replica for which this is highest.
     pub fn committed_epoch(&self) -> Option<LeaderEpoch> {
-        self.committed.history.latest()
+        self.committed.epochs.latest()
     }
 
     /// `committed_epoch`, or `None` if the replica's epoch history starts after `offset`. Such a
     /// replica cannot overrule the archive's epochs there.
     pub fn committed_epoch_for(&self, offset: Offset) -> Option<LeaderEpoch> {
-        self.committed.history.epoch_at(offset).and(self.committed_epoch())
+        self.committed.epochs.epoch_at(offset).and(self.committed_epoch())
     }
 
     /// Whether this replica may move the archive's end over offsets that it lacks. A replica that
@@ -116,8 +116,8 @@ impl View {
         self.committed_epoch().is_none() || !manifest.has_newer_leader_than(self.committed_epoch())
     }
 
-    /// Where a new archive starts. Records deleted before the sidecar first saw the replica do not
-    /// count as a gap.
+    /// The first offset that this replica's files can supply. Records that were deleted before the
+    /// sidecar first saw the replica do not count as a gap.
     pub fn first_offset(&self) -> Offset {
         let is_in_log = |source: &&SourceSegment| {
             source.live_path.is_some() || source.end > self.first_seen_log_start
@@ -165,7 +165,7 @@ impl View {
         let next = batch.next_offset();
         next <= source.proven_below
             || (self.committed.commitment.proves(epoch, next)
-                && self.committed.history.admits(epoch, batch.base_offset))
+                && self.committed.epochs.admits(epoch, batch.base_offset))
     }
 
     /// The offsets that are committed on this replica and not archived yet. A gap in the archive

@@ -56,7 +56,8 @@ impl ReadPlan {
 /// The result of one read, from the archive or the hot tier.
 #[derive(Clone, Debug, Default)]
 pub struct FetchedBatches {
-    /// Whole batches, none of them empty. The first may begin before the offset that was asked for.
+    /// From the archive these are whole batches, and none is empty but a filler. From a broker the
+    /// last may be cut short. The first may begin before the offset that was asked for.
     pub records: Vec<RecordBytes>,
     /// Where the next read starts. Zero if this read made no progress.
     pub next_offset: Offset,

@@ -167,7 +167,7 @@ impl ArchiveFixture {
         let offsets = Offset(offsets.start)..Offset(offsets.end);
         self.commit(
             &orders(0),
-            &[Change::Gap { offsets, replica: None, cause: Default::default() }],
+            &[Change::Gap { offsets, replica_epoch: None, cause: Default::default() }],
         )
         .await;
     }
@@ -184,5 +184,5 @@ impl ArchiveFixture {
 
 /// The change that lists an uploaded segment.
 pub fn add(uploaded: UploadedSegment) -> Change {
-    Change::Add { uploaded: Arc::new(uploaded), replica: None }
+    Change::Add { uploaded: Arc::new(uploaded), replica_epoch: None }
 }

@@ -18,16 +18,16 @@ pub enum Change {
     },
     /// Cancels the whole commit unless the named sidecar is still the writer.
     RequireWriter(String),
-    /// Lists an uploaded segment. `replica` is the newest epoch that the source replica knows to be
+    /// Lists an uploaded segment. `replica_epoch` is the newest epoch that the source replica knows to be
     /// committed.
     Add {
         uploaded: Arc<UploadedSegment>,
-        replica: Option<LeaderEpoch>,
+        replica_epoch: Option<LeaderEpoch>,
     },
     /// Moves the archive's end past offsets that the source replica cannot supply.
     Gap {
         offsets: Range<Offset>,
-        replica: Option<LeaderEpoch>,
+        replica_epoch: Option<LeaderEpoch>,
         cause: GapCause,
     },
     /// Turns a damaged segment into a gap, which a replica can fill.
@@ -108,7 +108,7 @@ pub struct Mirror {
     /// Where the broker's log begins. A segment before that was copied from the archive.
     pub log_start: Offset,
     pub generation: u64,
-    pub replica: Option<LeaderEpoch>,
+    pub replica_epoch: Option<LeaderEpoch>,
 }
 
 impl Mirror {
@@ -135,8 +135,8 @@ impl Change {
 
     /// Whether the change is still valid for `manifest`, and has not been applied yet.
     pub(in crate::archive) fn applies(&self, manifest: &Manifest) -> bool {
-        let epochs_agree = |uploaded: &UploadedSegment, replica| {
-            uploaded.epochs.iter().all(|(epoch, run)| manifest.admits(replica, epoch, &run))
+        let epochs_agree = |uploaded: &UploadedSegment, replica_epoch| {
+            uploaded.epochs.iter().all(|(epoch, run)| manifest.admits(replica_epoch, epoch, &run))
         };
         match self {
             Self::Claim { from, to } => manifest.writer == *from && from != to,
@@ -169,18 +169,18 @@ impl Change {
             Self::Follow { examined, .. } | Self::Restart { examined, .. } => {
                 *examined == manifest.revision
             }
-            Self::Gap { offsets, replica, .. } => {
+            Self::Gap { offsets, replica_epoch, .. } => {
                 // A replica whose log is empty has no epoch to compare with the lineage.
                 offsets.contains(&manifest.next_offset)
-                    && (replica.is_none() || !manifest.has_newer_leader_than(*replica))
+                    && (replica_epoch.is_none() || !manifest.has_newer_leader_than(*replica_epoch))
             }
-            Self::Add { uploaded, replica } => {
+            Self::Add { uploaded, replica_epoch } => {
                 let Range { start, end } = uploaded.segment.offsets;
                 let holds = |wanted: &Range<Offset>| wanted.start <= start && end <= wanted.end;
                 start < end
                     && start <= manifest.next_offset
                     && manifest.wanted().iter().any(holds)
-                    && epochs_agree(uploaded, *replica)
+                    && epochs_agree(uploaded, *replica_epoch)
             }
             Self::Rewrite(rewrite) => {
                 rewrite.generation.is_none_or(|then| then == manifest.generation)
@@ -197,8 +197,8 @@ impl Change {
                             .has_unapplied_tombstones(mirror.log_start, last.segment.offsets.end)
                     })
                     && mirror.offsets().is_some_and(spans)
-                    && !manifest.has_newer_leader_than(mirror.replica)
-                    && mirror.segments.iter().all(|each| epochs_agree(each, mirror.replica))
+                    && !manifest.has_newer_leader_than(mirror.replica_epoch)
+                    && mirror.segments.iter().all(|each| epochs_agree(each, mirror.replica_epoch))
             }
         }
     }

@@ -26,16 +26,16 @@ impl Manifest {
         (reused && (start == Offset::ZERO || start < self.trimmed_to)).then_some(start)
     }
 
-    /// Whether the lineage has a newer leader epoch than `replica`, a replica's latest epoch.
-    pub fn has_newer_leader_than(&self, replica: Option<LeaderEpoch>) -> bool {
-        self.lineage.latest() > replica
+    /// Whether the lineage has a newer leader epoch than `replica_epoch`, a replica's latest epoch.
+    pub fn has_newer_leader_than(&self, replica_epoch: Option<LeaderEpoch>) -> bool {
+        self.lineage.latest() > replica_epoch
     }
 
     /// Whether batches of `epoch` at `offsets` may be archived from a replica whose latest epoch is
-    /// `replica`. A replica that is behind the lineage must match the lineage exactly.
+    /// `replica_epoch`. A replica that is behind the lineage must match the lineage exactly.
     pub fn admits(
         &self,
-        replica: Option<LeaderEpoch>,
+        replica_epoch: Option<LeaderEpoch>,
         epoch: LeaderEpoch,
         offsets: &Range<Offset>,
     ) -> bool {
@@ -43,7 +43,7 @@ impl Manifest {
         // The lineage may have an epoch's start too late, but never too early.
         self.lineage.epoch_at(offsets.end + -1).is_none_or(|known| known <= epoch)
             && self.epochs.fits(epoch, offsets)
-            && (!self.has_newer_leader_than(replica)
+            && (!self.has_newer_leader_than(replica_epoch)
                 || (in_lineage(offsets.start) && in_lineage(offsets.end + -1)))
     }
 }

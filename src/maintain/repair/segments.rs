@@ -105,9 +105,10 @@ impl PartitionRepair<'_> {
                 vec![Change::Rewrite(Arc::new(Rewrite { replacements, ..Rewrite::default() }))]
             }
             None => {
-                let replica = Some(manifest.leader_epoch);
-                let adds =
-                    copies.into_iter().map(|it| Change::Add { uploaded: Arc::new(it), replica });
+                let replica_epoch = Some(manifest.leader_epoch);
+                let adds = copies
+                    .into_iter()
+                    .map(|it| Change::Add { uploaded: Arc::new(it), replica_epoch });
                 std::iter::once(Change::Withdraw(Arc::new(segment.clone()))).chain(adds).collect()
             }
         };

@@ -10,7 +10,7 @@ use crate::format::{Offset, describe_offsets};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RepairStep {
     /// `frostline.json` was written again.
-    Marker,
+    FormatFile,
     TopicFileFromCopy,
     TopicFileFromDirectories {
         topics: u64,
@@ -74,7 +74,7 @@ const CAVEAT: &str = "Records that were trimmed, expired, compacted or supersede
 impl fmt::Display for RepairStep {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Marker => write!(out, "write frostline.json again"),
+            Self::FormatFile => write!(out, "write frostline.json again"),
             Self::TopicFileFromCopy => write!(out, "restore topic.json from its copy"),
             Self::TopicFileFromDirectories { topics, shredded } => write!(
                 out,

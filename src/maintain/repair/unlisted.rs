@@ -217,7 +217,7 @@ impl PartitionRepair<'_> {
         }
         let offsets = manifest.next_offset..offsets.end;
         let cause = GapCause::DamagedInBucket;
-        self.apply(manifest, &[Change::Gap { offsets, replica: None, cause }]).await
+        self.apply(manifest, &[Change::Gap { offsets, replica_epoch: None, cause }]).await
     }
 
     fn set_aside_step(&self, divergence: &Divergence) -> RepairStep {
@@ -270,10 +270,10 @@ impl PartitionRepair<'_> {
             let mut end = manifest.next_offset;
             for mut uploaded in group.iter().cloned() {
                 let Range { start, end: next } = uploaded.segment.offsets;
-                let replica = Some(manifest.leader_epoch).max(uploaded.epochs.latest());
+                let replica_epoch = Some(manifest.leader_epoch).max(uploaded.epochs.latest());
                 if end < start {
                     let cause = GapCause::DamagedInBucket;
-                    changes.push(Change::Gap { offsets: end..start, replica, cause });
+                    changes.push(Change::Gap { offsets: end..start, replica_epoch, cause });
                 }
                 end = end.max(next);
                 // If the segment was cleaned, the markers of transactions that were open before it
@@ -285,7 +285,7 @@ impl PartitionRepair<'_> {
                 }
                 open_producers.retain(|it| !uploaded.transactions.first_markers.contains_key(it));
                 open_producers.extend(uploaded.transactions.open.0.keys());
-                changes.push(Change::Add { uploaded: Arc::new(uploaded), replica });
+                changes.push(Change::Add { uploaded: Arc::new(uploaded), replica_epoch });
             }
             self.apply(manifest, &changes).await?;
         }

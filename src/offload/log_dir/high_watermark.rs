@@ -32,7 +32,8 @@ pub struct CommittedState {
     pub commitment: CommittedByEpoch,
     /// Only epochs with a committed record. A leader that committed nothing proves nothing,
     /// since a later clean election may keep other records at the offsets it claimed.
-    pub history: EpochHistory,
+    #[serde(rename = "history")]
+    pub epochs: EpochHistory,
     /// Past high watermarks, each with the time when the offsets below it were first known to be
     /// committed.
     marks: Vec<(Offset, Timestamp)>,
@@ -50,7 +51,7 @@ impl CommittedState {
         let passed = self.marks.partition_point(|&(end, _)| end <= archived_to);
         self.marks.drain(..passed.min(self.marks.len().saturating_sub(1)));
         self.commitment.forget_before(on_disk_from);
-        self.history.forget_before(on_disk_from);
+        self.epochs.forget_before(on_disk_from);
     }
 
     /// Adds the present high watermark to `marks`. Times within `precision` share one entry.
@@ -86,7 +87,7 @@ pub struct HighWatermarkTracker {
 
 impl HighWatermarkTracker {
     pub fn resuming(committed: CommittedState) -> Self {
-        Self { seen_epochs: committed.history.clone(), committed, ..Self::default() }
+        Self { seen_epochs: committed.epochs.clone(), committed, ..Self::default() }
     }
 
     /// The state that stays true even if a stopped broker restarts, and so is safe to save.
@@ -118,7 +119,7 @@ impl HighWatermarkTracker {
         }
         self.committed.high_watermark = end;
         self.committed.commitment.learn(&self.seen_epochs, end);
-        self.committed.history = self.seen_epochs.clone().below(end);
+        self.committed.epochs = self.seen_epochs.clone().below(end);
         self.committed.record_commit_time(seen.now, precision);
     }
 }

@@ -34,7 +34,7 @@ impl Uploader {
             .filter(|_| before.unaccepted_missed_tombstones_below().is_none());
         // If the bucket compacts this partition, a mirror comes next, and reports its own failure.
         if let Some(end) =
-            newly_missed_below.filter(|_| !self.compacts(after) || !after.unreconciled)
+            newly_missed_below.filter(|_| !self.archive_is_compacted(after) || !after.unreconciled)
         {
             let error = Error::damaged(missed_tombstones(end)).at(partition);
             tracing::error!("{error}");

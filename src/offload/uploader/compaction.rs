@@ -12,7 +12,7 @@ impl Uploader {
     }
 
     /// Whether the bucket compacts all of this partition's archive.
-    pub(super) fn compacts(&self, manifest: &Manifest) -> bool {
+    pub(super) fn archive_is_compacted(&self, manifest: &Manifest) -> bool {
         manifest.is_compacted_under(&self.policy())
     }
 

@@ -45,7 +45,7 @@ impl Uploader {
             }
             None => {
                 self.partition
-                    .create(blocking(|| self.replica.log_start(&view))?, &self.writer_name)
+                    .create(blocking(|| self.replica.new_archive_start(&view))?, &self.writer_name)
                     .await?
             }
         };
@@ -115,7 +115,7 @@ impl Uploader {
                 "only one of this log and its name's archive has a topic id, and nothing shows yet whether they are one topic",
             );
             return Err(error
-                .remedy("its records stay pinned until a replica of an archived partition does"));
+                .remedy("its records stay pinned until a replica of a partition that has an archive shows that"));
         }
         Ok(AfterRound::WaitAtMost(self.poll_interval()))
     }
@@ -241,7 +241,7 @@ impl Uploader {
             self.compared_file = files().next_back();
             return Ok(None);
         }
-        let lineage = view.committed.history.clone();
+        let lineage = view.committed.epochs.clone();
         Ok(Some(Change::Restart {
             lineage,
             examined: manifest.revision,

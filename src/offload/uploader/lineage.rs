@@ -21,7 +21,7 @@ pub async fn follow(
     partition: &Partition,
     manifest: &Manifest,
 ) -> Result<Vec<Change>> {
-    if manifest.lineage_with(&view.committed.history).is_none() {
+    if manifest.lineage_with(&view.committed.epochs).is_none() {
         return Ok(Vec::new());
     }
     let history = blocking(|| history_in_files(replica, view, manifest))?;
@@ -55,7 +55,7 @@ pub async fn follow(
         }
     }
     let shared =
-        shared.map(|uploaded| Change::Add { uploaded: Arc::new(uploaded), replica: newest });
+        shared.map(|uploaded| Change::Add { uploaded: Arc::new(uploaded), replica_epoch: newest });
     Ok(std::iter::once(Change::Follow { lineage, examined, superseded }).chain(shared).collect())
 }
 
@@ -65,7 +65,7 @@ pub async fn follow(
 /// A broker drops the epochs below its log start, but its first file can reach further back. Those
 /// batches may be the only remaining evidence that the offsets were reused.
 fn history_in_files(replica: &Replica, view: &View, manifest: &Manifest) -> Result<EpochHistory> {
-    let committed_epochs = &view.committed.history;
+    let committed_epochs = &view.committed.epochs;
     let Some(&(first_epoch, start)) = committed_epochs.entries().first() else {
         return Ok(committed_epochs.clone());
     };

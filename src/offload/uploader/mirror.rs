@@ -136,6 +136,6 @@ async fn upload_mirror(
         segments,
         log_start,
         generation: manifest.generation,
-        replica: view.committed_epoch(),
+        replica_epoch: view.committed_epoch(),
     })))
 }

@@ -35,7 +35,7 @@ impl Uploader {
             let view = self.replica.view();
             let next = self.next_action(manifest);
             // A new lineage must be committed first, and the plan must come from this very view.
-            if manifest.lineage_with(&view.committed.history).is_some() || view != self.planned_view
+            if manifest.lineage_with(&view.committed.epochs).is_some() || view != self.planned_view
             {
                 break;
             }
@@ -56,7 +56,7 @@ impl Uploader {
                         let (offsets, cause) = view.first_gap_cause(offsets, &self.unusable);
                         self.queued.push(Change::Gap {
                             offsets,
-                            replica: view.committed_epoch(),
+                            replica_epoch: view.committed_epoch(),
                             cause,
                         });
                     }
@@ -97,7 +97,8 @@ impl Uploader {
             .segments
             .iter()
             .any(|other| other.live_path.is_some() && other.key.base <= upload.offsets.start);
-        let may_mirror = in_log && self.compacts(manifest) && Instant::now() >= self.may_mirror_at;
+        let may_mirror =
+            in_log && self.archive_is_compacted(manifest) && Instant::now() >= self.may_mirror_at;
         match upload.run(resume).await? {
             UploadResult::UploadedSegment { mut uploaded, resume } => {
                 if uploaded.segment.cleaned && self.first_copy.is_some() {
@@ -119,7 +120,7 @@ impl Uploader {
                     copy.add(&uploaded.segment, &source);
                 }
                 let epoch = view.committed_epoch_for(uploaded.segment.offsets.start);
-                self.queued.push(Change::Add { uploaded: uploaded.into(), replica: epoch });
+                self.queued.push(Change::Add { uploaded: uploaded.into(), replica_epoch: epoch });
             }
             UploadResult::UnusableRange { mut offsets, damage } => {
                 let (error, cause) = damage.unzip();

@@ -37,8 +37,8 @@ impl Uploader {
             || !manifest.gaps.is_empty();
         let needs_fresh_manifest = !idle
             || awaits_others
-            || (manifest.unreconciled && self.compacts(&manifest))
-            || manifest.lineage_with(&view.committed.history).is_some()
+            || (manifest.unreconciled && self.archive_is_compacted(&manifest))
+            || manifest.lineage_with(&view.committed.epochs).is_some()
             || self.has_foreign_writer(&manifest);
         if self.is_stale || (self.queued.is_empty() && needs_fresh_manifest) {
             manifest = self.refresh_manifest().await?;
@@ -50,7 +50,8 @@ impl Uploader {
         }
 
         let is_writer = manifest.writer == self.writer_name || self.context.settings.once;
-        let needs_mirror = manifest.unreconciled && view.is_live && self.compacts(&manifest);
+        let needs_mirror =
+            manifest.unreconciled && view.is_live && self.archive_is_compacted(&manifest);
         let mirror_allowed_in = self.may_mirror_at - Instant::now();
         match self.must_mirror || (needs_mirror && mirror_allowed_in.is_zero()) {
             true if !view.is_current => return Ok(AfterRound::WaitForChange),
@@ -141,7 +142,7 @@ impl Uploader {
         let settings = &self.context.settings;
         // A range that was unusable may become usable when its file or any of these changes.
         let earlier = &self.planned_view;
-        let still_valid = view.committed.history == earlier.committed.history
+        let still_valid = view.committed.epochs == earlier.committed.epochs
             && view.is_current == earlier.is_current
             && view.cleaned_to.is_some() == earlier.cleaned_to.is_some();
         self.unusable.retain(|range| still_valid && view.segments.contains(&range.source));

@@ -101,10 +101,10 @@ impl StandaloneSession<'_> {
     }
 
     async fn topic_configs(&self, name: &str) -> Result<Vec<ConfigEntry>, ApiError> {
-        let freshness = self.broker.tiers.catalog.read_freshness();
+        let freshness = self.server.tiers.catalog.read_freshness();
         let topic = self.topic_for(TopicRight::Describe, TopicRef::Name(name), freshness).await?;
-        let Some(embedded) = &self.broker.embedded else {
-            return Ok(entries_of(&self.broker.policies.of(&topic.name)));
+        let Some(embedded) = &self.server.embedded else {
+            return Ok(entries_of(&self.server.policies.of(&topic.name)));
         };
         let own = crate::base::blocking(|| embedded.configs(&topic.name));
         let values = embedded.log_config(&own)?.values.into_iter();

@@ -103,13 +103,13 @@ impl StandaloneSession<'_> {
             let code = ResponseError::FetchSessionIdNotFound.code();
             return request.reply(&FetchResponse::default().with_error_code(code));
         }
-        let broker = self.broker;
+        let server = self.server;
         let user = self.access.user().map(|user| user.name.as_str());
-        broker.tiers.identify(&mut self.reader, user, request.client_id());
+        server.tiers.identify(&mut self.reader, user, request.client_id());
         let (poll_until, deadline) = fetch_deadlines(&fetch);
         loop {
             // Subscribe before the read, so that a flush during the read still ends the wait.
-            let flushed = broker.embedded.as_ref().map(|embedded| embedded.flushed.notified());
+            let flushed = server.embedded.as_ref().map(|embedded| embedded.flushed.notified());
             let slots = self.read_once(&fetch, request.version, deadline).await?;
             let bytes = bytes_in(&slots);
             if slots.iter().any(|slot| slot.complete)
@@ -151,7 +151,7 @@ impl StandaloneSession<'_> {
         deadline: Instant,
     ) -> Result<Vec<PartitionSlot>> {
         let isolation = isolation(fetch.isolation_level);
-        let mut embedded = self.broker.embedded.as_deref();
+        let mut embedded = self.server.embedded.as_deref();
         // A slow store must not hold up what is on the local disk.
         let deadline = if embedded.is_some() {
             deadline.min(Instant::now() + POLL_INTERVAL)
@@ -170,7 +170,7 @@ impl StandaloneSession<'_> {
         let (mut slots, sources): (Vec<_>, Vec<_>) = join_all(lookups).await.into_iter().unzip();
         let max_bytes = (fetch.max_bytes.max(0) as u64).min(MAX_FETCH_BYTES);
         let mut round = FetchLimits { isolation, max_bytes, may_exceed: true, deadline };
-        let mut memory = self.broker.tiers.memory.reply_share().max(1);
+        let mut memory = self.server.tiers.memory.reply_share().max(1);
         // For each of `wanted`, the index of its slot and the client's leader epoch.
         let mut archive_slots = Vec::new();
         let mut wanted = Vec::new();
@@ -191,7 +191,7 @@ impl StandaloneSession<'_> {
             slots[index].fill(outcome, isolation);
         }
         let hot = embedded.as_mut().map(|it| it as &mut dyn HotTier);
-        let answers = self.broker.tiers.fetch(&mut self.reader, hot, &wanted, &round).await?;
+        let answers = self.server.tiers.fetch(&mut self.reader, hot, &wanted, &round).await?;
         for (((index, epoch), wanted), answer) in
             archive_slots.into_iter().zip(&wanted).zip(answers)
         {
@@ -217,7 +217,7 @@ impl StandaloneSession<'_> {
         // some.
         let wait_until = if round.may_exceed { round.deadline } else { Instant::now() };
         let Ok(lease) =
-            timeout_at(wait_until, self.broker.tiers.memory.lease(MIN_SENDFILE_BYTES)).await
+            timeout_at(wait_until, self.server.tiers.memory.lease(MIN_SENDFILE_BYTES)).await
         else {
             return PartitionResult::Later;
         };
@@ -268,7 +268,7 @@ impl StandaloneSession<'_> {
         topic_ref: TopicRef<'_>,
         asked: &FetchPartition,
     ) -> Result<PartitionId, ResponseError> {
-        let catalog = &self.broker.tiers.catalog;
+        let catalog = &self.server.tiers.catalog;
         let index = PartitionIndex(asked.partition);
         let last_known = self.topic(topic_ref, catalog.idle_topic_freshness(Duration::MAX)).await;
         let idle = match last_known.map(|topic| topic.partition(index)) {

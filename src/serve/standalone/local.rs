@@ -134,7 +134,7 @@ impl StandaloneSession<'_> {
         id: &PartitionId,
         client_epoch: LeaderEpoch,
     ) -> Result<Option<Arc<LocalPartition>>, ResponseError> {
-        let Some(embedded) = &self.broker.embedded else { return Ok(None) };
+        let Some(embedded) = &self.server.embedded else { return Ok(None) };
         let local = embedded.partition(id).ok_or(ResponseError::UnknownTopicOrPartition)?;
         super::epochs::check(client_epoch, local.leader_epoch()).map(|()| Some(local))
     }

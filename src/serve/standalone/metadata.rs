@@ -48,7 +48,7 @@ impl StandaloneSession<'_> {
     }
 
     fn auto_create(&self, name: &str) {
-        if let Some(embedded) = &self.broker.embedded
+        if let Some(embedded) = &self.server.embedded
             && embedded.settings.auto_create_topics
             && embedded.topic(name).is_none()
             && self.access.may_write(name)
@@ -69,10 +69,10 @@ impl StandaloneSession<'_> {
                 .filter(|topic| self.access.has_on_topic(TopicRight::Describe, topic));
             allowed.map(|topic| self.describe(&topic))
         };
-        if let Some(embedded) = &self.broker.embedded {
+        if let Some(embedded) = &self.server.embedded {
             return Ok(visible(embedded.topics()).collect());
         }
-        let tiers = &self.broker.tiers;
+        let tiers = &self.server.tiers;
         let mut described = Vec::new();
         let all = tiers.catalog.topics_by_name().await?;
         let any_readable = all.iter().any(|(_, topics)| topics.is_ok());
@@ -99,7 +99,7 @@ impl StandaloneSession<'_> {
             _ => TopicRef::Id(TopicId(asked.topic_id)),
         };
         match (
-            self.topic_for(TopicRight::Describe, topic_ref, self.broker.tiers.catalog.recent())
+            self.topic_for(TopicRight::Describe, topic_ref, self.server.tiers.catalog.recent())
                 .await,
             topic_ref,
         ) {
@@ -122,7 +122,7 @@ impl StandaloneSession<'_> {
         let epoch = match self.local_partition(id, LeaderEpoch::NONE) {
             Ok(Some(local)) => local.leader_epoch(),
             Ok(None) => {
-                epochs::of_archive(self.broker.tiers.catalog.cached_manifest(id).as_deref())
+                epochs::of_archive(self.server.tiers.catalog.cached_manifest(id).as_deref())
             }
             Err(_) => LeaderEpoch::NONE,
         };

@@ -70,7 +70,7 @@ const APIS: &[(ApiKey, i16, i16)] = &[
 ];
 
 /// What all connections of a standalone listener share.
-pub struct Broker {
+pub struct StandaloneServer {
     pub tiers: TieredStorage,
     /// The archive's cleanup policies. They are used here only to answer DescribeConfigs.
     pub policies: Rules<Policy>,
@@ -85,7 +85,7 @@ pub struct Broker {
 
 /// The state of one client connection.
 struct StandaloneSession<'a> {
-    broker: &'a Broker,
+    server: &'a StandaloneServer,
     access: Access<'a>,
     reader: ReaderState,
     local_address: SocketAddr,
@@ -99,13 +99,13 @@ enum TopicRef<'a> {
     Id(TopicId),
 }
 
-impl Broker {
+impl StandaloneServer {
     pub async fn serve(self, acceptor: Arc<Acceptor>, listener: TcpListener) {
         let groups = self.groups.clone();
-        let broker = Arc::new(self);
+        let server = Arc::new(self);
         let handle_connection = move |client| {
-            let broker = broker.clone();
-            async move { broker.handle_connection(client).await }
+            let server = server.clone();
+            async move { server.handle_connection(client).await }
         };
         tokio::join!(acceptor.accept(listener, handle_connection), groups.run_maintenance());
     }
@@ -114,7 +114,7 @@ impl Broker {
         let access = Access::new(self.authenticator.as_ref());
         let reader = ReaderState::new(client.peer.ip());
         let mut session = StandaloneSession {
-            broker: self,
+            server: self,
             access,
             reader,
             local_address: client.local,
@@ -165,7 +165,7 @@ impl StandaloneSession<'_> {
     /// Returns `None` for a Produce with `acks=0`, which has no reply.
     async fn handle_request(&mut self, request: &Request) -> Result<Option<Reply>> {
         let versions =
-            Versions(if self.broker.embedded.is_some() { &[EMBEDDED_APIS, APIS] } else { &[APIS] });
+            Versions(if self.server.embedded.is_some() { &[EMBEDDED_APIS, APIS] } else { &[APIS] });
         if let Some(reply) = unsupported_api_versions(request, &versions)? {
             return Ok(Some(reply));
         }
@@ -197,7 +197,7 @@ impl StandaloneSession<'_> {
             ApiKey::DeleteGroups => self.delete_groups(request),
             ApiKey::DescribeConfigs => self.describe_configs(request).await,
             ApiKey::DescribeAcls => configs::describe_acls(request),
-            _ => match &self.broker.embedded {
+            _ => match &self.server.embedded {
                 Some(embedded) => {
                     let reply = crate::base::blocking(|| self.administer(embedded, request));
                     embedded.wait_until_topics_saved().await;
@@ -211,7 +211,7 @@ impl StandaloneSession<'_> {
 
     /// The address that clients are told to connect to.
     fn address(&self) -> Address {
-        self.broker.advertise.clone().unwrap_or(self.local_address.into())
+        self.server.advertise.clone().unwrap_or(self.local_address.into())
     }
 
     /// Looks up a topic that this client may read. A client without the right is not told whether
@@ -230,8 +230,8 @@ impl StandaloneSession<'_> {
         topic_ref: TopicRef<'_>,
         freshness: Freshness,
     ) -> Result<Topic, ResponseError> {
-        let TieredStorage { catalog, problems, .. } = &self.broker.tiers;
-        let found = match (&self.broker.embedded, topic_ref) {
+        let TieredStorage { catalog, problems, .. } = &self.server.tiers;
+        let found = match (&self.server.embedded, topic_ref) {
             (Some(embedded), TopicRef::Name(name)) => Ok(embedded.topic(name)),
             (Some(embedded), TopicRef::Id(id)) => Ok(embedded.topic_by_id(id)),
             (None, TopicRef::Name(name)) if name.len() > 300 => Ok(None),
@@ -257,7 +257,7 @@ impl StandaloneSession<'_> {
         topic_ref: TopicRef<'_>,
         index: i32,
     ) -> Result<PartitionId, ResponseError> {
-        let topic = self.topic(topic_ref, self.broker.tiers.catalog.read_freshness()).await?;
+        let topic = self.topic(topic_ref, self.server.tiers.catalog.read_freshness()).await?;
         topic.partition(PartitionIndex(index)).ok_or(ResponseError::UnknownTopicOrPartition)
     }
 }

@@ -53,10 +53,10 @@ impl StandaloneSession<'_> {
         let lookups: Vec<_> =
             futures::stream::iter(lookups).buffered(PARALLEL_TOPIC_READS).collect().await;
         let queries: Vec<OffsetQuery> = lookups.iter().flatten().cloned().collect();
-        let mut embedded = self.broker.embedded.as_deref();
+        let mut embedded = self.server.embedded.as_deref();
         let hot = embedded.as_mut().map(|it| it as &mut dyn HotTier);
         let mut found =
-            self.broker.tiers.list_offsets(hot, &queries, isolation, deadline).await?.into_iter();
+            self.server.tiers.list_offsets(hot, &queries, isolation, deadline).await?.into_iter();
         let mut results =
             lookups.into_iter().map(|lookup| lookup.and_then(|_| found.next().unwrap_or(Ok(None))));
 
@@ -115,7 +115,7 @@ impl StandaloneSession<'_> {
             let id = self.partition(TopicRef::Name(topic), asked.partition).await?;
             let current = LeaderEpoch(asked.current_leader_epoch);
             let Some(local) = self.local_partition(&id, current)? else {
-                let manifest = self.broker.tiers.recent_history(&id).await?.manifest;
+                let manifest = self.server.tiers.recent_history(&id).await?.manifest;
                 epochs::check_archive(current, &manifest)?;
                 let latest = epochs::of_archive(Some(&manifest));
                 let runs = manifest.epochs.clone();

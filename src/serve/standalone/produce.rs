@@ -146,7 +146,7 @@ impl StandaloneSession<'_> {
         index: i32,
         records: Option<Bytes>,
     ) -> Result<(Arc<LocalPartition>, BatchHeader), ApiError> {
-        let Some(embedded) = &self.broker.embedded else {
+        let Some(embedded) = &self.server.embedded else {
             let code = if self.access.may_write(topic) {
                 ResponseError::PolicyViolation
             } else {
@@ -163,7 +163,7 @@ impl StandaloneSession<'_> {
         };
         let header = local.log.append_batch(
             &batch.map_err(AppendError::from)?,
-            self.broker.tiers.catalog.archive.system.now(),
+            self.server.tiers.catalog.archive.system.now(),
         )?;
         Ok((local, header))
     }
@@ -178,7 +178,7 @@ impl StandaloneSession<'_> {
         if !awaited && local.background_flush.is_queued.swap(true, SeqCst) {
             return None;
         }
-        let embedded = self.broker.embedded.clone();
+        let embedded = self.server.embedded.clone();
         let sync = tokio::task::spawn_blocking(move || {
             let BackgroundFlush { is_queued, running } = &local.background_flush;
             let _running =

@@ -26,7 +26,7 @@ fn serve(fixture: &ArchiveFixture) -> Consumer {
     let archive = Archive::new(store, system.clone(), 1 << 20);
     let catalog = Catalog::new(archive, None, Duration::from_secs(1));
     let dir = tempfile::tempdir().unwrap();
-    let broker = Broker {
+    let server = StandaloneServer {
         tiers: TieredStorage::new(catalog, ReadSettings::default(), acceptor.fetch_memory.clone()),
         policies: Rules::always(Policy::default()),
         embedded: None,
@@ -35,7 +35,7 @@ fn serve(fixture: &ArchiveFixture) -> Consumer {
         advertise: None,
     };
     let (consumer, client) = connect(&acceptor);
-    tokio::spawn(async move { (broker.handle_connection(client).await, dir) });
+    tokio::spawn(async move { (server.handle_connection(client).await, dir) });
     consumer
 }
 

@@ -47,7 +47,7 @@ pub struct TieredAnswer {
 
 /// Whether one partition needs a read from the archive.
 enum FetchPlan {
-    RangeResult(Box<ArchiveRange>, StopReason),
+    Read(Box<ArchiveRange>, StopReason),
     Answered(TieredAnswer),
 }
 
@@ -113,7 +113,7 @@ impl TieredStorage {
             };
             answers.push(match plan {
                 FetchPlan::Answered(answer) => answer,
-                FetchPlan::RangeResult(range, stop) => {
+                FetchPlan::Read(range, stop) => {
                     let manifest = Some(range.history.manifest.clone());
                     ranges.push(*range);
                     stops.push((at, stop));
@@ -257,7 +257,7 @@ impl TieredStorage {
         let (end, stop) =
             self.boundary(&history.manifest, hot_from).stop(*offset, limits.isolation);
         let range = ArchiveRange { history, offsets: *offset..end, max_bytes: wanted.max_bytes };
-        Ok(FetchPlan::RangeResult(Box::new(range), stop))
+        Ok(FetchPlan::Read(Box::new(range), stop))
     }
 
     /// Answers as if there were no archive. That may reset the client, so it first checks that

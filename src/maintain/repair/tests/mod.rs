@@ -418,7 +418,7 @@ async fn a_topic_file_comes_back_from_its_copy_or_from_the_directories() {
         delete(&fixture, &["topic.json", "frostline.json"]);
         delete(&fixture, if has_copy { &[] } else { &COPIES });
         assert!(listed().await.is_err());
-        assert!(fixture.bucket.archive().repair_marker().await.unwrap());
+        assert!(fixture.bucket.archive().repair_format_file().await.unwrap());
         assert_eq!(repair(&fixture).await.contains("from its copy"), has_copy);
         assert_eq!(listed().await.unwrap(), before);
     }

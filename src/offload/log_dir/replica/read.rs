@@ -77,7 +77,7 @@ impl Replica {
 
     /// Where a new archive should start. That is before `View::first_offset` if the log begins in
     /// Kafka's own tiered storage, or with messages from before Kafka 0.11, which have no epoch.
-    pub fn log_start(&self, view: &View) -> Result<Offset> {
+    pub fn new_archive_start(&self, view: &View) -> Result<Offset> {
         let start = view.first_offset();
         let before = view.segments.iter().rfind(|source| source.key.base < start && source.len > 0);
         let mut follows_old_format = false;

@@ -233,7 +233,7 @@ fn offsets_to_pin(state: &ReplicaState) -> Vec<Range<Offset>> {
         let first_dispute = || Some(manifest.epochs.disputes(&lineage).first()?.offsets.start);
         Some(manifest.restart_under(&lineage).or_else(first_dispute)?..Offset::MAX)
     };
-    let histories = [&state.tracker.seen_epochs, &state.tracker.committed.history];
+    let histories = [&state.tracker.seen_epochs, &state.tracker.committed.epochs];
     let disputed = histories.into_iter().filter_map(disputed_under);
     let first_log_start = state.tracker.seen_epochs.start().unwrap_or_default();
     disputed.chain(manifest.wanted_from_replica(first_log_start)).collect()

@@ -39,6 +39,15 @@ struct Candidate {
     cleaned: bool,
 }
 
+/// What to do with records that the broker has returned.
+enum LiveRecords {
+    /// Pass them on as they are.
+    Serve,
+    /// Ask the tier boundary first, since the reader could miss a tombstone. `cleaned` says that the
+    /// records themselves show signs of compaction.
+    CheckTombstones { cleaned: bool },
+}
+
 impl FetchHandler<'_> {
     /// Returns the partitions to ask the tier boundary about, and where each is in the response.
     /// Also lowers the log start offset of live partitions to the archive's start.
@@ -114,7 +123,7 @@ impl FetchHandler<'_> {
                     let records = &edited.records[topic_at][partition_at];
                     // Version 4 has no log start, so that is asked for if it matters.
                     let hot = (version >= 5).then(|| offsets_in(answer));
-                    let cleaned = self.inspect_live_records(
+                    let live = self.inspect_live_records(
                         &cached_archive,
                         offset,
                         answer,
@@ -129,7 +138,7 @@ impl FetchHandler<'_> {
                     if let Some(start) = cached_archive.start() {
                         answer.log_start_offset = answer.log_start_offset.min(start.0);
                     }
-                    let Some(cleaned) = cleaned else { continue };
+                    let LiveRecords::CheckTombstones { cleaned } = live else { continue };
                     (hot, cleaned)
                 };
                 found.push(Candidate {
@@ -147,8 +156,6 @@ impl FetchHandler<'_> {
         found
     }
 
-    /// Returns `None` if the broker's records can be served as they are. Otherwise returns whether
-    /// they show signs of compaction.
     fn inspect_live_records(
         &mut self,
         cached_archive: &CachedArchive,
@@ -156,16 +163,18 @@ impl FetchHandler<'_> {
         answer: &PartitionData,
         records: &[RecordBytes],
         isolation: Isolation,
-    ) -> Option<bool> {
+    ) -> LiveRecords {
         if matches!(cached_archive, CachedArchive::Excluded) {
-            return None;
+            return LiveRecords::Serve;
         }
         let batches = FetchedBatches { records: records.to_vec(), ..FetchedBatches::default() }
             .whole_batches();
         if shows_cleaning(&batches, offset) {
-            return Some(true);
+            return LiveRecords::CheckTombstones { cleaned: true };
         }
-        let CachedArchive::Archive(id, manifest) = cached_archive else { return None };
+        let CachedArchive::Archive(id, manifest) = cached_archive else {
+            return LiveRecords::Serve;
+        };
         let reached = batches.last().map_or(offset, |last| last.header.next_offset());
         let cleaner = self.upstream.cleaners.get(&id.topic_id).map(|&(cleaner, _)| cleaner);
         if reached >= offsets_in(answer).end(isolation)
@@ -173,13 +182,20 @@ impl FetchHandler<'_> {
         {
             self.state.reader.forget(id);
         }
-        let manifest = manifest.as_ref().filter(|manifest| offset < manifest.next_offset)?;
+        let Some(manifest) = manifest.as_ref().filter(|manifest| offset < manifest.next_offset)
+        else {
+            return LiveRecords::Serve;
+        };
         // An empty answer may mean that the cleaner removed everything up to the end. And if the
         // maintainer compacts the archive too, a value from one tier could miss its tombstone in
         // the other.
         let compacted = manifest.broker_compacts || self.state.reader.is_replaying(id);
         let emptied = batches.is_empty() && offset < offsets_in(answer).end(isolation);
-        (compacted && (emptied || manifest.cleaning.is_some())).then_some(false)
+        if compacted && (emptied || manifest.cleaning.is_some()) {
+            LiveRecords::CheckTombstones { cleaned: false }
+        } else {
+            LiveRecords::Serve
+        }
     }
 
     /// Keeps the candidates that the filters choose and whose topic id is certain. Where the id is

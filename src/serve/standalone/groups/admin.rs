@@ -19,7 +19,7 @@ use crate::serve::standalone::{StandaloneSession, code};
 impl StandaloneSession<'_> {
     pub async fn list_groups(&self, request: &Request) -> Result<Reply> {
         let asked: ListGroupsRequest = request.body()?;
-        let groups = &self.broker.groups;
+        let groups = &self.server.groups;
         let requester = self.requester(request);
         let reservation = groups.replies.reserve(|| groups.listing_bytes()).await;
         let listed = groups.ids().into_iter().filter_map(|id| {
@@ -43,7 +43,7 @@ impl StandaloneSession<'_> {
 
     pub async fn describe_groups(&self, request: &Request) -> Result<Reply> {
         let asked: DescribeGroupsRequest = request.body()?;
-        let groups = &self.broker.groups;
+        let groups = &self.server.groups;
         let requester = self.requester(request);
         let ids = BTreeSet::from_iter(asked.groups);
         let measure =
@@ -80,7 +80,7 @@ impl StandaloneSession<'_> {
     }
 
     pub fn delete_groups(&self, request: &Request) -> Result<Reply> {
-        let groups = &self.broker.groups;
+        let groups = &self.server.groups;
         let requester = self.requester(request);
         let results = request.body::<DeleteGroupsRequest>()?.groups_names.into_iter().map(|id| {
             let active =

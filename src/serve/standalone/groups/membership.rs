@@ -25,7 +25,7 @@ impl StandaloneSession<'_> {
     pub async fn join_group(&self, request: &Request) -> Result<Reply> {
         let asked: JoinGroupRequest = request.body()?;
         let requester = self.requester(request);
-        let groups = &self.broker.groups;
+        let groups = &self.server.groups;
         let join = JoinRequest {
             member_id: asked.member_id.to_string(),
             instance_id: asked.group_instance_id.map(|id| id.to_string()),
@@ -100,7 +100,7 @@ impl StandaloneSession<'_> {
             })
         };
         let measure = || assignment().map_or(0, |assignment| assignment.len());
-        let reservation = self.broker.groups.replies.reserve(measure).await;
+        let reservation = self.server.groups.replies.reserve(measure).await;
         let assigned = assignment();
         let response = SyncGroupResponse::default()
             .with_error_code(code(&assigned))

@@ -55,7 +55,7 @@ impl StandaloneSession<'_> {
         id: &str,
         work: impl FnOnce(&mut Group, QuotaCheck, tokio::time::Instant) -> Result<T, ResponseError>,
     ) -> Result<T, ResponseError> {
-        self.broker.groups.with_group(id, requester, |group, fits, now| {
+        self.server.groups.with_group(id, requester, |group, fits, now| {
             match group.members.values().next() {
                 Some(member) if member.join.user != self.user_name() => {
                     Err(ResponseError::GroupAuthorizationFailed)

@@ -101,11 +101,12 @@ impl StandaloneSession<'_> {
                     .with_partitions(answers),
             );
         }
-        let (member, instance) = (&asked.member_id, asked.group_instance_id.as_deref());
+        let member = &asked.member_id;
+        let instance = asked.group_instance_id.as_deref();
         let allowed = self.with_group(requester, &asked.group_id, |group, _, now| {
             group.allow_commit(member, instance, asked.generation_id_or_member_epoch, now)
         });
-        let commit = || self.broker.groups.offsets.commit(&asked.group_id, requester, offsets);
+        let commit = || self.server.groups.offsets.commit(&asked.group_id, requester, offsets);
         let stored = allowed.and_then(|()| or_coordinator_error(blocking(commit)));
         for answer in topics
             .iter_mut()
@@ -119,7 +120,7 @@ impl StandaloneSession<'_> {
 
     pub async fn fetch_offsets(&self, request: &Request) -> Result<Reply> {
         let asked: OffsetFetchRequest = request.body()?;
-        let groups = &self.broker.groups;
+        let groups = &self.server.groups;
         let entries = asked.topics.as_ref().map(|topics| {
             topics.iter().map(|topic| 1 + topic.partition_indexes.len()).sum::<usize>()
         });
@@ -152,7 +153,7 @@ impl StandaloneSession<'_> {
             Some(topics) => topics.iter().for_each(|t| {
                 wanted.entry(t.name.to_string()).or_default().extend(&t.partition_indexes)
             }),
-            None => self.broker.groups.offsets.read(&asked.group_id, |stored| {
+            None => self.server.groups.offsets.read(&asked.group_id, |stored| {
                 for (topic, index) in stored.keys() {
                     wanted.entry(topic.as_str().to_owned()).or_default().insert(index.0);
                 }
@@ -161,7 +162,7 @@ impl StandaloneSession<'_> {
         let mut topics = Vec::new();
         for (name, indexes) in wanted {
             let topic =
-                self.topic(TopicRef::Name(&name), self.broker.tiers.catalog.read_freshness()).await;
+                self.topic(TopicRef::Name(&name), self.server.tiers.catalog.read_freshness()).await;
             let error_code = match topic {
                 Ok(_) => 0,
                 // "No offset" would make the consumer reset. Close the connection, so that it asks
