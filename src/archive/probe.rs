@@ -1,9 +1,6 @@
 //! Proves that a store honours conditional writes, which every commit depends on.
 
-use std::time::Duration;
-
 use futures::future::join_all;
-use tokio::time::Instant;
 
 use super::Archive;
 use crate::base::{Error, ErrorKind, Result};
@@ -13,17 +10,25 @@ use crate::store::{Condition, Version};
 /// writes would overlap less, since the first would finish before the last is sent.
 const CONCURRENT_WRITES: usize = 4;
 const ROUNDS: usize = 4;
-/// Many stores speak S3's API, and on a busy machine a round's writes often fail to overlap.
-const S3_ROUNDS: usize = 20;
-/// Rounds beyond `ROUNDS` stop after this time. A store that makes concurrent writes wait for a
-/// lock takes seconds for each round.
-const EXTRA_ROUNDS_WITHIN: Duration = Duration::from_secs(3);
+/// Many stores speak S3's API, and on a busy machine a round's writes often fail to overlap. So
+/// there the rounds run on this many keys, side by side to keep a start quick.
+const S3_KEYS: usize = 5;
 /// Long enough for the writes to overlap in the store.
 const BODY_LEN: usize = 1 << 10;
 
 impl Archive {
     /// Fails as `Unsupported` if the store does not honour conditional writes.
     pub async fn probe(&self) -> Result<()> {
+        let keys = if self.store.url_of("").starts_with("s3:") { S3_KEYS } else { 1 };
+        let mut results = join_all((0..keys).map(|_| self.probe_one_key())).await;
+        // Proof that the store is unsound counts for more than a failed request.
+        results.sort_by_key(|result| {
+            !result.as_ref().is_err_and(|it| it.kind() == ErrorKind::Unsupported)
+        });
+        results.into_iter().collect()
+    }
+
+    async fn probe_one_key(&self) -> Result<()> {
         let key = format!("=probe-{}", self.system.token());
         let result = self.try_conditions(&key).await;
         // An uploader's policy may well forbid deletes, and then a few bytes stay behind.
@@ -33,14 +38,9 @@ impl Archive {
 
     async fn try_conditions(&self, key: &str) -> Result<()> {
         let put = |text: &'static str, condition| self.store.put(key, vec![text.into()], condition);
-        let started = Instant::now();
         let first = self.race(key, 0, Condition::Absent).await?;
         let mut latest = first.clone();
-        let rounds = if self.store.url_of("").starts_with("s3:") { S3_ROUNDS } else { ROUNDS };
-        for round in 1..rounds {
-            if round >= ROUNDS && started.elapsed() > EXTRA_ROUNDS_WITHIN {
-                break;
-            }
+        for round in 1..ROUNDS {
             latest = self.race(key, round, Condition::Unchanged(latest)).await?;
         }
         for false_condition in [Condition::Absent, Condition::Unchanged(first)] {

@@ -17,7 +17,13 @@ pub fn client_options() -> ClientOptions {
 /// Enough retries for a dropped connection. Callers back off and retry for longer failures.
 pub fn retries() -> RetryConfig {
     RetryConfig {
-        backoff: BackoffConfig::default(),
+        // The first pause is short, because the usual cause is a connection that the store dropped
+        // after refusing a conditional write. The second is up to 300 ms.
+        backoff: BackoffConfig {
+            init_backoff: Duration::from_millis(5),
+            base: 60.0,
+            ..BackoffConfig::default()
+        },
         max_retries: 2,
         retry_timeout: Duration::from_secs(5),
     }
