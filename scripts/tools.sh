@@ -68,7 +68,7 @@ toolchain() {
   hash -r
 }
 
-need_jdk() { has_jdk || toolchain openjdk=17 java javac; }
+need_jdk() { has_jdk || toolchain openjdk=17 java javac jar; }
 need_maven() {
   need_jdk
   have mvn || toolchain maven=3.9 mvn
@@ -116,6 +116,20 @@ need_kafka() {
     cp "$source/pom.xml" "$cache/kafka/pom.xml"
   fi
   javac -Xlint:all,-path,-processing -Werror -cp "$cache/kafka/libs/*" -d "$cache/kafka/classes" "$source"/*.java
+  [ -f "$cache/kafka/classes.jsa" ] || archive_kafka_classes
+}
+
+# The tests start some two hundred JVMs. With a class data archive, each needs far less CPU time to start.
+archive_kafka_classes() {
+  local jar
+  for jar in "$cache"/kafka/libs/{kafka,scala-library,jackson-{core,databind},argparse}*.jar; do
+    jar tf "$jar" | sed -n 's/\.class$//p'
+  done >"$cache/kafka/classes.list"
+  java -XX:DumpLoadedClassList="$cache/kafka/jdk.list" -cp "$cache/kafka/libs/*" \
+    kafka.tools.StorageTool random-uuid >/dev/null 2>&1
+  grep -v '^[#@]' "$cache/kafka/jdk.list" | cut -d ' ' -f 1 >>"$cache/kafka/classes.list"
+  java -Xshare:dump -XX:+UseSerialGC -XX:SharedClassListFile="$cache/kafka/classes.list" \
+    -XX:SharedArchiveFile="$cache/kafka/classes.jsa" -cp "$cache/kafka/libs/*" >/dev/null
 }
 
 need_mirror_maker() {

@@ -32,8 +32,11 @@ pub fn java(class: &str) -> Command {
     let mut command = Command::new("java");
     // These start faster, and leave the cores to the processes under test.
     command.args(["-Xmx768m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]);
-    command.args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp"]);
-    command.arg(format!("{0}/kafka/classes:{0}/kafka/libs/*", tools.display())).arg(class);
+    command.arg(format!("-XX:SharedArchiveFile={}/kafka/classes.jsa", tools.display()));
+    // A JVM that cannot use that archive starts without it, and must not say so in its output.
+    command.args(["-Xlog:cds*=off", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp"]);
+    // The archive is valid only if the class path begins with the libraries.
+    command.arg(format!("{0}/kafka/libs/*:{0}/kafka/classes", tools.display())).arg(class);
     command
 }
 

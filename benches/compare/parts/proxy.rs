@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use crate::consumer::{Consumer, replay, warm_up};
-use crate::data::{Data, TOPIC, random_body};
+use crate::data::{Data, TOPIC, random_body, scratch};
 use crate::kafka::Kafka;
 use crate::measure::{Round, Sample, alternate};
 use crate::producer::{Producer, load};
-use crate::product::Server;
+use crate::product::{Server, import};
 use crate::report::{self, Bound, Spread, Target, speedup};
 use crate::support::frostline::Frostline;
 use crate::topics;
@@ -20,6 +20,8 @@ pub fn run() -> Vec<Target> {
     let data = Data::standard();
     let mut kafka = Kafka::start("");
     let frostline = Frostline::on_disk();
+    // A proxy refuses to start on a store that holds no archive.
+    import(&frostline, scratch().path());
     let config = format!("[serve]\nupstream = ['127.0.0.1:{}']\nbroker_ids = [1]", kafka.port);
     let proxy = Server::serve(&frostline, &config);
     let routes =
