@@ -1,5 +1,6 @@
 //! What each cloud's client sends, and what it makes of the replies.
 
+use std::collections::HashMap;
 use std::sync::Mutex;
 
 use aws_lc_rs::encoding::AsDer;
@@ -308,19 +309,20 @@ async fn a_write_that_stays_throttled_says_so_before_its_deadline() {
 
 #[tokio::test]
 async fn a_store_that_refuses_quoted_etags_is_named_and_can_be_used() {
-    let mut stored: Option<(usize, Bytes)> = None;
+    let mut objects = HashMap::<String, Option<(usize, Bytes)>>::new();
     let mut writes = 0;
     let server = Server::start(move |request| {
+        let stored = objects.entry(request.uri().path().to_owned()).or_default();
         let tag = stored.as_ref().map(|(number, _)| number.to_string());
         let fails = header(request, "if-none-match").is_some() && tag.is_some()
             || header(request, "if-match").is_some_and(|wanted| Some(wanted) != tag.as_deref());
         match request.method().as_str() {
             "PUT" if fails => return failure(412, "PreconditionFailed"),
             "PUT" => {
-                stored = Some((writes, request.body().clone()));
+                *stored = Some((writes, request.body().clone()));
                 writes += 1;
             }
-            "DELETE" => stored = None,
+            "DELETE" => *stored = None,
             _ => {}
         }
         let (number, body) = stored.clone().unwrap_or_default();
