@@ -96,6 +96,9 @@ async fn status_json(admin: Admin) -> Response {
 async fn scrape(admin: Admin, metrics: PrometheusHandle) -> impl IntoResponse {
     let mut text = metrics.render();
     series::write_group_lags(&mut text, &admin.lags().await);
+    if let Some(progress) = admin.cluster_progress() {
+        series::write_cluster(&mut text, &progress);
+    }
     if admin.partition_metrics {
         series::write_partitions(&mut text, &*admin.status().await);
     }

@@ -2,6 +2,7 @@
 //! `metrics` facade.
 
 mod client;
+mod cluster_status;
 mod http;
 mod lag;
 mod page;

@@ -41,11 +41,11 @@ pub fn render(status: &Status, search: &str) -> Markup {
                 (search_form(search))
                 table {
                     thead { tr {
-                        @for heading in ["Partition", "Offsets", "Archived", "Size", "Pending"] {
+                        @for heading in status.headings() {
                             th { (heading) }
                         }
                     } }
-                    tbody { @for row in &shown { (partition_row(row)) } }
+                    tbody { @for row in &shown { (partition_row(row, status.headings().len())) } }
                 }
                 footer {
                     (shown.len()) " of " (status.partitions.len()) " partitions. "
@@ -72,7 +72,7 @@ fn search_form(search: &str) -> Markup {
     }
 }
 
-fn partition_row(row: &StatusRow) -> Markup {
+fn partition_row(row: &StatusRow, columns: usize) -> Markup {
     html! {
         tr {
             th scope="row" title=(row.log_dir.as_deref().unwrap_or_default()) { (row.name()) }
@@ -86,7 +86,7 @@ fn partition_row(row: &StatusRow) -> Markup {
                 }
                 (problem_list(&row.problems))
             }
-            @for cell in row.table_cells() { td { (cell) } }
+            @for cell in &row.table_cells()[..columns - 2] { td { (cell) } }
         }
     }
 }

@@ -6,6 +6,9 @@ use metrics::{counter, describe_counter, describe_gauge, describe_histogram};
 
 use super::lag::GroupLag;
 use super::status::{Status, StatusRow};
+use crate::archive::cluster_metadata::{Acls, Contents, Groups, Topics};
+use crate::base::{Space, Timestamp};
+use crate::maintain::cluster::ClusterProgress;
 
 /// Each counter starts at zero, because `rate()` misses the increment that creates a series.
 const COUNTERS: &[(&str, &str)] = &[
@@ -32,6 +35,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("frostline_upstream_errors_total", "Failures to reach a broker."),
     ("frostline_maintain_errors_total", "Failed steps of maintenance."),
     ("frostline_expired_bytes_total", "Bytes that retention let go."),
+    ("frostline_evicted_bytes_total", "Bytes evicted from the brokers, estimated for one replica."),
     ("frostline_compacted_bytes_total", "Bytes that compaction saved."),
     ("frostline_merged_segments_total", "Segments that went into larger ones."),
     ("frostline_collected_bytes_total", "Bytes of unlisted objects deleted."),
@@ -102,10 +106,15 @@ fn write_gauge(
     out: &mut String,
     name: &str,
     help: &str,
-    series: impl Iterator<Item = (String, u64)>,
+    series: impl IntoIterator<Item = (String, u64)>,
 ) {
     let _ = writeln!(out, "# HELP {name} {help}\n# TYPE {name} gauge");
-    series.for_each(|(labels, value)| out.push_str(&format!("{name}{{{labels}}} {value}\n")));
+    for (labels, value) in series {
+        let _ = match labels.is_empty() {
+            true => writeln!(out, "{name} {value}"),
+            false => writeln!(out, "{name}{{{labels}}} {value}"),
+        };
+    }
 }
 
 pub fn write_group_lags(out: &mut String, lags: &[GroupLag]) {
@@ -129,6 +138,68 @@ pub fn write_group_lags(out: &mut String, lags: &[GroupLag]) {
     );
 }
 
+/// What a maintainer with a login found in its latest rounds. A figure that is unknown has no series.
+pub fn write_cluster(out: &mut String, progress: &ClusterProgress) {
+    let seconds = |time: Option<Timestamp>| Some(time.or(progress.started_at)?.0 as u64 / 1000);
+    let totals = progress.totals;
+    let saved_at =
+        [Topics::NAME, Acls::NAME, Groups::NAME].map(|kind| progress.saved_at.get(kind).copied());
+    for (name, help, value) in [
+        (
+            "frostline_cluster_unarchived_bytes",
+            "Committed bytes on all leaders that the archive lacks, estimated.",
+            totals.map(|it| it.unarchived_bytes),
+        ),
+        (
+            "frostline_cluster_partitions_without_sidecar",
+            "Partitions whose records no sidecar is archiving.",
+            totals.map(|it| it.partitions_without_sidecar),
+        ),
+        (
+            "frostline_cluster_deletion_margin_seconds",
+            "The time until a broker's own retention deletes a record that is not archived.",
+            totals.and_then(|it| Some(it.deletion_margin?.as_secs())),
+        ),
+        (
+            "frostline_cluster_metadata_saved_timestamp_seconds",
+            "When all saved metadata was last known to be current, or the maintainer started.",
+            seconds(saved_at.into_iter().min().flatten()),
+        ),
+        (
+            "frostline_eviction_stalled_partitions",
+            "Partitions that keep records past their local retention, and need an operator.",
+            Some(progress.stalled.len() as u64),
+        ),
+        (
+            "frostline_eviction_last_round_timestamp_seconds",
+            "When eviction last finished a round, or started.",
+            seconds(progress.evicted_at),
+        ),
+    ] {
+        write_gauge(out, name, help, value.map(|value| (String::new(), value)));
+    }
+    let disks = |value: fn(Space) -> u64| {
+        progress.disks.iter().map(move |disk| {
+            (
+                format!("broker=\"{}\",log_dir={}", disk.node, quoted(&disk.log_dir)),
+                value(disk.space),
+            )
+        })
+    };
+    write_gauge(
+        out,
+        "frostline_broker_disk_bytes",
+        "The size of a log dir's filesystem.",
+        disks(|it| it.total),
+    );
+    write_gauge(
+        out,
+        "frostline_broker_disk_free_bytes",
+        "How much of it is free.",
+        disks(|it| it.free),
+    );
+}
+
 pub fn write_partitions(out: &mut String, status: &Status) {
     let labels = |row: &StatusRow| {
         let dir = quoted(row.log_dir.as_deref().unwrap_or_default());
@@ -139,28 +210,40 @@ pub fn write_partitions(out: &mut String, status: &Status) {
             row.partition
         )
     };
-    let mut write = |name: &str, help: &str, value: fn(&StatusRow) -> u64| {
-        write_gauge(
-            out,
-            &format!("frostline_partition_{name}"),
-            help,
-            status.partitions.iter().map(|row| (labels(row), value(row))),
-        );
+    let mut write = |name: &str, help: &str, value: fn(&StatusRow) -> Option<u64>| {
+        let series = status.partitions.iter().filter_map(|row| Some((labels(row), value(row)?)));
+        write_gauge(out, &format!("frostline_partition_{name}"), help, series);
     };
     write("next_offset", "Where the archive ends.", |row| {
-        row.archived.map_or(0, |(_, next)| next.0 as u64)
+        Some(row.archived.map_or(0, |(_, next)| next.0 as u64))
     });
-    write("archived_bytes", "The archive's size.", |row| row.archived_bytes);
+    write("archived_bytes", "The archive's size.", |row| Some(row.archived_bytes));
     write("gap_offsets", "Offsets that are listed as gaps.", |row| {
-        row.gaps.iter().map(|&(first, next)| (next - first) as u64).sum()
+        Some(row.gaps.iter().map(|&(first, next)| (next - first) as u64).sum())
     });
-    if status.sees_broker {
-        write("unarchived_bytes", "Committed bytes that the archive lacks, estimated.", |row| {
-            row.unarchived_bytes
-        });
-        write("oldest_unarchived_seconds", "How long the oldest of them has waited.", |row| {
-            row.oldest_unarchived_seconds
-        });
-        write("pinned_bytes", "Bytes that only pins keep on disk.", |row| row.pinned_bytes);
+    if !status.sees_broker {
+        return;
     }
+    write("unarchived_bytes", "Committed bytes that the archive lacks, estimated.", |row| {
+        Some(row.unarchived_bytes)
+    });
+    write("oldest_unarchived_seconds", "How long the oldest of them has waited.", |row| {
+        Some(row.oldest_unarchived_seconds)
+    });
+    if status.cluster.is_none() {
+        return write("pinned_bytes", "Bytes that only pins keep on disk.", |row| {
+            Some(row.pinned_bytes)
+        });
+    }
+    write("start_offset", "Where the archive starts.", |row| Some(row.archived?.0.0 as u64));
+    write("broker_start_offset", "The leader's log start.", |row| Some(row.local?.0.0 as u64));
+    write("broker_next_offset", "The leader's high watermark.", |row| Some(row.local?.1.0 as u64));
+    write(
+        "deletion_margin_seconds",
+        "The time until the broker deletes what is not archived.",
+        |row| row.deletion_margin_seconds,
+    );
+    write("without_sidecar", "1 if no sidecar is archiving it.", |row| {
+        Some(row.without_sidecar.into())
+    });
 }

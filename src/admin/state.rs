@@ -14,6 +14,7 @@ use crate::archive::Archive;
 use crate::base::globs::{Rules, repartition_note};
 use crate::base::{Freshness, LoadingCache, blocking};
 use crate::cleanup::Policy;
+use crate::maintain::cluster::{ClusterMaintainer, ClusterProgress};
 use crate::offload::Offloader;
 use crate::serve::groups::CommittedOffsets;
 use crate::serve::tiered::ReaderProblems;
@@ -37,6 +38,7 @@ pub struct AdminState {
     pub(super) partition_metrics: bool,
     archive: OnceLock<Archive>,
     offloader: OnceLock<Offloader>,
+    cluster: OnceLock<Arc<ClusterMaintainer>>,
     groups: OnceLock<(GroupSource, Rules<Policy>)>,
     reader_problems: OnceLock<Arc<ReaderProblems>>,
     serving: AtomicBool,
@@ -52,6 +54,7 @@ impl AdminState {
             partition_metrics,
             archive: OnceLock::new(),
             offloader: OnceLock::new(),
+            cluster: OnceLock::new(),
             groups: OnceLock::new(),
             reader_problems: OnceLock::new(),
             serving: AtomicBool::new(false),
@@ -67,6 +70,14 @@ impl AdminState {
 
     pub fn register_offloader(&self, offloader: &Offloader) {
         self.offloader.get_or_init(|| offloader.clone());
+    }
+
+    pub fn register_cluster(&self, cluster: &Arc<ClusterMaintainer>) {
+        self.cluster.get_or_init(|| cluster.clone());
+    }
+
+    pub(super) fn cluster_progress(&self) -> Option<ClusterProgress> {
+        self.cluster.get().map(|cluster| cluster.progress())
     }
 
     pub fn register_groups(&self, source: GroupSource, policies: Rules<Policy>) {
@@ -107,7 +118,9 @@ impl AdminState {
             reader_problems.map(|it| it.repartition_topics()).unwrap_or_default();
         skipped_topics
             .extend(self.offloader.get().into_iter().flat_map(Offloader::repartition_topics));
-        let problems = reader_problems.map(|it| it.current()).unwrap_or_default();
+        let mut problems = reader_problems.map(|it| it.current()).unwrap_or_default();
+        problems
+            .extend(self.cluster_progress().into_iter().flat_map(|it| it.problems.into_values()));
         let mut notes = Vec::from_iter(repartition_note(&skipped_topics));
         notes.extend(
             self.offloader.get().into_iter().flat_map(Offloader::unmatched_shredding_rules),
@@ -124,7 +137,13 @@ impl AdminState {
         }
         let owned = archive.clone();
         let policies = self.groups.get().map(|(_, policies)| policies.clone()).unwrap_or_default();
-        let load = || async move { Status::of_bucket(&owned, &policies).await.map(Arc::new) };
+        let cluster = self.cluster.get().cloned();
+        let load = || async move {
+            match cluster {
+                Some(cluster) => Status::of_cluster(&cluster).await.map(Arc::new),
+                None => Status::of_bucket(&owned, &policies).await.map(Arc::new),
+            }
+        };
         let load = self.bucket_status.get((), BUCKET_STATUS_FRESHNESS, load);
         let problem = match timeout(LOAD_TIMEOUT, load).await {
             Ok(Ok(status)) => return status,

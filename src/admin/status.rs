@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
+use super::cluster_status::ClusterStatus;
 use crate::archive::{Archive, Manifest, PartitionId};
 use crate::base::Result;
 use crate::base::globs::Rules;
@@ -22,9 +23,12 @@ pub type OffsetSpan = (Offset, Offset);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub store: String,
-    /// Whether this status comes from a sidecar. The bucket alone does not show what is still on
-    /// brokers.
+    /// Whether this status comes from a sidecar, or from a login. The bucket alone does not show
+    /// what is still on brokers.
     pub sees_broker: bool,
+    /// Present if it comes from a login, and so covers every broker.
+    #[serde(default)]
+    pub cluster: Option<ClusterStatus>,
     pub healthy: bool,
     pub summary: String,
     pub unarchived_bytes: u64,
@@ -56,10 +60,19 @@ pub struct StatusRow {
     pub unarchived_bytes: u64,
     pub oldest_unarchived_seconds: u64,
     pub pinned_bytes: u64,
+    /// The time until the broker's own retention deletes a record that is not archived. This and
+    /// the next two are known only with a login.
+    #[serde(default)]
+    pub deletion_margin_seconds: Option<u64>,
+    #[serde(default)]
+    pub without_sidecar: bool,
+    /// Why records that are past their local retention stay on the brokers.
+    #[serde(default)]
+    pub eviction_hold: Option<String>,
     pub problems: Vec<String>,
     /// Copied into `Status::notes`, and shown there.
     #[serde(skip)]
-    notes: Vec<String>,
+    pub(super) notes: Vec<String>,
 }
 
 /// Where a run of offsets is held, as a partition's bar shows it.
@@ -72,7 +85,7 @@ pub enum OffsetLocation {
     NotToBeArchived,
 }
 
-fn span(offsets: &Range<Offset>) -> OffsetSpan {
+pub(super) fn span(offsets: &Range<Offset>) -> OffsetSpan {
     (offsets.start, offsets.end)
 }
 
@@ -98,7 +111,7 @@ fn gap_problem(manifest: &Manifest) -> Option<String> {
 }
 
 impl StatusRow {
-    fn new(topic: String, id: &PartitionId, manifest: Option<&Manifest>) -> Self {
+    pub(super) fn new(topic: String, id: &PartitionId, manifest: Option<&Manifest>) -> Self {
         let gaps: Vec<OffsetSpan> =
             manifest.iter().flat_map(|it| &it.gaps).map(|gap| span(&gap.offsets)).collect();
         let mut problems = Vec::from_iter(manifest.and_then(gap_problem));
@@ -131,6 +144,9 @@ impl StatusRow {
             unarchived_bytes: 0,
             oldest_unarchived_seconds: 0,
             pinned_bytes: 0,
+            deletion_margin_seconds: None,
+            without_sidecar: false,
+            eviction_hold: None,
             problems,
             notes,
         }
@@ -157,6 +173,25 @@ impl StatusRow {
         row.problems.extend(replica.awaits_cleanup_rule.then(|| NEEDS_CLEANUP_RULE.to_owned()));
         row.problems.extend(replica.failure.map(|error| error.to_string()));
         row
+    }
+
+    /// A row for each of these partitions, which come with their topics' public names.
+    pub(super) async fn of_archive(
+        archive: &Archive,
+        policies: &Rules<Policy>,
+        partitions: Vec<(String, PartitionId)>,
+    ) -> Vec<Self> {
+        let rows = futures::stream::iter(partitions).map(|(name, id)| async move {
+            let loaded = archive.partition(id.clone()).checked_manifest().await;
+            let manifest = loaded.as_ref().ok().and_then(Option::as_deref);
+            let mut row = Self::new(name, &id, manifest);
+            let awaits_rule =
+                manifest.is_some_and(|it| it.awaits_cleanup_rule(&policies.of(&id.topic)));
+            row.problems.extend(awaits_rule.then(|| NEEDS_CLEANUP_RULE.to_owned()));
+            row.problems.extend(loaded.err().map(|error| error.to_string()));
+            row
+        });
+        rows.buffered(16).collect().await
     }
 
     pub fn name(&self) -> String {
@@ -186,10 +221,10 @@ impl StatusRow {
         edges.windows(2).map(run).collect()
     }
 
-    /// The texts of the columns Archived, Size and Pending.
-    pub fn table_cells(&self) -> [String; 3] {
-        let archived = match self.archived {
-            None => "unknown".to_owned(),
+    /// The texts of the columns that `Status::headings` names, after the partition and its bar.
+    pub fn table_cells(&self) -> [String; 5] {
+        let describe = |offsets, if_unknown: &str| match offsets {
+            None => if_unknown.to_owned(),
             Some((first, next)) if first == next => format!("empty at {next}"),
             Some((first, next)) => format!("{first}-{}", next + -1),
         };
@@ -199,17 +234,20 @@ impl StatusRow {
             format_seconds(self.oldest_unarchived_seconds)
         );
         [
-            archived,
+            describe(self.archived, "unknown"),
             size(self.archived_bytes),
             if self.pending.is_empty() { "-".to_owned() } else { waiting },
+            describe(self.local, "-"),
+            self.deletion_margin_seconds.map_or("-".to_owned(), format_seconds),
         ]
     }
 }
 
 impl Status {
-    fn new(
+    pub(super) fn new(
         store: String,
         sees_broker: bool,
+        cluster: Option<ClusterStatus>,
         problems: Vec<String>,
         mut partitions: Vec<StatusRow>,
     ) -> Self {
@@ -234,15 +272,18 @@ impl Status {
             "See the problems below.".to_owned()
         };
         let summary = match (sees_broker, healthy) {
+            (_, true) if cluster.is_some() => format!("The archive is keeping up with the cluster. {backlog}"),
+            (_, false) if cluster.is_some() => format!("{problem_summary} {backlog}"),
             (true, true) if total == 0 => "No partitions were found. Check offload.log_dirs and offload.topics.".to_owned(),
             (true, true) => format!("The archive is keeping up with this broker. {backlog}"),
             (true, false) => format!("Do not shorten local retention. {problem_summary} {backlog}"),
-            (false, true) => "The archive has no gaps that stop readers. Only a sidecar's status shows what is still on its broker.".to_owned(),
+            (false, true) => "The archive has no gaps that stop readers. Only a sidecar's status, or --cluster, shows what is still on the brokers.".to_owned(),
             (false, false) => problem_summary,
         };
         Self {
             store,
             sees_broker,
+            cluster,
             healthy,
             summary,
             unarchived_bytes,
@@ -253,40 +294,40 @@ impl Status {
         }
     }
 
+    /// The headings of the table of partitions. Only a cluster's status has the last two.
+    pub fn headings(&self) -> &'static [&'static str] {
+        const ALL: [&str; 7] =
+            ["Partition", "Offsets", "Archived", "Size", "Pending", "On brokers", "Deleted in"];
+        &ALL[..if self.cluster.is_some() { 7 } else { 5 }]
+    }
+
     /// A status with no partitions, and `why` as its only problem.
     pub(super) fn unknown(store: String, why: &str) -> Self {
-        Self::new(store, false, vec![why.to_owned()], Vec::new())
+        Self::new(store, false, None, vec![why.to_owned()], Vec::new())
     }
 
     pub fn of_sidecar(archive: &Archive, offloader: &Offloader) -> Self {
         let rows = offloader.replicas().into_iter().map(StatusRow::of_replica).collect();
-        Self::new(archive.store.url_of(""), true, offloader.warnings(), rows)
+        Self::new(archive.store.url_of(""), true, None, offloader.warnings(), rows)
     }
 
     /// Adds problems and notes that only this process knows, and recomputes the summary.
     pub(super) fn with_problems_and_notes(self, problems: Vec<String>, notes: Vec<String>) -> Self {
         let problems = [self.problems, problems].concat();
         let notes = [self.notes, notes].concat();
-        Self { notes, ..Self::new(self.store, self.sees_broker, problems, self.partitions) }
+        Self {
+            notes,
+            ..Self::new(self.store, self.sees_broker, self.cluster, problems, self.partitions)
+        }
     }
 
     pub async fn of_bucket(archive: &Archive, policies: &Rules<Policy>) -> Result<Self> {
         archive.require().await?;
         let topics = archive.topics().await?;
         let problems = topics.unreadable.iter().map(|(_, error)| error.to_string()).collect();
-        let named: Vec<_> = (topics.found.iter())
-            .flat_map(|topic| topic.partition_ids().map(|id| (topic.public_name(), id)))
-            .collect();
-        let rows = futures::stream::iter(named).map(|(name, id)| async move {
-            let loaded = archive.partition(id.clone()).checked_manifest().await;
-            let manifest = loaded.as_ref().ok().and_then(Option::as_deref);
-            let mut row = StatusRow::new(name, &id, manifest);
-            let awaits_rule =
-                manifest.is_some_and(|it| it.awaits_cleanup_rule(&policies.of(&id.topic)));
-            row.problems.extend(awaits_rule.then(|| NEEDS_CLEANUP_RULE.to_owned()));
-            row.problems.extend(loaded.err().map(|error| error.to_string()));
-            row
-        });
-        Ok(Self::new(archive.store.url_of(""), false, problems, rows.buffered(16).collect().await))
+        let named = (topics.found.iter())
+            .flat_map(|topic| topic.partition_ids().map(|id| (topic.public_name(), id)));
+        let rows = StatusRow::of_archive(archive, policies, named.collect()).await;
+        Ok(Self::new(archive.store.url_of(""), false, None, problems, rows))
     }
 }

@@ -79,7 +79,7 @@ impl Demo {
         let topic = TOPIC.parse().map_err(Error::usage)?;
         blocking(|| embedded.create(&topic, 1, Default::default()))?;
         let local = embedded.all_partitions().remove(0);
-        let cluster = Cluster::new(vec![address.into()], Arc::new(Tcp(None)));
+        let cluster = Cluster::new(vec![address.into()], Arc::new(Tcp::new(None)));
         let (client, _) = cluster.connect(None).await?;
         Ok(Self { node, stop, archive, local, client, written: Vec::new(), _dir: dir })
     }

@@ -99,6 +99,12 @@ fn offload_settings(config: &Config) -> Result<offload::Settings> {
 
 fn maintain_settings(config: &Config) -> Result<maintain::Settings> {
     let settings = config.maintain()?;
+    if !config.evicting_rules()?.is_empty() {
+        return Err(Error::usage(
+            "local_retention is for a cluster's brokers; give the embedded log local.retention.ms \
+             under [embedded.topic_defaults]",
+        ));
+    }
     if config.maintain.is_some() {
         return Ok(settings);
     }

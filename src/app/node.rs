@@ -8,11 +8,12 @@ use futures::FutureExt;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
+use super::roles::start_maintainer;
 use super::server::BoundListener;
-use super::{SMALL_CACHE, embedded_roles, open_archive, open_maintainer, open_offloader};
+use super::{SMALL_CACHE, embedded_roles, open_archive, open_offloader};
 use crate::admin::AdminState;
 use crate::base::{Error, Result, blocking, lock_dir};
-use crate::cleanup::{Policy, Retention};
+use crate::cleanup::Policy;
 use crate::config::Config;
 use crate::embedded::Embedded;
 
@@ -64,6 +65,12 @@ impl Node {
         let is_sidecar = !config.offload.log_dirs.is_empty();
         let is_proxy = !config.serve.upstream.is_empty();
         let is_embedded = !is_sidecar && !is_proxy;
+        if is_embedded && config.cluster.is_some() {
+            return Err(Error::usage(
+                "without offload.log_dirs or serve.upstream, `run` starts the embedded log, which \
+                 has no use for [cluster]; for a maintainer alone, run `frostline maintain`",
+            ));
+        }
         let lock = (is_sidecar || is_embedded)
             .then(|| blocking(|| lock_dir(&config.data_dir())))
             .transpose()?;
@@ -82,7 +89,7 @@ impl Node {
             if is_sidecar {
                 start_offloader(&mut roles, &config, admin)?;
             }
-            start_maintainer_if_configured(&mut roles, &config)?;
+            start_maintainer_if_configured(&mut roles, &config, admin)?;
         }
         let mut address = None;
         if let Some(listener) = listener {
@@ -113,14 +120,16 @@ fn start_offloader(roles: &mut Roles, config: &Config, admin: &AdminState) -> Re
     Ok(())
 }
 
-fn start_maintainer_if_configured(roles: &mut Roles, config: &Config) -> Result<()> {
-    let needs_maintainer =
-        |policy: &Policy| policy.retention != Retention::default() || policy.compaction.is_some();
+fn start_maintainer_if_configured(
+    roles: &mut Roles,
+    config: &Config,
+    admin: &AdminState,
+) -> Result<()> {
+    let needs_maintainer = |policy: &Policy| {
+        !policy.retention.or(policy.local_retention).is_unlimited() || policy.compaction.is_some()
+    };
     if config.maintain.is_some() {
-        let (maintainer, journal) = open_maintainer(config, config.maintain()?)?;
-        roles.spawn_until_stop(
-            async move { Arc::new(maintainer).run().await.map(|()| drop(journal)) },
-        );
+        roles.spawn_until_stop(start_maintainer(config, admin)?);
     } else if config.policies()?.0.iter().any(|(_, policy)| needs_maintainer(policy)) {
         tracing::warn!(
             "retention and cleanup need a maintainer; add a [maintain] table, or run `frostline maintain`"

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use crate::archive::Archive;
 use crate::base::{Error, OsDisk, Result, System, blocking, lock_dir};
+use crate::client::Client;
 use crate::config::Config;
+use crate::maintain::cluster::ClusterMaintainer;
 use crate::maintain::{self, Maintainer};
 use crate::offload::{self, Offloader};
 use crate::shred::KeyStore;
@@ -68,6 +70,26 @@ pub fn open_offloader(
 ) -> Result<Offloader> {
     let keys = open_keys(config)?;
     blocking(|| Offloader::new(archive.clone(), keys, Arc::new(OsDisk), settings))
+}
+
+/// Frostline's own Kafka client. `None` without a `[cluster]` table.
+pub fn open_client(config: &Config) -> Result<Option<Arc<Client>>> {
+    Ok(config.client()?.map(|settings| Arc::new(Client::new(settings, System::real()))))
+}
+
+/// `None` without a `[cluster]` table.
+pub fn open_cluster(config: &Config, archive: &Archive) -> Result<Option<ClusterMaintainer>> {
+    let Some(client) = open_client(config)? else { return Ok(None) };
+    Ok(Some(ClusterMaintainer::new(client, archive.clone(), config.cluster_maintenance()?)))
+}
+
+/// What to tell a maintainer whose rules ask for eviction, and which has no login.
+pub fn missing_login_warning(config: &Config) -> Result<Option<&'static str>> {
+    let is_ignored = config.cluster.is_none() && !config.evicting_rules()?.is_empty();
+    Ok(is_ignored.then_some(
+        "local retention has no effect, and nothing is evicted, unless a maintainer has --cluster or \
+         a [cluster] table",
+    ))
 }
 
 /// Also returns a guard, to be kept while the maintainer runs. It holds the lock on the upload

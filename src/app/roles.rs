@@ -4,11 +4,14 @@ use std::fs::File;
 use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::server::BoundListener;
 use super::{
-    KnownGroups, SMALL_CACHE, open_archive, open_maintainer, open_offloader, start_service,
+    KnownGroups, SMALL_CACHE, missing_login_warning, open_archive, open_cluster, open_maintainer,
+    open_offloader, start_service,
 };
+use crate::admin::AdminState;
 use crate::base::{Result, blocking, lock_dir};
 use crate::config::Config;
 use crate::offload::{Offloader, Settings};
@@ -22,13 +25,32 @@ pub async fn run_server(config: &Config) -> Result<()> {
 
 /// Maintains the bucket until the process is told to stop.
 pub async fn run_maintainer(config: &Config) -> Result<()> {
-    let (maintainer, _journal) = open_maintainer(config, config.maintain()?)?;
     let admin = start_service(config).await?;
-    admin.register_archive(&maintainer.archive);
+    let maintain = start_maintainer(config, &admin)?;
     KnownGroups::new(config)?.register_with(&admin, config)?;
     admin.set_serving();
     tracing::info!(store = %config.store()?, "maintaining");
-    admin.stop.run_until_cancelled(Arc::new(maintainer).run()).await.unwrap_or(Ok(()))
+    admin.stop.run_until_cancelled(maintain).await.unwrap_or(Ok(()))
+}
+
+/// Returns the future that maintains the bucket and, given a login, evicts and saves metadata.
+pub(super) fn start_maintainer(
+    config: &Config,
+    admin: &AdminState,
+) -> Result<impl Future<Output = Result<()>> + Send + use<>> {
+    let (maintainer, journal) = open_maintainer(config, config.maintain()?)?;
+    let cluster = open_cluster(config, &maintainer.archive)?.map(Arc::new);
+    missing_login_warning(config)?.inspect(|warning| tracing::warn!("{warning}"));
+    admin.register_archive(&maintainer.archive);
+    cluster.iter().for_each(|cluster| admin.register_cluster(cluster));
+    Ok(async move {
+        let _journal = journal;
+        let with_login = async move {
+            let Some(cluster) = cluster else { return Ok(()) };
+            AbortOnDropHandle::new(tokio::spawn(async move { cluster.run().await })).await?
+        };
+        tokio::try_join!(Arc::new(maintainer).run(), with_login).map(drop)
+    })
 }
 
 /// An offloader that is ready to run, in a process of its own.

@@ -82,6 +82,14 @@ impl Archive {
         Self { seen: other.seen.clone(), ..self }
     }
 
+    /// The same archive, for a caller that must see what the store holds now.
+    pub fn with_empty_caches(&self) -> Self {
+        Self {
+            caches: Self::new(self.store.clone(), self.system.clone(), 0).caches,
+            ..self.clone()
+        }
+    }
+
     #[cfg(test)]
     pub fn with_page_len(self, page_len: usize) -> Self {
         Self { page_len, ..self }

@@ -8,6 +8,7 @@ mod absence;
 mod bucket;
 mod cache;
 mod chunk;
+pub mod cluster_metadata;
 mod manifest;
 mod partition;
 mod probe;

@@ -1,6 +1,6 @@
 //! The wall clock and random numbers, in a form that the simulation can replace.
 
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -29,6 +29,13 @@ impl Add<Duration> for Timestamp {
     type Output = Self;
     fn add(self, later: Duration) -> Self {
         Self(self.0.saturating_add(i64::try_from(later.as_millis()).unwrap_or(i64::MAX)))
+    }
+}
+
+impl Sub<Duration> for Timestamp {
+    type Output = Self;
+    fn sub(self, earlier: Duration) -> Self {
+        Self(self.0.saturating_sub(i64::try_from(earlier.as_millis()).unwrap_or(i64::MAX)))
     }
 }
 

@@ -38,6 +38,8 @@ pub fn missed_tombstones(end: Offset) -> String {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Policy {
     pub retention: Retention,
+    /// What eviction leaves on the brokers. Unlimited unless a rule turns eviction on.
+    pub local_retention: Retention,
     pub compaction: Option<Compaction>,
     /// Whether a rule explicitly turns compaction off, as opposed to not mentioning it.
     pub never_compacts: bool,

@@ -26,6 +26,15 @@ pub enum Expiry {
 }
 
 impl Retention {
+    pub fn is_unlimited(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// These limits, with those of `fallback` where one is not set.
+    pub fn or(self, fallback: Self) -> Self {
+        Self { age: self.age.or(fallback.age), bytes: self.bytes.or(fallback.bytes) }
+    }
+
     /// A reason for each expired segment at the start of `closed`. As on a broker, the size limit
     /// never shrinks a log to less than that limit.
     pub fn expiries(

@@ -61,6 +61,14 @@ struct Shared {
     log_format: Option<LogFormat>,
 }
 
+/// For the commands that can use Frostline's own login.
+#[derive(Args)]
+struct ClusterFlag {
+    /// The cluster's brokers, separated by commas; the login is under [cluster] in the config
+    #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+    cluster: Vec<Address>,
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Do the whole job on sample data, with no set-up
@@ -71,9 +79,9 @@ enum Command {
     Offload(offload::Arguments),
     /// Serve the archive to Kafka clients, alone or in front of a cluster
     Serve(serve::Arguments),
-    /// Apply retention, compact, merge, and delete unlisted objects
+    /// Apply retention, compact and merge; with --cluster, also evict from the brokers
     Maintain(maintain::Arguments),
-    /// Try the config, the stores and the log dirs before a first start
+    /// Try the config, the stores, the login and the log dirs before a first start
     Check(check::Arguments),
     /// Show how far each partition is archived; exits 1 on problems
     Status(status::Arguments),
@@ -152,7 +160,7 @@ impl Cli {
             Command::Erase(arguments) => arguments.run(&config).await,
             Command::RotateKey => shred::rotate_key(&config).await,
             Command::Check(arguments) => arguments.run(config).await,
-            Command::Status(arguments) => arguments.run(&config).await,
+            Command::Status(arguments) => arguments.run(config).await,
             Command::Size(arguments) => arguments.run(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -1,24 +1,33 @@
 //! `frostline status`
 
+use super::ClusterFlag;
 use super::output::{Column, print_json, print_line, table};
 use crate::admin::{OffsetLocation, Status, StatusRow, fetch_status};
-use crate::app::{SMALL_CACHE, open_archive};
+use crate::app::{SMALL_CACHE, open_archive, open_cluster};
 use crate::base::{Error, Result};
 use crate::config::Config;
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    #[command(flatten)]
+    login: ClusterFlag,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 impl Arguments {
-    pub async fn run(self, config: &Config) -> Result<()> {
-        let status = match (&config.admin.listen, &config.store) {
+    pub async fn run(self, mut config: Config) -> Result<()> {
+        let process = config.admin.listen.clone().filter(|_| self.login.cluster.is_empty());
+        config.set_bootstrap(self.login.cluster);
+        let status = match (&process, &config.store) {
             (Some(address), _) => fetch_status(address).await?,
             (None, Some(_)) => {
-                Status::of_bucket(&open_archive(config, SMALL_CACHE)?, &config.policies()?).await?
+                let archive = open_archive(&config, SMALL_CACHE)?;
+                match open_cluster(&config, &archive)? {
+                    Some(cluster) => Status::of_cluster(&cluster).await?,
+                    None => Status::of_bucket(&archive, &config.policies()?).await?,
+                }
             }
             (None, None) => {
                 return Err(Error::usage(
@@ -39,16 +48,20 @@ fn print(status: &Status) -> Result<()> {
     lines.extend(status.notes.iter().map(|note| format!("Note: {note}")));
     lines.push(String::new());
 
-    let heading = ["PARTITION", "OFFSETS", "ARCHIVED", "SIZE", "PENDING"].map(String::from);
+    let headings = status.headings();
+    let heading = std::array::from_fn(|nth| headings.get(nth).unwrap_or(&"").to_uppercase());
     let rows = status.partitions.iter().map(|row| {
-        let [archived, bytes, waiting] = row.table_cells();
-        [row.name(), bar(row), archived, bytes, waiting]
+        let mut cells =
+            [row.name(), bar(row)].into_iter().chain(row.table_cells()).take(headings.len());
+        std::array::from_fn(|_| cells.next().unwrap_or_default())
     });
     let columns = [
         Column::Left(0),
         Column::Left(BAR_CELLS),
         Column::Right(21),
         Column::Right(10),
+        Column::Left(0),
+        Column::Right(0),
         Column::Left(0),
     ];
     let mut table = table(columns, std::iter::once(heading).chain(rows)).into_iter();

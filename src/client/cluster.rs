@@ -1,7 +1,6 @@
 //! Where the brokers are, as learned from the replies that pass through.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -10,19 +9,14 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::{BrokerConnection, Network};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, number};
 use crate::protocol::Address;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A broker's id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct NodeId(pub i32);
-
-impl fmt::Display for NodeId {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(out)
-    }
+number! {
+    /// A broker's id.
+    NodeId(i32)
 }
 
 /// The addresses of one cluster's brokers, and the means to connect to them.
@@ -49,21 +43,30 @@ impl Cluster {
         });
     }
 
-    /// Connects to `node`, or to any broker if that is `None`. The flag is false if `node`'s
-    /// address is not known yet, so that the connection is to an arbitrary broker.
-    pub async fn connect(&self, node: Option<NodeId>) -> Result<(BrokerConnection, bool)> {
-        let known = node.and_then(|node| self.nodes.borrow().get(&node).cloned());
-        if let Some(address) = known {
-            // If the broker has moved, the client's next Metadata request will reveal that.
-            return Ok((self.dial(&address).await?, true));
-        }
+    /// The address of `node`, if a reply has named it.
+    pub fn address_of(&self, node: NodeId) -> Option<Address> {
+        self.nodes.borrow().get(&node).cloned()
+    }
+
+    /// Every known address, in the order to try them. Each call starts at another one.
+    pub fn any_addresses(&self) -> Vec<Address> {
         let mut candidates = self.bootstrap.clone();
         let first = self.rotation.fetch_add(1, Ordering::Relaxed) % candidates.len().max(1);
         candidates.rotate_left(first);
         candidates
             .extend(self.nodes.borrow().values().filter(|a| !self.bootstrap.contains(a)).cloned());
+        candidates
+    }
+
+    /// Connects to `node`, or to any broker if that is `None`. The flag is false if `node`'s
+    /// address is not known yet, so that the connection is to an arbitrary broker.
+    pub async fn connect(&self, node: Option<NodeId>) -> Result<(BrokerConnection, bool)> {
+        if let Some(address) = node.and_then(|node| self.address_of(node)) {
+            // If the broker has moved, the client's next Metadata request will reveal that.
+            return Ok((self.dial(&address).await?, true));
+        }
         let mut failure = Error::usage("serve.upstream names no broker");
-        for address in candidates {
+        for address in self.any_addresses() {
             match self.dial(&address).await {
                 Ok(broker) => return Ok((broker, node.is_none())),
                 Err(error) => failure = error,
@@ -72,7 +75,7 @@ impl Cluster {
         Err(failure)
     }
 
-    async fn dial(&self, address: &Address) -> Result<BrokerConnection> {
+    pub async fn dial(&self, address: &Address) -> Result<BrokerConnection> {
         let connecting = self.network.connect(address);
         let connected =
             timeout(CONNECT_TIMEOUT, connecting).await.unwrap_or_else(|late| Err(late.into()));

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::metadata::TopicIds;
 use crate::base::{Error, MemoryBudget, Result};
 use crate::protocol::{
-    ByteStream, Connection, Frame, Peer, SMALL_FRAME, decode, encode_request, text,
+    ByteStream, Connection, Frame, OWN_CLIENT_ID, Peer, SMALL_FRAME, decode, encode_request, text,
 };
 
 /// A JoinGroup waits for the slowest member, which by default has five minutes.
@@ -34,7 +34,7 @@ impl BrokerConnection {
         Self {
             connection: Connection::new(stream, REQUEST_TIMEOUT),
             memory: MemoryBudget::new(MAX_REPLY_LEN as u64),
-            header: RequestHeader::default().with_client_id(Some(text("frostline"))),
+            header: RequestHeader::default().with_client_id(Some(text(OWN_CLIENT_ID))),
             topics: TopicIds::default(),
         }
     }

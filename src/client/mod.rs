@@ -1,16 +1,38 @@
-//! Frostline as a Kafka client: dialling brokers, sending requests, and the queries that several
-//! roles share. It knows nothing of the proxy or the archive.
+//! Frostline as a Kafka client. It knows nothing of the proxy or the archive.
+//!
+//! The proxy uses only the lowest level: `Cluster` dials a `BrokerConnection`, on which the proxy's
+//! client logs in. Frostline's own requests go through a `Client`, which has a login of its own and
+//! keeps a `Session` with each broker.
 
+mod acls;
 mod cluster;
+mod configs;
 mod connection;
+mod describe;
 mod greeting;
-mod group_offsets;
+mod groups;
+mod log_dirs;
+mod login;
 mod metadata;
 mod network;
+mod oauth;
+mod offsets;
+mod own_client;
+mod permissions;
+mod session;
 
+pub use acls::Acl;
 pub use cluster::{Cluster, NodeId};
+pub use configs::BrokerCleanup;
 pub use connection::BrokerConnection;
+pub use describe::{ClusterDescription, Leader, TopicPartition};
 pub use greeting::greet;
-pub use group_offsets::{GroupOffset, committed_offsets};
+pub use groups::{GroupOffsets, GroupPosition, TopicPositions};
+pub use login::{Credentials, SecretSource};
 pub use metadata::{MAX_REMEMBERED, endpoint};
 pub use network::{Network, Tcp};
+pub use oauth::TokenEndpoint;
+pub use offsets::{EpochEnd, OffsetQuery};
+pub use own_client::{Client, Settings};
+pub use permissions::Permission;
+pub use session::Session;

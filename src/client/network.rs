@@ -1,10 +1,12 @@
 //! How a broker is dialled. Tests and the simulation put an in-memory network in its place.
 
 use std::io;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::ClientConfig;
 use tokio_rustls::rustls::pki_types::ServerName;
 
 use crate::protocol::{Address, ByteStream};
@@ -16,7 +18,13 @@ pub trait Network: Send + Sync {
 }
 
 /// Real sockets, with TLS if there is a connector.
-pub struct Tcp(pub Option<TlsConnector>);
+pub struct Tcp(Option<TlsConnector>);
+
+impl Tcp {
+    pub fn new(tls: Option<ClientConfig>) -> Self {
+        Self(tls.map(|config| Arc::new(config).into()))
+    }
+}
 
 #[async_trait]
 impl Network for Tcp {

@@ -5,10 +5,12 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use serde::Deserialize;
+use url::Url;
 
 use super::values::{BrokerId, Cleanup, Limit, Pattern, ShredBySetting};
 use super::{Size, Span};
 use crate::base::globs::Globs;
+use crate::maintain::cluster::ReadBack;
 use crate::offload::FreeSpace;
 use crate::protocol::{Address, Secret};
 use crate::serve::tiered::OnGap;
@@ -21,6 +23,7 @@ pub struct Config {
     pub store: Option<StoreUrl>,
     pub data_dir: Option<PathBuf>,
     pub storage: Storage,
+    pub cluster: Option<Cluster>,
     pub offload: Offload,
     pub serve: Serve,
     pub embedded: Embedded,
@@ -39,6 +42,33 @@ pub struct Storage {
     pub class: Option<String>,
     pub encryption_key: Option<String>,
     pub unquoted_etags: bool,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cluster {
+    pub bootstrap: Vec<Address>,
+    pub tls: Option<ClientTls>,
+    pub sasl: Option<Sasl>,
+    pub allow_plaintext_passwords: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sasl {
+    pub mechanism: String,
+    pub username: Option<String>,
+    pub password: Option<Secret>,
+    pub password_file: Option<PathBuf>,
+    pub token_file: Option<PathBuf>,
+    pub token_url: Option<Url>,
+    pub token_ca_file: Option<PathBuf>,
+    pub client_id: Option<String>,
+    pub client_secret: Option<Secret>,
+    pub client_secret_file: Option<PathBuf>,
+    pub scope: Option<String>,
+    #[serde(default)]
+    pub extensions: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -87,7 +117,7 @@ pub struct Serve {
     pub idle_timeout: Option<Span>,
     pub stall_timeout: Option<Span>,
     pub tls: Option<Tls>,
-    pub upstream_tls: Option<UpstreamTls>,
+    pub upstream_tls: Option<ClientTls>,
     pub users: Vec<User>,
 }
 
@@ -107,6 +137,8 @@ pub struct Maintain {
     pub merge_below: Option<Size>,
     pub merge_up_to: Option<Size>,
     pub cleaner_memory: Option<Size>,
+    pub metadata_interval: Option<Span>,
+    pub read_back: ReadBack,
 }
 
 #[derive(Debug, Deserialize)]
@@ -128,10 +160,9 @@ pub struct Tls {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct UpstreamTls {
+pub struct ClientTls {
     pub ca_file: Option<PathBuf>,
-    /// `cert_file` and `key_file` are parsed only so that the error can explain why they are
-    /// refused.
+    /// A client certificate, which only `[cluster]` takes.
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
 }
@@ -179,6 +210,8 @@ pub struct Topic {
     pub pattern: Pattern,
     pub retention: Option<Limit<Span>>,
     pub retention_bytes: Option<Limit<Size>>,
+    pub local_retention: Option<Limit<Span>>,
+    pub local_retention_bytes: Option<Limit<Size>>,
     pub dedup_window: Option<Limit<Span>>,
     pub cleanup: Option<Cleanup>,
     pub delete_retention: Option<Span>,

@@ -16,6 +16,24 @@ impl keys::Topic {
         self.shred_by.clone()?.0
     }
 
+    /// As in Kafka, a limit that is not set for the brokers is that of the whole topic. Otherwise
+    /// they would keep records that the archive has let go.
+    fn local_retention(&self, archived: Retention) -> Result<Retention> {
+        let local = Retention {
+            age: self.local_retention.and_then(|limit| limit.0).map(|span| span.0),
+            bytes: self.local_retention_bytes.and_then(|limit| limit.0).map(|size| size.0),
+        };
+        require(
+            local.age.zip(archived.age).is_none_or(|(local, archived)| local <= archived),
+            "local_retention must not be longer than retention",
+        )?;
+        require(
+            local.bytes.zip(archived.bytes).is_none_or(|(local, archived)| local <= archived),
+            "local_retention_bytes must not be larger than retention_bytes",
+        )?;
+        Ok(if local.is_unlimited() { local } else { local.or(archived) })
+    }
+
     fn policy(&self) -> Result<Policy> {
         let retention = Retention {
             age: self.retention.and_then(|limit| limit.0).map(|span| span.0),
@@ -40,7 +58,7 @@ impl keys::Topic {
             "its compaction settings have no effect without cleanup = \"compact\"",
         )?;
         require(
-            deletes || retention == Retention::default(),
+            deletes || retention.is_unlimited(),
             "its retention has no effect without cleanup = \"compact,delete\"",
         )?;
         require(
@@ -58,6 +76,7 @@ impl keys::Topic {
         )?;
         Ok(Policy {
             retention,
+            local_retention: self.local_retention(retention)?,
             compaction: compacts.then_some(compaction),
             never_compacts: self.cleanup.is_some() && !compacts,
         })

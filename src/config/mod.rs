@@ -1,5 +1,6 @@
 //! The TOML file, and its translation into each module's own settings.
 
+mod cluster;
 mod keys;
 mod lifecycle;
 mod preprocess;

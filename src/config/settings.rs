@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{Config, Size, Span, keys};
 use crate::archive::UploadSettings;
 use crate::base::globs::TopicFilter;
-use crate::base::{Error, IoContext, Result, blocking};
+use crate::base::{Error, Result, blocking};
 use crate::client::{self, NodeId};
 use crate::offload;
 use crate::protocol::{Address, Authenticator, ListenerLimits, Secret, User, tls};
@@ -112,7 +112,7 @@ impl Config {
         self.check_offload(&settings).map(|()| settings)
     }
 
-    fn offloaded_topics(&self) -> Result<TopicFilter> {
+    pub fn offloaded_topics(&self) -> Result<TopicFilter> {
         let rules: Vec<_> = self.topics.iter().map(|topic| topic.pattern.text.clone()).collect();
         Ok(TopicFilter {
             include: self.offload.topics.clone(),
@@ -295,10 +295,13 @@ impl Config {
             taken.len() > broker_ports.len(),
             "each of serve.broker_ports needs a port of its own, other than that of serve.listen",
         )?;
-        let tls = keys.upstream_tls.as_ref().map(|keys| tls::connector(keys.ca_file.as_deref()));
+        let tls = keys.upstream_tls.as_ref().map(|keys| {
+            tls::client_config(keys.ca_file.as_deref(), None)
+                .map_err(|error| error.at("serve.upstream_tls"))
+        });
         Ok(Some(proxy::Settings {
             upstream: keys.upstream.clone(),
-            network: Arc::new(client::Tcp(tls.transpose()?)),
+            network: Arc::new(client::Tcp::new(tls.transpose()?)),
             advertise: keys.advertise.clone(),
             broker_port_base: keys.broker_port_base,
             broker_ports,
@@ -327,10 +330,7 @@ fn flatten(prefix: &str, table: &toml::Table, into: &mut crate::embedded::Config
 fn user(keys: &keys::User) -> Result<User> {
     let password = match (&keys.password, &keys.password_file) {
         (Some(password), None) => password.0.clone(),
-        (None, Some(path)) => blocking(|| std::fs::read_to_string(path))
-            .doing("read", path)?
-            .trim_end_matches(['\r', '\n'])
-            .to_owned(),
+        (None, Some(path)) => Secret::read(path)?.0,
         _ => String::new(),
     };
     let message = format!(

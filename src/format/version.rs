@@ -19,6 +19,7 @@ impl FileKind {
     pub const PAGE: Self = Self { name: "manifest page", newest: 1 };
     pub const INDEXES: Self = Self { name: "segment index", newest: 1 };
     pub const GARBAGE: Self = Self { name: "garbage note", newest: 1 };
+    pub const CLUSTER: Self = Self { name: "cluster metadata", newest: 1 };
     pub const EMBEDDED: Self = Self { name: "embedded log's record", newest: 1 };
 
     // In the key store.

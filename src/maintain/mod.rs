@@ -1,9 +1,10 @@
-//! Work on the bucket that needs no broker. Every step is one conditional commit, which applies
+//! Work on the bucket. All but `cluster` needs no broker. Every step is one conditional commit, which applies
 //! only if the state that it was planned on still holds. So any number of maintainers may run
 //! beside sidecars and readers.
 
 mod accept_gaps;
 mod action;
+pub mod cluster;
 mod collect;
 mod compact;
 mod merge;

@@ -147,7 +147,7 @@ impl PartitionMaintenance<'_> {
     }
 
     async fn expire(&mut self) -> Result<()> {
-        if self.policy.retention == Default::default() {
+        if self.policy.retention.is_unlimited() {
             return Ok(());
         }
         let mut result = self.expire_history(self.partition.clone()).await;

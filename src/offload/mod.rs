@@ -3,6 +3,7 @@
 //! A scanner for each log dir keeps every `Replica`'s pins and view current, whatever the store
 //! is doing. An `Uploader` for each replica turns that view into uploads and commits.
 
+mod cleanup_policies;
 mod log_dir;
 mod plan;
 mod settings;
@@ -23,11 +24,11 @@ pub use settings::{FreeSpace, Settings};
 pub use status::ReplicaStatus;
 pub use uploader::continuity::is_same_batch;
 
+use self::cleanup_policies::CleanupPolicies;
 use self::log_dir::replica::Replica;
 use self::log_dir::scanner::Scanner;
 use crate::archive::{Archive, Uploads};
 use crate::base::{Disk, Error, ErrorKind, Result, TopicName, blocking, lock};
-use crate::log::MetadataLog;
 use crate::shred::{self, KeyStore};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
@@ -68,7 +69,7 @@ struct SidecarContext {
     store_ready: CancellationToken,
     progress: Mutex<Progress>,
     replicas: Mutex<Vec<Weak<Replica>>>,
-    metadata_logs: Mutex<Vec<MetadataLog>>,
+    cleanup_policies: CleanupPolicies,
     /// Topics seen on a log dir whose names mark them as Kafka Streams repartition topics.
     repartition_topics: Mutex<BTreeSet<TopicName>>,
     /// The current warnings for the status page, keyed by what each is about.
@@ -89,20 +90,6 @@ impl SidecarContext {
         let keys = self.keys.as_ref().ok_or_else(|| Error::usage("shred_by needs a [shred] table"));
         let choice = shred::ShredChoice::of(topic, &self.settings.shredding)?;
         choice.rule().map(|rule| Ok((keys?, rule))).transpose()
-    }
-
-    /// Whether the topic's own `cleanup.policy` includes compaction. `None` if no log dir's KRaft
-    /// metadata log says.
-    fn topic_compacts(&self, topic: &TopicName) -> Option<bool> {
-        let read_policy = |log: &mut MetadataLog| {
-            // A failure is harmless: the cleaner's checkpoint reveals compaction later, and until
-            // then the bucket only compacts less.
-            let found = log.compacts(topic);
-            found
-                .inspect_err(|error| tracing::debug!(%error, "cannot read the metadata log"))
-                .ok()?
-        };
-        blocking(|| lock(&self.metadata_logs).iter_mut().find_map(read_policy))
     }
 
     /// Adds `problem` to the run's summary, unless the same message is already there.
@@ -127,7 +114,6 @@ impl Offloader {
         settings: Settings,
     ) -> Result<Self> {
         let journal = settings.data_dir.join("uploads");
-        let metadata_logs = settings.log_dirs.iter().map(|dir| MetadataLog::new(disk.clone(), dir));
         Ok(Self(Arc::new(SidecarContext {
             uploads: Uploads::open(archive.clone(), &settings.uploads, disk.clone(), journal)?,
             upload_permits: Semaphore::new(settings.parallel_partitions.max(1)),
@@ -138,7 +124,7 @@ impl Offloader {
                 ..Progress::default()
             }),
             replicas: Mutex::default(),
-            metadata_logs: Mutex::new(metadata_logs.collect()),
+            cleanup_policies: CleanupPolicies::new(&archive, &disk, &settings.log_dirs),
             repartition_topics: Mutex::default(),
             warnings: Mutex::new(
                 [("start".into(), "uploads have not begun; the log says why".into())].into(),

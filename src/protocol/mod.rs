@@ -5,8 +5,11 @@ mod connection;
 mod guard;
 mod listener;
 mod message;
+mod own_client;
 mod pipe;
 mod sasl;
+mod scram;
+mod secret;
 mod socket;
 pub mod tls;
 
@@ -17,7 +20,10 @@ pub use listener::{Acceptor, ClientConnection, ListenerLimits, bind};
 pub use message::{
     Reply, Request, Versions, check_code, encode_request, text, unsupported_api_versions,
 };
-pub use sasl::{Authenticator, Login, Secret, User};
+pub use own_client::{OWN_CLIENT_ID, is_own_listener};
+pub use sasl::{Authenticator, Login, User};
+pub use scram::{ScramClient, ScramHash};
+pub use secret::Secret;
 pub use socket::set_socket_options;
 
 #[cfg(test)]

@@ -1,37 +1,16 @@
 //! The server's side of SASL PLAIN (RFC 4616) and SCRAM (RFC 5802).
 
 use std::collections::HashMap;
-use std::fmt;
-use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
-use aws_lc_rs::{digest, hmac, pbkdf2};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use serde::{Deserialize, Deserializer};
 
+use super::Secret;
+use super::scram::{ITERATIONS, ScramHash, ScramKeys, attribute, xor};
 use crate::base::globs::Globs;
 use crate::base::unpredictable;
-
-const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
-
-/// Text that never shows in a log or an error.
-#[derive(Clone)]
-pub struct Secret(pub String);
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("(secret)")
-    }
-}
-
-impl<'de> Deserialize<'de> for Secret {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let unquoted = |_| serde::de::Error::custom("a password must be a quoted string");
-        String::deserialize(input).map(Self).map_err(unquoted)
-    }
-}
 
 /// An account, with the topics that it may read and write.
 #[derive(Clone, Debug)]
@@ -42,39 +21,8 @@ pub struct User {
     pub write: Globs,
 }
 
-/// The hash function of one SCRAM mechanism.
-#[derive(Clone, Copy)]
-struct ScramHash(hmac::Algorithm, pbkdf2::Algorithm);
-
 /// In the order of `Authenticator::MECHANISMS`.
-const HASHES: [ScramHash; 2] = [
-    ScramHash(hmac::HMAC_SHA256, pbkdf2::PBKDF2_HMAC_SHA256),
-    ScramHash(hmac::HMAC_SHA512, pbkdf2::PBKDF2_HMAC_SHA512),
-];
-
-impl ScramHash {
-    fn sign(self, key: &[u8], message: &[u8]) -> Vec<u8> {
-        hmac::sign(&hmac::Key::new(self.0, key), message).as_ref().to_vec()
-    }
-
-    fn digest(self, message: &[u8]) -> Vec<u8> {
-        digest::digest(self.0.digest_algorithm(), message).as_ref().to_vec()
-    }
-
-    fn keys(self, password: &[u8], salt: &[u8]) -> ScramKeys {
-        let mut salted = vec![0; self.0.digest_algorithm().output_len()];
-        pbkdf2::derive(self.1, ITERATIONS, salt, password, &mut salted);
-        let stored = self.digest(&self.sign(&salted, b"Client Key"));
-        ScramKeys { stored, server: self.sign(&salted, b"Server Key") }
-    }
-}
-
-/// RFC 5802's StoredKey and ServerKey.
-#[derive(Clone, Default)]
-struct ScramKeys {
-    stored: Vec<u8>,
-    server: Vec<u8>,
-}
+const HASHES: [ScramHash; 2] = [ScramHash::SHA_256, ScramHash::SHA_512];
 
 /// Checks logins against the configured users.
 pub struct Authenticator {
@@ -102,7 +50,7 @@ impl Authenticator {
         let mut this = Self { users: HashMap::new(), pepper: unpredictable() };
         for user in users {
             let keys =
-                HASHES.map(|hash| hash.keys(user.password.0.as_bytes(), &this.salt(&user.name)));
+                HASHES.map(|hash| hash.keys(&user.password, &this.salt(&user.name), ITERATIONS));
             this.users.insert(user.name.clone(), (Arc::new(user), keys));
         }
         this
@@ -160,7 +108,7 @@ impl Authenticator {
                 let signature = hash.sign(&keys.stored, signed.as_bytes());
                 let proof =
                     BASE64.decode(proof).ok().filter(|proof| proof.len() == signature.len())?;
-                let client_key: Vec<u8> = proof.iter().zip(signature).map(|(a, b)| a ^ b).collect();
+                let client_key = xor(&proof, &signature);
                 verify_slices_are_equal(&hash.digest(&client_key), &keys.stored).ok()?;
                 let verifier = BASE64.encode(hash.sign(&keys.server, signed.as_bytes()));
                 Some((format!("v={verifier}"), Some(found?.0.clone())))
@@ -178,8 +126,4 @@ impl Authenticator {
         verify_slices_are_equal(&given, &expected).ok()?;
         user.filter(|_| acting_as.is_empty() || acting_as == name).cloned()
     }
-}
-
-fn attribute<'a>(message: &'a str, prefix: &str) -> Option<&'a str> {
-    message.split(',').find_map(|field| field.strip_prefix(prefix))
 }

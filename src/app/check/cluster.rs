@@ -1,5 +1,5 @@
-//! Connects to the proxy's brokers, and compares their cluster id, and the log dirs', with the
-//! archive's.
+//! Connects to the proxy's brokers, and compares their cluster id, the log dirs' and the login's with
+//! the archive's.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,10 +17,11 @@ const DOCKER_IMAGE_CLUSTER_ID: &str = "5L6g3nShT-eMCtK--X86sw";
 pub async fn check(
     config: &Config,
     offload: Option<&offload::Settings>,
+    login_cluster_id: Option<String>,
     archived: &[Topic],
     report: &mut Report,
 ) {
-    let mut ids = BTreeSet::new();
+    let mut ids = BTreeSet::from_iter(login_cluster_id);
     for path in offload.iter().flat_map(|settings| &settings.log_dirs) {
         let log_dir = LogDir::new(Arc::new(OsDisk), path.clone());
         ids.extend(blocking(|| log_dir.cluster_id()).ok().flatten());

@@ -160,7 +160,12 @@ fn scan_log_dir(settings: &Settings, log_dir: &LogDir) -> Result<LogDirScan> {
         };
         // A broker deletes a segment by the time of its last record.
         let closed_at = file.stat().doing("read", &first.path)?.modified;
-        if first.base > Offset::ZERO && files.len() > 1 && !log_dir.is_compacted(&partition)? {
+        let is_evicted = !settings.policies.of(topic).local_retention.is_unlimited();
+        if first.base > Offset::ZERO
+            && files.len() > 1
+            && !is_evicted
+            && !log_dir.is_compacted(&partition)?
+        {
             let kept = Duration::from_secs(now.since(closed_at).as_secs());
             scan.shortest_retention = scan
                 .shortest_retention

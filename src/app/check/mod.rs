@@ -2,6 +2,8 @@
 
 mod cluster;
 mod disks;
+mod kafka_commands;
+mod login;
 mod secrets;
 mod stores;
 
@@ -27,6 +29,8 @@ pub struct Finding {
     pub check: &'static str,
     pub verdict: Verdict,
     pub message: String,
+    /// Commands for Kafka's own tools that put it right.
+    pub commands: Vec<String>,
 }
 
 #[derive(Default)]
@@ -34,7 +38,17 @@ struct Report(Vec<Finding>);
 
 impl Report {
     fn add(&mut self, check: &'static str, verdict: Verdict, message: impl ToString) {
-        self.0.push(Finding { check, verdict, message: message.to_string() });
+        self.add_with_commands(check, verdict, message, Vec::new());
+    }
+
+    fn add_with_commands(
+        &mut self,
+        check: &'static str,
+        verdict: Verdict,
+        message: impl ToString,
+        commands: Vec<String>,
+    ) {
+        self.0.push(Finding { check, verdict, message: message.to_string(), commands });
     }
 
     /// Adds a finding with the verdict `Ok`, or with `on_error` if `result` is an error. Returns
@@ -58,7 +72,7 @@ impl Report {
 pub async fn check(config: &Config, local_retention: Option<Span>) -> Result<Vec<Finding>> {
     let offload = (!config.offload.log_dirs.is_empty()).then(|| config.offload()).transpose()?;
     let mut report = Report::default();
-    config.store().and(config.maintain()).and(config.keys())?;
+    config.store().and(config.cluster_maintenance()).and(config.client()).and(config.keys())?;
     report.add_result(
         "config",
         Verdict::Fail,
@@ -68,9 +82,11 @@ pub async fn check(config: &Config, local_retention: Option<Span>) -> Result<Vec
     check_dedup_windows(config, &mut report);
     blocking(|| secrets::check(config, &mut report));
     let topics = stores::check(config, &mut report).await?;
-    cluster::check(config, offload.as_ref(), &topics, &mut report).await;
+    let cluster_id = login::check(config, &topics, &mut report).await?;
+    cluster::check(config, offload.as_ref(), cluster_id, &topics, &mut report).await;
     match &offload {
         Some(settings) => blocking(|| disks::check(settings, local_retention, &mut report)),
+        None if config.cluster.is_some() => {}
         None => report.add(
             "log dir",
             Verdict::Warn,

@@ -17,7 +17,14 @@ pub fn check(config: &Config, report: &mut Report) {
         std::iter::once(&shred.master_key_file).chain(&shred.previous_master_key_files)
     });
     let passwords = config.serve.users.iter().filter_map(|user| user.password_file.as_ref());
-    let others = config.serve.tls.iter().map(|tls| &tls.key_file).chain(passwords);
+    let login = config.cluster.iter().flat_map(|cluster| {
+        let sasl = cluster
+            .sasl
+            .iter()
+            .flat_map(|it| [&it.password_file, &it.client_secret_file, &it.token_file]);
+        sasl.chain(cluster.tls.iter().map(|tls| &tls.key_file)).flatten()
+    });
+    let others = config.serve.tls.iter().map(|tls| &tls.key_file).chain(passwords).chain(login);
     let files =
         master_keys.map(|it| (it, Verdict::Fail)).chain(others.map(|it| (it, Verdict::Warn)));
     for (path, verdict) in files.filter(|(path, _)| is_public(path, 0o006)) {

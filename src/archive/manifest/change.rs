@@ -69,6 +69,11 @@ pub enum Change {
         below: u64,
         examined: u64,
     },
+    /// Notes that the brokers are about to delete the records below this offset. The manifest
+    /// records its own end instead, so that most evictions need no commit.
+    Evict {
+        before: Offset,
+    },
     /// Notes that the broker compacts the partition.
     BrokerCompacts,
     /// Notes how far the cleaner has got on a broker whose log starts at `log_start`.
@@ -159,6 +164,7 @@ impl Change {
             Self::Fence { below, examined } => {
                 *below > manifest.fence.below || *examined > manifest.fence.raised_at
             }
+            Self::Evict { before } => manifest.evicted_below < Some(*before),
             Self::BrokerCompacts => !manifest.broker_compacts,
             Self::BrokerCleaned { to, .. } => {
                 manifest.scope_under(&Default::default()) == CompactionScope::FollowingBroker

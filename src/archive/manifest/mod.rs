@@ -77,6 +77,9 @@ pub struct Manifest {
     /// A rule has said not to compact the archive, although the broker compacts. Since version 2.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub kept_whole: bool,
+    /// Eviction may have deleted the brokers' records below this offset. Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evicted_below: Option<Offset>,
     /// Compaction's progress. Present if the maintainer compacts the partition.
     pub cleaning: Option<Cleaning>,
     /// The segments, and the pages that list older segments, in offset order.
@@ -92,6 +95,7 @@ impl Document for Manifest {
             || self.missed_tombstones_accepted
             || self.broker_cleaning.is_some()
             || self.kept_whole
+            || self.evicted_below.is_some()
             || self.cleaning.as_ref().is_some_and(|cleaning| cleaning.follows_broker)
             || self.divergences.iter().any(|divergence| divergence.manifest.is_some());
         if needs_version_2 { 2 } else { 1 }
@@ -121,6 +125,11 @@ impl Manifest {
     /// Where `read_committed` stops.
     pub fn last_stable_offset(&self) -> Offset {
         self.open_transactions.earliest().unwrap_or(self.next_offset).max(self.start_offset)
+    }
+
+    /// Whether the archive may hold records that the brokers would still have, but for eviction.
+    pub fn has_evicted_records(&self) -> bool {
+        self.evicted_below.is_some_and(|end| self.start_offset < end)
     }
 
     pub fn gap_at(&self, offset: Offset) -> Option<&Gap> {

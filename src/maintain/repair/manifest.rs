@@ -77,6 +77,12 @@ impl PartitionRepair<'_> {
         steps.extend(manifest.damaged_offsets().into_iter().filter(is_new).map(RepairStep::Gap));
         steps.extend(RepairStep::if_tombstones_newly_missed(&base, &manifest));
 
+        // The lost revisions may have recorded an eviction, if a maintainer has had a login.
+        let has_lost_revisions =
+            steps.iter().any(|step| matches!(step, RepairStep::ManifestFromObjects { .. }));
+        if has_lost_revisions && partition.archive.has_cluster_metadata().await? {
+            manifest.evicted_below = Some(manifest.next_offset);
+        }
         if fault.is_some() {
             // Uploads that began under the lost revisions must start again.
             manifest.fence = Fence { below: manifest.revision, raised_at: manifest.revision + 1 };

@@ -18,7 +18,11 @@ impl Uploader {
 
     /// The changes that record the progress of the broker's cleaner, or a configured rule that
     /// overrides following the cleaner.
-    pub(super) fn cleaner_changes(&self, view: &View, manifest: &Manifest) -> Vec<Change> {
+    pub(super) async fn cleaner_changes(
+        &mut self,
+        view: &View,
+        manifest: &Manifest,
+    ) -> Vec<Change> {
         let is_embedded = self.context.settings.only_writer.is_some();
         let Some(to) = view.cleaned_to else {
             let has_stopped = is_embedded && view.is_live && manifest.broker_cleaning.is_some();
@@ -31,11 +35,13 @@ impl Uploader {
         }
         let has_advanced = manifest.broker_cleaning.is_none_or(|known| known.to < to);
         match manifest.scope_under(&self.policy()) {
-            CompactionScope::FollowingBroker
+            CompactionScope::FollowingBroker => {
                 if !has_advanced
                     || !self.may_follow_cleaner(view, manifest)
-                    || self.context.topic_compacts(&self.replica.id.topic) == Some(false) => {}
-            CompactionScope::FollowingBroker => {
+                    || self.topic_compacts(view).await == Some(false)
+                {
+                    return changes;
+                }
                 // The embedded log reports when it stops compacting. So, unlike a broker's, a rise
                 // in its log start cannot hide a time without compaction.
                 let log_start = if is_embedded { Offset::ZERO } else { view.log_start };
@@ -51,18 +57,38 @@ impl Uploader {
     /// This is checked before each upload, so that a topic which is compacted from its creation is
     /// compacted in the bucket from its first offset, and records written after compaction is
     /// switched off are kept.
-    pub(super) fn policy_change(&self, view: &View, manifest: &Manifest) -> Option<Change> {
+    pub(super) async fn policy_change(
+        &mut self,
+        view: &View,
+        manifest: &Manifest,
+    ) -> Option<Change> {
         let follows = manifest.scope_under(&self.policy()) == CompactionScope::FollowingBroker;
         if !follows || !view.is_live || !self.may_follow_cleaner(view, manifest) {
             return None;
         }
-        match (self.context.topic_compacts(&self.replica.id.topic)?, manifest.broker_cleaning) {
+        match (self.topic_compacts(view).await?, manifest.broker_cleaning) {
             (true, None) => {
                 Some(Change::BrokerCleaned { to: Offset::ZERO, log_start: Offset::ZERO })
             }
             (false, Some(_)) => Some(Change::BrokerStoppedCleaning),
             _ => None,
         }
+    }
+
+    /// Whether the topic's `cleanup.policy` includes compaction. `None` if only the cleaner's
+    /// checkpoint can tell.
+    async fn topic_compacts(&mut self, view: &View) -> Option<bool> {
+        let policies = &self.context.cleanup_policies;
+        let id = &self.replica.id;
+        let in_metadata_log = policies.in_metadata_log(&id.topic);
+        if in_metadata_log.is_some() || self.context.settings.only_writer.is_some() {
+            return in_metadata_log;
+        }
+        let saved = policies.in_bucket(id.topic_id).await?;
+        self.saved_policy.take_if(|(earlier, _)| *earlier != saved);
+        let (_, cleaned_then) = *self.saved_policy.get_or_insert((saved, view.cleaned_to));
+        // A cleaner that has run since shows that the saved policy is out of date.
+        (saved.compacts || view.cleaned_to <= cleaned_then).then_some(saved.compacts)
     }
 
     /// Whether the bucket may follow this replica's cleaner: the topic is not shredded, and the

@@ -25,6 +25,7 @@ use tokio_util::sync::CancellationToken;
 use self::first_copy::FirstCopy;
 use self::joining::SubjectScan;
 use self::standby::Standby;
+use super::cleanup_policies::SavedPolicy;
 use super::log_dir::pins::FileKey;
 use super::log_dir::replica::Replica;
 use super::plan::{UnusableRange, View};
@@ -63,6 +64,8 @@ pub struct Uploader {
     /// For a log without a topic id: its newest file at the last check for a recreated topic. While
     /// that file remains, the check need not be repeated.
     compared_file: Option<FileKey>,
+    /// The policy that a maintainer saved, and how far the cleaner had got when it was first read.
+    saved_policy: Option<(SavedPolicy, Option<Offset>)>,
     read_at: Instant,
     /// Whether `versioned` must be read again before it is used.
     is_stale: bool,
@@ -100,6 +103,7 @@ impl Uploader {
             versioned: None,
             subject_scan: None,
             compared_file: None,
+            saved_policy: None,
             read_at: Instant::now(),
             is_stale: false,
             may_commit_at: Instant::now(),

@@ -84,7 +84,8 @@ impl Uploader {
         }
         if is_writer {
             self.queued.extend(self.trim_to_log_start(&view, &manifest)?);
-            self.queued.extend(self.policy_change(&view, &manifest));
+            let policy_change = self.policy_change(&view, &manifest).await;
+            self.queued.extend(policy_change);
         }
         if !self.queued.is_empty() {
             return self.commit().await.map(|_| AfterRound::Continue);
@@ -123,7 +124,7 @@ impl Uploader {
                     .await?;
         }
         if self.queued.is_empty() {
-            self.queued = self.cleaner_changes(view, manifest);
+            self.queued = self.cleaner_changes(view, manifest).await;
         }
         Ok(())
     }

@@ -24,6 +24,9 @@ pub async fn delete_records(
     broker: &mut BrokerConnection,
     request: &Request,
 ) -> Result<Reply> {
+    if let Some(refusal) = request.refuse_eviction()? {
+        return Ok(refusal);
+    }
     let asked: DeleteRecordsRequest = request.body()?;
     let offsets: HashMap<(&str, i32), i64> = (asked.topics.iter())
         .flat_map(|t| t.partitions.iter().map(|p| ((t.name.as_str(), p.partition_index), p.offset)))

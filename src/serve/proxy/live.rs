@@ -83,7 +83,8 @@ impl CachedArchive {
     /// The archive's start, if there is an archive and it may be shown to clients.
     pub fn start(&self) -> Option<Offset> {
         let Self::Archive(_, Some(manifest)) = self else { return None };
-        (manifest.revision > 0 && !manifest.may_lack_tombstones()).then_some(manifest.start_offset)
+        let is_hidden = manifest.may_lack_tombstones() && !manifest.has_evicted_records();
+        (manifest.revision > 0 && !is_hidden).then_some(manifest.start_offset)
     }
 
     /// Whether the broker's records must be inspected, because its cleaner could remove tombstones

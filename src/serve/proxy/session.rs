@@ -242,7 +242,7 @@ impl ProxySession {
         let reply = match request.api {
             // A refusal is always in version 0, and passes unchanged.
             ApiKey::ApiVersions if succeeded => {
-                request.reply(&narrow_versions(broker.parse(frame, version)?))?
+                request.api_versions_reply(narrow_versions(broker.parse(frame, version)?))?
             }
             ApiKey::SaslHandshake if succeeded => {
                 self.has_begun_login = true;

@@ -172,7 +172,8 @@ impl StandaloneSession<'_> {
         versions.check(request)?;
         let reply = match request.api {
             ApiKey::ApiVersions => {
-                request.reply(&ApiVersionsResponse::default().with_api_keys(versions.advertised()))
+                let offered = ApiVersionsResponse::default().with_api_keys(versions.advertised());
+                request.api_versions_reply(offered)
             }
             ApiKey::SaslHandshake => self.access.handshake(request),
             ApiKey::SaslAuthenticate => self.access.authenticate(request),

@@ -96,7 +96,10 @@ impl StandaloneSession<'_> {
             ApiKey::CreateTopics => self.create_topics(embedded, request),
             ApiKey::CreatePartitions => self.create_partitions(embedded, request),
             ApiKey::DeleteTopics => self.delete_topics(embedded, request),
-            ApiKey::DeleteRecords => self.delete_records(embedded, request),
+            ApiKey::DeleteRecords => match request.refuse_eviction()? {
+                Some(refusal) => Ok(refusal),
+                None => self.delete_records(embedded, request),
+            },
             _ => self.alter_configs(embedded, request),
         }
     }

@@ -228,7 +228,10 @@ impl TieredStorage {
                     .min(hot_offsets.end(limits.isolation))
                     .max(hot_offsets.start),
                 TombstoneStatus::Checking => return answered(PartitionResult::Later),
-                TombstoneStatus::AwaitingUpload => return answered(PartitionResult::RETRY),
+                TombstoneStatus::Overdue if *offset >= hot_offsets.start => hot_offsets.start,
+                TombstoneStatus::AwaitingUpload | TombstoneStatus::Overdue => {
+                    return answered(PartitionResult::RETRY);
+                }
                 TombstoneStatus::Missed => {
                     let answer = self.hide_archive(wanted, position, &manifest);
                     let in_time = timeout_at(limits.deadline, answer).await;

@@ -87,7 +87,9 @@ impl TieredStorage {
                     deadline,
                 };
                 match self.tombstones(&history.manifest, context, *hot).await? {
-                    TombstoneStatus::Kept | TombstoneStatus::Archived => {}
+                    TombstoneStatus::Kept
+                    | TombstoneStatus::Archived
+                    | TombstoneStatus::Overdue => {}
                     TombstoneStatus::Checking | TombstoneStatus::AwaitingUpload => {
                         step = QueryStep::Done(Err(RETRY))
                     }

@@ -4,7 +4,8 @@
 //! So a reader of those values is served from the archive right up to the archive's end, because
 //! the archive still has the tombstones. This is safe only if the archive has missed no tombstone,
 //! and the cleaner has not worked beyond the archive's end. Otherwise readers get the broker's log
-//! alone.
+//! alone, which is what they would get without Frostline. That no longer holds once records were
+//! evicted, so the readers of such a partition wait instead.
 
 use std::time::Duration;
 
@@ -39,6 +40,9 @@ pub(super) enum TombstoneStatus {
     AwaitingUpload,
     /// The archive may have missed a tombstone, so readers get the hot tier's log alone.
     Missed,
+    /// Like `AwaitingUpload`, but for too long to hold up readers of the hot tier. The archive has
+    /// evicted records, so it cannot be hidden.
+    Overdue,
 }
 
 /// The checks so far, by partition and by the archive's end and generation.
@@ -121,6 +125,10 @@ impl TieredStorage {
         }
         let skips_gaps = self.settings.on_gap == OnGap::Skip && !manifest.gaps.is_empty();
         if may_lack_tombstones || (compacts && (skips_gaps || !manifest.accepted_gaps.is_empty())) {
+            if manifest.has_evicted_records() {
+                // The tier boundary stops the reader at whatever an operator has not accepted.
+                return Ok(if_complete);
+            }
             return Ok(self.report_missed(manifest, context.id));
         }
         let lacks_offsets = !manifest.gaps.is_empty() || manifest.next_offset < context.hot_start;
@@ -157,6 +165,9 @@ impl TieredStorage {
             CleaningCheck::Uncleaned { .. } | CleaningCheck::Denied => if_complete,
             CleaningCheck::Incomplete { since } if since.elapsed() < MAX_UPLOAD_WAIT => {
                 TombstoneStatus::AwaitingUpload
+            }
+            CleaningCheck::Incomplete { .. } if manifest.has_evicted_records() => {
+                self.report_overdue(manifest, context.id)
             }
             CleaningCheck::Incomplete { .. } => self.report_missed(manifest, context.id),
         })
@@ -204,6 +215,14 @@ impl TieredStorage {
                 valid_until: Instant::now() + spent * SCAN_VALIDITY_FACTOR,
             },
         })
+    }
+
+    fn report_overdue(&self, manifest: &Manifest, id: &PartitionId) -> TombstoneStatus {
+        let message = "the broker compacts it, and the archive lacks offsets that may hold \
+                       tombstones, so consumers of its evicted records wait; check that its \
+                       sidecar is running, or see `frostline verify`";
+        self.problems.report(id, Some(manifest.revision), message);
+        TombstoneStatus::Overdue
     }
 
     fn report_missed(&self, manifest: &Manifest, id: &PartitionId) -> TombstoneStatus {

@@ -72,6 +72,9 @@ impl<'a> ManifestEditor<'a> {
                     let Manifest { fence, revision, .. } = &mut self.manifest;
                     *fence = Fence { below: fence.below.max(*below), raised_at: *revision + 1 };
                 }
+                Change::Evict { before } => {
+                    self.manifest.evicted_below = Some(self.manifest.next_offset.max(*before))
+                }
                 Change::BrokerCompacts => self.manifest.broker_compacts = true,
                 Change::BrokerCleaned { to, log_start } => {
                     self.manifest.note_broker_cleaning(*to, *log_start)

@@ -1,0 +1,110 @@
+//! A cluster's brokers, its topics, and which broker leads each partition.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
+use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
+
+use super::own_client::check_code;
+use super::{Client, NodeId, Session, endpoint};
+use crate::base::{Error, Result, TopicName};
+use crate::format::{LeaderEpoch, PartitionIndex, TopicId};
+use crate::protocol::text;
+
+pub type TopicPartition = (TopicName, PartitionIndex);
+
+/// What one broker knows of its cluster.
+pub struct ClusterDescription {
+    pub id: String,
+    /// The brokers that are running, in order. Never empty.
+    pub brokers: Vec<NodeId>,
+    /// Of all topics, a broker leaves out those that the login may not describe.
+    pub topics: BTreeMap<TopicName, Result<TopicDescription>>,
+}
+
+pub struct TopicDescription {
+    /// `None` on a cluster that gives its topics no ids.
+    pub id: Option<TopicId>,
+    pub is_internal: bool,
+    /// The fewest replicas that any partition has. A reassignment adds some for a while.
+    pub replication_factor: usize,
+    /// Each partition, and its leader if it has one.
+    pub partitions: BTreeMap<PartitionIndex, Option<Leader>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Leader {
+    pub node: NodeId,
+    pub epoch: LeaderEpoch,
+}
+
+impl ClusterDescription {
+    fn parse(response: MetadataResponse) -> Result<Self> {
+        check_code("Metadata", response.error_code)?;
+        let mut brokers = Vec::from_iter(response.brokers.iter().map(|it| NodeId(it.node_id.0)));
+        brokers.sort();
+        let id = response.cluster_id.filter(|_| !brokers.is_empty());
+        let id =
+            id.ok_or_else(|| Error::unavailable("the broker does not know its cluster yet"))?;
+        let topics = response.topics.into_iter().filter_map(|topic| {
+            Some((topic.name.as_ref()?.parse().ok()?, TopicDescription::parse(topic)))
+        });
+        Ok(Self { id: id.to_string(), brokers, topics: topics.collect() })
+    }
+
+    /// The topic of this name, if the broker described it.
+    pub fn topic(&self, name: &TopicName) -> Option<&TopicDescription> {
+        self.topics.get(name)?.as_ref().ok()
+    }
+
+    pub fn leader(&self, (topic, index): &TopicPartition) -> Option<Leader> {
+        *self.topic(topic)?.partitions.get(index)?
+    }
+}
+
+impl TopicDescription {
+    fn parse(topic: MetadataResponseTopic) -> Result<Self> {
+        check_code("Metadata", topic.error_code)?;
+        let partitions = topic.partitions.iter().map(|partition| {
+            let leader = Leader {
+                node: NodeId(partition.leader_id.0),
+                epoch: LeaderEpoch(partition.leader_epoch),
+            };
+            let is_known = leader.node.0 >= 0 && leader.epoch.0 >= 0;
+            (PartitionIndex(partition.partition_index), is_known.then_some(leader))
+        });
+        let replicas = topic.partitions.iter().map(|partition| partition.replica_nodes.len());
+        Ok(Self {
+            id: (!topic.topic_id.is_nil()).then_some(TopicId(topic.topic_id)),
+            is_internal: topic.is_internal,
+            replication_factor: replicas.min().unwrap_or(0),
+            partitions: partitions.collect(),
+        })
+    }
+}
+
+pub(super) fn metadata_request(names: Option<&[TopicName]>) -> MetadataRequest {
+    let named = |name| MetadataRequestTopic::default().with_name(Some(text(name).into()));
+    MetadataRequest::default()
+        .with_topics(names.map(|names| names.iter().map(named).collect()))
+        .with_allow_auto_topic_creation(false)
+}
+
+impl Client {
+    /// Describes the cluster with these topics, or with all. Also learns the brokers' addresses, so
+    /// it comes before any request to a particular broker.
+    pub async fn describe(&self, topics: Option<&[TopicName]>) -> Result<ClusterDescription> {
+        let response = self.ask(None, &metadata_request(topics)).await?;
+        let brokers = response.brokers.iter();
+        self.cluster.learn(brokers.filter_map(|it| endpoint(it.node_id.0, &it.host, it.port)));
+        ClusterDescription::parse(response)
+    }
+}
+
+impl Session {
+    /// Describes the cluster with these topics, as this very broker sees it.
+    pub async fn describe(&mut self, topics: &[TopicName]) -> Result<ClusterDescription> {
+        ClusterDescription::parse(self.ask(&metadata_request(Some(topics))).await?)
+    }
+}

@@ -1,0 +1,90 @@
+//! Tries the login's permissions, with requests that change nothing. A broker checks a permission
+//! before it looks for the topic or the group, so those need not exist.
+
+use kafka_protocol::ResponseError;
+
+use super::Client;
+use super::acls::acls_request;
+use super::configs::configs_request;
+use super::describe::metadata_request;
+use super::groups::offset_fetch_request;
+use super::offsets::delete_records_request;
+use crate::base::{Result, TopicName};
+use crate::format::{Offset, PartitionIndex};
+use crate::protocol::text;
+
+const TOPICS_PER_REQUEST: usize = 1000;
+
+/// An operation on a topic, named as in Kafka's ACLs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permission {
+    Describe,
+    DescribeConfigs,
+    Delete,
+}
+
+impl Client {
+    /// Those of `topics` on which the login lacks `permission`.
+    pub async fn denied_topics(
+        &self,
+        permission: Permission,
+        topics: &[TopicName],
+    ) -> Result<Vec<TopicName>> {
+        let mut denied = Vec::new();
+        for topics in topics.chunks(TOPICS_PER_REQUEST) {
+            let codes = self.try_on_topics(permission, topics).await?.into_iter();
+            let refusals =
+                codes.filter(|&(_, code)| code == ResponseError::TopicAuthorizationFailed.code());
+            denied.extend(refusals.filter_map(|(name, _)| name.parse::<TopicName>().ok()));
+        }
+        denied.sort();
+        Ok(denied)
+    }
+
+    /// Returns topics' names, each with an error code.
+    async fn try_on_topics(
+        &self,
+        permission: Permission,
+        topics: &[TopicName],
+    ) -> Result<Vec<(String, i16)>> {
+        Ok(match permission {
+            Permission::Describe => {
+                let answers = self.ask(None, &metadata_request(Some(topics))).await?.topics;
+                answers
+                    .into_iter()
+                    .filter_map(|it| Some((it.name?.to_string(), it.error_code)))
+                    .collect()
+            }
+            Permission::DescribeConfigs => {
+                let answers = self.ask(None, &configs_request(topics)).await?.results;
+                answers
+                    .into_iter()
+                    .map(|it| (it.resource_name.to_string(), it.error_code))
+                    .collect()
+            }
+            Permission::Delete => {
+                // No topic has this partition, and no record lies below this offset.
+                let absent = topics.iter().map(|name| (name.clone(), PartitionIndex(i32::MAX)));
+                let absent = Vec::from_iter(absent);
+                let deletions = Vec::from_iter(absent.iter().map(|it| (it, Offset::ZERO)));
+                let answers = self.ask(None, &delete_records_request(&deletions)).await?.topics;
+                let first_codes = answers.into_iter().filter_map(|topic| {
+                    Some((topic.name.to_string(), topic.partitions.first()?.error_code))
+                });
+                first_codes.collect()
+            }
+        })
+    }
+
+    pub async fn may_describe_group(&self, group: &str) -> Result<bool> {
+        let answers = self.ask(None, &offset_fetch_request(&[text(group).into()])).await?.groups;
+        Ok(answers.iter().all(|it| it.error_code != ResponseError::GroupAuthorizationFailed.code()))
+    }
+
+    /// This one permission covers ACLs, log dirs and the list of groups.
+    pub async fn may_describe_cluster(&self) -> Result<bool> {
+        let request = acls_request().with_principal_filter(Some(text("User:")));
+        let code = self.ask(None, &request).await?.error_code;
+        Ok(code != ResponseError::ClusterAuthorizationFailed.code())
+    }
+}

@@ -1,0 +1,269 @@
+//! Compares each partition's log on the brokers with its archive. Status shows the result, and
+//! eviction starts from it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use futures::StreamExt;
+use futures::future::join_all;
+
+use super::broker_logs::{BrokerDisk, BrokerLog};
+use super::plan::{Excess, Plan, Tiers};
+use super::{Backlog, ClusterMaintainer, Hold, Totals};
+use crate::archive::cluster_metadata::other_cluster;
+use crate::archive::{Manifest, Partition, PartitionId, Segment, Topic, Topics};
+use crate::base::{Error, Result, Timestamp};
+use crate::client::{OffsetQuery, TopicPartition};
+use crate::format::{Offset, TopicId};
+
+const PARALLEL_MANIFESTS: usize = 16;
+
+pub struct Survey {
+    pub cluster_id: String,
+    pub partitions: Vec<PartitionSurvey>,
+    pub disks: Vec<BrokerDisk>,
+    /// Every topic of the archive, or why it cannot be read. `partitions` is then empty.
+    pub archived: Result<Topics>,
+    /// Failures that belong to no single partition.
+    pub problems: Vec<Error>,
+}
+
+/// One partition of a topic that is meant to be archived.
+pub struct PartitionSurvey {
+    pub partition: TopicPartition,
+    /// Why the broker's log or the manifest could not be read. What follows is then incomplete.
+    pub failure: Option<Error>,
+    pub(super) log: Option<BrokerLog>,
+    /// The id of the partition's archive, if `topic.json` lists it.
+    pub archived_as: Option<PartitionId>,
+    /// Without its entries, so that thousands of manifests fit in memory.
+    pub manifest: Option<Manifest>,
+    pub archived_bytes: u64,
+    pub awaits_cleanup_rule: bool,
+    pub backlog: Backlog,
+    /// Whether its records have waited so long that no sidecar can be archiving it.
+    pub lacks_sidecar: bool,
+    pub(super) plan: Plan,
+}
+
+/// What `assess` works out from a log and a manifest.
+pub(super) struct Assessment {
+    /// The archived segments that end after the log's start.
+    pub segments: Vec<Segment>,
+    pub backlog: Backlog,
+    pub plan: Plan,
+}
+
+impl PartitionSurvey {
+    pub fn topic_id(&self) -> Option<TopicId> {
+        self.log.as_ref().map(|log| log.topic_id)
+    }
+
+    /// The committed offsets that the leader has.
+    pub fn on_broker(&self) -> Option<Range<Offset>> {
+        self.log.as_ref().map(|log| log.start..log.high_watermark)
+    }
+
+    /// Whether it has records that may be evicted now.
+    pub fn is_due(&self) -> bool {
+        !self.plan.offsets.is_empty()
+    }
+
+    pub fn hold(&self) -> Option<&Hold> {
+        self.plan.hold.as_ref()
+    }
+
+    /// Whether `hold` needs an operator, as opposed to being intended or about to end.
+    pub fn is_stalled_by(&self, hold: &Hold) -> bool {
+        *hold != Hold::Compacted && (self.lacks_sidecar || !hold.awaits_upload())
+    }
+}
+
+impl Survey {
+    pub fn totals(&self) -> Totals {
+        let each = || self.partitions.iter();
+        Totals {
+            unarchived_bytes: each().map(|it| it.backlog.bytes).fold(0, u64::saturating_add),
+            partitions_without_sidecar: each().filter(|it| it.lacks_sidecar).count() as u64,
+            deletion_margin: each().filter_map(|it| it.backlog.deletion_margin).min(),
+        }
+    }
+}
+
+impl ClusterMaintainer {
+    /// Fails only if the cluster cannot be described. It changes nothing.
+    pub async fn survey(&self) -> Result<Survey> {
+        // The brokers come first. An offset that they had deleted by then must be in the manifests.
+        let brokers = self.broker_logs().await?;
+        let archived = self.archived_topics(&brokers.cluster_id).await;
+        let mut partitions = Vec::new();
+        if let Ok(topics) = &archived {
+            let in_cluster = topics
+                .found
+                .iter()
+                .filter(|it| it.cluster_id.as_ref() == Some(&brokers.cluster_id));
+            let by_id: BTreeMap<_, &Topic> =
+                in_cluster.map(|it| ((&it.name, it.broker_id.unwrap_or(it.id)), it)).collect();
+            let unreadable: BTreeMap<_, _> =
+                topics.unreadable.iter().map(|(name, error)| (name, error)).collect();
+            let each = brokers.logs.into_iter().map(|(partition, log)| {
+                let topic =
+                    log.as_ref().ok().and_then(|log| by_id.get(&(&partition.0, log.topic_id)));
+                let archived_as = match unreadable.get(&partition.0) {
+                    Some(&error) => Err(error.clone()),
+                    None => Ok(topic.and_then(|topic| topic.partition(partition.1))),
+                };
+                (partition, log, archived_as)
+            });
+            let surveys =
+                futures::stream::iter(Vec::from_iter(each)).map(|(partition, log, archived_as)| {
+                    self.survey_partition(partition, log, archived_as)
+                });
+            partitions = surveys.buffered(PARALLEL_MANIFESTS).collect().await;
+            self.date_backlogs(&mut partitions).await;
+        }
+        Ok(Survey {
+            cluster_id: brokers.cluster_id,
+            partitions,
+            disks: brokers.disks,
+            archived,
+            problems: brokers.problems,
+        })
+    }
+
+    async fn archived_topics(&self, cluster_id: &str) -> Result<Topics> {
+        self.archive.require().await?;
+        let topics = self.archive.topics().await?;
+        let mut ids = topics.found.iter().filter_map(|topic| topic.cluster_id.as_deref());
+        match ids.clone().next() {
+            Some(other) if ids.all(|id| id != cluster_id) => Err(other_cluster(other, cluster_id)),
+            _ => Ok(topics),
+        }
+    }
+
+    async fn survey_partition(
+        &self,
+        partition: TopicPartition,
+        log: Result<BrokerLog>,
+        archived_as: Result<Option<PartitionId>>,
+    ) -> PartitionSurvey {
+        let mut survey = PartitionSurvey {
+            partition,
+            failure: None,
+            log: log.clone().ok(),
+            archived_as: archived_as.clone().ok().flatten(),
+            manifest: None,
+            archived_bytes: 0,
+            awaits_cleanup_rule: false,
+            backlog: Backlog::default(),
+            lacks_sidecar: false,
+            plan: Plan::default(),
+        };
+        survey.failure = match archived_as.and(log) {
+            Ok(log) => self.compare_with_archive(&mut survey, &log).await.err(),
+            Err(error) => Some(error),
+        };
+        survey
+    }
+
+    async fn compare_with_archive(
+        &self,
+        survey: &mut PartitionSurvey,
+        log: &BrokerLog,
+    ) -> Result<()> {
+        let (topic, index) = survey.partition.clone();
+        let id = survey.archived_as.clone();
+        let partition =
+            self.archive.partition(id.unwrap_or(PartitionId::new(topic, log.topic_id, index)));
+        let manifest = match survey.archived_as {
+            Some(_) => partition.checked_manifest().await?,
+            None => None,
+        };
+        let assessment =
+            self.assess(&partition, log, &manifest.clone().unwrap_or_default()).await?;
+        survey.backlog = assessment.backlog;
+        survey.plan = assessment.plan;
+        match manifest {
+            Some(manifest) => {
+                survey.awaits_cleanup_rule =
+                    manifest.awaits_cleanup_rule(&self.settings.policies.of(&partition.id.topic));
+                survey.archived_bytes = manifest.size().1;
+                survey.manifest =
+                    Some(Manifest { entries: Vec::new(), ..Manifest::clone(&manifest) });
+            }
+            None => {
+                // A sidecar creates the manifest as soon as it sees a record.
+                survey.lacks_sidecar = !survey.backlog.offsets.is_empty();
+                if let Some(hold @ Hold::NotArchived(_)) = &mut survey.plan.hold {
+                    *hold = Hold::NoArchive;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn assess(
+        &self,
+        partition: &Partition,
+        log: &BrokerLog,
+        manifest: &Manifest,
+    ) -> Result<Assessment> {
+        let last_offset = manifest.next_offset + -1;
+        let mut walk =
+            partition.walk(&manifest.entries, |it| it.offsets.end > log.start.min(last_offset));
+        let mut segments = Vec::new();
+        while let Some(segment) = walk.next().await? {
+            segments.push(segment);
+        }
+        let last = segments.last().cloned();
+        segments.retain(|segment| segment.offsets.end > log.start);
+        let tiers = Tiers { log, manifest, segments: &segments };
+        let backlog = Backlog::of(&tiers, last.as_ref());
+
+        let retention = self.settings.policies.of(&partition.id.topic).local_retention;
+        if retention.is_unlimited() {
+            return Ok(Assessment { segments, backlog, plan: Plan::default() });
+        }
+        let oversize_to = match retention.bytes.map(|limit| tiers.excess(limit, backlog.bytes)) {
+            None => log.start,
+            Some(Excess::Before(offset)) => offset,
+            Some(Excess::Within(segment, bytes)) => {
+                let index = partition.index(segment).await?;
+                let whole = index.chunks.iter().take_while(|chunk| chunk.range().end <= bytes);
+                whole.last().map_or(segment.offsets.start, |chunk| chunk.next_offset)
+            }
+        };
+        let plan = tiers.plan(tiers.aged_to(retention, self.archive.system.now()).max(oversize_to));
+        Ok(Assessment { segments, backlog, plan })
+    }
+
+    /// Asks each leader when the records that the archive lacks began to arrive.
+    async fn date_backlogs(&self, partitions: &mut [PartitionSurvey]) {
+        let mut by_leader = BTreeMap::<_, Vec<_>>::new();
+        for survey in partitions.iter_mut().filter(|it| !it.backlog.offsets.is_empty()) {
+            let Some(log) = survey.log.clone() else { continue };
+            by_leader.entry(log.leader.node).or_default().push((survey, log));
+        }
+        let each = by_leader.into_iter().map(|(node, surveys)| async move {
+            let queries = surveys.iter().map(|(survey, log)| {
+                let newest =
+                    survey.backlog.last_archived.map_or(Timestamp::NONE, |(newest, _)| newest);
+                let query = OffsetQuery::FirstSince(Timestamp(newest.0.saturating_add(1)));
+                (&survey.partition, log.leader.epoch, query)
+            });
+            // Without an answer, the archive's own times serve as the estimate.
+            let answers = self.client.list_offsets(node, &Vec::from_iter(queries)).await;
+            let mut answers = answers.unwrap_or_default().into_iter();
+            let now = self.archive.system.now();
+            for (survey, log) in surveys {
+                let first_written =
+                    answers.next().and_then(Result::ok).flatten().map(|(_, time)| time);
+                let backlog = std::mem::take(&mut survey.backlog);
+                survey.backlog =
+                    backlog.with_times(first_written, log.cleanup.retention_on_disk(), now);
+                survey.lacks_sidecar |= survey.backlog.waited > self.settings.longest_wait;
+            }
+        });
+        join_all(each).await;
+    }
+}
