@@ -143,10 +143,10 @@ need_mirror_maker() {
   cp "$pom" "$cache/mirror/pom.xml"
 }
 
-# Brokers that need ZooKeeper, for the tests of an upgrade.
+# Brokers of the ZooKeeper years, for the tests of an upgrade and of eviction.
 need_old_kafka() {
   local version pom=$root/tests/clients/zookeeper/pom.xml
-  for version in 2.8.2 3.9.1; do
+  for version in 2.8.2 3.6.2 3.9.1; do
     cmp -s "$pom" "$cache/kafka-$version/pom.xml" && continue
     need_maven
     echo "Installing Apache Kafka $version"

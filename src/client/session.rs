@@ -94,6 +94,9 @@ impl Session {
         let is_due = self.login_due_at.is_some_and(|at| at <= began);
         if let Some(credentials) = self.credentials.clone().filter(|_| is_due) {
             let lifetime = credentials.log_in(self).await?;
+            if self.is_accepted {
+                tracing::debug!(broker = %self.address, "logged in again");
+            }
             // The broker closes the connection at the first request after the lifetime.
             self.login_due_at = lifetime.and_then(|lifetime| began.checked_add(lifetime / 4 * 3));
         }

@@ -241,3 +241,45 @@ async fn off_loopback_anonymous_clients_and_clear_passwords_each_need_consent() 
     assert!(!users("", "0.0.0.0:1") && users("", "127.0.0.1:1"));
     assert!(users(tls, "0.0.0.0:1") && users("allow_plaintext_passwords = true", "0.0.0.0:1"));
 }
+
+#[test]
+fn a_login_that_cannot_work_is_refused_with_its_remedy() {
+    let oauth = "mechanism = 'OAUTHBEARER', client_id = 'id', client_secret = 'hunter2'";
+    for (table, remedy) in [
+        ("sasl = { mechanism = 'GSSAPI' }".to_owned(), "must be PLAIN, SCRAM-SHA-256"),
+        ("sasl = { mechanism = 'plain', password = 'hunter2' }".into(), "needs a username"),
+        ("sasl = { mechanism = 'PLAIN', username = 'u' }".into(), "password or password_file"),
+        ("sasl = { mechanism = 'PLAIN', username = 'u', password_file = '/none' }".into(), "/none"),
+        (
+            "sasl = { mechanism = 'PLAIN', username = 'u', password = 'hunter2', scope = 's' }"
+                .into(),
+            "takes only",
+        ),
+        (format!("sasl = {{ {oauth} }}"), "either token_file, or token_url"),
+        (format!("sasl = {{ {oauth}, token_url = 'http://192.0.2.1/token' }}"), "https://"),
+        ("tls = { cert_file = 'me.pem' }".into(), "both cert_file and key_file"),
+        ("security.protocol = 'SASL_SSL'".into(), "`tls` and `sasl` under [cluster]"),
+    ] {
+        let config = Config::parse(&format!("[cluster]\nbootstrap = ['127.0.0.1:1']\n{table}"));
+        let message = config.and_then(|config| config.client()).err().unwrap().to_string();
+        assert!(message.contains(remedy) && !message.contains("hunter2"), "{table}: {message}");
+    }
+}
+
+#[test]
+fn eviction_is_off_until_a_rule_sets_a_local_limit_and_the_other_defaults_to_the_archives() {
+    let local = |keys: &str| {
+        let config = Config::parse(&format!("[[topics]]\nmatch = '*'\n{keys}"))?;
+        let found = config.policies()?.of(&"orders".parse().unwrap()).local_retention;
+        Ok::<_, Error>((found.age.map(|age| age.as_secs() / 3600), found.bytes))
+    };
+    assert_eq!(local("retention = '1d'\nlocal_retention = 'forever'").unwrap(), (None, None));
+    assert_eq!(local("local_retention = '6h'").unwrap(), (Some(6), None));
+    assert_eq!(local("retention = '1d'\nlocal_retention_bytes = 5").unwrap(), (Some(24), Some(5)));
+    for keys in [
+        "retention = '1h'\nlocal_retention = '2h'",
+        "retention_bytes = 1\nlocal_retention_bytes = 2",
+    ] {
+        assert!(local(keys).unwrap_err().to_string().contains("must not be"));
+    }
+}

@@ -21,9 +21,10 @@ pub struct Cluster {
     pub logs: Vec<Vec<Batch>>,
     pub leader: usize,
     pub in_sync: BTreeSet<usize>,
-    epoch: i32,
+    pub epoch: i32,
     /// Whether any election so far was unclean.
     pub was_unclean: bool,
+    has_deleted_records: bool,
     /// Every batch that was ever committed, under any leader.
     pub committed: BTreeMap<TopicId, BTreeSet<Bytes>>,
     /// Offsets that some cleaner has removed.
@@ -39,6 +40,7 @@ impl Cluster {
             in_sync: (0..3).collect(),
             epoch: 0,
             was_unclean: false,
+            has_deleted_records: false,
             committed: BTreeMap::new(),
             cleaned: BTreeSet::new(),
         }
@@ -125,6 +127,19 @@ impl Cluster {
         self.advance_high_watermark();
         self.replicas[follower].high_watermark =
             self.replicas[self.leader].high_watermark.min(self.replicas[follower].end());
+        if self.has_deleted_records {
+            let replica = &mut self.replicas[follower];
+            replica.delete_records(leader_start.min(replica.high_watermark));
+        }
+    }
+
+    /// Moves the leader's log start, back to where a batch begins. Followers learn it as they fetch.
+    pub fn delete_records(&mut self, before: Offset) {
+        let log = &self.logs[self.leader];
+        let start =
+            end_of(&log[..log.partition_point(|batch| batch.header.next_offset() <= before)]);
+        self.replicas[self.leader].delete_records(start);
+        self.has_deleted_records = true;
     }
 
     /// Removes a follower from the in-sync replicas.

@@ -21,11 +21,14 @@ use world::World;
 /// How often each rare situation arose. The test fails if no seed reaches one of them.
 type EventCounts = BTreeMap<&'static str, u64>;
 
+/// Every so many seeds are run a second time, with eviction.
+const EVICTING_EVERY: u64 = 4;
+
 /// Runs one seed. Returns its event counts, and a digest of every call that the store saw.
-fn run(seed: u64) -> (EventCounts, u64) {
+fn run(seed: u64, evicts: bool) -> (EventCounts, u64) {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    runtime.unwrap().block_on(async { World::new(seed).run().await })
+    runtime.unwrap().block_on(async { World::new(seed, evicts).run().await })
 }
 
 #[test]
@@ -41,13 +44,17 @@ fn the_promises_hold_under_every_seed() {
         while let Some(seed) =
             Some(next_seed.fetch_add(1, Ordering::Relaxed)).filter(|&seed| seed < end)
         {
-            let Ok((counts, _)) = std::panic::catch_unwind(|| run(seed)) else {
-                eprintln!("seed {seed} failed");
-                failed.lock().unwrap().push(seed);
-                continue;
-            };
-            for (name, count) in counts {
-                *total.lock().unwrap().entry(name).or_default() += count;
+            for evicts in
+                [false].into_iter().chain(seed.is_multiple_of(EVICTING_EVERY).then_some(true))
+            {
+                let Ok((counts, _)) = std::panic::catch_unwind(|| run(seed, evicts)) else {
+                    eprintln!("seed {seed} failed{}", if evicts { " with eviction" } else { "" });
+                    failed.lock().unwrap().push(seed);
+                    break;
+                };
+                for (name, count) in counts {
+                    *total.lock().unwrap().entry(name).or_default() += count;
+                }
             }
         }
     };
@@ -86,6 +93,9 @@ fn the_promises_hold_under_every_seed() {
             "consumer told to retry",
             "consumer reset",
             "accepted gap passed",
+            "evicted",
+            "eviction held by a transaction",
+            "eviction held by a divergence",
             "table from both tiers",
             "table from the broker alone",
         ] {
@@ -96,7 +106,8 @@ fn the_promises_hold_under_every_seed() {
 
 #[test]
 fn a_seed_replays_call_for_call() {
-    let runs: Vec<_> = (0..4).map(run).collect();
-    assert_eq!(runs, (0..4).map(run).collect::<Vec<_>>());
+    let run_all = || Vec::from_iter((0..4).map(|seed| run(seed, seed >= 2)));
+    let runs = run_all();
+    assert_eq!(runs, run_all());
     assert_ne!(runs[0].1, runs[1].1);
 }

@@ -33,6 +33,8 @@ pub struct Scenario {
     pub follows_broker: bool,
     /// Manifests are lost or rolled back, and an operator repairs them a while later.
     pub loses_manifests: bool,
+    /// Unless this is unlimited, maintainers evict, and brokers delete nothing by themselves.
+    pub local_retention: Retention,
     /// `None` if no maintainer runs.
     pub maintenance: Option<Maintenance>,
     /// How many calls to the store get a random fault.
@@ -83,7 +85,31 @@ impl Scenario {
             accepts_gaps: random.random(),
             configs_readable: random.random_ratio(2, 3),
             faults_per_hundred: [0, 5, 20][random.random_range(0..3)],
+            local_retention: Retention::default(),
         }
+    }
+
+    /// The same faults, with eviction in place of the brokers' retention. No gap may then remain,
+    /// however long the sidecars are away.
+    pub fn with_eviction(self, random: &mut StdRng) -> Self {
+        let maintenance = Maintenance { retention: Retention::default(), grace: Duration::ZERO };
+        Self {
+            local_retention: match random.random() {
+                true => Retention { age: Some(Duration::ZERO), bytes: None },
+                false => Retention { age: None, bytes: Some(random.random_range(0..1500)) },
+            },
+            maintenance: self.maintenance.or(Some(maintenance)),
+            lossless: true,
+            compaction: false,
+            keys: false,
+            bucket_compacts: false,
+            follows_broker: false,
+            ..self
+        }
+    }
+
+    pub fn evicts(&self) -> bool {
+        !self.local_retention.is_unlimited()
     }
 
     /// Whether the topic behaves as under `cleanup.policy=compact,delete`, with clean elections.
@@ -96,6 +122,7 @@ impl Scenario {
             self.maintenance.map(|maintenance| maintenance.retention).unwrap_or_default();
         Rules::always(Policy {
             retention,
+            local_retention: self.local_retention,
             ..if self.bucket_compacts {
                 compacting(Duration::from_secs(2))
             } else {

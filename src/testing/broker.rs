@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::cluster::CLUSTER_ID;
 use super::disk::{BROKER_ROOT, MemoryDisk};
 use super::orders;
 use crate::archive::{PartitionId, UploadSettings};
@@ -19,8 +20,10 @@ pub struct ModelReplica {
     /// Each segment's base offset and batches. The last is active.
     pub segments: Vec<(Offset, Vec<Batch>)>,
     /// Each leader epoch and its first offset.
-    epochs: Vec<(i32, Offset)>,
+    pub epochs: Vec<(i32, Offset)>,
     pub high_watermark: Offset,
+    /// How far DeleteRecords has moved the log start.
+    deleted_to: Offset,
 }
 
 impl ModelReplica {
@@ -38,6 +41,7 @@ impl ModelReplica {
             segments: Vec::new(),
             epochs: Vec::new(),
             high_watermark: Offset::ZERO,
+            deleted_to: Offset::ZERO,
         };
         replica.set_running(true);
         replica.create();
@@ -71,6 +75,12 @@ impl ModelReplica {
         self.restart_at(Offset::ZERO);
     }
 
+    /// Gives the log dir the id of the model cluster.
+    pub fn join_cluster(&self) {
+        let properties = format!("version=1\ncluster.id={CLUSTER_ID}\n");
+        self.disk.files().write(&self.log_dir.join(names::META_PROPERTIES), properties.as_bytes());
+    }
+
     /// Takes or releases the log dir's lock, which shows that a broker is running.
     pub fn set_running(&self, running: bool) {
         let mut files = self.disk.files();
@@ -83,7 +93,7 @@ impl ModelReplica {
     }
 
     pub fn start(&self) -> Offset {
-        self.segments[0].0
+        self.segments[0].0.max(self.deleted_to)
     }
 
     pub fn end(&self) -> Offset {
@@ -175,8 +185,8 @@ impl ModelReplica {
 
     /// Moves the log start, which may lie inside the first file.
     pub fn delete_records(&mut self, before: Offset) {
+        self.deleted_to = before.max(self.deleted_to);
         self.delete_before(before);
-        self.truncate_epochs_before(before);
     }
 
     fn truncate_epochs_before(&mut self, start: Offset) {
@@ -215,12 +225,13 @@ impl ModelReplica {
         self.disk.files().write(&self.path(offset, "log"), &[]);
         self.epochs = Vec::new();
         self.high_watermark = offset;
+        self.deleted_to = Offset::ZERO;
         self.write_epochs();
     }
 
     /// The cleaner: merges the first `count` segments, keeping the batches that `keep` picks.
     pub fn clean(&mut self, count: usize, keep: impl Fn(&Batch) -> bool) {
-        let base = self.start();
+        let base = self.segments[0].0;
         let sources = self.segments.drain(..count).collect::<Vec<_>>();
         let kept: Vec<Batch> =
             sources.iter().flat_map(|(_, all)| all).filter(|batch| keep(batch)).cloned().collect();

@@ -5,6 +5,7 @@
 pub mod azurite;
 pub mod batches;
 pub mod broker;
+pub mod cluster;
 pub mod consumer;
 pub mod disk;
 #[path = "../../tests/support/gcs.rs"]
@@ -136,7 +137,7 @@ impl ArchiveFixture {
     async fn register_and_load(&self, id: &PartitionId) -> VersionedManifest {
         let registration = TopicRegistration {
             partition: id.clone(),
-            cluster_id: None,
+            cluster_id: Some(cluster::CLUSTER_ID.to_owned()),
             created_at: Timestamp(id.topic_id.0.as_u128() as i64 - 1),
             live: true,
             shredding: None,

@@ -92,6 +92,10 @@ impl ModelBrokerLog {
         (last_stable, aborted)
     }
 
+    pub fn last_stable_offset(&self) -> Offset {
+        self.transactions().0
+    }
+
     fn fetch(&self, request: &FetchRequest) -> PartitionData {
         let topic = &request.topics[0];
         let requested = &request.topics[0].partitions[0];

@@ -10,6 +10,7 @@ use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::kafka::Kafka;
 use crate::support::logs::{batch, files};
 use crate::support::process::{Process, wait_until};
+use crate::support::wire::EARLIEST;
 use crate::support::zookeeper::OldKafka;
 
 fn read(port: u16, topic: &str) -> Vec<String> {
@@ -138,4 +139,12 @@ fn long_what_only_kafkas_own_tiering_holds_is_a_gap_that_says_so() {
     sidecar.wait_for_status("own tiered storage");
     assert_eq!(frostline.listed("orders", "gaps"), [json!([[0, 4]])]);
     assert_fails(frostline.run("verify"), 1, "1 problem");
+
+    // An eviction would delete Kafka's remote copy, whose loss nobody has meant to accept.
+    frostline.ok("accept-gap --topic orders --partition 0 --before 4 --yes");
+    let evict = format!("maintain --once --cluster 127.0.0.1:{}", kafka.port(1));
+    let report =
+        frostline.spawn(&evict, "[[topics]]\nmatch = 'orders'\nlocal_retention_bytes = 0").finish();
+    assert!(report.contains("not evicted: the archive lacks offsets 0 to 3"), "{report}");
+    assert_eq!(kafka.offsets("orders", 1, EARLIEST), [0]);
 }

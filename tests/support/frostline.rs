@@ -143,6 +143,13 @@ impl Frostline {
         Service { process, port: admin + 1 }
     }
 
+    pub fn maintainer(&self, config: &str) -> Service {
+        let admin = free_ports(1);
+        let mut process = self.spawn(&format!("maintain --admin 127.0.0.1:{admin}"), config);
+        process.wait_for_log("maintaining");
+        Service { process, port: admin + 1 }
+    }
+
     /// `serve` holds further keys for the config table of that name.
     pub fn serve(&self, serve: &str) -> Service {
         self.serve_on(free_ports(8) + 1, serve)

@@ -1,4 +1,4 @@
-//! Stock Apache Kafka brokers in KRaft mode, and its own tools.
+//! Stock Apache Kafka brokers, and its own tools.
 
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,7 @@ use tempfile::TempDir;
 
 use super::process::{Process, free_ports, wait_for, wait_until};
 use super::wire::{Client, LATEST, text};
+use super::zookeeper::{ZooKeeper, old_java};
 
 /// Where `scripts/tools.sh` installs.
 pub fn tools_dir() -> PathBuf {
@@ -47,9 +48,28 @@ pub fn tool(class: &str, arguments: &str) -> String {
         .finish()
 }
 
+/// Which Kafka to run. `scripts/test --long` installs the older ones.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Release {
+    Current,
+    Kraft(&'static str),
+    ZooKeeper(&'static str),
+}
+
+impl Release {
+    fn java(self, class: &str) -> Command {
+        match self {
+            Self::Current => java(class),
+            Self::Kraft(version) | Self::ZooKeeper(version) => old_java(version, class),
+        }
+    }
+}
+
 pub struct Kafka {
+    release: Release,
     first_port: u16,
     brokers: Vec<Option<Process>>,
+    zookeeper: Option<ZooKeeper>,
     /// Dropped after the brokers, whose logs would otherwise end with complaints that it has gone.
     dir: TempDir,
 }
@@ -61,22 +81,39 @@ impl Kafka {
 
     /// `settings` is given a spare port, and returns broker properties that override the defaults.
     pub fn start_with(brokers: usize, settings: impl Fn(u16) -> String) -> Self {
+        Self::start_release(Release::Current, brokers, settings)
+    }
+
+    pub fn start_release(
+        release: Release,
+        brokers: usize,
+        settings: impl Fn(u16) -> String,
+    ) -> Self {
         let first_port = free_ports(3 * brokers as u16);
         let mut kafka = Self {
             dir: tempfile::tempdir().unwrap(),
+            release,
+            zookeeper: matches!(release, Release::ZooKeeper(_)).then(ZooKeeper::start),
             first_port,
             brokers: (0..brokers).map(|_| None).collect(),
         };
         let voters: Vec<_> =
             kafka.ids().map(|id| format!("{id}@127.0.0.1:{}", kafka.port(id) + 1)).collect();
-        let formats = kafka.ids().map(|id| {
+        let formats = kafka.ids().filter_map(|id| {
             let port = kafka.port(id);
             let log_dir = kafka.log_dir(id);
+            let quorum = match &kafka.zookeeper {
+                Some(zookeeper) => format!("broker.id={id}\nzookeeper.connect=127.0.0.1:{}", zookeeper.port),
+                None => format!(
+                    "process.roles=broker,controller\nnode.id={id}\ncontroller.quorum.voters={}\n\
+                     controller.listener.names=CONTROLLER",
+                    voters.join(",")
+                ),
+            };
             let config = format!(
-                "process.roles=broker,controller\nnode.id={id}\ncontroller.quorum.voters={}\n\
-                 listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{}\n\
+                "{quorum}\nlisteners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{}\n\
                  listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL\n\
-                 controller.listener.names=CONTROLLER\nlog.dirs={}\n\
+                 log.dirs={}\n\
                  offsets.topic.replication.factor={brokers}\noffsets.topic.num.partitions=1\n\
                  transaction.state.log.replication.factor={brokers}\ntransaction.state.log.min.isr=1\n\
                  transaction.state.log.num.partitions=1\ngroup.initial.rebalance.delay.ms=0\n\
@@ -84,13 +121,12 @@ impl Kafka {
                  log.segment.delete.delay.ms=1000\nlog.cleaner.dedupe.buffer.size=2097152\n\
                  replica.high.watermark.checkpoint.interval.ms=200\nauto.leader.rebalance.enable=false\n\
                  auto.create.topics.enable=false\n{}\n",
-                voters.join(","),
                 port + 1,
                 log_dir.display(),
                 settings(port + 2),
             );
             std::fs::write(kafka.config(id), config).unwrap();
-            kafka.format(id)
+            kafka.zookeeper.is_none().then(|| kafka.format(id))
         });
         formats.collect::<Vec<_>>().into_iter().for_each(|format| drop(format.finish()));
         kafka.ids().for_each(|id| kafka.launch(id));
@@ -117,7 +153,9 @@ impl Kafka {
 
     fn format(&self, id: i32) -> Process {
         let arguments = ["format", "-t", "ZnJvc3RsaW5lLXRlc3RzIQ", "-c"];
-        Process::spawn(java("kafka.tools.StorageTool").args(arguments).arg(self.config(id)))
+        Process::spawn(
+            self.release.java("kafka.tools.StorageTool").args(arguments).arg(self.config(id)),
+        )
     }
 
     pub fn ids(&self) -> std::ops::RangeInclusive<i32> {
@@ -138,7 +176,7 @@ impl Kafka {
 
     fn launch(&mut self, id: i32) {
         self.brokers[id as usize - 1] =
-            Some(Process::spawn(java("kafka.Kafka").arg(self.config(id))));
+            Some(Process::spawn(self.release.java("kafka.Kafka").arg(self.config(id))));
     }
 
     fn wait_for_broker(&mut self, id: i32) {
@@ -154,6 +192,11 @@ impl Kafka {
     }
 
     pub fn restart(&mut self, id: i32) {
+        // ZooKeeper refuses a broker whose earlier session has not expired yet.
+        wait_until("the broker to leave", || {
+            self.zookeeper.is_none()
+                || self.client().metadata(None).brokers.iter().all(|it| it.node_id.0 != id)
+        });
         self.launch(id);
         self.wait_for_broker(id);
     }
@@ -170,6 +213,15 @@ impl Kafka {
         Client::new(
             self.port(self.ids().find(|&id| self.brokers[id as usize - 1].is_some()).unwrap()),
         )
+    }
+
+    /// A client of the broker that takes administrative requests. Under KRaft, any does.
+    pub fn controller(&self) -> Client {
+        let known = || Some(self.client().metadata(None).controller_id.0).filter(|id| *id > 0);
+        match self.zookeeper {
+            Some(_) => Client::new(self.port(wait_for("a controller", known))),
+            None => self.client(),
+        }
     }
 
     pub fn leader(&self, topic: &str, partition: i32) -> Option<i32> {
@@ -233,7 +285,7 @@ impl Kafka {
             .with_configs(configs.collect());
         let request =
             CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(60_000);
-        assert_eq!(self.client().call(&request, 7).topics[0].error_code, 0);
+        assert_eq!(self.controller().call(&request, 7).topics[0].error_code, 0);
         self.offsets(name, partitions, LATEST);
         // A broker leads a partition before it has written the topic's id to its directory.
         let running = self.ids().filter(|&id| self.brokers[id as usize - 1].is_some());

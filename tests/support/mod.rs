@@ -14,6 +14,7 @@ pub mod minio;
 pub mod process;
 pub mod readers;
 pub mod seaweed;
+pub mod secured;
 pub mod tap;
 pub mod wire;
 pub mod zookeeper;

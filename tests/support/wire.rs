@@ -71,11 +71,20 @@ impl Client {
     }
 
     pub fn send<T: Request>(&mut self, request: &T, version: i16) -> std::io::Result<()> {
+        self.send_as("test", request, version)
+    }
+
+    fn send_as<T: Request>(
+        &mut self,
+        client_id: &str,
+        request: &T,
+        version: i16,
+    ) -> std::io::Result<()> {
         let mut frame = Vec::new();
         let header =
             RequestHeader::default().with_request_api_key(T::KEY).with_request_api_version(version);
         header
-            .with_client_id(Some(text("test")))
+            .with_client_id(Some(text(client_id)))
             .encode(&mut frame, T::header_version(version))
             .unwrap();
         request.encode(&mut frame, version).unwrap();
@@ -162,17 +171,25 @@ impl Client {
     }
 
     pub fn delete_records(&mut self, topic: &str, partition: i32, offset: i64) -> i16 {
+        self.delete_records_as("test", topic, partition, offset)
+    }
+
+    pub fn delete_records_as(
+        &mut self,
+        client_id: &str,
+        topic: &str,
+        partition: i32,
+        offset: i64,
+    ) -> i16 {
         let partition =
             DeleteRecordsPartition::default().with_partition_index(partition).with_offset(offset);
         let topic = DeleteRecordsTopic::default()
             .with_name(text(topic).into())
             .with_partitions(vec![partition]);
-        self.call(
-            &DeleteRecordsRequest::default().with_topics(vec![topic]).with_timeout_ms(30_000),
-            2,
-        )
-        .topics[0]
-            .partitions[0]
-            .error_code
+        let request =
+            DeleteRecordsRequest::default().with_topics(vec![topic]).with_timeout_ms(30_000);
+        self.send_as(client_id, &request, 2).unwrap();
+        let response: DeleteRecordsResponse = self.receive(2).expect("the connection closed");
+        response.topics[0].partitions[0].error_code
     }
 }

@@ -1,4 +1,4 @@
-//! One broker under ZooKeeper, which can be started again as another version.
+//! ZooKeeper, and one broker under it that can be started again as another version.
 
 use std::net::TcpStream;
 use std::path::PathBuf;
@@ -9,51 +9,67 @@ use tempfile::TempDir;
 use super::kafka::tools_dir;
 use super::process::{Process, free_ports};
 
-pub struct OldKafka {
-    broker: Option<Process>,
-    _zookeeper: Process,
+pub fn old_java(version: &str, class: &str) -> Command {
+    let libs = tools_dir().join(format!("kafka-{version}"));
+    assert!(libs.is_dir(), "Kafka {version} is not installed; run scripts/test --long");
+    let mut command = Command::new("java");
+    command.args(["-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]);
+    command.args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp"]);
+    command.arg(libs.join("*")).arg(class);
+    command
+}
+
+fn start(version: &str, class: &str, config: PathBuf, port: u16) -> Process {
+    let mut process = Process::spawn(old_java(version, class).arg(config));
+    process.wait_while_alive("it to listen", |_| TcpStream::connect(("127.0.0.1", port)).is_ok());
+    process
+}
+
+pub struct ZooKeeper {
+    _process: Process,
     dir: TempDir,
     pub port: u16,
 }
 
-fn start(version: &str, class: &str, config: PathBuf, port: u16) -> Process {
-    let libs = tools_dir().join(format!("kafka-{version}"));
-    assert!(libs.is_dir(), "Kafka {version} is not installed; run scripts/test --long");
-    let mut command = Command::new("java");
-    command.args(["-Xmx512m", "-XX:TieredStopAtLevel=1", "-cp"]).arg(libs.join("*"));
-    let mut process = Process::spawn(command.arg(class).arg(config));
-    process.wait_while_alive("it to listen", |_| TcpStream::connect(("127.0.0.1", port)).is_ok());
-    process
+impl ZooKeeper {
+    pub fn start() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let port = free_ports(1);
+        let config = dir.path().join("zookeeper.properties");
+        let settings = format!(
+            "dataDir={}/zookeeper\nclientPort={port}\nclientPortAddress=127.0.0.1\nadmin.enableServer=false",
+            dir.path().display(),
+        );
+        std::fs::write(&config, settings).unwrap();
+        let class = "org.apache.zookeeper.server.ZooKeeperServerMain";
+        Self { _process: start("3.9.1", class, config, port), dir, port }
+    }
+}
+
+pub struct OldKafka {
+    broker: Option<Process>,
+    zookeeper: ZooKeeper,
+    pub port: u16,
 }
 
 impl OldKafka {
     /// Starts only ZooKeeper.
     pub fn new() -> Self {
-        let dir = tempfile::tempdir().unwrap();
-        let port = free_ports(2);
-        let config = dir.path().join("zookeeper.properties");
-        let settings = format!(
-            "dataDir={}/zookeeper\nclientPort={}\nclientPortAddress=127.0.0.1\nadmin.enableServer=false",
-            dir.path().display(),
-            port + 1
-        );
-        std::fs::write(&config, settings).unwrap();
-        let class = "org.apache.zookeeper.server.ZooKeeperServerMain";
-        Self { broker: None, _zookeeper: start("3.9.1", class, config, port + 1), dir, port }
+        Self { broker: None, zookeeper: ZooKeeper::start(), port: free_ports(1) }
     }
 
     pub fn log_dir(&self) -> PathBuf {
-        self.dir.path().join("broker")
+        self.zookeeper.dir.path().join("broker")
     }
 
     pub fn restart_as(&mut self, version: &str, settings: &str) {
         self.broker.take().map(|mut broker| broker.terminate());
-        let config = self.dir.path().join("broker.properties");
+        let config = self.zookeeper.dir.path().join("broker.properties");
         let settings = format!(
             "broker.id=1\nlisteners=PLAINTEXT://127.0.0.1:{}\nzookeeper.connect=127.0.0.1:{}\n\
              log.dirs={}\nreplica.high.watermark.checkpoint.interval.ms=200\n{settings}",
             self.port,
-            self.port + 1,
+            self.zookeeper.port,
             self.log_dir().display()
         );
         std::fs::write(&config, settings).unwrap();

@@ -22,8 +22,8 @@ use crate::client::TopicPartition;
 use crate::format::{Offset, describe_offsets};
 
 const PARALLEL_READ_BACKS: usize = 8;
-/// A partition is read back for at most this long at a time, so that a large backlog frees disk as
-/// it goes, and does not hold up the other partitions.
+/// A partition's turn ends with the first segment that is read back after this long. So a large
+/// backlog frees disk as it goes, and does not hold up the other partitions.
 const READ_BACK_TURN: Duration = Duration::from_secs(10);
 /// What has been read back is deleted together, this often.
 const DELETE_INTERVAL: Duration = Duration::from_secs(30);

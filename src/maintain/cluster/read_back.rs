@@ -40,13 +40,9 @@ impl ReadBack {
                 }
                 Self::LastChunk => count.saturating_sub(1)..count,
             };
-            let mut downloads = partition.scan(segment, &index, chunks.clone());
-            for chunk in &index.chunks[chunks] {
-                downloads.try_next().await?;
-                let reached = chunk.next_offset.clamp(offsets.start, offsets.end);
-                if reached > offsets.start && deadline.is_some_and(|it| Instant::now() > it) {
-                    return Ok(reached);
-                }
+            partition.scan(segment, &index, chunks).try_for_each(async |_| Ok(())).await?;
+            if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+                return Ok(segment.offsets.end.min(offsets.end));
             }
         }
         Ok(offsets.end)

@@ -304,3 +304,49 @@ async fn only_what_is_archived_while_the_metadata_log_says_compact_is_followed()
         assert_eq!(fixture.manifest().await.broker_cleaning.map(|it| it.from.0), follows_from);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_saved_policy_overrules_the_cleaners_checkpoint_until_the_cleaner_runs_again() {
+    use crate::archive::cluster_metadata::{SavedConfigs, SavedTopic, Topics};
+    let fixture = Fixture::new();
+    let archive = fixture.bucket.archive();
+    let save = async |policy: &str| {
+        let inherited = [("cleanup.policy".to_owned(), policy.to_owned())].into();
+        let configs = Some(SavedConfigs { own: Default::default(), inherited });
+        let topic = SavedTopic {
+            topic_id: Some(topic_id(1)),
+            partitions: 1,
+            replication_factor: 1,
+            configs,
+        };
+        let newest = archive.newest_cluster_metadata::<Topics>().await.unwrap();
+        archive
+            .save_cluster_metadata(newest, "id", [(orders(0).topic, topic)].into())
+            .await
+            .unwrap();
+        tokio::time::sleep(Duration::from_secs(61)).await;
+    };
+    let mut replica = ModelReplica::new();
+    let _sidecar = fixture.start(&replica);
+    // The last step has compaction switched on again, after the maintainer has stopped.
+    let steps = [
+        ("compact", false, Some(0)),
+        ("compact", true, Some(0)),
+        ("delete", false, None),
+        ("delete", false, None),
+        ("delete", true, Some(40)),
+    ];
+    for (nth, (policy, cleans, follows_from)) in (0..).zip(steps) {
+        save(policy).await;
+        if cleans {
+            replica.clean(replica.segments.len() - 1, |_| true);
+        }
+        replica.segment(&tens(nth * 10..nth * 10 + 10, 0));
+        fixture.await_archived(&[&replica], nth * 10 + 10).await;
+        assert_eq!(
+            fixture.manifest().await.broker_cleaning.map(|it| it.from.0),
+            follows_from,
+            "{nth}"
+        );
+    }
+}

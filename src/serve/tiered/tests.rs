@@ -383,6 +383,34 @@ async fn an_archive_that_may_have_missed_a_tombstone_is_not_shown() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn evicted_keys_are_never_hidden_when_their_topic_becomes_compacted() {
+    let evict = [Change::Evict { before: Offset(2) }];
+    for policy in [Some("compact,delete"), None] {
+        // The cleaner has removed a tombstone past the archive's end, which a pin may still hold.
+        let cluster = with_a_cleaned_tombstone(policy, 2).await;
+        cluster.fixture.commit(&orders(0), &evict).await;
+        let proxy = cluster.proxy();
+        cluster.read(&mut proxy.consumer(), 0, 60).await.assert_waits_at(0);
+        assert_reports(&proxy, "consumers of its evicted records wait");
+        assert_eq!(proxy.consumer().list_offset(EARLIEST).await, Ok(Offset::ZERO));
+        assert_eq!(cluster.read(&mut proxy.consumer(), 2, 60).await.offsets(), [2, 4, 5]);
+
+        // No pin had it.
+        let cleaned = cluster.broker.log().batches.clone();
+        let mut uploaded = cluster.fixture.upload(&orders(0), &cleaned, 2..6).await;
+        uploaded.segment.cleaned = true;
+        cluster.fixture.commit(&orders(0), &[Change::BrokerCompacts, add(uploaded)]).await;
+        cluster.read(&mut proxy.consumer(), 0, 60).await.assert_waits_at(0);
+        assert_reports(&proxy, "accept-gap --before 2");
+        cluster.accept_gaps(2).await;
+        assert_eq!(cluster.table(&proxy).await, (0, "a=1 b=1 c=1 d=1 e=1".into()));
+    }
+    let cluster = with_a_cleaned_tombstone(Some("compact,delete"), 5).await;
+    cluster.fixture.commit(&orders(0), &evict).await;
+    assert_eq!(cluster.table(&cluster.proxy()).await, (0, "b=1 c=1 d=1 e=1".into()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_fetch_in_a_hole_gets_the_next_batch_that_exists() {
     let one = |offset| plain(offset..offset + 1, 0);
     let cluster = TestCluster::new(&Vec::from_iter((0..12).map(one)), 10);

@@ -12,7 +12,9 @@ use super::cluster::Cluster;
 use super::scenario::Scenario;
 use super::{EventCounts, tables};
 use crate::archive::{Archive, Manifest, ManifestEntry, PartitionId};
-use crate::format::{Batch, BatchHeader, MarkerType, Offset, Record, TopicId, batches, document};
+use crate::format::{
+    Batch, BatchHeader, LeaderEpoch, MarkerType, Offset, Record, TopicId, batches, document,
+};
 use crate::replay::{History, Isolation};
 use crate::testing::store::Bucket;
 use crate::testing::{consumer, orders};
@@ -138,6 +140,26 @@ impl Checker {
         assert!(matches, "{found:?} is not {expected:?} in {manifest:?}");
     }
 
+    /// No record is in neither tier: below `start`, the archive has each of the leader's records,
+    /// unless an operator or a policy has let it go.
+    pub fn check_archived_below(&self, cluster: &Cluster, start: Offset) {
+        let topic_id = cluster.topic_id();
+        let checked = self.last_checked.get(&topic_id);
+        let trimmed_to = checked.map_or(Offset::ZERO, |it| it.manifest.trimmed_to);
+        let served = checked.iter().flat_map(|it| &it.served);
+        let archived: BTreeMap<_, _> = served.flat_map(epochs_by_offset).collect();
+        for (offset, epoch) in cluster.logs[cluster.leader].iter().flat_map(epochs_by_offset) {
+            assert!(
+                !(trimmed_to..start).contains(&offset)
+                    || archived.get(&offset) == Some(&epoch)
+                    || self.accepted.contains(&(topic_id, offset)),
+                "offset {offset} is in neither tier: {:?} ({:?})",
+                checked.map(|it| &it.manifest),
+                self.scenario
+            );
+        }
+    }
+
     /// Counts the event `name`, if it happened.
     fn count(&mut self, name: &'static str, happened: bool) {
         if happened {
@@ -258,6 +280,12 @@ impl Checker {
 
 fn records(batch: &Batch) -> Vec<Record> {
     batch.records().unwrap().map(Result::unwrap).collect()
+}
+
+/// An offset and an epoch together identify a record.
+fn epochs_by_offset(Batch { header, .. }: &Batch) -> impl Iterator<Item = (Offset, LeaderEpoch)> {
+    (header.base_offset.0..header.next_offset().0)
+        .map(|offset| (Offset(offset), header.leader_epoch))
 }
 
 fn offsets_of(batches: &[Batch]) -> BTreeSet<Offset> {

@@ -1,5 +1,6 @@
 //! The run of one seed: faults and cluster events, then healing, until the archive has caught up.
 
+mod eviction;
 mod processes;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -20,6 +21,7 @@ use super::scenario::Scenario;
 use crate::archive::Change;
 use crate::format::{MarkerType, Offset};
 use crate::testing::batches::marker;
+use crate::testing::cluster::ModelCluster;
 use crate::testing::disk::MemoryDisk;
 use crate::testing::proxy::TestProxy;
 use crate::testing::store::Bucket;
@@ -56,6 +58,8 @@ pub struct World {
     scenario: Scenario,
     store_faults: Arc<StoreFaults>,
     cluster: Cluster,
+    /// The cluster as the maintainers' own client sees it.
+    brokers: ModelCluster,
     bucket: Bucket,
     /// By broker.
     sidecars: Vec<Option<JoinHandle<()>>>,
@@ -67,9 +71,12 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64, evicts: bool) -> Self {
         let mut random = StdRng::seed_from_u64(seed);
-        let scenario = Scenario::draw(&mut random);
+        let mut scenario = Scenario::draw(&mut random);
+        if evicts {
+            scenario = scenario.with_eviction(&mut random);
+        }
         let bucket = Bucket::default();
         let broker = ModelBroker::new();
         let proxy = Arc::new(Mutex::new(TestProxy::new(&broker, bucket.archive())));
@@ -80,6 +87,7 @@ impl World {
             scenario,
             store_faults: Arc::default(),
             cluster: Cluster::new(),
+            brokers: ModelCluster::new(broker.clone()),
             checker: Checker::new(&bucket, scenario),
             consumers: Consumers { broker, proxy, bucket: bucket.clone(), scenario, observations },
             bucket,
@@ -91,6 +99,9 @@ impl World {
 
     /// Returns the event counts, and a digest of every call that the store saw.
     pub async fn run(mut self) -> (EventCounts, u64) {
+        if self.scenario.evicts() {
+            self.prepare_for_eviction();
+        }
         (0..3).for_each(|broker| self.start_sidecar(broker));
         let reader = self.start_stale_reader();
         self.restart_proxy();
@@ -99,6 +110,7 @@ impl World {
         for _ in 0..STEPS {
             self.step().await;
             self.checker.check_new_manifests(&self.cluster).await;
+            self.apply_evictions().await;
         }
         self.heal().await;
         self.let_consumer_finish(consumer).await;
@@ -114,8 +126,9 @@ impl World {
         (self.checker.counts, digest)
     }
 
-    /// Lets the proxy see the leader as it is now.
+    /// Lets the proxy and the maintainers see the leader as it is now.
     fn update_model_broker(&self) {
+        self.update_model_cluster();
         let leader = &self.cluster.replicas[self.cluster.leader];
         let policy = if self.scenario.compaction { "compact,delete" } else { "delete" };
         *self.consumers.broker.log() = ModelBrokerLog {
@@ -131,6 +144,7 @@ impl World {
     async fn advance_time(&mut self, millis: u64) {
         self.update_model_broker();
         sleep(Duration::from_millis(millis)).await;
+        self.apply_evictions().await;
         let now = system(self.began, 0).now();
         self.cluster.replicas.iter().for_each(|replica| replica.disk.files().clock = now);
     }
@@ -204,7 +218,7 @@ impl World {
             }
             // With keys and unclean elections, a mirror of the broker's log must be able to repair
             // the table, so the broker deletes nothing.
-            32..36 if !(scenario.keys && scenario.unclean_elections) => {
+            32..36 if !scenario.evicts() && !(scenario.keys && scenario.unclean_elections) => {
                 self.wait_for_sidecar_to_pin(broker).await;
                 self.cluster.replicas[broker].delete_before(Offset::MAX);
                 if self.random.random() {

@@ -169,16 +169,16 @@ impl World {
             }
             Ok(())
         };
+        let evictions = self.evict_forever(archive.clone());
         let rounds = async move {
             loop {
                 let _ = maintainer.round(&count_actions).await;
                 sleep(archive.system.jitter(Duration::from_secs(3))).await;
             }
         };
+        let work = futures::future::join(rounds, evictions);
         self.maintainers[index].task =
-            Some(tokio::spawn(
-                async move { crash.run_until_cancelled(rounds).await.unwrap_or(()) },
-            ));
+            Some(tokio::spawn(async move { drop(crash.run_until_cancelled(work).await) }));
     }
 
     /// Starts a repair, which runs in the background and may fail or crash at any call.

@@ -1,0 +1,110 @@
+//! Maintainers that evict, and the promise that no record is ever in neither tier.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use kafka_protocol::messages::ApiKey;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use tokio::time::sleep;
+
+use super::World;
+use crate::archive::Archive;
+use crate::base::globs::TopicFilter;
+use crate::client::{Leader, NodeId};
+use crate::format::LeaderEpoch;
+use crate::maintain::cluster::{
+    ClusterMaintainer, ClusterSettings, EvictionReport, Hold, ReadBack,
+};
+
+impl World {
+    /// Gives the log dirs a cluster id, and makes the brokers' replies late or lost at times.
+    pub(super) fn prepare_for_eviction(&mut self) {
+        self.cluster.replicas.iter().for_each(|replica| replica.join_cluster());
+        let mut random = StdRng::seed_from_u64(self.random.random());
+        let store_faults = self.store_faults.clone();
+        self.brokers.state().hook = Some(Box::new(move |api, _, _| {
+            // Metadata is the last check. What may happen just after it is a stated limit, so its
+            // reply comes either at once, or too late for the request to be sent.
+            let least = if api == ApiKey::Metadata { 2100 } else { 1 };
+            match random.random_range(0..30) {
+                _ if store_faults.healed.load(Relaxed) => Some(Duration::ZERO),
+                0 => None,
+                1 | 2 => Some(Duration::from_millis(random.random_range(least..3000))),
+                _ => Some(Duration::ZERO),
+            }
+        }));
+    }
+
+    pub(super) fn update_model_cluster(&self) {
+        let state = &mut *self.brokers.state();
+        assert!(state.deletions.is_empty(), "the cluster changed before an eviction was applied");
+        let node = NodeId(self.cluster.leader as i32);
+        state.leader = Leader { node, epoch: LeaderEpoch(self.cluster.epoch) };
+        state.epochs.clone_from(&self.cluster.replicas[self.cluster.leader].epochs);
+        // A leader begins its epoch as soon as it is elected.
+        if state.epochs.is_empty() {
+            state.epochs.push((self.cluster.epoch, self.cluster.end()));
+        }
+    }
+
+    /// Carries out on the leader's disk what it has been asked to delete, and checks that the archive
+    /// has all that the leader now lacks.
+    pub(super) async fn apply_evictions(&mut self) {
+        if !self.scenario.evicts() {
+            return;
+        }
+        loop {
+            let deletions = std::mem::take(&mut self.brokers.state().deletions);
+            let before = deletions.last().copied();
+            let start = before.unwrap_or(self.cluster.replicas[self.cluster.leader].start());
+            self.checker.check_new_manifests(&self.cluster).await;
+            self.checker.check_archived_below(&self.cluster, start);
+            before.inspect(|&before| self.cluster.delete_records(before));
+            // The checks above let other tasks run.
+            if self.brokers.state().deletions.is_empty() {
+                return;
+            }
+        }
+    }
+
+    /// Rounds of eviction without end, or nothing if the scenario has none.
+    pub(super) fn evict_forever(
+        &self,
+        archive: Archive,
+    ) -> impl Future<Output = ()> + Send + use<> {
+        let settings = ClusterSettings {
+            policies: self.scenario.policies(),
+            topics: TopicFilter::default(),
+            longest_wait: Duration::MAX,
+            interval: Duration::from_secs(1),
+            metadata_interval: Duration::MAX,
+            read_back: ReadBack::All,
+            dry_run: false,
+        };
+        let maintainer =
+            ClusterMaintainer::new(self.brokers.client(archive.system.clone()), archive, settings);
+        let events = self.events.clone();
+        let count = move |report: EvictionReport| {
+            let name = match report.hold {
+                _ if report.evicted.is_some() => "evicted",
+                Some(Hold::OpenTransaction(_) | Hold::MarkerNotArchived(_)) => {
+                    "eviction held by a transaction"
+                }
+                Some(Hold::Diverged(_)) => "eviction held by a divergence",
+                _ => return Ok(()),
+            };
+            *events.lock().unwrap().entry(name).or_default() += 1;
+            Ok(())
+        };
+        let evicts = self.scenario.evicts();
+        async move {
+            if evicts {
+                loop {
+                    let _ = maintainer.evict(&count).await;
+                    sleep(maintainer.archive.system.jitter(maintainer.settings.interval)).await;
+                }
+            }
+        }
+    }
+}
