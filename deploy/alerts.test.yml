@@ -24,6 +24,13 @@ tests:
       - { series: 'frostline_read_errors_total{kind="store"}', values: 0 1x299 }
       - { series: frostline_maintain_last_round_timestamp_seconds, values: 0+60x300 }
       - { series: frostline_maintain_errors_total, values: 0 1x299 }
+      - { series: frostline_eviction_stalled_partitions, values: 0 1x19 0x279 }
+      - { series: frostline_eviction_last_round_timestamp_seconds, values: 0+60x300 }
+      - { series: frostline_cluster_metadata_saved_timestamp_seconds, values: 0+60x300 }
+      - { series: frostline_cluster_partitions_without_sidecar, values: 0x300 }
+      - { series: frostline_cluster_deletion_margin_seconds, values: 3600x300 }
+      - { series: frostline_broker_disk_bytes, values: 1000x300 }
+      - { series: frostline_broker_disk_free_bytes, values: 900-5x60 600x239 }
       - { series: frostline_unreconciled_partitions, values: 0 2x19 0x279 }
       - { series: 'frostline_group_retention_margin_seconds{group="behind"}', values: 600000-60x300 }
       - { series: 'frostline_group_lag_offsets{group="behind"}', values: 5000x300 }
@@ -146,3 +153,40 @@ tests:
         eval_time: 10m
         exp_samples:
           - { labels: '{alertname="FrostlineDown"}', value: 1 }
+
+  - name: every sidecar stops, and a topic's own retention is eight hours
+    interval: 1m
+    input_series:
+      - { series: 'up{job="frostline"}', values: 1x240 }
+      - { series: frostline_eviction_stalled_partitions, values: 0x14 8x225 }
+      - { series: frostline_cluster_partitions_without_sidecar, values: 0x14 8x225 }
+      - { series: frostline_cluster_deletion_margin_seconds, values: 28800-60x240 }
+      - { series: frostline_broker_disk_bytes, values: 1000x240 }
+      - { series: frostline_broker_disk_free_bytes, values: 800-2x240 }
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 1h
+        exp_samples:
+          - { labels: '{alertname="FrostlineEvictionStalled"}', value: 1 }
+          - { labels: '{alertname="FrostlineNoSidecar"}', value: 1 }
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 3h
+        exp_samples:
+          - { labels: '{alertname="FrostlineEvictionStalled"}', value: 1 }
+          - { labels: '{alertname="FrostlineNoSidecar"}', value: 1 }
+          - { labels: '{alertname="FrostlineBrokerWillDelete"}', value: 1 }
+          - { labels: '{alertname="FrostlineBrokerDiskFilling"}', value: 1 }
+
+  - name: the maintainer's login is refused
+    interval: 1m
+    input_series:
+      - { series: 'up{job="frostline"}', values: 1x100 }
+      - { series: frostline_eviction_stalled_partitions, values: 0x100 }
+      - { series: frostline_eviction_last_round_timestamp_seconds, values: 0x100 }
+      - { series: frostline_cluster_metadata_saved_timestamp_seconds, values: 0x100 }
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 100m
+        exp_samples:
+          - { labels: '{alertname="FrostlineEvictionStalled"}', value: 1 }
+          - { labels: '{alertname="FrostlineMetadataNotSaved"}', value: 1 }

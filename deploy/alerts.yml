@@ -127,6 +127,59 @@ groups:
             Maintenance on {{ $labels.instance }} keeps failing on some partition.
           runbook: deploy/runbook.md#frostlinemaintainerrors
 
+      - alert: FrostlineEvictionStalled
+        expr: |
+          frostline_eviction_stalled_partitions > 0
+          or time() - frostline_eviction_last_round_timestamp_seconds > 3600
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ $labels.instance }} cannot evict some records, so the brokers' disks keep them.
+          runbook: deploy/runbook.md#frostlineevictionstalled
+
+      - alert: FrostlineBrokerDiskFilling
+        # Nearly full, or half full and due to be full within six hours.
+        expr: |
+          frostline_broker_disk_free_bytes / frostline_broker_disk_bytes < 0.15
+          or (frostline_broker_disk_free_bytes / frostline_broker_disk_bytes < 0.5
+            and predict_linear(frostline_broker_disk_free_bytes[1h], 6 * 3600) < 0)
+        for: 15m
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            The disk of {{ $labels.log_dir }} on broker {{ $labels.broker }} has {{ $value | humanizePercentage }} free.
+          runbook: deploy/runbook.md#frostlinebrokerdiskfilling
+
+      - alert: FrostlineNoSidecar
+        expr: frostline_cluster_partitions_without_sidecar > 0
+        for: 20m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            No sidecar is archiving {{ $value }} partitions.
+          runbook: deploy/runbook.md#frostlinenosidecar
+
+      - alert: FrostlineBrokerWillDelete
+        expr: |
+          frostline_cluster_deletion_margin_seconds < 6 * 3600
+          and frostline_cluster_partitions_without_sidecar > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            In {{ $value | humanizeDuration }}, a broker's own retention takes records that are not archived.
+          runbook: deploy/runbook.md#frostlinebrokerwilldelete
+
+      - alert: FrostlineMetadataNotSaved
+        expr: time() - frostline_cluster_metadata_saved_timestamp_seconds > 1800
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ $labels.instance }} has not saved the cluster's topics, ACLs or groups for {{ $value | humanizeDuration }}.
+          runbook: deploy/runbook.md#frostlinemetadatanotsaved
+
       - alert: FrostlineUnreconciled
         expr: frostline_unreconciled_partitions > 0
         for: 1h

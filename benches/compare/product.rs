@@ -60,6 +60,22 @@ impl Server {
         Self::start(Some(scratch()), frostline, &arguments, &config, port, "offloading")
     }
 
+    pub fn maintainer(frostline: &Frostline, config: &str) -> Self {
+        Self::start(
+            Some(scratch()),
+            frostline,
+            "maintain",
+            config,
+            free_ports(1) + 1,
+            "maintaining",
+        )
+    }
+
+    /// How many lines of its log contain `text`.
+    pub fn logged(&self, text: &str) -> usize {
+        self.service.process.stderr().matches(text).count()
+    }
+
     fn listener(
         data_dir: Option<TempDir>,
         frostline: &Frostline,

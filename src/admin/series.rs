@@ -35,6 +35,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("frostline_upstream_errors_total", "Failures to reach a broker."),
     ("frostline_maintain_errors_total", "Failed steps of maintenance."),
     ("frostline_expired_bytes_total", "Bytes that retention let go."),
+    ("frostline_cluster_requests_total", "Requests of Frostline's own client, other than logins."),
     ("frostline_evicted_bytes_total", "Bytes evicted from the brokers, estimated for one replica."),
     ("frostline_compacted_bytes_total", "Bytes that compaction saved."),
     ("frostline_merged_segments_total", "Segments that went into larger ones."),

@@ -21,6 +21,8 @@ use crate::serve::tiered::ReaderProblems;
 
 /// The bucket is read only when status is requested, and then at most this often.
 const BUCKET_STATUS_FRESHNESS: Freshness = Freshness::within(Duration::from_secs(10));
+/// While a large archive is being read again, its last status is shown, up to this age.
+const MAX_STATUS_AGE: Duration = Duration::from_secs(120);
 const LAG_FRESHNESS: Freshness =
     Freshness { refresh_after: Duration::from_secs(30), usable_for: Duration::from_secs(600) };
 /// Well within Prometheus's scrape timeout. A slower load continues, and serves a later request.
@@ -43,7 +45,7 @@ pub struct AdminState {
     reader_problems: OnceLock<Arc<ReaderProblems>>,
     serving: AtomicBool,
     next_reread_at: tokio::sync::Mutex<Instant>,
-    bucket_status: LoadingCache<(), Arc<Status>>,
+    bucket_status: LoadingCache<(), (Arc<Status>, Instant)>,
     lags: LoadingCache<(), Arc<Vec<GroupLag>>>,
 }
 
@@ -139,16 +141,28 @@ impl AdminState {
         let policies = self.groups.get().map(|(_, policies)| policies.clone()).unwrap_or_default();
         let cluster = self.cluster.get().cloned();
         let load = || async move {
-            match cluster {
-                Some(cluster) => Status::of_cluster(&cluster).await.map(Arc::new),
-                None => Status::of_bucket(&owned, &policies).await.map(Arc::new),
-            }
+            let status = match cluster {
+                Some(cluster) => Status::of_cluster(&cluster).await?,
+                None => Status::of_bucket(&owned, &policies).await?,
+            };
+            Ok((Arc::new(status), Instant::now()))
         };
         let load = self.bucket_status.get((), BUCKET_STATUS_FRESHNESS, load);
-        let problem = match timeout(LOAD_TIMEOUT, load).await {
-            Ok(Ok(status)) => return status,
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => "the bucket is still being read; look again in a moment".to_owned(),
+        let loaded = timeout(LOAD_TIMEOUT, load).await;
+        let earlier = self.bucket_status.peek(&()).filter(|(_, at)| at.elapsed() < MAX_STATUS_AGE);
+        let problem = match (loaded, earlier) {
+            (Ok(Ok((status, _))), _) => return status,
+            (Ok(Err(error)), _) => error.to_string(),
+            (Err(_), Some((status, at))) => {
+                let note = format!(
+                    "this is {} seconds old, and is being read again",
+                    at.elapsed().as_secs()
+                );
+                return Arc::new(
+                    Arc::unwrap_or_clone(status).with_problems_and_notes(Vec::new(), vec![note]),
+                );
+            }
+            (Err(_), None) => "the bucket is still being read; look again in a moment".to_owned(),
         };
         Arc::new(Status::unknown(archive.store.url_of(""), &problem))
     }

@@ -103,22 +103,25 @@ impl Client {
     }
 }
 
-/// Fails unless `code`, from the response to `request`, is zero. The error is `Unavailable` where a
-/// client of Kafka would retry.
+/// Fails unless `code`, from the response to `request`, is zero.
 pub(super) fn check_code(request: &str, code: i16) -> Result<()> {
+    ResponseError::try_from_code(code).map_or(Ok(()), |cause| Err(broker_error(request, cause)))
+}
+
+/// The error is `Unavailable` where a client of Kafka would retry.
+pub(super) fn broker_error(request: &str, cause: ResponseError) -> Error {
     use ResponseError::{
         ClusterAuthorizationFailed, GroupAuthorizationFailed, TopicAuthorizationFailed,
     };
-    let Some(cause) = ResponseError::try_from_code(code) else { return Ok(()) };
     let kind = if cause.is_retriable() { ErrorKind::Unavailable } else { ErrorKind::Refused };
     let error = Error::new(kind, format_args!("the broker answers {request} with {cause:?}"));
-    Err(match cause {
+    let error = match cause {
         ClusterAuthorizationFailed | GroupAuthorizationFailed | TopicAuthorizationFailed => {
             error.remedy("`frostline check` prints the ACLs that Frostline's login needs")
         }
         _ => error,
-    }
-    .caused_by(cause))
+    };
+    error.caused_by(cause)
 }
 
 /// For a topic, partition or group that a response leaves out.

@@ -3,13 +3,14 @@
 
 use kafka_protocol::ResponseError;
 
-use super::Client;
 use super::acls::acls_request;
 use super::configs::configs_request;
 use super::describe::metadata_request;
 use super::groups::offset_fetch_request;
 use super::offsets::delete_records_request;
-use crate::base::{Result, TopicName};
+use super::own_client::broker_error;
+use super::{Client, ClusterDescription};
+use crate::base::{Error, Result, TopicName};
 use crate::format::{Offset, PartitionIndex};
 use crate::protocol::text;
 
@@ -39,6 +40,20 @@ impl Client {
         }
         denied.sort();
         Ok(denied)
+    }
+
+    /// Those of `topics` that `cluster` may lack only because the login may not describe them, each
+    /// with that error.
+    pub async fn hidden_topics<'a>(
+        &self,
+        cluster: &ClusterDescription,
+        topics: impl Iterator<Item = &'a TopicName>,
+    ) -> Result<Vec<(TopicName, Error)>> {
+        let absent =
+            Vec::from_iter(topics.filter(|name| !cluster.topics.contains_key(name)).cloned());
+        let denied = self.denied_topics(Permission::Describe, &absent).await?;
+        let error = broker_error("Metadata", ResponseError::TopicAuthorizationFailed);
+        Ok(denied.into_iter().map(|name| (name, error.clone())).collect())
     }
 
     /// Returns topics' names, each with an error code.

@@ -73,6 +73,7 @@ impl Session {
             return Err(error.at(&self.address));
         }
         let version = self.version_of::<T>().map_err(|error| error.at(&self.address))?;
+        metrics::counter!("frostline_cluster_requests_total").increment(1);
         let response = self.broker.ask(request, version).await.map_err(|error| {
             // A SASL listener closes the connection of a client that has not logged in.
             match self.is_accepted || self.credentials.is_some() {

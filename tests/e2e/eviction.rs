@@ -114,6 +114,28 @@ fn only_what_the_bucket_holds_is_evicted_and_the_rest_is_explained() {
 }
 
 #[test]
+fn a_round_costs_a_broker_the_same_few_requests_however_many_partitions_it_leads() {
+    let kafka = broker();
+    let requests = [("narrow", 1), ("wide", 60)].map(|(topic, partitions)| {
+        let frostline = Frostline::on_disk();
+        kafka.create_topic(topic, partitions, &[("retention.ms", "-1")]);
+        (0..partitions).for_each(|index| kafka.client().produce(topic, index, batch(0, 20)));
+        let _sidecar =
+            frostline.sidecar(&kafka.log_dir(1), &format!("max_lag = '0s'\ntopics = ['{topic}']"));
+        let ends = vec![1; partitions as usize];
+        frostline.wait_for_archive(topic, &ends);
+        let rule = config(topic, "local_retention = '1h'");
+        let mut maintainer = frostline
+            .maintainer(&format!("[cluster]\nbootstrap = ['127.0.0.1:{}']\n{rule}", kafka.port(1)));
+        maintainer.process.wait_for_log("evict offsets");
+        assert_eq!(kafka.offsets(topic, partitions, EARLIEST), ends);
+        maintainer.metric("frostline_cluster_requests_total")
+    });
+    // Saving metadata, and the lag of other tests' groups, add some.
+    assert!(requests.iter().all(|count| (12.0..30.0).contains(count)), "{requests:?}");
+}
+
+#[test]
 fn eviction_and_the_proxy_refuse_each_other() {
     let kafka = broker();
     let frostline = Frostline::on_disk();

@@ -195,7 +195,7 @@ fn the_commands_that_check_prints_are_all_that_a_maintainer_needs() {
     assert_fails(
         frostline.run_with("maintain --once", &config),
         1,
-        "`frostline check` prints the ACLs",
+        "orders-0: the broker answers Metadata with TopicAuthorizationFailed; `frostline check`",
     );
 
     // The topic's retention shows only once the login may read it.

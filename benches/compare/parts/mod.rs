@@ -4,6 +4,7 @@ mod cached;
 mod cold;
 mod compaction;
 mod distant;
+mod eviction;
 mod idle;
 mod impact;
 mod offload;
@@ -26,6 +27,7 @@ pub const PARTS: &[(&str, Run)] = &[
     ("proxy", proxy::run),
     ("produce", produce::run),
     ("idle", idle::run),
+    ("eviction", eviction::run),
     ("impact", impact::run),
     ("scale", scale::run),
     ("compaction", compaction::run),

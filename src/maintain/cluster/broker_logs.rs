@@ -40,7 +40,7 @@ pub struct BrokerDisk {
 
 /// What the brokers hold of the topics that are meant to be archived.
 pub struct BrokerLogs {
-    pub cluster_id: String,
+    pub cluster: ClusterDescription,
     pub logs: BTreeMap<TopicPartition, Result<BrokerLog>>,
     pub disks: Vec<BrokerDisk>,
     /// Failures that belong to no single partition.
@@ -50,20 +50,16 @@ pub struct BrokerLogs {
 impl ClusterMaintainer {
     pub(super) async fn broker_logs(&self) -> Result<BrokerLogs> {
         let cluster = self.client.describe(None).await?;
-        let mut found = BrokerLogs {
-            cluster_id: cluster.id.clone(),
-            logs: BTreeMap::new(),
-            disks: Vec::new(),
-            problems: Vec::new(),
-        };
+        let mut problems = Vec::new();
         let mut wanted = Vec::new();
         for (name, topic) in cluster.topics.iter().filter(|it| self.settings.topics.chooses(it.0)) {
             match topic {
                 Ok(topic) => wanted.extend(topic.partitions.keys().map(|&it| (name.clone(), it))),
-                Err(error) => found.problems.push(error.clone().at(name)),
+                Err(error) => problems.push(error.clone().at(name)),
             }
         }
-        found.logs = self.ask_leaders(&cluster, wanted).await?;
+        let logs = self.ask_leaders(&cluster, wanted).await?;
+        let mut found = BrokerLogs { cluster, logs, disks: Vec::new(), problems };
         for failures in 1..ATTEMPTS {
             let may_heal = |log: &Result<_>| {
                 log.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable)
@@ -81,7 +77,7 @@ impl ClusterMaintainer {
             // If this fails as a whole, each partition keeps its earlier error.
             found.logs.extend(again.await.unwrap_or_default());
         }
-        self.add_sizes(&cluster.brokers, &mut found).await;
+        self.add_sizes(&mut found).await;
         Ok(found)
     }
 
@@ -165,7 +161,8 @@ impl ClusterMaintainer {
         Ok(filled.collect())
     }
 
-    async fn add_sizes(&self, brokers: &[NodeId], found: &mut BrokerLogs) {
+    async fn add_sizes(&self, found: &mut BrokerLogs) {
+        let brokers = &found.cluster.brokers;
         let answers = join_all(brokers.iter().map(|&node| self.client.log_dirs(node))).await;
         for (&node, log_dirs) in brokers.iter().zip(answers) {
             let log_dirs = log_dirs.unwrap_or_else(|error| {

@@ -5,8 +5,8 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::future::join_all;
+use futures::{Stream, StreamExt};
 use metrics::counter;
 use tokio::time::Instant;
 
@@ -101,6 +101,18 @@ impl Pending<'_> {
     }
 }
 
+/// The turns that end within `DELETE_INTERVAL`, and the one after. Empty once all have ended.
+async fn next_batch<T>(turns: &mut (impl Stream<Item = T> + Unpin)) -> Vec<T> {
+    let mut batch = Vec::new();
+    let delete_at = Instant::now() + DELETE_INTERVAL;
+    while Instant::now() < delete_at
+        && let Some(turn) = turns.next().await
+    {
+        batch.push(turn);
+    }
+    batch
+}
+
 impl ClusterMaintainer {
     /// Evicts what is due, and passes `on_report` a report for each partition that has a local
     /// retention. A partition's failure goes in its report, and does not stop the others.
@@ -137,15 +149,13 @@ impl ClusterMaintainer {
         let mut turns = turns.buffer_unordered(PARALLEL_READ_BACKS).boxed().fuse();
         let mut stalled = BTreeMap::new();
         let mut has_more = false;
-        while !turns.is_done() {
-            let mut batch = Vec::new();
-            let delete_at = Instant::now() + DELETE_INTERVAL;
-            while Instant::now() < delete_at
-                && let Some(turn) = turns.next().await
-            {
-                batch.push(turn);
-            }
-            for pending in self.delete_batch(&survey.cluster_id, batch).await {
+        let mut batch = next_batch(&mut turns).await;
+        while !batch.is_empty() {
+            // Downloads go on meanwhile, or their deadlines would pass.
+            let (finished, next) =
+                tokio::join!(self.delete_batch(&survey.cluster_id, batch), next_batch(&mut turns));
+            batch = next;
+            for pending in finished {
                 has_more |= pending.has_more && pending.evicted.is_some();
                 let report = pending.into_report();
                 let cause = report.failure.as_ref().map(Error::to_string);

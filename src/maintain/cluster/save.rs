@@ -110,6 +110,10 @@ impl ClusterMaintainer {
             self.client.topic_configs(cluster.brokers.first().copied(), &names).await?;
         let mut current =
             Current { cluster_id: cluster.id.clone(), contents: Topics::new(), failure: None };
+        for (name, error) in self.client.hidden_topics(&cluster, saved.keys()).await? {
+            current.failure = Some(error.at(&name));
+            current.contents.extend(saved.remove_entry(&name));
+        }
         for (name, configs) in all_configs {
             let before = saved.remove(&name);
             let topic = match &cluster.topics[&name] {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use futures::StreamExt;
 use futures::future::join_all;
 
-use super::broker_logs::{BrokerDisk, BrokerLog};
+use super::broker_logs::{BrokerDisk, BrokerLog, BrokerLogs};
 use super::plan::{Excess, Plan, Tiers};
 use super::{Backlog, ClusterMaintainer, Hold, Totals};
 use crate::archive::cluster_metadata::other_cluster;
@@ -90,40 +90,53 @@ impl Survey {
     }
 }
 
+/// Adds to each log the id of its archive. That must have the same cluster id and topic id. For a log
+/// that could not be read, it is the archive of the topic's name, which status then shows.
+fn find_archives(
+    cluster_id: &str,
+    logs: BTreeMap<TopicPartition, Result<BrokerLog>>,
+    topics: &Topics,
+) -> Vec<(TopicPartition, Result<BrokerLog>, Result<Option<PartitionId>>)> {
+    let mut by_name = BTreeMap::<_, Result<Vec<&Topic>>>::new();
+    for topic in topics.found.iter().filter(|it| it.cluster_id.as_deref() == Some(cluster_id)) {
+        by_name
+            .entry(&topic.name)
+            .or_insert(Ok(Vec::new()))
+            .iter_mut()
+            .for_each(|all| all.push(topic));
+    }
+    by_name.extend(topics.unreadable.iter().map(|(name, error)| (name, Err(error.clone()))));
+    let each = logs.into_iter().map(|(partition, log)| {
+        let is_same = |topic: &&Topic| match &log {
+            Ok(log) => topic.broker_id.unwrap_or(topic.id) == log.topic_id,
+            Err(_) => topic.current,
+        };
+        let named = by_name.get(&partition.0).cloned().unwrap_or(Ok(Vec::new()));
+        let archived_as = named.map(|all| all.into_iter().find(is_same)?.partition(partition.1));
+        (partition, log, archived_as)
+    });
+    each.collect()
+}
+
 impl ClusterMaintainer {
     /// Fails only if the cluster cannot be described. It changes nothing.
     pub async fn survey(&self) -> Result<Survey> {
         // The brokers come first. An offset that they had deleted by then must be in the manifests.
-        let brokers = self.broker_logs().await?;
-        let archived = self.archived_topics(&brokers.cluster_id).await;
+        let mut brokers = self.broker_logs().await?;
+        let archived = self.archived_topics(&brokers.cluster.id).await;
         let mut partitions = Vec::new();
         if let Ok(topics) = &archived {
-            let in_cluster = topics
-                .found
-                .iter()
-                .filter(|it| it.cluster_id.as_ref() == Some(&brokers.cluster_id));
-            let by_id: BTreeMap<_, &Topic> =
-                in_cluster.map(|it| ((&it.name, it.broker_id.unwrap_or(it.id)), it)).collect();
-            let unreadable: BTreeMap<_, _> =
-                topics.unreadable.iter().map(|(name, error)| (name, error)).collect();
-            let each = brokers.logs.into_iter().map(|(partition, log)| {
-                let topic =
-                    log.as_ref().ok().and_then(|log| by_id.get(&(&partition.0, log.topic_id)));
-                let archived_as = match unreadable.get(&partition.0) {
-                    Some(&error) => Err(error.clone()),
-                    None => Ok(topic.and_then(|topic| topic.partition(partition.1))),
-                };
-                (partition, log, archived_as)
-            });
-            let surveys =
-                futures::stream::iter(Vec::from_iter(each)).map(|(partition, log, archived_as)| {
+            self.add_hidden_topics(&mut brokers, topics).await?;
+            let logs = std::mem::take(&mut brokers.logs);
+            let surveys = futures::stream::iter(find_archives(&brokers.cluster.id, logs, topics))
+                .map(|(partition, log, archived_as)| {
                     self.survey_partition(partition, log, archived_as)
                 });
             partitions = surveys.buffered(PARALLEL_MANIFESTS).collect().await;
             self.date_backlogs(&mut partitions).await;
         }
         Ok(Survey {
-            cluster_id: brokers.cluster_id,
+            cluster_id: brokers.cluster.id,
             partitions,
             disks: brokers.disks,
             archived,
@@ -139,6 +152,21 @@ impl ClusterMaintainer {
             Some(other) if ids.all(|id| id != cluster_id) => Err(other_cluster(other, cluster_id)),
             _ => Ok(topics),
         }
+    }
+
+    /// Gives each partition an error if the login may not see its archived topic. That topic would
+    /// otherwise look deleted, and fill the disks unnoticed.
+    async fn add_hidden_topics(&self, brokers: &mut BrokerLogs, archived: &Topics) -> Result<()> {
+        let chosen =
+            archived.found.iter().filter(|it| it.current && self.settings.topics.chooses(&it.name));
+        let chosen: BTreeMap<_, _> = chosen.map(|topic| (&topic.name, topic)).collect();
+        for (name, error) in
+            self.client.hidden_topics(&brokers.cluster, chosen.keys().copied()).await?
+        {
+            let ids = chosen.get(&name).into_iter().flat_map(|topic| topic.partition_ids());
+            brokers.logs.extend(ids.map(|id| ((id.topic, id.index), Err(error.clone()))));
+        }
+        Ok(())
     }
 
     async fn survey_partition(
@@ -159,46 +187,46 @@ impl ClusterMaintainer {
             lacks_sidecar: false,
             plan: Plan::default(),
         };
-        survey.failure = match archived_as.and(log) {
-            Ok(log) => self.compare_with_archive(&mut survey, &log).await.err(),
-            Err(error) => Some(error),
+        let compared = async {
+            let partition = archived_as?.map(|id| self.archive.partition(id));
+            self.compare(&mut survey, partition, log).await
         };
+        survey.failure = compared.await.err();
         survey
     }
 
-    async fn compare_with_archive(
+    async fn compare(
         &self,
         survey: &mut PartitionSurvey,
-        log: &BrokerLog,
+        partition: Option<Partition>,
+        log: Result<BrokerLog>,
     ) -> Result<()> {
         let (topic, index) = survey.partition.clone();
-        let id = survey.archived_as.clone();
-        let partition =
-            self.archive.partition(id.unwrap_or(PartitionId::new(topic, log.topic_id, index)));
-        let manifest = match survey.archived_as {
-            Some(_) => partition.checked_manifest().await?,
+        let stored = match &partition {
+            Some(partition) => partition.checked_manifest().await?,
             None => None,
         };
-        let assessment =
-            self.assess(&partition, log, &manifest.clone().unwrap_or_default()).await?;
-        survey.backlog = assessment.backlog;
-        survey.plan = assessment.plan;
-        match manifest {
-            Some(manifest) => {
-                survey.awaits_cleanup_rule =
-                    manifest.awaits_cleanup_rule(&self.settings.policies.of(&partition.id.topic));
-                survey.archived_bytes = manifest.size().1;
-                survey.manifest =
-                    Some(Manifest { entries: Vec::new(), ..Manifest::clone(&manifest) });
-            }
-            None => {
-                // A sidecar creates the manifest as soon as it sees a record.
-                survey.lacks_sidecar = !survey.backlog.offsets.is_empty();
-                if let Some(hold @ Hold::NotArchived(_)) = &mut survey.plan.hold {
-                    *hold = Hold::NoArchive;
-                }
-            }
+        let manifest = stored.clone().unwrap_or_default();
+        survey.archived_bytes = manifest.size().1;
+        survey.awaits_cleanup_rule =
+            manifest.awaits_cleanup_rule(&self.settings.policies.of(&topic));
+        survey.manifest = stored.map(|it| Manifest { entries: Vec::new(), ..Manifest::clone(&it) });
+
+        let log = log?;
+        let partition = partition.unwrap_or(self.archive.partition(PartitionId::new(
+            topic,
+            log.topic_id,
+            index,
+        )));
+        let Assessment { backlog, mut plan, .. } = self.assess(&partition, &log, &manifest).await?;
+        if survey.manifest.is_none() {
+            // A sidecar creates the manifest as soon as it sees a record.
+            survey.lacks_sidecar = !backlog.offsets.is_empty();
+            plan.hold =
+                plan.hold.map(|hold| if hold.awaits_upload() { Hold::NoArchive } else { hold });
         }
+        survey.backlog = backlog;
+        survey.plan = plan;
         Ok(())
     }
 

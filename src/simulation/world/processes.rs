@@ -177,8 +177,9 @@ impl World {
             }
         };
         let work = futures::future::join(rounds, evictions);
-        self.maintainers[index].task =
-            Some(tokio::spawn(async move { drop(crash.run_until_cancelled(work).await) }));
+        self.maintainers[index].task = Some(tokio::spawn(async move {
+            crash.run_until_cancelled(work).await;
+        }));
     }
 
     /// Starts a repair, which runs in the background and may fail or crash at any call.

@@ -206,7 +206,9 @@ type Event = fn(&mut ClusterState, &mut ModelBrokerLog);
 
 const RECREATION: Event = |_, log| log.id.topic_id = topic_id(2);
 const OTHER_CLUSTER: Event = |state, _| state.id = "another";
-const COMPACTION: Event = |state, _| drop(state.configs.insert("cleanup.policy", "delete,compact"));
+const COMPACTION: Event = |state, _| {
+    state.configs.insert("cleanup.policy", "delete,compact");
+};
 /// The same broker leads again, with other records from offset 25 on.
 const UNCLEAN_ELECTIONS: Event = |state, _| {
     state.leader.epoch = LeaderEpoch(2);
