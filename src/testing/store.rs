@@ -16,6 +16,8 @@ use crate::store::{Backend, Condition, Deadlines, Listing, Object, Part, Store, 
 /// One request that a client made of the store.
 #[derive(Clone, Debug)]
 pub struct Call {
+    /// The clients of a bucket are numbered from 1.
+    pub client: usize,
     pub operation: &'static str,
     pub key: String,
     /// Bytes sent, or asked for by range.
@@ -54,6 +56,7 @@ pub struct BucketContents {
     /// Unfinished multipart uploads: for each key, the parts by index.
     pub uploads: BTreeMap<String, BTreeMap<usize, Bytes>>,
     pub calls: Vec<Call>,
+    clients: usize,
     /// The key and bytes of every manifest that was stored, in order.
     pub manifests: Vec<(String, Bytes)>,
     pub deleted: BTreeMap<String, DeletedObject>,
@@ -87,8 +90,14 @@ impl Bucket {
 
     /// A new client of this bucket. `faults` decides what happens to each of its calls.
     pub fn store(&self, faults: impl Fn(&Call) -> Fault + Send + Sync + 'static) -> Store {
-        let client =
-            FaultyClient { bucket: self.clone(), faults: Box::new(faults), reads_deleted: false };
+        self.client(Box::new(faults), false)
+    }
+
+    fn client(&self, faults: Faults, reads_deleted: bool) -> Store {
+        let mut contents = self.contents();
+        contents.clients += 1;
+        let number = contents.clients;
+        let client = FaultyClient { number, bucket: self.clone(), faults, reads_deleted };
         Store::new(Arc::new(client), "memory://", Deadlines::default())
     }
 
@@ -99,16 +108,7 @@ impl Bucket {
 
     /// Can read any past revision of a manifest, because deleted objects stay readable.
     pub fn archive_with_deleted_objects(&self) -> Archive {
-        let client = FaultyClient {
-            bucket: self.clone(),
-            faults: Box::new(|_| Fault::None),
-            reads_deleted: true,
-        };
-        Archive::new(
-            Store::new(Arc::new(client), "memory://", Deadlines::default()),
-            System::real(),
-            64 << 20,
-        )
+        Archive::new(self.client(Box::new(|_| Fault::None), true), System::real(), 64 << 20)
     }
 
     /// Whether any object holds these bytes.
@@ -138,9 +138,12 @@ impl Bucket {
     }
 }
 
+type Faults = Box<dyn Fn(&Call) -> Fault + Send + Sync>;
+
 struct FaultyClient {
+    number: usize,
     bucket: Bucket,
-    faults: Box<dyn Fn(&Call) -> Fault + Send + Sync>,
+    faults: Faults,
     reads_deleted: bool,
 }
 
@@ -153,7 +156,8 @@ impl FaultyClient {
         len: u64,
         apply: impl FnOnce(&mut BucketContents, &str) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let call = Call { operation, key: key.to_owned(), len, at: Instant::now() };
+        let client = self.number;
+        let call = Call { client, operation, key: key.to_owned(), len, at: Instant::now() };
         self.bucket.contents().calls.push(call.clone());
         let fault = (self.faults)(&call);
         let bucket = self.bucket.clone();

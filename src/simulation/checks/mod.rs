@@ -16,7 +16,7 @@ use crate::format::{
     Batch, BatchHeader, LeaderEpoch, MarkerType, Offset, Record, TopicId, batches, document,
 };
 use crate::replay::{History, Isolation};
-use crate::testing::store::Bucket;
+use crate::testing::store::{Bucket, Call};
 use crate::testing::{consumer, orders};
 
 /// A manifest that passed the checks, and the batches that it served.
@@ -160,6 +160,18 @@ impl Checker {
         }
     }
 
+    /// Whether the writer of this first manifest had last looked before the partition had any. No
+    /// store can refuse that write once the manifest is lost, and it acts like a rollback.
+    fn is_late_creation(&self, key: &str, bytes: &Bytes) -> bool {
+        let calls = &self.bucket.contents().calls;
+        let calls = Vec::from_iter(calls.iter().filter(|call| call.key == key));
+        let first_write = calls.iter().position(|call| call.writes_manifest()).unwrap();
+        let is_this_write = |call: &&Call| call.writes_manifest() && call.len == bytes.len() as u64;
+        let (before, from) = calls.split_at(calls.iter().rposition(is_this_write).unwrap());
+        let last_look = before.iter().rposition(|call| call.client == from[0].client);
+        last_look.is_some_and(|look| look < first_write)
+    }
+
     /// Counts the event `name`, if it happened.
     fn count(&mut self, name: &'static str, happened: bool) {
         if happened {
@@ -179,7 +191,10 @@ impl Checker {
             let last_revision =
                 self.last_checked.get(&topic_id).map_or(0, |last| last.manifest.revision);
             if self.scenario.loses_manifests && manifest.revision <= last_revision {
-                assert!(manifest.revision > 1, "a new manifest took the place of a lost one");
+                assert!(
+                    manifest.revision > 1 || self.is_late_creation(&key, &bytes),
+                    "a new manifest took the place of a lost one"
+                );
                 // One commit can succeed on top of a manifest that was rolled back. The manifest's
                 // copy then stops the next commit.
                 continue;
