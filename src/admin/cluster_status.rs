@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::status::{Status, StatusRow, format_seconds, span};
 use crate::archive::PartitionId;
 use crate::base::Result;
-use crate::base::words::size;
+use crate::base::words::{size, some_of};
 use crate::cleanup::NEEDS_CLEANUP_RULE;
 use crate::client::NodeId;
 use crate::format::{TopicId, describe_offsets};
@@ -70,13 +70,25 @@ impl Status {
             survey.partitions.iter().flat_map(|it| &it.archived_as).collect();
         let archived = (topics.found.iter())
             .flat_map(|topic| topic.partition_ids().map(|id| (topic.public_name(), id)));
-        let others = archived.filter(|(_, id)| !surveyed.contains(id)).collect();
+        let others = Vec::from_iter(archived.filter(|(_, id)| !surveyed.contains(id)));
+        let gone = topics.found.iter().filter(|topic| {
+            topic.current
+                && cluster.settings.topics.chooses(&topic.name)
+                && topic.partition_ids().all(|id| !surveyed.contains(&id))
+        });
+        let gone = Vec::from_iter(gone.map(|topic| topic.name.as_str()));
         rows.extend(StatusRow::of_archive(archive, policies, others).await);
 
         let unreadable = topics.unreadable.iter().map(|(_, error)| error);
         let problems = survey.problems.iter().chain(unreadable).map(ToString::to_string).collect();
         let log_dirs = Vec::from_iter(survey.disks.into_iter().map(LogDirStatus::of));
         let mut notes = Vec::from_iter(log_dirs.iter().filter_map(LogDirStatus::note));
+        notes.extend((!gone.is_empty()).then(|| {
+            format!(
+                "only the archive has these topics, since the cluster has deleted them: {}",
+                some_of(&gone)
+            )
+        }));
         let compacted = survey.partitions.iter().filter(|it| it.hold() == Some(&Hold::Compacted));
         let compacted: BTreeSet<_> = compacted.map(|it| &it.partition.0).collect();
         notes.extend(compacted.iter().map(|topic| format!("{topic}: {}", Hold::Compacted)));
@@ -112,7 +124,10 @@ fn cluster_row(survey: &PartitionSurvey, stall: Option<&String>) -> StatusRow {
                 "no sidecar is archiving it: its records have waited {}",
                 format_seconds(backlog.waited.as_secs())
             ),
-            None => "no sidecar is archiving it; if that is meant, list its topic in offload.exclude_topics".to_owned(),
+            None => {
+                "no sidecar is archiving it; start one, or list its topic in offload.exclude_topics"
+                    .to_owned()
+            }
         });
     }
     if let Some((manifest, on_broker)) = manifest.as_ref().zip(survey.on_broker()) {

@@ -8,7 +8,7 @@ use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use super::cluster_status::ClusterStatus;
-use crate::archive::{Archive, Manifest, PartitionId};
+use crate::archive::{Archive, GapCause, Manifest, PartitionId};
 use crate::base::Result;
 use crate::base::globs::Rules;
 use crate::base::words::size;
@@ -89,8 +89,10 @@ pub(super) fn span(offsets: &Range<Offset>) -> OffsetSpan {
     (offsets.start, offsets.end)
 }
 
+/// Its two largest units.
 pub fn format_seconds(seconds: u64) -> String {
-    humantime::format_duration(Duration::from_secs(seconds)).to_string()
+    let all = humantime::format_duration(Duration::from_secs(seconds)).to_string();
+    Vec::from_iter(all.split(' ').take(2)).join(" ")
 }
 
 fn gap_problem(manifest: &Manifest) -> Option<String> {
@@ -100,8 +102,14 @@ fn gap_problem(manifest: &Manifest) -> Option<String> {
     let missing = gaps.iter().map(|gap| gap.end - gap.start).fold(0, i64::saturating_add);
     let shown = gaps.iter().take(SHOWN).map(|gap| format!("{} to {}", gap.start, gap.end + -1));
     let shown: Vec<_> = shown.chain((gaps.len() > SHOWN).then(|| "and more".to_owned())).collect();
+    let refill = match first.cause {
+        GapCause::DamagedInBucket => {
+            "take them from a replica with `frostline repair --log-dir`, or "
+        }
+        _ => "",
+    };
     Some(format!(
-        "{missing} offsets are missing from the archive: {}. Those from {} {}; if no replica has \
+        "{missing} offsets are missing from the archive: {}. Those from {} {}; {refill}if no replica has \
          them, run `frostline accept-gap --before {}`",
         shown.join(", "),
         gaps.first()?.start,

@@ -1,6 +1,7 @@
 //! Turns a config into running roles and finished jobs. The command line and the library's API both
 //! call in here. Nothing here parses arguments or prints.
 
+pub mod adopt;
 pub mod check;
 pub mod demo;
 mod embedded_roles;

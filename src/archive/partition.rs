@@ -195,11 +195,11 @@ impl Partition {
         Err(self.archive.error_at(&self.manifest_key(), error))
     }
 
-    /// Commits one change that needs no sidecar. A partition without a manifest gets one that is
+    /// Commits changes that need no sidecar. A partition without a manifest gets one that is
     /// empty at `start`, but a manifest that has vanished is never replaced.
-    pub async fn amend(&self, change: Change, start: Offset) -> Result<Arc<Manifest>> {
+    pub async fn amend(&self, changes: Vec<Change>, start: Offset) -> Result<Arc<Manifest>> {
         let mut versioned = self.load_or_create(start, "").await?;
-        self.commit(&mut versioned, &self.wrap_changes(vec![change])).await?;
+        self.commit(&mut versioned, &self.wrap_changes(changes)).await?;
         // The copy must have the change before success is reported, or `repair` could undo it.
         self.back_up(&mut versioned).await?;
         self.history_in(versioned.manifest).await

@@ -1,10 +1,14 @@
 //! Topics as readers find them: by name, by id, or all at once.
 
+use std::sync::Arc;
+
 use futures::{FutureExt, StreamExt};
 
 use super::bucket::FORMAT_FILE;
-use super::{Archive, Partition, PartitionId, SetAsideHistory, Shredding, TopicFile};
-use crate::base::{Error, Result, TopicName};
+use super::{
+    Adoption, Adoptions, Archive, Partition, PartitionId, SetAsideHistory, Shredding, TopicFile,
+};
+use crate::base::{Error, Result, Timestamp, TopicName};
 use crate::format::{PartitionIndex, TopicId};
 
 pub const PARALLEL_TOPIC_READS: usize = 64;
@@ -24,8 +28,13 @@ pub struct Topic {
     pub shredding: Option<Shredding>,
     /// Nothing of it is uploaded until a record has the subject that `shredding` names.
     pub awaits_subject: bool,
-    /// The id that brokers know it by, if it was first archived without one.
+    /// When the first replica that a sidecar saw was created.
+    pub created_at: Timestamp,
+    /// The id that brokers know it by, if it was adopted, or first archived without one.
     pub broker_id: Option<TopicId>,
+    /// The ids that it had on the brokers between `id` and `broker_id`.
+    pub former_ids: Vec<TopicId>,
+    pub adoptions: Arc<Adoptions>,
     /// Present if this topic stands for one partition's earlier history. Its other partitions are
     /// empty.
     pub set_aside: Option<SetAsideHistory>,
@@ -42,6 +51,27 @@ impl Topic {
     /// The name that clients and commands use: `<topic>` if current, or else `<topic>.<topic id>`.
     pub fn public_name(&self) -> String {
         if self.current { self.name.to_string() } else { format!("{}.{}", self.name, self.id) }
+    }
+
+    pub fn id_on_brokers(&self) -> TopicId {
+        self.broker_id.unwrap_or(self.id)
+    }
+
+    /// Every id that it has had, oldest first.
+    pub fn ids(&self) -> impl Iterator<Item = TopicId> {
+        std::iter::once(self.id).chain(self.former_ids.iter().copied()).chain(self.broker_id)
+    }
+
+    pub fn has_id(&self, id: TopicId) -> bool {
+        self.ids().any(|known| known == id)
+    }
+
+    pub fn is_adopted_by(&self, id: TopicId) -> bool {
+        self.broker_id == Some(id) && !self.adoptions.is_empty()
+    }
+
+    pub fn adoptions_of(&self, index: PartitionIndex) -> &[Adoption] {
+        self.adoptions.get(&index).map_or(&[], Vec::as_slice)
     }
 
     /// Splits `<topic>.<topic id>`.
@@ -80,6 +110,8 @@ impl Topic {
             partitions: history.index.0 + 1,
             current: false,
             broker_id: None,
+            former_ids: Vec::new(),
+            adoptions: Arc::default(),
             set_aside: Some(history),
             ..self.clone()
         }
@@ -156,15 +188,14 @@ impl Archive {
         Ok(found.filter(|_| is_listed))
     }
 
-    /// Finds the archive of a partition that a broker names. It may be stored under a stand-in id.
+    /// Finds the archive of a partition that a broker names. It may be stored under an earlier id.
     pub async fn locate(&self, id: PartitionId) -> Result<Partition> {
         let topics = self.find_topics(&id.topic).await?;
-        if let Some(upgraded) = topics.iter().find(|topic| topic.broker_id == Some(id.topic_id)) {
-            return Ok(Partition::new(self.clone(), id, upgraded.id));
+        if let Some(topic) = topics.iter().find(|topic| topic.has_id(id.topic_id)) {
+            return Ok(Partition::new(self.clone(), id, topic.id));
         }
         let has_no_id = |it: &Topic| it.current && it.id.is_stand_in() && it.broker_id.is_none();
-        let is_known = id.set_aside.is_some() || topics.iter().any(|it| it.id == id.topic_id);
-        if topics.iter().any(has_no_id) && !is_known {
+        if topics.iter().any(has_no_id) && id.set_aside.is_none() {
             let error = Error::unavailable("it was archived before the brokers gave it a topic id");
             return Err(error.remedy("a sidecar must first tell whether it is the same topic"));
         }

@@ -1,10 +1,15 @@
 //! `topic.json`: which topic a name stands for now, and which it stood for before.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use super::{Archive, PartitionId, Topic, topic};
+use super::manifest::adoption::replaced_cluster;
+use super::owner::other_cluster;
+use super::{Adoption, Archive, PartitionId, Topic, topic};
 use crate::base::{Error, ErrorKind, Result, Timestamp, TopicName};
-use crate::format::{Document, FileKind, TopicId};
+use crate::format::{Document, FileKind, PartitionIndex, TopicId};
 use crate::store::Condition;
 
 /// More than a Kafka cluster holds. Keeps a stray directory name from costing memory.
@@ -43,10 +48,20 @@ pub struct Incarnation {
     /// corrected. Since version 2.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_subject: bool,
-    /// The id that an upgrade of the brokers gave a topic that had none. Since version 2.
+    /// The id that it has on the cluster that adopted it, or that an upgrade of the brokers gave a
+    /// topic that had none. Since version 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub broker_id: Option<TopicId>,
+    /// Earlier values of `broker_id`. Since version 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_ids: Vec<TopicId>,
+    /// Since version 2.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub adoptions: Adoptions,
 }
+
+/// A copy of each manifest's adoptions, without which `repair` could not rebuild it.
+pub type Adoptions = BTreeMap<PartitionIndex, Vec<Adoption>>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shredding {
@@ -73,10 +88,25 @@ pub struct TopicRegistration {
 
 impl Incarnation {
     fn has_id(&self, id: TopicId) -> bool {
-        self.topic_id == id || self.broker_id == Some(id)
+        self.topic_id == id || self.broker_id == Some(id) || self.former_ids.contains(&id)
+    }
+
+    /// Records `adoptions`, and takes the ids that they name.
+    pub fn set_adoptions(&mut self, adoptions: Adoptions) {
+        let longest = adoptions.values().max_by_key(|it| it.len());
+        for Adoption { topic_id, .. } in longest.into_iter().flatten() {
+            if !self.has_id(*topic_id) {
+                self.former_ids.extend(self.broker_id.replace(*topic_id));
+            }
+        }
+        self.partitions = adoptions.keys().fold(self.partitions, |most, it| most.max(it.0 + 1));
+        self.adoptions = adoptions;
     }
 
     fn update(&mut self, registration: &TopicRegistration) -> Result<()> {
+        if !self.adoptions.is_empty() && self.broker_id != Some(registration.partition.topic_id) {
+            return Err(replaced_cluster());
+        }
         self.partitions = self.partitions.max(registration.partition.index.0 + 1);
         if self.awaits_subject && registration.shredding_is_sure {
             self.shredding.clone_from(&registration.shredding);
@@ -99,7 +129,7 @@ impl TopicFile {
         self.incarnations().any(|ours| {
             topics.iter().find(|it| it.id == ours.topic_id).is_none_or(|theirs| {
                 theirs.partitions < ours.partitions.min(MAX_PARTITIONS)
-                    || theirs.broker_id < ours.broker_id
+                    || ours.broker_id.is_some_and(|id| !theirs.has_id(id))
                     || (theirs.awaits_subject && !ours.awaits_subject)
             })
         })
@@ -115,7 +145,10 @@ impl TopicFile {
             cluster_id: self.cluster_id.clone(),
             shredding: incarnation.shredding.clone(),
             awaits_subject: incarnation.awaits_subject,
+            created_at: incarnation.created_at,
             broker_id: incarnation.broker_id,
+            former_ids: incarnation.former_ids.clone(),
+            adoptions: Arc::new(incarnation.adoptions.clone()),
             set_aside: None,
         });
         each.collect()
@@ -138,6 +171,8 @@ fn apply_registration(
         shredding: registration.shredding.clone(),
         awaits_subject: registration.shredding.is_some() && !registration.shredding_is_sure,
         broker_id: None,
+        former_ids: Vec::new(),
+        adoptions: Adoptions::new(),
     };
     let Some(mut file) = file else {
         let cluster_id = registration.cluster_id.clone();
@@ -146,10 +181,7 @@ fn apply_registration(
     if let (Some(theirs), Some(ours)) = (&file.cluster_id, &registration.cluster_id)
         && theirs != ours
     {
-        return Err(Error::refused(format_args!(
-            "it belongs to cluster {theirs}, and this log dir to cluster {ours}; \
-             give each cluster its own prefix"
-        )));
+        return Err(other_cluster(theirs, ours));
     }
     file.cluster_id = file.cluster_id.or_else(|| registration.cluster_id.clone());
     let is_known = file.incarnations().any(|incarnation| incarnation.has_id(topic_id));
@@ -202,37 +234,59 @@ impl Archive {
     /// Records a partition in `topic.json`, and returns the topic that it belongs to.
     pub async fn register(&self, registration: &TopicRegistration) -> Result<Topic> {
         let PartitionId { topic: name, topic_id, .. } = &registration.partition;
-        let file = self
-            .edit_topic_file(name, |file| apply_registration(file, registration).map(Some))
-            .await?;
+        let edit = |file| apply_registration(file, registration).map(Some);
+        let file = self.edit_topic_file(name, registration.cluster_id.as_deref(), edit).await?;
         let topics = file.map(|file| file.topics(name)).unwrap_or_default();
-        let found =
-            topics.into_iter().find(|it| [Some(it.id), it.broker_id].contains(&Some(*topic_id)));
+        let found = topics.into_iter().find(|topic| topic.has_id(*topic_id));
         found.ok_or_else(|| Error::unavailable("the topic was not recorded"))
+    }
+
+    /// Records that the topic `name` now belongs to the cluster `cluster_id`. `adopted` has the id that
+    /// the adopted topic is stored under, and its partitions' adoptions.
+    pub async fn hand_over_topic(
+        &self,
+        name: &TopicName,
+        cluster_id: &str,
+        adopted: Option<(TopicId, &Adoptions)>,
+    ) -> Result<()> {
+        let edit = |file: Option<TopicFile>| {
+            let mut file = file.ok_or_else(|| topic::no_such_topic(name.as_str()))?;
+            file.cluster_id = Some(cluster_id.to_owned());
+            let Some((id, adoptions)) = adopted else { return Ok(Some(file)) };
+            if let Some(earlier) = file.previous.iter_mut().find(|it| it.topic_id == id) {
+                std::mem::swap(earlier, &mut file.current);
+            }
+            file.current.set_adoptions(adoptions.clone());
+            Ok(Some(file))
+        };
+        self.edit_topic_file(name, None, edit).await.map(drop)
     }
 
     /// Makes the copy of `topic.json` the same as the file.
     pub async fn back_up_topic(&self, name: &TopicName) -> Result<()> {
-        self.edit_topic_file(name, Ok).await.map(drop)
+        self.edit_topic_file(name, None, Ok).await.map(drop)
     }
 
+    /// `creator` is the cluster on whose behalf a file may be created.
     async fn edit_topic_file(
         &self,
         name: &TopicName,
+        creator: Option<&str>,
         edit: impl Fn(Option<TopicFile>) -> Result<Option<TopicFile>>,
     ) -> Result<Option<TopicFile>> {
         for _ in 0..ATTEMPTS {
-            match self.try_edit(name, &edit).await {
+            match self.try_edit(name, creator, &edit).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
                 other => return other,
             }
         }
-        self.try_edit(name, &edit).await
+        self.try_edit(name, creator, &edit).await
     }
 
     async fn try_edit(
         &self,
         name: &TopicName,
+        creator: Option<&str>,
         edit: impl Fn(Option<TopicFile>) -> Result<Option<TopicFile>>,
     ) -> Result<Option<TopicFile>> {
         let key = topic::key(name);
@@ -242,6 +296,11 @@ impl Archive {
         // A new file in place of a lost one would forget earlier topics, and their shredding.
         if before.is_none() && !self.find_topics(name).await?.is_empty() {
             return Err(Error::new(ErrorKind::Conflict, "another writer created it first"));
+        }
+        if let Some(cluster_id) = creator.filter(|_| before.is_none())
+            && let Some(owner) = self.owner().await?
+        {
+            owner.check(cluster_id, [])?;
         }
         if let (Some(copy), Some(file)) = (copy.sound(), &before)
             && copy.is_ahead_of(&file.topics(name))

@@ -95,7 +95,7 @@ impl Partition {
             let index = self.find_index(name).await?;
             let end = index.map_or(Some(base + 1), |it| Some(it.chunks.last()?.next_offset));
             let recoverable = base.max(lacking.start)..end.unwrap_or(base).min(lacking.end);
-            if !recoverable.is_empty() {
+            if !recoverable.is_empty() && !manifest.is_overtaken(name, end.unwrap_or(base)) {
                 found.push((name.clone(), recoverable));
             }
         }

@@ -14,3 +14,13 @@ pub fn date(time: super::Timestamp) -> String {
     jiff::Timestamp::from_second(time.0.saturating_add(999) / 1000)
         .map_or_else(|_| time.to_string(), |at| at.to_string())
 }
+
+/// The first few names, and how many more there are.
+pub fn some_of(names: &[impl std::fmt::Display]) -> String {
+    const SHOWN: usize = 5;
+    let shown = Vec::from_iter(names.iter().take(SHOWN).map(ToString::to_string)).join(", ");
+    match names.len().saturating_sub(SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}

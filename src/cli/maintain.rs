@@ -50,6 +50,10 @@ impl Arguments {
         if !once && !dry_run {
             return run_maintainer(&config).await;
         }
+        if dry_run {
+            // The maintainer whose config this is may be running, and have the port.
+            config.admin.listen = None;
+        }
         let (maintainer, _journal) =
             open_maintainer(&config, Settings { dry_run, ..config.maintain()? })?;
         let mut cluster = open_cluster(&config, &maintainer.archive)?;

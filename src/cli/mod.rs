@@ -93,7 +93,7 @@ enum Command {
     Verify(verify::Arguments),
     /// Rebuild lost or damaged manifests, indexes and topic files; a dry run without --yes
     Repair(repair::Arguments),
-    /// Write partitions back as Kafka log directories
+    /// Recover topics, ACLs, records and groups, into a cluster or a log dir
     Restore(restore::Arguments),
     /// Move a partition's start forward in the archive
     Trim(trim::Arguments),
@@ -170,7 +170,7 @@ impl Cli {
             Command::Ls(arguments) => arguments.run(&config).await,
             Command::Verify(arguments) => arguments.run(&config).await,
             Command::Repair(arguments) => arguments.run(config).await,
-            Command::Restore(arguments) => arguments.run(&config).await,
+            Command::Restore(arguments) => arguments.run(config).await,
             Command::Trim(arguments) => arguments.run(&config).await,
             Command::AcceptGap(arguments) => arguments.run(&config).await,
             Command::Dump(arguments) => arguments.run(&config).await,

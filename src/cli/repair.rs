@@ -64,6 +64,15 @@ impl RepairObserver for Arguments {
     fn all_topics_checked(&self, totals: &RepairTotals) -> Result<()> {
         let steps = count(totals.steps, "repair");
         let partitions = count(totals.partitions, "partition");
+        let has_replica = !self.log_dirs.is_empty();
+        for (partition, gaps) in totals.damaged.iter().filter(|_| has_replica && !self.yes) {
+            for gap in gaps.iter().map(describe_offsets) {
+                print_line(format_args!(
+                    "{}: would replace {gap} from a replica, if it has them",
+                    partition.id
+                ))?;
+            }
+        }
         print_line(match (totals.steps, self.yes) {
             (0, _) if !totals.damaged.is_empty() => {
                 format!("Found no new damage in {partitions}, but gaps from earlier damage.")

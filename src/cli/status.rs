@@ -21,7 +21,12 @@ impl Arguments {
         let process = config.admin.listen.clone().filter(|_| self.login.cluster.is_empty());
         config.set_bootstrap(self.login.cluster);
         let status = match (&process, &config.store) {
-            (Some(address), _) => fetch_status(address).await?,
+            (Some(address), _) => {
+                fetch_status(address).await.map_err(|error| match config.cluster {
+                    Some(_) => error.remedy("or give --cluster, to ask the brokers themselves"),
+                    None => error,
+                })?
+            }
             (None, Some(_)) => {
                 let archive = open_archive(&config, SMALL_CACHE)?;
                 match open_cluster(&config, &archive)? {

@@ -27,6 +27,43 @@ pub struct TopicConfigs {
     /// Those that a broker's setting changes from Kafka's default.
     pub inherited: BTreeMap<String, String>,
     pub cleanup: BrokerCleanup,
+    pub limits: ProduceLimits,
+}
+
+/// Which batches a topic accepts, and what it changes in them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProduceLimits {
+    pub max_batch_bytes: u64,
+    /// The broker decompresses each batch, and then checks its size.
+    pub decompresses: bool,
+    /// The broker replaces each record's time with its own.
+    pub log_append_time: bool,
+    /// How far a record's time may lie before the broker's clock, and the config that says so.
+    pub max_before: Option<(Duration, &'static str)>,
+    pub max_after: Option<(Duration, &'static str)>,
+}
+
+impl ProduceLimits {
+    pub(super) fn parse(values: &BTreeMap<&str, &str>) -> Self {
+        let number = |name| values.get(name)?.parse::<u64>().ok();
+        // The single limit for both directions was replaced in Kafka 3.6.
+        let distance = |name| {
+            let set =
+                [name, "message.timestamp.difference.max.ms"].into_iter().filter_map(|name| {
+                    let millis = number(name).filter(|&it| it < i64::MAX as u64)?;
+                    Some((Duration::from_millis(millis), name))
+                });
+            set.min()
+        };
+        let sizes = ["max.message.bytes", "segment.bytes"].into_iter().filter_map(number);
+        Self {
+            max_batch_bytes: sizes.min().unwrap_or(u64::MAX),
+            decompresses: values.get("compression.type") == Some(&"uncompressed"),
+            log_append_time: values.get("message.timestamp.type") == Some(&"LogAppendTime"),
+            max_before: distance("message.timestamp.before.max.ms"),
+            max_after: distance("message.timestamp.after.max.ms"),
+        }
+    }
 }
 
 /// What brokers do with a topic's old records by themselves.
@@ -62,11 +99,12 @@ impl TopicConfigs {
             own: from(|source| source == SET_ON_TOPIC),
             inherited: from(|source| (SET_ON_TOPIC + 1..KAFKA_DEFAULT).contains(&source)),
             cleanup: parse_cleanup(&values)?,
+            limits: ProduceLimits::parse(&values),
         })
     }
 }
 
-fn parse_cleanup(values: &BTreeMap<&str, &str>) -> Result<BrokerCleanup> {
+pub(super) fn parse_cleanup(values: &BTreeMap<&str, &str>) -> Result<BrokerCleanup> {
     let policy = values.get("cleanup.policy");
     let policy = policy.ok_or_else(|| Error::refused("the broker does not show cleanup.policy"))?;
     // Kafka writes "no limit" as -1, and "as for the whole topic" as -2.
@@ -146,7 +184,7 @@ mod tests {
         let parse = |configs: &[_]| {
             TopicConfigs::parse(&DescribeConfigsResult::default().with_configs(configs.to_vec()))
         };
-        let TopicConfigs { own, inherited, cleanup } = parse(&configs).unwrap();
+        let TopicConfigs { own, inherited, cleanup, .. } = parse(&configs).unwrap();
         assert_eq!(own, [("retention.ms".into(), "5000".into())].into());
         assert_eq!(inherited, [("cleanup.policy".into(), "compact,delete".into())].into());
         assert!(cleanup.compacts && cleanup.tiered_after.is_none());

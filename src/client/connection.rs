@@ -25,6 +25,8 @@ pub struct BrokerConnection {
     /// Replies are read into memory from this budget.
     pub memory: MemoryBudget,
     pub topics: TopicIds,
+    /// Known once `brokers` has succeeded.
+    pub cluster_id: Option<String>,
     /// Sent with each request that is built here.
     header: RequestHeader,
 }
@@ -36,6 +38,7 @@ impl BrokerConnection {
             memory: MemoryBudget::new(MAX_REPLY_LEN as u64),
             header: RequestHeader::default().with_client_id(Some(text(OWN_CLIENT_ID))),
             topics: TopicIds::default(),
+            cluster_id: None,
         }
     }
 

@@ -19,6 +19,8 @@ pub struct ClusterDescription {
     pub id: String,
     /// The brokers that are running, in order. Never empty.
     pub brokers: Vec<NodeId>,
+    /// The broker that creates topics. Under KRaft, any does.
+    pub controller: Option<NodeId>,
     /// Of all topics, a broker leaves out those that the login may not describe.
     pub topics: BTreeMap<TopicName, Result<TopicDescription>>,
 }
@@ -27,8 +29,7 @@ pub struct TopicDescription {
     /// `None` on a cluster that gives its topics no ids.
     pub id: Option<TopicId>,
     pub is_internal: bool,
-    /// The fewest replicas that any partition has. A reassignment adds some for a while.
-    pub replication_factor: usize,
+    pub replicas: BTreeMap<PartitionIndex, Vec<NodeId>>,
     /// Each partition, and its leader if it has one.
     pub partitions: BTreeMap<PartitionIndex, Option<Leader>>,
 }
@@ -50,12 +51,17 @@ impl ClusterDescription {
         let topics = response.topics.into_iter().filter_map(|topic| {
             Some((topic.name.as_ref()?.parse().ok()?, TopicDescription::parse(topic)))
         });
-        Ok(Self { id: id.to_string(), brokers, topics: topics.collect() })
+        let controller = Some(NodeId(response.controller_id.0)).filter(|it| brokers.contains(it));
+        Ok(Self { id: id.to_string(), brokers, controller, topics: topics.collect() })
     }
 
     /// The topic of this name, if the broker described it.
     pub fn topic(&self, name: &TopicName) -> Option<&TopicDescription> {
         self.topics.get(name)?.as_ref().ok()
+    }
+
+    pub fn topic_ids(&self) -> impl Iterator<Item = TopicId> {
+        self.topics.values().filter_map(|topic| topic.as_ref().ok()?.id)
     }
 
     pub fn leader(&self, (topic, index): &TopicPartition) -> Option<Leader> {
@@ -64,6 +70,11 @@ impl ClusterDescription {
 }
 
 impl TopicDescription {
+    /// The fewest replicas that any partition has. A reassignment adds some for a while.
+    pub fn replication_factor(&self) -> usize {
+        self.replicas.values().map(Vec::len).min().unwrap_or(0)
+    }
+
     fn parse(topic: MetadataResponseTopic) -> Result<Self> {
         check_code("Metadata", topic.error_code)?;
         let partitions = topic.partitions.iter().map(|partition| {
@@ -74,11 +85,14 @@ impl TopicDescription {
             let is_known = leader.node.0 >= 0 && leader.epoch.0 >= 0;
             (PartitionIndex(partition.partition_index), is_known.then_some(leader))
         });
-        let replicas = topic.partitions.iter().map(|partition| partition.replica_nodes.len());
+        let replicas = topic.partitions.iter().map(|partition| {
+            let nodes = partition.replica_nodes.iter().map(|node| NodeId(node.0));
+            (PartitionIndex(partition.partition_index), nodes.collect())
+        });
         Ok(Self {
             id: (!topic.topic_id.is_nil()).then_some(TopicId(topic.topic_id)),
             is_internal: topic.is_internal,
-            replication_factor: replicas.min().unwrap_or(0),
+            replicas: replicas.collect(),
             partitions: partitions.collect(),
         })
     }
@@ -99,6 +113,12 @@ impl Client {
         let brokers = response.brokers.iter();
         self.cluster.learn(brokers.filter_map(|it| endpoint(it.node_id.0, &it.host, it.port)));
         ClusterDescription::parse(response)
+    }
+
+    pub async fn find_leader(&self, partition: &TopicPartition) -> Result<Leader> {
+        let cluster = self.describe(Some(std::slice::from_ref(&partition.0))).await?;
+        cluster.topics.get(&partition.0).map(Result::as_ref).transpose().map_err(Error::clone)?;
+        cluster.leader(partition).ok_or_else(|| Error::unavailable("it has no leader"))
     }
 }
 

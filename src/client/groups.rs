@@ -1,18 +1,23 @@
-//! Asks a cluster how far its consumer groups have read.
+//! Reads and sets how far a cluster's consumer groups have read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::list_groups_response::ListedGroup;
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
 use kafka_protocol::messages::offset_fetch_response::OffsetFetchResponseGroup;
 use kafka_protocol::messages::{
-    FindCoordinatorRequest, GroupId, ListGroupsRequest, OffsetFetchRequest,
+    FindCoordinatorRequest, GroupId, ListGroupsRequest, OffsetCommitRequest, OffsetFetchRequest,
 };
 use serde::{Deserialize, Serialize};
 
-use super::own_client::{ATTEMPTS, check_code, unanswered};
-use super::{Client, ClusterDescription, NodeId, endpoint};
+use super::offsets::by_topic;
+use super::own_client::{ATTEMPTS, check_code, check_write, unanswered};
+use super::{Client, ClusterDescription, NodeId, TopicPartition, endpoint};
 use crate::base::{Error, ErrorKind, Result, TopicName};
 use crate::format::{LeaderEpoch, Offset, PartitionIndex, TopicId};
 use crate::protocol::text;
@@ -74,6 +79,7 @@ impl Client {
             found.failure = Some(error);
             Vec::new()
         });
+        let groups = Vec::from_iter(groups.into_iter().map(|group| group.group_id));
         for groups in groups.chunks(GROUPS_PER_REQUEST) {
             let mut answers = match self.ask(Some(node), &offset_fetch_request(groups)).await {
                 Ok(response) => response.groups,
@@ -98,10 +104,54 @@ impl Client {
         found
     }
 
-    async fn list_groups(&self, node: NodeId) -> Result<Vec<GroupId>> {
+    async fn list_groups(&self, node: NodeId) -> Result<Vec<ListedGroup>> {
         let response = self.ask(Some(node), &ListGroupsRequest::default()).await?;
         check_code("ListGroups", response.error_code)?;
-        Ok(response.groups.into_iter().map(|group| group.group_id).collect())
+        Ok(response.groups)
+    }
+
+    pub async fn groups_with_members(
+        &self,
+        cluster: &ClusterDescription,
+    ) -> Result<BTreeSet<String>> {
+        let mut found = BTreeSet::new();
+        for &node in &cluster.brokers {
+            let mut groups = self.list_groups(node).await?;
+            groups.retain(|group| !matches!(&*group.group_state, "Empty" | "Dead"));
+            found.extend(groups.iter().map(|group| group.group_id.to_string()));
+        }
+        Ok(found)
+    }
+
+    /// Sets the offsets of a group. The coordinator refuses that while the group has members.
+    pub async fn commit_offsets(
+        &self,
+        group: &str,
+        positions: &[(TopicPartition, GroupPosition)],
+    ) -> Result<()> {
+        let partitions = positions.iter().map(|(partition, position)| {
+            let asked = OffsetCommitRequestPartition::default()
+                .with_partition_index(partition.1.0)
+                .with_committed_offset(position.offset.0)
+                .with_committed_leader_epoch(position.leader_epoch.0)
+                .with_committed_metadata(Some(text(&position.metadata)));
+            (partition, asked)
+        });
+        let topics = by_topic(partitions).map(|(name, all)| {
+            OffsetCommitRequestTopic::default().with_name(name).with_partitions(all)
+        });
+        let request = OffsetCommitRequest::default()
+            .with_group_id(text(group).into())
+            .with_topics(topics.collect());
+        let coordinator = self.find_coordinator(&request.group_id).await?;
+        let response = self.ask(Some(coordinator), &request).await?;
+        for answer in response.topics.iter().flat_map(|topic| &topic.partitions) {
+            if answer.error_code == ResponseError::UnknownMemberId.code() {
+                return Err(Error::refused("it has live members").remedy("stop them"));
+            }
+            check_write("OffsetCommit", answer.error_code, None)?;
+        }
+        Ok(())
     }
 
     /// Reads a group whose coordinator has moved since it was listed.

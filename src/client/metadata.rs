@@ -33,7 +33,8 @@ impl BrokerConnection {
     /// Lists the cluster's brokers. Fails unless the client is logged in or need not be. In the
     /// middle of a login, a broker answers with an empty list before it closes.
     pub async fn brokers(&mut self) -> Result<Vec<(NodeId, Address)>> {
-        let brokers = self.metadata(Vec::new()).await?.brokers;
+        let MetadataResponse { brokers, cluster_id, .. } = self.metadata(Vec::new()).await?;
+        self.cluster_id = cluster_id.map(|id| id.to_string());
         let found = brokers.iter().filter_map(|b| endpoint(b.node_id.0, &b.host, b.port));
         let found: Vec<_> = found.collect();
         if found.is_empty() {

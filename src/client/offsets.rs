@@ -46,7 +46,7 @@ pub struct EpochEnd {
 }
 
 /// Groups a request's partitions by topic, as each of these requests does.
-fn by_topic<'a, P>(
+pub(super) fn by_topic<'a, P>(
     partitions: impl Iterator<Item = (&'a TopicPartition, P)>,
 ) -> impl Iterator<Item = (kafka_protocol::messages::TopicName, Vec<P>)> {
     let mut topics = std::collections::BTreeMap::<&TopicName, Vec<P>>::new();

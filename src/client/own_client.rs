@@ -1,4 +1,4 @@
-//! Frostline's own client: one session for each broker, and bounded retries.
+//! Frostline's own client: a few sessions for each broker, and bounded retries.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -16,6 +16,8 @@ use crate::protocol::Address;
 pub(super) const ATTEMPTS: u32 = 3;
 /// No further attempt begins after this long, so that a silent broker costs one timeout.
 const RETRY_WINDOW: Duration = Duration::from_secs(10);
+/// As long as a Kafka producer keeps trying by default.
+const PERSISTENCE: Duration = Duration::from_secs(120);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
 /// Where a cluster is, and how Frostline logs in to it.
@@ -34,8 +36,8 @@ pub struct Client {
     pub(super) cluster: Cluster,
     pub(super) settings: Settings,
     system: System,
-    /// The sessions that are not in use. The one under `None` is with any broker.
-    idle: Mutex<BTreeMap<Option<NodeId>, Session>>,
+    /// The sessions that are not in use. Those under `None` are with any broker.
+    idle: Mutex<BTreeMap<Option<NodeId>, Vec<Session>>>,
 }
 
 impl Client {
@@ -65,11 +67,39 @@ impl Client {
         }
     }
 
-    async fn ask_once<T: Request>(&self, node: Option<NodeId>, request: &T) -> Result<T::Response> {
+    pub(super) async fn ask_once<T: Request>(
+        &self,
+        node: Option<NodeId>,
+        request: &T,
+    ) -> Result<T::Response> {
         let mut session = self.session(node).await?;
-        let response = session.ask(request).await?;
+        // The other idle sessions have probably been closed too.
+        let response =
+            session.ask(request).await.inspect_err(|_| drop(lock(&self.idle).remove(&node)))?;
         self.release(node, session);
         Ok(response)
+    }
+
+    /// Repeats `attempt` for as long as an election or a restart can take. For work that has no next
+    /// round.
+    pub async fn persist<T, F: Future<Output = Result<T>>>(
+        &self,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
+        let began = Instant::now();
+        let mut failures = 0;
+        loop {
+            match attempt().await {
+                Err(error)
+                    if error.kind() == ErrorKind::Unavailable && began.elapsed() < PERSISTENCE =>
+                {
+                    tracing::debug!(%error, "will try again");
+                }
+                other => return other,
+            }
+            failures += 1;
+            self.back_off(failures).await;
+        }
     }
 
     /// Pauses before the attempt that follows this many failures.
@@ -77,10 +107,10 @@ impl Client {
         sleep(self.system.backoff(failures, MAX_BACKOFF)).await;
     }
 
-    /// Takes the idle session with `node`, or opens one. A session that is dropped, as after a
+    /// Takes an idle session with `node`, or opens one. A session that is dropped, as after a
     /// failure, is never used again, so no reply can be taken for that of a later request.
     pub async fn session(&self, node: Option<NodeId>) -> Result<Session> {
-        if let Some(session) = lock(&self.idle).remove(&node) {
+        if let Some(session) = lock(&self.idle).get_mut(&node).and_then(Vec::pop) {
             return Ok(session);
         }
         let addresses = match node {
@@ -99,7 +129,7 @@ impl Client {
 
     /// Keeps a session for later requests.
     pub fn release(&self, node: Option<NodeId>, session: Session) {
-        lock(&self.idle).insert(node, session);
+        lock(&self.idle).entry(node).or_default().push(session);
     }
 }
 
@@ -110,18 +140,39 @@ pub(super) fn check_code(request: &str, code: i16) -> Result<()> {
 
 /// The error is `Unavailable` where a client of Kafka would retry.
 pub(super) fn broker_error(request: &str, cause: ResponseError) -> Error {
+    let kind = if cause.is_retriable() { ErrorKind::Unavailable } else { ErrorKind::Refused };
+    let error = Error::new(kind, format_args!("the broker answers {request} with {cause:?}"));
+    let error = match is_denial(cause) {
+        true => error.remedy("`frostline check` prints the ACLs that Frostline's login needs"),
+        false => error,
+    };
+    error.caused_by(cause)
+}
+
+/// Like `check_code`, for the requests that only `restore` sends. `message` is the broker's own.
+pub(super) fn check_write(request: &str, code: i16, message: Option<&str>) -> Result<()> {
+    let Some(cause) = ResponseError::try_from_code(code) else { return Ok(()) };
+    let kind = if cause.is_retriable() { ErrorKind::Unavailable } else { ErrorKind::Refused };
+    let message =
+        message.filter(|it| !it.is_empty()).map(|it| it.chars().take(300).collect::<String>());
+    let message = message.map(|it| format!(" ({it:?})")).unwrap_or_default();
+    let error =
+        Error::new(kind, format_args!("the broker answers {request} with {cause:?}{message}"));
+    let error = match is_denial(cause) {
+        true => error.remedy("give the login the permissions that docs/restore.md lists"),
+        false => error,
+    };
+    Err(error.caused_by(cause))
+}
+
+fn is_denial(cause: ResponseError) -> bool {
     use ResponseError::{
         ClusterAuthorizationFailed, GroupAuthorizationFailed, TopicAuthorizationFailed,
     };
-    let kind = if cause.is_retriable() { ErrorKind::Unavailable } else { ErrorKind::Refused };
-    let error = Error::new(kind, format_args!("the broker answers {request} with {cause:?}"));
-    let error = match cause {
-        ClusterAuthorizationFailed | GroupAuthorizationFailed | TopicAuthorizationFailed => {
-            error.remedy("`frostline check` prints the ACLs that Frostline's login needs")
-        }
-        _ => error,
-    };
-    error.caused_by(cause)
+    matches!(
+        cause,
+        ClusterAuthorizationFailed | GroupAuthorizationFailed | TopicAuthorizationFailed
+    )
 }
 
 /// For a topic, partition or group that a response leaves out.

@@ -56,6 +56,14 @@ impl Client {
         Ok(denied.into_iter().map(|name| (name, error.clone())).collect())
     }
 
+    pub async fn check_may_delete(&self, topic: &TopicName) -> Result<()> {
+        match self.denied_topics(Permission::Delete, std::slice::from_ref(topic)).await?.is_empty()
+        {
+            true => Ok(()),
+            false => Err(broker_error("DeleteRecords", ResponseError::TopicAuthorizationFailed)),
+        }
+    }
+
     /// Returns topics' names, each with an error code.
     async fn try_on_topics(
         &self,

@@ -12,15 +12,21 @@ use crate::protocol::{Address, OWN_CLIENT_ID, Versions, is_own_listener, text};
 
 /// The versions whose fields this client relies on. Kafka 3.1 has the lowest of each.
 const VERSIONS: Versions = Versions(&[&[
+    (ApiKey::Produce, 7, 11),
+    (ApiKey::Fetch, 11, 12),
     (ApiKey::ListOffsets, 4, 9),
     (ApiKey::Metadata, 12, 13),
+    (ApiKey::OffsetCommit, 6, 8),
     (ApiKey::OffsetFetch, 8, 9),
     (ApiKey::FindCoordinator, 4, 6),
-    (ApiKey::ListGroups, 0, 5),
+    (ApiKey::ListGroups, 4, 5),
     (ApiKey::SaslHandshake, 1, 1),
+    (ApiKey::CreateTopics, 5, 7),
     (ApiKey::DeleteRecords, 0, 2),
+    (ApiKey::InitProducerId, 0, 4),
     (ApiKey::OffsetForLeaderEpoch, 3, 4),
     (ApiKey::DescribeAcls, 1, 3),
+    (ApiKey::CreateAcls, 1, 3),
     (ApiKey::DescribeConfigs, 1, 4),
     (ApiKey::DescribeLogDirs, 1, 4),
     (ApiKey::SaslAuthenticate, 1, 2),

@@ -48,7 +48,9 @@ impl Config {
         let from_toml_error = |cause: toml::de::Error| {
             error_at_span((
                 cause.span().unwrap_or_default(),
-                suggest_key(cause.message()).unwrap_or_else(|| cause.message().to_owned()),
+                suggest_key(cause.message())
+                    .or_else(|| without_value(cause.message()))
+                    .unwrap_or_else(|| cause.message().to_owned()),
             ))
         };
         let mut table = toml::de::DeTable::parse(text).map_err(from_toml_error)?;
@@ -70,6 +72,19 @@ fn suggest_key(message: &str) -> Option<String> {
             "unknown key `{unknown}`; remove it, or see config.example.toml for every key, and \
              CHANGELOG.md for those that have gone"
         ),
+    })
+}
+
+/// Rewrites serde's "invalid type: string "x", expected a sequence", which quotes the value. `None` for
+/// any other message.
+fn without_value(message: &str) -> Option<String> {
+    let (_, expected) = message.strip_prefix("invalid ")?.rsplit_once(", expected ")?;
+    Some(match expected {
+        "a sequence" => "expected a list, such as [\"one\", \"two\"]".to_owned(),
+        _ if expected.starts_with("struct ") => {
+            "expected a table, such as { key = \"value\" }".to_owned()
+        }
+        _ => format!("expected {expected}"),
     })
 }
 

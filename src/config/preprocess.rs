@@ -28,11 +28,11 @@ const KAFKA_KEY_HINTS: &[(&str, &str)] = &[
     ("max.compaction.lag.ms", "`max_compaction_lag` under [[topics]], with a unit"),
     (
         "local.retention.ms",
-        "`local_retention` under [[topics]], or it under [embedded.topic_defaults]",
+        "`local_retention` under [[topics]], or this key under [embedded.topic_defaults]",
     ),
     (
         "local.retention.bytes",
-        "`local_retention_bytes` under [[topics]], or it under [embedded.topic_defaults]",
+        "`local_retention_bytes` under [[topics]], or this key under [embedded.topic_defaults]",
     ),
     ("segment.bytes", "it on the broker, or under [embedded.topic_defaults]"),
     ("segment.ms", "it on the broker, or under [embedded.topic_defaults]"),

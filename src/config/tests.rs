@@ -283,3 +283,18 @@ fn eviction_is_off_until_a_rule_sets_a_local_limit_and_the_other_defaults_to_the
         assert!(local(keys).unwrap_err().to_string().contains("must not be"));
     }
 }
+
+#[test]
+fn a_value_of_the_wrong_shape_is_not_quoted() {
+    for (key, expected) in
+        [("sasl", "a table"), ("bootstrap", "a list"), ("allow_plaintext_passwords", "a boolean")]
+    {
+        let error =
+            Config::parse(&format!("[cluster]\n{key} = 'me:hunter2'")).err().unwrap().to_string();
+        assert!(
+            error.contains(&format!("line 2, {key}: expected {expected}"))
+                && !error.contains("hunter2"),
+            "{error}"
+        );
+    }
+}

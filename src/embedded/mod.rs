@@ -30,12 +30,12 @@ use registry::{REGISTRY_FILE, Registry};
 
 pub use self::engine::{AppendError, Log, LogConfig};
 use crate::archive::{Archive, PartitionId, Topic};
-use crate::base::{Result, TopicName, lock};
+use crate::base::{Result, Timestamp, TopicName, lock};
 use crate::format::{EpochHistory, Offset, TopicId, checkpoint, document, names};
 use crate::offload::FreeSpace;
 
 /// Keeps a real cluster's sidecars and this log out of each other's topics.
-const CLUSTER_ID: &str = "frostline-embedded";
+pub const CLUSTER_ID: &str = "frostline-embedded";
 
 /// Topic configs under Kafka's names, such as `retention.ms`.
 pub type Configs = BTreeMap<String, String>;
@@ -195,7 +195,10 @@ fn topic_of(partitions: &[Arc<LocalPartition>]) -> Option<Topic> {
         cluster_id: None,
         shredding: None,
         awaits_subject: false,
+        created_at: Timestamp::NONE,
         broker_id: None,
+        former_ids: Vec::new(),
+        adoptions: Arc::default(),
         set_aside: None,
     })
 }

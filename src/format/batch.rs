@@ -217,10 +217,15 @@ impl Batch {
         Some(BatchHeader { last_offset_delta, ..self.header }.encode(&self.bytes[HEADER_LEN..]))
     }
 
-    /// A copy under another producer id. It gets a new CRC, which would hide damage, so check the
-    /// old CRC first.
-    pub fn with_producer_id(&self, producer_id: ProducerId) -> Self {
-        BatchHeader { producer_id, ..self.header }.encode(&self.bytes[HEADER_LEN..])
+    /// This batch with its producer id moved as by `restores` restores. It gets a new CRC, which would
+    /// hide damage, so the old one is checked first.
+    pub fn with_moved_producer_id(&self, restores: i64) -> Result<Self, Malformed> {
+        let producer_id = self.header.producer_id.moved(restores);
+        if producer_id == self.header.producer_id {
+            return Ok(self.clone());
+        }
+        self.check_crc()?;
+        Ok(BatchHeader { producer_id, ..self.header }.encode(&self.bytes[HEADER_LEN..]))
     }
 
     /// A copy under another leader epoch. The CRC does not cover the epoch, so it still holds.

@@ -57,6 +57,11 @@ pub fn parse_cluster_id(text: &str) -> Option<String> {
     property(text, "cluster.id", '=').map(str::to_owned)
 }
 
+/// The broker's id in `meta.properties`. Under ZooKeeper it has the second name.
+pub fn parse_node_id(text: &str) -> Option<i32> {
+    property(text, "node.id", '=').or(property(text, "broker.id", '='))?.parse().ok()
+}
+
 fn property<'a>(text: &'a str, name: &str, separator: char) -> Option<&'a str> {
     let mut pairs = text.lines().filter_map(|line| line.split_once(separator));
     pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())

@@ -59,18 +59,10 @@ impl ProducerId {
     /// What a restore adds to each id. A cluster counts ids up from 0, and never gets this far.
     const RESTORE_STEP: i64 = 1 << 52;
 
-    /// The id that a restore writes in place of this one, so that it cannot clash with the new
-    /// cluster's ids. Distinct ids stay distinct, however often records are restored.
-    pub fn restored(self) -> Self {
-        self.moved_by(Self::RESTORE_STEP)
-    }
-
-    /// The inverse of `restored`.
-    pub fn before_restore(self) -> Self {
-        self.moved_by(-Self::RESTORE_STEP)
-    }
-
-    fn moved_by(self, step: i64) -> Self {
+    /// This id after `restores` restores, each of which moves it out of a new cluster's way. Distinct
+    /// ids stay distinct. A negative number undoes that many.
+    pub fn moved(self, restores: i64) -> Self {
+        let step = Self::RESTORE_STEP.wrapping_mul(restores);
         if self.0 < 0 { self } else { Self(self.0.wrapping_add(step) & i64::MAX) }
     }
 }

@@ -20,10 +20,15 @@ impl FileKind {
     pub const INDEXES: Self = Self { name: "segment index", newest: 1 };
     pub const GARBAGE: Self = Self { name: "garbage note", newest: 1 };
     pub const CLUSTER: Self = Self { name: "cluster metadata", newest: 1 };
+    pub const OWNER: Self = Self { name: "owner record", newest: 1 };
+    pub const PLACEMENT: Self = Self { name: "placement record", newest: 1 };
     pub const EMBEDDED: Self = Self { name: "embedded log's record", newest: 1 };
 
     // In the key store.
     pub const KEYS: Self = Self { name: "key file", newest: 1 };
+
+    // In a Kafka cluster.
+    pub const COPY: Self = Self { name: "copy progress", newest: 1 };
 
     // On a local disk.
     pub const PINS: Self = Self { name: "pin state", newest: 1 };

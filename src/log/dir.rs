@@ -50,6 +50,12 @@ impl LogDir {
         Ok(found.and_then(|(id, _)| id))
     }
 
+    pub fn node_id(&self) -> Result<Option<i32>> {
+        let parse = |text: &str| Ok(checkpoint::parse_node_id(text));
+        let found = read_text(&*self.disk, &self.path.join(names::META_PROPERTIES), parse)?;
+        Ok(found.and_then(|(id, _)| id))
+    }
+
     pub fn broker_is_running(&self) -> Result<bool> {
         let path = self.path.join(names::LOCK);
         let held = self.disk.is_locked(&path).doing("ask about the lock on", &path);

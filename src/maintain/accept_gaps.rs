@@ -43,6 +43,9 @@ impl GapAcceptance {
 
     pub async fn apply(&self, partition: &Partition) -> Result<()> {
         partition.archive.prepare_for_writing().await?;
-        partition.amend(Change::AcceptGaps { before: self.before }, self.before).await.map(drop)
+        partition
+            .amend(vec![Change::AcceptGaps { before: self.before }], self.before)
+            .await
+            .map(drop)
     }
 }

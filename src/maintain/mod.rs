@@ -23,7 +23,7 @@ pub use remove::Removal;
 pub use remove::remove;
 pub use repair::{ConfiguredShredding, Repair, RepairStep};
 pub use round::{Maintainer, PartitionReport, Settings};
-pub use trim::trim;
+pub use trim::{trim, trim_for_broker};
 pub use verify::Finding;
 #[cfg(test)]
 pub use verify::verify;

@@ -179,7 +179,8 @@ impl View {
             .into_iter()
             .filter(|range| manifest.gap_at(range.start).is_none() || pinned(range));
         let on_replica = wanted.map(|range| {
-            range.start.max(self.first_offset())..range.end.min(self.committed.high_watermark)
+            let start = range.start.max(self.first_offset()).max(manifest.adopted_at());
+            start..range.end.min(self.committed.high_watermark)
         });
         on_replica.filter(|range| !range.is_empty()).collect()
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::transactions::HiddenTransactions;
 use super::{History, Isolation};
-use crate::archive::{CachedChunk, OpenSegment};
+use crate::archive::{CachedChunk, OpenSegment, epoch_of};
 use crate::base::{Error, Result};
 use crate::format::{Batch, BatchHeader, MarkerType, Offset, ProducerId, batches, filler_batch};
 use crate::log::{RecordBytes, SeekHints, SelectedBatches};
@@ -134,6 +134,20 @@ impl FetchedBatches {
         Ok(visible)
     }
 
+    fn with_epochs_reset_below(self, adopted_at: Offset) -> Result<Self> {
+        let mut batches = self.batches()?;
+        let mut has_changed = false;
+        for batch in &mut batches {
+            let epoch = epoch_of(&batch.header, adopted_at);
+            if epoch != batch.header.leader_epoch {
+                *batch = batch.with_leader_epoch(epoch);
+                has_changed = true;
+            }
+        }
+        let unlimited = ReadLimit { bytes: u64::MAX, at_least_one: true };
+        Ok(if has_changed { self.with_batches(batches, unlimited) } else { self })
+    }
+
     /// Replaces the records with as many of `batches` as fit. Empty batches are left out, because
     /// some clients loop or panic on them.
     fn with_batches(self, batches: Vec<Batch>, limit: ReadLimit) -> Self {
@@ -240,6 +254,9 @@ impl History {
             if batches.iter().any(|batch| batch.header.count == 0) {
                 fetched = fetched.with_batches(batches, limit);
             }
+        }
+        if planned.offsets.start < self.manifest.adopted_at() {
+            fetched = fetched.with_epochs_reset_below(self.manifest.adopted_at())?;
         }
         Ok(fetched)
     }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 pub use catalog::Catalog;
 pub use fetch::{FetchedBatches, ReadLimit, ReadPlan};
 pub use read_ahead::{ReadAhead, ReadAheadState};
+pub use records::{VisibleBatches, records_in};
 pub use seek::OffsetAndTime;
 
 use crate::archive::{Manifest, Partition};

@@ -1,15 +1,15 @@
-//! Committed records one by one, for programs that want records and not Kafka's batches.
+//! Reads a range from end to end, as batches or as records, without markers and aborted records.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{History, Isolation, ReadAhead, ReadAheadState};
+use crate::archive::PartitionId;
 use crate::base::{Error, ErrorKind, Result, blocking};
 use crate::cleanup::missed_tombstones;
-use crate::format::{Batch, Offset, Record, Records, describe_offsets};
+use crate::format::{Batch, Offset, Record, describe_offsets};
 
 const FETCH_BYTES: u64 = 4 << 20;
 const READ_AHEAD_BYTES: u64 = 64 << 20;
@@ -28,86 +28,124 @@ impl History {
         }
     }
 
-    /// What a `read_committed` consumer would get of `offsets`, as far as the last stable offset.
-    /// A gap that nobody has accepted is an error, and any error ends the stream.
-    pub fn committed_records(self, offsets: Range<Offset>) -> BoxStream<'static, Result<Record>> {
-        let cursor = RecordCursor {
+    /// Fails unless a reader may pass all of `offsets`, whatever the archive lacks of them.
+    pub fn check_complete(&self, offsets: &Range<Offset>) -> Result<()> {
+        if offsets.is_empty() {
+            return Ok(());
+        }
+        self.check_readable(offsets.start)?;
+        self.check_gaps_accepted(offsets)
+    }
+
+    fn check_gaps_accepted(&self, offsets: &Range<Offset>) -> Result<()> {
+        let unaccepted = self.manifest.unaccepted_gaps();
+        let overlaps = |gap: &&Range<Offset>| gap.start < offsets.end && offsets.start < gap.end;
+        let Some(gap) = unaccepted.iter().find(overlaps) else { return Ok(()) };
+        let error = Error::refused(format_args!("{} are a gap", describe_offsets(gap)));
+        let remedy =
+            format_args!("if no replica has them, run `frostline accept-gap --before {}`", gap.end);
+        Err(error.remedy(remedy).at(&self.partition.id))
+    }
+
+    /// The batches that a client hands to its application, a few megabytes at a time. A gap that
+    /// nobody has accepted is an error, which ends the stream.
+    pub fn visible_batches(
+        self,
+        offsets: Range<Offset>,
+        isolation: Isolation,
+    ) -> BoxStream<'static, Result<VisibleBatches>> {
+        let cursor = BatchCursor {
             history: self,
+            isolation,
             unfetched: offsets,
-            batches: VecDeque::new(),
-            wanted: Range::default(),
             read_ahead: ReadAhead::new(READ_AHEAD_BYTES),
             read_ahead_state: ReadAheadState::default(),
         };
-        let batches = stream::try_unfold(cursor, async |mut cursor| {
-            let records = cursor.next_batch().await?;
-            Ok::<_, Error>(records.map(|records| (stream::iter(records), cursor)))
+        let reads = stream::try_unfold(cursor, async |mut cursor| {
+            Ok(cursor.next().await?.map(|visible| (visible, cursor)))
+        });
+        reads.boxed()
+    }
+
+    /// What a `read_committed` consumer would get of `offsets`, as far as the last stable offset. Any
+    /// error ends the stream.
+    pub fn committed_records(self, offsets: Range<Offset>) -> BoxStream<'static, Result<Record>> {
+        let id = self.partition.id.clone();
+        let reads = self.visible_batches(offsets, Isolation::ReadCommitted);
+        let records = reads.map_ok(move |VisibleBatches { batches, offsets, .. }| {
+            let id = id.clone();
+            let each =
+                batches.into_iter().flat_map(move |it| records_in(&id, &it, offsets.clone()));
+            stream::iter(each)
         });
         let mut failed = false;
         let until_error = move |item: &Result<Record>| {
             std::future::ready(!std::mem::replace(&mut failed, item.is_err()))
         };
-        batches.try_flatten().take_while(until_error).boxed()
+        records.try_flatten().take_while(until_error).boxed()
     }
 }
 
-/// The state of one `committed_records` stream.
-struct RecordCursor {
+/// What one read has found.
+pub struct VisibleBatches {
+    /// The first and the last may extend beyond `offsets`.
+    pub batches: Vec<Batch>,
+    pub offsets: Range<Offset>,
+    /// How many records were left out because their transaction's outcome is unknown.
+    pub withheld: u64,
+}
+
+/// Decompresses a batch of the partition `id`, and returns its records within `offsets`.
+pub fn records_in(
+    id: &PartitionId,
+    batch: &Batch,
+    offsets: Range<Offset>,
+) -> impl Iterator<Item = Result<Record>> + use<> {
+    let id = id.clone();
+    let base_offset = batch.header.base_offset;
+    let (records, failure) = match blocking(|| batch.records()) {
+        Ok(records) => (Some(records), None),
+        Err(cause) => (None, Some(Err(cause))),
+    };
+    let all = records.into_iter().flatten().chain(failure);
+    let wanted = all.filter(move |it| it.as_ref().map_or(true, |it| offsets.contains(&it.offset)));
+    wanted.map(move |record| {
+        record.map_err(|cause| Error::damaged(cause).at(format_args!("{id}, offset {base_offset}")))
+    })
+}
+
+/// The state of one `visible_batches` stream.
+struct BatchCursor {
     history: History,
+    isolation: Isolation,
     unfetched: Range<Offset>,
-    /// Fetched, and not decompressed yet. Only one batch is decompressed at a time.
-    batches: VecDeque<Batch>,
-    /// The offsets to return. The first and last of `batches` may extend beyond them.
-    wanted: Range<Offset>,
     read_ahead: ReadAhead,
     read_ahead_state: ReadAheadState,
 }
 
-impl RecordCursor {
-    async fn next_batch(&mut self) -> Result<Option<impl Iterator<Item = Result<Record>> + use<>>> {
+impl BatchCursor {
+    async fn next(&mut self) -> Result<Option<VisibleBatches>> {
         loop {
-            if let Some(batch) = self.batches.pop_front() {
-                let location =
-                    format!("{}, offset {}", self.history.partition.id, batch.header.base_offset);
-                let damaged = move |cause| Error::damaged(cause).at(&location);
-                let records: Records = blocking(|| batch.records()).map_err(&damaged)?;
-                let wanted = self.wanted.clone();
-                let records = records.map(move |record| record.map_err(&damaged));
-                return Ok(Some(records.filter(move |record| {
-                    record.as_ref().map_or(true, |record| wanted.contains(&record.offset))
-                })));
-            }
-            let end = self.unfetched.end.min(self.history.end(Isolation::ReadCommitted));
+            let end = self.unfetched.end.min(self.history.end(self.isolation));
             if self.unfetched.start >= end {
                 return Ok(None);
             }
             match self.fetch(end).await {
                 // Maintenance has replaced a segment since the manifest was read.
                 Err(error) if error.kind() == ErrorKind::Conflict => self.reload().await?,
-                other => other?,
+                other => return other.map(Some),
             }
         }
     }
 
-    async fn fetch(&mut self, end: Offset) -> Result<()> {
+    async fn fetch(&mut self, end: Offset) -> Result<VisibleBatches> {
         let history = &self.history;
         let offset = self.unfetched.start;
         history.check_readable(offset)?;
         if let Some(gap) = history.manifest.gap_at(offset) {
-            let skipped = offset..gap.offsets.end.min(end);
-            let unaccepted = history.manifest.unaccepted_gaps();
-            if let Some(gap) =
-                unaccepted.iter().find(|gap| gap.start < skipped.end && skipped.start < gap.end)
-            {
-                let error = Error::refused(format_args!("{} are a gap", describe_offsets(gap)));
-                let remedy = format_args!(
-                    "if no replica has them, run `frostline accept-gap --before {}`",
-                    gap.end
-                );
-                return Err(error.remedy(remedy).at(&history.partition.id));
-            }
+            history.check_gaps_accepted(&(offset..gap.offsets.end.min(end)))?;
         }
-        let plan = history.locate(offset..end, Isolation::ReadCommitted, FETCH_BYTES).await?;
+        let plan = history.locate(offset..end, self.isolation, FETCH_BYTES).await?;
         let fetched = history
             .read(&plan, super::ReadLimit { bytes: FETCH_BYTES, at_least_one: true })
             .await?;
@@ -117,10 +155,9 @@ impl RecordCursor {
         }
         let read = offset..fetched.next_offset;
         self.read_ahead.follow(&mut self.read_ahead_state, history, read, fetched.len());
-        self.batches = fetched.visible()?.into();
-        self.wanted = offset..end;
         self.unfetched.start = fetched.next_offset;
-        Ok(())
+        let offsets = offset..fetched.next_offset.min(end);
+        Ok(VisibleBatches { batches: fetched.visible()?, offsets, withheld: fetched.withheld })
     }
 
     async fn reload(&mut self) -> Result<()> {

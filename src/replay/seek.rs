@@ -4,7 +4,7 @@
 use std::ops::ControlFlow;
 
 use super::{History, Isolation};
-use crate::archive::{OpenSegment, Segment};
+use crate::archive::{OpenSegment, Segment, epoch_of};
 use crate::base::{Error, Result, Timestamp, blocking};
 use crate::format::{Batch, LeaderEpoch, Malformed, Offset, batches};
 
@@ -124,6 +124,7 @@ impl History {
             open_segment.chunk(chunk..chunk + 1).await?.piece.load().map_err(Error::unavailable)?;
         let mut search = TimestampSearch {
             start: self.manifest.start_offset,
+            adopted_at: self.manifest.adopted_at(),
             time,
             matches_left: max_matches,
             found: None,
@@ -149,6 +150,7 @@ impl History {
 struct TimestampSearch {
     /// The archive's start. Records below it are ignored.
     start: Offset,
+    adopted_at: Offset,
     /// The next match must be at or after this time.
     time: Timestamp,
     /// How many more matches to look for.
@@ -165,7 +167,7 @@ impl TimestampSearch {
         if !self.wants(batch) {
             return Ok(());
         }
-        let leader_epoch = batch.header.leader_epoch;
+        let leader_epoch = epoch_of(&batch.header, self.adopted_at);
         let stopped = batch.scan(|record| {
             if record.timestamp >= self.time && record.offset >= self.start {
                 self.found = Some(OffsetAndTime {

@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 
+use futures::TryStreamExt;
+
 use super::History;
 use crate::archive::{Segment, SegmentIndex};
 use crate::base::Result;
@@ -47,6 +49,13 @@ impl TransactionOutcomes {
     }
 }
 
+/// What a segment shows of its transactions, up to some offset.
+struct FollowedTransactions {
+    open: OpenTransactions,
+    /// If one is open throughout, `Err` has the earlier offset to search from.
+    last_without_open: Result<Offset, Offset>,
+}
+
 impl History {
     pub async fn transaction_outcomes(
         &self,
@@ -62,6 +71,57 @@ impl History {
             aborted_within: aborted_within.collect(),
             hidden: self.hidden_transactions(segment, index, segment.offsets.end).await?,
         })
+    }
+
+    /// The transactions that are open at `offset`, which is the start of a batch or the archive's end.
+    pub async fn open_at(&self, offset: Offset) -> Result<OpenTransactions> {
+        match offset == self.manifest.next_offset {
+            true => Ok(self.manifest.open_transactions.clone()),
+            false => Ok(self.follow_transactions(offset).await?.open),
+        }
+    }
+
+    /// The last offset, up to `offset`, at which a batch starts and no transaction is open. It is not
+    /// below `floor`.
+    pub async fn last_without_open(&self, mut offset: Offset, floor: Offset) -> Result<Offset> {
+        while floor < offset && offset < self.manifest.next_offset {
+            match self.follow_transactions(offset).await?.last_without_open {
+                Ok(found) => return Ok(found.max(floor)),
+                Err(earlier) => offset = earlier,
+            }
+        }
+        Ok(offset.max(floor))
+    }
+
+    /// Reads the segment that holds `offset`, up to there.
+    async fn follow_transactions(&self, offset: Offset) -> Result<FollowedTransactions> {
+        let Self { partition, manifest, .. } = self;
+        let mut open = OpenTransactions::default();
+        let Some(segment) = partition.segment_at(&manifest.entries, offset).await? else {
+            return Ok(FollowedTransactions { open, last_without_open: Ok(offset) });
+        };
+        let start = segment.offsets.start;
+        let index = partition.index(&segment).await?;
+        if let Some(since) = segment.open_since {
+            open = partition.open_after(&manifest.entries, since..start).await?;
+            open.take(|producer| segment.undecided.0.contains_key(&producer));
+        }
+        if open.is_empty() && index.transactions.entries() == 0 {
+            return Ok(FollowedTransactions { open, last_without_open: Ok(offset) });
+        }
+        let mut last_without_open = open.earliest().map_or(Ok(start), Err);
+        let mut chunks = partition.scan_batches(&segment, &index, start..offset);
+        while let Some(batches) = chunks.try_next().await? {
+            for batch in batches {
+                let marker =
+                    batch.marker().map_err(|cause| partition.unreadable(&segment, cause))?;
+                open.follow(&batch, marker);
+                if open.is_empty() {
+                    last_without_open = Ok(batch.header.next_offset());
+                }
+            }
+        }
+        Ok(FollowedTransactions { open, last_without_open })
     }
 
     /// Finds the hidden transactions that affect the segment's batches below `read_end`.

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Restored;
-use crate::archive::{Archive, Partition, Topics};
+use crate::archive::{Archive, Partition, Topic, Topics};
 use crate::base::words::count;
 use crate::base::{Error, OsDisk, Result, blocking, lock_dir};
 use crate::cleanup::missed_tombstones;
@@ -42,7 +42,7 @@ impl RestoreJob {
             {
                 let mut partition = archive.partition(id);
                 // By default the restored directory gets the topic id that the brokers know.
-                partition.id.topic_id = topic.broker_id.unwrap_or(partition.id.topic_id);
+                partition.id.topic_id = topic.id_on_brokers();
                 partitions.push(partition);
             }
         }
@@ -53,25 +53,40 @@ impl RestoreJob {
                 "the archive has no partition {absent} of that topic"
             )));
         }
-        if blocking(|| LogDir::new(Arc::new(OsDisk), into.to_owned()).broker_is_running())? {
-            return Err(Error::refused("a broker is running here; stop it, or restore elsewhere")
-                .at(into.display()));
-        }
-        if let Some(sealed) =
-            topics.iter().find(|topic| topic.shredding.is_some() && keys.is_none())
-        {
-            return Err(Error::refused(format_args!(
-                "{} is shredded; give --config with its [shred] table",
-                sealed.public_name()
-            )));
-        }
+        blocking(|| check_broker_is_stopped(&LogDir::new(Arc::new(OsDisk), into.to_owned())))?;
+        topics.iter().try_for_each(|topic| check_has_keys(topic, keys.as_ref()))?;
         let errors = unreadable.into_iter().map(|(_, error)| error).collect();
         Ok(Self { partitions, errors, keys, _target_lock: blocking(|| lock_dir(into))? })
     }
 
     pub async fn history(&self, partition: &Partition) -> Result<History> {
-        let manifest = partition.checked_manifest().await?.unwrap_or_default();
-        Ok(History::new(partition.clone(), manifest).with_keys(self.keys.clone()))
+        load_history(partition.clone(), self.keys.as_ref()).await
+    }
+}
+
+pub(super) async fn load_history(
+    partition: Partition,
+    keys: Option<&Arc<KeyStore>>,
+) -> Result<History> {
+    let manifest = partition.checked_manifest().await?.unwrap_or_default();
+    Ok(History::new(partition, manifest).with_keys(keys.cloned()))
+}
+
+pub(super) fn check_broker_is_stopped(log_dir: &LogDir) -> Result<()> {
+    match log_dir.broker_is_running()? {
+        true => Err(Error::refused("a broker is running here; stop it, or restore elsewhere")
+            .at(log_dir.path.display())),
+        false => Ok(()),
+    }
+}
+
+pub(super) fn check_has_keys(topic: &Topic, keys: Option<&Arc<KeyStore>>) -> Result<()> {
+    match topic.shredding.is_some() && keys.is_none() {
+        true => Err(Error::refused(format_args!(
+            "{} is shredded; give --config with its [shred] table",
+            topic.public_name()
+        ))),
+        false => Ok(()),
     }
 }
 

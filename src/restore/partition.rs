@@ -10,7 +10,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::progress::{Progress, remove_unfinished_segments};
-use crate::archive::PartitionId;
+use crate::archive::{Manifest, PartitionId};
 use crate::base::{Error, IoContext, Result, Timestamp, blocking, sync_dir};
 use crate::format::{
     BatchHeader, LeaderEpoch, MarkerType, Offset, ProducerId, TopicId, marker_batch,
@@ -53,6 +53,13 @@ impl Restore {
         !self.keep_epochs || self.topic_id.is_some()
     }
 
+    /// How many steps the producer id at `offset` moves. Each cluster that wrote to an adopted
+    /// archive has a range of its own, and the last one knows its own ids.
+    pub(super) fn producer_id_moves(&self, manifest: &Manifest, offset: Offset) -> i64 {
+        let is_for_owner = self.topic_id.is_some_and(|id| manifest.is_adopted_by(id));
+        manifest.adoptions_after(offset) + i64::from(self.moves_producer_ids() && !is_for_owner)
+    }
+
     /// Restores `history` as a directory under `into`, or resumes doing so. `on_progress` is called
     /// with the number of offsets done and the total.
     pub async fn run(
@@ -62,9 +69,7 @@ impl Restore {
         on_progress: impl Fn(u64, u64),
     ) -> Result<Restored> {
         let id = &history.partition.id;
-        // An earlier history is written under its topic's own name.
-        let written_as = PartitionId { set_aside: None, ..id.clone() };
-        let target = into.join(written_as.to_string());
+        let target = into.join(dir_name(id));
         if blocking(|| target.exists()) {
             return match blocking(|| Progress::load(&target, id, self)) {
                 Ok(Some(done)) => Ok(done.restored),
@@ -72,9 +77,19 @@ impl Restore {
                     .at(target.display())),
             };
         }
-        // A broker refuses to start while a directory has this name, which is better than serving
-        // half a log.
-        let work_dir = into.join(work_dir_name(&written_as));
+        let restored = self.fill_work_dir(history, into, on_progress).await?;
+        blocking(|| publish(into, id)).map(|()| restored)
+    }
+
+    /// Does all of a restore but `publish`.
+    pub(super) async fn fill_work_dir(
+        &self,
+        history: &History,
+        into: &Path,
+        on_progress: impl Fn(u64, u64),
+    ) -> Result<Restored> {
+        let id = &history.partition.id;
+        let work_dir = into.join(work_dir_name(id));
         let mut progress = match blocking(|| Progress::load(&work_dir, id, self))? {
             Some(progress) if progress.moves_producer_ids == self.moves_producer_ids() => progress,
             Some(_) => {
@@ -84,12 +99,8 @@ impl Restore {
             }
             None => self.begin(history, &work_dir).await?,
         };
-        // Fails if a directory with anything in it has taken the name meanwhile.
-        let publish = || {
-            fs::rename(&work_dir, &target).and_then(|()| sync_dir(into)).doing("create", &target)
-        };
         if progress.finished {
-            return blocking(publish).map(|()| progress.restored);
+            return Ok(progress.restored);
         }
         blocking(|| remove_unfinished_segments(&work_dir, progress.written.next_offset))?;
         let mut writer =
@@ -102,8 +113,7 @@ impl Restore {
         // The bounds were rounded to whole batches.
         progress.restored.offsets = writer.written().first_offset.unwrap_or(end)..end;
         for (producer_id, first) in writer.written().open.0.clone() {
-            let archived_id =
-                if self.moves_producer_ids() { producer_id.before_restore() } else { producer_id };
+            let archived_id = producer_id.moved(-self.producer_id_moves(&history.manifest, first));
             let (header, outcome) = closing_marker(history, archived_id, first).await?;
             let leader_epoch =
                 if self.keep_epochs { history.manifest.leader_epoch } else { LeaderEpoch(0) };
@@ -119,7 +129,7 @@ impl Restore {
         blocking(|| {
             writer.finish(end, self.topic_id.unwrap_or(id.topic_id))?;
             progress.finished = true;
-            progress.save(&work_dir).and_then(|()| publish())
+            progress.save(&work_dir)
         })?;
         Ok(progress.restored)
     }
@@ -161,10 +171,23 @@ impl Restore {
     }
 }
 
-/// `<topic>-<n>.restoring`. A topic's name can be too long for that, and is then cut short.
-fn work_dir_name(id: &PartitionId) -> String {
+/// Gives a finished work directory its real name. Fails if a directory with anything in it has that.
+pub(super) fn publish(into: &Path, id: &PartitionId) -> Result<()> {
+    let target = into.join(dir_name(id));
+    let renamed = fs::rename(into.join(work_dir_name(id)), &target);
+    renamed.and_then(|()| sync_dir(into)).doing("create", &target)
+}
+
+/// An earlier history is written under its topic's own name.
+fn dir_name(id: &PartitionId) -> String {
+    format!("{}-{}", id.topic, id.index)
+}
+
+/// `<topic>-<n>.restoring`. A broker refuses to start while a directory has such a name, which is
+/// better than serving half a log. A topic's name can be too long for it, and is then cut short.
+pub(super) fn work_dir_name(id: &PartitionId) -> String {
     const MAX_FILE_NAME: usize = 255;
-    Some(format!("{id}.restoring"))
+    Some(format!("{}.restoring", dir_name(id)))
         .filter(|name| name.len() <= MAX_FILE_NAME)
         .unwrap_or_else(|| format!("{:.200}.{}-{}.restoring", id.topic, id.topic_id, id.index))
 }

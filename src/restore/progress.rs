@@ -41,8 +41,7 @@ impl Document for Progress {
 impl Progress {
     /// Reads the progress file in `dir`, if there is one. Fails if it belongs to another restore.
     pub fn load(dir: &Path, source: &PartitionId, request: &Restore) -> Result<Option<Self>> {
-        let Some((bytes, _)) = OsDisk.read(&dir.join(PROGRESS_FILE))? else { return Ok(None) };
-        let progress: Self = document::decode(&bytes).map_err(|error| error.at(dir.display()))?;
+        let Some(progress) = Self::find(dir)? else { return Ok(None) };
         if progress.source != *source || progress.request != *request {
             let error = Error::refused(
                 "another restore was begun here; repeat its command, or remove the directory",
@@ -50,6 +49,12 @@ impl Progress {
             return Err(error.at(dir.display()));
         }
         Ok(Some(progress))
+    }
+
+    /// The progress file in `dir`, whichever restore it belongs to.
+    pub fn find(dir: &Path) -> Result<Option<Self>> {
+        let Some((bytes, _)) = OsDisk.read(&dir.join(PROGRESS_FILE))? else { return Ok(None) };
+        document::decode(&bytes).map(Some).map_err(|error| error.at(dir.display()))
     }
 
     /// Creates `work_dir` and saves the progress there. Fails if the directory holds other files.

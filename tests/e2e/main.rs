@@ -5,12 +5,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod adoption;
 mod clouds;
 mod cluster;
 mod commands;
 mod comparison;
 mod compatibility;
+mod copy;
 mod deletions;
+mod drill;
 mod embedded;
 mod embedded_archive;
 mod embedded_configs;

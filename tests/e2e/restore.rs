@@ -1,4 +1,4 @@
-//! The steps in docs/restore.md, from one real broker to another.
+//! The steps in docs/restore-directories.md, from one real broker to another.
 
 use kafka_protocol::records::Record;
 

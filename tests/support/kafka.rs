@@ -4,6 +4,7 @@ use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use base64::prelude::*;
 use kafka_protocol::messages::alter_partition_reassignments_request::{
     ReassignablePartition, ReassignableTopic,
 };
@@ -67,6 +68,7 @@ impl Release {
 
 pub struct Kafka {
     release: Release,
+    pub cluster_id: String,
     first_port: u16,
     brokers: Vec<Option<Process>>,
     zookeeper: Option<ZooKeeper>,
@@ -89,10 +91,26 @@ impl Kafka {
         brokers: usize,
         settings: impl Fn(u16) -> String,
     ) -> Self {
+        Self::start_as(
+            &BASE64_URL_SAFE_NO_PAD.encode(format!("test{:012x}", rand::random::<u32>())),
+            release,
+            brokers,
+            settings,
+        )
+    }
+
+    /// Under ZooKeeper, the cluster chooses another id.
+    pub fn start_as(
+        cluster_id: &str,
+        release: Release,
+        brokers: usize,
+        settings: impl Fn(u16) -> String,
+    ) -> Self {
         let first_port = free_ports(3 * brokers as u16);
         let mut kafka = Self {
             dir: tempfile::tempdir().unwrap(),
             release,
+            cluster_id: cluster_id.to_owned(),
             zookeeper: matches!(release, Release::ZooKeeper(_)).then(ZooKeeper::start),
             first_port,
             brokers: (0..brokers).map(|_| None).collect(),
@@ -152,7 +170,7 @@ impl Kafka {
     }
 
     fn format(&self, id: i32) -> Process {
-        let arguments = ["format", "-t", "ZnJvc3RsaW5lLXRlc3RzIQ", "-c"];
+        let arguments = ["format", "-t", &self.cluster_id, "-c"];
         Process::spawn(
             self.release.java("kafka.tools.StorageTool").args(arguments).arg(self.config(id)),
         )
@@ -199,6 +217,12 @@ impl Kafka {
         });
         self.launch(id);
         self.wait_for_broker(id);
+    }
+
+    /// Starts every broker again, after all were stopped.
+    pub fn restart_all(&mut self) {
+        self.ids().for_each(|id| self.launch(id));
+        self.ids().for_each(|id| self.wait_for_broker(id));
     }
 
     pub fn kill(&mut self, id: i32) {

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Report, Verdict};
-use crate::archive::Topic;
-use crate::base::{OsDisk, blocking};
+use crate::app::open_archive;
+use crate::archive::{Topic, other_cluster};
+use crate::base::{ErrorKind, OsDisk, blocking};
 use crate::config::Config;
 use crate::log::LogDir;
 use crate::{client, offload};
@@ -39,12 +40,16 @@ pub async fn check(
     let Some(id) = ids.first() else { return };
     let foreign =
         archived.iter().find(|topic| topic.cluster_id.as_ref().is_some_and(|it| it != id));
-    let (verdict, message) = match foreign {
+    // Another check has reported a store that cannot be opened or read.
+    let adoption = async { open_archive(config, 0)?.check_adopted(id).await }.await;
+    let refusal =
+        adoption.err().filter(|error| error.kind() == ErrorKind::Refused && !archived.is_empty());
+    let (verdict, message) = match (foreign, refusal) {
         _ if ids.len() > 1 => (Verdict::Fail, format!("the log dirs and brokers belong to several clusters: {ids:?}")),
-        Some(Topic { name, cluster_id: Some(other), .. }) => (
-            Verdict::Fail,
-            format!("the prefix holds {name} of cluster {other:?}, and this is cluster {id:?}; give each cluster its own prefix"),
-        ),
+        (Some(Topic { name, cluster_id: Some(other), .. }), _) => {
+            (Verdict::Fail, other_cluster(other, id).at(name).to_string())
+        }
+        (_, Some(refusal)) => (Verdict::Fail, refusal.to_string()),
         _ if id == DOCKER_IMAGE_CLUSTER_ID => (
             Verdict::Warn,
             "it has the Kafka image's default id, so nothing can tell it from another such cluster; never let two share a prefix".to_owned(),

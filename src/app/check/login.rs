@@ -8,7 +8,7 @@ use super::kafka_commands::{KafkaCommands, Resource};
 use super::{Report, Verdict};
 use crate::app::{missing_login_warning, open_client};
 use crate::archive::Topic;
-use crate::base::words::{count, size};
+use crate::base::words::{count, size, some_of};
 use crate::base::{Result, TopicName};
 use crate::cleanup::Retention;
 use crate::client::{BrokerCleanup, Client, ClusterDescription, Permission};
@@ -19,7 +19,6 @@ use crate::maintain::cluster::{ClusterSettings, Hold};
 const LONGEST_OUTAGE: Duration = Duration::from_secs(7 * 86_400);
 /// No topic or group is likely to have this name, so only an ACL for all of them covers it.
 const UNUSED_NAME: &str = "--frostline-check--";
-const MAX_NAMES_SHOWN: usize = 5;
 
 struct LoginCheck<'a> {
     config: &'a Config,
@@ -60,15 +59,6 @@ pub async fn check(
     Ok(Some(cluster.id))
 }
 
-fn some_names(names: &[TopicName]) -> String {
-    let shown =
-        Vec::from_iter(names.iter().take(MAX_NAMES_SHOWN).map(TopicName::as_str)).join(", ");
-    match names.len().saturating_sub(MAX_NAMES_SHOWN) {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
-}
-
 impl LoginCheck<'_> {
     async fn run(&mut self, cluster: &ClusterDescription, archived: &[Topic]) -> Result<()> {
         let client = self.client;
@@ -81,6 +71,7 @@ impl LoginCheck<'_> {
             logins.map(|all| format!("it works on {}", count(all.len() as u64, "broker")));
         self.report.add_result("login", Verdict::Fail, summary);
 
+        let is_archived = !archived.is_empty();
         // The cluster does not list a topic that the login may not describe, but the archive may.
         let listed =
             cluster.topics.keys().filter(|it| cluster.topic(it).is_none_or(|it| !it.is_internal));
@@ -95,6 +86,10 @@ impl LoginCheck<'_> {
         let allowed = self.client.may_describe_group(UNUSED_NAME).await?;
         self.add_describe(allowed, Resource::AllGroups, "every group, for its offsets");
 
+        if !is_archived && !self.config.evicting_rules()?.is_empty() {
+            let message = "nothing is evicted until sidecars archive to this store; check its URL, and start them";
+            self.report.add("eviction", Verdict::Warn, message);
+        }
         topics.retain(|name| self.settings.topics.chooses(name));
         self.check_delete(&topics).await?;
         self.check_retention(&topics).await
@@ -130,7 +125,7 @@ impl LoginCheck<'_> {
                 ),
             ),
             (false, _) => {
-                (Verdict::Fail, format!("it may not {permission:?} {}", some_names(&denied)))
+                (Verdict::Fail, format!("it may not {permission:?} {}", some_of(&denied)))
             }
         };
         let command =
@@ -147,6 +142,10 @@ impl LoginCheck<'_> {
                 |name: &TopicName| rules.iter().position(|it| it.0.matches(name.as_str()));
             let mut ruled =
                 Vec::from_iter(topics.iter().filter(|it| first_match(it) == Some(nth)).cloned());
+            if ruled.is_empty() {
+                let message = format_args!("{pattern:?} matches no topic that the login can see");
+                self.report.add("eviction", Verdict::Warn, message);
+            }
             let resource = Resource::of_pattern(pattern);
             // Stands for the topics that the rule will match later.
             ruled.extend(
@@ -161,7 +160,7 @@ impl LoginCheck<'_> {
                 (true, _) => (Verdict::Ok, format!("it may {what}")),
                 (false, true) => (Verdict::Warn, format!("it may not {what} in future")),
                 (false, false) => {
-                    (Verdict::Fail, format!("it may not {what}: {}", some_names(&existing)))
+                    (Verdict::Fail, format!("it may not {what}: {}", some_of(&existing)))
                 }
             };
             let resource = resource.unwrap_or(Resource::Topics(existing));
@@ -232,7 +231,7 @@ fn retention_risk(
             Some(format!("its own retention, {}, is within local_retention, {first}", Span(age)))
         }
         (_, Some(bytes)) => Some(format!("its own retention.bytes is {}, {first}", size(bytes))),
-        (Some(age), _) if age < local.age.unwrap_or_default().saturating_add(LONGEST_OUTAGE) => {
+        (Some(age), _) if age <= local.age.unwrap_or_default().saturating_add(LONGEST_OUTAGE) => {
             Some(format!(
                 "its own retention is {}, so a stop of every sidecar for that long would lose records",
                 Span(age)
@@ -265,5 +264,9 @@ mod tests {
             let risk = risk.unwrap_or_default();
             assert!(risk.contains(expected) && risk.is_empty() == expected.is_empty(), "{risk}");
         }
+        let kafkas_default = Retention { age: Some(hours(7 * 24)), bytes: None };
+        let cleanup = BrokerCleanup { retention: kafkas_default, ..Default::default() };
+        let by_size = Retention { age: None, bytes: Some(1 << 30) };
+        assert!(retention_risk(&cleanup, by_size, hours(1)).is_some());
     }
 }

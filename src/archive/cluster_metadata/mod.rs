@@ -15,12 +15,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::contents::{Acls, Contents, Groups, SavedConfigs, SavedTopic, Topics};
-use super::{Archive, ObjectState};
-use crate::base::{Error, IfPresent, Result, Timestamp};
+use super::{Archive, ObjectState, other_cluster};
+use crate::base::{IfPresent, Result, Timestamp};
 use crate::format::{Document, FileKind};
 use crate::store::Condition;
 
 const DIRECTORY: &str = "=cluster";
+const BEFORE_LOSS: &str = "-before-loss";
 
 /// One version of one kind of metadata.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +67,33 @@ impl Archive {
     /// The newest version, in one request. `None` does not prove that none was saved.
     pub async fn cluster_metadata<T: Contents>(&self) -> Result<Option<Saved<T>>> {
         Ok(self.read(&newest_key::<T>()).await?.map(|(saved, _)| saved))
+    }
+
+    /// The last version that was saved by `time`, or else the newest. It writes nothing.
+    pub async fn cluster_metadata_at<T: Contents>(
+        &self,
+        time: Option<Timestamp>,
+    ) -> Result<Option<Saved<T>>> {
+        let is_in_time = |saved_at: Timestamp| time.is_none_or(|time| saved_at <= time);
+        if let ObjectState::Sound(newest, _) = self.examine::<Saved<T>>(&newest_key::<T>()).await?
+            && is_in_time(newest.saved_at)
+        {
+            return Ok(Some(newest));
+        }
+        let mut versions = self.all_versions::<T>().await?;
+        versions.retain(|&(saved_at, _)| is_in_time(saved_at));
+        let Some(&(saved_at, suffix)) = versions.last() else { return Ok(None) };
+        Ok(self.read(&version_key::<T>(saved_at, suffix)).await?.map(|(saved, _)| saved))
+    }
+
+    /// When any kind of metadata was last saved.
+    pub async fn cluster_metadata_saved_at(&self) -> Result<Option<Timestamp>> {
+        let (topics, acls, groups) = tokio::try_join!(
+            self.all_versions::<Topics>(),
+            self.all_versions::<Acls>(),
+            self.all_versions::<Groups>()
+        )?;
+        Ok([topics, acls, groups].concat().into_iter().map(|(saved_at, _)| saved_at).max())
     }
 
     /// Whether a maintainer with a login has worked on this archive.
@@ -114,8 +142,9 @@ impl Archive {
             }
             next.saved_at = next.saved_at.max(Timestamp(previous.saved_at.0.saturating_add(1)));
             next.last_before_loss = previous.last_before_loss;
-            if next.contents.lacks_most_of(&previous.contents) {
-                let key = version_key::<T>(previous.saved_at, "-before-loss");
+            if previous.cluster_id != cluster_id || next.contents.lacks_most_of(&previous.contents)
+            {
+                let key = version_key::<T>(previous.saved_at, BEFORE_LOSS);
                 self.write(&key, previous, Condition::Always).await?;
                 next.last_before_loss = Some(previous.saved_at);
                 outcome = SaveOutcome::WrittenAfterLoss(self.store.url_of(&key));
@@ -158,17 +187,20 @@ impl Archive {
 
     /// When each version was saved, in order. Those that are kept for good are left out.
     async fn versions<T: Contents>(&self) -> Result<Vec<Timestamp>> {
-        let objects = self.store.list(&format!("{DIRECTORY}/{}", T::NAME)).await?.objects;
-        let times = objects.iter().filter_map(|it| it.name.strip_suffix(".json")?.parse().ok());
-        let mut times = Vec::from_iter(times.map(Timestamp));
-        times.sort();
-        Ok(times)
+        let all = self.all_versions::<T>().await?.into_iter();
+        Ok(all.filter(|(_, suffix)| suffix.is_empty()).map(|(saved_at, _)| saved_at).collect())
     }
-}
 
-pub fn other_cluster(archived: &str, found: &str) -> Error {
-    Error::refused(format_args!(
-        "the archive belongs to cluster {archived:?}, and the brokers to cluster {found:?}; correct \
-         cluster.bootstrap or the store"
-    ))
+    /// The time and the suffix in each version's name, in order.
+    async fn all_versions<T: Contents>(&self) -> Result<Vec<(Timestamp, &'static str)>> {
+        let objects = self.store.list(&format!("{DIRECTORY}/{}", T::NAME)).await?.objects;
+        let versions = objects.iter().filter_map(|object| {
+            let name = object.name.strip_suffix(".json")?;
+            let suffix = if name.ends_with(BEFORE_LOSS) { BEFORE_LOSS } else { "" };
+            Some((Timestamp(name.strip_suffix(suffix)?.parse().ok()?), suffix))
+        });
+        let mut versions = Vec::from_iter(versions);
+        versions.sort();
+        Ok(versions)
+    }
 }

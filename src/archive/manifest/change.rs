@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::archive::{
     CleaningPass, CompactionScope, DivergenceId, GapCause, Manifest, Segment, UploadedSegment,
 };
-use crate::format::{EpochHistory, LeaderEpoch, Offset};
+use crate::format::{EpochHistory, LeaderEpoch, Offset, TopicId};
 
 /// One edit to a manifest. A commit drops it if its condition no longer holds; see `applies`.
 #[derive(Clone)]
@@ -18,6 +18,10 @@ pub enum Change {
     },
     /// Cancels the whole commit unless the named sidecar is still the writer.
     RequireWriter(String),
+    /// Cancels the whole commit if the brokers that know the topic by this id have been replaced.
+    RequireTopicId(TopicId),
+    /// Hands the archive to the cluster that knows the topic by this id.
+    Adopt(TopicId),
     /// Lists an uploaded segment. `replica_epoch` is the newest epoch that the source replica knows to be
     /// committed.
     Add {
@@ -146,6 +150,8 @@ impl Change {
         match self {
             Self::Claim { from, to } => manifest.writer == *from && from != to,
             Self::RequireWriter(writer) => manifest.writer == *writer,
+            Self::RequireTopicId(id) => manifest.check_not_fenced(*id).is_ok(),
+            Self::Adopt(id) => manifest.adoptions.iter().all(|it| it.topic_id != *id),
             Self::Withdraw(_) => true,
             Self::InSetAside(id, _) => manifest.divergences.iter().any(|each| each.id() == *id),
             Self::Trim { before } => *before > manifest.trimmed_to,

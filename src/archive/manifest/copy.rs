@@ -6,38 +6,13 @@ use std::io::Read;
 use crate::archive::bucket::MAX_METADATA_LEN;
 use crate::archive::topic::COPIES;
 use crate::archive::{
-    Archive, Manifest, ManifestEntry, ObjectName, PAGE_COPY, Page, Partition, VersionedManifest,
+    Manifest, ManifestEntry, ObjectName, ObjectState, PAGE_COPY, Page, Partition, VersionedManifest,
 };
 use crate::base::{Error, ErrorKind, IfPresent, Result};
-use crate::format::{Document, document};
-use crate::store::{Condition, Version};
+use crate::format::document;
+use crate::store::Condition;
 
 const ATTEMPTS: usize = 4;
-
-/// What the store has under a key, for a caller that may replace it.
-#[derive(Clone, Debug)]
-pub enum ObjectState<T> {
-    Absent,
-    Damaged(Version),
-    Sound(T, Version),
-}
-
-impl<T> ObjectState<T> {
-    /// The contents, if the object exists and is undamaged.
-    pub fn sound(&self) -> Option<&T> {
-        if let Self::Sound(contents, _) = self { Some(contents) } else { None }
-    }
-
-    /// The condition for a write that succeeds only if the object is still in this state.
-    pub fn condition(&self) -> Condition {
-        match self {
-            Self::Absent => Condition::Absent,
-            Self::Damaged(version) | Self::Sound(_, version) => {
-                Condition::Unchanged(version.clone())
-            }
-        }
-    }
-}
 
 /// The manifest's copy, as last read or written. Revision 0 means absent or damaged.
 #[derive(Clone, Debug)]
@@ -59,21 +34,6 @@ impl CopyState {
     pub fn is_ahead_of(&self, manifest: &Manifest) -> bool {
         self.revision > manifest.revision
             || (self.revision == manifest.revision && self.commit_id != manifest.commit_id)
-    }
-}
-
-impl Archive {
-    /// Like `read`, but a damaged object is a result and not an error.
-    pub async fn examine<T: Document>(&self, key: &str) -> Result<ObjectState<T>> {
-        let Some((bytes, version)) = self.store.get(key, MAX_METADATA_LEN).await.if_present()?
-        else {
-            return Ok(ObjectState::Absent);
-        };
-        match document::decode(&bytes) {
-            Ok(contents) => Ok(ObjectState::Sound(contents, version)),
-            Err(error) if error.kind() == ErrorKind::Damaged => Ok(ObjectState::Damaged(version)),
-            Err(error) => Err(self.error_at(key, error)),
-        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! A partition's manifest. Segments and gaps together cover each offset from `start_offset` to
 //! `next_offset` exactly once.
 
+pub mod adoption;
 pub mod change;
 pub mod cleaning;
 pub mod copy;
@@ -16,7 +17,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 pub use self::entry::{Extent, ManifestEntry, ObjectName, Page, Segment, earliest};
-use super::{BrokerCleaning, Cleaning, Divergence, Gap, GapCause};
+use super::{Adoption, BrokerCleaning, Cleaning, Divergence, Gap, GapCause};
 use crate::base::{Error, Result, Timestamp};
 use crate::format::{
     Document, EpochHistory, EpochRuns, FileKind, LeaderEpoch, Offset, OpenTransactions,
@@ -34,7 +35,7 @@ pub struct Manifest {
     pub trimmed_to: Offset,
     pub start_offset: Offset,
     pub next_offset: Offset,
-    /// Never falls, and is at least the epoch of every batch that was ever archived.
+    /// At least the epoch of every batch that was ever archived. It falls only at an adoption.
     pub leader_epoch: LeaderEpoch,
     /// The epochs of the archived batches.
     pub epochs: EpochRuns,
@@ -80,6 +81,9 @@ pub struct Manifest {
     /// Eviction may have deleted the brokers' records below this offset. Since version 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub evicted_below: Option<Offset>,
+    /// Oldest first. Since version 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adoptions: Vec<Adoption>,
     /// Compaction's progress. Present if the maintainer compacts the partition.
     pub cleaning: Option<Cleaning>,
     /// The segments, and the pages that list older segments, in offset order.
@@ -96,6 +100,7 @@ impl Document for Manifest {
             || self.broker_cleaning.is_some()
             || self.kept_whole
             || self.evicted_below.is_some()
+            || !self.adoptions.is_empty()
             || self.cleaning.as_ref().is_some_and(|cleaning| cleaning.follows_broker)
             || self.divergences.iter().any(|divergence| divergence.manifest.is_some());
         if needs_version_2 { 2 } else { 1 }
@@ -158,9 +163,9 @@ impl Manifest {
 
     /// Like `wanted`, for a replica whose log started at `log_start` when its sidecar first saw it.
     /// The replica's files can begin earlier, with deleted records, which must not extend the
-    /// archive backwards.
+    /// archive backwards. Below an adoption it has only what it got from the archive.
     pub fn wanted_from_replica(&self, log_start: Offset) -> Vec<Range<Offset>> {
-        let floor = log_start.min(self.start_offset);
+        let floor = log_start.min(self.start_offset).max(self.adopted_at());
         let wanted = self.wanted().into_iter().map(|range| range.start.max(floor)..range.end);
         wanted.filter(|range| !range.is_empty()).collect()
     }

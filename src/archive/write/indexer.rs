@@ -3,13 +3,14 @@
 use crc_fast::{CrcAlgorithm, Digest};
 
 use crate::archive::chunk::{CHUNK_LEN, Chunk};
-use crate::archive::{ObjectName, Segment, SegmentIndex, UploadedSegment};
+use crate::archive::{ObjectName, Segment, SegmentIndex, UploadedSegment, epoch_of};
 use crate::base::{Position, Timestamp};
 use crate::format::{Batch, EpochRuns, Malformed, Offset, OpenTransactions};
 
 /// Groups batches into chunks, and tracks their epochs and transactions.
 pub struct Indexer {
     base: Offset,
+    adopted_at: Offset,
     pub next_offset: Offset,
     pub records: i64,
     pub index: SegmentIndex,
@@ -18,9 +19,10 @@ pub struct Indexer {
 }
 
 impl Indexer {
-    pub fn new(base: Offset) -> Self {
+    pub fn new(base: Offset, adopted_at: Offset) -> Self {
         Self {
             base,
+            adopted_at,
             next_offset: base,
             records: 0,
             index: SegmentIndex::default(),
@@ -32,7 +34,7 @@ impl Indexer {
     /// Continues from a stored index, which has neither the epochs nor the number of records.
     pub fn resuming(base: Offset, index: SegmentIndex) -> Self {
         let next_offset = index.chunks.last().map_or(base, |last| last.next_offset);
-        Self { next_offset, index, ..Self::new(base) }
+        Self { next_offset, index, ..Self::new(base, Offset::ZERO) }
     }
 
     /// Whether some offsets have no record, as after compaction.
@@ -47,7 +49,8 @@ impl Indexer {
         let len = batch.bytes.len() as u64;
         self.next_offset = header.next_offset();
         self.records += i64::from(header.count);
-        self.epochs.add(header.leader_epoch, header.base_offset.max(self.base)..self.next_offset);
+        let epoch = epoch_of(header, self.adopted_at);
+        self.epochs.add(epoch, header.base_offset.max(self.base)..self.next_offset);
 
         let mut chunk = self.index.chunks.pop_if(|last| last.len + len <= CHUNK_LEN);
         let chunk = chunk.get_or_insert_with(|| {

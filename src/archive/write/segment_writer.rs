@@ -55,7 +55,7 @@ impl SegmentWriter {
             name: ObjectName::new(Some(base), manifest.revision, &partition.archive.system.token()),
             partition: partition.clone(),
             uploads: uploads.clone(),
-            indexer: Indexer::new(base),
+            indexer: Indexer::new(base, manifest.adopted_at()),
             unsent: PartBuffer::default(),
             sent: Position(0),
             parts: JoinSet::new(),

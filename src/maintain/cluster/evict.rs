@@ -72,7 +72,9 @@ impl EvictionReport {
             tracing::info!(%partition, "{evicted}");
         }
         match self.hold.as_ref().filter(|_| hold_is_new) {
-            Some(hold) if self.is_stalled => tracing::warn!(%partition, "eviction is held: {hold}"),
+            Some(hold) if self.is_stalled => {
+                tracing::warn!(%partition, "eviction is stalled: {hold}")
+            }
             Some(hold) if !hold.awaits_upload() => tracing::info!(%partition, "{hold}"),
             _ => {}
         }
@@ -210,6 +212,7 @@ impl ClusterMaintainer {
             return Ok(None);
         };
         let manifest = versioned.manifest.clone();
+        manifest.check_not_fenced(log.topic_id)?;
         let Assessment { segments, plan, .. } = self.assess(&partition, &log, &manifest).await?;
         pending.hold = plan.hold;
         if plan.offsets.is_empty() {
@@ -223,7 +226,9 @@ impl ClusterMaintainer {
             }
         };
         let offsets = plan.offsets.start..partition.unless_collected(&manifest, read).await?;
-        if !self.settings.dry_run {
+        if self.settings.dry_run {
+            self.client.check_may_delete(&survey.partition.0).await?;
+        } else {
             partition.commit(&mut versioned, &[Change::Evict { before: offsets.end }]).await?;
             // From now on, `repair` must be able to tell if the manifest is lost or rolled back.
             partition.back_up(&mut versioned).await?;

@@ -20,6 +20,8 @@ pub enum Hold {
     /// The archive withholds the transaction that begins here, because it has lost its marker.
     UndecidedTransaction(Offset),
     Gap(Range<Offset>),
+    /// The bucket's copy was damaged, so the brokers have the only one, even if the gap was accepted.
+    DamagedInBucket(Range<Offset>),
     /// A gap whose records Kafka's own tiered storage may hold, even if the gap was accepted.
     KafkaTieredStorage(Range<Offset>),
     MissedTombstones,
@@ -63,6 +65,12 @@ impl fmt::Display for Hold {
             Self::Gap(offsets) => write!(
                 out,
                 "{} are a gap in the archive; let a sidecar fill it, or run `frostline accept-gap`",
+                describe_offsets(offsets)
+            ),
+            Self::DamagedInBucket(offsets) => write!(
+                out,
+                "{} were damaged in the bucket, and the brokers still have them; run `frostline \
+                 repair --yes` with a replica's --log-dir, or its sidecar's --admin",
                 describe_offsets(offsets)
             ),
             Self::KafkaTieredStorage(offsets) => write!(

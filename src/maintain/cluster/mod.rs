@@ -114,9 +114,9 @@ impl ClusterMaintainer {
             loop {
                 let mut earlier_holds = std::mem::take(&mut holds);
                 let log = |report: EvictionReport| {
-                    let is_new = earlier_holds.remove(&report.partition) != report.hold;
-                    report.log(is_new);
-                    holds.extend(report.hold.map(|hold| (report.partition, hold)));
+                    let hold = report.hold.clone().map(|hold| (hold, report.is_stalled));
+                    report.log(earlier_holds.remove(&report.partition) != hold);
+                    holds.extend(hold.map(|hold| (report.partition, hold)));
                     Ok(())
                 };
                 let failure = self.evict(log).await.err();

@@ -67,6 +67,10 @@ impl Tiers<'_> {
                 || gap.cause == GapCause::KafkaTieredStorage
             {
                 (Some(gap.offsets.clone()), Hold::KafkaTieredStorage)
+            } else if gap.cause == GapCause::DamagedInBucket
+                && gap.offsets.end > manifest.adopted_at()
+            {
+                (Some(gap.offsets.clone()), Hold::DamagedInBucket)
             } else {
                 (manifest.unaccepted_in(gap).into_iter().find(|it| it.end > log.start), Hold::Gap)
             };

@@ -79,7 +79,12 @@ impl ClusterMaintainer {
         let newest = archive.newest_cluster_metadata::<T>().await?;
         let saved = newest.saved.as_ref().map(|saved| saved.contents.clone());
         let Current { cluster_id, contents, failure } = read(saved.unwrap_or_default()).await?;
-        archive.check_saves_cluster(&newest, &cluster_id).await?;
+        match archive.owner().await? {
+            Some(owner) => {
+                owner.check(&cluster_id, self.client.describe(None).await?.topic_ids())?
+            }
+            None => archive.check_saves_cluster(&newest, &cluster_id).await?,
+        }
         report.failure = failure;
         if self.settings.dry_run {
             let is_same = newest.saved.is_some_and(|saved| saved.contents == contents);
@@ -134,7 +139,7 @@ impl ClusterMaintainer {
             let topic = SavedTopic {
                 topic_id: topic.id,
                 partitions: topic.partitions.len(),
-                replication_factor: topic.replication_factor,
+                replication_factor: topic.replication_factor(),
                 configs,
             };
             current.contents.insert(name, topic);

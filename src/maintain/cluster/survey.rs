@@ -10,10 +10,9 @@ use futures::future::join_all;
 use super::broker_logs::{BrokerDisk, BrokerLog, BrokerLogs};
 use super::plan::{Excess, Plan, Tiers};
 use super::{Backlog, ClusterMaintainer, Hold, Totals};
-use crate::archive::cluster_metadata::other_cluster;
-use crate::archive::{Manifest, Partition, PartitionId, Segment, Topic, Topics};
+use crate::archive::{Manifest, Partition, PartitionId, Segment, Topic, Topics, other_cluster};
 use crate::base::{Error, Result, Timestamp};
-use crate::client::{OffsetQuery, TopicPartition};
+use crate::client::{ClusterDescription, OffsetQuery, TopicPartition};
 use crate::format::{Offset, TopicId};
 
 const PARALLEL_MANIFESTS: usize = 16;
@@ -108,7 +107,7 @@ fn find_archives(
     by_name.extend(topics.unreadable.iter().map(|(name, error)| (name, Err(error.clone()))));
     let each = logs.into_iter().map(|(partition, log)| {
         let is_same = |topic: &&Topic| match &log {
-            Ok(log) => topic.broker_id.unwrap_or(topic.id) == log.topic_id,
+            Ok(log) => topic.id_on_brokers() == log.topic_id,
             Err(_) => topic.current,
         };
         let named = by_name.get(&partition.0).cloned().unwrap_or(Ok(Vec::new()));
@@ -123,7 +122,7 @@ impl ClusterMaintainer {
     pub async fn survey(&self) -> Result<Survey> {
         // The brokers come first. An offset that they had deleted by then must be in the manifests.
         let mut brokers = self.broker_logs().await?;
-        let archived = self.archived_topics(&brokers.cluster.id).await;
+        let archived = self.archived_topics(&brokers.cluster).await;
         let mut partitions = Vec::new();
         if let Ok(topics) = &archived {
             self.add_hidden_topics(&mut brokers, topics).await?;
@@ -144,8 +143,12 @@ impl ClusterMaintainer {
         })
     }
 
-    async fn archived_topics(&self, cluster_id: &str) -> Result<Topics> {
+    async fn archived_topics(&self, cluster: &ClusterDescription) -> Result<Topics> {
+        let cluster_id = cluster.id.as_str();
         self.archive.require().await?;
+        if let Some(owner) = self.archive.owner().await? {
+            owner.check(cluster_id, cluster.topic_ids())?;
+        }
         let topics = self.archive.topics().await?;
         let mut ids = topics.found.iter().filter_map(|topic| topic.cluster_id.as_deref());
         match ids.clone().next() {

@@ -7,6 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::archive::epoch_of;
 use crate::base::{Position, ReadAt};
 use crate::format::{Batch, BatchHeader, EpochRuns, HEADER_LEN, Offset};
 use crate::log::{BatchReader, ReadStep};
@@ -25,6 +26,8 @@ pub struct ExpectedContents {
     /// gives, or else the first offsets of later objects.
     pub ends: Vec<Offset>,
     pub epochs: EpochRuns,
+    /// Below this offset, the stored epochs mean nothing.
+    pub adopted_at: Offset,
 }
 
 /// A batch that has passed its CRC, and whose offsets and epoch are not confirmed yet.
@@ -138,10 +141,13 @@ impl BatchScanner {
 
     fn has_right_epoch(&self, header: &BatchHeader) -> bool {
         let epoch = header.leader_epoch;
+        if header.base_offset < self.expected.adopted_at {
+            return true;
+        }
         if let Some(known) = self.expected.epochs.epoch_at(header.last_offset()) {
             return known == epoch;
         }
-        let previous = self.previous.map(|it| it.leader_epoch);
+        let previous = self.previous.map(|it| epoch_of(&it, self.expected.adopted_at));
         let following = self.lookahead.as_ref().map(|it| it.batch.header.leader_epoch);
         // Epochs never fall. If the following epoch is below the previous one, the following batch
         // is the damaged one.

@@ -63,6 +63,9 @@ impl PartitionRepair<'_> {
             manifest.generation = manifest.revision;
         }
 
+        if fault.is_some() {
+            manifest.restore_adoptions(self.adoptions);
+        }
         self.repair_pages(&mut manifest, &mut steps).await?;
         if fault.is_some() {
             self.withdraw_deleted_segments(&mut manifest, &objects, &mut steps).await?;

@@ -20,7 +20,7 @@ use std::sync::Arc;
 pub use step::RepairStep;
 pub use topic::ConfiguredShredding;
 
-use crate::archive::{Archive, ObjectName, Partition, Topic, Uploads};
+use crate::archive::{Adoption, Archive, ObjectName, Partition, Topic, Uploads};
 use crate::base::{ErrorKind, Result};
 
 /// A repair can lose a race, because sidecars and maintainers may be committing to a sound
@@ -41,6 +41,8 @@ struct PartitionRepair<'a> {
     partition: Partition,
     /// Whether the topic is shredded.
     sealed: bool,
+    /// According to `topic.json`.
+    adoptions: &'a [Adoption],
     steps: &'a mut Vec<RepairStep>,
     /// Called with the bytes just read, and with bytes to add to the total that will be read.
     progress: &'a (dyn Fn(u64, u64) + Send + Sync),
@@ -62,6 +64,7 @@ impl Repair {
             repair: self,
             partition: partition.current(),
             sealed: topic.shredding.is_some(),
+            adoptions: topic.adoptions_of(partition.id.index),
             steps,
             progress,
             sound_segments: BTreeSet::new(),

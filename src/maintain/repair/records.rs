@@ -11,7 +11,7 @@ use super::batch_scanner::{BatchScanner, ExpectedContents, ScanItem};
 use super::choice::overlap;
 use crate::archive::{
     Indexer, Manifest, ObjectName, REQUEST_LEN, Segment, SegmentIndex, SegmentWriter,
-    UploadedSegment, decode_without_index,
+    UploadedSegment, decode_without_index, epoch_of,
 };
 use crate::base::{Error, ErrorKind, IfPresent, Result, blocking};
 use crate::format::{Batch, EpochRuns, Offset, batches};
@@ -118,7 +118,10 @@ impl PartitionRepair<'_> {
         name: &ObjectName,
         expected: ExpectedContents,
     ) -> Result<Reindexed> {
-        let mut reindexed = Reindexed { indexer: Indexer::new(expected.start), lost: Vec::new() };
+        let mut reindexed = Reindexed {
+            indexer: Indexer::new(expected.start, expected.adopted_at),
+            lost: Vec::new(),
+        };
         let mut scanner = self.download_and_scan(name, 0, expected).await?;
         while let Some(item) = next_item(&mut scanner)? {
             reindexed.lost.extend(match item {
@@ -150,6 +153,7 @@ impl PartitionRepair<'_> {
     /// Reads the whole segment, and checks each chunk against the index.
     pub(super) async fn scan_segment(
         &self,
+        manifest: &Manifest,
         segment: &Segment,
         index: &SegmentIndex,
     ) -> Result<SegmentScan> {
@@ -165,7 +169,7 @@ impl PartitionRepair<'_> {
                 Ok(bytes) => {
                     for Batch { header, .. } in batches(bytes).map_while(Result::ok) {
                         epochs.add(
-                            header.leader_epoch,
+                            epoch_of(&header, manifest.adopted_at()),
                             header.base_offset.max(start)..header.next_offset(),
                         );
                         records += i64::from(header.count);
@@ -206,6 +210,7 @@ impl PartitionRepair<'_> {
             start,
             ends: vec![end],
             epochs: manifest.epochs.clone(),
+            adopted_at: manifest.adopted_at(),
         };
         if let Some(index) = index {
             let first = index.chunk_at(offsets.start);

@@ -55,13 +55,16 @@ impl PartitionRepair<'_> {
             return Ok(false);
         }
         if let Some(index) = index {
-            return Ok(!self.repair.deep || self.scan_segment(segment, index).await?.is_sound);
+            return Ok(
+                !self.repair.deep || self.scan_segment(manifest, segment, index).await?.is_sound
+            );
         }
         let expected = ExpectedContents {
             len: segment.bytes,
             start: segment.offsets.start,
             ends: vec![segment.offsets.end],
             epochs: manifest.epochs.clone(),
+            adopted_at: manifest.adopted_at(),
         };
         let reindexed = self.reindex(&segment.name, expected).await?;
         if !reindexed.lost.is_empty() {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Repair, RepairStep};
 use crate::archive::{
-    Incarnation, MAX_PARTITIONS, ObjectState, PartitionId, REQUEST_LEN, Shredding, TopicFile,
-    decode_without_index, topic,
+    Adoptions, Incarnation, MAX_PARTITIONS, ObjectState, PartitionId, REQUEST_LEN, Shredding,
+    TopicFile, decode_without_index, topic,
 };
 use crate::base::{Error, Position, Result, Timestamp, TopicName};
 use crate::format::{PartitionIndex, TopicId, batches};
@@ -141,6 +141,7 @@ impl Repair {
         let mut sealed = None;
         let mut looks_sealed = None;
         let mut partitions = 0;
+        let mut adoptions = Adoptions::new();
         for index in indexes.filter(|index| (0..MAX_PARTITIONS).contains(index)) {
             partitions = partitions.max(index + 1);
             let id = PartitionId::new(name.clone(), topic_id, PartitionIndex(index));
@@ -159,15 +160,19 @@ impl Repair {
                 }
             }
             for key in [partition.manifest_key(), partition.copy_key()] {
-                if sealed.is_none()
-                    && let Some(manifest) = partition.examine(&key).await?.sound()
-                {
+                let ObjectState::Sound(manifest, _) = partition.examine(&key).await? else {
+                    continue;
+                };
+                if !manifest.adoptions.is_empty() {
+                    adoptions.entry(partition.id.index).or_insert(manifest.adoptions.clone());
+                }
+                if sealed.is_none() {
                     let last = partition.segment_at(&manifest.entries, manifest.next_offset + -1);
                     sealed = last.await.ok().flatten().map(|segment| segment.sealed);
                 }
             }
         }
-        let incarnation = Incarnation {
+        let mut incarnation = Incarnation {
             topic_id,
             // Dated by its oldest segment, so any topic that a broker creates later takes over the
             // name.
@@ -181,7 +186,10 @@ impl Repair {
             shredding: None,
             awaits_subject: false,
             broker_id: None,
+            former_ids: Vec::new(),
+            adoptions: Adoptions::new(),
         };
+        incarnation.set_adoptions(adoptions);
         Ok(TopicEvidence {
             incarnation,
             last_written: write_times.into_iter().max().unwrap_or_default(),

@@ -96,7 +96,7 @@ impl PartitionRepair<'_> {
                 let end = indexer.next_offset;
                 uploaded = indexer.finish(name.clone(), end, written);
                 let SegmentScan { epochs, records, is_sound } =
-                    self.scan_segment(&uploaded.segment, index).await?;
+                    self.scan_segment(manifest, &uploaded.segment, index).await?;
                 uploaded.epochs = epochs;
                 uploaded.segment.cleaned = records < end - base;
                 is_listable &= is_sound;
@@ -105,8 +105,13 @@ impl PartitionRepair<'_> {
                 // archived.
                 let len = len.unwrap_or(0).max(1);
                 let ends = possible_ends.range(base + 1..).copied().collect();
-                let expected =
-                    ExpectedContents { len, start: base, ends, epochs: EpochRuns::default() };
+                let expected = ExpectedContents {
+                    len,
+                    start: base,
+                    ends,
+                    epochs: EpochRuns::default(),
+                    adopted_at: manifest.adopted_at(),
+                };
                 let Reindexed { indexer, lost } = self.reindex(name, expected).await?;
                 let end = lost.iter().map(|it| it.end).fold(indexer.next_offset, Offset::max);
                 let records =
@@ -118,7 +123,8 @@ impl PartitionRepair<'_> {
             uploaded.segment.sealed = self.sealed;
             // A collector may be about to delete an object below the fence, so that one is copied.
             is_listable &= name.revision() >= Some(manifest.fence.below);
-            if !uploaded.segment.offsets.is_empty() {
+            let offsets = &uploaded.segment.offsets;
+            if !offsets.is_empty() && !manifest.is_overtaken(name, offsets.end) {
                 candidates.push(Candidate { uploaded, index, is_listable });
             }
         }

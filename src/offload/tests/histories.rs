@@ -24,7 +24,10 @@ impl Fixture {
 
     async fn trim(&self, before: i64) {
         let partition = self.bucket.archive().partition(orders(0));
-        partition.amend(Change::Trim { before: Offset(before) }, Offset(before)).await.unwrap();
+        partition
+            .amend(vec![Change::Trim { before: Offset(before) }], Offset(before))
+            .await
+            .unwrap();
     }
 
     async fn topics(&self) -> Vec<Topic> {

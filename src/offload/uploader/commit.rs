@@ -6,8 +6,9 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 
 use super::Uploader;
-use crate::archive::{Change, Manifest};
+use crate::archive::{Change, Manifest, Topic};
 use crate::base::{Result, blocking};
+use crate::format::TopicId;
 
 /// A manifest that was read or written this recently is not read again.
 const FRESH_FOR: Duration = Duration::from_millis(250);
@@ -18,14 +19,22 @@ impl Uploader {
         self.versioned.as_ref().map(|versioned| versioned.manifest.clone()).unwrap_or_default()
     }
 
+    /// The topic's id in this replica's cluster. Once another cluster has adopted the archive, this
+    /// sidecar commits nothing more, and keeps its pins.
+    pub(super) fn id_on_brokers(&self) -> TopicId {
+        self.topic.as_ref().map_or(self.replica.id.topic_id, Topic::id_on_brokers)
+    }
+
     /// Reads the manifest again, unless it is fresh, and returns it.
     pub(super) async fn refresh_manifest(&mut self) -> Result<Arc<Manifest>> {
+        let topic_id = self.id_on_brokers();
         if let Some(versioned) = &mut self.versioned {
             // The flag stays set if the read fails, so the next round reads again even if it is
             // idle.
             self.is_stale |= self.read_at.elapsed() >= FRESH_FOR;
             if self.is_stale {
                 self.partition.refresh(versioned).await?;
+                versioned.manifest.check_not_fenced(topic_id)?;
                 self.read_at = Instant::now();
                 self.is_stale = false;
             }
@@ -36,6 +45,7 @@ impl Uploader {
 
     /// Commits the queued changes. Returns whether that is known to have changed the manifest.
     pub(super) async fn commit(&mut self) -> Result<bool> {
+        let topic_id = self.id_on_brokers();
         let Some(versioned) = self.versioned.as_mut().filter(|_| !self.queued.is_empty()) else {
             return Ok(false);
         };
@@ -51,10 +61,12 @@ impl Uploader {
             .filter(|_| !is_claim)
             .map(Change::RequireWriter);
         let is_guarded = guard.is_some();
-        let changes = Vec::from_iter(guard.into_iter().chain(self.queued.iter().cloned()));
+        let guards = guard.into_iter().chain([Change::RequireTopicId(topic_id)]);
+        let changes = Vec::from_iter(guards.chain(self.queued.iter().cloned()));
         let result = self.partition.commit(versioned, &changes).await;
         self.may_commit_at = Instant::now() + self.context.settings.commit_interval;
         let after = versioned.manifest.clone();
+        after.check_not_fenced(topic_id)?;
         let written = result?;
         self.read_at = Instant::now();
         let committed = std::mem::take(&mut self.queued);

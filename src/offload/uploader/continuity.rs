@@ -61,7 +61,8 @@ pub async fn compare_shared(
     partition: &Partition,
     manifest: &Manifest,
 ) -> Result<RecordComparison> {
-    let shared = view.first_offset().max(manifest.start_offset)..view.committed.high_watermark;
+    let start = view.first_offset().max(manifest.start_offset).max(manifest.adopted_at());
+    let shared = start..view.committed.high_watermark;
     let mut walk =
         partition.walk(&manifest.entries, |it| !shared.is_empty() && it.overlaps(&shared));
     let Some(segment) = walk.next().await? else { return Ok(RecordComparison::Unknown) };

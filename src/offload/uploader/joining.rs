@@ -49,6 +49,7 @@ impl Uploader {
                     .await?
             }
         };
+        versioned.manifest.check_not_fenced(self.id_on_brokers())?;
         blocking(|| self.replica.set_manifest(&versioned.manifest))?;
         self.read_at = Instant::now();
         if versioned.manifest.revision == 1 {
@@ -89,8 +90,8 @@ impl Uploader {
         match verdict {
             Some(true) if lost_id => {
                 tracing::warn!(partition = %id, "this directory has no topic id, but holds the archived topic's records; its archive continues");
-                self.partition =
-                    archive.partition(PartitionId { topic_id: archived.id, ..id.clone() });
+                self.partition = archive
+                    .partition(PartitionId { topic_id: archived.id_on_brokers(), ..id.clone() });
             }
             Some(true) => {
                 tracing::info!(partition = %id, topic_id = %id.topic_id, "the topic has been given an id; its archive continues")
@@ -131,8 +132,13 @@ impl Uploader {
             None => None,
         };
         let choice = shred::ShredChoice::of(&id.topic, &self.context.settings.shredding)?;
+        let topic_id = match &self.topic {
+            _ if !id.topic_id.is_stand_in() => id.topic_id,
+            Some(topic) => topic.id_on_brokers(),
+            None => self.partition.id.topic_id,
+        };
         let registration = TopicRegistration {
-            partition: if id.topic_id.is_stand_in() { &self.partition.id } else { id }.clone(),
+            partition: PartitionId { topic_id, ..id.clone() },
             cluster_id: blocking(|| self.replica.log_dir.cluster_id())?,
             created_at: self.replica.created_at,
             live: self.replica.view().is_live,

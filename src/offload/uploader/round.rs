@@ -25,6 +25,7 @@ impl Uploader {
             return Ok(after_round);
         }
         let mut manifest = self.manifest();
+        manifest.check_not_fenced(self.id_on_brokers())?;
         if self.replica.take_stale() {
             self.is_stale = true;
         }

@@ -257,7 +257,10 @@ impl SegmentUpload<'_> {
         // At the trim point the first batch is kept whole, since nothing can be archived before it.
         let is_trim = self.offsets.start == self.manifest.trimmed_to;
         let from = if is_trim { Offset::ZERO } else { self.offsets.start };
-        let batch = match batch.within(from..self.offsets.end) {
+        // A mirror takes back batches that an adoption wrote to the broker.
+        let moves = self.manifest.adoptions_after(batch.header.base_offset);
+        let wanted = batch.within(from..self.offsets.end);
+        let batch = match wanted.and_then(|batch| batch.with_moved_producer_id(-moves)) {
             Ok(batch) => batch,
             Err(cause) => {
                 let offsets = batch.header.offsets();

@@ -12,7 +12,7 @@ use crate::archive::PartitionId;
 use crate::base::{Result, TopicName};
 use crate::client::BrokerConnection;
 use crate::format::{Offset, PartitionIndex};
-use crate::maintain::trim;
+use crate::maintain::trim_for_broker;
 use crate::protocol::{Reply, Request};
 
 const PARALLEL_TRIMS: usize = 16;
@@ -81,7 +81,8 @@ impl Proxy {
     async fn trim(&self, id: Option<PartitionId>, before: Offset) -> Option<Offset> {
         let id = id?;
         let archive = &self.tiers.catalog.archive;
-        let result = async { trim(&archive.locate(id.clone()).await?, before).await }.await;
+        let result =
+            async { trim_for_broker(&archive.locate(id.clone()).await?, before).await }.await;
         self.tiers.catalog.forget(&id);
         match &result {
             Ok(_) => tracing::info!(partition = %id, before = before.0, "DeleteRecords trimmed the archive"),

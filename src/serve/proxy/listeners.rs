@@ -69,7 +69,7 @@ impl Proxy {
                 let _ = timeout(Duration::from_secs(10), changes.changed()).await;
             }
         };
-        tokio::join!(open_new_ports, proxy.discover_brokers()).0
+        tokio::join!(open_new_ports, proxy.discover_brokers(), proxy.watch_adoption()).0
     }
 
     /// Polls the cluster for its brokers, since a client may come to a port that it learned from
@@ -82,6 +82,7 @@ impl Proxy {
                 Ok((mut upstream, _)) => match upstream.brokers().await {
                     Ok(brokers) => {
                         self.cluster.learn(brokers);
+                        self.learn_cluster_id(upstream.cluster_id.as_deref());
                         10
                     }
                     Err(_) => 300,

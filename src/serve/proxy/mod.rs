@@ -6,6 +6,7 @@
 //! that involve the archive to `fetch`, `list_offsets` and `delete_records`.
 
 mod addresses;
+mod adoption;
 mod delete_records;
 mod exposure;
 mod fetch;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 pub use exposure::{ANONYMOUS_ACCESS_MESSAGE, Exposure};
 use ports::Ports;
 pub use session::handle_connection;
+use tokio::sync::watch;
 
 use super::tiered::TieredStorage;
 use crate::base::globs::{Rules, TopicFilter};
@@ -57,6 +59,8 @@ pub struct Proxy {
     settings: Settings,
     tiers: TieredStorage,
     cluster: Cluster,
+    /// As the brokers last gave it.
+    cluster_id: watch::Sender<Option<String>>,
     topics: live::KnownTopics,
     listen: SocketAddr,
     ports: Ports,
@@ -67,6 +71,7 @@ impl Proxy {
         let base = settings.broker_port_base.unwrap_or(listen.port().saturating_add(1));
         Self {
             cluster: Cluster::new(settings.upstream.clone(), settings.network.clone()),
+            cluster_id: watch::Sender::default(),
             ports: Ports { base, configured: settings.broker_ports.clone() },
             settings,
             tiers,

@@ -255,6 +255,7 @@ impl ProxySession {
                 let response: MetadataResponse = broker.parse(frame, version)?;
                 self.accepted |= !response.brokers.is_empty();
                 self.proxy.learn_topics(&response);
+                self.proxy.learn_cluster_id(response.cluster_id.as_deref());
                 request.reply(&addresses.metadata(response))?
             }
             ApiKey::DescribeCluster => {

@@ -192,6 +192,9 @@ impl TieredStorage {
         let PartitionFetch { id, offset, .. } = wanted;
         let answered = |outcome| Ok(FetchPlan::Answered(TieredAnswer::without_manifest(outcome)));
         if let Some(hot) = wanted.hot {
+            if let Err(error) = self.check_not_fenced(&history) {
+                return answered(PartitionResult::Failed(error));
+            }
             self.join_at_tier_boundary(&mut history, hot.start);
         }
         let manifest = history.manifest.clone();

@@ -33,6 +33,15 @@ impl TieredStorage {
         Ok(history)
     }
 
+    /// Fails if another cluster has adopted the archive. Its records are not for the clients of this
+    /// one, whose offsets they reuse.
+    pub(super) fn check_not_fenced(&self, history: &History) -> Result<(), ResponseError> {
+        let History { partition, manifest, .. } = history;
+        manifest
+            .check_not_fenced(partition.id.topic_id)
+            .map_err(|error| self.problems.failure(&partition.id, Some(manifest.revision), &error))
+    }
+
     /// Lists as a gap the offsets between the archive's end and `hot_start` whose loss was
     /// accepted.
     pub(super) fn join_at_tier_boundary(&self, history: &mut History, hot_start: Offset) {

@@ -127,6 +127,9 @@ impl TieredStorage {
             Err(error) => return QueryStep::Done(Err(error)),
         };
         let Some(hot) = query.hot else { return QueryStep::Search(Box::new(history)) };
+        if let Err(error) = self.check_not_fenced(&history) {
+            return QueryStep::Done(Err(error));
+        }
         self.join_at_tier_boundary(&mut history, hot.start);
         if !self.lost_after_eviction(&history, evicted).is_empty()
             || (history.manifest.revision == 0 && self.problems.follows_outage(&query.id))

@@ -73,6 +73,10 @@ impl ReaderProblems {
         }
     }
 
+    pub fn clear(&self, place: &str) {
+        lock(&self.shown).remove(place);
+    }
+
     /// Reports a failed read, and returns what the client is told.
     pub fn failure(
         &self,

@@ -17,6 +17,7 @@ impl ManifestEditor<'_> {
         let kept = self.manifest.entries.split_off(first_kept);
         let entries = self.rewind(diverges_at).await?;
         let manifest = &mut self.manifest;
+        manifest.cut_adoptions_at(diverges_at);
         // Compaction may have dropped records in favour of those that are now superseded.
         if manifest.cleaning.is_some() {
             manifest.note_missed_tombstones(diverges_at);
@@ -89,9 +90,11 @@ impl ManifestEditor<'_> {
             generation: old.generation,
             broker_compacts: old.broker_compacts,
             kept_whole: old.kept_whole,
+            adoptions: old.adoptions.clone(),
             cleaning: old.cleaning.clone(),
             ..Manifest::default()
         };
+        self.manifest.cut_adoptions_at(start);
         self.manifest.begin_generation();
         if !old.entries.is_empty() {
             let epoch = lineage.latest().unwrap_or_default();

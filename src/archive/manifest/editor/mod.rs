@@ -33,13 +33,14 @@ impl<'a> ManifestEditor<'a> {
             if !change.applies(&self.manifest) {
                 // Later changes were planned on top of this one.
                 match change {
-                    Change::RequireWriter(_) => return Ok(None),
+                    Change::RequireWriter(_) | Change::RequireTopicId(_) => return Ok(None),
                     Change::Follow { .. } | Change::Restart { .. } | Change::Claim { .. } => break,
                     _ => continue,
                 }
             }
             match change {
-                Change::RequireWriter(_) => continue,
+                Change::RequireWriter(_) | Change::RequireTopicId(_) => continue,
+                Change::Adopt(topic_id) => self.manifest.adopt(*topic_id),
                 Change::Claim { to, .. } => self.manifest.writer.clone_from(to),
                 Change::Add { uploaded, .. } => {
                     let offsets = &uploaded.segment.offsets;

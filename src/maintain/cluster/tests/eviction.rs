@@ -91,11 +91,12 @@ async fn the_size_limit_is_never_undercut_and_counts_what_is_not_archived() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_gap_holds_eviction_until_it_is_accepted_unless_kafkas_own_tier_may_have_it() {
-    for (is_tiered, cause, passes) in [
-        (false, GapCause::Gone, true),
-        (true, GapCause::Gone, false),
-        (false, GapCause::KafkaTieredStorage, false),
+async fn a_gap_holds_eviction_until_it_is_accepted_unless_kafka_may_have_sound_records_there() {
+    for (is_tiered, cause, hold) in [
+        (false, GapCause::Gone, "Gap"),
+        (true, GapCause::Gone, "KafkaTieredStorage"),
+        (false, GapCause::KafkaTieredStorage, "KafkaTieredStorage"),
+        (false, GapCause::DamagedInBucket, "DamagedInBucket"),
     ] {
         let fixture = Fixture::with_archived(1).await;
         fixture
@@ -107,12 +108,12 @@ async fn a_gap_holds_eviction_until_it_is_accepted_unless_kafkas_own_tier_may_ha
             .commit(Change::Gap { offsets: Offset(10)..Offset(20), replica_epoch: None, cause })
             .await;
         fixture.archive.add(&tens(20..30, 0)).await;
-        assert_evicts_to(&fixture, 10, if passes { "Gap" } else { "KafkaTieredStorage" }).await;
+        assert_evicts_to(&fixture, 10, hold).await;
         // Accepting past the archive's end covers only what the brokers lack too.
         fixture.commit(Change::AcceptGaps { before: Offset(50) }).await;
-        match passes {
-            true => assert_evicts_to(&fixture, 30, "NotArchived").await,
-            false => assert_evicts_to(&fixture, 10, "KafkaTieredStorage").await,
+        match hold {
+            "Gap" => assert_evicts_to(&fixture, 30, "NotArchived").await,
+            _ => assert_evicts_to(&fixture, 10, hold).await,
         }
     }
 }

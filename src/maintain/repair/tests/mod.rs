@@ -125,7 +125,9 @@ async fn a_lost_or_rolled_back_manifest_stops_every_writer_until_it_is_restored_
         let partition = fixture.bucket.archive().partition(orders(0));
         let refusal = partition.load_or_create(Offset(90), "sidecar").await.unwrap_err();
         assert!(refusal.to_string().contains("frostline repair"), "{refusal}");
-        assert!(partition.amend(Change::Trim { before: Offset(30) }, Offset(30)).await.is_err());
+        assert!(
+            partition.amend(vec![Change::Trim { before: Offset(30) }], Offset(30)).await.is_err()
+        );
         assert!(
             fixture.bucket.archive().partition(orders(0)).find_manifest_to_serve().await.is_err()
         );
@@ -452,4 +454,43 @@ async fn a_shredded_topic_is_not_rebuilt_as_one_in_clear() {
         .await
         .unwrap();
     assert_eq!(repair.archive.topics_named(&name).await.unwrap()[0].shredding, Some(shredding));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_adopted_archive_is_rebuilt_with_its_fence_and_without_the_old_clusters_last_upload() {
+    use crate::restore::adopt::tests::{add_as, adopt};
+    let manifests = ["manifest.json", "manifest-copy.json"];
+    for lost in [&manifests[..1], &manifests, &["topic.json", "/copy.json"], &[".indexes"], &[]] {
+        let fixture = ArchiveFixture::new();
+        fixture
+            .add(&[
+                plain(0..5, 2),
+                plain(5..9, 7),
+                transactional(1, 9..10).with_leader_epoch(LeaderEpoch(7)),
+            ])
+            .await;
+        fixture.upload(&orders(0), &tens(10..90, 7), 10..90).await;
+        adopt(&fixture, 2, None).await;
+        add_as(&fixture, 2, &[plain(11..15, 1), plain(15..20, 2)]).await;
+        if lost == manifests {
+            // One segment then has epochs from both sides of the adoption.
+            let merging = Merging { below: 1 << 20, up_to: 1 << 20 };
+            tokio::time::sleep(Duration::from_secs(86_400)).await;
+            round(&fixture, &Settings { merging, ..settings(Policy::default()) }).await;
+        }
+        delete(&fixture, lost);
+        repair(&fixture).await;
+        assert_eq!(
+            committed_offsets(&fixture).await,
+            Vec::from_iter((0..9).chain(11..20)),
+            "{lost:?}"
+        );
+        let manifest = fixture.history().await.manifest;
+        assert!(
+            manifest.is_adopted_by(topic_id(2)) && manifest.divergences.is_empty(),
+            "{manifest:?}"
+        );
+        assert!(fixture.archive.topic("orders").await.unwrap().unwrap().is_adopted_by(topic_id(2)));
+        add_as(&fixture, 2, &[plain(20..30, 2)]).await;
+    }
 }

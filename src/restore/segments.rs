@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::progress::Progress;
 use super::{Restore, Restored};
+use crate::archive::Manifest;
 use crate::base::{Error, ErrorKind, Result, blocking};
 use crate::format::{Batch, LeaderEpoch, Offset};
 use crate::log::PartitionWriter;
@@ -92,7 +93,7 @@ impl Restore {
                     if kept.header.count > 0
                         && let Some(previous) = last.replace(kept)
                     {
-                        self.append(previous, writer, progress, work_dir)?;
+                        self.append(&history.manifest, previous, writer, progress, work_dir)?;
                     }
                 }
                 Ok::<(), Error>(())
@@ -105,7 +106,13 @@ impl Restore {
             if let Some(last) = last {
                 // Consumers reach the log's end only if a batch spans the offsets up to it.
                 let extended = (last.header.next_offset() < end).then(|| last.extended_to(end));
-                self.append(extended.flatten().unwrap_or(last), writer, progress, work_dir)?;
+                self.append(
+                    &history.manifest,
+                    extended.flatten().unwrap_or(last),
+                    writer,
+                    progress,
+                    work_dir,
+                )?;
             }
             progress.checkpoint(writer, end, work_dir)
         })
@@ -114,6 +121,7 @@ impl Restore {
     /// Writes one batch, with its producer id and epoch changed as the restore requires.
     fn append(
         &self,
+        manifest: &Manifest,
         batch: Batch,
         writer: &mut PartitionWriter,
         progress: &mut Progress,
@@ -123,14 +131,8 @@ impl Restore {
             progress.checkpoint(writer, batch.header.base_offset, work_dir)?;
         }
         progress.restored.bytes += batch.bytes.len() as u64;
-        let producer_id = batch.header.producer_id.restored();
-        let batch = match self.moves_producer_ids() && producer_id != batch.header.producer_id {
-            true => batch
-                .check_crc()
-                .map(|()| batch.with_producer_id(producer_id))
-                .map_err(Error::damaged)?,
-            false => batch,
-        };
+        let moves = self.producer_id_moves(manifest, batch.header.base_offset);
+        let batch = batch.with_moved_producer_id(moves).map_err(Error::damaged)?;
         writer.append(&if self.keep_epochs {
             batch
         } else {
