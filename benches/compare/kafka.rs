@@ -18,6 +18,14 @@ const JVM: &str = "-Xmx1G -Xms1G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
     -XX:InitiatingHeapOccupancyPercent=35 -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15 \
     -Djava.awt.headless=true -Dorg.slf4j.simpleLogger.defaultLogLevel=warn";
 
+pub fn java(class: &str) -> Command {
+    let tools = std::env::var("FROSTLINE_TOOLS").expect("to be run by scripts/bench");
+    let mut command = Command::new("java");
+    command.args(JVM.split(' ')).arg("-cp");
+    command.arg(format!("{tools}/kafka/libs/*:{tools}/kafka/tiered/*")).arg(class);
+    command
+}
+
 pub struct Kafka {
     process: Process,
     pub measured: MeasuredProcess,
@@ -37,6 +45,7 @@ impl Kafka {
              listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller}\n\
              controller.listener.names=CONTROLLER\nlog.dirs={}\nauto.create.topics.enable=false\n\
              socket.send.buffer.bytes=-1\nsocket.receive.buffer.bytes=-1\n\
+             offsets.topic.replication.factor=1\n\
              log.initial.task.delay.ms=100\nlog.segment.delete.delay.ms=100\n{settings}\n",
             dir.path().join("logs").display(),
             controller = port + 1,
@@ -50,11 +59,8 @@ impl Kafka {
     }
 
     fn launch(dir: TempDir, port: u16) -> Self {
-        let tools = std::env::var("FROSTLINE_TOOLS").expect("to be run by scripts/bench");
-        let mut command = Command::new("java");
-        command.args(JVM.split(' ')).arg("-cp");
-        command.arg(format!("{tools}/kafka/libs/*:{tools}/kafka/tiered/*"));
-        command.arg("kafka.Kafka").arg(dir.path().join("server.properties"));
+        let mut command = java("kafka.Kafka");
+        command.arg(dir.path().join("server.properties"));
         let (mut process, measured) = MeasuredProcess::start(NAME, || Process::spawn(&mut command));
         process.wait_while_alive("the broker to listen", |_| {
             TcpStream::connect(("127.0.0.1", port)).is_ok()
@@ -66,6 +72,12 @@ impl Kafka {
     pub fn restart(mut self) -> Self {
         self.process.terminate();
         Self::launch(self.dir, self.port)
+    }
+
+    /// Stops the broker, and returns a directory whose `logs` is its log dir.
+    pub fn stop(mut self) -> TempDir {
+        self.process.terminate();
+        self.dir
     }
 
     pub fn log_dir(&self) -> PathBuf {

@@ -94,7 +94,7 @@ enum Command {
     /// Rebuild lost or damaged manifests, indexes and topic files; a dry run without --yes
     Repair(repair::Arguments),
     /// Recover topics, ACLs, records and groups, into a cluster or a log dir
-    Restore(restore::Arguments),
+    Restore(Box<restore::Arguments>),
     /// Move a partition's start forward in the archive
     Trim(trim::Arguments),
     /// Let readers pass offsets that are lost, and keep what lies before them

@@ -8,7 +8,7 @@ use crate::support::assert_same;
 use crate::support::clients::{COMMITTED, Java, brief, kcat_read};
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::kafka::{Kafka, Release};
-use crate::support::logs::{batch, files};
+use crate::support::logs::{files, to_produce};
 use crate::support::minio::http_get;
 use crate::support::process::wait_until;
 use crate::support::wire::{Client, EARLIEST, LATEST};
@@ -29,7 +29,8 @@ fn a_rehearsal_is_refused_and_the_old_cluster_is_fenced_in_every_role() {
     old.create_topic("orders", 1, &[("retention.ms", "-1")]);
     let old_sidecar = frostline.sidecar(&old.log_dir(1), "max_lag = '0s'");
     let mut offsets = 0..;
-    let mut write_to_old = || old.client().produce("orders", 0, batch(offsets.next().unwrap(), 20));
+    let mut write_to_old =
+        || old.client().produce("orders", 0, to_produce(offsets.next().unwrap(), 20));
     (0..10).for_each(|_| write_to_old());
     frostline.wait_for_archive("orders", &[10]);
     assert_eq!(old.client().delete_records("orders", 0, 5), 0);
@@ -65,7 +66,7 @@ fn a_rehearsal_is_refused_and_the_old_cluster_is_fenced_in_every_role() {
         "{plan}"
     );
     let segment = new.log_dir(1).join("orders-0/00000000000000000000.log");
-    std::fs::write(&segment, batch(0, 20)).unwrap();
+    std::fs::write(&segment, to_produce(0, 20)).unwrap();
     assert_fails(frostline.run(&format!("{adopt} --yes")), 1, "orders-0: it has records");
     std::fs::write(&segment, []).unwrap();
     assert_eq!(snapshot(&frostline), before);

@@ -7,7 +7,7 @@ use crate::support::assert_same;
 use crate::support::clients::{COMMITTED, Java, UNCOMMITTED, kcat, kcat_read};
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::kafka::{Kafka, Release};
-use crate::support::logs::{batch, write_master_key};
+use crate::support::logs::{to_produce, write_master_key};
 use crate::support::process::{Process, wait_until};
 use crate::support::wire::LATEST;
 
@@ -101,7 +101,11 @@ fn a_copy_says_first_what_would_stop_it_and_its_remedies_work() {
     kafka.create_topic("users", 1, &[]);
     // These records are from 2023.
     (0..30).for_each(|offset| {
-        kafka.client().produce("old", 0, batch(offset, if offset == 20 { 2_000_000 } else { 20 }))
+        kafka.client().produce(
+            "old",
+            0,
+            to_produce(offset, if offset == 20 { 2_000_000 } else { 20 }),
+        )
     });
     Java::start("Produce", kafka.port(1), "users", &[]).ask("put gzip 0 20 10");
     let mut group =
@@ -176,7 +180,7 @@ fn a_copy_says_first_what_would_stop_it_and_its_remedies_work() {
     live.process.wait_while_alive("the member to read", |it| it.stdout().lines().count() == 20);
     assert_fails(frostline.run(&to_new), 1, "the group \"g\" has live members");
     assert_eq!(topics(), topics_before);
-    kafka.client().produce("users", 0, batch(0, 20));
+    kafka.client().produce("users", 0, to_produce(0, 20));
     live.answer();
 
     // A time range, in two steps.

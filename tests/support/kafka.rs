@@ -213,6 +213,7 @@ impl Kafka {
         // ZooKeeper refuses a broker whose earlier session has not expired yet.
         wait_until("the broker to leave", || {
             self.zookeeper.is_none()
+                || self.brokers.iter().all(Option::is_none)
                 || self.client().metadata(None).brokers.iter().all(|it| it.node_id.0 != id)
         });
         self.launch(id);

@@ -111,3 +111,8 @@ pub fn with_body(batch: &[u8], codec: u8, body: &[u8]) -> Vec<u8> {
     bytes[17..21].copy_from_slice(&crc.to_be_bytes());
     bytes
 }
+
+/// Like `batch`, from offset 0, as a producer must send it.
+pub fn to_produce(offset: i64, bytes: usize) -> Vec<u8> {
+    encode(&[Record { offset: 0, ..record(offset, bytes) }])
+}

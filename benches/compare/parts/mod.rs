@@ -10,6 +10,7 @@ mod impact;
 mod offload;
 mod produce;
 mod proxy;
+mod recovery;
 mod scale;
 mod shredding;
 mod tiered;
@@ -28,6 +29,7 @@ pub const PARTS: &[(&str, Run)] = &[
     ("produce", produce::run),
     ("idle", idle::run),
     ("eviction", eviction::run),
+    ("recovery", recovery::run),
     ("impact", impact::run),
     ("scale", scale::run),
     ("compaction", compaction::run),

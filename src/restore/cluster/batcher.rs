@@ -61,9 +61,12 @@ pub(super) fn build(
     records.iter_mut().zip(0..).for_each(|(record, nth)| record.offset = Offset(nth));
     let header = BatchHeader { last_offset_delta: records.len() as i32 - 1, ..header };
     let fill = |header: BatchHeader| blocking(|| header.fill(&records)).map_err(Error::damaged);
-    let batch = fill(if limits.decompresses { header.with_codec(Codec::None) } else { header })?;
-    match batch.bytes.len() as u64 > limits.max_batch_bytes && !limits.decompresses {
-        // Its producer may have compressed it harder, and no codec does better than this one.
+    if limits.decompresses || header.codec() == Ok(Codec::None) {
+        return fill(header.with_codec(Codec::None));
+    }
+    let batch = fill(header)?;
+    match batch.bytes.len() as u64 > limits.max_batch_bytes {
+        // Its producer may have compressed it harder, which another codec can make up for.
         true => fill(header.with_codec(Codec::Zstd)),
         false => Ok(batch),
     }

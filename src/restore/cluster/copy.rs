@@ -270,7 +270,7 @@ impl PartitionCopy<'_> {
                     produce(leader).await
                 }
                 end if end == at => Err(failure.clone()),
-                _ => Err(Error::new(ErrorKind::Conflict, &failure.to_string())),
+                _ => Err(Error::new(ErrorKind::Conflict, failure.clone())),
             }
         };
         client.persist(retry).await

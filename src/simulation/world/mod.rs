@@ -218,7 +218,7 @@ impl World {
             }
             // With keys and unclean elections, a mirror of the broker's log must be able to repair
             // the table, so the broker deletes nothing.
-            32..36 if !scenario.evicts() && !(scenario.keys && scenario.unclean_elections) => {
+            32..36 if !(scenario.evicts() || scenario.keys && scenario.unclean_elections) => {
                 self.wait_for_sidecar_to_pin(broker).await;
                 self.cluster.replicas[broker].delete_before(Offset::MAX);
                 if self.random.random() {
