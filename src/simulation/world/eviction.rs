@@ -48,6 +48,23 @@ impl World {
         }
     }
 
+    /// The worst case for an eviction, which chance alone seldom arranges. An unclean leader writes
+    /// other records at offsets that are archived, while no sidecar runs to notice.
+    pub(super) async fn reuse_archived_offsets_unseen(&mut self) {
+        let leader = self.cluster.leader;
+        let maintainers = self.maintainers.iter_mut().filter_map(|host| host.task.take());
+        maintainers.for_each(|task| task.abort());
+        (0..3).for_each(|follower| self.cluster.fall_behind(follower));
+        (0..3).for_each(|_| self.cluster.produce(&mut self.random, false, false));
+        self.cluster.replicas[leader].roll();
+        self.wait_for_sidecar_to_pin(leader).await;
+        self.sidecars.iter_mut().filter_map(Option::take).for_each(|task| task.abort());
+        self.cluster.elect(&mut self.random, true);
+        (0..12).for_each(|_| self.cluster.produce(&mut self.random, false, false));
+        self.start_maintainer(0);
+        self.advance_time(3000).await;
+    }
+
     /// Carries out on the leader's disk what it has been asked to delete, and checks that the archive
     /// has all that the leader now lacks.
     pub(super) async fn apply_evictions(&mut self) {

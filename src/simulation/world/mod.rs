@@ -225,6 +225,9 @@ impl World {
                     self.cluster.replicas[broker].purge();
                 }
             }
+            32 if scenario.evicts() && scenario.unclean_elections && !cluster.was_unclean => {
+                self.reuse_archived_offsets_unseen().await;
+            }
             _ => {}
         }
         let pause = self.random.random_range(1..900);
