@@ -68,10 +68,10 @@ impl Owner {
 pub fn other_cluster(archived: &str, found: &str) -> Error {
     Error::refused(format_args!(
         "the archive belongs to cluster {archived:?}, and these brokers are cluster {found:?}, \
-         which has not adopted it"
+         which has not adopted it, or was fenced when the other did"
     ))
     .remedy(
-        "give each cluster its own prefix, or, if this one replaces the other, see \
+        "give each cluster its own prefix, or, if this one is new and replaces the other, see \
          `frostline restore --adopt`",
     )
 }

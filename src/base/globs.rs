@@ -102,6 +102,10 @@ impl Globs {
         self.set.is_match(topic)
     }
 
+    pub fn patterns(&self) -> impl Iterator<Item = &str> {
+        self.patterns.iter().map(String::as_str)
+    }
+
     /// The patterns that match, as they were written.
     pub fn matching(&self, topic: &str) -> Vec<&str> {
         self.set.matches(topic).into_iter().map(|nth| self.patterns[nth].as_str()).collect()

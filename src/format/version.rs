@@ -22,6 +22,7 @@ impl FileKind {
     pub const CLUSTER: Self = Self { name: "cluster metadata", newest: 1 };
     pub const OWNER: Self = Self { name: "owner record", newest: 1 };
     pub const PLACEMENT: Self = Self { name: "placement record", newest: 1 };
+    pub const LIVENESS: Self = Self { name: "liveness question", newest: 1 };
     pub const EMBEDDED: Self = Self { name: "embedded log's record", newest: 1 };
 
     // In the key store.

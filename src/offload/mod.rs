@@ -11,6 +11,7 @@ mod status;
 mod uploader;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -27,7 +28,7 @@ pub use uploader::continuity::is_same_batch;
 use self::cleanup_policies::CleanupPolicies;
 use self::log_dir::replica::Replica;
 use self::log_dir::scanner::Scanner;
-use crate::archive::{Archive, Uploads};
+use crate::archive::{Archive, LIVENESS_INTERVAL, Uploads};
 use crate::base::{Disk, Error, ErrorKind, Result, TopicName, blocking, lock};
 use crate::shred::{self, KeyStore};
 
@@ -177,6 +178,7 @@ impl Offloader {
             biased;
             error = self.probe_store_and_abort_uploads() => Err(error),
             error = self.check_keys() => Err(error),
+            never = self.answer_adoptions() => match never {},
             result = scan => result,
         };
         scanners.shutdown().await;
@@ -196,6 +198,24 @@ impl Offloader {
             return error;
         }
         std::future::pending().await
+    }
+
+    /// While records are pending, tells any `restore --adopt` that this cluster is alive.
+    async fn answer_adoptions(&self) -> Infallible {
+        let SidecarContext { archive, settings, replicas, store_ready, .. } = &*self.0;
+        store_ready.cancelled().await;
+        loop {
+            sleep(LIVENESS_INTERVAL).await;
+            let replicas = Vec::from_iter(lock(replicas).iter().filter_map(Weak::upgrade));
+            let waiting = replicas.into_iter().find(|it| it.gauges().waiting_since.is_some());
+            let log_dir = waiting.map(|replica| replica.log_dir.path.display().to_string());
+            // An embedded log's archive cannot be adopted.
+            if let Some(log_dir) = log_dir.filter(|_| settings.only_writer.is_none())
+                && let Err(error) = archive.answer_liveness(&log_dir).await
+            {
+                tracing::debug!(%error, "cannot look for an adoption's question");
+            }
+        }
     }
 
     /// Probes the store, then keeps aborting abandoned uploads. Returns only if the probe fails in

@@ -73,7 +73,10 @@ impl Restore {
         if blocking(|| target.exists()) {
             return match blocking(|| Progress::load(&target, id, self)) {
                 Ok(Some(done)) => Ok(done.restored),
-                _ => Err(Error::refused("it exists, and restore never overwrites; move it away")
+                _ => Err(Error::refused("it exists, and restore never overwrites")
+                    .remedy(
+                        "move it away, or add --adopt if a new cluster is to continue the archive",
+                    )
                     .at(target.display())),
             };
         }

@@ -170,6 +170,12 @@ fn a_copy_says_first_what_would_stop_it_and_its_remedies_work() {
         1,
         "is shredded",
     );
+    assert_fails(frostline.run(&format!("{to_new} --group gg")), 2, "no group that matches");
+    assert_fails(
+        frostline.run(&format!("{to_new} --from-time 2099-01-01")),
+        1,
+        "no record from 2099-01-01",
+    );
     let mut live = Java::start(
         "Consume",
         kafka.port(1),

@@ -53,6 +53,8 @@ pub enum SaveOutcome {
     Written,
     /// The new version lacks most of the one before it, which is kept for good at this URL.
     WrittenAfterLoss(String),
+    /// The version before it is another cluster's, and is kept for good at this URL.
+    WrittenForNewCluster(String),
 }
 
 fn newest_key<T: Contents>() -> String {
@@ -147,7 +149,10 @@ impl Archive {
                 let key = version_key::<T>(previous.saved_at, BEFORE_LOSS);
                 self.write(&key, previous, Condition::Always).await?;
                 next.last_before_loss = Some(previous.saved_at);
-                outcome = SaveOutcome::WrittenAfterLoss(self.store.url_of(&key));
+                outcome = match previous.cluster_id == cluster_id {
+                    true => SaveOutcome::WrittenAfterLoss(self.store.url_of(&key)),
+                    false => SaveOutcome::WrittenForNewCluster(self.store.url_of(&key)),
+                };
             }
         }
         self.write(&version_key::<T>(next.saved_at, ""), &next, Condition::Always).await?;

@@ -10,7 +10,7 @@ use futures::StreamExt;
 use super::Arguments;
 use super::directories::describe;
 use crate::app::adopt::{fence, plan_adoption};
-use crate::base::words::{count, some_of};
+use crate::base::words::{count, date, some_of};
 use crate::base::{Result, blocking, lock_dir};
 use crate::cli::output::{fail_if_any, print_line, progress_bar};
 use crate::client::NodeId;
@@ -28,6 +28,15 @@ impl Arguments {
             segment_bytes: self.segment_bytes.0,
         };
         let plan = Arc::new(plan_adoption(config, settings).await?);
+        if let Some(time) = self.from_time {
+            print_line(format_args!("The brokers get the records from {} on.", date(time)))?;
+        }
+        if !plan.adopted.is_empty() {
+            print_line(format_args!(
+                "An earlier run has adopted {}. Nothing more is written there, whatever --from-time says.",
+                count(plan.adopted.len() as u64, "partition")
+            ))?;
+        }
         let writes = plan.last_writes().await?;
         let silence = match self.watch {
             Some(watch) if plan.must_fence() => watch.0,

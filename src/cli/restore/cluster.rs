@@ -111,7 +111,9 @@ impl Arguments {
     fn print_topic(&self, topic: &TargetTopic) -> Result<()> {
         let name = &topic.name;
         let Some(creation) = &topic.creation else {
-            return self.say(format_args!("{name}: exists, and keeps its configs"));
+            let has_overrides = !self.topic_configs.is_empty() || self.replication_factor.is_some();
+            let ignored = if has_overrides { ", whatever the flags say" } else { "" };
+            return self.say(format_args!("{name}: exists, and keeps its configs{ignored}"));
         };
         let verb = if self.dry_run { "would create" } else { "created" };
         let from = Some(topic.source_name())
@@ -138,9 +140,10 @@ impl Arguments {
             for copy in plan.copies.iter().filter(|copy| !copy.offsets.is_empty()) {
                 let (topic, index) = &copy.partition;
                 self.say(format_args!(
-                    "{topic}-{index}: would copy {} ({})",
+                    "{topic}-{index}: would copy {} ({}){}",
                     describe_offsets(&copy.offsets),
-                    size(copy.bytes)
+                    size(copy.bytes),
+                    if copy.needs_keys { ", less any records without a key" } else { "" }
                 ))?;
             }
             return Ok(copied);
@@ -173,6 +176,15 @@ impl Arguments {
                 count(plan.copies.len() as u64, "partition"),
                 copied.iter().map(|it| it.in_cluster).sum::<i64>()
             ))?;
+        }
+        let earlier: i64 = copied.iter().map(|it| it.records - it.written_now).sum();
+        if earlier > 0 {
+            self.say(format_args!("An earlier run had written {earlier} of them."))?;
+        }
+        let left_out = copied.iter().map(|it| it.left_out);
+        let left_out = left_out.map(|it| it.of_unknown_outcome + it.without_key).sum();
+        if left_out > 0 {
+            self.say(format_args!("Left out {}.", count(left_out, "record")))?;
         }
         Ok(copied)
     }

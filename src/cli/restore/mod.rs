@@ -15,6 +15,18 @@ use crate::restore::cluster::{ConfigOverride, Rename};
 const DIRECTORIES: &str = "Into a log dir";
 const ADOPTION: &str = "To adopt the archive";
 const CLUSTER: &str = "Into a running cluster";
+/// Clap drops a `requires` whose target conflicts with a flag that was given. So each flag also names
+/// those conflicts itself, or it would be ignored.
+const NOT_WITH_ADOPT: [&str; 8] = [
+    "cluster",
+    "topic",
+    "partitions",
+    "topic_id",
+    "to_time",
+    "from_offset",
+    "to_offset",
+    "keep_epochs",
+];
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Part {
@@ -42,33 +54,32 @@ pub struct Arguments {
     to_time: Option<Timestamp>,
 
     /// Only this partition; may be repeated
-    #[arg(long = "partition", value_name = "N", requires_all = ["topic", "into"], help_heading = DIRECTORIES)]
+    #[arg(long = "partition", value_name = "N", requires_all = ["topic", "into"], conflicts_with = "cluster", help_heading = DIRECTORIES)]
     partitions: Vec<i32>,
     /// The id that the new cluster gave the topic
-    #[arg(long, value_name = "ID", requires_all = ["topic", "into"], allow_hyphen_values = true, help_heading = DIRECTORIES)]
+    #[arg(long, value_name = "ID", requires_all = ["topic", "into"], conflicts_with = "cluster", allow_hyphen_values = true, help_heading = DIRECTORIES)]
     topic_id: Option<TopicId>,
     /// Start at the batch that holds this offset
-    #[arg(long, value_name = "OFFSET", requires = "into", help_heading = DIRECTORIES)]
+    #[arg(long, value_name = "OFFSET", requires = "into", conflicts_with = "cluster", help_heading = DIRECTORIES)]
     from_offset: Option<i64>,
     /// Stop before this offset
-    #[arg(long, value_name = "OFFSET", requires = "into", help_heading = DIRECTORIES)]
+    #[arg(long, value_name = "OFFSET", requires = "into", conflicts_with = "cluster", help_heading = DIRECTORIES)]
     to_offset: Option<i64>,
     /// Keep leader epochs, for a cluster whose controller survived
-    #[arg(long, requires = "into", help_heading = DIRECTORIES)]
+    #[arg(long, requires = "into", conflicts_with = "cluster", help_heading = DIRECTORIES)]
     keep_epochs: bool,
     /// The size of each segment file, and of the steps that a restore resumes at
-    #[arg(long, value_name = "SIZE", default_value = "256MiB", requires = "into", help_heading = DIRECTORIES)]
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", requires = "into", conflicts_with = "cluster", help_heading = DIRECTORIES)]
     segment_bytes: Size,
 
     /// Make a stopped broker's empty partitions continue the archive, and fence the old cluster
-    #[arg(long, requires = "into", help_heading = ADOPTION,
-        conflicts_with_all = ["topic", "to_time", "from_offset", "to_offset", "keep_epochs"])]
+    #[arg(long, requires = "into", conflicts_with_all = NOT_WITH_ADOPT, help_heading = ADOPTION)]
     adopt: bool,
     /// Do it; without this, only print the plan
-    #[arg(long, requires = "adopt", help_heading = ADOPTION)]
+    #[arg(long, requires = "adopt", conflicts_with_all = NOT_WITH_ADOPT, help_heading = ADOPTION)]
     yes: bool,
     /// How long to watch for the old cluster's writes [default: until its next upload is overdue]
-    #[arg(long, value_name = "DURATION", requires = "adopt", help_heading = ADOPTION)]
+    #[arg(long, value_name = "DURATION", requires = "adopt", conflicts_with_all = NOT_WITH_ADOPT, help_heading = ADOPTION)]
     watch: Option<Span>,
 
     /// The parts to restore, separated by commas [default: all]
@@ -92,7 +103,7 @@ pub struct Arguments {
     /// Use the topics, ACLs and groups as they were saved by this time [default: the newest]
     #[arg(long, value_name = "TIME", value_parser = parse_time, conflicts_with = "into", help_heading = CLUSTER)]
     metadata_time: Option<Timestamp>,
-    /// Only print the plan
+    /// Only print the plan. An adoption does so unless it has --yes
     #[arg(long, conflicts_with = "into", help_heading = CLUSTER)]
     dry_run: bool,
     /// Print the summary as JSON
@@ -120,6 +131,38 @@ impl Arguments {
                 config.set_bootstrap(self.login.cluster.clone());
                 self.restore_cluster(&config).await
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Args;
+
+    use super::*;
+
+    #[test]
+    fn a_flag_is_refused_in_every_form_that_would_ignore_it() {
+        let forms = ["--cluster a:1", "--into d --topic t", "--into d --adopt"];
+        let only_in = [
+            ("--only topics|--group g|--rename a=b|--replication-factor 1|--topic-config a=b", 0),
+            ("--rate 1MiB|--metadata-time 0|--dry-run|--json", 0),
+            ("--partition 0|--from-offset 0|--to-offset 1|--keep-epochs", 1),
+            ("--topic-id ZnJvc3RsaW5lLXRlc3RzIQ", 1),
+            ("--yes|--watch 1s", 2),
+        ];
+        let parses = |line: String| {
+            let command = Arguments::augment_args(clap::Command::new("restore"));
+            command.no_binary_name(true).try_get_matches_from(line.split(' ')).is_ok()
+        };
+        for (flags, own) in only_in {
+            for flag in flags.split('|') {
+                let accepted = forms.map(|form| parses(format!("{form} {flag}")));
+                assert_eq!(accepted, [0, 1, 2].map(|form| form == own), "{flag}");
+            }
+        }
+        for flag in ["--adopt", "--segment-bytes 1MiB", "--topic t --partition 0"] {
+            assert!(!parses(format!("--cluster a:1 {flag}")), "{flag}");
         }
     }
 }

@@ -26,6 +26,9 @@ impl SaveReport {
         match &self.outcome {
             SaveOutcome::Unchanged => {}
             SaveOutcome::Written => tracing::debug!("saved the cluster's {kind}"),
+            SaveOutcome::WrittenForNewCluster(kept) => {
+                tracing::info!(%kept, "saved the new cluster's {kind}; the old cluster's are kept for good")
+            }
             SaveOutcome::WrittenAfterLoss(kept) => {
                 tracing::warn!(%kept, "at least half of the cluster's {kind} have gone; the version before is kept for good")
             }

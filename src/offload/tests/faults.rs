@@ -202,3 +202,21 @@ async fn a_rescan_skips_an_unchanged_directory_and_sees_two_changes_with_the_sam
         until("the new segment is pinned", async || pin_count(&replica) > pinned).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_sidecar_answers_an_adoption_only_while_it_has_records_pending() {
+    let fixture = Fixture::new();
+    let archive = fixture.bucket.archive();
+    let mut replica = ModelReplica::new();
+    replica.append(&tens(0..10, 0));
+    replica.checkpoint();
+    let max_lag = Duration::from_secs(600);
+    let _sidecar = fixture.start_with(&replica, Settings { max_lag, ..replica.sidecar_settings() });
+    for is_pending in [true, false] {
+        sleep(Duration::from_secs(33)).await;
+        let answers = archive.ask_liveness().await.unwrap();
+        sleep(LIVENESS_INTERVAL).await;
+        assert_eq!(archive.liveness_answer_after(answers).await.unwrap().is_some(), is_pending);
+        sleep(max_lag).await;
+    }
+}

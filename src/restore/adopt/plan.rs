@@ -64,10 +64,13 @@ impl PlannedTopic {
             Some(known) if known.is_adopted_by(self.topic_id) => return Ok(()),
             Some(known) if known.id_on_brokers() != self.topic_id => {
                 Error::refused("another cluster has adopted its archive since this one had it")
-                    .remedy("adopt with a new cluster")
+                    .remedy("give --into a new cluster's log dir")
             }
             Some(_) => Error::refused("a sidecar has archived this very topic, so it is not a new one")
-                .remedy("stop the sidecars and create it again, or, to refill a replaced disk, restore without --adopt"),
+                .remedy(
+                    "if this is the old cluster's disk, keep it, and give --into a new broker's log dir. On the new \
+                     cluster, stop the sidecars and create the topic again. To refill a replaced disk, leave out --adopt",
+                ),
         };
         Err(error.at(&self.source.name))
     }

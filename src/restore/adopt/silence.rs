@@ -1,5 +1,5 @@
-//! Looks for signs that the old cluster is alive. Sidecars write only when they have records, so the
-//! only sign is a write, and silence means something only once the next one is overdue.
+//! Looks for signs that the old cluster is alive. One sign is a write, whose absence means something
+//! only once the next is overdue. The other is an answer from a sidecar that has records pending.
 
 use std::time::Duration;
 
@@ -7,11 +7,12 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::time::{Instant, sleep_until};
 
 use super::AdoptionPlan;
-use crate::archive::{ManifestEntry, PARALLEL_TOPIC_READS, PartitionId};
+use crate::archive::{LIVENESS_INTERVAL, ManifestEntry, PARALLEL_TOPIC_READS, PartitionId};
 use crate::base::{Error, Result, Timestamp};
 use crate::format::Offset;
 
-const SHORTEST_SILENCE: Duration = Duration::from_secs(10);
+/// Gives each sidecar the time to answer.
+const SHORTEST_SILENCE: Duration = LIVENESS_INTERVAL.saturating_add(Duration::from_secs(5));
 /// How many of a partition's last uploads show how often it gets one.
 const UPLOADS_COMPARED: usize = 6;
 
@@ -27,7 +28,7 @@ pub(super) fn overdue_at(uploads: &[Timestamp], longest: Duration) -> Option<Tim
     let mut pauses = Vec::from_iter(uploads.windows(2).map(|pair| pair[1].since(pair[0])));
     pauses.sort();
     let usual = pauses.get(pauses.len() / 2).copied().unwrap_or_default();
-    Some(*uploads.last()? + (usual / 2 * 3).min(longest).max(SHORTEST_SILENCE))
+    Some(*uploads.last()? + (usual / 2 * 3).min(longest))
 }
 
 impl LastWrites {
@@ -83,21 +84,30 @@ impl AdoptionPlan {
         let now = self.archive.system.now();
         let overdue =
             writes.partitions.iter().filter_map(|(_, _, uploads)| overdue_at(uploads, longest));
-        overdue.max().map_or(Duration::ZERO, |at| at.since(now).min(longest))
+        let until_overdue = overdue.max().map_or(Duration::ZERO, |at| at.since(now).min(longest));
+        if writes.partitions.is_empty() {
+            Duration::ZERO
+        } else {
+            until_overdue.max(SHORTEST_SILENCE)
+        }
     }
 
-    /// Waits for `silence`, and fails as soon as it sees a write that came after `before`.
+    /// Waits for `silence`, and fails as soon as it sees an answer, or a write after `before`.
     pub async fn await_silence(&self, before: &LastWrites, silence: Duration) -> Result<()> {
+        let answers = self.archive.ask_liveness().await?;
         let began = Instant::now();
         let mut watched = Duration::ZERO;
         while watched < silence {
             watched = (watched * 2).max(Duration::from_secs(1)).min(silence);
             sleep_until(began + watched).await;
-            if let Some(change) = self.last_writes().await?.change_since(before) {
-                return Err(Error::refused(format_args!(
-                    "the old cluster is alive: it has just {change}"
-                ))
-                .remedy("stop its sidecars and maintainers, or rehearse on a copy of the prefix"));
+            let change = self.last_writes().await?.change_since(before);
+            let change = change.map(|change| format!("it has just {change}"));
+            let answer = self.archive.liveness_answer_after(answers).await?;
+            let answer = answer.map(|dir| format!("the sidecar of {dir:?} has records to upload"));
+            if let Some(sign) = change.or(answer) {
+                return Err(Error::refused(format_args!("the old cluster is alive: {sign}")).remedy(
+                    "let its sidecars finish, and stop them and its maintainers; or rehearse on a copy of the prefix",
+                ));
             }
         }
         Ok(())

@@ -286,6 +286,25 @@ fn an_upload_is_overdue_after_one_and_a_half_usual_pauses() {
     };
     assert_eq!(
         [&[][..], &[5], &[0, 1, 2], &[0, 60, 61, 121], &[0, 600, 1200]].map(overdue),
-        [None, Some(15), Some(12), Some(211), Some(1935)]
+        [None, Some(5), Some(3), Some(211), Some(1935)]
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_watch_ends_in_a_refusal_only_if_a_sidecar_answers_during_it() {
+    let fixture = ArchiveFixture::new();
+    fixture.add(&tens(0..10, 0)).await;
+    let broker = new_broker(2);
+    let settings =
+        Settings { log_dir: broker.path().to_owned(), from_time: None, segment_bytes: 500 };
+    let plan = AdoptionPlan::new(fixture.archive.clone(), None, settings).await.unwrap();
+    let writes = plan.last_writes().await.unwrap();
+    let silence = plan.silence_needed(&writes, Duration::from_secs(735));
+    let answer = async {
+        tokio::time::sleep(crate::archive::LIVENESS_INTERVAL).await;
+        fixture.archive.answer_liveness("/old").await.unwrap();
+    };
+    let (watched, ()) = tokio::join!(plan.await_silence(&writes, silence), answer);
+    assert!(watched.unwrap_err().to_string().contains("\"/old\" has records to upload"));
+    plan.await_silence(&writes, silence).await.unwrap();
 }

@@ -111,6 +111,18 @@ impl ClusterPlan {
         Ok(())
     }
 
+    /// Fails if a pattern of `--group` chooses nothing. Its consumers would start without offsets.
+    pub(super) fn check_group_patterns(&self) -> Result<()> {
+        let Some(globs) = &self.context.settings.groups else { return Ok(()) };
+        let used = BTreeSet::from_iter(self.groups().into_iter().flat_map(|it| globs.matching(it)));
+        match globs.patterns().find(|pattern| !used.contains(pattern)) {
+            Some(unused) => Err(Error::usage(format_args!(
+                "--group: no group that matches {unused:?} has saved offsets in the chosen topics"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// The groups to move.
     pub fn groups(&self) -> BTreeSet<&str> {
         self.positions.iter().map(|position| position.group.as_str()).collect()

@@ -49,6 +49,8 @@ pub struct PlannedCopy {
     pub offsets: Range<Offset>,
     /// An estimate, by whole segments.
     pub bytes: u64,
+    /// The topic is compacted, so records without a key stay out.
+    pub needs_keys: bool,
 }
 
 impl ClusterPlan {
@@ -71,6 +73,9 @@ impl ClusterPlan {
         let sources = plan.choose_sources(metadata_time).await?;
         plan.plan_topics(sources).await?;
         plan.find_positions(metadata_time).await?;
+        if plan.refusals.is_empty() {
+            plan.check_group_patterns()?;
+        }
         if parts.acls {
             plan.plan_acls(metadata_time).await?;
         }
@@ -79,6 +84,7 @@ impl ClusterPlan {
         }
         if parts.records {
             plan.plan_copies().await;
+            plan.check_time_range();
         }
         if parts.groups {
             plan.check_groups().await?;
@@ -284,6 +290,26 @@ impl ClusterPlan {
         }
     }
 
+    /// Shows how the times were read, and refuses a range without a record as a likely typo.
+    fn check_time_range(&mut self) {
+        let range = match (self.context.settings.from_time, self.context.settings.to_time) {
+            (None, None) => return,
+            (Some(from), None) => format!("from {} on", date(from)),
+            (None, Some(to)) => format!("before {}", date(to)),
+            (Some(from), Some(to)) => format!("from {} to {}", date(from), date(to)),
+        };
+        let is_empty = |copy: &PlannedCopy| {
+            let progress = self.progress(&self.topics[copy.topic], copy.partition.1);
+            copy.offsets.is_empty() && matches!(progress, Ok(None))
+        };
+        if self.refusals.is_empty() && self.copies.iter().all(is_empty) {
+            let error = Error::refused(format_args!("the chosen topics have no record {range}"));
+            self.refusals.push(error.remedy("check the times, or leave `records` out of --only"));
+        } else {
+            self.notes.push(format!("The records {range} are chosen."));
+        }
+    }
+
     /// `None` if the archive has nothing of the partition.
     async fn plan_copy(&self, nth: usize, index: PartitionIndex) -> Result<Option<PlannedCopy>> {
         let context = &self.context;
@@ -318,7 +344,13 @@ impl ClusterPlan {
         }
         source.history.check_complete(&offsets)?;
         let bytes = context.check_limits(topic, &source, &offsets).await?;
-        Ok(Some(PlannedCopy { topic: nth, partition, offsets, bytes }))
+        Ok(Some(PlannedCopy {
+            topic: nth,
+            partition,
+            offsets,
+            bytes,
+            needs_keys: source.needs_keys,
+        }))
     }
 
     /// Copies the partitions, several at a time. `on_offsets` is told of each step through the
