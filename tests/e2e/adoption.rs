@@ -149,6 +149,7 @@ fn adopt_twice(release: Release) {
                 kafka.log_dir(1).display()
             ));
             kafka.restart(1);
+            kafka.offsets("orders", 1, LATEST);
             frostline.ok(&format!("restore --cluster {address} --only groups"));
         }
         let mut producer = Java::start("Produce", kafka.port(1), "orders", &[]);

@@ -209,11 +209,14 @@ async fn a_sidecar_answers_an_adoption_only_while_it_has_records_pending() {
     let archive = fixture.bucket.archive();
     let mut replica = ModelReplica::new();
     replica.append(&tens(0..10, 0));
-    replica.checkpoint();
+    replica.high_watermark = replica.end();
     let max_lag = Duration::from_secs(600);
     let _sidecar = fixture.start_with(&replica, Settings { max_lag, ..replica.sidecar_settings() });
     for is_pending in [true, false] {
-        sleep(Duration::from_secs(33)).await;
+        for _ in 0..5 {
+            replica.checkpoint();
+            sleep(Duration::from_secs(3)).await;
+        }
         let answers = archive.ask_liveness().await.unwrap();
         sleep(LIVENESS_INTERVAL).await;
         assert_eq!(archive.liveness_answer_after(answers).await.unwrap().is_some(), is_pending);
