@@ -35,6 +35,8 @@ fn a_rehearsal_is_refused_and_the_old_cluster_is_fenced_in_every_role() {
     frostline.wait_for_archive("orders", &[10]);
     assert_eq!(old.client().delete_records("orders", 0, 5), 0);
     let old_proxy = frostline.proxy(old.port(1), "");
+    // As with any client, the first request teaches the proxy where the broker is.
+    Client::new(old_proxy.port).metadata(None);
     let old_client = || Client::new(old_proxy.port + 2);
     assert_eq!(old_client().fetch("orders", 0, 0).error_code, 0);
 

@@ -10,7 +10,7 @@ use crate::support::browser;
 use crate::support::clients::kcat;
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::kafka::Kafka;
-use crate::support::logs::{commit, files, write_master_key, write_segment};
+use crate::support::logs::{commit, files, to_produce, write_master_key, write_segment};
 use crate::support::minio::{Minio, http_get};
 use crate::support::process::{Process, free_ports, wait_for, wait_until};
 
@@ -175,6 +175,31 @@ fn names_from_disk_stay_text_and_a_sidecar_without_its_store_is_not_ready() {
     );
 }
 
+/// The metrics of a maintainer with a login, whose broker has a record that is not archived.
+fn cluster_metrics() -> String {
+    let frostline = Frostline::on_disk();
+    let kafka = Kafka::start(1);
+    kafka.create_topic("orders", 1, &[("retention.ms", "3153600000000")]);
+    kafka.client().produce("orders", 0, to_produce(0, 20));
+    let sidecar = frostline.sidecar(&kafka.log_dir(1), "max_lag = '0s'");
+    frostline.wait_for_archive("orders", &[1]);
+    drop(sidecar);
+    kafka.client().produce("orders", 0, to_produce(1, 20));
+    let maintainer = frostline.maintainer(&format!(
+        "[cluster]\nbootstrap = ['127.0.0.1:{}']\n[admin]\npartition_metrics = true",
+        kafka.port(1)
+    ));
+    wait_for("a survey", || {
+        let page = http_get(maintainer.port - 1, "/metrics")?;
+        let surveyed = [
+            "broker_disk_bytes",
+            "partition_deletion_margin_seconds",
+            "cluster_deletion_margin_seconds",
+        ];
+        surveyed.iter().all(|name| page.contains(&format!("\nfrostline_{name}"))).then_some(page)
+    })
+}
+
 #[test]
 fn every_metric_that_deploy_or_the_docs_name_exists_and_every_config_there_is_valid() {
     let frostline = Frostline::on_disk();
@@ -206,15 +231,19 @@ fn every_metric_that_deploy_or_the_docs_name_exists_and_every_config_there_is_va
         page = http_get(port - 1, "/metrics").unwrap();
         page.contains("\nfrostline_unreconciled_partitions")
     });
-    assert!(named.len() > 40 && absent(&page).is_empty(), "{:?}", absent(&page));
+    let cluster_page = cluster_metrics();
+    let absent = absent(&format!("{page}{cluster_page}"));
+    assert!(named.len() > 40 && absent.is_empty(), "{absent:?}");
     assert!(
         page.contains("frostline_group_lag_offsets{group=\"a\\\"b\",topic=\"orders\"} 1850\n"),
         "{page}"
     );
-    let mut promtool = Process::spawn(Command::new("promtool").args(["check", "metrics"]));
-    std::io::Write::write_all(promtool.stdin(), page.split_once("\r\n\r\n").unwrap().1.as_bytes())
-        .unwrap();
-    promtool.finish();
+    for page in [page, cluster_page] {
+        let mut promtool = Process::spawn(Command::new("promtool").args(["check", "metrics"]));
+        let body = page.split_once("\r\n\r\n").unwrap().1;
+        std::io::Write::write_all(promtool.stdin(), body.as_bytes()).unwrap();
+        promtool.finish();
+    }
 
     let configs = [
         files(&repository().join("deploy"), "toml"),
