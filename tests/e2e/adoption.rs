@@ -4,6 +4,7 @@
 use kafka_protocol::ResponseError;
 use rustix::process::Signal;
 
+use crate::proxy::proxy_client;
 use crate::support::assert_same;
 use crate::support::clients::{COMMITTED, Java, brief, kcat_read};
 use crate::support::frostline::{Frostline, assert_fails};
@@ -11,7 +12,7 @@ use crate::support::kafka::{Kafka, Release};
 use crate::support::logs::{files, to_produce};
 use crate::support::minio::http_get;
 use crate::support::process::wait_until;
-use crate::support::wire::{Client, EARLIEST, LATEST};
+use crate::support::wire::{EARLIEST, LATEST};
 
 fn snapshot(frostline: &Frostline) -> Vec<Vec<u8>> {
     files(&frostline.path("store"), "json")
@@ -35,9 +36,7 @@ fn a_rehearsal_is_refused_and_the_old_cluster_is_fenced_in_every_role() {
     frostline.wait_for_archive("orders", &[10]);
     assert_eq!(old.client().delete_records("orders", 0, 5), 0);
     let old_proxy = frostline.proxy(old.port(1), "");
-    // As with any client, the first request teaches the proxy where the broker is.
-    Client::new(old_proxy.port).metadata(None);
-    let old_client = || Client::new(old_proxy.port + 2);
+    let old_client = || proxy_client(&old_proxy);
     assert_eq!(old_client().fetch("orders", 0, 0).error_code, 0);
 
     // No maintainer has run, so only the archive knows the topic.

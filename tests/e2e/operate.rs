@@ -221,18 +221,15 @@ fn every_metric_that_deploy_or_the_docs_name_exists_and_every_config_there_is_va
         .split(|c: char| !c.is_ascii_lowercase() && c != '_')
         .filter(|word| word.starts_with("frostline_"))
         .collect();
-    let mut page = String::new();
-    let absent = |page: &str| {
-        Vec::from_iter(named.iter().filter(|name| {
-            !["{", " ", "_bucket"].iter().any(|next| page.contains(&format!("\n{name}{next}")))
-        }))
-    };
-    wait_until("a round of maintenance", || {
-        page = http_get(port - 1, "/metrics").unwrap();
-        page.contains("\nfrostline_unreconciled_partitions")
+    let page = wait_for("a round of maintenance", || {
+        let page = http_get(port - 1, "/metrics").unwrap();
+        page.contains("\nfrostline_unreconciled_partitions").then_some(page)
     });
     let cluster_page = cluster_metrics();
-    let absent = absent(&format!("{page}{cluster_page}"));
+    let both = format!("{page}{cluster_page}");
+    let absent = Vec::from_iter(named.iter().filter(|name| {
+        !["{", " ", "_bucket"].iter().any(|next| both.contains(&format!("\n{name}{next}")))
+    }));
     assert!(named.len() > 40 && absent.is_empty(), "{absent:?}");
     assert!(
         page.contains("frostline_group_lag_offsets{group=\"a\\\"b\",topic=\"orders\"} 1850\n"),
