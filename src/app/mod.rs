@@ -19,8 +19,8 @@ mod service;
 pub use known_groups::KnownGroups;
 pub use node::Node;
 pub use open::{
-    SMALL_CACHE, missing_login_warning, open_archive, open_client, open_cluster, open_keys,
-    open_maintainer, open_offloader, open_store, require_keys,
+    SMALL_CACHE, missing_login_warning, open_archive, open_client, open_cluster,
+    open_cluster_to_evict, open_keys, open_maintainer, open_offloader, open_store, require_keys,
 };
 pub use roles::{Sidecar, run_maintainer, run_server};
 pub use service::start_service;

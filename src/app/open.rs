@@ -83,6 +83,16 @@ pub fn open_cluster(config: &Config, archive: &Archive) -> Result<Option<Cluster
     Ok(Some(ClusterMaintainer::new(client, archive.clone(), config.cluster_maintenance()?)))
 }
 
+/// Like `open_cluster`, with the key store if a rule evicts. Other maintainers need no master key.
+pub fn open_cluster_to_evict(
+    config: &Config,
+    archive: &Archive,
+) -> Result<Option<ClusterMaintainer>> {
+    let Some(cluster) = open_cluster(config, archive)? else { return Ok(None) };
+    let keys = if config.evicting_rules()?.is_empty() { None } else { open_keys(config)? };
+    Ok(Some(cluster.with_keys(keys)))
+}
+
 /// What to tell a maintainer whose rules ask for eviction, and which has no login.
 pub fn missing_login_warning(config: &Config) -> Result<Option<&'static str>> {
     let is_ignored = config.cluster.is_none() && !config.evicting_rules()?.is_empty();

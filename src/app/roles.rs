@@ -8,8 +8,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::server::BoundListener;
 use super::{
-    KnownGroups, SMALL_CACHE, missing_login_warning, open_archive, open_cluster, open_maintainer,
-    open_offloader, start_service,
+    KnownGroups, SMALL_CACHE, missing_login_warning, open_archive, open_cluster_to_evict,
+    open_maintainer, open_offloader, start_service,
 };
 use crate::admin::AdminState;
 use crate::base::{Result, blocking, lock_dir};
@@ -39,7 +39,7 @@ pub(super) fn start_maintainer(
     admin: &AdminState,
 ) -> Result<impl Future<Output = Result<()>> + Send + use<>> {
     let (maintainer, journal) = open_maintainer(config, config.maintain()?)?;
-    let cluster = open_cluster(config, &maintainer.archive)?.map(Arc::new);
+    let cluster = open_cluster_to_evict(config, &maintainer.archive)?.map(Arc::new);
     missing_login_warning(config)?.inspect(|warning| tracing::warn!("{warning}"));
     admin.register_archive(&maintainer.archive);
     cluster.iter().for_each(|cluster| admin.register_cluster(cluster));

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::ClusterFlag;
 use super::output::{fail_if_any, print_line};
 use crate::app::{
-    KnownGroups, missing_login_warning, open_cluster, open_maintainer, run_maintainer,
+    KnownGroups, missing_login_warning, open_cluster_to_evict, open_maintainer, run_maintainer,
     start_service,
 };
 use crate::archive::PartitionId;
@@ -56,7 +56,7 @@ impl Arguments {
         }
         let (maintainer, _journal) =
             open_maintainer(&config, Settings { dry_run, ..config.maintain()? })?;
-        let mut cluster = open_cluster(&config, &maintainer.archive)?;
+        let mut cluster = open_cluster_to_evict(&config, &maintainer.archive)?;
         missing_login_warning(&config)?.inspect(|warning| tracing::warn!("{warning}"));
         let stop = start_service(&config).await?.stop.clone();
         let groups = KnownGroups::new(&config)?;

@@ -72,6 +72,11 @@ impl KeyStore {
         })
     }
 
+    /// The same key store, as a new process would see it.
+    pub fn with_empty_caches(&self) -> Arc<Self> {
+        Self::new(self.store.clone(), self.system.clone(), self.masters.clone(), self.erase_delay)
+    }
+
     pub(super) async fn find<T: KeyStoreObject>(
         &self,
         name: &str,

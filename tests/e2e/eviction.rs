@@ -12,7 +12,7 @@ use crate::proxy::{broker, proxy_client};
 use crate::support::clients::{COMMITTED, kcat, kcat_read};
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::kafka::Kafka;
-use crate::support::logs::{batch, encode, files, record};
+use crate::support::logs::{batch, encode, files, record, write_master_key};
 use crate::support::minio::http_get;
 use crate::support::process::{Process, free_ports, wait_until};
 use crate::support::wire::{EARLIEST, text};
@@ -111,6 +111,36 @@ fn only_what_the_bucket_holds_is_evicted_and_the_rest_is_explained() {
         json!([[5, 7], [0, 5], [[5, 7]]])
     );
     assert_eq!(status.code, 1);
+}
+
+#[test]
+fn a_shredded_topic_is_evicted_only_if_the_maintainer_can_open_it() {
+    let kafka = broker();
+    let frostline = Frostline::on_disk();
+    kafka.create_topic("sealed", 1, &[("retention.ms", "-1")]);
+    for subject in ["ana", "bo"] {
+        let keyed = Record { key: Some(subject.into()), ..record(0, 20) };
+        kafka.client().produce("sealed", 0, encode(&[keyed]));
+    }
+    write_master_key(&frostline.path("master.key"), 1);
+    let rule = config("sealed", "local_retention = '1h'");
+    let shred =
+        "shred_by = 'key'\n[shred]\nkey_store = 'file://keys'\nmaster_key_file = 'master.key'";
+    let with_keys = format!("{rule}{shred}");
+    let offload = format!("offload --log-dir {}", kafka.log_dir(1).display());
+    let sidecar = frostline.spawn(&offload, &with_keys.replacen('\n', "\nmax_lag = '0s'\n", 1));
+    frostline.wait_for_archive("sealed", &[2]);
+    drop(sidecar);
+    // An erased subject has no key, and must not hold the eviction up.
+    frostline.spawn("erase --subject bo --yes", &with_keys).finish();
+
+    let maintain = format!("maintain --once --cluster 127.0.0.1:{}", kafka.port(1));
+    assert_fails(frostline.run_with(&maintain, &rule), 1, "[shred]");
+    std::fs::rename(frostline.path("keys"), frostline.path("lost")).unwrap();
+    assert_fails(frostline.run_with(&maintain, &with_keys), 1, "shred.key_store");
+    assert_eq!(start_of(&kafka, "sealed"), 0);
+    frostline.spawn(&maintain, &with_keys.replace("file://keys", "file://lost")).finish();
+    assert_eq!(start_of(&kafka, "sealed"), 2);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -20,6 +21,7 @@ use crate::base::words::size;
 use crate::base::{Error, Result, lock};
 use crate::client::TopicPartition;
 use crate::format::{Offset, describe_offsets};
+use crate::shred::KeyStore;
 
 const PARALLEL_READ_BACKS: usize = 8;
 /// A partition's turn ends with the first segment that is read back after this long. So a large
@@ -141,13 +143,15 @@ impl ClusterMaintainer {
         if !self.settings.dry_run {
             self.archive.probe_once().await?;
         }
-        // A cached page or index would hide the loss of its object.
+        // A cached page, index or key would hide the loss of its object.
         let archive = &self.archive.with_empty_caches();
+        let keys = self.keys.as_deref().map(KeyStore::with_empty_caches);
         let has_local_retention = |it: &&PartitionSurvey| {
             !self.settings.policies.of(&it.partition.0).local_retention.is_unlimited()
         };
         let chosen = Vec::from_iter(survey.partitions.iter().filter(has_local_retention));
-        let turns = futures::stream::iter(chosen).map(|it| self.take_turn(archive, it));
+        let turns =
+            futures::stream::iter(chosen).map(|it| self.take_turn(archive, keys.as_ref(), it));
         let mut turns = turns.buffer_unordered(PARALLEL_READ_BACKS).boxed().fuse();
         let mut stalled = BTreeMap::new();
         let mut has_more = false;
@@ -177,6 +181,7 @@ impl ClusterMaintainer {
     async fn take_turn<'a>(
         &self,
         archive: &Archive,
+        keys: Option<&Arc<KeyStore>>,
         survey: &'a PartitionSurvey,
     ) -> (Pending<'a>, Option<Deletion>) {
         let mut pending = Pending {
@@ -189,7 +194,8 @@ impl ClusterMaintainer {
         if !survey.is_due() {
             return (pending, None);
         }
-        let deletion = self.prove_archived(archive, &mut pending).await.unwrap_or_else(|error| {
+        let proved = self.prove_archived(archive, keys, &mut pending).await;
+        let deletion = proved.unwrap_or_else(|error| {
             pending.failure = Some(error);
             None
         });
@@ -201,6 +207,7 @@ impl ClusterMaintainer {
     async fn prove_archived(
         &self,
         archive: &Archive,
+        keys: Option<&Arc<KeyStore>>,
         pending: &mut Pending<'_>,
     ) -> Result<Option<Deletion>> {
         let survey = pending.survey;
@@ -218,13 +225,11 @@ impl ClusterMaintainer {
         if plan.offsets.is_empty() {
             return Ok(None);
         }
-        let read = match self.settings.dry_run {
-            true => ReadBack::LastChunk.run(&partition, &segments, &plan.offsets, None).await,
-            false => {
-                let deadline = Some(Instant::now() + READ_BACK_TURN);
-                self.settings.read_back.run(&partition, &segments, &plan.offsets, deadline).await
-            }
+        let (read_back, deadline) = match self.settings.dry_run {
+            true => (ReadBack::LastChunk, None),
+            false => (self.settings.read_back, Some(Instant::now() + READ_BACK_TURN)),
         };
+        let read = read_back.run(&partition, keys, &segments, &plan.offsets, deadline).await;
         let offsets = plan.offsets.start..partition.unless_collected(&manifest, read).await?;
         if self.settings.dry_run {
             self.client.check_may_delete(&survey.partition.0).await?;

@@ -34,6 +34,7 @@ use crate::base::globs::{Rules, TopicFilter};
 use crate::base::{ErrorKind, Result, Timestamp, lock};
 use crate::cleanup::Policy;
 use crate::client::{Client, TopicPartition};
+use crate::shred::KeyStore;
 
 #[derive(Clone, Debug)]
 pub struct ClusterSettings {
@@ -55,6 +56,8 @@ pub struct ClusterMaintainer {
     pub client: Arc<Client>,
     pub archive: Archive,
     pub settings: ClusterSettings,
+    /// Without these, no record of a shredded topic is evicted.
+    keys: Option<Arc<KeyStore>>,
     progress: Mutex<ClusterProgress>,
 }
 
@@ -89,7 +92,11 @@ pub struct Totals {
 
 impl ClusterMaintainer {
     pub fn new(client: Arc<Client>, archive: Archive, settings: ClusterSettings) -> Self {
-        Self { client, archive, settings, progress: Mutex::default() }
+        Self { client, archive, settings, keys: None, progress: Mutex::default() }
+    }
+
+    pub fn with_keys(self, keys: Option<Arc<KeyStore>>) -> Self {
+        Self { keys, ..self }
     }
 
     pub fn progress(&self) -> ClusterProgress {

@@ -4,8 +4,11 @@ use super::*;
 use crate::archive::GapCause;
 use crate::client::NodeId;
 use crate::format::{LeaderEpoch, MarkerType};
-use crate::testing::batches::{marker, plain, sized, transactional};
+use crate::shred::{MasterKeys, Sealed, Sealer, ShredBy, ShredRule, WithoutSubject};
+use crate::testing::add;
+use crate::testing::batches::{keyed, marker, plain, sized, transactional};
 use crate::testing::cluster::ClusterState;
+use crate::testing::store::Bucket;
 use crate::testing::topic_id;
 use crate::testing::upstream::ModelBrokerLog;
 
@@ -177,6 +180,57 @@ async fn a_lost_or_damaged_object_keeps_the_brokers_copy() {
             assert!(start == 0 && cause.contains(&key), "{key}: {start}, {cause}");
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn sealed_records_are_evicted_only_while_their_keys_exist() {
+    let log = [keyed(0, 0, "ana=1"), keyed(0, 1, "ana=2"), keyed(0, 2, "bo=1")];
+    let fixture = Fixture::new(&log);
+    advance(2 * HOUR).await;
+    let key_bucket = Bucket::default();
+    let keys_under = |master| {
+        let system = fixture.archive.archive.system.clone();
+        KeyStore::new(key_bucket.store(|_| Fault::None), system, MasterKeys::of(&[master]), MINUTE)
+    };
+    let archive = async |offset: i64| {
+        let rule = ShredRule { by: ShredBy::Key, without_subject: WithoutSubject::Seal };
+        let mut sealer = Sealer::new(&keys_under(1), rule, orders(0)).await.unwrap();
+        let sealed = loop {
+            match sealer.seal(&log[offset as usize]).unwrap() {
+                Sealed::Batch(batch) => break batch,
+                Sealed::NeedsShards => sealer.load().await.unwrap(),
+                Sealed::Unusable(cause) => panic!("{cause}"),
+            }
+        };
+        sealer.finish().await.unwrap();
+        let mut uploaded = fixture.archive.upload(&orders(0), &[sealed], offset..offset + 1).await;
+        uploaded.segment.sealed = true;
+        fixture.commit(add(uploaded)).await;
+    };
+    let assert_stops_at = async |maintainer: &ClusterMaintainer, start, cause: &str| {
+        let found = round_of(&fixture, maintainer).await;
+        assert!(found.0 == start && found.1.contains(cause), "{found:?}");
+    };
+    let maintainer = fixture.maintainer().with_keys(Some(keys_under(1)));
+
+    archive(0).await;
+    assert_stops_at(&fixture.maintainer(), 0, "[shred]").await;
+    assert_stops_at(&fixture.maintainer().with_keys(Some(keys_under(2))), 0, "master key").await;
+    assert_stops_at(&maintainer, 1, "NotArchived").await;
+
+    // The key that the last round used proves nothing now.
+    archive(1).await;
+    let backup = std::mem::take(&mut key_bucket.contents().objects);
+    assert_stops_at(&maintainer, 1, "it does not exist").await;
+    key_bucket.contents().objects = backup.clone();
+    assert_stops_at(&maintainer, 2, "NotArchived").await;
+
+    // A backup lacks the keys of later subjects.
+    archive(2).await;
+    let current = std::mem::replace(&mut key_bucket.contents().objects, backup);
+    assert_stops_at(&maintainer, 2, "no key for subject").await;
+    key_bucket.contents().objects = current;
+    assert_eq!(round_of(&fixture, &maintainer).await, (3, String::new()));
 }
 
 #[tokio::test(start_paused = true)]
