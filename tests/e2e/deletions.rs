@@ -9,7 +9,7 @@ use crate::proxy::{broker, proxy_client, tiered};
 use crate::support::clients::{COMMITTED, Java, kcat, kcat_read};
 use crate::support::frostline::Frostline;
 use crate::support::kafka::{Kafka, tool};
-use crate::support::logs::{encode, files, offsets_in, record};
+use crate::support::logs::{encode, files, offsets_in, record, wait_for_cleaned_files};
 use crate::support::minio::Minio;
 use crate::support::process::{Process, wait_until};
 use crate::support::wire::{EARLIEST, LATEST};
@@ -143,6 +143,7 @@ fn a_tombstone_that_the_broker_cleans_away_still_deletes_its_key() {
     });
     put("e", Some("1"));
     wait_until("the cleaner", || read(kafka.port(1), "table") == "c=1 d=1 e=1 ");
+    wait_for_cleaned_files(&kafka.log_dir(1).join("table-0"), 2);
 
     steady.wait_for_archive("table", &[6]);
     let proxy = steady.proxy(kafka.port(1), "");

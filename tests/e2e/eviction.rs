@@ -12,7 +12,9 @@ use crate::proxy::{broker, proxy_client};
 use crate::support::clients::{COMMITTED, kcat, kcat_read};
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::kafka::Kafka;
-use crate::support::logs::{batch, encode, files, record, write_master_key};
+use crate::support::logs::{
+    batch, encode, files, record, wait_for_cleaned_files, write_master_key,
+};
 use crate::support::minio::http_get;
 use crate::support::process::{Process, free_ports, wait_until};
 use crate::support::wire::{EARLIEST, text};
@@ -243,6 +245,7 @@ fn evicted_keys_are_still_read_after_their_topic_becomes_compacted() {
     });
     put("e", Some("1"));
     wait_until("the cleaner", || reader(kafka.port(1)).finish() == "c=1 d=1 e=1 ");
+    wait_for_cleaned_files(&kafka.log_dir(1).join("table-0"), 2);
 
     archive(&kafka, &frostline, "table", 6);
     let proxy = frostline.proxy(kafka.port(1), "");

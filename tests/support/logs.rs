@@ -91,6 +91,14 @@ pub fn write_master_key(path: &Path, fill: u8) {
     writeln!(file, "{}", BASE64_STANDARD.encode([fill; 32])).unwrap();
 }
 
+/// Waits until a partition has `count` segments, and none that the cleaner has replaced. A broker
+/// serves a cleaned segment before the old files leave its disk, where a sidecar would still find them.
+pub fn wait_for_cleaned_files(dir: &Path, count: usize) {
+    super::process::wait_until("the old files to go", || {
+        ["log", "swap", "deleted"].map(|extension| files(dir, extension).len()) == [count, 0, 0]
+    });
+}
+
 /// Every file below `dir` with this extension, sorted.
 pub fn files(dir: &Path, extension: &str) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(dir).into_iter().flatten().map(|entry| entry.unwrap().path());
