@@ -14,11 +14,11 @@ use crate::format::{Batch, Codec, Offset};
 use crate::replay::History;
 use crate::replay::Isolation::ReadCommitted;
 use crate::testing::batches::{build, edge_case_records, header, keyed, marker, record};
+use crate::testing::sealing::{BY_KEY, seal};
 use crate::testing::store::{Bucket, Fault};
 use crate::testing::{ArchiveFixture, add, consumer, orders};
 
 const DELAY: Duration = Duration::from_secs(60);
-const BY_KEY: ShredRule = ShredRule { by: ShredBy::Key, without_subject: WithoutSubject::Seal };
 
 struct Fixture {
     archive: ArchiveFixture,
@@ -73,23 +73,6 @@ impl Fixture {
     async fn fetch_error(&self, keys: &Arc<KeyStore>) -> Error {
         self.history(keys).await.fetch(Offset(0), ReadCommitted, 1 << 20).await.unwrap_err()
     }
-}
-
-async fn seal(
-    keys: &Arc<KeyStore>,
-    rule: ShredRule,
-    batches: &[Batch],
-) -> Result<(Sealer, Vec<Batch>)> {
-    let mut sealer = Sealer::new(keys, rule, orders(0)).await?;
-    let mut sealed = Vec::new();
-    while let Some(batch) = batches.get(sealed.len()) {
-        match sealer.seal(batch)? {
-            Sealed::Batch(batch) => sealed.push(batch),
-            Sealed::NeedsShards => sealer.load().await?,
-            Sealed::Unusable(cause) => panic!("{cause}"),
-        }
-    }
-    Ok((sealer, sealed))
 }
 
 #[tokio::test(start_paused = true)]

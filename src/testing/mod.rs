@@ -21,6 +21,7 @@ pub mod minio;
 #[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
 pub mod process;
 pub mod proxy;
+pub mod sealing;
 pub mod store;
 pub mod upstream;
 

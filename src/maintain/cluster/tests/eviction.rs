@@ -4,10 +4,11 @@ use super::*;
 use crate::archive::GapCause;
 use crate::client::NodeId;
 use crate::format::{LeaderEpoch, MarkerType};
-use crate::shred::{MasterKeys, Sealed, Sealer, ShredBy, ShredRule, WithoutSubject};
+use crate::shred::MasterKeys;
 use crate::testing::add;
 use crate::testing::batches::{keyed, marker, plain, sized, transactional};
 use crate::testing::cluster::ClusterState;
+use crate::testing::sealing::{BY_KEY, seal};
 use crate::testing::store::Bucket;
 use crate::testing::topic_id;
 use crate::testing::upstream::ModelBrokerLog;
@@ -193,17 +194,10 @@ async fn sealed_records_are_evicted_only_while_their_keys_exist() {
         KeyStore::new(key_bucket.store(|_| Fault::None), system, MasterKeys::of(&[master]), MINUTE)
     };
     let archive = async |offset: i64| {
-        let rule = ShredRule { by: ShredBy::Key, without_subject: WithoutSubject::Seal };
-        let mut sealer = Sealer::new(&keys_under(1), rule, orders(0)).await.unwrap();
-        let sealed = loop {
-            match sealer.seal(&log[offset as usize]).unwrap() {
-                Sealed::Batch(batch) => break batch,
-                Sealed::NeedsShards => sealer.load().await.unwrap(),
-                Sealed::Unusable(cause) => panic!("{cause}"),
-            }
-        };
+        let batch = &log[offset as usize..][..1];
+        let (sealer, sealed) = seal(&keys_under(1), BY_KEY, batch).await.unwrap();
         sealer.finish().await.unwrap();
-        let mut uploaded = fixture.archive.upload(&orders(0), &[sealed], offset..offset + 1).await;
+        let mut uploaded = fixture.archive.upload(&orders(0), &sealed, offset..offset + 1).await;
         uploaded.segment.sealed = true;
         fixture.commit(add(uploaded)).await;
     };
