@@ -6,7 +6,7 @@ use crate::proxy::broker;
 use crate::support::clients::{COMMITTED, UNCOMMITTED};
 use crate::support::frostline::Frostline;
 use crate::support::kafka::Kafka;
-use crate::support::logs::{encode, files, offsets_in, record};
+use crate::support::logs::{encode, files, is_replacing_files, offsets_in, record};
 use crate::support::process::wait_until;
 use crate::support::readers::{Reader, Start, in_parallel, offsets_of};
 use crate::support::wire::LATEST;
@@ -58,7 +58,7 @@ fn what_kafka_has_cleaned_reads_the_same_from_the_bucket() {
         offsets_in(&kafka.client().fetch("cleaned", 0, 4).records)[0] == 5
     });
     let dir = kafka.log_dir(1).join("cleaned-0");
-    wait_until("the original files to go", || files(&dir, "deleted").is_empty());
+    wait_until("the original files to go", || !is_replacing_files(&dir));
     assert_eq!(files(&dir, "log").len(), 3);
     let _sidecar = frostline.sidecar(&kafka.log_dir(1), "max_lag = '0s'\ntopics = ['cleaned']");
     frostline.wait_for_archive("cleaned", &[11]);

@@ -91,11 +91,17 @@ pub fn write_master_key(path: &Path, fill: u8) {
     writeln!(file, "{}", BASE64_STANDARD.encode([fill; 32])).unwrap();
 }
 
-/// Waits until a partition has `count` segments, and none that the cleaner has replaced. A broker
-/// serves a cleaned segment before the old files leave its disk, where a sidecar would still find them.
+/// Whether the cleaner is still replacing a partition's files. A broker serves a cleaned segment
+/// before the old files leave its disk, where a sidecar would still find them.
+pub fn is_replacing_files(dir: &Path) -> bool {
+    // In the order in which they appear, so that no rename slips between the two looks.
+    ["swap", "deleted"].iter().any(|extension| !files(dir, extension).is_empty())
+}
+
+/// Waits until a partition has `count` segments, and none that the cleaner has replaced.
 pub fn wait_for_cleaned_files(dir: &Path, count: usize) {
     super::process::wait_until("the old files to go", || {
-        ["log", "swap", "deleted"].map(|extension| files(dir, extension).len()) == [count, 0, 0]
+        files(dir, "log").len() == count && !is_replacing_files(dir)
     });
 }
 

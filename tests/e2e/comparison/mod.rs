@@ -17,7 +17,7 @@ use self::profiles::{COMPACTED, WHOLE};
 use self::writer::Writer;
 use crate::support::frostline::{Frostline, Service};
 use crate::support::kafka::Kafka;
-use crate::support::logs::files;
+use crate::support::logs::is_replacing_files;
 use crate::support::process::wait_until;
 use crate::support::readers::Reader;
 use crate::support::wire::LATEST;
@@ -103,7 +103,7 @@ fn write(
     // The first upload of a cleaned log is known to miss no tombstone only if one sidecar makes it
     // while the log does not change.
     let cleaned = kafka.log_dir(1).join(format!("{COMPACTED}-0"));
-    wait_until("the cleaner's originals to go", || files(&cleaned, "deleted").is_empty());
+    wait_until("the cleaner's originals to go", || !is_replacing_files(&cleaned));
     let first = start_sidecar(frostline, kafka, 1);
     frostline.wait_for_archive(COMPACTED, &profiles.ends());
     let sidecars = [first, start_sidecar(frostline, kafka, 2)];
