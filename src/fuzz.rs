@@ -2,17 +2,18 @@
 //! mutation would reach the code behind the checksum test.
 
 use std::io::Cursor;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::FutureExt;
 use kafka_protocol::messages::{self as kafka, ApiKey};
 
-use crate::archive::{Manifest, SegmentIndex};
+use crate::archive::{ChunkRecovery, Manifest, Recovered, SegmentIndex};
 use crate::base::MemoryBudget;
 use crate::format::{
-    BatchHeader, HEADER_LEN, MetadataRecord, Offset, Record, TransactionSummary, batches, crc32c,
-    document,
+    BatchHeader, HEADER_LEN, MAX_BATCH_LEN, MetadataRecord, Offset, Record, TransactionSummary,
+    batches, crc32c, document,
 };
 use crate::protocol::{Authenticator, Connection, Request};
 
@@ -93,14 +94,39 @@ pub fn batch(input: &[u8]) -> usize {
     record_counts.sum()
 }
 
-/// Reads `input` as an `.indexes` object without its checksum. Returns how many chunks it has.
+/// Reads `input` as a segment's index without its checksum. Returns how many chunks it has.
 pub fn index(input: &[u8]) -> usize {
     let Ok(index) = SegmentIndex::decode(&[input, &crc32c(input).to_be_bytes()].concat()) else {
         return 0;
     };
-    assert!(SegmentIndex::decode(&index.encode()).is_ok_and(|again| again == index));
+    let is_format_1 = index.fits(None);
+    assert!(is_format_1 || SegmentIndex::decode(&index.encode()).is_ok_and(|again| again == index));
     assert!(index.chunk_at(Offset(1000)) <= index.chunks.len() && index.log_len() < u64::MAX);
     index.chunks.len()
+}
+
+/// Reads `input` as a segment's object of format 2, without its index. Returns how many chunks it
+/// has.
+pub fn segment(input: &[u8]) -> usize {
+    const HEADER_LEN: usize = 54;
+    let mut object = input.to_vec();
+    for start in 0..object.len() {
+        if let Some(header) = object.get_mut(start..start + HEADER_LEN)
+            && header[8..].starts_with(b"FLSG")
+            && let Some((covered, crc)) = header.split_last_chunk_mut()
+        {
+            *crc = crc32c(covered).to_be_bytes();
+        }
+    }
+    let mut pieces = ChunkRecovery::new(Arc::new(Bytes::from(object)), None);
+    let chunks = std::iter::from_fn(|| pieces.next().ok()?).filter(|piece| match piece {
+        Recovered::Chunk(_, bytes) => {
+            assert!((1..=MAX_BATCH_LEN).contains(&bytes.len()));
+            true
+        }
+        _ => false,
+    });
+    chunks.count()
 }
 
 /// Reads `input` as a manifest's JSON. Returns how many entries it has.
@@ -128,7 +154,9 @@ pub fn manifest(input: &[u8]) -> usize {
 #[tokio::test]
 async fn each_target_gets_to_the_end_of_a_valid_input() {
     use crate::format::{Codec, MarkerType};
-    use crate::testing::batches::{build, edge_case_records, header, marker, transactional};
+    use crate::testing::batches::{
+        build, edge_case_records, header, marker, noise, sized, transactional,
+    };
 
     let fixture = crate::testing::ArchiveFixture::with_page_len(2);
     fixture
@@ -138,8 +166,14 @@ async fn each_target_gets_to_the_end_of_a_valid_input() {
     for offset in 9..11 {
         fixture.add(&[transactional(3, offset..offset + 1)]).await;
     }
-    let key = fixture.bucket.keys(".indexes").remove(0);
-    let stored = fixture.bucket.contents().objects[&key].clone();
+    let history = fixture.history().await;
+    let first =
+        history.partition.segment_at(&history.manifest.entries, Offset(0)).await.unwrap().unwrap();
+    let stored = history.partition.index(&first).await.unwrap().encode();
+    let chunks = [sized(20, 1 << 20), noise(21, 500)];
+    let both_forms = fixture.upload(&crate::testing::orders(0), &chunks, 20..22).await.segment;
+    let object =
+        fixture.bucket.contents().objects[&history.partition.segment_key(&both_forms)].clone();
     let topics =
         vec![kafka::fetch_request::FetchTopic::default().with_partitions(vec![Default::default()])];
     let login = kafka::SaslAuthenticateRequest::default()
@@ -167,6 +201,7 @@ async fn each_target_gets_to_the_end_of_a_valid_input() {
             15,
         ),
         ("index", index, stored[..stored.len() - 4].to_vec(), 1),
+        ("segment", segment, object.to_vec(), 2),
         ("manifest", manifest, serde_json::to_vec(&*fixture.history().await.manifest).unwrap(), 2),
     ];
     for (name, target, input, expected) in cases {

@@ -108,6 +108,7 @@ fn cluster_row(survey: &PartitionSurvey, stall: Option<&String>) -> StatusRow {
         local: survey.on_broker().as_ref().map(span),
         pending: Vec::from_iter((!backlog.offsets.is_empty()).then(|| span(&backlog.offsets))),
         archived_bytes: survey.archived_bytes,
+        stored_bytes: survey.stored_bytes,
         unarchived_bytes: backlog.bytes,
         oldest_unarchived_seconds: backlog.waited.as_secs(),
         deletion_margin_seconds: backlog.deletion_margin.map(|margin| margin.as_secs()),

@@ -218,7 +218,10 @@ pub fn write_partitions(out: &mut String, status: &Status) {
     write("next_offset", "Where the archive ends.", |row| {
         Some(row.archived.map_or(0, |(_, next)| next.0 as u64))
     });
-    write("archived_bytes", "The archive's size.", |row| Some(row.archived_bytes));
+    write("archived_bytes", "The archived records' size in Kafka.", |row| Some(row.archived_bytes));
+    write("stored_bytes", "What the archived records take in the store.", |row| {
+        Some(row.stored_bytes)
+    });
     write("gap_offsets", "Offsets that are listed as gaps.", |row| {
         Some(row.gaps.iter().map(|&(first, next)| (next - first) as u64).sum())
     });

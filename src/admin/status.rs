@@ -56,7 +56,11 @@ pub struct StatusRow {
     /// The parts of `gaps` that readers may pass, and any offsets past the archive's end.
     #[serde(default)]
     pub accepted_gaps: Vec<OffsetSpan>,
+    /// The size of the archived records, as Kafka stores them.
     pub archived_bytes: u64,
+    /// What they take in the store.
+    #[serde(default)]
+    pub stored_bytes: u64,
     pub unarchived_bytes: u64,
     pub oldest_unarchived_seconds: u64,
     pub pinned_bytes: u64,
@@ -149,6 +153,7 @@ impl StatusRow {
             gaps,
             accepted_gaps: manifest.iter().flat_map(|it| it.accepted()).map(span).collect(),
             archived_bytes: manifest.map_or(0, |it| it.size().1),
+            stored_bytes: manifest.map_or(0, Manifest::stored_bytes),
             unarchived_bytes: 0,
             oldest_unarchived_seconds: 0,
             pinned_bytes: 0,
@@ -230,7 +235,7 @@ impl StatusRow {
     }
 
     /// The texts of the columns that `Status::headings` names, after the partition and its bar.
-    pub fn table_cells(&self) -> [String; 5] {
+    pub fn table_cells(&self) -> [String; 6] {
         let describe = |offsets, if_unknown: &str| match offsets {
             None => if_unknown.to_owned(),
             Some((first, next)) if first == next => format!("empty at {next}"),
@@ -244,6 +249,7 @@ impl StatusRow {
         [
             describe(self.archived, "unknown"),
             size(self.archived_bytes),
+            size(self.stored_bytes),
             if self.pending.is_empty() { "-".to_owned() } else { waiting },
             describe(self.local, "-"),
             self.deletion_margin_seconds.map_or("-".to_owned(), format_seconds),
@@ -304,9 +310,17 @@ impl Status {
 
     /// The headings of the table of partitions. Only a cluster's status has the last two.
     pub fn headings(&self) -> &'static [&'static str] {
-        const ALL: [&str; 7] =
-            ["Partition", "Offsets", "Archived", "Size", "Pending", "On brokers", "Deleted in"];
-        &ALL[..if self.cluster.is_some() { 7 } else { 5 }]
+        const ALL: [&str; 8] = [
+            "Partition",
+            "Offsets",
+            "Archived",
+            "Size",
+            "Stored",
+            "Pending",
+            "On brokers",
+            "Deleted in",
+        ];
+        &ALL[..if self.cluster.is_some() { 8 } else { 6 }]
     }
 
     /// A status with no partitions, and `why` as its only problem.

@@ -27,7 +27,8 @@ pub struct Records {
 }
 
 impl Reader {
-    /// The config must set `store`, and `[shred]` to read shredded topics.
+    /// The config must set `store`. It needs `[encryption]` for an encrypted archive, and `[shred]` to
+    /// read shredded topics.
     pub async fn open(config: &Config) -> Result<Self> {
         let archive = open_archive(&config.0, SMALL_CACHE)?;
         archive.require().await?;

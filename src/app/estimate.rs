@@ -4,11 +4,22 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::archive::MAX_UNCOPIED_APPENDS;
 use crate::base::{Error, Result};
 
 const MONTH: Duration = Duration::from_secs(730 * 3600);
 const GIGABYTE: f64 = 1e9;
 const PART_BYTES: f64 = (8 << 20) as f64;
+/// Kafka's default `segment.bytes`.
+const BROKER_SEGMENT_BYTES: f64 = (1 << 30) as f64;
+/// With its defaults, a maintainer lists each partition hourly.
+const LISTINGS_PER_MONTH: f64 = 730.0;
+/// It merges the segments below this size every six hours, or once they reach the next size.
+const MERGE_BELOW_BYTES: f64 = (16 << 20) as f64;
+const MERGE_UP_TO_BYTES: f64 = (128 << 20) as f64;
+const MERGES_PER_MONTH: f64 = 730.0 / 6.0;
+/// Two commits with their copies, a garbage note and two listings.
+const REQUESTS_PER_MERGE: f64 = 7.0;
 
 /// The flags of `frostline size`, whose help explains each one.
 pub struct Workload {
@@ -17,6 +28,9 @@ pub struct Workload {
     pub retention: Duration,
     pub replication: u32,
     pub compression: f64,
+    pub store_compression: f64,
+    pub partitions: u32,
+    pub max_lag: Duration,
     pub brokers: Option<u32>,
     pub local_retention: Duration,
     pub disk_price: f64,
@@ -29,7 +43,11 @@ pub struct Workload {
 pub struct Footprint {
     pub disk_bytes: u64,
     pub disk_bytes_per_broker: u64,
+    /// The size of the archived records, as Kafka stores them.
+    pub archived_bytes: u64,
     pub store_bytes: u64,
+    /// The PUTs and LISTs, which cost far more than other requests.
+    pub monthly_requests: u64,
     pub monthly_cost: f64,
 }
 
@@ -41,12 +59,38 @@ pub struct Estimate {
     pub with_tiering: Footprint,
 }
 
+/// The requests that upload one object. A multipart upload is also begun and completed.
+fn requests_to_upload(bytes: f64) -> f64 {
+    if bytes < PART_BYTES { 1.0 } else { (bytes / PART_BYTES).ceil() + 2.0 }
+}
+
 impl Workload {
+    /// The PUTs and LISTs of a month, for a partition that gets `bytes` in it without a pause.
+    fn requests_of_partition(&self, bytes: f64) -> f64 {
+        let rolls = bytes / BROKER_SEGMENT_BYTES;
+        let messages = self.rate * MONTH.as_secs_f64() / f64::from(self.partitions);
+        let intervals = MONTH.div_duration_f64(self.max_lag.max(Duration::from_secs(1)));
+        // A file that rolls within `max_lag` is uploaded whole.
+        let segments = intervals.min(messages).max(rolls);
+        if segments == 0.0 {
+            return LISTINGS_PER_MONTH;
+        }
+        let upload_each =
+            |count: f64| count * requests_to_upload(bytes / self.store_compression / count);
+        let copies = rolls + (segments - rolls) / (MAX_UNCOPIED_APPENDS + 1) as f64;
+        let mut requests = upload_each(segments) + segments + copies + LISTINGS_PER_MONTH;
+        if bytes / segments < MERGE_BELOW_BYTES {
+            let merges = MERGES_PER_MONTH.max(bytes / MERGE_UP_TO_BYTES).min(segments / 2.0);
+            requests += upload_each(merges) + merges * REQUESTS_PER_MERGE;
+        }
+        requests
+    }
+
     pub fn estimate(&self) -> Result<Estimate> {
         let brokers = self.brokers.unwrap_or(self.replication);
-        if self.compression < 1.0 {
+        if self.compression.min(self.store_compression) < 1.0 {
             return Err(Error::usage(
-                "--compression is how many times smaller messages become, so at least 1: write 4 for a quarter",
+                "--compression and --store-compression are how many times smaller messages become, so at least 1: write 4 for a quarter",
             ));
         }
         if brokers < self.replication {
@@ -57,7 +101,8 @@ impl Workload {
         if written_in(self.retention) * f64::from(self.replication) >= u64::MAX as f64 {
             return Err(Error::usage("that is more than 18 EB; check --rate and --message-size"));
         }
-        let footprint = |on_disk: Duration, store: f64, puts: f64| {
+        let footprint = |on_disk: Duration, archived: f64, puts: f64| {
+            let store = archived / self.store_compression;
             let disk = written_in(on_disk) * f64::from(self.replication);
             let cost = (disk * self.disk_price + store * self.store_price) / GIGABYTE
                 + puts / 1000.0 * self.put_price;
@@ -66,10 +111,13 @@ impl Workload {
             Footprint {
                 disk_bytes,
                 disk_bytes_per_broker,
+                archived_bytes: archived.round() as u64,
                 store_bytes,
+                monthly_requests: puts.round() as u64,
                 monthly_cost: (cost * 100.0).round() / 100.0,
             }
         };
+        let partitions = f64::from(self.partitions);
         Ok(Estimate {
             bytes_per_second: bytes_per_second.round() as u64,
             brokers,
@@ -77,7 +125,7 @@ impl Workload {
             with_tiering: footprint(
                 self.local_retention.min(self.retention),
                 written_in(self.retention),
-                written_in(MONTH) / PART_BYTES,
+                partitions * self.requests_of_partition(written_in(MONTH) / partitions),
             ),
         })
     }

@@ -17,7 +17,10 @@ pub struct ListedPartition {
     pub next_offset: Offset,
     pub last_stable_offset: Offset,
     pub segments: u64,
+    /// The size of the records, as Kafka stores them.
     pub bytes: u64,
+    /// What they take in the store.
+    pub stored_bytes: u64,
     pub gaps: Vec<(Offset, Offset)>,
     /// The parts of `gaps` that readers may pass, and any offsets past the archive's end.
     pub accepted_gaps: Vec<(Offset, Offset)>,
@@ -70,6 +73,7 @@ fn row(topic: &Topic, partition: PartitionIndex, manifest: &Manifest) -> ListedP
         last_stable_offset: manifest.last_stable_offset(),
         segments,
         bytes,
+        stored_bytes: manifest.stored_bytes(),
         gaps: manifest.gaps.iter().map(|gap| (gap.offsets.start, gap.offsets.end)).collect(),
         accepted_gaps: manifest.accepted().map(|gap| (gap.start, gap.end)).collect(),
         divergences: manifest

@@ -19,7 +19,7 @@ mod service;
 pub use known_groups::KnownGroups;
 pub use node::Node;
 pub use open::{
-    SMALL_CACHE, missing_login_warning, open_archive, open_client, open_cluster,
+    SMALL_CACHE, missing_login_warning, open_archive, open_archive_at, open_client, open_cluster,
     open_cluster_to_evict, open_keys, open_maintainer, open_offloader, open_store, require_keys,
 };
 pub use roles::{Sidecar, run_maintainer, run_server};

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::archive::Archive;
+use crate::archive::{Archive, ChunkCache};
 use crate::base::{Error, OsDisk, Result, System, blocking, lock_dir};
 use crate::client::Client;
 use crate::config::Config;
@@ -29,7 +29,15 @@ pub fn open_store(url: &StoreUrl, options: &Options) -> Result<Store> {
 }
 
 pub fn open_archive(config: &Config, cache_bytes: u64) -> Result<Archive> {
-    Ok(Archive::new(open_store(config.store()?, &config.storage()?)?, System::real(), cache_bytes))
+    open_archive_at(config.store()?, config, ChunkCache::in_memory(cache_bytes))
+}
+
+pub fn open_archive_at(url: &StoreUrl, config: &Config, cache: ChunkCache) -> Result<Archive> {
+    let mut archive =
+        Archive::with_cache(open_store(url, &config.storage()?)?, System::real(), cache);
+    archive.compression = config.storage.compression;
+    archive.master_keys = config.master_keys()?;
+    Ok(archive)
 }
 
 /// `None` without a `[shred]` table.

@@ -94,6 +94,8 @@ impl<O: RepairObserver> RepairRun<'_, O> {
         if !self.options.dry_run {
             archive.probe().await?;
         }
+        let key_files = archive.repair_key_files().await?.into_iter().map(RepairStep::KeyFile);
+        self.report("the archive", &Vec::from_iter(key_files))?;
         let results =
             for_each_topic(self.topic_names().await?, 1, |name| self.repair_topic(name)).await;
         let mut totals = std::mem::take(&mut *lock(&self.totals));

@@ -12,7 +12,7 @@ use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{KnownGroups, open_keys, open_store};
+use super::{KnownGroups, open_archive_at, open_keys};
 use crate::admin::AdminState;
 use crate::archive::{Archive, ChunkCache};
 use crate::base::{Error, ErrorKind, Result, System, blocking};
@@ -102,14 +102,14 @@ async fn open_for_serving(
     embedded: Option<&Embedded>,
     is_proxy: bool,
 ) -> Result<Archive> {
-    let store = open_store(config.store()?, &config.storage()?)?;
+    let url = config.store()?;
     let cache = match config.data_dir {
         Some(_) => {
             blocking(|| ChunkCache::on_disk(&config.data_dir().join("cache"), config.cache_size()))?
         }
         None => ChunkCache::in_memory(config.cache_size()),
     };
-    let archive = Archive::with_cache(store, System::real(), cache);
+    let archive = open_archive_at(url, config, cache)?;
     if let Some(embedded) = embedded {
         return Ok(archive.sharing_seen_objects_with(&embedded.archive));
     }
@@ -164,7 +164,8 @@ pub async fn proxy_settings(
 }
 
 /// Waits briefly for the archive to exist, so that a mistyped prefix is an error and not an empty
-/// archive. If this config has a sidecar, which will create the archive, it only warns.
+/// archive. If this config has a sidecar, which will create the archive, it only warns. Fails if the
+/// archive is encrypted, and the config lacks its key.
 async fn await_archive(archive: &Archive, config_has_sidecar: bool) -> Result<()> {
     let deadline = Instant::now() + SIDECAR_START_TIMEOUT;
     while !archive.exists().await? {
@@ -176,7 +177,7 @@ async fn await_archive(archive: &Archive, config_has_sidecar: bool) -> Result<()
         }
         sleep(SIDECAR_START_TIMEOUT / 20).await;
     }
-    Ok(())
+    archive.check_data_keys().await.map(drop)
 }
 
 async fn purge_cache(archive: Archive) {

@@ -15,12 +15,15 @@ use super::{
 };
 use crate::base::{Error, Reason, Result, TopicName, lock};
 use crate::format::TopicId;
+use crate::store::is_segment;
 
 /// Which objects this process has read, of the kinds that Frostline never deletes. If one is absent
 /// later, it has vanished.
 #[derive(Default)]
 pub struct SeenObjects {
     format_file: AtomicBool,
+    /// The format file has said that the archive is encrypted.
+    encrypted: AtomicBool,
     topics: Mutex<BTreeSet<TopicName>>,
     /// The highest revision seen of each partition's manifest.
     revisions: Mutex<HashMap<PartitionId, u64>>,
@@ -37,6 +40,14 @@ impl SeenObjects {
 
     pub fn has_format_file(&self) -> bool {
         self.format_file.load(Relaxed)
+    }
+
+    pub fn note_encrypted(&self) {
+        self.encrypted.store(true, Relaxed);
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.encrypted.load(Relaxed)
     }
 
     pub fn note_topic(&self, name: &TopicName) {
@@ -130,13 +141,13 @@ impl Archive {
         Ok(unlisted)
     }
 
-    /// Whether there is a `.log` object below `directory`, which is a topic's or a topic id's.
+    /// Whether there is a segment below `directory`, which is a topic's or a topic id's.
     async fn has_segments(&self, directory: String) -> Result<bool> {
         let mut directories = vec![directory];
         while let Some(directory) = directories.pop() {
             let listing = self.store.list(&directory).await?;
             let is_partition = directory.matches('/').count() == 2;
-            if is_partition && listing.objects.iter().any(|object| object.name.ends_with(".log")) {
+            if is_partition && listing.objects.iter().any(|object| is_segment(&object.name)) {
                 return Ok(true);
             }
             // A topic's directory holds topic ids, and those hold partitions.

@@ -6,32 +6,43 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
 use super::absence::SeenObjects;
+use super::encryption::KeyCache;
 use super::read::open_segment::Downloads;
-use super::{ChunkCache, ManifestEntry, ObjectState, Partition, PartitionId, SegmentIndex};
+use super::{
+    ChunkCache, Compression, ManifestEntry, MasterKeys, ObjectState, Partition, PartitionId,
+    SegmentIndex,
+};
 use crate::base::{Error, ErrorKind, IfPresent, LoadingCache, Result, System};
 use crate::format::{Document, FileKind, document};
 use crate::store::{Condition, Store, Version};
 
 /// The format file, which shows that a prefix holds an archive.
 pub(super) const FORMAT_FILE: &str = "frostline.json";
-/// Far above any manifest, page or index that Frostline writes.
-pub(super) const MAX_METADATA_LEN: u64 = 64 << 20;
+/// The longest manifest, page or index.
+pub(super) const MAX_METADATA_LEN: u64 = document::MAX_LEN;
 
 const METADATA_CACHE_BYTES: u64 = 32 << 20;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct FormatFile {
     format: String,
+    /// Since version 2, which keeps out the releases that would upload in clear.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    encrypted: bool,
 }
 
 impl FormatFile {
-    fn new() -> Self {
-        Self { format: "frostline".into() }
+    fn new(encrypted: bool) -> Self {
+        Self { format: "frostline".into(), encrypted }
     }
 }
 
 impl Document for FormatFile {
     const KIND: FileKind = FileKind::FORMAT_FILE;
+
+    fn version(&self) -> u32 {
+        if self.encrypted { 2 } else { 1 }
+    }
 }
 
 /// Everything that Frostline keeps under one store URL. Clones share their caches.
@@ -39,6 +50,10 @@ impl Document for FormatFile {
 pub struct Archive {
     pub store: Store,
     pub system: System,
+    /// For the segments that this process writes.
+    pub compression: Compression,
+    /// Present if this process has an `[encryption]` table.
+    pub master_keys: Option<MasterKeys>,
     pub(super) caches: Arc<Caches>,
     pub(super) seen: Arc<SeenObjects>,
     /// Set once the store has passed its probe.
@@ -51,6 +66,7 @@ pub(super) struct Caches {
     pub pages: LoadingCache<String, Arc<Vec<ManifestEntry>>>,
     pub indexes: LoadingCache<String, Arc<SegmentIndex>>,
     pub chunks: Downloads,
+    pub keys: KeyCache,
 }
 
 impl Archive {
@@ -65,10 +81,13 @@ impl Archive {
             }),
             indexes: LoadingCache::new(METADATA_CACHE_BYTES, |index| index.memory()),
             chunks: Downloads::new(cache),
+            keys: KeyCache::new(),
         };
         Self {
             store,
             system,
+            compression: Compression::default(),
+            master_keys: None,
             caches: Arc::new(caches),
             seen: Arc::default(),
             probed: Arc::default(),
@@ -114,7 +133,12 @@ impl Archive {
     pub async fn exists(&self) -> Result<bool> {
         let was_seen = self.seen.has_format_file();
         match self.read::<FormatFile>(FORMAT_FILE).await? {
-            Some(_) => self.seen.note_format_file(),
+            Some((file, _)) => {
+                self.seen.note_format_file();
+                if file.encrypted {
+                    self.seen.note_encrypted();
+                }
+            }
             None if was_seen => return Err(self.vanished(FORMAT_FILE, "it is gone")),
             None => return Ok(false),
         }
@@ -148,10 +172,20 @@ impl Archive {
         let exists = self.exists().await?;
         self.probe_once().await?;
         if !exists {
-            match self.write(FORMAT_FILE, &FormatFile::new(), Condition::Absent).await {
+            let file = FormatFile::new(self.is_encrypted().await?);
+            match self.write(FORMAT_FILE, &file, Condition::Absent).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => self.require().await?,
                 other => drop(other?),
             }
+        }
+        Ok(())
+    }
+
+    /// Records in the format file that the archive has data keys, so that their loss is noticed.
+    pub(super) async fn mark_encrypted(&self) -> Result<()> {
+        if !self.seen.is_encrypted() {
+            self.update(FORMAT_FILE, |_| Ok(FormatFile::new(true))).await?;
+            self.seen.note_encrypted();
         }
         Ok(())
     }
@@ -167,7 +201,8 @@ impl Archive {
             }
         }
         if is_needed {
-            self.write(FORMAT_FILE, &FormatFile::new(), found.condition()).await?;
+            let file = FormatFile::new(self.is_encrypted().await?);
+            self.write(FORMAT_FILE, &file, found.condition()).await?;
         }
         Ok(is_needed)
     }

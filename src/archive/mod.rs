@@ -3,12 +3,15 @@
 //! An `Archive` is one prefix of a store. It holds topics, and each `Partition` of a topic has a
 //! manifest that lists its segments. `manifest/` says what a manifest holds and how it may change,
 //! `write/` uploads segments, `read/` downloads their chunks, and `cache/` keeps those.
+//! Both go through `codec/`, which compresses, and uses the keys in `encryption/`.
 
 mod absence;
 mod bucket;
 mod cache;
 mod chunk;
 pub mod cluster_metadata;
+mod codec;
+mod encryption;
 mod liveness;
 mod manifest;
 mod object_state;
@@ -25,19 +28,22 @@ mod write;
 
 pub use bucket::Archive;
 pub use cache::{CachedChunk, ChunkCache};
-pub use chunk::decode_without_index;
+pub use codec::{ChunkRecovery, Compression, Recovered, SegmentFormat};
+pub use encryption::{Key, MasterKeys, SegmentKeys};
 pub use liveness::LIVENESS_INTERVAL;
 pub use manifest::adoption::{Adoption, epoch_of};
 pub use manifest::change::{Change, Mirror, Replacement, Rewrite};
 pub use manifest::cleaning::{BrokerCleaning, Cleaning, CleaningPass, CompactionScope};
+pub use manifest::copy::MAX_UNCOPIED_APPENDS;
 pub use manifest::divergence::{Divergence, DivergenceId, SetAsideHistory};
 pub use manifest::gaps::{Gap, GapCause};
-pub use manifest::{Fence, Manifest, ManifestEntry, ObjectName, Page, Segment};
+pub use manifest::{Fence, Manifest, ManifestEntry, ObjectName, Page, Segment, StoredSegment};
 pub use object_state::ObjectState;
 pub use owner::{Owner, other_cluster};
 pub use partition::{Partition, PartitionId, VersionedManifest};
 pub use placement::PlacedTopic;
-pub use read::download::REQUEST_LEN;
+pub use read::download::{REQUEST_LEN, SalvagedChunk};
+pub use read::index::{FoundIndex, INDEXES};
 pub use read::object::StoredObject;
 pub use read::open_segment::OpenSegment;
 pub use segment_index::SegmentIndex;

@@ -39,11 +39,20 @@ impl<T> ObjectState<T> {
 impl Archive {
     /// Like `read`, but a damaged object is a result and not an error.
     pub async fn examine<T: Document>(&self, key: &str) -> Result<ObjectState<T>> {
+        self.examine_with(key, document::decode).await
+    }
+
+    /// Like `examine`, for an object in any encoding.
+    pub(super) async fn examine_with<T>(
+        &self,
+        key: &str,
+        decode: impl FnOnce(&[u8]) -> Result<T>,
+    ) -> Result<ObjectState<T>> {
         let Some((bytes, version)) = self.store.get(key, MAX_METADATA_LEN).await.if_present()?
         else {
             return Ok(ObjectState::Absent);
         };
-        match document::decode(&bytes) {
+        match decode(&bytes) {
             Ok(contents) => Ok(ObjectState::Sound(contents, version)),
             Err(error) if error.kind() == ErrorKind::Damaged => Ok(ObjectState::Damaged(version)),
             Err(error) => Err(self.error_at(key, error)),

@@ -5,13 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::bucket::MAX_METADATA_LEN;
-use super::manifest::copy::CopyState;
+use super::manifest::copy::{CopyState, MAX_UNCOPIED_APPENDS};
 use super::manifest::{ObjectName, Page};
-use super::{
-    Archive, Change, Manifest, ManifestEntry, Segment, SegmentIndex, SetAsideHistory, topic,
-};
-use crate::base::{Error, ErrorKind, Freshness, IfPresent, Result, TopicName};
+use super::{Archive, Change, Manifest, ManifestEntry, Segment, SetAsideHistory, topic};
+use crate::base::{Error, ErrorKind, Freshness, Result, TopicName};
 use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::store::{Condition, Version};
 
@@ -79,6 +76,10 @@ impl Partition {
         format!("{}/{name}.{extension}", self.directory)
     }
 
+    pub fn segment_key(&self, segment: &Segment) -> String {
+        self.key(&segment.name, segment.format().extension())
+    }
+
     pub fn manifest_key(&self) -> String {
         format!("{}/manifest.json", self.directory)
     }
@@ -142,8 +143,27 @@ impl Partition {
         versioned: &mut VersionedManifest,
         changes: &[Change],
     ) -> Result<bool> {
-        let written = self.write_changes(versioned, changes).await?;
-        if written && let Err(error) = self.back_up(versioned).await {
+        self.commit_and_copy(versioned, changes, 0).await
+    }
+
+    /// Like `commit`, for changes that only append a segment with all of its records. It writes
+    /// the manifest's copy only at intervals, so call `back_up` once the appends have stopped.
+    pub async fn append(
+        &self,
+        versioned: &mut VersionedManifest,
+        changes: &[Change],
+    ) -> Result<bool> {
+        self.commit_and_copy(versioned, changes, MAX_UNCOPIED_APPENDS).await
+    }
+
+    async fn commit_and_copy(
+        &self,
+        versioned: &mut VersionedManifest,
+        changes: &[Change],
+        max_uncopied: u64,
+    ) -> Result<bool> {
+        let written = self.write_changes(versioned, changes, max_uncopied).await?;
+        if written && let Err(error) = self.back_up_below(versioned, Offset::ZERO).await {
             tracing::debug!(%error, "the next commit will bring the manifest's copy up to date");
         }
         Ok(written)
@@ -153,10 +173,11 @@ impl Partition {
         &self,
         versioned: &mut VersionedManifest,
         changes: &[Change],
+        max_uncopied: u64,
     ) -> Result<bool> {
         for _ in 0..COMMIT_ATTEMPTS {
             let base = versioned.manifest.clone();
-            let manifest = match self.with_changes(&base, changes).await {
+            let mut manifest = match self.with_changes(&base, changes).await {
                 Ok(Some(manifest)) => manifest,
                 Ok(None) => return Ok(false),
                 Err(error) if error.kind() == ErrorKind::Damaged => {
@@ -171,8 +192,10 @@ impl Partition {
             };
             // This also keeps a commit from building on a manifest that was rolled back.
             if base.revision > 1 || versioned.copy.is_none() {
-                self.back_up(versioned).await?;
+                self.back_up_below(versioned, Offset::ZERO).await?;
             }
+            let may_go_uncopied = base.uncopied_appends < max_uncopied;
+            manifest.uncopied_appends = if may_go_uncopied { base.uncopied_appends + 1 } else { 0 };
             let commit_id = self.archive.system.token();
             let condition = Condition::Unchanged(versioned.version.clone());
             let failure = match self.write(manifest, commit_id.clone(), condition).await {
@@ -271,33 +294,12 @@ impl Partition {
         };
         self.archive.caches.pages.get(key.clone(), Freshness::IMMUTABLE, load).await
     }
-
-    pub async fn index(&self, segment: &Segment) -> Result<Arc<SegmentIndex>> {
-        let key = self.key(&segment.name, "indexes");
-        let load = || {
-            let archive = self.archive.clone();
-            let key = key.clone();
-            let len = segment.bytes;
-            async move {
-                let found = archive.store.get(&key, MAX_METADATA_LEN).await.if_present()?;
-                let index = found
-                    .ok_or_else(missing_object)
-                    .and_then(|(bytes, _)| SegmentIndex::decode(&bytes));
-                let index = index.map_err(|error| archive.error_at(&key, error))?;
-                if index.log_len() != len {
-                    return Err(archive.error_at(&key, mismatched_object()));
-                }
-                Ok(Arc::new(index))
-            }
-        };
-        self.archive.caches.indexes.get(key.clone(), Freshness::IMMUTABLE, load).await
-    }
 }
 
 pub(super) fn missing_object() -> Error {
     Error::damaged("the manifest lists it, but it does not exist")
 }
 
-fn mismatched_object() -> Error {
+pub(super) fn mismatched_object() -> Error {
     Error::damaged("it differs from what the manifest says of it")
 }

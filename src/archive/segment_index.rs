@@ -1,8 +1,9 @@
-//! The `.indexes` object, big-endian:
+//! A segment's index, big-endian:
 //!
 //! ```text
 //! "FLIX", u32 version
-//! u32 count, then each chunk:        u32 length, i64 next offset, i64 max timestamp, u32 CRC-32C
+//! u32 count, then each chunk:        u32 length, i64 next offset, i64 max timestamp, u32 CRC-32C,
+//!                                    and from version 2 on, u8 form, u32 stored length
 //! u32 count, then each first marker: i64 producer, i64 offset, u8 1 if it commits
 //! u32 count, then each abort:        i64 producer, i64 first offset, i64 marker offset
 //! u32 count, then each still open:   i64 producer, i64 first offset
@@ -11,7 +12,9 @@
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::chunk::Chunk;
+use super::StoredSegment;
+use super::chunk::{Chunk, StoredChunk};
+use super::codec::Form;
 use crate::base::{Error, Position, Result, Timestamp};
 use crate::format::{
     Aborted, FileKind, MAX_BATCH_LEN, Malformed, MarkerType, Offset, OpenTransactions, ProducerId,
@@ -20,7 +23,7 @@ use crate::format::{
 
 const MAGIC: &[u8] = b"FLIX";
 
-/// A segment's chunks and transactions, as stored in its `.indexes` object.
+/// A segment's chunks and transactions.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SegmentIndex {
     pub chunks: Vec<Chunk>,
@@ -28,8 +31,23 @@ pub struct SegmentIndex {
 }
 
 impl SegmentIndex {
+    /// The length of the batches, as Kafka stores them.
     pub fn log_len(&self) -> u64 {
         self.chunks.last().map_or(0, |chunk| chunk.range().end)
+    }
+
+    /// Whether this can be the index of a segment that is stored in this way, where `None` is
+    /// format 1. Readers rely on this check for their limits on memory.
+    pub fn fits(&self, stored: Option<StoredSegment>) -> bool {
+        let Some(stored) = stored else {
+            return self.chunks.iter().all(|chunk| chunk.stored.form == Form::Bare);
+        };
+        let is_possible = |chunk: &Chunk| {
+            matches!(chunk.stored.form, Form::Plain | Form::Compressed)
+                && chunk.piece(stored.key).is_possible()
+        };
+        let end = self.chunks.last().map_or(0, |chunk| chunk.stored.range().end);
+        self.chunks.iter().all(is_possible) && end == stored.index_range().start
     }
 
     /// Roughly how many bytes the index takes in a cache.
@@ -42,6 +60,7 @@ impl SegmentIndex {
         self.chunks.partition_point(|chunk| chunk.next_offset <= offset)
     }
 
+    /// Encodes the newest version, which cannot describe a segment of format 1.
     pub fn encode(&self) -> Bytes {
         let mut out = MAGIC.to_vec();
         out.put_u32(FileKind::INDEXES.newest);
@@ -51,6 +70,8 @@ impl SegmentIndex {
             out.put_i64(chunk.next_offset.0);
             out.put_i64(chunk.max_timestamp.0);
             out.put_u32(chunk.crc);
+            out.put_u8(chunk.stored.form as u8);
+            out.put_u32(chunk.stored.len as u32);
         }
         let TransactionSummary { first_markers, aborted, open } = &self.transactions;
         out.put_u32(first_markers.len() as u32);
@@ -79,19 +100,28 @@ impl SegmentIndex {
         if crc32c(covered) != u32::from_be_bytes(*crc) {
             return Err(Error::damaged(Malformed::Checksum));
         }
-        FileKind::INDEXES.check(fields.try_get_u32().map_err(|_| not_an_index())?)?;
-        Self::parse(&mut fields).map_err(Error::damaged)
+        let version = fields.try_get_u32().map_err(|_| not_an_index())?;
+        FileKind::INDEXES.check(version)?;
+        Self::parse(&mut fields, version).map_err(Error::damaged)
     }
 
-    fn parse(fields: &mut &[u8]) -> Result<Self, Malformed> {
+    fn parse(fields: &mut &[u8], version: u32) -> Result<Self, Malformed> {
         let mut end = Position(0);
+        let mut stored_end = Position(0);
         let chunks: Vec<Chunk> = parse_list(fields, |fields| {
-            let position = end;
             let len = u64::from(fields.try_get_u32()?);
-            end = end + len;
             let next_offset = Offset(fields.try_get_i64()?);
             let max_timestamp = Timestamp(fields.try_get_i64()?);
-            Ok(Chunk { position, len, next_offset, max_timestamp, crc: fields.try_get_u32()? })
+            let crc = fields.try_get_u32()?;
+            let mut stored = StoredChunk { form: Form::Bare, position: stored_end, len };
+            if version > 1 {
+                stored.form = Form::from_id(fields.try_get_u8()?)?;
+                stored.len = fields.try_get_u32()?.into();
+            }
+            let chunk = Chunk { position: end, len, next_offset, max_timestamp, crc, stored };
+            end = end + len;
+            stored_end = stored_end + stored.len;
+            Ok(chunk)
         })?;
         let producer_and_offset = |fields: &mut &[u8]| -> Result<_, Malformed> {
             Ok((ProducerId(fields.try_get_i64()?), Offset(fields.try_get_i64()?)))

@@ -12,7 +12,7 @@ use crate::format::{MarkerType, Offset, document};
 use crate::replay::Isolation::ReadUncommitted;
 use crate::testing::batches::{marker, plain, sized, tens, transactional};
 use crate::testing::store::{Bucket, Fault};
-use crate::testing::{ArchiveFixture, add, consumer, orders, seeded_config, topic_id};
+use crate::testing::{ArchiveFixture, Layout, add, consumer, orders, seeded_config, topic_id};
 
 /// A partition whose first manifest write meets `fault`.
 fn partition_with_fault(bucket: &Bucket, fault: Fault) -> Partition {
@@ -129,6 +129,7 @@ async fn a_hundred_thousand_segments_keep_commits_small_and_seeks_short() {
             name,
             offsets,
             bytes: 1 << 30,
+            stored: Some(StoredSegment { bytes: 1 << 30, index_bytes: 30_000, key: None }),
             max_timestamp: time(n),
             ..template.segment.clone()
         };
@@ -195,14 +196,14 @@ async fn a_damaged_index_does_not_stop_a_gap_from_being_filled() {
     let fixture = ArchiveFixture::new();
     fixture.gap(0..10).await;
     fixture.add(&[marker(1, 10, MarkerType::Commit)]).await;
-    fixture.bucket.edit(&fixture.bucket.keys(".indexes")[0], |bytes| bytes[9] ^= 1);
+    fixture.bucket.edit(&fixture.bucket.segments()[0], |bytes| *bytes.last_mut().unwrap() ^= 1);
     fixture.add(&[transactional(1, 0..10)]).await;
     assert_eq!(fixture.history().await.manifest.gaps, []);
 }
 
 #[tokio::test]
-async fn the_stored_formats_do_not_drift() {
-    let fixture = ArchiveFixture::new();
+async fn format_1_does_not_drift() {
+    let fixture = ArchiveFixture::new().storing(Layout::FormatOne);
     let batches = [transactional(7, 0..2), marker(7, 2, MarkerType::Abort), transactional(8, 3..4)];
     fixture.add(&batches).await;
     let log: Vec<u8> = batches.iter().flat_map(|batch| batch.bytes.to_vec()).collect();
@@ -229,7 +230,7 @@ async fn the_stored_formats_do_not_drift() {
     ]
     .concat();
     let objects = fixture.bucket.contents().objects.clone();
-    assert_eq!(objects[&fixture.bucket.keys(".log")[0]], log);
+    assert_eq!(objects[&fixture.bucket.segments()[0]], log);
     assert_eq!(objects[&fixture.bucket.keys(".indexes")[0]][..expected.len()], expected);
 
     let manifest = r#"{"revision":4,"commit_id":"c","writer":"w","trimmed_to":0,"start_offset":0,"next_offset":30,"leader_epoch":2,"epochs":{"2":[0,20]},"lineage":[[2,0]],"open_transactions":{},"gaps":[{"offsets":{"start":20,"end":30},"undecided":{"8":3},"listed_at":9,"filled_at":null}],"divergences":[],"fence":{"below":2,"raised_at":3},"generation":1,"broker_compacts":true,"unreconciled":false,"cleaning":{"first_dirty":10,"checked_to":20,"tombstones":[{"offsets":{"start":4,"end":6},"since":9}]},"entries":[{"page":{"name":"1xa","level":1,"extent":{"offsets":{"start":0,"end":10},"segments":2,"bytes":5,"max_timestamp":6}}},{"segment":{"name":"00000000000000000010-2xb","offsets":{"start":10,"end":20},"bytes":7,"max_timestamp":8,"uploaded_at":9,"dates":[7,8],"sealed":true,"cleaned":true,"open_since":3,"aborted":{"7":4}}}]}"#;
@@ -263,7 +264,7 @@ proptest! {
 
     #[test]
     fn any_index_under_a_good_checksum_is_refused_or_round_trips(body: Vec<u8>) {
-        let mut bytes = [b"FLIX\0\0\0\x01", &body[..]].concat();
+        let mut bytes = [b"FLIX\0\0\0\x02", &body[..]].concat();
         bytes.extend(crate::format::crc32c(&bytes).to_be_bytes());
         if let Ok(index) = SegmentIndex::decode(&bytes) {
             prop_assert_eq!(SegmentIndex::decode(&index.encode()).unwrap(), index);

@@ -3,16 +3,20 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::bucket::MAX_METADATA_LEN;
-use super::{Manifest, ManifestEntry, ObjectName, Partition, SegmentIndex};
-use crate::base::{ErrorKind, IfPresent, Result};
+use super::{INDEXES, Manifest, ManifestEntry, ObjectName, Partition, Segment, SegmentFormat};
+use crate::base::Result;
 use crate::format::Offset;
 use crate::store::Object;
 
 /// The extension of the maintainer's note of which objects were unlisted, and when.
 pub const GARBAGE_NOTE: &str = "garbage";
 pub const PAGE_COPY: &str = "page-copy";
-const EXTENSIONS: [&str; 5] = ["log", "indexes", "page", PAGE_COPY, GARBAGE_NOTE];
+
+/// Every extension that a partition's objects have.
+fn extensions() -> impl Iterator<Item = &'static str> {
+    let segments = SegmentFormat::ALL.map(SegmentFormat::extension);
+    segments.into_iter().chain([INDEXES, "page", PAGE_COPY, GARBAGE_NOTE])
+}
 
 /// A partition's objects, by name and then by extension.
 #[derive(Clone, Debug, Default)]
@@ -27,6 +31,16 @@ impl PartitionObjects {
     pub fn get(&self, name: &ObjectName, extension: &str) -> Option<&Object> {
         self.0.get(name)?.get(extension)
     }
+
+    /// The object that holds a listed segment's batches.
+    pub fn of_segment(&self, segment: &Segment) -> Option<&Object> {
+        self.get(&segment.name, segment.format().extension())
+    }
+
+    /// The segment's object of this name, in whichever format it has.
+    pub fn segment(&self, name: &ObjectName) -> Option<(SegmentFormat, &Object)> {
+        SegmentFormat::ALL.into_iter().find_map(|it| Some((it, self.get(name, it.extension())?)))
+    }
 }
 
 impl Partition {
@@ -38,9 +52,7 @@ impl Partition {
             let Some((name, extension)) = object.name.split_once('.') else { continue };
             let name = ObjectName::try_from(name.to_owned()).ok();
             let name = name.filter(|name| name.revision().is_some());
-            if let Some((name, extension)) =
-                name.zip(EXTENSIONS.iter().find(|it| **it == extension))
-            {
+            if let Some((name, extension)) = name.zip(extensions().find(|it| *it == extension)) {
                 objects.0.entry(name).or_default().insert(extension, object);
             }
         }
@@ -66,16 +78,6 @@ impl Partition {
         Ok(())
     }
 
-    /// Reads an unlisted segment's index. Returns `None` if it is absent or damaged.
-    pub async fn find_index(&self, name: &ObjectName) -> Result<Option<SegmentIndex>> {
-        let key = self.key(name, "indexes");
-        let found = self.archive.store.get(&key, MAX_METADATA_LEN).await;
-        match found.and_then(|(bytes, _)| SegmentIndex::decode(&bytes)).if_present() {
-            Err(error) if error.kind() == ErrorKind::Damaged => Ok(None),
-            other => other,
-        }
-    }
-
     /// The `unlisted` segments that hold offsets which `manifest` lacks, each with the first range
     /// of such offsets. These segments may be the records' last copy.
     pub async fn recoverable(
@@ -85,14 +87,16 @@ impl Partition {
     ) -> Result<Vec<(ObjectName, Range<Offset>)>> {
         let wanted = manifest.wanted();
         let mut found = Vec::new();
-        for name in unlisted.0.keys().filter(|name| unlisted.get(name, "log").is_some()) {
-            let Some(base) = name.base() else { continue };
+        for name in unlisted.0.keys() {
+            let Some((base, (format, object))) = name.base().zip(unlisted.segment(name)) else {
+                continue;
+            };
             // A segment that begins among the last archived offsets was replaced, or lost a race.
             let next = wanted.iter().find(|range| range.end > base);
             let Some(lacking) = next.filter(|it| it.start <= base || it.end < Offset::MAX) else {
                 continue;
             };
-            let index = self.find_index(name).await?;
+            let index = self.find_index(name, format, object.len).await?.map(|found| found.index);
             let end = index.map_or(Some(base + 1), |it| Some(it.chunks.last()?.next_offset));
             let recoverable = base.max(lacking.start)..end.unwrap_or(base).min(lacking.end);
             if !recoverable.is_empty() && !manifest.is_overtaken(name, end.unwrap_or(base)) {

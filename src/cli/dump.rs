@@ -9,8 +9,10 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 
 use super::output::{print_line, printable};
-use crate::app::open_store;
-use crate::archive::StoredObject;
+use crate::app::{open_archive_at, open_store};
+use crate::archive::{
+    ChunkCache, ChunkRecovery, Recovered, SegmentFormat, SegmentKeys, StoredObject,
+};
 use crate::base::words::count;
 use crate::base::{Error, IoContext, Position, ReadAt, Result, blocking};
 use crate::config::Config;
@@ -22,7 +24,7 @@ const MAX_LISTED_FAULTS: usize = 100;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A .log file, or the URL of a .log object
+    /// A broker's .log file, or the file or URL of an archived segment
     #[arg(value_name = "FILE|URL")]
     segment: String,
     /// Print each record too
@@ -41,7 +43,8 @@ impl Arguments {
                 .iter()
                 .any(|other| end == *other)
         }) {
-            return Err(Error::usage("dump reads .log files and objects").at(&self.segment));
+            return Err(Error::usage("dump reads .log, .log.zst and .log.enc files and objects")
+                .at(&self.segment));
         }
         let file: Arc<dyn ReadAt> =
             match self.segment.rsplit_once('/').filter(|_| self.segment.contains("://")) {
@@ -51,36 +54,80 @@ impl Arguments {
                 }
                 None => Arc::new(blocking(|| File::open(path)).doing("open", path)?),
             };
-        blocking(|| self.dump(BatchReader::new(file, Position(0), Offset::ZERO)))
+        let mut faults = Faults::default();
+        match SegmentFormat::of_name(&self.segment) {
+            None | Some(SegmentFormat::One) => {
+                blocking(|| self.dump(file, Position(0), &mut faults))?
+            }
+            Some(format) => {
+                let keys = match format {
+                    SegmentFormat::Encrypted => self.keys(config).await?,
+                    _ => None,
+                };
+                blocking(|| self.dump_chunks(ChunkRecovery::new(file, keys), &mut faults))?;
+            }
+        }
+        faults.into_result().map_err(|error| error.at(&self.segment))
     }
 
-    fn dump(&self, mut reader: BatchReader) -> Result<()> {
-        let mut faults = Vec::new();
-        let mut fault_count = 0;
-        loop {
-            let position = reader.cursor().0;
-            let fault = match reader.step().doing("read", Path::new(&self.segment))? {
-                ReadStep::End => break,
-                ReadStep::Bad(bad) => bad.to_string(),
-                ReadStep::Good(batch) => match self.render(&batch, position) {
-                    Ok(text) => {
-                        print_line(text)?;
-                        continue;
-                    }
-                    Err(cause) => format!("the batch at byte {position} is unreadable: {cause}"),
-                },
-            };
-            fault_count += 1;
-            faults.extend((faults.len() < MAX_LISTED_FAULTS).then_some(fault));
+    /// The keys of the archive that the segment lies in. They open it only in its own place there.
+    async fn keys(&self, config: &Config) -> Result<Option<SegmentKeys>> {
+        let url = match self.segment.contains("://") {
+            true => self.segment.clone(),
+            false => StoreUrl::File(
+                blocking(|| Path::new(&self.segment).canonicalize())
+                    .doing("open", Path::new(&self.segment))?,
+            )
+            .to_string(),
+        };
+        // A segment's key is its topic, topic id, partition and name.
+        let split = url.rmatch_indices('/').nth(3).map(|(at, _)| (&url[..at], &url[at + 1..]));
+        let (root, key) = split.unwrap_or_default();
+        let remedy = "dump an encrypted segment where it lies in its archive";
+        let root = root.parse::<StoreUrl>().map_err(|_| Error::usage(remedy).at(&self.segment))?;
+        let archive = open_archive_at(&root, config, ChunkCache::in_memory(0))?;
+        if !archive.exists().await? {
+            return Err(Error::usage(remedy).at(&self.segment));
         }
-        match fault_count {
-            0 => Ok(()),
-            found => Err(Error::damaged(format_args!(
-                "{}:\n{}",
-                count(found, "fault"),
-                faults.join("\n")
-            ))
-            .at(&self.segment)),
+        archive.keys_for(key).await
+    }
+
+    fn dump_chunks(&self, mut chunks: ChunkRecovery, faults: &mut Faults) -> Result<()> {
+        while let Some(found) = chunks.next().map_err(|error| error.at(&self.segment))? {
+            match found {
+                Recovered::Chunk(position, bytes) => {
+                    self.dump(Arc::new(bytes), position, faults)?
+                }
+                Recovered::Damage(stored) if stored.is_empty() => {
+                    faults.add(format!("it is cut short at byte {}", stored.start))
+                }
+                Recovered::Damage(stored) => faults.add(format!(
+                    "the {} from byte {} are unusable",
+                    count(stored.end - stored.start, "byte"),
+                    stored.start
+                )),
+                Recovered::Index { is_sound: true, .. } => {}
+                Recovered::Index { .. } => faults.add("its index is unusable".to_owned()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Prints the batches in `bytes`, which begin at `start` of Kafka's file.
+    fn dump(&self, bytes: Arc<dyn ReadAt>, start: Position, faults: &mut Faults) -> Result<()> {
+        let mut reader = BatchReader::new(bytes, Position(0), Offset::ZERO);
+        loop {
+            let position = start + reader.cursor().0.0;
+            match reader.step().doing("read", Path::new(&self.segment))? {
+                ReadStep::End => return Ok(()),
+                ReadStep::Bad(bad) => faults.add(bad.to_string()),
+                ReadStep::Good(batch) => match self.render(&batch, position) {
+                    Ok(text) => print_line(text)?,
+                    Err(cause) => {
+                        faults.add(format!("the batch at byte {position} is unreadable: {cause}"))
+                    }
+                },
+            }
         }
     }
 
@@ -101,6 +148,30 @@ impl Arguments {
         let lines = std::iter::once(text_line(fields))
             .chain(records.into_iter().map(|r| format!("| {}", text_line(r))));
         Ok(lines.collect::<Vec<_>>().join("\n"))
+    }
+}
+
+#[derive(Default)]
+struct Faults {
+    listed: Vec<String>,
+    count: u64,
+}
+
+impl Faults {
+    fn add(&mut self, fault: String) {
+        self.count += 1;
+        self.listed.extend((self.listed.len() < MAX_LISTED_FAULTS).then_some(fault));
+    }
+
+    fn into_result(self) -> Result<()> {
+        match self.count {
+            0 => Ok(()),
+            found => Err(Error::damaged(format_args!(
+                "{}:\n{}",
+                count(found, "fault"),
+                self.listed.join("\n")
+            ))),
+        }
     }
 }
 

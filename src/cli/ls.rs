@@ -32,8 +32,10 @@ fn spans(all: &[(Offset, Offset)]) -> String {
 }
 
 fn print(rows: &[ListedPartition]) -> Result<()> {
-    let mut lines =
-        vec![["TOPIC", "PARTITION", "START", "NEXT", "SEGMENTS", "SIZE", "GAPS"].map(String::from)];
+    let mut lines = vec![
+        ["TOPIC", "PARTITION", "START", "NEXT", "SEGMENTS", "SIZE", "STORED", "GAPS"]
+            .map(String::from),
+    ];
     lines.extend(rows.iter().map(|row| {
         [
             row.topic.clone(),
@@ -42,6 +44,7 @@ fn print(rows: &[ListedPartition]) -> Result<()> {
             row.next_offset.to_string(),
             row.segments.to_string(),
             Size(row.bytes).to_string(),
+            Size(row.stored_bytes).to_string(),
             match (spans(&row.gaps), spans(&row.accepted_gaps)) {
                 (gaps, _) if row.accepted_gaps.is_empty() => gaps,
                 (gaps, accepted) if gaps == accepted => format!("{gaps}; all accepted"),
@@ -51,7 +54,7 @@ fn print(rows: &[ListedPartition]) -> Result<()> {
     }));
     let text = Column::Left(0);
     let number = Column::Right(0);
-    table([text, number, number, number, number, number, text], lines)
+    table([text, number, number, number, number, number, number, text], lines)
         .iter()
         .try_for_each(print_line)
 }

@@ -103,7 +103,7 @@ enum Command {
     Remove(remove::Arguments),
     /// Destroy one subject's key, and so its records in every shredded topic
     Erase(shred::Erase),
-    /// Wrap the key store under the current master key
+    /// Wrap the archive's keys and the key store under the current master keys
     RotateKey,
     /// Print a local or remote segment
     Dump(dump::Arguments),

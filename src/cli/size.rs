@@ -2,6 +2,7 @@
 
 use super::output::{Column, print_json, print_line, table};
 use crate::app::estimate::Workload;
+use crate::base::words::count;
 use crate::base::{Error, Result};
 use crate::config::{Size, Span};
 
@@ -24,9 +25,18 @@ pub struct Arguments {
     /// Copies on the brokers; the bucket holds one
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     replication: u32,
-    /// How many times smaller messages become: 4 for a quarter
+    /// How many times smaller producers make messages: 4 for a quarter
     #[arg(long, value_name = "RATIO", default_value_t = 1.0, value_parser = parse_amount)]
     compression: f64,
+    /// How many times smaller Frostline makes the brokers' files, as `ls` shows
+    #[arg(long, value_name = "RATIO", default_value_t = 1.0, value_parser = parse_amount)]
+    store_compression: f64,
+    /// Partitions that share the messages; each costs requests
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    partitions: u32,
+    /// The sidecars' offload.max_lag
+    #[arg(long, value_name = "DURATION", default_value = "10m")]
+    max_lag: Span,
     /// Brokers that share the disk [default: as many as --replication]
     #[arg(long, value_name = "N")]
     brokers: Option<u32>,
@@ -39,7 +49,7 @@ pub struct Arguments {
     /// For a GB of object storage and a month
     #[arg(long, value_name = "PRICE", default_value_t = 0.023, value_parser = parse_amount)]
     store_price: f64,
-    /// For 1,000 uploads of 8 MiB
+    /// For 1,000 PUTs or LISTs
     #[arg(long, value_name = "PRICE", default_value_t = 0.005, value_parser = parse_amount)]
     put_price: f64,
     /// Print JSON
@@ -55,6 +65,9 @@ impl Arguments {
             retention: self.retention.0,
             replication: self.replication,
             compression: self.compression,
+            store_compression: self.store_compression,
+            partitions: self.partitions,
+            max_lag: self.max_lag.0,
             brokers: self.brokers,
             local_retention: self.local_retention.0,
             disk_price: self.disk_price,
@@ -75,7 +88,12 @@ impl Arguments {
                 format!("  on each of {}", estimate.brokers),
                 footprints.map(|footprint| size(footprint.disk_bytes_per_broker)),
             ),
+            ("Archived records".into(), footprints.map(|footprint| size(footprint.archived_bytes))),
             ("Object storage".into(), footprints.map(|footprint| size(footprint.store_bytes))),
+            (
+                "Requests a month".into(),
+                footprints.map(|footprint| footprint.monthly_requests.to_string()),
+            ),
             (
                 "Cost a month".into(),
                 footprints.map(|footprint| format!("{:.2}", footprint.monthly_cost)),
@@ -86,8 +104,9 @@ impl Arguments {
             .iter()
             .try_for_each(print_line)?;
         print_line(format_args!(
-            "\n{} a second, {} on brokers with tiering, at {} for a GB of disk and {} in the store.\nNot counted: free space on the disks, reads, and traffic between zones.",
+            "\n{} a second in {}, {} on brokers with tiering, at {} for a GB of disk and {} in the store.\nNot counted: free space on the disks, reads, and traffic between zones.",
             size(estimate.bytes_per_second),
+            count(self.partitions.into(), "partition"),
             Span(self.local_retention.0.min(self.retention.0)),
             self.disk_price,
             self.store_price

@@ -65,6 +65,7 @@ fn print(status: &Status) -> Result<()> {
         Column::Left(BAR_CELLS),
         Column::Right(21),
         Column::Right(10),
+        Column::Right(10),
         Column::Left(0),
         Column::Right(0),
         Column::Left(0),

@@ -9,6 +9,7 @@ use url::Url;
 
 use super::values::{BrokerId, Cleanup, Limit, Pattern, ShredBySetting};
 use super::{Size, Span};
+use crate::archive::Compression;
 use crate::base::globs::Globs;
 use crate::maintain::cluster::ReadBack;
 use crate::offload::FreeSpace;
@@ -23,6 +24,7 @@ pub struct Config {
     pub store: Option<StoreUrl>,
     pub data_dir: Option<PathBuf>,
     pub storage: Storage,
+    pub encryption: Option<Encryption>,
     pub cluster: Option<Cluster>,
     pub offload: Offload,
     pub serve: Serve,
@@ -42,6 +44,15 @@ pub struct Storage {
     pub class: Option<String>,
     pub encryption_key: Option<String>,
     pub unquoted_etags: bool,
+    pub compression: Compression,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Encryption {
+    pub master_key_file: PathBuf,
+    #[serde(default)]
+    pub previous_master_key_files: Vec<PathBuf>,
 }
 
 #[derive(Debug, Default, Deserialize)]

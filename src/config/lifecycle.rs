@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use super::settings::{bytes_or, duration_or, require, resolve_path};
 use super::{Config, Span, keys};
+use crate::archive::MasterKeys;
 use crate::base::globs::{Rules, first_unreachable};
 use crate::base::{Error, Result};
 use crate::cleanup::{Compaction, Merging, Policy, Retention};
 use crate::maintain;
-use crate::shred::{self, MasterKeys};
+use crate::shred;
 use crate::store::StoreUrl;
 
 impl keys::Topic {
@@ -214,9 +215,8 @@ impl Config {
             erase_delay >= Duration::from_millis(100),
             "shred.erase_delay must be at least 100ms",
         )?;
-        let masters = MasterKeys::read(
-            std::iter::once(&keys.master_key_file).chain(&keys.previous_master_key_files),
-        )?;
+        let masters =
+            MasterKeys::read("shred", &keys.master_key_file, &keys.previous_master_key_files)?;
         Ok(Some(KeySettings { store: keys.key_store.clone(), masters, erase_delay }))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Config, Size, Span, keys};
-use crate::archive::UploadSettings;
+use crate::archive::{MasterKeys, UploadSettings};
 use crate::base::globs::TopicFilter;
 use crate::base::{Error, Result, blocking};
 use crate::client::{self, NodeId};
@@ -65,6 +65,14 @@ impl Config {
             encryption_key: encryption_key.clone(),
             unquoted_etags: self.storage.unquoted_etags,
         })
+    }
+
+    /// The archive's master keys. `None` without an `[encryption]` table.
+    pub fn master_keys(&self) -> Result<Option<MasterKeys>> {
+        let read = |keys: &keys::Encryption| {
+            MasterKeys::read("encryption", &keys.master_key_file, &keys.previous_master_key_files)
+        };
+        self.encryption.as_ref().map(read).transpose()
     }
 
     pub fn data_dir(&self) -> PathBuf {

@@ -1,6 +1,8 @@
 //! Frostline's own JSON files: `{"version": 1, "crc32c": ..., "body": ...}`. The checksum covers
 //! the body's bytes, because one flipped digit would still be valid JSON.
 
+use std::io::Read;
+
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -8,6 +10,9 @@ use serde_json::value::RawValue;
 
 use super::{FileKind, crc32c};
 use crate::base::{Error, Result};
+
+/// Far above any document that Frostline writes.
+pub const MAX_LEN: u64 = 64 << 20;
 
 /// The body of one kind of JSON file.
 pub trait Document: Serialize + DeserializeOwned {
@@ -46,4 +51,16 @@ pub fn decode<T: Document>(bytes: &[u8]) -> Result<T> {
         return Err(Error::damaged("it fails its checksum"));
     }
     serde_json::from_str(body).map_err(unreadable)
+}
+
+/// Like `encode`, compressed with zstd.
+pub fn encode_compressed(body: &impl Document) -> Result<Bytes> {
+    zstd::bulk::compress(&encode(body)?, 1).map(Bytes::from).map_err(Error::unavailable)
+}
+
+pub fn decode_compressed<T: Document>(bytes: &[u8]) -> Result<T> {
+    let mut text = Vec::new();
+    let read = zstd::Decoder::new(bytes).and_then(|it| it.take(MAX_LEN).read_to_end(&mut text));
+    read.map_err(Error::damaged)?;
+    decode(&text)
 }

@@ -138,7 +138,7 @@ fn documents_detect_damage_and_each_kind_has_its_own_versions() {
     let newer = read(r#"{"version":3,"layout":"new"}"#.into()).unwrap_err();
     assert_eq!(newer.kind(), ErrorKind::Unsupported);
     assert!(newer.to_string().contains("manifest format version 3"), "{newer}");
-    assert_eq!(FileKind::PAGE.check(2).unwrap_err().kind(), ErrorKind::Unsupported);
+    assert_eq!(FileKind::GARBAGE.check(2).unwrap_err().kind(), ErrorKind::Unsupported);
 }
 
 #[test]

@@ -13,11 +13,12 @@ pub struct FileKind {
 
 impl FileKind {
     // In the bucket.
-    pub const FORMAT_FILE: Self = Self { name: "archive marker", newest: 1 };
+    pub const FORMAT_FILE: Self = Self { name: "archive marker", newest: 2 };
     pub const TOPIC: Self = Self { name: "topic file", newest: 2 };
     pub const MANIFEST: Self = Self { name: "manifest", newest: 2 };
-    pub const PAGE: Self = Self { name: "manifest page", newest: 1 };
-    pub const INDEXES: Self = Self { name: "segment index", newest: 1 };
+    pub const PAGE: Self = Self { name: "manifest page", newest: 2 };
+    pub const SEGMENT: Self = Self { name: "segment", newest: 2 };
+    pub const INDEXES: Self = Self { name: "segment index", newest: 2 };
     pub const GARBAGE: Self = Self { name: "garbage note", newest: 1 };
     pub const CLUSTER: Self = Self { name: "cluster metadata", newest: 1 };
     pub const OWNER: Self = Self { name: "owner record", newest: 1 };
@@ -25,7 +26,7 @@ impl FileKind {
     pub const LIVENESS: Self = Self { name: "liveness question", newest: 1 };
     pub const EMBEDDED: Self = Self { name: "embedded log's record", newest: 1 };
 
-    // In the key store.
+    // In the key store, and in an encrypted bucket.
     pub const KEYS: Self = Self { name: "key file", newest: 1 };
 
     // In a Kafka cluster.

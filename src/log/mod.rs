@@ -9,5 +9,5 @@ mod writer;
 pub use dir::{LogDir, OffsetCheckpoint, PartitionDir, PartitionIdentity, SegmentFile};
 pub use metadata::MetadataLog;
 pub use reader::{BadBatch, BatchReader, ReadStep};
-pub use record_bytes::{MIN_SENDFILE_BYTES, RecordBytes, SeekHints, SelectedBatches};
+pub use record_bytes::{Blocks, MIN_SENDFILE_BYTES, RecordBytes, SeekHints, SelectedBatches};
 pub use writer::{PartitionWriter, WriterProgress};

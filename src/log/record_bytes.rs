@@ -19,11 +19,52 @@ const HEADER_WINDOW_LEN: usize = 4096 + 2 * HEADER_LEN;
 /// and holds no file open.
 pub const MIN_SENDFILE_BYTES: u64 = 32 << 10;
 
-/// Encoded batches, in memory or as a byte range of an open file.
+/// Encoded batches, in memory or in an open file.
 #[derive(Clone, Debug)]
 pub enum RecordBytes {
     Memory(Bytes),
-    File(Arc<File>, Range<u64>),
+    File(FileBytes),
+}
+
+/// How batches lie in a file: in blocks of one length, with other bytes in between.
+#[derive(Clone, Copy, Debug)]
+pub struct Blocks {
+    pub first: Position,
+    pub len: u64,
+    pub gap: u64,
+}
+
+impl Blocks {
+    pub fn unbroken(first: Position) -> Self {
+        Self { first, len: u64::MAX, gap: 0 }
+    }
+
+    /// Where in the file byte `at` of the batches is.
+    pub fn position_of(&self, at: u64) -> Position {
+        self.first + (at + at / self.len * self.gap)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct FileBytes {
+    pub file: Arc<File>,
+    blocks: Blocks,
+    /// Counts the bytes of the blocks, and not of the gaps.
+    range: Range<u64>,
+}
+
+impl FileBytes {
+    /// The ranges of the file that hold the bytes, in order.
+    pub fn extents(&self) -> impl Iterator<Item = Range<u64>> + use<> {
+        let blocks = self.blocks;
+        let mut rest = self.range.clone();
+        std::iter::from_fn(move || {
+            let len = (rest.end - rest.start).min(blocks.len - rest.start % blocks.len);
+            let start = blocks.position_of(rest.start).0;
+            rest.start += len;
+            (len > 0).then_some(start..start + len)
+        })
+    }
 }
 
 impl From<Bytes> for RecordBytes {
@@ -69,11 +110,31 @@ fn read_from_page_cache(file: &File, position: u64, into: &mut [u8]) -> Result<u
     preadv2(file, &mut [IoSliceMut::new(into)], position, ReadWriteFlags::NOWAIT)
 }
 
+fn read_exact_at(file: &File, position: u64, into: &mut [u8]) -> io::Result<()> {
+    // Leaving the runtime's thread costs more than a read from the page cache.
+    match read_from_page_cache(file, position, into) {
+        Ok(read) if read == into.len() => Ok(()),
+        Err(Errno::OPNOTSUPP) if into.len() <= HEADER_WINDOW_LEN => {
+            file.read_exact_at(into, position)
+        }
+        _ => blocking(|| file.read_exact_at(into, position)),
+    }
+}
+
 impl RecordBytes {
+    /// The first `len` bytes of a file.
+    pub fn in_file(file: Arc<File>, len: u64) -> Self {
+        Self::in_blocks(file, Blocks::unbroken(Position(0)), len)
+    }
+
+    pub fn in_blocks(file: Arc<File>, blocks: Blocks, len: u64) -> Self {
+        Self::File(FileBytes { file, blocks, range: 0..len })
+    }
+
     pub fn len(&self) -> u64 {
         match self {
             Self::Memory(bytes) => bytes.len() as u64,
-            Self::File(_, range) => range.end - range.start,
+            Self::File(FileBytes { range, .. }) => range.end - range.start,
         }
     }
 
@@ -82,8 +143,9 @@ impl RecordBytes {
         let end = part.end.min(self.len());
         match self {
             Self::Memory(bytes) => Self::Memory(bytes.slice(start as usize..end as usize)),
-            Self::File(file, range) => {
-                Self::File(file.clone(), range.start + start..range.start + end)
+            Self::File(whole) => {
+                let range = whole.range.start + start..whole.range.start + end;
+                Self::File(FileBytes { range, ..whole.clone() })
             }
         }
     }
@@ -91,26 +153,20 @@ impl RecordBytes {
     /// Whether the last byte is known not to be in the page cache, so that a read would wait for
     /// the disk. False on filesystems that cannot tell.
     pub fn is_known_cold(&self) -> bool {
-        let Self::File(file, range) = self else { return false };
-        read_from_page_cache(file, range.end.saturating_sub(1), &mut [0]) == Err(Errno::AGAIN)
+        let Self::File(FileBytes { file, blocks, range }) = self else { return false };
+        let last = blocks.position_of(range.end.saturating_sub(1));
+        read_from_page_cache(file, last.0, &mut [0]) == Err(Errno::AGAIN)
     }
 
     /// Fills `into` with the bytes that start at `at`.
-    pub fn read_into(&self, at: u64, into: &mut [u8]) -> io::Result<()> {
-        let (file, position) = match self.slice(at..at + into.len() as u64) {
-            part if part.len() < into.len() as u64 => {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            Self::Memory(bytes) => return (&bytes[..]).read_exact(into),
-            Self::File(file, range) => (file, range.start),
-        };
-        // Leaving the runtime's thread costs more than a read from the page cache.
-        match read_from_page_cache(&file, position, into) {
-            Ok(read) if read == into.len() => Ok(()),
-            Err(Errno::OPNOTSUPP) if into.len() <= HEADER_WINDOW_LEN => {
-                file.read_exact_at(into, position)
-            }
-            _ => blocking(|| file.read_exact_at(into, position)),
+    pub fn read_into(&self, at: u64, mut into: &mut [u8]) -> io::Result<()> {
+        match self.slice(at..at + into.len() as u64) {
+            part if part.len() < into.len() as u64 => Err(io::ErrorKind::UnexpectedEof.into()),
+            Self::Memory(bytes) => (&bytes[..]).read_exact(into),
+            Self::File(part) => part.extents().try_for_each(|extent| {
+                let into = into.split_off_mut(..(extent.end - extent.start) as usize);
+                read_exact_at(&part.file, extent.start, into.unwrap_or_default())
+            }),
         }
     }
 

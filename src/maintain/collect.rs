@@ -19,7 +19,7 @@ use crate::archive::{
     Change, GARBAGE_NOTE, Manifest, ObjectName, Partition, PartitionObjects, VersionedManifest,
 };
 use crate::base::{ErrorKind, IfPresent, Result, Timestamp};
-use crate::format::{Document, FileKind};
+use crate::format::{Document, FileKind, Offset};
 use crate::store::Condition;
 
 const MAX_NAMES_PER_NOTE: usize = 200_000;
@@ -96,7 +96,8 @@ impl Collector<'_> {
         if !self.dry_run {
             self.raise_fence(versioned, &mut to_delete).await?;
             // The manifest's copy must not list what is about to go.
-            partition.back_up(versioned).await?;
+            let copied_below = if to_delete.0.is_empty() { Offset::ZERO } else { Offset::MAX };
+            partition.back_up_below(versioned, copied_below).await?;
             let keys = to_delete.0.iter().flat_map(|(name, objects)| {
                 objects.keys().map(move |extension| partition.key(name, extension))
             });

@@ -127,6 +127,10 @@ impl PartitionMaintenance<'_> {
 
         let empty_rewrite = || Rewrite {
             generation: Some(manifest.generation),
+            follows_broker_from: manifest
+                .broker_cleaning
+                .filter(|_| follows_broker)
+                .map(|it| it.from),
             removes_tombstones: !expired.is_empty(),
             ..Rewrite::default()
         };
@@ -157,12 +161,13 @@ impl PartitionMaintenance<'_> {
                 self.partition.refresh(&mut self.versioned).await?;
                 began = Instant::now();
             }
-            let mut writer = SegmentWriter::new(
+            let mut writer = SegmentWriter::begin(
                 &self.partition,
                 &maintainer.uploads,
                 &self.manifest(),
                 source.offsets.start,
-            );
+            )
+            .await?;
             clean_segment(&history, source, new_cleaner(), Some(&mut writer)).await?;
             let sources = vec![source.clone()];
             let segment = writer.finish(source.offsets.end).await?.segment.replacing(&sources);

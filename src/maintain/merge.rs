@@ -9,11 +9,16 @@ use super::partition::PartitionMaintenance;
 use crate::archive::{
     Change, MAX_TRANSACTION_ENTRIES, Partition, Replacement, Rewrite, Segment, SegmentWriter,
 };
-use crate::base::{ErrorKind, Result};
+use crate::base::{ErrorKind, Result, blocking, lock};
 use crate::cleanup::Policy;
 use crate::format::{Batch, Offset};
 
 const PARALLEL_READS: usize = 4;
+/// A merge and its collection take about eight requests. So after a partition's newest segments
+/// have been merged, the next ones wait for this many rounds, which is six hours by default.
+const ROUNDS_BETWEEN_TAIL_MERGES: u32 = 72;
+/// This many segments are merged without that wait, since they slow a replay.
+const MAX_UNMERGED_TAIL: usize = 64;
 
 impl PartitionMaintenance<'_> {
     /// The groups of neighbours that should each become one segment.
@@ -42,7 +47,20 @@ impl PartitionMaintenance<'_> {
             let found = self.maintainer.settings.merging.groups(&metadata, &policy, dirty, growing);
             groups.extend(found.into_iter().map(|group| &run[group]));
         }
+        groups.pop_if(|last| {
+            self.is_tail(last) && last.len() < MAX_UNMERGED_TAIL && self.tail_must_wait()
+        });
         groups
+    }
+
+    fn is_tail(&self, group: &[Segment]) -> bool {
+        group.last().is_some_and(|last| last.offsets.end == self.versioned.manifest.next_offset)
+    }
+
+    fn tail_must_wait(&self) -> bool {
+        let merged_at = lock(&self.maintainer.tails_merged_at).get(&self.partition.id).copied();
+        let wait = self.maintainer.settings.interval.saturating_mul(ROUNDS_BETWEEN_TAIL_MERGES);
+        merged_at.is_some_and(|at| self.now().since(at) < wait)
     }
 
     pub async fn merge(&mut self) -> Result<()> {
@@ -52,6 +70,7 @@ impl PartitionMaintenance<'_> {
         let mut into = 0;
         let mut bytes = 0;
         let mut result = Ok(());
+        let merges_tail = groups.last().is_some_and(|last| self.is_tail(last));
         for mut group in groups {
             while group.len() > 1 {
                 let joined = self.merge_prefix(group).await;
@@ -69,6 +88,9 @@ impl PartitionMaintenance<'_> {
             if result.as_ref().is_err_and(|error| error.kind() != ErrorKind::Damaged) {
                 break;
             }
+        }
+        if merges_tail && result.is_ok() {
+            lock(&self.maintainer.tails_merged_at).insert(self.partition.id.clone(), self.now());
         }
         self.report.actions.extend((into > 0).then_some(Action::Merge {
             segments: merged,
@@ -97,19 +119,18 @@ impl PartitionMaintenance<'_> {
         }
         let sources = &group[..count];
         if count > 1 {
-            let mut writer = SegmentWriter::new(
+            let mut writer = SegmentWriter::begin(
                 &partition,
                 &maintainer.uploads,
                 &self.manifest(),
                 sources[0].offsets.start,
-            );
+            )
+            .await?;
             let reads: Vec<_> =
                 sources.iter().map(|source| read_whole(&partition, source)).collect();
             let mut reads = futures::stream::iter(reads).buffered(PARALLEL_READS);
             while let Some((source, batches)) = reads.try_next().await? {
-                batches
-                    .iter()
-                    .try_for_each(|batch| writer.append(batch))
+                blocking(|| batches.iter().try_for_each(|batch| writer.append(batch)))
                     .map_err(|cause| partition.unreadable(source, cause))?;
                 writer.flush().await?;
             }

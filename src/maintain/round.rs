@@ -16,7 +16,7 @@ use super::Action;
 use super::partition::{MaintenanceStep, NextCollection, PartitionMaintenance};
 use crate::archive::{Archive, PartitionId, Topic, UploadSettings, Uploads};
 use crate::base::globs::Rules;
-use crate::base::{Disk, Error, ErrorKind, Result, TopicName, lock};
+use crate::base::{Disk, Error, ErrorKind, Result, Timestamp, TopicName, lock};
 use crate::cleanup::{Merging, Policy};
 
 const PARALLEL_PARTITIONS: usize = 8;
@@ -82,6 +82,8 @@ pub struct Maintainer {
     /// Held while compacting or merging, so that one partition at a time takes the memory.
     pub(super) rewrite_lock: tokio::sync::Mutex<()>,
     pub(super) next_collections: Mutex<HashMap<PartitionId, NextCollection>>,
+    /// When this maintainer last merged each partition's newest segments.
+    pub(super) tails_merged_at: Mutex<HashMap<PartitionId, Timestamp>>,
     /// Topics whose `topic.json` is known to have its copy.
     backed_up: Mutex<HashSet<TopicName>>,
     /// Partitions that wait for compaction and merging, or are undergoing them.
@@ -112,6 +114,7 @@ impl Maintainer {
             uploads,
             rewrite_lock: Default::default(),
             next_collections: Default::default(),
+            tails_merged_at: Default::default(),
             backed_up: Default::default(),
             rewrite_states: Default::default(),
             warned: Default::default(),

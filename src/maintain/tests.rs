@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::*;
-use crate::archive::Archive;
 use crate::base::ErrorKind;
 use crate::base::globs::Rules;
 use crate::cleanup::{Merging, Policy};
@@ -16,7 +15,7 @@ use crate::testing::batches::{
 };
 use crate::testing::disk::MemoryDisk;
 use crate::testing::store::{Call, Fault};
-use crate::testing::{ArchiveFixture, orders, system};
+use crate::testing::{ArchiveFixture, Layout, orders, system};
 
 mod compaction;
 mod following;
@@ -35,9 +34,10 @@ pub(super) async fn try_round(
     settings: &Settings,
     faults: impl Fn(&Call) -> Fault + Send + Sync + 'static,
 ) -> crate::Result<Vec<PartitionReport>> {
-    let archive =
-        Archive::new(fixture.bucket.store(faults), system(fixture.began, rand::random()), 0)
-            .with_page_len(2);
+    let archive = fixture
+        .bucket
+        .open(fixture.bucket.store(faults), system(fixture.began, rand::random()), 0)
+        .with_page_len(2);
     let maintainer = Maintainer::new(
         archive,
         Arc::new(MemoryDisk::default()),
@@ -66,18 +66,25 @@ pub(super) async fn findings(fixture: &ArchiveFixture) -> Vec<Finding> {
 #[tokio::test]
 async fn verify_names_the_object_and_offsets_of_each_kind_of_damage() {
     type Corruption = fn(&mut Vec<u8>);
-    let cases: [(_, Option<Corruption>, _, _); 8] = [
-        (".log", None, false, Some((0, 10))),
-        (".log", Some(|bytes| bytes.truncate(9)), false, Some((0, 10))),
-        (".log", Some(|bytes| bytes[3] ^= 1), true, Some((0, 10))),
-        (".indexes", None, false, Some((0, 10))),
-        (".indexes", Some(|bytes| bytes[20] ^= 1), false, Some((0, 10))),
-        (".page", None, false, Some((0, 20))),
-        (".page", Some(|bytes| bytes[90] ^= 1), false, Some((0, 20))),
-        ("manifest.json", Some(|bytes| bytes[90] ^= 1), false, None),
+    let flip_first: Corruption = |bytes| bytes[3] ^= 1;
+    let flip_last: Corruption = |bytes| *bytes.last_mut().unwrap() ^= 1;
+    let mut cases: Vec<(_, _, Option<Corruption>, _, _)> = vec![
+        (Layout::FormatOne, ".indexes", None, false, Some((0, 10))),
+        (Layout::FormatOne, ".indexes", Some(|bytes| bytes[20] ^= 1), false, Some((0, 10))),
+        (Layout::Plain, ".page", None, false, Some((0, 20))),
+        (Layout::Plain, ".page", Some(|bytes| bytes[90] ^= 1), false, Some((0, 20))),
+        (Layout::Plain, "manifest.json", Some(|bytes| bytes[90] ^= 1), false, None),
     ];
-    for (suffix, damage, deep, expected) in cases {
-        let fixture = ArchiveFixture::with_page_len(2);
+    for (layout, suffix) in Layout::ALL.into_iter().zip([".log", ".zst", ".zst", ".enc"]) {
+        cases.extend([
+            (layout, suffix, None, false, Some((0, 10))),
+            (layout, suffix, Some((|bytes| bytes.truncate(9)) as Corruption), false, Some((0, 10))),
+            (layout, suffix, Some(flip_first), true, Some((0, 10))),
+            (layout, suffix, Some(flip_last), layout == Layout::FormatOne, Some((0, 10))),
+        ]);
+    }
+    for (layout, suffix, damage, deep, expected) in cases {
+        let fixture = ArchiveFixture::with_page_len(2).storing(layout);
         for base in [0, 10, 20] {
             fixture.add(&tens(base..base + 10, 0)).await;
         }
@@ -107,8 +114,5 @@ async fn an_orphan_is_listed_but_is_no_problem() {
     fixture.add(&tens(0..10, 0)).await;
     fixture.upload(&orders(0), &tens(10..20, 0), 10..20).await;
     let findings = verify(&fixture.archive.partition(orders(0)), false).await.unwrap().findings;
-    assert!(
-        matches!(findings[..], [Finding::Orphan { .. }, Finding::Orphan { .. }])
-            && !findings[0].is_problem()
-    );
+    assert!(matches!(findings[..], [Finding::Orphan { .. }]) && !findings[0].is_problem());
 }

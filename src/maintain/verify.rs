@@ -166,10 +166,11 @@ impl Verifier<'_> {
             // An object past the archive's end is most likely an upload that is about to be
             // committed.
             if offsets.start < manifest.next_offset {
+                let Some((format, _)) = self.unlisted.segment(&name) else { continue };
                 self.unlisted.0.remove(&name);
                 self.report.findings.push(Finding::Recoverable {
                     offsets: (offsets.start, offsets.end),
-                    object: self.url(&partition.key(&name, "log")),
+                    object: self.url(&partition.key(&name, format.extension())),
                     hidden: offsets.start < manifest.start_offset,
                 });
             }
@@ -263,10 +264,15 @@ impl Verifier<'_> {
             .map(|segment| async move { (partition.index(&segment).await, segment) });
         let mut indexes = futures::stream::iter(indexes).buffered(PARALLEL_READS);
         while let Some((index, segment)) = indexes.next().await {
-            let index = self.catch_damage(Some(&segment.offsets), index)?;
+            // An object that is gone or cut short takes its index with it, which is one fault.
+            let len = self.unlisted.of_segment(&segment).map(|object| object.len);
+            let index = match segment.stored {
+                Some(stored) if len != Some(stored.bytes) => None,
+                _ => self.catch_damage(Some(&segment.offsets), index)?,
+            };
             self.verify_segment(&segment, index.as_deref()).await?;
             if let Some(read_as) = read_as.clone() {
-                let object = self.url(&partition.key(&segment.name, "log"));
+                let object = self.url(&partition.segment_key(&segment));
                 let offsets = (segment.offsets.start, segment.offsets.end);
                 self.report.findings.push(Finding::Superseded { offsets, object, read_as });
             }
@@ -282,14 +288,15 @@ impl Verifier<'_> {
     ) -> Result<()> {
         self.report.segments += 1;
         self.report.bytes += segment.bytes;
-        let len = self.unlisted.get(&segment.name, "log").map(|object| object.len);
+        let len = self.unlisted.of_segment(segment).map(|object| object.len);
         self.unlisted.0.remove(&segment.name);
-        let key = self.partition.key(&segment.name, "log");
+        let key = self.partition.segment_key(segment);
         let fault = match (len, index) {
             (None, _) => Some("the manifest lists it, but it does not exist".to_owned()),
-            (Some(len), _) if len != segment.bytes => {
-                Some(format!("it has {len} bytes, and the manifest says {}", segment.bytes))
-            }
+            (Some(len), _) if len != segment.stored_bytes() => Some(format!(
+                "it has {len} bytes, and the manifest says {}",
+                segment.stored_bytes()
+            )),
             (_, Some(index)) if self.deep => {
                 self.verify_bytes(segment, index).await?.map(|cause| cause.to_string())
             }

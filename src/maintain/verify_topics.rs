@@ -25,10 +25,17 @@ pub async fn verify_topics(
     deep: bool,
     progress: impl Fn(u64, u64),
 ) -> Result<Vec<VerifyRow>> {
+    archive.require().await?;
+    let faulty_key_files = archive.check_data_keys().await?;
     let (topics, mut rows) = match public_name {
         Some(_) => (archive.choose_topics(public_name).await?.found, Vec::new()),
         None => verify_topic_files(archive).await?,
     };
+    rows.extend(faulty_key_files.into_iter().map(|error| VerifyRow {
+        topic: "the archive".to_owned(),
+        partition: None,
+        report: damage_report(error),
+    }));
     let total = topics.iter().flat_map(Topic::archived_ids).count() as u64;
     let mut done = 0;
     for topic in &topics {
@@ -56,7 +63,6 @@ fn report_unless_outage(error: Error) -> Result<VerifyReport> {
 
 /// Returns the topics that can be read, and a row for each `topic.json` that has a fault.
 async fn verify_topic_files(archive: &Archive) -> Result<(Vec<Topic>, Vec<VerifyRow>)> {
-    archive.require().await?;
     let names = archive.topic_names().await?;
     let mut topics = Vec::new();
     let mut rows = Vec::new();

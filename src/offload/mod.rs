@@ -223,7 +223,11 @@ impl Offloader {
     async fn probe_store_and_abort_uploads(&self) -> Error {
         let SidecarContext { archive, settings, uploads, store_ready, .. } = &*self.0;
         let mut failures = 0;
-        while let Err(error) = archive.prepare_for_writing().await {
+        let prepare = async || {
+            archive.prepare_for_writing().await?;
+            archive.key_for_writing().await
+        };
+        while let Err(error) = prepare().await {
             if settings.once || matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Usage) {
                 return error;
             }

@@ -31,7 +31,8 @@ pub struct Settings {
     pub rescan_interval: Duration,
     /// How often the high-watermark checkpoint is polled.
     pub poll_interval: Duration,
-    /// The least time between two writes of one manifest.
+    /// How long uploads are gathered for one commit. On a store that limits rewrites, it is also
+    /// the least time between two writes of one manifest.
     pub commit_interval: Duration,
     /// Whether to use file events as well as rescans.
     pub watch: bool,

@@ -62,7 +62,7 @@ impl Fixture {
     }
 
     fn keys(&self) -> Arc<KeyStore> {
-        let masters = shred::MasterKeys::of(&[1]);
+        let masters = crate::archive::MasterKeys::of(&[1]);
         KeyStore::new(
             self.key_store.store(|_| Fault::None),
             system(self.began, rand::random()),
@@ -81,7 +81,7 @@ impl Fixture {
         let shared = faults.clone();
         let token = stop.clone();
         let store = self.bucket.store(move |call| lock(&shared)(call));
-        let archive = Archive::new(store, system(self.began, rand::random()), 1 << 20);
+        let archive = self.bucket.open(store, system(self.began, rand::random()), 1 << 20);
         let offloader = Offloader::new(
             archive,
             (!settings.shredding.0.is_empty()).then(|| self.keys()),
@@ -139,15 +139,15 @@ impl Fixture {
         .await;
     }
 
-    /// The bytes of records that have been sent to the store.
+    /// The bytes of records that have been sent to the store. Asserts that no part was sent twice.
     fn uploaded_bytes(&self) -> u64 {
-        self.bucket
-            .contents()
-            .calls
-            .iter()
-            .filter(|call| call.writes_records())
-            .map(|call| call.len)
-            .sum()
+        let contents = self.bucket.contents();
+        let sent = contents.calls.iter().filter(|call| call.writes_records());
+        let sent_keys = BTreeSet::from_iter(sent.clone().map(|call| &call.key));
+        let sent_objects = Vec::from_iter(sent_keys.into_iter().map(|key| &contents.objects[key]));
+        let stored: usize = sent_objects.iter().map(|bytes| bytes.len()).sum();
+        assert_eq!(sent.map(|call| call.len).sum::<u64>(), stored as u64);
+        sent_objects.iter().map(|bytes| zstd::decode_all(&bytes[..]).unwrap().len() as u64).sum()
     }
 }
 
@@ -196,4 +196,5 @@ mod faults;
 mod histories;
 mod lifecycle;
 mod replicas;
+mod requests;
 mod subjects;

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::io::IoSlice;
+use std::ops::Range;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -198,22 +199,22 @@ impl Connection {
         leased_from: Option<&MemoryBudget>,
     ) -> Result<()> {
         let stall_timeout = self.stall_timeout;
-        let (Some(socket), RecordBytes::File(file, range)) = (self.plain_socket(), piece) else {
+        let (Some(socket), RecordBytes::File(bytes)) = (self.plain_socket(), piece) else {
             for start in (0..piece.len()).step_by(COPY_LEN as usize) {
                 let bytes = piece.slice(start..start + COPY_LEN).load().map_err(broken)?;
                 self.write_all(&[&bytes], leased_from).await?;
             }
             return Ok(());
         };
-        let mut position = range.start;
-        while position < range.end {
-            let len = (range.end - position) as usize;
-            let send = || Ok(rustix::fs::sendfile(socket, file, Some(&mut position), len)?);
-            if unless_stalled(socket.async_io(Interest::WRITABLE, send), stall_timeout, leased_from)
-                .await?
-                == 0
-            {
-                return Err(broken(std::io::ErrorKind::UnexpectedEof.into()));
+        for Range { start: mut position, end } in bytes.extents() {
+            while position < end {
+                let len = (end - position) as usize;
+                let send =
+                    || Ok(rustix::fs::sendfile(socket, &bytes.file, Some(&mut position), len)?);
+                let sent = socket.async_io(Interest::WRITABLE, send);
+                if unless_stalled(sent, stall_timeout, leased_from).await? == 0 {
+                    return Err(broken(std::io::ErrorKind::UnexpectedEof.into()));
+                }
             }
         }
         Ok(())

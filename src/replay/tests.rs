@@ -16,7 +16,7 @@ use crate::testing::batches::{
     build, edge_case_records, header, marker, plain, record, sized, tens, transactional,
 };
 use crate::testing::consumer::{offsets, records};
-use crate::testing::{ArchiveFixture, add, orders};
+use crate::testing::{ArchiveFixture, Layout, add, orders};
 
 /// Every offset in the ranges, whose ends are exclusive.
 fn offsets_in(ranges: &[(i64, i64)]) -> Vec<i64> {
@@ -189,11 +189,20 @@ async fn a_filled_gap_hands_its_open_transactions_to_the_segments_after_it() {
 
 #[tokio::test]
 async fn damage_outside_the_batch_checksum_is_never_served() {
-    let fixture = ArchiveFixture::new();
-    fixture.add(&[sized(0, 900_000), sized(1, 900_000)]).await;
-    let key = &fixture.bucket.keys(".log")[0];
+    for layout in [Layout::FormatOne, Layout::Plain] {
+        check_damaged_epoch_is_not_served(ArchiveFixture::new().storing(layout)).await;
+    }
+}
+
+async fn check_damaged_epoch_is_not_served(fixture: ArchiveFixture) {
+    let second = sized(1, 900_000);
+    fixture.add(&[sized(0, 900_000), second.clone()]).await;
+    let key = &fixture.bucket.segments()[0];
     // The second batch's leader epoch.
-    fixture.bucket.edit(key, |bytes| bytes[sized(0, 900_000).bytes.len() + 15] ^= 1);
+    fixture.bucket.edit(key, |bytes| {
+        let start = bytes.windows(30).rposition(|it| it == &second.bytes[..30]).unwrap();
+        bytes[start + 15] ^= 1;
+    });
     let history = fixture.history().await;
     assert_eq!(
         history.fetch(Offset(0), ReadCommitted, 8 << 20).await.unwrap().next_offset,
@@ -265,7 +274,7 @@ async fn the_record_stream_follows_a_merge_and_reports_a_trim_that_overtakes_it(
     };
     let before_merge = fixture.history().await;
     maintain::tests::round(&fixture, &merging_settings).await;
-    assert_eq!(fixture.bucket.keys(".log").len(), 1);
+    assert_eq!(fixture.bucket.segments().len(), 1);
     assert_eq!(streamed(before_merge, 0, 40).await, (offsets_in(&[(0, 40)]), None));
 
     let before_trim = fixture.history().await;

@@ -14,8 +14,8 @@ use std::io::BufReader;
 
 use bytes::Bytes;
 
-use super::master::Key;
 use super::shard::SubjectId;
+use crate::archive::Key;
 use crate::archive::PartitionId;
 use crate::base::{Error, Result};
 use crate::format::{Batch, BatchBuilder, BatchHeader, Codec, Decoder, Malformed, Record};

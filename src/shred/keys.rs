@@ -8,8 +8,8 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 
-use super::master::{Key, MasterKeys};
 use super::shard::{IdGenerator, KeyStoreObject, Root, Shard, ShardId, SubjectId};
+use crate::archive::{Key, MasterKeys};
 use crate::base::{Error, ErrorKind, Freshness, IfPresent, LoadingCache, Result, System};
 use crate::store::{Condition, Store, Version};
 

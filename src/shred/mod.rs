@@ -3,7 +3,6 @@
 
 mod envelope;
 mod keys;
-mod master;
 mod opener;
 mod sealer;
 mod search;
@@ -18,7 +17,6 @@ use serde::Deserialize;
 
 pub use envelope::looks_sealed;
 pub use keys::KeyStore;
-pub use master::MasterKeys;
 pub use sealer::{Sealed, Sealer};
 pub use search::SubjectSearch;
 pub use upkeep::Erasure;

@@ -7,9 +7,9 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::envelope::{self, RecordSealer};
 use super::keys::{KeyStore, LoadedShards, PARALLEL_CALLS};
-use super::master::Key;
 use super::shard::{IdGenerator, Shard, ShardId, SubjectEntry, SubjectId};
 use super::{ShredRule, WithoutSubject};
+use crate::archive::Key;
 use crate::archive::PartitionId;
 use crate::base::{Error, Result, lock};
 use crate::format::{Batch, BatchBuilder, BatchHeader, Codec, MAX_BATCH_LEN, Malformed, Record};

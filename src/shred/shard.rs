@@ -10,7 +10,7 @@ use std::fmt;
 use aws_lc_rs::hmac;
 use bytes::{Buf, BufMut};
 
-use super::master::Key;
+use crate::archive::Key;
 use crate::base::Timestamp;
 use crate::format::Malformed;
 

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use tokio::time::advance;
 
 use super::*;
+use crate::archive::MasterKeys;
 use crate::base::{ErrorKind, System, Timestamp};
 use crate::format::MarkerType::{Abort, Commit};
 use crate::format::{Batch, Codec, Offset};

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use futures::{StreamExt, TryStreamExt};
 
 use super::keys::{KeyStore, PARALLEL_CALLS, ROOT};
-use super::master::Key;
 use super::shard::{IdGenerator, KeyStoreObject, Root, Shard, ShardId};
 use crate::archive::Archive;
+use crate::archive::Key;
 use crate::base::{Error, ErrorKind, IfPresent, Result, Timestamp};
 use crate::store::Condition;
 

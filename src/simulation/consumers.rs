@@ -79,14 +79,14 @@ impl Consumers {
 
     /// The latest manifest, read straight from the bucket, without faults or caches.
     pub fn manifest(&self, id: &PartitionId) -> Option<Manifest> {
-        let stored =
-            |key| document::decode::<Manifest>(self.bucket.contents().objects.get(&key)?).ok();
         let directory = format!("{}/{}/{}", id.topic, id.topic_id, id.index);
+        let objects = &self.bucket.contents().objects;
+        let stored = objects.get(&format!("{directory}/manifest.json"));
+        let copy = objects.get(&format!("=topics/{directory}/manifest-copy"));
         // While an operator has damaged or rolled back the manifest, its copy is the latest.
-        [format!("{directory}/manifest.json"), format!("=topics/{directory}/manifest-copy.json")]
-            .into_iter()
-            .filter_map(stored)
-            .max_by_key(|it| it.revision)
+        let stored = stored.and_then(|bytes| document::decode::<Manifest>(bytes).ok());
+        let copy = copy.and_then(|bytes| document::decode_compressed(bytes).ok());
+        stored.into_iter().chain(copy).max_by_key(|it| it.revision)
     }
 
     fn archive_start(&self, id: &PartitionId) -> Offset {

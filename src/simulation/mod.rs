@@ -73,6 +73,7 @@ fn the_promises_hold_under_every_seed() {
             "divergence",
             "restart",
             "repaired",
+            "repaired past the copy",
             "older history kept",
             "gap",
             "gap filled",

@@ -76,7 +76,7 @@ pub async fn send(http: &HttpClient, request: HttpRequest) -> object_store::Resu
 /// Only segments get the configured storage class. Other objects are small or often rewritten,
 /// which the colder classes charge extra for.
 pub fn gets_storage_class(key: &str) -> bool {
-    key.ends_with(".log")
+    super::is_segment(key)
 }
 
 pub struct Cloud<P> {

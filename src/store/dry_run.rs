@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Backend, Condition, Listing, Object, Part, Store, Upload, Version};
+use super::{Backend, Condition, Listing, Object, Part, Store, Upload, Version, is_segment};
 use crate::base::{Error, Result, Timestamp, lock};
 
 struct DryRun {
@@ -22,7 +22,11 @@ impl Store {
     /// it treats every condition as met.
     pub fn dry_run(&self) -> Self {
         let backend = Arc::new(DryRun { real: self.backend.clone(), written: Mutex::default() });
-        Self { backend, local_root: None, ..self.clone() }
+        Self { backend, local_root: None, is_dry_run: true, ..self.clone() }
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.is_dry_run
     }
 }
 
@@ -41,7 +45,7 @@ impl Backend for DryRun {
     }
 
     async fn put(&self, key: &str, data: Vec<Bytes>, _: Condition) -> Result<Version> {
-        let bytes = Bytes::from(if key.ends_with(".log") { Vec::new() } else { data.concat() });
+        let bytes = Bytes::from(if is_segment(key) { Vec::new() } else { data.concat() });
         let e_tag = Some(crc_fast::crc64_nvme(&bytes).to_string());
         let version = Version { e_tag, generation: None };
         lock(&self.written).insert(key.to_owned(), (bytes, version.clone()));

@@ -131,7 +131,7 @@ impl Default for Deadlines {
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub deadlines: Deadlines,
-    /// The storage class of `.log` objects, as the cloud names it.
+    /// The storage class of segments, as the cloud names it.
     pub storage_class: Option<String>,
     /// The key that the store encrypts new objects with, as the cloud names it.
     pub encryption_key: Option<String>,
@@ -151,6 +151,12 @@ pub struct Store {
     /// Set if the store is a directory on a local filesystem.
     local_root: Option<Arc<std::path::Path>>,
     deadlines: Deadlines,
+    is_dry_run: bool,
+}
+
+/// Whether `key` names a segment's object, in any format.
+pub fn is_segment(key: &str) -> bool {
+    [".log", ".log.zst", ".log.enc"].iter().any(|extension| key.ends_with(extension))
 }
 
 pub fn len_of(data: &[Bytes]) -> u64 {
@@ -172,7 +178,7 @@ impl Store {
     }
 
     pub fn new(backend: Arc<dyn Backend>, url: &str, deadlines: Deadlines) -> Self {
-        Self { backend, url: url.into(), local_root: None, deadlines }
+        Self { backend, url: url.into(), local_root: None, deadlines, is_dry_run: false }
     }
 
     #[cfg(test)]
@@ -184,6 +190,11 @@ impl Store {
     /// deadline.
     pub fn local_path(&self, key: &str) -> Option<std::path::PathBuf> {
         self.local_root.as_ref().map(|root| root.join(key))
+    }
+
+    /// Whether the store takes only one write a second to the same object, as GCS does.
+    pub fn limits_rewrites(&self) -> bool {
+        self.url.starts_with("gs:")
     }
 
     pub fn url_of(&self, key: &str) -> String {

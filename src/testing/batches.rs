@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 
 use crate::base::Timestamp;
 use crate::format::{
@@ -63,6 +65,13 @@ pub fn sized(offset: i64, bytes: usize) -> Batch {
         Codec::None,
         &[record(offset, 1000, vec![offset as u8; bytes])],
     )
+}
+
+/// Like `sized`, with a value that does not compress.
+pub fn noise(offset: i64, bytes: usize) -> Batch {
+    let mut value = vec![0; bytes];
+    StdRng::seed_from_u64(offset as u64).fill_bytes(&mut value);
+    build(header(offset..offset + 1), Codec::None, &[record(offset, 1000, value)])
 }
 
 fn transactional_header(producer: i64, offsets: Range<i64>) -> BatchHeader {

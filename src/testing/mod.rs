@@ -14,6 +14,7 @@ pub mod gcs;
 #[path = "../../tests/support/http.rs"]
 #[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
 pub mod http;
+mod layout;
 #[path = "../../tests/support/minio.rs"]
 #[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
 pub mod minio;
@@ -30,9 +31,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+pub use self::layout::Layout;
 use crate::archive::{
-    Archive, Change, PartitionId, SegmentWriter, TopicRegistration, UploadSettings,
-    UploadedSegment, Uploads, VersionedManifest,
+    Archive, Change, Compression, MasterKeys, PartitionId, SegmentWriter, TopicRegistration,
+    UploadSettings, UploadedSegment, Uploads, VersionedManifest,
 };
 use crate::base::{System, Timestamp};
 use crate::cleanup::{Compaction, Policy};
@@ -93,6 +95,7 @@ pub struct ArchiveFixture {
     pub uploads: Arc<Uploads>,
     /// The instant from which the clock of `archive` counts. See [`system`].
     pub began: Instant,
+    layout: Layout,
 }
 
 impl ArchiveFixture {
@@ -113,7 +116,22 @@ impl ArchiveFixture {
         let disk = Arc::new(disk::MemoryDisk::default());
         let uploads =
             Uploads::open(archive.clone(), &UploadSettings::default(), disk, "/uploads".into());
-        Self { bucket, archive, uploads: uploads.unwrap(), began }
+        Self { bucket, archive, uploads: uploads.unwrap(), began, layout: Layout::default() }
+    }
+
+    /// Stores later segments in this way. Once an archive is encrypted, it stays so.
+    pub fn storing(mut self, layout: Layout) -> Self {
+        if layout == Layout::Encrypted {
+            self.bucket.contents().master_keys = Some(MasterKeys::of(&[1]));
+        }
+        self.archive.master_keys = self.bucket.contents().master_keys.clone();
+        self.archive.compression =
+            if layout == Layout::Plain { Compression::None } else { Compression::Zstd };
+        // The cache may remember that the archive is not encrypted.
+        if layout == Layout::Encrypted {
+            self.archive = self.archive.with_empty_caches();
+        }
+        Self { layout, ..self }
     }
 
     /// Uploads a segment that covers `offsets`, without listing it in the manifest.
@@ -125,8 +143,14 @@ impl ArchiveFixture {
     ) -> UploadedSegment {
         let partition = self.archive.partition(id.clone());
         let manifest = self.register_and_load(id).await.manifest;
+        if self.layout == Layout::FormatOne {
+            let offsets = Offset(offsets.start)..Offset(offsets.end);
+            return layout::upload_format_1(&partition, &manifest, batches, offsets).await;
+        }
         let mut writer =
-            SegmentWriter::new(&partition, &self.uploads, &manifest, Offset(offsets.start));
+            SegmentWriter::begin(&partition, &self.uploads, &manifest, Offset(offsets.start))
+                .await
+                .unwrap();
         for batch in batches {
             writer.append(batch).unwrap();
             writer.flush().await.unwrap();

@@ -9,9 +9,11 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
-use crate::archive::Archive;
+use crate::archive::{Archive, MasterKeys};
 use crate::base::{Error, ErrorKind, Result, System, Timestamp, lock};
-use crate::store::{Backend, Condition, Deadlines, Listing, Object, Part, Store, Upload, Version};
+use crate::store::{
+    Backend, Condition, Deadlines, Listing, Object, Part, Store, Upload, Version, is_segment,
+};
 
 /// One request that a client made of the store.
 #[derive(Clone, Debug)]
@@ -30,8 +32,12 @@ impl Call {
         self.operation == "put" && self.key.ends_with("manifest.json")
     }
 
+    pub fn is_on_segment(&self) -> bool {
+        is_segment(&self.key)
+    }
+
     pub fn writes_records(&self) -> bool {
-        self.operation.starts_with("put") && self.key.ends_with(".log")
+        self.operation.starts_with("put") && self.is_on_segment()
     }
 }
 
@@ -64,6 +70,10 @@ pub struct BucketContents {
     pub ignores_conditions: bool,
     /// Models a store that checks a write's condition on arrival, and not when the write applies.
     pub checks_conditions_on_arrival: bool,
+    /// The URL that clients take it to have, if not `memory://`.
+    pub url: Option<&'static str>,
+    /// What `Bucket::open` gives each process.
+    pub master_keys: Option<MasterKeys>,
 }
 
 pub struct DeletedObject {
@@ -98,25 +108,31 @@ impl Bucket {
         contents.clients += 1;
         let number = contents.clients;
         let client = FaultyClient { number, bucket: self.clone(), faults, reads_deleted };
-        Store::new(Arc::new(client), "memory://", Deadlines::default())
+        Store::new(Arc::new(client), contents.url.unwrap_or("memory://"), Deadlines::default())
     }
 
     /// An archive with empty caches, on a client that has no faults.
     pub fn archive(&self) -> Archive {
-        Archive::new(self.store(|_| Fault::None), System::real(), 64 << 20)
+        self.open(self.store(|_| Fault::None), System::real(), 64 << 20)
+    }
+
+    /// Like `Archive::new`, with the bucket's master key if it has one.
+    pub fn open(&self, store: Store, system: System, cache_bytes: u64) -> Archive {
+        let mut archive = Archive::new(store, system, cache_bytes);
+        archive.master_keys = self.contents().master_keys.clone();
+        archive
     }
 
     /// Can read any past revision of a manifest, because deleted objects stay readable.
     pub fn archive_with_deleted_objects(&self) -> Archive {
-        Archive::new(self.client(Box::new(|_| Fault::None), true), System::real(), 64 << 20)
+        self.open(self.client(Box::new(|_| Fault::None), true), System::real(), 64 << 20)
     }
 
-    /// Whether any object holds these bytes.
+    /// Whether any object holds these bytes, as they are or compressed.
     pub fn holds(&self, needle: &[u8]) -> bool {
-        self.contents()
-            .objects
-            .values()
-            .any(|bytes| bytes.windows(needle.len()).any(|window| window == needle))
+        let holds = |bytes: &[u8]| bytes.windows(needle.len()).any(|window| window == needle);
+        let mut objects = self.contents().objects.clone().into_values();
+        objects.any(|bytes| holds(&bytes) || zstd::decode_all(&*bytes).is_ok_and(|it| holds(&it)))
     }
 
     /// Returns the calls made so far, and forgets them.
@@ -127,6 +143,11 @@ impl Bucket {
     /// The keys that end in `suffix`, sorted.
     pub fn keys(&self, suffix: &str) -> Vec<String> {
         self.contents().objects.keys().filter(|key| key.ends_with(suffix)).cloned().collect()
+    }
+
+    /// The keys of the segments' objects, in any format, sorted.
+    pub fn segments(&self) -> Vec<String> {
+        self.contents().objects.keys().filter(|key| is_segment(key)).cloned().collect()
     }
 
     /// Changes an object's bytes in place, without recording a call.
@@ -267,9 +288,9 @@ impl Backend for FaultyClient {
     async fn delete(&self, key: &str) -> Result<()> {
         self.call("delete", key, 0, |contents, key| {
             let bytes = or_missing(contents.objects.remove(key))?;
-            let manifest_copy = key.rsplit_once('/').and_then(|(dir, _)| {
-                contents.objects.get(&format!("=topics/{dir}/manifest-copy.json"))
-            });
+            let manifest_copy = key
+                .rsplit_once('/')
+                .and_then(|(dir, _)| contents.objects.get(&format!("=topics/{dir}/manifest-copy")));
             let deleted = DeletedObject { bytes, manifest_copy: manifest_copy.cloned() };
             contents.deleted.insert(key.to_owned(), deleted);
             Ok(())

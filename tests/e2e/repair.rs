@@ -21,7 +21,7 @@ fn count_records(frostline: &Frostline, topic: &str) -> usize {
 
 #[test]
 fn history_outlives_a_lost_manifest_a_restarted_sidecar_and_maintenance() {
-    for lost in [&["manifest.json"][..], &["manifest.json", "manifest-copy.json"]] {
+    for lost in [&["manifest.json"][..], &["manifest.json", "manifest-copy"]] {
         let frostline = Frostline::on_disk();
         let logs = frostline.path("logs");
         commit(&logs, &[("orders", 0, &[0, 1000])]);

@@ -16,6 +16,9 @@ pub fn check(config: &Config, report: &mut Report) {
     let master_keys = config.shred.iter().flat_map(|shred| {
         std::iter::once(&shred.master_key_file).chain(&shred.previous_master_key_files)
     });
+    let master_keys = master_keys.chain(config.encryption.iter().flat_map(|encryption| {
+        std::iter::once(&encryption.master_key_file).chain(&encryption.previous_master_key_files)
+    }));
     let passwords = config.serve.users.iter().filter_map(|user| user.password_file.as_ref());
     let login = config.cluster.iter().flat_map(|cluster| {
         let sasl = cluster

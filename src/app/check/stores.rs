@@ -3,7 +3,7 @@
 use super::{Report, Verdict};
 use crate::app::erase::check_sealed_under;
 use crate::app::{open_archive, open_keys};
-use crate::archive::{Topic, Topics};
+use crate::archive::{Archive, Topic, Topics};
 use crate::base::words::count;
 use crate::base::{Error, ErrorKind, IfPresent, Position, Result};
 use crate::config::Config;
@@ -41,6 +41,7 @@ pub async fn check(config: &Config, report: &mut Report) -> Result<Vec<Topic>> {
     if !report.add_result("store", Verdict::Fail, read.await) {
         return Ok(Vec::new());
     }
+    check_encryption(&archive, report).await;
     let settings = config.embedded();
     if let Some(verdict) = embedded::check_prefix(&archive, &settings.dir).await.transpose() {
         report.add_result(
@@ -118,6 +119,24 @@ pub async fn check(config: &Config, report: &mut Report) -> Result<Vec<Topic>> {
         }
     }
     check_shredding(config, &topics, report).map(|()| topics)
+}
+
+async fn check_encryption(archive: &Archive, report: &mut Report) {
+    let check = async {
+        if let Some(fault) = archive.check_data_keys().await?.pop() {
+            return Err(fault);
+        }
+        Ok(match archive.is_encrypted().await? {
+            true => Some("the master key opens the archive's data keys"),
+            false => archive
+                .master_keys
+                .as_ref()
+                .map(|_| "it begins when a sidecar starts with this config"),
+        })
+    };
+    if let Some(verdict) = check.await.transpose() {
+        report.add_result("encryption", Verdict::Fail, verdict);
+    }
 }
 
 async fn try_multipart_upload(store: &Store, key: &str) -> Result<()> {

@@ -10,9 +10,10 @@ use tokio::time::Instant;
 
 use super::CachedChunk;
 use crate::archive::chunk::Chunk;
-use crate::base::{Position, blocking};
+use crate::archive::codec::check_in_place;
+use crate::base::blocking;
 use crate::format::index::SparseIndexes;
-use crate::log::RecordBytes;
+use crate::log::{Blocks, RecordBytes};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(600);
 
@@ -31,24 +32,24 @@ impl CrcCheck {
     }
 }
 
-/// Opens the chunk at `position` of a file, and checks it unless `last_check` is still valid.
+/// Opens the chunk that lies in `blocks` of a file, and checks it unless `last_check` is still valid.
 /// Returns the chunk, and the new check if one was made.
 pub fn open_checked(
     path: &Path,
-    position: Position,
+    blocks: Blocks,
     chunk: &Chunk,
     last_check: Option<CrcCheck>,
 ) -> io::Result<(CachedChunk, Option<CrcCheck>)> {
-    let end = position.0 + chunk.len;
+    let last_byte = blocks.position_of(chunk.len - 1);
     let open = || -> io::Result<(RecordBytes, Metadata)> {
         let file = File::open(path)?;
         let metadata = file.metadata()?;
-        Ok((RecordBytes::File(Arc::new(file), position.0..end), metadata))
+        Ok((RecordBytes::in_blocks(Arc::new(file), blocks, chunk.len), metadata))
     };
     let check = |bytes: RecordBytes, metadata: Metadata| {
         let modified = metadata.modified()?;
-        let index = chunk.decode_in_place(&bytes)?;
-        let cached = CachedChunk { piece: bytes, index: Arc::new(index) };
+        let index = check_in_place(&bytes, chunk.crc)?;
+        let cached = CachedChunk { piece: bytes, index: Arc::new(index), cipher: None };
         let new_check = CrcCheck::now(&cached, modified);
         Ok((cached, Some(new_check)))
     };
@@ -57,10 +58,10 @@ pub fn open_checked(
     };
     // This is the hot read path. Opening a recently checked file costs less than `blocking` does.
     let (bytes, metadata) = open()?;
-    let is_unchanged = recent.modified == metadata.modified()? && metadata.len() >= end;
+    let is_unchanged = recent.modified == metadata.modified()? && metadata.len() > last_byte.0;
     // An earlier check says nothing about bytes that have to come from the disk again.
     if is_unchanged && !bytes.is_known_cold() {
-        return Ok((CachedChunk { piece: bytes, index: recent.index }, None));
+        return Ok((CachedChunk { piece: bytes, index: recent.index, cipher: None }, None));
     }
     blocking(|| check(bytes, metadata))
 }

@@ -17,11 +17,13 @@ use super::check::{CrcCheck, open_checked};
 use super::slru::Slru;
 use super::{CachedChunk, ChunkKey, ChunkLru, insert_into, note_read};
 use crate::archive::chunk::Chunk;
+use crate::archive::encryption::{ENCRYPTION_OVERHEAD, SegmentCipher};
 use crate::base::{
-    Disk, IoContext, OsDisk, Position, Result, Space, blocking, lock, lock_dir, private_file,
+    Disk, IoContext, OsDisk, Position, ReadAt, Result, Space, blocking, lock, lock_dir,
+    private_file,
 };
 use crate::format::Offset;
-use crate::log::RecordBytes;
+use crate::log::{Blocks, RecordBytes};
 
 const EXTENSION: &str = "chunk";
 /// The cache leaves one part in this many of its disk free. That is more than a sidecar leaves by
@@ -55,6 +57,11 @@ pub struct ChunkFiles {
 fn spare_bytes(dir: &Path) -> io::Result<i64> {
     let Space { free, total } = OsDisk.space(dir)?;
     Ok(free.checked_signed_diff(total / KEEP_FREE_ONE_IN).unwrap_or(i64::MAX))
+}
+
+/// Ties an encrypted file to its chunk. No piece in the store has a header this short.
+fn cipher_context(key: &ChunkKey) -> [u8; 8] {
+    (key.number as u64).to_be_bytes()
 }
 
 fn parse_name(name: &str) -> Option<ChunkKey> {
@@ -115,23 +122,30 @@ impl ChunkFiles {
         }
     }
 
-    /// Returns the chunk as a range of its new file, or `None` if the write failed.
+    /// Returns the chunk, as a range of its new file unless that is encrypted. `None` if the write
+    /// failed.
     pub fn insert(&self, key: ChunkKey, chunk: &CachedChunk) -> Option<CachedChunk> {
         let file = blocking(|| self.create(key, chunk))?;
-        Some(CachedChunk {
-            piece: RecordBytes::File(Arc::new(file), 0..chunk.piece.len()),
-            ..chunk.clone()
-        })
+        let mut cached = chunk.clone();
+        if chunk.cipher.is_none() {
+            cached.piece = RecordBytes::in_file(Arc::new(file), chunk.piece.len());
+        }
+        Some(cached)
     }
 
     fn create(&self, key: ChunkKey, chunk: &CachedChunk) -> Option<File> {
         let path = self.path(&key);
         let written = self.resize_to_disk(chunk.piece.len()).and_then(|()| {
+            let mut bytes = chunk.piece.load()?;
+            if let Some(cipher) = &chunk.cipher {
+                bytes =
+                    cipher.encrypt(&cipher_context(&key), &[bytes]).map_err(io::Error::other)?;
+            }
             let mut file = private_file().create_new(true).open(&path)?;
-            file.write_all(&chunk.piece.load()?)?;
+            file.write_all(&bytes)?;
             let check = CrcCheck::now(chunk, file.metadata()?.modified()?);
             let state = FileState { last_check: Some(check), used_at: Some(Instant::now()) };
-            self.track(key, state, chunk.piece.len());
+            self.track(key, state, bytes.len() as u64);
             Ok(file)
         });
         if written.is_err() {
@@ -215,21 +229,43 @@ impl ChunkFiles {
     /// Returns `None` if the chunk is not cached, or if its file is unusable and has been removed.
     pub fn get(&self, key: &ChunkKey, chunk: &Chunk) -> Option<CachedChunk> {
         let last_check = lock(&self.lru).get(key)?.contents.last_check.clone();
-        let path = self.path(key);
-        let result = open_checked(&path, Position(0), chunk, last_check).inspect_err(|cause| {
-            lock(&self.lru).remove(key);
-            let _ = blocking(|| fs::remove_file(&path));
-            let not_damage = [Errno::NOENT, Errno::MFILE, Errno::NFILE, Errno::NOMEM];
-            if !Errno::from_io_error(cause).is_some_and(|errno| not_damage.contains(&errno)) {
-                counter!("frostline_cache_damaged_total").increment(1);
-                tracing::warn!(file = %path.display(), %cause, "dropped a cached chunk; it is downloaded again");
-            }
-        });
-        let (cached, new_check) = result.ok()?;
+        let result =
+            open_checked(&self.path(key), Blocks::unbroken(Position(0)), chunk, last_check);
+        let (cached, new_check) =
+            result.inspect_err(|cause| self.drop_unusable(key, cause)).ok()?;
         if let Some(entry) = lock(&self.lru).get(key).filter(|_| new_check.is_some()) {
             entry.contents = FileState { last_check: new_check, used_at: Some(Instant::now()) };
         }
         Some(cached)
+    }
+
+    /// Like `get`, for a chunk of an encrypted segment. It is returned in memory.
+    pub fn get_encrypted(
+        &self,
+        key: &ChunkKey,
+        chunk: &Chunk,
+        cipher: &SegmentCipher,
+    ) -> Option<CachedChunk> {
+        lock(&self.lru).get(key)?.contents.used_at = Some(Instant::now());
+        let result = blocking(|| {
+            let len = (chunk.len + ENCRYPTION_OVERHEAD) as usize;
+            let bytes = File::open(self.path(key))?.read_at(Position(0), len)?;
+            let batches = cipher.decrypt(&cipher_context(key), bytes.into());
+            batches.and_then(CachedChunk::new).map_err(io::Error::other)
+        });
+        let cached = result.inspect_err(|cause| self.drop_unusable(key, cause)).ok()?;
+        Some(cached.with_cipher(Some(cipher.clone())))
+    }
+
+    fn drop_unusable(&self, key: &ChunkKey, cause: &io::Error) {
+        let path = self.path(key);
+        lock(&self.lru).remove(key);
+        let _ = blocking(|| fs::remove_file(&path));
+        let not_damage = [Errno::NOENT, Errno::MFILE, Errno::NFILE, Errno::NOMEM];
+        if !Errno::from_io_error(cause).is_some_and(|errno| not_damage.contains(&errno)) {
+            counter!("frostline_cache_damaged_total").increment(1);
+            tracing::warn!(file = %path.display(), %cause, "dropped a cached chunk; it is downloaded again");
+        }
     }
 }
 

@@ -21,12 +21,13 @@ pub(super) use self::sources::CachedSegment;
 use self::sources::CachedSegments;
 use self::write_behind::WriteBehind;
 use super::chunk::Chunk;
+use super::encryption::SegmentCipher;
 use crate::base::{Result, lock};
 use crate::format::index::SparseIndexes;
 use crate::format::{Malformed, Offset, batches};
-use crate::log::RecordBytes;
+use crate::log::{Blocks, RecordBytes};
 
-/// Memory for the chunks that a disk cache fails to write.
+/// Memory for the chunks that a disk cache fails to write, or has decrypted.
 const FALLBACK_MEMORY_BYTES: u64 = 64 << 20;
 /// How many bytes of a local store's chunks have their last CRC check remembered.
 const IN_PLACE_BYTES: u64 = 8 << 30;
@@ -36,7 +37,7 @@ const BLOCK_LEN: u64 = 4096;
 /// Identifies a chunk in the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ChunkKey {
-    /// A hash of the `.log` object's URL.
+    /// A hash of the segment's URL.
     pub object: u128,
     /// The chunk's number within that object.
     pub number: usize,
@@ -47,6 +48,8 @@ pub struct ChunkKey {
 pub struct CachedChunk {
     pub piece: RecordBytes,
     pub index: Arc<SparseIndexes>,
+    /// Present if its segment is encrypted. Its file in the cache is then encrypted too.
+    cipher: Option<SegmentCipher>,
 }
 
 impl CachedChunk {
@@ -54,7 +57,11 @@ impl CachedChunk {
         let mut index = SparseIndexes::new(Offset::ZERO);
         batches(bytes.clone())
             .try_for_each(|batch| batch.map(|batch| index.append(&batch.header)))?;
-        Ok(Self { piece: bytes.into(), index: Arc::new(index) })
+        Ok(Self { piece: bytes.into(), index: Arc::new(index), cipher: None })
+    }
+
+    pub(super) fn with_cipher(self, cipher: Option<SegmentCipher>) -> Self {
+        Self { cipher, ..self }
     }
 }
 
@@ -91,7 +98,8 @@ struct DiskCache {
 }
 
 pub struct ChunkCache {
-    /// All chunks if there is no disk cache, and otherwise those that could not be written.
+    /// All chunks if there is no disk cache, and otherwise those that could not be written, and
+    /// those that have been decrypted from their files.
     memory: ChunkLru<CachedChunk>,
     disk: Option<DiskCache>,
     /// The last check of each chunk that is read straight from a local store's file.
@@ -132,23 +140,37 @@ impl ChunkCache {
             || lock(&self.memory).contains(key)
     }
 
-    pub fn get(&self, key: &ChunkKey, chunk: &Chunk) -> Option<CachedChunk> {
-        let on_disk =
-            |disk: &DiskCache| disk.write_behind.get(key).or_else(|| disk.files.get(key, chunk));
+    /// `cipher` is that of the chunk's segment.
+    pub fn get(
+        &self,
+        key: &ChunkKey,
+        chunk: &Chunk,
+        cipher: Option<&SegmentCipher>,
+    ) -> Option<CachedChunk> {
         let in_memory = || lock(&self.memory).get(key).map(|entry| entry.contents.clone());
-        self.disk.as_ref().and_then(on_disk).or_else(in_memory)
+        let Some(disk) = &self.disk else { return in_memory() };
+        disk.write_behind.get(key).or_else(|| match cipher {
+            None => disk.files.get(key, chunk).or_else(in_memory),
+            // A reader with small fetches comes back to one chunk many times.
+            Some(cipher) => in_memory().or_else(|| {
+                let decrypted = disk.files.get_encrypted(key, chunk, cipher)?;
+                insert_into(&self.memory, *key, decrypted.clone(), chunk.len);
+                Some(decrypted)
+            }),
+        })
     }
 
-    /// Checks and returns a chunk as a range of a local store's file, `object`. Copying it to the
-    /// cache would gain nothing.
+    /// Checks and returns a chunk that lies in `blocks` of a local store's file, `object`. Copying it
+    /// to the cache would gain nothing.
     pub fn get_in_place(
         &self,
         key: ChunkKey,
         chunk: &Chunk,
         object: &Path,
+        blocks: Blocks,
     ) -> io::Result<CachedChunk> {
         let last_check = lock(&self.in_place).get(&key).map(|entry| entry.contents.clone());
-        let (cached, new_check) = open_checked(object, chunk.position, chunk, last_check)?;
+        let (cached, new_check) = open_checked(object, blocks, chunk, last_check)?;
         if let Some(new_check) = new_check {
             insert_into(&self.in_place, key, new_check, chunk.len);
         }

@@ -10,7 +10,7 @@ use crate::archive::Archive;
 use crate::base::System;
 use crate::replay::Isolation::ReadUncommitted;
 use crate::replay::{History, ReadAhead, ReadAheadState};
-use crate::testing::batches::sized;
+use crate::testing::batches::noise;
 use crate::testing::store::Fault;
 use crate::testing::{ArchiveFixture, orders};
 
@@ -20,7 +20,7 @@ const MIB: u64 = 1 << 20;
 async fn archive_with_chunks(segments: i64, chunks_per_segment: i64) -> ArchiveFixture {
     let fixture = ArchiveFixture::new();
     for base in (0..segments * chunks_per_segment).step_by(chunks_per_segment as usize) {
-        let batches = (base..base + chunks_per_segment).map(|offset| sized(offset, 1_040_000));
+        let batches = (base..base + chunks_per_segment).map(|offset| noise(offset, 1_040_000));
         fixture.add(&batches.collect::<Vec<_>>()).await;
     }
     fixture
@@ -57,7 +57,7 @@ async fn read(
     fixture.bucket.take_calls();
     for offset in offsets {
         let fetched = history.fetch(Offset(offset), ReadUncommitted, MIB).await.unwrap();
-        assert!(fetched.batches().unwrap() == [sized(offset, 1_040_000)], "at {offset}");
+        assert!(fetched.batches().unwrap() == [noise(offset, 1_040_000)], "at {offset}");
         ahead.follow(&mut streams, history, Offset(offset)..fetched.next_offset, fetched.len());
         tokio::task::yield_now().await;
     }
@@ -65,7 +65,8 @@ async fn read(
         .bucket
         .take_calls()
         .iter()
-        .filter(|call| call.key.ends_with(".log"))
+        // An index is far smaller than a chunk.
+        .filter(|call| call.is_on_segment() && call.len > MIB / 2)
         .map(|call| call.len.div_ceil(MIB))
         .collect()
 }
@@ -195,16 +196,28 @@ async fn twenty_readers_that_wait_less_than_the_store_takes_share_one_download()
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_a_replay_read_ahead_reaches_the_disk_and_serves_after_a_restart() {
+async fn a_fast_replay_reaches_the_disk_when_it_is_repeated_and_serves_after_a_restart() {
+    let fixture = archive_with_chunks(2, 100).await;
+    let dir = tempfile::tempdir().unwrap();
+    let history = on_disk(&fixture, dir.path(), 512).await;
+    let mut downloaded = Vec::new();
+    for _ in 0..2 {
+        downloaded.push(read(&fixture, &history, 0..200, u64::MAX).await.iter().sum::<u64>());
+    }
+    assert!(downloaded[0] == 200 && (130..=152).contains(&downloaded[1]), "{downloaded:?}");
+    drop(history);
+    let history = on_disk(&fixture, dir.path(), 512).await;
+    assert_eq!(read(&fixture, &history, 0..200, u64::MAX).await, [0; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_downloaded_twice_when_read_ahead_outgrows_its_memory() {
     let fixture = archive_with_chunks(2, 100).await;
     let dir = tempfile::tempdir().unwrap();
     // With so slow a store, the read-ahead window outgrows the write-behind queue.
     let cache = ChunkCache::on_disk(dir.path(), 512 * MIB).unwrap();
     let history = open(&fixture, cache, Duration::from_secs(1)).await;
     assert_eq!(read(&fixture, &history, 0..200, u64::MAX).await.iter().sum::<u64>(), 200);
-    drop(history);
-    let history = on_disk(&fixture, dir.path(), 512).await;
-    assert_eq!(read(&fixture, &history, 0..200, u64::MAX).await, [0; 0]);
 }
 
 #[tokio::test]

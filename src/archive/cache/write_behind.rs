@@ -1,18 +1,23 @@
 //! Keeps read-ahead chunks in memory until they have been both read and written to the disk.
 //!
 //! Background threads write the files, so that neither a download nor a reader waits for the disk.
+//!
+//! Most history is replayed once, and writing it would take as much CPU time as all else. So new
+//! chunks are written only at a modest rate, and the others once they are wanted a second time.
 
 use std::collections::{HashMap, VecDeque};
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use lru::LruCache;
 use metrics::gauge;
 use tokio::time::Instant;
 
 use super::files::ChunkFiles;
 use super::{BLOCK_LEN, CachedChunk, ChunkKey};
-use crate::base::lock;
+use crate::base::{Throttle, lock};
 use crate::format::Offset;
 
 const MEMORY_BYTES: u64 = 128 << 20;
@@ -23,6 +28,20 @@ const UNREAD_TIMEOUT: Duration = Duration::from_secs(5);
 /// The most writer threads. Each waits for the disk, and with fewer a replay on two cores outran
 /// them.
 const WRITERS: usize = 8;
+/// How fast chunks are written that have been downloaded for the first time.
+const NEW_BYTES_PER_SECOND: u64 = 16 << 20;
+/// How far a burst of them may run ahead of that rate.
+const NEW_BYTES_BURST: Duration = Duration::from_secs(3);
+/// How many skipped chunks are remembered. Most have a mebibyte.
+const REMEMBERED_CHUNKS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum FileStage {
+    /// The chunk gets no file, unless it is read again or its reader is slow to come.
+    Skipped,
+    Queued,
+    Written,
+}
 
 /// How a chunk has been read so far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +57,7 @@ struct QueuedChunk {
     reads: ChunkReads,
     /// Whether a read has reached the end of the chunk.
     read_to_end: bool,
-    written: bool,
+    file: FileStage,
 }
 
 fn weight(chunk: &CachedChunk) -> u64 {
@@ -52,9 +71,9 @@ struct WriteQueue {
     bytes: u64,
     unwritten: VecDeque<ChunkKey>,
     unwritten_bytes: u64,
-    /// Chunks that are written but not read to their end, each with the time of its write.
+    /// Chunks that are written or skipped but not read to their end, each with the time since when.
     unread: VecDeque<(ChunkKey, Instant)>,
-    /// Chunks that are both written and read, oldest first.
+    /// Chunks that are written or skipped, and read, oldest first.
     finished: VecDeque<ChunkKey>,
     finished_bytes: u64,
     /// How many writer threads are running.
@@ -63,23 +82,36 @@ struct WriteQueue {
 
 impl WriteQueue {
     /// Returns false if the chunk does not fit in memory.
-    fn add(&mut self, key: ChunkKey, chunk: &CachedChunk, now: Instant) -> bool {
+    fn add(&mut self, key: ChunkKey, chunk: &CachedChunk, file: FileStage, now: Instant) -> bool {
         while self.bytes + weight(chunk) > MEMORY_BYTES {
             let stale = self.unread.pop_front_if(|(_, since)| now - *since >= UNREAD_TIMEOUT);
             let Some((stale, _)) = stale else { return false };
-            self.remove(&stale);
+            match self.chunks.get(&stale).map(|queued| queued.file) {
+                Some(FileStage::Skipped) => self.queue_write(stale),
+                _ => drop(self.remove(&stale)),
+            }
         }
         let queued = QueuedChunk {
             chunk: chunk.clone(),
             reads: ChunkReads { read_to: Offset::ZERO, read_again: false },
             read_to_end: false,
-            written: false,
+            file,
         };
         self.chunks.insert(key, queued);
-        self.unwritten.push_back(key);
         self.bytes += weight(chunk);
-        self.unwritten_bytes += chunk.piece.len();
+        match file {
+            FileStage::Queued => self.queue_write(key),
+            _ => self.unread.push_back((key, now)),
+        }
         true
+    }
+
+    /// The chunk must be in neither `unread` nor `finished`.
+    fn queue_write(&mut self, key: ChunkKey) {
+        let Some(queued) = self.chunks.get_mut(&key) else { return };
+        queued.file = FileStage::Queued;
+        self.unwritten.push_back(key);
+        self.unwritten_bytes += queued.chunk.piece.len();
     }
 
     /// Returns the weight that was freed.
@@ -93,7 +125,7 @@ impl WriteQueue {
     fn note_written(&mut self, key: ChunkKey, now: Instant) -> Option<ChunkReads> {
         let queued = self.chunks.get_mut(&key)?;
         let reads = queued.reads;
-        queued.written = true;
+        queued.file = FileStage::Written;
         self.unwritten_bytes -= queued.chunk.piece.len();
         if queued.read_to_end {
             self.mark_finished(key)
@@ -108,14 +140,19 @@ impl WriteQueue {
         let Some(queued) = self.chunks.get_mut(key) else { return false };
         queued.reads.read_again |= offsets.start < queued.reads.read_to;
         queued.reads.read_to = offsets.end;
-        let written = queued.written;
-        if to_end && !std::mem::replace(&mut queued.read_to_end, true) && written {
-            if let Some(at) = self.unread.iter().position(|(other, _)| other == key) {
-                self.unread.remove(at);
-            }
+        let was_read_to_end = queued.read_to_end;
+        queued.read_to_end |= to_end;
+        let file = queued.file;
+        if file == FileStage::Skipped && queued.reads.read_again {
+            self.finished_bytes -= if was_read_to_end { weight(&queued.chunk) } else { 0 };
+            self.finished.retain(|other| other != key);
+            self.unread.retain(|(other, _)| other != key);
+            self.queue_write(*key);
+        } else if file != FileStage::Queued && to_end && !was_read_to_end {
+            self.unread.retain(|(other, _)| other != key);
             self.mark_finished(*key);
         }
-        !written
+        file != FileStage::Written
     }
 
     fn mark_finished(&mut self, key: ChunkKey) {
@@ -136,13 +173,20 @@ impl WriteQueue {
 pub struct WriteBehind {
     files: Arc<ChunkFiles>,
     queue: Mutex<WriteQueue>,
+    new_bytes: Throttle,
+    skipped: Mutex<LruCache<ChunkKey, ()>>,
 }
 
 impl WriteBehind {
     pub fn new(files: Arc<ChunkFiles>) -> Arc<Self> {
         let queue = WriteQueue::default();
         queue.publish_backlog();
-        Arc::new(Self { files, queue: Mutex::new(queue) })
+        Arc::new(Self {
+            files,
+            queue: Mutex::new(queue),
+            new_bytes: Throttle::new(NEW_BYTES_PER_SECOND),
+            skipped: Mutex::new(LruCache::sparse(REMEMBERED_CHUNKS)),
+        })
     }
 
     pub fn contains(&self, key: &ChunkKey) -> bool {
@@ -155,29 +199,51 @@ impl WriteBehind {
 
     /// Returns true if the chunk's file is not written yet. The writer then passes this read on to
     /// `ChunkFiles`, so the caller need not.
-    pub fn note_read(&self, key: &ChunkKey, offsets: &Range<Offset>, to_end: bool) -> bool {
-        lock(&self.queue).note_read(key, offsets, to_end)
+    pub fn note_read(
+        self: &Arc<Self>,
+        key: &ChunkKey,
+        offsets: &Range<Offset>,
+        to_end: bool,
+    ) -> bool {
+        let queue = &mut *lock(&self.queue);
+        let is_unwritten = queue.note_read(key, offsets, to_end);
+        self.start_writer(queue);
+        is_unwritten
     }
 
-    /// Queues the chunk to be written. Returns false if the queue is full, because the disk or the
-    /// readers are behind.
+    /// Takes the chunk, to write it or to skip it. Returns false if the queue is full, because the
+    /// disk or the readers are behind.
     pub fn try_enqueue(self: &Arc<Self>, key: ChunkKey, chunk: &CachedChunk) -> bool {
         let queue = &mut *lock(&self.queue);
         // A longer backlog would evict chunks that went to the disk first and are still unread.
         let fits =
             queue.unwritten_bytes + chunk.piece.len() <= self.files.read_ahead_capacity() / 2;
-        let is_queued =
-            queue.chunks.contains_key(&key) || (fits && queue.add(key, chunk, Instant::now()));
-        if !is_queued {
-            return false;
+        let is_queued = queue.chunks.contains_key(&key)
+            || (fits && queue.add(key, chunk, self.choose_stage(key, chunk), Instant::now()));
+        self.start_writer(queue);
+        is_queued
+    }
+
+    fn choose_stage(&self, key: ChunkKey, chunk: &CachedChunk) -> FileStage {
+        let skipped = &mut *lock(&self.skipped);
+        if skipped.pop(&key).is_some() {
+            FileStage::Queued
+        } else if self.new_bytes.free_at() < Instant::now() + NEW_BYTES_BURST {
+            self.new_bytes.book(chunk.piece.len());
+            FileStage::Queued
+        } else {
+            skipped.put(key, ());
+            FileStage::Skipped
         }
-        queue.publish_backlog();
-        if queue.writers < WRITERS {
+    }
+
+    fn start_writer(self: &Arc<Self>, queue: &mut WriteQueue) {
+        if queue.writers < WRITERS && !queue.unwritten.is_empty() {
             queue.writers += 1;
+            queue.publish_backlog();
             let this = self.clone();
             tokio::task::spawn_blocking(move || this.write_all());
         }
-        true
     }
 
     fn write_all(&self) {
@@ -217,7 +283,8 @@ mod tests {
     /// Returns a full queue, and the number of chunks in it.
     fn full_queue(chunk: &CachedChunk, now: Instant) -> (WriteQueue, usize) {
         let mut queue = WriteQueue::default();
-        let count = (0..).take_while(|&at| queue.add(key(at), chunk, now)).count();
+        let count =
+            (0..).take_while(|&at| queue.add(key(at), chunk, FileStage::Queued, now)).count();
         assert_eq!(count as u64, MEMORY_BYTES / weight(chunk));
         (queue, count)
     }
@@ -260,12 +327,31 @@ mod tests {
         let now = Instant::now();
         let (mut queue, count) = full_queue(&chunk, now);
         let later = now + UNREAD_TIMEOUT;
-        assert!(!queue.add(key(count), &chunk, later), "dropped a chunk that is not on the disk");
+        assert!(
+            !queue.add(key(count), &chunk, FileStage::Queued, later),
+            "dropped a chunk that is not on the disk"
+        );
         queue.note_read(&key(3), &FIRST, false);
         let read_once = ChunkReads { read_to: FIRST.end, read_again: false };
         assert_eq!(queue.note_written(key(3), later), Some(read_once));
-        assert!(!queue.add(key(count), &chunk, later));
-        assert!(queue.add(key(count), &chunk, later + UNREAD_TIMEOUT));
+        assert!(!queue.add(key(count), &chunk, FileStage::Queued, later));
+        assert!(queue.add(key(count), &chunk, FileStage::Queued, later + UNREAD_TIMEOUT));
         assert!(!queue.chunks.contains_key(&key(3)) && queue.chunks.len() == count);
+    }
+
+    #[test]
+    fn a_skipped_chunk_is_written_after_all_if_it_is_read_again_or_not_in_time() {
+        let chunk = CachedChunk::new(sized(0, 1 << 20).bytes).unwrap();
+        let now = Instant::now();
+        let mut queue = WriteQueue::default();
+        let count =
+            (0..).take_while(|&at| queue.add(key(at), &chunk, FileStage::Skipped, now)).count();
+        for (at, to_end) in [(0, true), (0, true), (1, false), (1, false), (2, true)] {
+            assert!(queue.note_read(&key(at), &FIRST, to_end));
+        }
+        assert_eq!(queue.unwritten, [key(0), key(1)]);
+        assert_eq!((&queue.finished, queue.finished_bytes), (&[key(2)].into(), weight(&chunk)));
+        assert!(!queue.add(key(count), &chunk, FileStage::Skipped, now + UNREAD_TIMEOUT));
+        assert_eq!((queue.chunks.len(), queue.unwritten.len()), (count, count - 1));
     }
 }

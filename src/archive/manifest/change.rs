@@ -100,6 +100,9 @@ pub struct Rewrite {
     /// The generation that the manifest must still have. Compaction drops records because of later
     /// ones, so its result is valid only while those are unchanged.
     pub generation: Option<u64>,
+    /// For compaction that follows the broker, where `BrokerCleaning` must still begin. Records
+    /// that have left that range are kept from then on.
+    pub follows_broker_from: Option<Offset>,
     pub removes_tombstones: bool,
     /// Set on the last rewrite of a compaction pass.
     pub completes: Option<CleaningPass>,
@@ -195,7 +198,9 @@ impl Change {
                     && epochs_agree(uploaded, *replica_epoch)
             }
             Self::Rewrite(rewrite) => {
+                let from = manifest.broker_cleaning.map(|cleaned| cleaned.from);
                 rewrite.generation.is_none_or(|then| then == manifest.generation)
+                    && rewrite.follows_broker_from.is_none_or(|then| Some(then) == from)
             }
             Self::Mirror(mirror) => {
                 let spans = |new: Range<Offset>| {

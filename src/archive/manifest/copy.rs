@@ -1,17 +1,20 @@
-//! The manifest's copy, which is written after each commit. It shows that a manifest was rolled
-//! back, and tells `repair` what was trimmed, compacted or set aside. Each page has a copy too.
+//! The manifest's copy, which is written after a commit. It shows that a manifest was rolled back,
+//! and tells `repair` what was trimmed, compacted or set aside. Each page has a copy too. Copies
+//! are seldom read, so they are compressed to keep a commit small.
+//!
+//! A commit that only appends a segment may leave the copy behind, which saves a third of a quiet
+//! partition's writes. The segment's own object then tells `repair` all that the copy would.
 
-use std::io::Read;
-
-use crate::archive::bucket::MAX_METADATA_LEN;
 use crate::archive::topic::COPIES;
 use crate::archive::{
     Manifest, ManifestEntry, ObjectName, ObjectState, PAGE_COPY, Page, Partition, VersionedManifest,
 };
-use crate::base::{Error, ErrorKind, IfPresent, Result};
-use crate::format::document;
+use crate::base::{Error, ErrorKind, Result};
+use crate::format::{Offset, document};
 use crate::store::Condition;
 
+/// The most revisions by which a copy may be behind.
+pub const MAX_UNCOPIED_APPENDS: u64 = 16;
 const ATTEMPTS: usize = 4;
 
 /// The manifest's copy, as last read or written. Revision 0 means absent or damaged.
@@ -19,15 +22,25 @@ const ATTEMPTS: usize = 4;
 pub(in crate::archive) struct CopyState {
     pub revision: u64,
     commit_id: String,
+    next_offset: Offset,
     condition: Condition,
 }
 
 impl CopyState {
-    pub const ABSENT: Self =
-        Self { revision: 0, commit_id: String::new(), condition: Condition::Absent };
+    pub const ABSENT: Self = Self {
+        revision: 0,
+        commit_id: String::new(),
+        next_offset: Offset::ZERO,
+        condition: Condition::Absent,
+    };
 
     fn of(manifest: &Manifest, condition: Condition) -> Self {
-        Self { revision: manifest.revision, commit_id: manifest.commit_id.clone(), condition }
+        Self {
+            revision: manifest.revision,
+            commit_id: manifest.commit_id.clone(),
+            next_offset: manifest.next_offset,
+            condition,
+        }
     }
 
     /// Whether the copy records a commit that `manifest` does not include.
@@ -37,30 +50,52 @@ impl CopyState {
     }
 }
 
+fn checked(manifest: Manifest) -> Result<Manifest> {
+    manifest.check().map(|()| manifest)
+}
+
+impl VersionedManifest {
+    /// Whether the copy may lack some of the manifest's appends.
+    pub fn has_uncopied_appends(&self) -> bool {
+        let is_copied = |copy: &CopyState| copy.revision >= self.manifest.revision;
+        self.manifest.uncopied_appends > 0 && !self.copy.as_ref().is_some_and(is_copied)
+    }
+}
+
 impl Partition {
     /// The copy is outside the partition's directory, so that it reveals the loss of that whole
     /// directory.
     pub fn copy_key(&self) -> String {
-        format!("{COPIES}/{}/manifest-copy.json", self.directory)
+        format!("{COPIES}/{}/manifest-copy", self.directory)
     }
 
-    /// Reads the manifest or its copy at `key`. Offsets that are out of order count as damage.
-    pub async fn examine(&self, key: &str) -> Result<ObjectState<Manifest>> {
-        Ok(match self.archive.examine::<Manifest>(key).await? {
-            ObjectState::Sound(manifest, version) if manifest.check().is_err() => {
-                ObjectState::Damaged(version)
-            }
-            other => other,
-        })
+    /// Reads the manifest. Offsets that are out of order count as damage.
+    pub async fn examine_manifest(&self) -> Result<ObjectState<Manifest>> {
+        let decode = |bytes: &[u8]| document::decode(bytes).and_then(checked);
+        self.archive.examine_with(&self.manifest_key(), decode).await
+    }
+
+    pub async fn examine_copy(&self) -> Result<ObjectState<Manifest>> {
+        let decode = |bytes: &[u8]| document::decode_compressed(bytes).and_then(checked);
+        self.archive.examine_with(&self.copy_key(), decode).await
     }
 
     pub(in crate::archive) async fn read_copy(&self) -> Result<CopyState> {
-        let found = self.examine(&self.copy_key()).await?;
+        let found = self.examine_copy().await?;
         Ok(CopyState::of(found.sound().unwrap_or(&Manifest::default()), found.condition()))
     }
 
     /// Makes the copy at least as new as `versioned`. Fails if the manifest was rolled back.
     pub async fn back_up(&self, versioned: &mut VersionedManifest) -> Result<()> {
+        self.back_up_below(versioned, Offset::MAX).await
+    }
+
+    /// Like `back_up`, but the copy may go on lacking the uncopied appends from `end` on.
+    pub async fn back_up_below(
+        &self,
+        versioned: &mut VersionedManifest,
+        end: Offset,
+    ) -> Result<()> {
         for _ in 0..ATTEMPTS {
             let copy = match versioned.copy.take() {
                 Some(copy) => copy,
@@ -71,11 +106,14 @@ impl Partition {
                 let current = self.load().await?.filter(|it| !copy.is_ahead_of(&it.manifest));
                 return current.map(drop).ok_or_else(|| self.rolled_back());
             }
-            if copy.revision == versioned.manifest.revision {
+            let may_lack =
+                if end <= copy.next_offset { versioned.manifest.uncopied_appends } else { 0 };
+            if versioned.manifest.revision - copy.revision <= may_lack {
                 versioned.copy = Some(copy);
                 return Ok(());
             }
-            match self.archive.write(&self.copy_key(), &*versioned.manifest, copy.condition).await {
+            let bytes = document::encode_compressed(&*versioned.manifest)?;
+            match self.archive.store.put(&self.copy_key(), vec![bytes], copy.condition).await {
                 Ok(version) => {
                     versioned.copy =
                         Some(CopyState::of(&versioned.manifest, Condition::Unchanged(version)));
@@ -89,25 +127,19 @@ impl Partition {
         Err(self.archive.error_at(&self.copy_key(), error))
     }
 
-    /// Writes a page and its copy. Only `repair` reads the copy, so it is compressed to keep the
-    /// commit small.
+    /// Writes a page and its copy.
     pub async fn write_page(&self, name: &ObjectName, entries: &Vec<ManifestEntry>) -> Result<()> {
         self.archive.write(&self.key(name, "page"), entries, Condition::Always).await?;
-        let copy = zstd::encode_all(&*document::encode(entries)?, 1).map_err(Error::unavailable)?;
+        let copy = document::encode_compressed(entries)?;
         let key = self.key(name, PAGE_COPY);
-        self.archive.store.put(&key, vec![copy.into()], Condition::Always).await.map(drop)
+        self.archive.store.put(&key, vec![copy], Condition::Always).await.map(drop)
     }
 
     /// The entries in the page's copy, or `None` if the copy is absent or damaged.
     pub async fn page_copy(&self, page: &Page) -> Result<Option<Vec<ManifestEntry>>> {
         let key = self.key(&page.name, PAGE_COPY);
-        let found = self.archive.store.get(&key, MAX_METADATA_LEN).await.if_present()?;
-        let entries = found.and_then(|(bytes, _)| {
-            let mut text = Vec::new();
-            zstd::Decoder::new(&*bytes).ok()?.take(MAX_METADATA_LEN).read_to_end(&mut text).ok()?;
-            document::decode::<Vec<ManifestEntry>>(&text).ok()
-        });
-        Ok(entries.filter(|entries| page.matches(entries)))
+        let found = self.archive.examine_with(&key, document::decode_compressed::<Vec<_>>).await?;
+        Ok(found.sound().filter(|entries| page.matches(entries)).cloned())
     }
 
     pub fn rolled_back(&self) -> Error {

@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::archive::SegmentFormat;
+use crate::archive::codec::Piece;
+use crate::archive::encryption::KeyId;
 use crate::base::Timestamp;
 use crate::cleanup::SegmentMetadata;
 use crate::format::{Document, FileKind, Offset, OpenTransactions};
@@ -17,13 +20,17 @@ pub enum ManifestEntry {
     Page(Page),
 }
 
-/// A run of whole batches: one `.log` object and its `.indexes`.
+/// A run of whole batches, and their index.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Segment {
     pub name: ObjectName,
     /// Includes offsets that compaction had already removed.
     pub offsets: Range<Offset>,
+    /// The length of the batches, as Kafka stores them.
     pub bytes: u64,
+    /// Absent for format 1. Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stored: Option<StoredSegment>,
     pub max_timestamp: Timestamp,
     pub uploaded_at: Timestamp,
     /// For a rewritten segment, the times that the ages of its oldest and newest sources counted
@@ -43,7 +50,7 @@ pub struct Segment {
     /// The first offset of the oldest transaction that was open at its start.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub open_since: Option<Offset>,
-    /// Transactions that began earlier and abort here. Its other aborts are in `.indexes`.
+    /// Transactions that began earlier and abort here. Its other aborts are in its index.
     #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
     pub aborted: OpenTransactions,
     /// Transactions that began earlier, and whose markers the cleaner may have removed here.
@@ -51,7 +58,46 @@ pub struct Segment {
     pub undecided: OpenTransactions,
 }
 
+/// The object of a segment of format 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredSegment {
+    pub bytes: u64,
+    /// How many of the last bytes hold the index.
+    pub index_bytes: u64,
+    /// The data key, if it is encrypted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<KeyId>,
+}
+
+impl StoredSegment {
+    pub(in crate::archive) fn ending_with(index: &Piece) -> Self {
+        let bytes = (index.stored_position + index.stored_len).0;
+        Self { bytes, index_bytes: index.stored_len, key: index.key }
+    }
+
+    pub fn index_range(&self) -> Range<u64> {
+        self.bytes.saturating_sub(self.index_bytes)..self.bytes
+    }
+}
+
 impl Segment {
+    pub fn format(&self) -> SegmentFormat {
+        match self.stored {
+            None => SegmentFormat::One,
+            Some(StoredSegment { key: None, .. }) => SegmentFormat::Two,
+            Some(_) => SegmentFormat::Encrypted,
+        }
+    }
+
+    pub fn data_key(&self) -> Option<KeyId> {
+        self.stored.and_then(|stored| stored.key)
+    }
+
+    /// The length of its object.
+    pub fn stored_bytes(&self) -> u64 {
+        self.stored.map_or(self.bytes, |stored| stored.bytes)
+    }
+
     pub fn metadata(&self) -> SegmentMetadata {
         let (oldest, newest) = self.dates.unzip();
         SegmentMetadata {
@@ -102,6 +148,15 @@ impl Page {
 
 impl Document for Vec<ManifestEntry> {
     const KIND: FileKind = FileKind::PAGE;
+
+    fn version(&self) -> u32 {
+        if has_format_2(self) { 2 } else { 1 }
+    }
+}
+
+/// Whether any segment under `entries` has format 2.
+pub fn has_format_2(entries: &[ManifestEntry]) -> bool {
+    entries.iter().any(|entry| entry.extent().stored_bytes.is_some())
 }
 
 /// What a search needs to know about an entry without opening it.
@@ -110,6 +165,9 @@ pub struct Extent {
     pub offsets: Range<Offset>,
     pub segments: u64,
     pub bytes: u64,
+    /// Absent if all the segments have format 1, and so take `bytes`. Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    stored_bytes: Option<u64>,
     pub max_timestamp: Timestamp,
     /// The earliest offset that an `aborted` or `undecided` list inside reaches back to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -160,6 +218,11 @@ pub fn earliest(left: Option<Offset>, right: Option<Offset>) -> Option<Offset> {
 }
 
 impl Extent {
+    /// The length of the segments' objects.
+    pub fn stored_bytes(&self) -> u64 {
+        self.stored_bytes.unwrap_or(self.bytes)
+    }
+
     pub fn overlaps(&self, offsets: &Range<Offset>) -> bool {
         self.offsets.start < offsets.end && offsets.start < self.offsets.end
     }
@@ -169,6 +232,8 @@ impl Extent {
             offsets: sum.offsets.start..next.offsets.end,
             segments: sum.segments.saturating_add(next.segments),
             bytes: sum.bytes.saturating_add(next.bytes),
+            stored_bytes: (sum.stored_bytes.or(next.stored_bytes))
+                .map(|_| sum.stored_bytes().saturating_add(next.stored_bytes())),
             max_timestamp: sum.max_timestamp.max(next.max_timestamp),
             hides_from: earliest(sum.hides_from, next.hides_from),
         })
@@ -183,6 +248,7 @@ impl ManifestEntry {
                 offsets: segment.offsets.clone(),
                 segments: 1,
                 bytes: segment.bytes,
+                stored_bytes: segment.stored.map(|stored| stored.bytes),
                 max_timestamp: segment.max_timestamp,
                 hides_from: earliest(segment.aborted.earliest(), segment.undecided.earliest()),
             },

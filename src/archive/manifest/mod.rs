@@ -16,7 +16,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::entry::{Extent, ManifestEntry, ObjectName, Page, Segment, earliest};
+pub use self::entry::{Extent, ManifestEntry, ObjectName, Page, Segment, StoredSegment, earliest};
 use super::{Adoption, BrokerCleaning, Cleaning, Divergence, Gap, GapCause};
 use crate::base::{Error, Result, Timestamp};
 use crate::format::{
@@ -29,6 +29,10 @@ pub struct Manifest {
     pub revision: u64,
     /// Lets a writer that lost the reply recognise its own write.
     pub commit_id: String,
+    /// How many of the latest revisions only appended a segment, and may be missing from the
+    /// manifest's copy. Since version 2.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub uncopied_appends: u64,
     /// The sidecar that adds to the end. The others stand by.
     pub writer: String,
     /// Nothing below this may enter the archive again.
@@ -90,11 +94,17 @@ pub struct Manifest {
     pub entries: Vec<ManifestEntry>,
 }
 
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
 impl Document for Manifest {
     const KIND: FileKind = FileKind::MANIFEST;
 
     fn version(&self) -> u32 {
-        let needs_version_2 = self.accepted().next().is_some()
+        let needs_version_2 = entry::has_format_2(&self.entries)
+            || self.divergences.iter().any(|divergence| entry::has_format_2(&divergence.entries))
+            || self.accepted().next().is_some()
             || self.tombstones_missed_below.is_some()
             || self.missed_tombstones_accepted
             || self.broker_cleaning.is_some()
@@ -122,9 +132,14 @@ impl Manifest {
         self.start_offset..self.next_offset
     }
 
-    /// The number of segments, and of bytes in them.
+    /// The number of segments, and of bytes in their batches.
     pub fn size(&self) -> (u64, u64) {
         Extent::of(&self.entries).map_or((0, 0), |extent| (extent.segments, extent.bytes))
+    }
+
+    /// The bytes that the segments take in the store.
+    pub fn stored_bytes(&self) -> u64 {
+        Extent::of(&self.entries).map_or(0, |extent| extent.stored_bytes())
     }
 
     /// Where `read_committed` stops.

@@ -2,17 +2,26 @@
 
 use std::ops::Range;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
+use crate::archive::chunk::Chunk;
+use crate::archive::codec::PieceDecoder;
 use crate::archive::partition::missing_object;
 use crate::archive::{Partition, Segment, SegmentIndex};
-use crate::base::{Error, IfPresent, Result};
+use crate::base::{Error, IfPresent, Result, blocking};
 use crate::format::{Batch, Offset, batches};
 
-/// The most bytes that one request asks for, unless a single batch is larger.
+/// The most bytes of batches that one request brings, unless a single batch is larger.
 pub const REQUEST_LEN: u64 = 8 << 20;
+
+pub enum SalvagedChunk {
+    /// Only the framing around the batches is damaged.
+    Sound(Bytes),
+    /// Any of these batches may be damaged. There are none if the chunk is compressed or encrypted.
+    Unchecked(Bytes),
+}
 
 impl SegmentIndex {
     /// Splits `chunks` into the runs that one request each covers.
@@ -41,38 +50,37 @@ impl Partition {
         run: Range<usize>,
         mut deliver: impl FnMut(Result<Bytes>) + Send,
     ) -> Result<()> {
-        let key = self.key(&segment.name, "log");
+        let key = self.segment_key(segment);
+        let cipher = self.archive.cipher(&key, segment.data_key()).await?;
         let checksum_error = |at: usize| {
             let first = index.chunks[..at].last().map_or(segment.offsets.start, |c| c.next_offset);
             let last = index.chunks[at].next_offset + -1;
-            let position = index.chunks[at].position;
+            let position = index.chunks[at].stored.position;
             let message = format_args!(
                 "offsets {first} to {last}, from byte {position}, fail their checksum"
             );
             self.archive.error_at(&key, Error::damaged(message))
         };
         let mut at = run.start;
-        let mut partial = BytesMut::new();
-        let mut sink = |mut received: Bytes| {
+        let mut arriving = None;
+        let mut sink = |received: Bytes| {
+            let mut received = &received[..];
             while let Some(chunk) = index.chunks[..run.end].get(at).filter(|_| !received.is_empty())
             {
-                let len = chunk.len as usize;
-                let wanted = len - partial.len();
-                if partial.is_empty() {
-                    partial = BytesMut::with_capacity(len);
-                }
-                partial.extend_from_slice(&received.split_to(wanted.min(received.len())));
-                if partial.len() == len {
-                    let bytes = std::mem::take(&mut partial).freeze();
-                    deliver(
-                        chunk.decode(bytes).map_err(|cause| checksum_error(at).caused_by(cause)),
-                    );
+                arriving.get_or_insert_with(|| PieceDecoder::new(chunk.piece(segment.data_key())));
+                if let Some(decoder) = arriving.take_if(|decoder| decoder.take_from(&mut received))
+                {
+                    let decode = || decoder.finish(cipher.as_ref());
+                    let batches =
+                        if chunk.is_one_large_batch() { blocking(decode) } else { decode() };
+                    deliver(batches.map_err(|cause| checksum_error(at).caused_by(cause)));
                     at += 1;
                 }
             }
             Ok(())
         };
-        let range = index.chunks[run.start].position.0..index.chunks[run.end - 1].range().end;
+        let range =
+            index.chunks[run.start].stored.position.0..index.chunks[run.end - 1].stored.range().end;
         let found = self.archive.store.stream_range(&key, range, &mut sink).await.if_present()?;
         found.ok_or_else(|| self.archive.error_at(&key, missing_object()))?;
         if at < run.end { Err(checksum_error(at)) } else { Ok(()) }
@@ -126,9 +134,22 @@ impl Partition {
         self.scan(segment, index, chunks).and_then(split).boxed()
     }
 
+    /// Reads a chunk that has failed its check, and returns what can be had of it.
+    pub async fn salvage_chunk(&self, segment: &Segment, chunk: &Chunk) -> Result<SalvagedChunk> {
+        let key = self.segment_key(segment);
+        let cipher = self.archive.cipher(&key, segment.data_key()).await?;
+        let stored = self.archive.store.get_range(&key, chunk.stored.range()).await.if_present()?;
+        let stored = stored.unwrap_or_default();
+        let decoder = || PieceDecoder::with_bytes(chunk.piece(segment.data_key()), &stored);
+        Ok(blocking(|| match decoder().finish_ignoring_framing(cipher.as_ref()) {
+            Ok(batches) => SalvagedChunk::Sound(batches),
+            Err(_) => SalvagedChunk::Unchecked(decoder().unchecked_batches().unwrap_or_default()),
+        }))
+    }
+
     /// The error for a malformed batch in `segment`.
     pub fn unreadable(&self, segment: &Segment, cause: crate::format::Malformed) -> Error {
-        let url = self.archive.store.url_of(&self.key(&segment.name, "log"));
+        let url = self.archive.store.url_of(&self.segment_key(segment));
         Error::damaged(format_args!("a batch is unreadable: {cause}")).caused_by(cause).at(url)
     }
 }

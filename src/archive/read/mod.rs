@@ -2,5 +2,6 @@
 //! downloads between readers through the cache.
 
 pub mod download;
+pub mod index;
 pub mod object;
 pub mod open_segment;

@@ -1,4 +1,4 @@
-//! A `.log` object as a file, for readers that have no index.
+//! A segment's object as a file, for readers that have no index.
 
 use std::io;
 use std::sync::Arc;
@@ -6,7 +6,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::runtime::Handle;
 
-use crate::archive::decode_without_index;
 use crate::base::{Position, ReadAt, Stat};
 use crate::store::Store;
 
@@ -19,7 +18,7 @@ pub struct StoredObject {
 impl StoredObject {
     /// Each read waits for a request, so it must happen inside `blocking`.
     pub fn open(store: Store, key: String) -> Arc<dyn ReadAt> {
-        decode_without_index(Arc::new(Self { store, key, runtime: Handle::current() }))
+        Arc::new(Self { store, key, runtime: Handle::current() })
     }
 }
 

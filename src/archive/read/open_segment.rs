@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -15,9 +15,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 
 use crate::archive::cache::{CachedChunk, CachedSegment, ChunkCache, ChunkKey};
+use crate::archive::chunk::Chunk;
+use crate::archive::encryption::SegmentCipher;
 use crate::archive::{Partition, Segment, SegmentIndex};
 use crate::base::{Error, Lease, MemoryBudget, Result, catch_panic, lock};
 use crate::format::Offset;
+use crate::log::Blocks;
 
 /// Memory for chunks that are arriving. A request buffers one chunk at a time.
 const DOWNLOAD_BYTES: u64 = 64 << 20;
@@ -82,17 +85,20 @@ pub struct OpenSegment {
     pub index: Arc<SegmentIndex>,
     /// See `ChunkKey::object`.
     object: u128,
-    /// The `.log` file, if the store is a directory on this machine's own disk.
+    cipher: Option<SegmentCipher>,
+    /// The object's file, if the store is a directory on this machine's own disk.
     local_path: Option<PathBuf>,
 }
 
 impl Partition {
     pub async fn open(&self, segment: Segment) -> Result<OpenSegment> {
-        let key = self.key(&segment.name, "log");
+        let key = self.segment_key(&segment);
+        let index = self.index(&segment).await?;
         let url = self.archive.store.url_of(&key);
         let local_path = self.archive.store.local_path(&key);
         let object = SipHasher13::new().hash(url.as_bytes()).as_u128();
-        if local_path.is_none() {
+        let is_stored_as_it_is = |chunk: &Chunk| chunk.piece(segment.data_key()).blocks().is_some();
+        if local_path.is_none() || !index.chunks.iter().all(is_stored_as_it_is) {
             self.archive.caches.chunks.cache.note_segment(object, || CachedSegment {
                 partition: if self.id.set_aside.is_some() { &self.id } else { &self.stored_as }
                     .clone(),
@@ -102,7 +108,8 @@ impl Partition {
         }
         Ok(OpenSegment {
             partition: self.clone(),
-            index: self.index(&segment).await?,
+            cipher: self.archive.cipher(&key, segment.data_key()).await?,
+            index,
             segment,
             object,
             local_path,
@@ -127,19 +134,24 @@ impl OpenSegment {
 
     /// Returns chunk number `at` if it needs no download.
     pub fn ready(&self, at: usize) -> Option<CachedChunk> {
-        let found = self
-            .in_place(at)
-            .or_else(|| self.downloads().cache.get(&self.key(at), &self.index.chunks[at]));
+        let found = self.in_place(at).or_else(|| {
+            self.downloads().cache.get(&self.key(at), &self.index.chunks[at], self.cipher.as_ref())
+        });
         found.inspect(|_| counter!("frostline_cache_hits_total").increment(1))
     }
 
     /// Reads the chunk from a local store's file. A failure gives `None`, and the download that
     /// follows reports the error.
     fn in_place(&self, at: usize) -> Option<CachedChunk> {
-        self.downloads()
-            .cache
-            .get_in_place(self.key(at), &self.index.chunks[at], self.local_path.as_ref()?)
-            .ok()
+        let (path, blocks) = self.local_blocks(at)?;
+        self.downloads().cache.get_in_place(self.key(at), &self.index.chunks[at], path, blocks).ok()
+    }
+
+    /// Where a chunk's batches are, if they lie in a local file as they are.
+    fn local_blocks(&self, at: usize) -> Option<(&Path, Blocks)> {
+        self.local_path
+            .as_deref()
+            .zip(self.index.chunks[at].piece(self.segment.data_key()).blocks())
     }
 
     /// Returns the first of `chunks`, and downloads the others along with it.
@@ -181,12 +193,7 @@ impl OpenSegment {
     /// bytes past them, so that requests stay large although the caller's window moves in small
     /// steps.
     pub async fn read_ahead(&self, mut chunks: Range<usize>, overshoot: u64) {
-        // The kernel reads ahead in a local file.
-        let Some(last) =
-            self.index.chunks[chunks.clone()].last().filter(|_| self.local_path.is_none())
-        else {
-            return;
-        };
+        let Some(last) = self.index.chunks[chunks.clone()].last() else { return };
         self.downloads().cache.prefetch_files(chunks.clone().map(|at| self.key(at)));
         let overshoot_end = self
             .index
@@ -195,7 +202,10 @@ impl OpenSegment {
         loop {
             let needed = {
                 let in_progress = lock(&self.downloads().in_progress);
-                chunks.find(|&at| self.needs_download(&in_progress, at))
+                // The kernel reads ahead in a local file.
+                chunks.find(|&at| {
+                    self.local_blocks(at).is_none() && self.needs_download(&in_progress, at)
+                })
             };
             let Some(run) =
                 needed.and_then(|first| self.index.requests(first..overshoot_end).next())
@@ -245,7 +255,7 @@ impl OpenSegment {
     ) {
         let Self { partition, segment, index, .. } = &self;
         let downloads = self.downloads();
-        let largest_chunk = index.chunks[run.clone()].iter().map(|chunk| chunk.len).max();
+        let largest_chunk = index.chunks[run.clone()].iter().map(Chunk::memory_to_decode).max();
         let _lease = downloads.download_memory.lease(largest_chunk.unwrap_or(0)).await;
 
         let mut senders = senders.into_iter();
@@ -264,8 +274,10 @@ impl OpenSegment {
                 let _ = sender.send(result);
             }
         };
-        let parse =
-            |bytes| CachedChunk::new(bytes).map_err(|cause| partition.unreadable(segment, cause));
+        let parse = |bytes| match CachedChunk::new(bytes) {
+            Ok(chunk) => Ok(chunk.with_cipher(self.cipher.clone())),
+            Err(cause) => Err(partition.unreadable(segment, cause)),
+        };
         let download =
             partition.download(segment, index, run.clone(), |chunk| deliver(chunk.and_then(parse)));
         if let Err(error) = catch_panic(download).await {

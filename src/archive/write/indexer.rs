@@ -2,12 +2,14 @@
 
 use crc_fast::{CrcAlgorithm, Digest};
 
-use crate::archive::chunk::{CHUNK_LEN, Chunk};
-use crate::archive::{ObjectName, Segment, SegmentIndex, UploadedSegment, epoch_of};
+use crate::archive::chunk::{CHUNK_LEN, Chunk, StoredChunk};
+use crate::archive::codec::Form;
+use crate::archive::{ObjectName, Segment, SegmentIndex, StoredSegment, UploadedSegment, epoch_of};
 use crate::base::{Position, Timestamp};
 use crate::format::{Batch, EpochRuns, Malformed, Offset, OpenTransactions};
 
-/// Groups batches into chunks, and tracks their epochs and transactions.
+/// Groups batches into chunks, and tracks their epochs and transactions. It leaves each chunk's
+/// `stored` for the writer to set.
 pub struct Indexer {
     base: Offset,
     adopted_at: Offset,
@@ -57,26 +59,34 @@ impl Indexer {
             self.chunk_digest.reset();
             let position = Position(self.index.log_len());
             let max_timestamp = Timestamp::NONE;
-            Chunk { position, len: 0, next_offset: self.base, max_timestamp, crc: 0 }
+            let stored = StoredChunk { form: Form::Bare, position, len: 0 };
+            Chunk { position, len: 0, next_offset: self.base, max_timestamp, crc: 0, stored }
         });
         self.chunk_digest.update(&batch.bytes);
         self.index.chunks.push(Chunk {
-            position: chunk.position,
             len: chunk.len + len,
             next_offset: self.next_offset,
             max_timestamp: chunk.max_timestamp.max(header.max_timestamp),
             crc: self.chunk_digest.finalize() as u32,
+            ..*chunk
         });
         Ok(())
     }
 
     /// Describes the batches as a segment that covers all offsets up to `end`.
-    pub fn finish(self, name: ObjectName, end: Offset, uploaded_at: Timestamp) -> UploadedSegment {
+    pub fn finish(
+        self,
+        name: ObjectName,
+        stored: Option<StoredSegment>,
+        end: Offset,
+        uploaded_at: Timestamp,
+    ) -> UploadedSegment {
         let times = self.index.chunks.iter().map(|chunk| chunk.max_timestamp);
         let segment = Segment {
             name,
             offsets: self.base..end,
             bytes: self.index.log_len(),
+            stored,
             max_timestamp: times.max().unwrap_or(Timestamp::NONE),
             uploaded_at,
             dates: None,

@@ -1,6 +1,6 @@
 //! Uploading a segment and its index. Readers see neither until a commit lists the segment.
 
 pub mod indexer;
-mod part_buffer;
+pub mod part_buffer;
 pub mod segment_writer;
 pub mod uploads;

@@ -1,4 +1,4 @@
-//! Buffers a segment's bytes until they fill one part of a multipart upload.
+//! Buffers a segment's bytes until they fill a chunk, or one part of a multipart upload.
 
 use std::collections::VecDeque;
 
@@ -14,6 +14,12 @@ pub struct PartBuffer {
     /// Copied bytes, which come after all of `slices`.
     gathered: BytesMut,
     pub len: u64,
+}
+
+impl From<Bytes> for PartBuffer {
+    fn from(bytes: Bytes) -> Self {
+        Self { len: bytes.len() as u64, slices: [bytes].into(), gathered: BytesMut::new() }
+    }
 }
 
 impl PartBuffer {
@@ -40,6 +46,23 @@ impl PartBuffer {
 
     fn finish_gathering(&mut self) {
         self.slices.extend((!self.gathered.is_empty()).then(|| self.gathered.split().freeze()));
+    }
+
+    /// Returns `len` bytes from `start` on. They are copied only if they span several slices.
+    pub fn read(&mut self, mut start: usize, len: usize) -> Bytes {
+        self.finish_gathering();
+        let mut copied = Vec::new();
+        for slice in &self.slices {
+            let skipped = start.min(slice.len());
+            start -= skipped;
+            let wanted = skipped..slice.len().min(skipped + len - copied.len());
+            if wanted.len() == len {
+                return slice.slice(wanted);
+            }
+            copied.reserve_exact(len - copied.len());
+            copied.extend_from_slice(&slice[wanted]);
+        }
+        copied.into()
     }
 
     /// Removes and returns the first `len` bytes, or all if there are fewer.

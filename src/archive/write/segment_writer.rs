@@ -1,4 +1,4 @@
-//! Streams batches into a remote segment, indexing them in the same pass.
+//! Streams batches into a remote segment, indexing and encoding them in the same pass.
 
 use std::sync::Arc;
 
@@ -7,16 +7,17 @@ use tokio::task::JoinSet;
 
 use super::part_buffer::PartBuffer;
 use super::uploads::OpenUpload;
+use crate::archive::codec::SegmentEncoder;
 use crate::archive::manifest::ObjectName;
-use crate::archive::{Indexer, Manifest, Partition, Segment, Uploads};
-use crate::base::{Position, Result};
+use crate::archive::{Indexer, Manifest, Partition, Segment, SegmentFormat, Uploads};
+use crate::base::{Error, Position, Result, blocking};
 use crate::format::{Batch, EpochRuns, Malformed, Offset, TransactionSummary};
 use crate::store::{Part, len_of};
 
 /// Keeps an index to a few megabytes, even for a log of nothing but aborts.
 pub const MAX_TRANSACTION_ENTRIES: usize = 100_000;
 
-/// A segment whose objects are in the bucket, but in no manifest yet.
+/// A segment whose object is in the bucket, but in no manifest yet.
 #[derive(Clone, Debug)]
 pub struct UploadedSegment {
     pub segment: Segment,
@@ -32,7 +33,14 @@ pub struct SegmentWriter {
     partition: Partition,
     uploads: Arc<Uploads>,
     name: ObjectName,
+    /// The object's key in the store.
+    key: String,
     indexer: Indexer,
+    encoder: SegmentEncoder,
+    /// The batches of the last chunk, which may still grow.
+    unencoded: PartBuffer,
+    /// Kept for the next `flush`, because the errors of `append` count against the batch.
+    encoding_error: Option<Error>,
     unsent: PartBuffer,
     sent: Position,
     // Declared before `upload`, so that a drop stops the parts before it abandons the upload.
@@ -45,23 +53,34 @@ pub struct SegmentWriter {
 
 impl SegmentWriter {
     /// The object's name includes the revision of `manifest`, for comparison with the fence.
-    pub fn new(
+    /// Fails if the archive is encrypted, and this process lacks its key.
+    pub async fn begin(
         partition: &Partition,
         uploads: &Arc<Uploads>,
         manifest: &Manifest,
         base: Offset,
-    ) -> Self {
-        Self {
-            name: ObjectName::new(Some(base), manifest.revision, &partition.archive.system.token()),
+    ) -> Result<Self> {
+        let archive = &partition.archive;
+        let data_key = archive.key_for_writing().await?;
+        let format = if data_key.is_some() { SegmentFormat::Encrypted } else { SegmentFormat::Two };
+        let name = ObjectName::new(Some(base), manifest.revision, &archive.system.token());
+        let key = partition.key(&name, format.extension());
+        let cipher = archive.cipher(&key, data_key).await?;
+        Ok(Self {
+            name,
+            key,
             partition: partition.clone(),
             uploads: uploads.clone(),
             indexer: Indexer::new(base, manifest.adopted_at()),
+            encoder: SegmentEncoder::new(archive.compression, cipher)?,
+            unencoded: PartBuffer::default(),
+            encoding_error: None,
             unsent: PartBuffer::default(),
             sent: Position(0),
             parts: JoinSet::new(),
             receipts: Vec::new(),
             upload: None,
-        }
+        })
     }
 
     pub fn next_offset(&self) -> Offset {
@@ -86,18 +105,40 @@ impl SegmentWriter {
         self.unsent.len >= self.uploads.part_size
     }
 
-    /// Appends a checked batch that follows the previous batch. An error changes nothing.
+    /// Appends a checked batch that follows the previous batch. An error changes nothing. It may
+    /// compress a chunk, so many calls in a row belong in `blocking`.
     pub fn append(&mut self, batch: &Batch) -> Result<(), Malformed> {
-        self.indexer.note(batch).map(|()| self.unsent.copy(&batch.bytes))
+        self.index(batch).map(|()| self.unencoded.copy(&batch.bytes))
     }
 
     /// Like `append` but without a copy, for a caller that appends every batch that it reads.
     pub fn append_shared(&mut self, batch: &Batch) -> Result<(), Malformed> {
-        self.indexer.note(batch).map(|()| self.unsent.share(&batch.bytes))
+        self.index(batch).map(|()| self.unencoded.share(&batch.bytes))
+    }
+
+    /// If the batch begins a new chunk, the chunk before it is complete.
+    fn index(&mut self, batch: &Batch) -> Result<(), Malformed> {
+        let chunks_before = self.indexer.index.chunks.len();
+        self.indexer.note(batch)?;
+        if self.indexer.index.chunks.len() > chunks_before {
+            self.encode_last_of(chunks_before);
+        }
+        Ok(())
+    }
+
+    /// Encodes the last of the first `count` chunks, if there is one.
+    fn encode_last_of(&mut self, count: usize) {
+        let Some(chunk) = self.indexer.index.chunks[..count].last_mut() else { return };
+        let batches = std::mem::take(&mut self.unencoded);
+        match self.encoder.encode_chunk(chunk, batches, &mut self.unsent) {
+            Ok(stored) => chunk.stored = stored,
+            Err(error) => self.encoding_error = Some(error),
+        }
     }
 
     /// Sends the full parts. Waits while the memory budget is spent.
     pub async fn flush(&mut self) -> Result<()> {
+        self.encoding_error.clone().map_or(Ok(()), Err)?;
         while self.has_part() {
             // Some stores insist that all parts but the last are the same size.
             let part = self.unsent.take(self.uploads.part_size);
@@ -109,7 +150,7 @@ impl SegmentWriter {
     async fn send_part(&mut self, data: Vec<Bytes>) -> Result<()> {
         let upload = match self.upload.take() {
             Some(upload) => upload,
-            None => self.uploads.begin(&self.partition.key(&self.name, "log")).await?,
+            None => self.uploads.begin(&self.key).await?,
         };
         let upload = self.upload.insert(upload).upload.clone();
         let len = len_of(&data);
@@ -140,10 +181,12 @@ impl SegmentWriter {
 
     /// Uploads the remaining bytes and the index. The segment covers all offsets up to `end`.
     pub async fn finish(mut self, end: Offset) -> Result<UploadedSegment> {
+        blocking(|| self.encode_last_of(self.indexer.index.chunks.len()));
+        let stored = self.encoder.encode_index(&self.indexer.index, &mut self.unsent)?;
         self.flush().await?;
         let last_part = self.unsent.take(u64::MAX);
         if self.upload.is_none() {
-            self.uploads.put(&self.partition.key(&self.name, "log"), last_part).await?;
+            self.uploads.put(&self.key, last_part).await?;
         } else if !last_part.is_empty() {
             self.send_part(last_part).await?;
         }
@@ -153,8 +196,11 @@ impl SegmentWriter {
         if let Some(upload) = self.upload.take() {
             upload.complete(self.receipts).await?;
         }
-        let key = self.partition.key(&self.name, "indexes");
-        self.uploads.put(&key, vec![self.indexer.index.encode()]).await?;
-        Ok(self.indexer.finish(self.name, end, self.partition.archive.system.now()))
+        let archive = &self.partition.archive;
+        if archive.store.is_dry_run() {
+            // The store has kept none of the object, and later steps may need its index.
+            archive.caches.indexes.put(self.key, Arc::new(self.indexer.index.clone()));
+        }
+        Ok(self.indexer.finish(self.name, Some(stored), end, archive.system.now()))
     }
 }

@@ -78,7 +78,7 @@ impl Log {
         at_least_one: bool,
     ) -> Result<Option<SelectedBatches>> {
         let found = self.with_segment(offsets.start, |segment| {
-            let whole = RecordBytes::File(segment.file.clone(), 0..segment.len());
+            let whole = RecordBytes::in_file(segment.file.clone(), segment.len());
             (whole, SeekHints::new(&segment.indexes, offsets, max_bytes), segment.path.clone())
         })?;
         let Some((whole, hints, path)) = found else { return Ok(None) };

@@ -236,7 +236,7 @@ impl ClusterMaintainer {
         } else {
             partition.commit(&mut versioned, &[Change::Evict { before: offsets.end }]).await?;
             // From now on, `repair` must be able to tell if the manifest is lost or rolled back.
-            partition.back_up(&mut versioned).await?;
+            partition.back_up_below(&mut versioned, offsets.end).await?;
         }
         pending.has_more = offsets.end < plan.offsets.end;
         let bytes = segments.iter().map(|segment| bytes_within(segment, &offsets)).sum();

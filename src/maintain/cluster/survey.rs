@@ -38,6 +38,7 @@ pub struct PartitionSurvey {
     /// Without its entries, so that thousands of manifests fit in memory.
     pub manifest: Option<Manifest>,
     pub archived_bytes: u64,
+    pub stored_bytes: u64,
     pub awaits_cleanup_rule: bool,
     pub backlog: Backlog,
     /// Whether its records have waited so long that no sidecar can be archiving it.
@@ -185,6 +186,7 @@ impl ClusterMaintainer {
             archived_as: archived_as.clone().ok().flatten(),
             manifest: None,
             archived_bytes: 0,
+            stored_bytes: 0,
             awaits_cleanup_rule: false,
             backlog: Backlog::default(),
             lacks_sidecar: false,
@@ -211,6 +213,7 @@ impl ClusterMaintainer {
         };
         let manifest = stored.clone().unwrap_or_default();
         survey.archived_bytes = manifest.size().1;
+        survey.stored_bytes = manifest.stored_bytes();
         survey.awaits_cleanup_rule =
             manifest.awaits_cleanup_rule(&self.settings.policies.of(&topic));
         survey.manifest = stored.map(|it| Manifest { entries: Vec::new(), ..Manifest::clone(&it) });

@@ -20,6 +20,7 @@ pub enum ScanItem {
 
 /// What the manifest, the index or the names of objects say about the bytes to scan.
 pub struct ExpectedContents {
+    /// The length of the batches, or `u64::MAX` if nothing tells.
     pub len: u64,
     pub start: Offset,
     /// The offsets at which the batches may end, in order: the one that the manifest or index
@@ -28,6 +29,14 @@ pub struct ExpectedContents {
     pub epochs: EpochRuns,
     /// Below this offset, the stored epochs mean nothing.
     pub adopted_at: Offset,
+}
+
+impl ExpectedContents {
+    /// The offsets that are lost, if the last batches are and `next_offset` was the first of theirs.
+    pub fn tail_from(&self, next_offset: Offset) -> Range<Offset> {
+        let end = self.ends.iter().copied().find(|&end| end >= next_offset);
+        next_offset..end.unwrap_or(next_offset + 1)
+    }
 }
 
 /// A batch that has passed its CRC, and whose offsets and epoch are not confirmed yet.
@@ -97,8 +106,7 @@ impl BatchScanner {
         }
         let has_damaged_tail = self.sound_to.0 < self.expected.len;
         self.sound_to = Position(self.expected.len);
-        let end = self.expected.ends.iter().copied().find(|&end| end >= next_offset);
-        Ok(has_damaged_tail.then(|| ScanItem::Lost(next_offset..end.unwrap_or(next_offset + 1))))
+        Ok(has_damaged_tail.then(|| ScanItem::Lost(self.expected.tail_from(next_offset))))
     }
 
     fn read_batch(&mut self) -> io::Result<Option<UnconfirmedBatch>> {

@@ -37,8 +37,8 @@ impl PartitionRepair<'_> {
         let partition = self.partition.clone();
         // The manifest is read last, so a sound one is at least as new as its copy and the objects.
         let objects = partition.objects().await?;
-        let copy = partition.examine(&partition.copy_key()).await?;
-        let stored = partition.examine(&partition.manifest_key()).await?;
+        let copy = partition.examine_copy().await?;
+        let stored = partition.examine_manifest().await?;
         if objects.0.is_empty()
             && matches!((&stored, &copy), (ObjectState::Absent, ObjectState::Absent))
         {
@@ -91,6 +91,7 @@ impl PartitionRepair<'_> {
             manifest.fence = Fence { below: manifest.revision, raised_at: manifest.revision + 1 };
         }
         if manifest != base {
+            manifest.uncopied_appends = 0;
             let commit_id = partition.archive.system.token();
             let mut written = partition.write(manifest, commit_id, stored.condition()).await?;
             self.steps.append(&mut steps);
@@ -108,7 +109,7 @@ impl PartitionRepair<'_> {
         // A manifest has no copy until its first commit.
         let mut copies_written = 0;
         if versioned.manifest.revision > 1 {
-            let copy = partition.examine(&partition.copy_key()).await?;
+            let copy = partition.examine_copy().await?;
             copies_written += u64::from(copy.sound().is_none());
             partition.back_up(&mut versioned).await?;
         }
@@ -212,7 +213,7 @@ impl PartitionRepair<'_> {
         steps: &mut Vec<RepairStep>,
     ) -> Result<()> {
         let mut deleted = self.partition.segments(&manifest.entries).await?;
-        deleted.retain(|segment| objects.get(&segment.name, "log").is_none());
+        deleted.retain(|segment| objects.of_segment(segment).is_none());
         steps.extend((!deleted.is_empty()).then_some(RepairStep::Unlist(deleted.len() as u64)));
         for segment in deleted {
             self.apply(manifest, &[Change::Withdraw(Arc::new(segment))]).await?;

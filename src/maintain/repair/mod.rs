@@ -12,6 +12,7 @@ mod records;
 mod segments;
 mod step;
 mod topic;
+mod unindexed;
 mod unlisted;
 
 use std::collections::BTreeSet;

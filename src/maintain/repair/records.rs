@@ -1,24 +1,33 @@
 //! Reads the sound batches of a damaged or unlisted object, and writes them to new segments.
 
-use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::StreamExt;
 
 use super::PartitionRepair;
 use super::batch_scanner::{BatchScanner, ExpectedContents, ScanItem};
 use super::choice::overlap;
+use super::unindexed::SegmentObject;
 use crate::archive::{
-    Indexer, Manifest, ObjectName, REQUEST_LEN, Segment, SegmentIndex, SegmentWriter,
-    UploadedSegment, decode_without_index, epoch_of,
+    Indexer, Manifest, ObjectName, SalvagedChunk, Segment, SegmentIndex, SegmentWriter,
+    UploadedSegment, epoch_of,
 };
-use crate::base::{Error, ErrorKind, IfPresent, Result, blocking};
+use crate::base::{Error, ErrorKind, Result, blocking};
 use crate::format::{Batch, EpochRuns, Offset, batches};
+
+/// A segment to copy batches from.
+#[derive(Clone, Copy)]
+pub(super) struct Source<'a> {
+    pub segment: &'a Segment,
+    pub object: SegmentObject,
+    pub index: Option<&'a SegmentIndex>,
+}
 
 /// What an object without an index turns out to hold.
 pub(super) struct Reindexed {
-    /// Has indexed the sound batches. If nothing is `lost`, that is the object's complete index.
+    /// Has indexed the sound batches.
     pub indexer: Indexer,
     pub lost: Vec<Range<Offset>>,
 }
@@ -58,7 +67,9 @@ impl SegmentCopier<'_> {
                 self.writer.flush().await
             }
             ScanItem::Lost(lost) if !overlap(&lost, &self.offsets).is_empty() => {
-                let next = SegmentWriter::new(partition, &repair.uploads, self.manifest, lost.end);
+                let next =
+                    SegmentWriter::begin(partition, &repair.uploads, self.manifest, lost.end)
+                        .await?;
                 let writer = std::mem::replace(&mut self.writer, next);
                 if self.offsets.start < lost.start {
                     self.finished.push(writer.finish(lost.start).await?);
@@ -78,52 +89,35 @@ impl SegmentCopier<'_> {
     }
 }
 
-fn temp_file_error(cause: std::io::Error) -> Error {
-    Error::unavailable(cause).at("a temporary file").remedy("set TMPDIR to a disk with room")
+fn sound_batches(chunk: Bytes) -> Vec<ScanItem> {
+    batches(chunk).map_while(Result::ok).map(ScanItem::Sound).collect()
 }
 
-fn next_item(scanner: &mut BatchScanner) -> Result<Option<ScanItem>> {
-    blocking(|| scanner.next()).map_err(temp_file_error)
+/// Finds which batches are still sound, in a chunk that fails its checksum.
+fn scan_damaged_chunk(bytes: Bytes, expected: ExpectedContents) -> std::io::Result<Vec<ScanItem>> {
+    let chunk_offsets = expected.start..expected.ends[0];
+    let mut scanner = BatchScanner::new(Arc::new(bytes), expected)?;
+    let all: Vec<_> =
+        std::iter::from_fn(|| scanner.next().transpose()).collect::<Result<_, _>>()?;
+    // If no batch shows the damage, it may be in any of them.
+    let shows_damage = all.iter().any(|item| matches!(item, ScanItem::Lost(_)));
+    Ok(if shows_damage { all } else { vec![ScanItem::Lost(chunk_offsets)] })
 }
 
 impl PartitionRepair<'_> {
-    /// Downloads the object from `position` on, and returns a scanner over it. The bytes go to a
-    /// temporary file, where the scanner can search for the next batch after damage.
-    async fn download_and_scan(
-        &self,
-        name: &ObjectName,
-        position: u64,
-        expected: ExpectedContents,
-    ) -> Result<BatchScanner> {
-        let key = self.partition.key(name, "log");
-        let mut file = blocking(tempfile::tempfile).map_err(temp_file_error)?;
-        let end = position + expected.len;
-        for start in (position..end).step_by(REQUEST_LEN as usize) {
-            let read =
-                self.repair.archive.store.get_range(&key, start..end.min(start + REQUEST_LEN));
-            let bytes = read.await.if_present()?.unwrap_or_default();
-            if bytes.is_empty() {
-                break;
-            }
-            (self.progress)(bytes.len() as u64, 0);
-            blocking(|| file.write_all(&bytes)).map_err(temp_file_error)?;
-        }
-        blocking(|| BatchScanner::new(decode_without_index(Arc::new(file)), expected))
-            .map_err(temp_file_error)
-    }
-
-    /// Scans an object that has no usable index, and builds one.
+    /// Scans an object that has no usable index, to learn what it holds.
     pub(super) async fn reindex(
         &self,
         name: &ObjectName,
+        object: SegmentObject,
         expected: ExpectedContents,
     ) -> Result<Reindexed> {
         let mut reindexed = Reindexed {
             indexer: Indexer::new(expected.start, expected.adopted_at),
             lost: Vec::new(),
         };
-        let mut scanner = self.download_and_scan(name, 0, expected).await?;
-        while let Some(item) = next_item(&mut scanner)? {
+        let mut scanner = self.download_and_scan(name, object, expected).await?;
+        while let Some(item) = scanner.next()? {
             reindexed.lost.extend(match item {
                 ScanItem::Sound(batch) => {
                     reindexed.indexer.note(&batch).err().map(|_| batch.header.offsets())
@@ -132,22 +126,6 @@ impl PartitionRepair<'_> {
             });
         }
         Ok(reindexed)
-    }
-
-    /// Scans a chunk that fails its checksum, to find which of its batches are still sound.
-    async fn scan_damaged_chunk(
-        &self,
-        name: &ObjectName,
-        position: u64,
-        expected: ExpectedContents,
-    ) -> Result<Vec<ScanItem>> {
-        let chunk_offsets = expected.start..expected.ends[0];
-        let mut scanner = self.download_and_scan(name, position, expected).await?;
-        let all: Vec<_> =
-            std::iter::from_fn(|| next_item(&mut scanner).transpose()).collect::<Result<_>>()?;
-        // If no batch shows the damage, it may be in any of them.
-        let shows_damage = all.iter().any(|item| matches!(item, ScanItem::Lost(_)));
-        Ok(if shows_damage { all } else { vec![ScanItem::Lost(chunk_offsets)] })
     }
 
     /// Reads the whole segment, and checks each chunk against the index.
@@ -191,12 +169,12 @@ impl PartitionRepair<'_> {
     pub(super) async fn copy_sound_batches(
         &mut self,
         manifest: &Manifest,
-        source: &Segment,
-        index: Option<&SegmentIndex>,
+        Source { segment: source, object, index }: Source<'_>,
         offsets: Range<Offset>,
     ) -> Result<Vec<UploadedSegment>> {
         let writer =
-            SegmentWriter::new(&self.partition, &self.repair.uploads, manifest, offsets.start);
+            SegmentWriter::begin(&self.partition, &self.repair.uploads, manifest, offsets.start)
+                .await?;
         let mut copier = SegmentCopier {
             partition_repair: self,
             manifest,
@@ -220,14 +198,18 @@ impl PartitionRepair<'_> {
                 let earlier = &index.chunks[..first + nth];
                 let chunk = &index.chunks[first + nth];
                 let items = match read {
-                    Ok(bytes) => {
-                        batches(bytes).map_while(Result::ok).map(ScanItem::Sound).collect()
-                    }
+                    Ok(bytes) => sound_batches(bytes),
                     Err(error) if error.kind() == ErrorKind::Damaged => {
                         let start =
                             earlier.last().map_or(source.offsets.start, |it| it.next_offset);
                         let expected = expected(chunk.len, start..chunk.next_offset);
-                        self.scan_damaged_chunk(&source.name, chunk.position.0, expected).await?
+                        match self.partition.salvage_chunk(source, chunk).await? {
+                            SalvagedChunk::Sound(bytes) => sound_batches(bytes),
+                            SalvagedChunk::Unchecked(bytes) => {
+                                blocking(|| scan_damaged_chunk(bytes, expected))
+                                    .map_err(Error::internal)?
+                            }
+                        }
                     }
                     Err(error) => return Err(error),
                 };
@@ -237,8 +219,8 @@ impl PartitionRepair<'_> {
             }
         } else {
             let expected = expected(source.bytes, source.offsets.clone());
-            let mut scanner = self.download_and_scan(&source.name, 0, expected).await?;
-            while let Some(item) = next_item(&mut scanner)? {
+            let mut scanner = self.download_and_scan(&source.name, object, expected).await?;
+            while let Some(item) = scanner.next()? {
                 copier.add(item).await?;
             }
         }

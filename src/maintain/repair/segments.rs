@@ -1,15 +1,16 @@
-//! Checks each listed segment. A lost index is rebuilt, and damaged records become a gap.
+//! Checks each listed segment. A damaged one is written again, and records that it has lost
+//! become a gap.
 
 use std::sync::Arc;
 
-use super::batch_scanner::ExpectedContents;
+use super::records::Source;
+use super::unindexed::SegmentObject;
 use super::{PartitionRepair, RepairStep};
 use crate::archive::{
     Change, Manifest, Partition, PartitionObjects, Replacement, Rewrite, Segment, SegmentIndex,
     VersionedManifest,
 };
 use crate::base::{Error, ErrorKind, Result};
-use crate::store::Condition;
 
 impl PartitionRepair<'_> {
     /// Returns whether any segment was damaged, and so was withdrawn or replaced.
@@ -28,9 +29,8 @@ impl PartitionRepair<'_> {
                 (self.progress)(0, segments.iter().map(|segment| segment.bytes).sum());
             }
             for segment in segments {
-                let index = self.partition.find_index(&segment.name).await?;
-                let index = index.filter(|index| index.log_len() == segment.bytes);
-                if !self.check_segment(&manifest, &segment, index.as_ref(), &objects).await? {
+                let index = self.partition.examine_index(&segment).await?;
+                if !self.is_sound(&manifest, &segment, index.as_ref(), &objects).await? {
                     // A collector may have deleted it since, and then nothing is wrong.
                     self.partition.check_not_collected(&initial_manifest).await?;
                     self.salvage(&history, &mut versioned, &segment, index.as_ref()).await?;
@@ -42,39 +42,20 @@ impl PartitionRepair<'_> {
         Ok(found_damage)
     }
 
-    /// Returns whether the segment's records are sound. If they are and `index` is missing, writes
-    /// a new index.
-    async fn check_segment(
-        &mut self,
+    async fn is_sound(
+        &self,
         manifest: &Manifest,
         segment: &Segment,
         index: Option<&SegmentIndex>,
         objects: &PartitionObjects,
     ) -> Result<bool> {
-        if objects.get(&segment.name, "log").map(|object| object.len) != Some(segment.bytes) {
-            return Ok(false);
+        let len = objects.of_segment(segment).map(|object| object.len);
+        match index.filter(|_| len == Some(segment.stored_bytes())) {
+            Some(index) if self.repair.deep => {
+                Ok(self.scan_segment(manifest, segment, index).await?.is_sound)
+            }
+            found => Ok(found.is_some()),
         }
-        if let Some(index) = index {
-            return Ok(
-                !self.repair.deep || self.scan_segment(manifest, segment, index).await?.is_sound
-            );
-        }
-        let expected = ExpectedContents {
-            len: segment.bytes,
-            start: segment.offsets.start,
-            ends: vec![segment.offsets.end],
-            epochs: manifest.epochs.clone(),
-            adopted_at: manifest.adopted_at(),
-        };
-        let reindexed = self.reindex(&segment.name, expected).await?;
-        if !reindexed.lost.is_empty() {
-            return Ok(false);
-        }
-        let key = self.partition.key(&segment.name, "indexes");
-        let index = vec![reindexed.indexer.index.encode()];
-        self.repair.archive.store.put(&key, index, Condition::Always).await?;
-        self.steps.push(RepairStep::Index(segment.name.clone()));
-        Ok(true)
     }
 
     /// Replaces a damaged segment with copies of its sound batches. The other offsets become gaps.
@@ -88,8 +69,8 @@ impl PartitionRepair<'_> {
         self.partition.refresh(versioned).await?;
         let manifest = history.history_in(versioned.manifest.clone()).await?;
         let start = segment.offsets.start.max(manifest.start_offset);
-        let copies =
-            self.copy_sound_batches(&manifest, segment, index, start..segment.offsets.end).await?;
+        let source = Source { segment, object: SegmentObject::of(segment), index };
+        let copies = self.copy_sound_batches(&manifest, source, start..segment.offsets.end).await?;
 
         let mut lost = Vec::new();
         let mut copied_to = start;
@@ -118,7 +99,8 @@ impl PartitionRepair<'_> {
         if !self.partition.commit(versioned, &history.wrap_changes(changes)).await? {
             return Err(Error::new(ErrorKind::Conflict, "its segments changed during the repair"));
         }
-        self.steps.push(RepairStep::Salvage { name: segment.name.clone(), lost });
+        let object = format!("{}.{}", segment.name, segment.format().extension());
+        self.steps.push(RepairStep::Salvage { object, lost });
         let repaired = history.history_in(versioned.manifest.clone()).await?;
         self.steps.extend(RepairStep::if_tombstones_newly_missed(&manifest, &repaired));
         Ok(())

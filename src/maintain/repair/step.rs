@@ -11,6 +11,8 @@ use crate::format::{Offset, describe_offsets};
 pub enum RepairStep {
     /// `frostline.json` was written again.
     FormatFile,
+    /// This key file was written again from the other.
+    KeyFile(&'static str),
     TopicFileFromCopy,
     TopicFileFromDirectories {
         topics: u64,
@@ -28,8 +30,6 @@ pub enum RepairStep {
     },
     PageFromCopy(ObjectName),
     PageFromObjects(ObjectName, Range<Offset>),
-    /// The segment's `.indexes` object was rebuilt.
-    Index(ObjectName),
     /// Objects that no manifest listed now supply these offsets.
     List {
         offsets: Range<Offset>,
@@ -48,7 +48,7 @@ pub enum RepairStep {
     },
     /// The sound parts of a damaged segment are kept, and `lost` becomes a gap.
     Salvage {
-        name: ObjectName,
+        object: String,
         lost: Vec<Range<Offset>>,
     },
     /// This many rewritten segments are newer than the manifest's copy, and stay unlisted.
@@ -75,6 +75,7 @@ impl fmt::Display for RepairStep {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::FormatFile => write!(out, "write frostline.json again"),
+            Self::KeyFile(name) => write!(out, "restore {name} from the other key file"),
             Self::TopicFileFromCopy => write!(out, "restore topic.json from its copy"),
             Self::TopicFileFromDirectories { topics, shredded } => write!(
                 out,
@@ -88,17 +89,19 @@ impl fmt::Display for RepairStep {
                 "restore the manifest, which {fault}, from its copy of revision {revision}"
             ),
             Self::ManifestFromObjects { fault, known_to } => {
-                write!(
-                    out,
-                    "rebuild the manifest, which {fault} and has no usable copy. {CAVEAT}"
-                )?;
-                if let Some(revision) = known_to {
-                    write!(out, ", unless revision {revision} knew of that")?;
-                }
-                write!(
-                    out,
-                    "; repeat any trim and any accept-gap. A first or last segment that is gone without trace leaves no gap"
-                )
+                write!(out, "rebuild the manifest, which {fault}")?;
+                match known_to {
+                    Some(revision) => write!(
+                        out,
+                        ", from revision {revision} and the segments uploaded since. {CAVEAT}, \
+                         unless that revision knew of it; repeat any later trim or accept-gap"
+                    ),
+                    None => write!(
+                        out,
+                        " and has no usable copy. {CAVEAT}; repeat any trim and any accept-gap"
+                    ),
+                }?;
+                write!(out, ". A first or last segment that is gone without trace leaves no gap")
             }
             Self::PageFromCopy(name) => write!(out, "restore {name}.page from its copy"),
             Self::PageFromObjects(name, offsets) => write!(
@@ -106,7 +109,6 @@ impl fmt::Display for RepairStep {
                 "rebuild {} from their objects, because {name}.page has no usable copy. {CAVEAT}",
                 describe_offsets(offsets)
             ),
-            Self::Index(name) => write!(out, "rebuild {name}.indexes from its segment"),
             Self::List { offsets, segments } => {
                 write!(
                     out,
@@ -129,14 +131,14 @@ impl fmt::Display for RepairStep {
                     describe_offsets(offsets)
                 )
             }
-            Self::Salvage { name, lost } if lost.is_empty() => {
-                write!(out, "write the records of {name}.log again, none of which is damaged")
+            Self::Salvage { object, lost } if lost.is_empty() => {
+                write!(out, "write the records of {object} again, none of which is damaged")
             }
-            Self::Salvage { name, lost } => {
+            Self::Salvage { object, lost } => {
                 let lost: Vec<_> = lost.iter().map(describe_offsets).collect();
                 write!(
                     out,
-                    "keep what is sound of {name}.log, and list a gap at {}",
+                    "keep what is sound of {object}, and list a gap at {}",
                     lost.join(" and ")
                 )
             }

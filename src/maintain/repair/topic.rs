@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::{Repair, RepairStep};
 use crate::archive::{
-    Adoptions, Incarnation, MAX_PARTITIONS, ObjectState, PartitionId, REQUEST_LEN, Shredding,
-    TopicFile, decode_without_index, topic,
+    Adoptions, ChunkRecovery, Incarnation, MAX_PARTITIONS, ObjectState, PartitionId, REQUEST_LEN,
+    Recovered, SegmentFormat, Shredding, TopicFile, topic,
 };
-use crate::base::{Error, Position, Result, Timestamp, TopicName};
+use crate::base::{Error, Result, Timestamp, TopicName, blocking};
 use crate::format::{PartitionIndex, TopicId, batches};
 use crate::shred;
 
@@ -129,6 +129,25 @@ impl Repair {
         Ok(found)
     }
 
+    /// Judges by the first batches of a segment's object. `None` if they do not show it.
+    async fn looks_sealed(&self, key: &str) -> Result<Option<bool>> {
+        let judge =
+            |bytes| batches(bytes).map_while(Result::ok).find_map(|it| shred::looks_sealed(&it));
+        let head = self.archive.store.get_range(key, 0..REQUEST_LEN).await?;
+        if SegmentFormat::of_name(key) == Some(SegmentFormat::One) {
+            return Ok(judge(head));
+        }
+        let mut chunks = ChunkRecovery::new(Arc::new(head), self.archive.keys_for(key).await?);
+        while let Some(found) = blocking(|| chunks.next())? {
+            if let Recovered::Chunk(_, bytes) = found
+                && let Some(verdict) = judge(bytes)
+            {
+                return Ok(Some(verdict));
+            }
+        }
+        Ok(None)
+    }
+
     async fn inspect_directory(
         &self,
         name: &TopicName,
@@ -147,22 +166,16 @@ impl Repair {
             let id = PartitionId::new(name.clone(), topic_id, PartitionIndex(index));
             let partition = self.archive.partition(id);
             let objects = partition.objects().await?;
-            write_times.extend(objects.0.values().filter_map(|it| Some(it.get("log")?.modified)));
-            let logs = objects.0.keys().filter(|name| objects.get(name, "log").is_some());
-            for key in Vec::from_iter(logs.map(|name| partition.key(name, "log"))) {
+            for name in objects.0.keys() {
+                let Some((format, object)) = objects.segment(name) else { continue };
+                write_times.push(object.modified);
                 if looks_sealed.is_none() {
-                    let head = self.archive.store.get_range(&key, 0..REQUEST_LEN).await?;
-                    let head = decode_without_index(Arc::new(head))
-                        .read_at(Position(0), REQUEST_LEN as usize);
-                    looks_sealed = batches(head.map_err(Error::damaged)?)
-                        .map_while(Result::ok)
-                        .find_map(|it| shred::looks_sealed(&it));
+                    looks_sealed =
+                        self.looks_sealed(&partition.key(name, format.extension())).await?;
                 }
             }
-            for key in [partition.manifest_key(), partition.copy_key()] {
-                let ObjectState::Sound(manifest, _) = partition.examine(&key).await? else {
-                    continue;
-                };
+            for found in [partition.examine_manifest().await?, partition.examine_copy().await?] {
+                let Some(manifest) = found.sound() else { continue };
                 if !manifest.adoptions.is_empty() {
                     adoptions.entry(partition.id.index).or_insert(manifest.adoptions.clone());
                 }

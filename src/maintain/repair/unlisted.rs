@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use super::batch_scanner::ExpectedContents;
 use super::choice::{self, ChosenRange};
-use super::records::{Reindexed, SegmentScan};
+use super::records::{Reindexed, SegmentScan, Source};
+use super::unindexed::SegmentObject;
 use super::{PartitionRepair, RepairStep};
 use crate::archive::{
-    Change, Divergence, GapCause, Indexer, Manifest, ObjectName, PartitionObjects, SegmentIndex,
-    UploadedSegment,
+    Change, Divergence, FoundIndex, GapCause, INDEXES, Indexer, Manifest, ObjectName,
+    PartitionObjects, SegmentFormat, SegmentIndex, UploadedSegment,
 };
 use crate::base::{Result, Timestamp};
 use crate::format::{EpochRuns, Offset, OpenTransactions, ProducerId};
@@ -24,6 +25,7 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 /// An unlisted object, as far as it can be read.
 pub(super) struct Candidate {
     uploaded: UploadedSegment,
+    object: SegmentObject,
     index: Option<SegmentIndex>,
     /// Whether the object can be listed as it is. Otherwise its sound batches are copied.
     is_listable: bool,
@@ -33,8 +35,8 @@ pub(super) struct Candidate {
 struct UnlistedObject<'a> {
     name: &'a ObjectName,
     base: Offset,
-    /// The size of the `.log` object. `None` if only the index remains.
-    len: Option<u64>,
+    /// Empty if only the index of format 1 remains.
+    object: SegmentObject,
     written: Timestamp,
 }
 
@@ -56,8 +58,8 @@ impl PartitionRepair<'_> {
         let now = self.partition.archive.system.now();
         let is_being_committed = |name: &ObjectName, offsets: &Range<Offset>| {
             let is_recent = unlisted
-                .get(name, "log")
-                .is_some_and(|it| now.since(it.modified) < ABANDONED_AFTER);
+                .segment(name)
+                .is_some_and(|(_, it)| now.since(it.modified) < ABANDONED_AFTER);
             is_current && is_recent && offsets.start >= manifest.next_offset
         };
         let recoverable: BTreeSet<ObjectName> = recoverable
@@ -69,17 +71,14 @@ impl PartitionRepair<'_> {
         // An index whose segment is gone still tells which offsets are missing.
         let wanted: Vec<_> = (unlisted.0.keys().filter(|name| is_wanted(name)))
             .filter_map(|name| {
-                let log = unlisted.get(name, "log");
-                let written = log.or(unlisted.get(name, "indexes"))?.modified;
-                Some(UnlistedObject {
-                    name,
-                    base: name.base()?,
-                    len: log.map(|it| it.len),
-                    written,
-                })
+                let (format, log) = unlisted.segment(name).unzip();
+                let written = log.or(unlisted.get(name, INDEXES))?.modified;
+                let format = format.unwrap_or(SegmentFormat::One);
+                let object = SegmentObject { format, len: log.map_or(0, |it| it.len) };
+                Some(UnlistedObject { name, base: name.base()?, object, written })
             })
             .collect();
-        (self.progress)(0, wanted.iter().filter_map(|object| object.len).sum());
+        (self.progress)(0, wanted.iter().map(|it| it.object.len).sum());
         // An object without an index can end where listed offsets or another object begin.
         let listed_from = manifest.wanted().into_iter().map(|range| range.end);
         let mut possible_ends: BTreeSet<Offset> =
@@ -87,23 +86,24 @@ impl PartitionRepair<'_> {
         possible_ends.extend(unlisted.0.keys().filter_map(ObjectName::base));
 
         let mut candidates = Vec::new();
-        for UnlistedObject { name, base, len, written } in wanted {
-            let index = self.partition.find_index(name).await?;
-            let mut is_listable = index.as_ref().is_some_and(|index| Some(index.log_len()) == len);
+        for UnlistedObject { name, base, object, written } in wanted {
+            let found = self.partition.find_index(name, object.format, object.len).await?;
+            let mut is_listable = false;
             let mut uploaded;
-            if let Some(index) = &index {
+            if let Some(FoundIndex { index, stored }) = &found {
                 let indexer = Indexer::resuming(base, index.clone());
                 let end = indexer.next_offset;
-                uploaded = indexer.finish(name.clone(), end, written);
+                uploaded = indexer.finish(name.clone(), *stored, end, written);
                 let SegmentScan { epochs, records, is_sound } =
                     self.scan_segment(manifest, &uploaded.segment, index).await?;
                 uploaded.epochs = epochs;
                 uploaded.segment.cleaned = records < end - base;
-                is_listable &= is_sound;
+                is_listable = is_sound && uploaded.segment.stored_bytes() == object.len;
             } else {
                 // Even if no byte is left, the object's name shows that its first offset was
                 // archived.
-                let len = len.unwrap_or(0).max(1);
+                let len =
+                    if object.format == SegmentFormat::One { object.len.max(1) } else { u64::MAX };
                 let ends = possible_ends.range(base + 1..).copied().collect();
                 let expected = ExpectedContents {
                     len,
@@ -112,11 +112,11 @@ impl PartitionRepair<'_> {
                     epochs: EpochRuns::default(),
                     adopted_at: manifest.adopted_at(),
                 };
-                let Reindexed { indexer, lost } = self.reindex(name, expected).await?;
+                let Reindexed { indexer, lost } = self.reindex(name, object, expected).await?;
                 let end = lost.iter().map(|it| it.end).fold(indexer.next_offset, Offset::max);
                 let records =
                     indexer.records + lost.iter().map(|it| it.end - it.start).sum::<i64>();
-                uploaded = indexer.finish(name.clone(), end, written);
+                uploaded = indexer.finish(name.clone(), None, end, written);
                 uploaded.segment.bytes = len;
                 uploaded.segment.cleaned = records < end - base;
             }
@@ -125,7 +125,8 @@ impl PartitionRepair<'_> {
             is_listable &= name.revision() >= Some(manifest.fence.below);
             let offsets = &uploaded.segment.offsets;
             if !offsets.is_empty() && !manifest.is_overtaken(name, offsets.end) {
-                candidates.push(Candidate { uploaded, index, is_listable });
+                let index = found.map(|found| found.index);
+                candidates.push(Candidate { uploaded, object, index, is_listable });
             }
         }
         Ok(candidates)
@@ -240,20 +241,14 @@ impl PartitionRepair<'_> {
     ) -> Result<Vec<RepairStep>> {
         let mut segments = Vec::new();
         for ChosenRange { candidate, offsets } in ranges {
-            let Candidate { uploaded, index, is_listable } = &candidates[*candidate];
+            let Candidate { uploaded, object, index, is_listable } = &candidates[*candidate];
             if *is_listable && *offsets == uploaded.segment.offsets {
                 self.sound_segments.insert(uploaded.segment.name.clone());
                 segments.push(uploaded.clone());
             } else {
-                segments.extend(
-                    self.copy_sound_batches(
-                        manifest,
-                        &uploaded.segment,
-                        index.as_ref(),
-                        offsets.clone(),
-                    )
-                    .await?,
-                );
+                let source =
+                    Source { segment: &uploaded.segment, object: *object, index: index.as_ref() };
+                segments.extend(self.copy_sound_batches(manifest, source, offsets.clone()).await?);
             }
         }
         let Some(first) = segments.first().map(|it| it.segment.offsets.start) else {

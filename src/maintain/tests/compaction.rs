@@ -69,12 +69,12 @@ async fn a_segment_is_rewritten_for_a_deleted_key_but_not_for_a_few_outdated_byt
     let fixture = ArchiveFixture::new();
     fixture.add(&[keyed(0, 0, "ada=1 bob=1"), filler(2)]).await;
     fixture.add(&[keyed(0, 102, "ada=2")]).await;
-    let before = fixture.bucket.keys(".log");
+    let before = fixture.bucket.segments();
     assert_eq!(
         round(&fixture, &compacting_settings()).await,
         ["compact offsets 0 to 102: rewrote 0 segments, saving 0 B"]
     );
-    assert_eq!(fixture.bucket.keys(".log"), before);
+    assert_eq!(fixture.bucket.segments(), before);
 
     // Even though the key has a value again, and the tombstone itself is outdated.
     fixture.add(&[keyed(0, 103, "ada ada=3")]).await;
@@ -118,7 +118,7 @@ async fn a_pass_waits_for_the_dirty_ratio_or_max_lag_but_a_tombstone_only_for_it
     fixture.bucket.take_calls();
     assert!(
         !compacts_after(HOUR * 2).await
-            && !fixture.bucket.take_calls().iter().any(|call| call.key.ends_with(".log"))
+            && !fixture.bucket.take_calls().iter().any(|call| call.is_on_segment())
     );
     assert!(compacts_after(HOUR * 20).await);
     add_with_current_time(keyed(0, 101, "filler2")).await;

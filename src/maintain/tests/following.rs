@@ -79,6 +79,26 @@ async fn what_the_broker_expired_between_two_periods_of_compaction_is_older_hist
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_pass_is_void_once_its_records_have_become_older_history() {
+    let fixture = ArchiveFixture::new();
+    broker_cleaned(&fixture, 0, 0).await;
+    fixture.add(&[keyed(0, 0, "a=1 a=2")]).await;
+    fixture.add(&[keyed(0, 2, "b=1 c=1")]).await;
+    broker_cleaned(&fixture, 2, 0).await;
+    let slow = |call: &Call| {
+        if call.writes_records() { Fault::Delay(Duration::from_secs(5)) } else { Fault::None }
+    };
+    let expire_meanwhile = async {
+        sleep(Duration::from_secs(2)).await;
+        broker_cleaned(&fixture, 4, 3).await;
+    };
+    let settings = settings(Policy::default());
+    tokio::join!(try_round(&fixture, &settings, slow), expire_meanwhile).0.unwrap();
+    assert_eq!(fixture.bucket.segments().len(), 3, "no rewrite was under way");
+    assert_eq!(offsets_after_rounds(&fixture, Policy::default()).await, [0, 1, 2, 3]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn retention_goes_on_while_compactions_hang() {
     const COMPACTED: i32 = 20;
     let fixture = ArchiveFixture::new();
@@ -88,11 +108,10 @@ async fn retention_goes_on_while_compactions_hang() {
     let retention = Retention { bytes: Some(1), age: None };
     let policy = Policy { retention, ..compacting(DAY) };
     let settings = Settings { interval: Duration::from_secs(5), ..settings(policy) };
-    let hangs =
-        |call: &Call| if call.key.ends_with(".log") { Fault::Delay(HOUR) } else { Fault::None };
+    let hangs = |call: &Call| if call.is_on_segment() { Fault::Delay(HOUR) } else { Fault::None };
     let deadlines = crate::store::Deadlines { base: DAY, min_bytes_per_second: 1 };
     let store = fixture.bucket.store(hangs).with_deadlines(deadlines);
-    let archive = Archive::new(store, system(fixture.began, 1), 0);
+    let archive = fixture.bucket.open(store, system(fixture.began, 1), 0);
     let maintainer =
         Maintainer::new(archive, Arc::new(MemoryDisk::default()), "/uploads".into(), settings);
     let _running = tokio::spawn(Arc::new(maintainer.unwrap()).run());

@@ -64,7 +64,7 @@ async fn retention_that_stops_after_any_call_leaves_a_readable_start_and_no_left
             (
                 start_offset(&fixture).await,
                 findings(&fixture).await,
-                fixture.bucket.keys(".log").len()
+                fixture.bucket.segments().len()
             ),
             (60, vec![], 2)
         );
@@ -135,14 +135,14 @@ async fn an_unlisted_object_goes_after_the_grace_period_and_can_never_be_committ
     fixture.bucket.contents().objects.insert(foreign.clone(), "mine".into());
     assert!(
         round(&fixture, &settings).await[0]
-            .starts_with("start the grace period of 4 unlisted objects")
+            .starts_with("start the grace period of 2 unlisted objects")
     );
 
     advance(HOUR - Duration::from_secs(1)).await;
     assert_eq!(round(&fixture, &settings).await, [""; 0]);
     fixture.commit(&orders(0), &[replace(0, &slow)]).await;
     advance(Duration::from_secs(1)).await;
-    assert!(round(&fixture, &settings).await[0].starts_with("delete 2 unlisted objects"));
+    assert!(round(&fixture, &settings).await[0].starts_with("delete 1 unlisted object "));
     fixture.commit(&orders(0), &[replace(1, &stalled)]).await;
     assert_eq!(listed_segments().await, [slow, old[1].clone()]);
     assert_eq!(
@@ -150,7 +150,7 @@ async fn an_unlisted_object_goes_after_the_grace_period_and_can_never_be_committ
         Vec::from_iter(0..20)
     );
     advance(HOUR).await;
-    assert!(round(&fixture, &settings).await[0].starts_with("delete 2 unlisted objects"));
+    assert!(round(&fixture, &settings).await[0].starts_with("delete 1 unlisted object "));
     assert_eq!(
         (fixture.bucket.keys(".garbage"), fixture.bucket.keys(".txt")),
         (vec![], vec![foreign])
@@ -173,7 +173,7 @@ async fn nothing_is_collected_around_a_damaged_page_or_a_manifest_that_is_lost_o
         }
         let report = try_round(&fixture, &settings, |_| Fault::None).await.unwrap().remove(0);
         assert_eq!(
-            (fixture.bucket.keys(".log").len(), report.errors.is_empty()),
+            (fixture.bucket.segments().len(), report.errors.is_empty()),
             (6, false),
             "{damage}: {report:?}"
         );
@@ -250,7 +250,7 @@ async fn a_restore_and_a_verify_go_on_when_their_objects_are_replaced() {
     let slow = fixture.bucket.store(|call| {
         if call.operation == "list" { Fault::Delay(Duration::from_secs(1)) } else { Fault::None }
     });
-    let slow = Archive::new(slow, fixture.archive.system.clone(), 0).partition(orders(0));
+    let slow = fixture.bucket.open(slow, fixture.archive.system.clone(), 0).partition(orders(0));
     let settings =
         Settings { delete_grace: Duration::ZERO, ..with_merging(settings(Policy::default())) };
     let (report, _) = tokio::join!(verify(&slow, true), round(&fixture, &settings));

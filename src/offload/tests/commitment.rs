@@ -107,6 +107,8 @@ async fn a_quiet_partition_is_uploaded_after_max_lag_and_then_costs_no_requests(
     assert_eq!(fixture.stored().await, []);
     run_for(&[&replica], 4).await;
     assert_eq!(fixture.stored().await, tens(0..20, 0));
+    // The manifest's copy follows after another `max_lag`.
+    run_for(&[&replica], 21).await;
     fixture.bucket.take_calls();
     run_for(&[&replica], 600).await;
     assert_eq!((fixture.bucket.take_calls().len(), pin_count(&replica)), (0, 0));
@@ -158,24 +160,30 @@ async fn what_expired_before_the_first_start_is_no_gap() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_restart_uploads_nothing_twice_and_writes_one_manifest_a_second() {
+async fn only_gcs_waits_a_second_between_writes_of_a_manifest() {
+    for (url, pause) in [("gs://archive", Duration::from_secs(1)), ("s3://archive", Duration::ZERO)]
+    {
+        let fixture = Fixture::new();
+        fixture.bucket.contents().url = Some(url);
+        let replica = with_segments(&Vec::from_iter((0..=2000).step_by(10)));
+        replica.checkpoint();
+        replica.set_running(false);
+        fixture.once(&replica, replica.sidecar_settings()).await;
+        let writes = fixture.bucket.take_calls().into_iter().filter(Call::writes_manifest);
+        let times = Vec::from_iter(writes.map(|call| call.at));
+        let pauses = Vec::from_iter(times.windows(2).map(|pair| pair[1] - pair[0]));
+        // After the manifest's creation and its lineage, the 200 segments share four commits.
+        assert_eq!(pauses, [pause; 5], "{url}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_uploads_nothing_twice() {
     let fixture = Fixture::new();
     let mut replica = with_segments(&Vec::from_iter((0..=2000).step_by(10)));
     replica.checkpoint();
     replica.set_running(false);
     fixture.once(&replica, replica.sidecar_settings()).await;
-    let writes: Vec<_> = fixture
-        .bucket
-        .contents()
-        .calls
-        .iter()
-        .filter(|call| call.writes_manifest())
-        .map(|call| call.at)
-        .collect();
-    assert!(
-        writes.len() > 3
-            && writes.windows(2).all(|pair| pair[1] - pair[0] >= Duration::from_secs(1))
-    );
     replica.segment(&tens(2000..2010, 0));
     replica.checkpoint();
     fixture.once(&replica, replica.sidecar_settings()).await;

@@ -174,11 +174,9 @@ async fn a_backfill_keeps_to_the_rate_limit_and_starves_no_other_partition() {
     small.segment(&tens(0..10, 0));
     run_for(&[&backfill, &small], 10).await;
     assert_eq!(fixture.history(&orders(1)).await.manifest.next_offset, Offset(10));
-    assert!(
-        (15_000..=20_000).contains(&fixture.uploaded_bytes()),
-        "{} bytes in 20 s",
-        fixture.uploaded_bytes()
-    );
+    let sent = fixture.bucket.take_calls().into_iter().filter(Call::writes_records);
+    let bytes: u64 = sent.map(|call| call.len).sum();
+    assert!((15_000..=20_000).contains(&bytes), "{bytes} bytes in 20 s");
 }
 
 #[tokio::test(start_paused = true)]

@@ -43,11 +43,7 @@ async fn a_paused_sidecar_cannot_undo_its_successors_work() {
     let settings = Settings { uploads: Default::default(), ..a.sidecar_settings() };
     let paused = fixture.start_with(&a, settings);
     paused.fail(|call| {
-        if call.writes_records() || call.key.ends_with(".indexes") {
-            Fault::Delay(Duration::from_secs(9))
-        } else {
-            Fault::None
-        }
+        if call.writes_records() { Fault::Delay(Duration::from_secs(9)) } else { Fault::None }
     });
     run_for(&[&a], 3).await;
     let _successor = fixture.start(&b);
@@ -58,7 +54,7 @@ async fn a_paused_sidecar_cannot_undo_its_successors_work() {
     run_for(&[&a, &b], 60).await;
     assert_eq!(fixture.manifest().await, manifest);
     assert!(objects.iter().all(|(key, bytes)| fixture.bucket.contents().objects[key] == bytes));
-    assert_eq!(fixture.bucket.keys(".log").len(), 3, "the paused upload never finished");
+    assert_eq!(fixture.bucket.segments().len(), 3, "the paused upload never finished");
 }
 
 #[tokio::test(start_paused = true)]
@@ -181,7 +177,9 @@ async fn an_unclean_election_is_found_at_once_and_the_stale_replica_never_wins()
     let kept =
         fixture.bucket.contents().objects[kept.unwrap().trim_start_matches("memory:///")].clone();
     assert_eq!(
-        crate::format::batches(kept).map(Result::unwrap).collect::<Vec<_>>(),
+        crate::format::batches(zstd::decode_all(&*kept).unwrap().into())
+            .map(Result::unwrap)
+            .collect::<Vec<_>>(),
         tens(0..100, 5)
     );
 }

@@ -63,9 +63,14 @@ impl Uploader {
         let is_guarded = guard.is_some();
         let guards = guard.into_iter().chain([Change::RequireTopicId(topic_id)]);
         let changes = Vec::from_iter(guards.chain(self.queued.iter().cloned()));
-        let result = self.partition.commit(versioned, &changes).await;
-        self.may_commit_at = Instant::now() + self.context.settings.commit_interval;
+        let appends_tail =
+            self.has_uploaded_tail && matches!(self.queued[..], [Change::Add { .. }]);
+        let result = match appends_tail {
+            true => self.partition.append(versioned, &changes).await,
+            false => self.partition.commit(versioned, &changes).await,
+        };
         let after = versioned.manifest.clone();
+        self.note_commit(matches!(result, Ok(true)));
         after.check_not_fenced(topic_id)?;
         let written = result?;
         self.read_at = Instant::now();
@@ -78,5 +83,30 @@ impl Uploader {
             self.announce(&committed, &before, &after);
         }
         blocking(|| self.replica.set_manifest(&after)).map(|()| written)
+    }
+
+    /// The next commit waits if the store needs that. It also waits after a commit that wrote
+    /// nothing, so that a change which never applies cannot keep the uploader spinning.
+    pub(super) fn note_commit(&mut self, has_written: bool) {
+        let must_wait = !has_written || self.context.archive.store.limits_rewrites();
+        let now = Instant::now();
+        self.committed_at = Some(now);
+        self.may_commit_at = now + self.context.settings.commit_interval * u32::from(must_wait);
+    }
+
+    /// For a writer with nothing pending. Brings the manifest's copy up to date once no append has
+    /// come for `max_lag`, or returns how long that is off.
+    pub(super) async fn back_up_when_quiet(&mut self) -> Result<Option<Duration>> {
+        let Some(versioned) = self.versioned.as_mut().filter(|it| it.has_uncopied_appends()) else {
+            return Ok(None);
+        };
+        let max_lag = self.context.settings.max_lag;
+        match self.committed_at.map(|at| max_lag.saturating_sub(at.elapsed())) {
+            Some(left) if !left.is_zero() => Ok(Some(left)),
+            _ => {
+                self.partition.refresh(versioned).await?;
+                self.partition.back_up(versioned).await.map(|()| None)
+            }
+        }
     }
 }

@@ -53,7 +53,7 @@ impl Uploader {
         blocking(|| self.replica.set_manifest(&versioned.manifest))?;
         self.read_at = Instant::now();
         if versioned.manifest.revision == 1 {
-            self.may_commit_at = self.read_at + self.context.settings.commit_interval;
+            self.note_commit(true);
         }
         self.warn_if_rule_is_awaited(&versioned.manifest);
         self.first_copy = FirstCopy::begin(&versioned.manifest);

@@ -130,7 +130,7 @@ pub async fn copy_head(
     };
     let start = segment.offsets.start.max(manifest.start_offset);
     let index = partition.index(&segment).await?;
-    let mut writer = SegmentWriter::new(partition, &context.uploads, manifest, start);
+    let mut writer = SegmentWriter::begin(partition, &context.uploads, manifest, start).await?;
     let mut chunks = partition.scan_batches(&segment, &index, start..Offset::MAX);
     let mut end = offset;
     while let Some(batches) = chunks.try_next().await? {

@@ -69,10 +69,13 @@ pub struct Uploader {
     read_at: Instant,
     /// Whether `versioned` must be read again before it is used.
     is_stale: bool,
-    /// Keeps commits `commit_interval` apart.
+    /// When this uploader last wrote the manifest, or tried to.
+    committed_at: Option<Instant>,
     may_commit_at: Instant,
     /// The changes for the next commit. They are kept if it fails, so nothing is uploaded twice.
     queued: Vec<Change>,
+    /// Whether the last upload was of the tail of a growing file, and had all of its records.
+    has_uploaded_tail: bool,
     /// Offsets that the replica's files failed to supply, so that the plan skips them.
     unusable: Vec<UnusableRange>,
     /// The view that `next_action` last planned from, and that `unusable` is valid for.
@@ -106,7 +109,9 @@ impl Uploader {
             saved_policy: None,
             read_at: Instant::now(),
             is_stale: false,
+            committed_at: None,
             may_commit_at: Instant::now(),
+            has_uploaded_tail: false,
             queued: Vec::new(),
             unusable: Vec::new(),
             planned_view: Arc::default(),

@@ -10,6 +10,7 @@ use super::segment_upload::{SegmentUpload, UploadResult};
 use crate::archive::{Change, Manifest, UploadedSegment};
 use crate::base::{Result, blocking};
 use crate::format::{Batch, Offset, OpenTransactions};
+use crate::offload::Settings;
 use crate::offload::plan::{NextAction, SourceSegment, UnusableRange, View};
 
 /// Small files share a commit, up to this many.
@@ -20,17 +21,17 @@ const MAX_UNUSABLE_RANGES: usize = 1024;
 const EXTRA_QUEUEING_WITH_ONCE: Duration = Duration::from_secs(10);
 
 impl Uploader {
-    /// Uploads and queues changes until a commit is allowed again. Only the writer adds to the
+    /// Uploads and queues changes until a commit is due. Only the writer adds to the
     /// archive's end.
     pub(super) async fn queue_uploads(
         &mut self,
         manifest: &Manifest,
         is_writer: bool,
     ) -> Result<()> {
-        // With `once`, commit less often: nobody waits for the early commits, and each could delay
-        // the last by `commit_interval`.
-        let until =
-            self.may_commit_at + EXTRA_QUEUEING_WITH_ONCE * u32::from(self.context.settings.once);
+        let Settings { commit_interval, once, .. } = self.context.settings;
+        // With `once`, commit less often, since nobody waits for the early commits.
+        let until = self.committed_at.map_or(Instant::now(), |at| at + commit_interval)
+            + EXTRA_QUEUEING_WITH_ONCE * u32::from(once);
         while self.queued.is_empty() || (self.queued.len() < MAX_QUEUED && Instant::now() < until) {
             let view = self.replica.view();
             let next = self.next_action(manifest);
@@ -45,7 +46,7 @@ impl Uploader {
                 {
                     let growing = source.committed_to < source.end;
                     self.upload(manifest, &view, source, offsets).await?;
-                    if self.must_mirror || (growing && !self.context.settings.once) {
+                    if self.must_mirror || (growing && !once) {
                         break;
                     }
                 }
@@ -119,6 +120,10 @@ impl Uploader {
                     uploaded.first_copy_bytes_before = Some(copy.bytes);
                     copy.add(&uploaded.segment, &source);
                 }
+                self.has_uploaded_tail = !context.settings.once
+                    && source.end == Offset::MAX
+                    && uploaded.segment.offsets.start == manifest.next_offset
+                    && !uploaded.segment.cleaned;
                 let epoch = view.committed_epoch_for(uploaded.segment.offsets.start);
                 self.queued.push(Change::Add { uploaded: uploaded.into(), replica_epoch: epoch });
             }

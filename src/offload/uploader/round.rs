@@ -70,8 +70,13 @@ impl Uploader {
                 self.standby.reset();
                 let tail_due_in =
                     self.tail_due_in(&manifest).filter(|_| next == NextAction::WaitForRoll);
+                let copy_due_in = match tail_due_in {
+                    None if is_writer => self.back_up_when_quiet().await?,
+                    _ => None,
+                };
                 let pauses = [
                     tail_due_in,
+                    copy_due_in,
                     awaits_others.then(|| self.poll_interval()),
                     needs_mirror.then_some(mirror_allowed_in),
                 ];

@@ -62,7 +62,7 @@ impl SegmentUpload<'_> {
     pub async fn run(self, resume: Option<Position>) -> Result<UploadResult> {
         let start = self.offsets.start;
         let uploads = &self.context.uploads;
-        let writer = SegmentWriter::new(self.partition, uploads, self.manifest, start);
+        let writer = SegmentWriter::begin(self.partition, uploads, self.manifest, start).await?;
         let sealer = match self.context.shredding(&self.partition.id.topic)? {
             Some((keys, rule)) => {
                 Some(Sealer::new(keys, rule, self.partition.stored_as.clone()).await?)

@@ -100,7 +100,8 @@ async fn upload_markers(
     uploads: &Arc<Uploads>,
 ) -> Result<Change> {
     let History { partition, manifest, .. } = history;
-    let mut writer = SegmentWriter::new(partition, uploads, manifest, manifest.next_offset);
+    let mut writer =
+        SegmentWriter::begin(partition, uploads, manifest, manifest.next_offset).await?;
     for (&producer_id, &first) in &manifest.open_transactions.0 {
         let header = BatchHeader {
             base_offset: writer.next_offset(),

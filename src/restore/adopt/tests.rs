@@ -60,12 +60,14 @@ pub async fn add_as(fixture: &ArchiveFixture, number: u128, batches: &[Batch]) {
     let partition = fixture.archive.partition(orders(0));
     let mut versioned = partition.find_versioned_manifest().await.unwrap().unwrap();
     let start = batches[0].header.base_offset;
-    let mut writer = crate::archive::SegmentWriter::new(
+    let mut writer = crate::archive::SegmentWriter::begin(
         &partition,
         &fixture.uploads,
         &versioned.manifest,
         start,
-    );
+    )
+    .await
+    .unwrap();
     batches.iter().for_each(|batch| writer.append(batch).unwrap());
     let uploaded =
         Arc::new(writer.finish(batches[batches.len() - 1].header.next_offset()).await.unwrap());

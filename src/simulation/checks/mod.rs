@@ -51,14 +51,17 @@ impl Checker {
         }
     }
 
-    /// The manifest as it was `age` commits ago. `None` unless the latest revision has been copied,
+    /// The manifest as it was `age` commits before its copy. `None` if the copy lacks more than appends,
     /// because only the copy can reveal a rollback.
     pub fn earlier_manifest(&self, key: &str, age: usize) -> Option<Bytes> {
         let revisions = self.revisions.get(key)?;
-        let copy_key = format!("=topics/{}", key.replace(".json", "-copy.json"));
-        let copy = self.bucket.contents().objects.get(&copy_key).cloned();
-        let is_copied = copy.as_ref() == revisions.last();
-        revisions.iter().rev().nth(age).filter(|_| is_copied).cloned()
+        let copy_key = format!("=topics/{}", key.replace(".json", "-copy"));
+        let copy = self.bucket.contents().objects.get(&copy_key).cloned()?;
+        let copy: Manifest = document::decode_compressed(&copy).unwrap();
+        let latest: Manifest = document::decode(revisions.last()?).unwrap();
+        let uncopied = latest.revision.checked_sub(copy.revision)?;
+        let is_copied = uncopied <= latest.uncopied_appends;
+        revisions.iter().rev().nth(age + uncopied as usize).filter(|_| is_copied).cloned()
     }
 
     /// No object is deleted while a manifest lists it, and none is listed once it is deleted.
@@ -73,27 +76,22 @@ impl Checker {
         {
             let mut walk = partition.walk(entries, |_| true);
             while let Some(entry) = walk.next_entry().await.unwrap() {
-                let keys = match &entry {
-                    ManifestEntry::Segment(segment) => vec![
-                        partition.key(&segment.name, "log"),
-                        partition.key(&segment.name, "indexes"),
-                    ],
-                    ManifestEntry::Page(page) => vec![partition.key(&page.name, "page")],
+                let key = match &entry {
+                    ManifestEntry::Segment(segment) => partition.segment_key(segment),
+                    ManifestEntry::Page(page) => partition.key(&page.name, "page"),
                 };
-                for key in keys {
-                    let manifest_copy = self
-                        .bucket
-                        .contents()
-                        .deleted
-                        .get(&key)
-                        .map(|object| object.manifest_copy.clone().unwrap());
-                    let deleted_at = manifest_copy
-                        .map(|bytes| document::decode::<Manifest>(&bytes).unwrap().revision);
-                    assert!(
-                        deleted_at.is_none_or(|at| at > manifest.revision),
-                        "{key} is listed and deleted"
-                    );
-                }
+                let manifest_copy = self
+                    .bucket
+                    .contents()
+                    .deleted
+                    .get(&key)
+                    .map(|it| it.manifest_copy.clone().unwrap());
+                let deleted_at = manifest_copy
+                    .map(|bytes| document::decode_compressed::<Manifest>(&bytes).unwrap().revision);
+                assert!(
+                    deleted_at.is_none_or(|at| at > manifest.revision),
+                    "{key} is listed and deleted"
+                );
             }
         }
     }

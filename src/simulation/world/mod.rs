@@ -19,6 +19,7 @@ use super::cluster::{Cluster, PRODUCERS};
 use super::consumers::Consumers;
 use super::scenario::Scenario;
 use crate::archive::Change;
+use crate::archive::MasterKeys;
 use crate::format::{MarkerType, Offset};
 use crate::testing::batches::marker;
 use crate::testing::cluster::ModelCluster;
@@ -78,6 +79,7 @@ impl World {
             scenario = scenario.with_eviction(&mut random);
         }
         let bucket = Bucket::default();
+        bucket.contents().master_keys = seed.is_multiple_of(3).then(|| MasterKeys::of(&[1]));
         let broker = ModelBroker::new();
         let proxy = Arc::new(Mutex::new(TestProxy::new(&broker, bucket.archive())));
         let observations = Arc::default();

@@ -82,7 +82,8 @@ impl World {
                 _ => Fault::Delay(pause),
             }
         };
-        Archive::new(self.bucket.store(faults), system(self.began, self.random.random()), 1 << 20)
+        self.bucket
+            .open(self.bucket.store(faults), system(self.began, self.random.random()), 1 << 20)
             .with_page_len(2)
     }
 
@@ -197,8 +198,13 @@ impl World {
                 let partition = repair.archive.partition(topic.partition_ids().next().unwrap());
                 let mut steps = Vec::new();
                 repair.partition(&topic, &partition, &mut steps, &|_, _| {}).await?;
-                if steps.iter().any(|step| matches!(step, RepairStep::ManifestFromCopy { .. })) {
-                    *events.lock().unwrap().entry("repaired").or_default() += 1;
+                for step in steps {
+                    let event = match step {
+                        RepairStep::ManifestFromCopy { .. } => "repaired",
+                        RepairStep::ManifestFromObjects { .. } => "repaired past the copy",
+                        _ => continue,
+                    };
+                    *events.lock().unwrap().entry(event).or_default() += 1;
                 }
             }
             Ok::<(), crate::Error>(())

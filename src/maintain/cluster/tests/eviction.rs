@@ -2,9 +2,9 @@ use kafka_protocol::messages::ApiKey;
 
 use super::*;
 use crate::archive::GapCause;
+use crate::archive::MasterKeys;
 use crate::client::NodeId;
 use crate::format::{LeaderEpoch, MarkerType};
-use crate::shred::MasterKeys;
 use crate::testing::add;
 use crate::testing::batches::{keyed, marker, plain, sized, transactional};
 use crate::testing::cluster::ClusterState;
@@ -160,9 +160,18 @@ async fn a_lost_or_damaged_object_keeps_the_brokers_copy() {
     type Damage = fn(&mut Vec<u8>);
     let flip: Damage = |bytes| bytes[30] ^= 1;
     let cut: Damage = |bytes| bytes.truncate(bytes.len() - 1);
-    for suffix in [".log", ".indexes", "manifest.json", "topic.json"] {
+    let objects = [
+        (Layout::FormatOne, ".log"),
+        (Layout::FormatOne, ".indexes"),
+        (Layout::Plain, ".log.zst"),
+        (Layout::Compressed, ".log.zst"),
+        (Layout::Encrypted, ".log.enc"),
+        (Layout::Compressed, "manifest.json"),
+        (Layout::Compressed, "topic.json"),
+    ];
+    for (layout, suffix) in objects {
         for damage in [Some(flip), Some(cut).filter(|_| !suffix.ends_with("json")), None] {
-            let fixture = Fixture::with_archived(3).await;
+            let fixture = Fixture::with_archived_as(layout, 3).await;
             let maintainer = fixture.maintainer();
             // What an earlier look has cached proves nothing.
             let partition = maintainer.archive.partition(orders(0));
@@ -233,19 +242,20 @@ async fn each_byte_is_read_back_once_and_a_slow_backlog_goes_in_steps() {
     let len = log[0].bytes.len() as u64;
     for (read_back, chunks) in [(ReadBack::All, 6), (ReadBack::LastChunk, 3)] {
         let mut fixture = Fixture::new(&log);
+        // There, the stored bytes are exactly the batches.
+        fixture.archive = fixture.archive.storing(Layout::FormatOne);
         fixture.settings.read_back = read_back;
         for segment in log.chunks(2) {
             fixture.archive.add(segment).await;
         }
         advance(2 * HOUR).await;
         fixture.archive.bucket.take_calls();
-        let slow = |call: &Call| match call.key.ends_with(".log") {
+        let slow = |call: &Call| match call.is_on_segment() {
             true => Fault::Delay(Duration::from_secs(6)),
             false => Fault::None,
         };
         assert_eq!(round_of(&fixture, &fixture.maintainer_with(slow)).await, (6, String::new()));
-        let reads =
-            fixture.archive.bucket.take_calls().into_iter().filter(|it| it.key.ends_with(".log"));
+        let reads = fixture.archive.bucket.take_calls().into_iter().filter(|it| it.is_on_segment());
         assert_eq!(reads.map(|call| call.len).sum::<u64>(), chunks * len);
         assert_eq!(fixture.cluster.state().deletions, [Offset(4), Offset(6)]);
     }
@@ -341,4 +351,17 @@ async fn a_leader_that_has_moved_is_found_and_a_log_that_began_again_is_left_alo
         fixture.cluster.state().epochs = vec![(4, Offset::ZERO)];
         assert_evicts_to(&fixture, 0, cause).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_encrypted_archive_is_evicted_only_while_its_keys_are_in_the_bucket() {
+    let fixture = Fixture::with_archived_as(Layout::Encrypted, 3).await;
+    let maintainer = fixture.maintainer();
+    maintainer.archive.check_data_keys().await.unwrap();
+    let objects = fixture.archive.bucket.contents().objects.clone();
+    fixture.archive.bucket.contents().objects.retain(|key, _| !key.contains("data-keys"));
+    let (start, cause) = round_of(&fixture, &maintainer).await;
+    assert!(start == 0 && cause.contains("data-keys"), "{start}, {cause}");
+    fixture.archive.bucket.contents().objects.extend(objects);
+    assert_eq!(round_of(&fixture, &maintainer).await.0, 30);
 }

@@ -11,6 +11,7 @@ use super::*;
 use crate::archive::Change;
 use crate::cleanup::Retention;
 use crate::format::{Batch, Offset};
+use crate::testing::Layout;
 use crate::testing::batches::{header, record, tens};
 use crate::testing::cluster::ModelCluster;
 use crate::testing::store::{Call, Fault};
@@ -46,8 +47,13 @@ impl Fixture {
 
     /// The broker has offsets 0 to 49, from 1970. The archive has the first `segments` tens of them.
     async fn with_archived(segments: usize) -> Self {
+        Self::with_archived_as(Layout::default(), segments).await
+    }
+
+    async fn with_archived_as(layout: Layout, segments: usize) -> Self {
         let log = tens(0..50, 0);
-        let fixture = Self::new(&log);
+        let mut fixture = Self::new(&log);
+        fixture.archive = fixture.archive.storing(layout);
         for batch in log.chunks(1).take(segments) {
             fixture.archive.add(batch).await;
         }
@@ -64,7 +70,8 @@ impl Fixture {
         faults: impl Fn(&Call) -> Fault + Send + Sync + 'static,
     ) -> ClusterMaintainer {
         let system = system(self.archive.began, rand::random());
-        let archive = Archive::new(self.archive.bucket.store(faults), system.clone(), 0);
+        let archive =
+            self.archive.bucket.open(self.archive.bucket.store(faults), system.clone(), 0);
         ClusterMaintainer::new(self.cluster.client(system), archive, self.settings.clone())
     }
 

@@ -1,13 +1,15 @@
 //! Several things damaged at once, and losses that leave little trace.
 
+use futures::TryStreamExt;
+
 use super::*;
-use crate::format::{Batch, batches};
+use crate::format::Batch;
 
-const MANIFESTS: [&str; 2] = ["manifest.json", COPIES[0]];
+pub(super) const MANIFESTS: [&str; 2] = ["manifest.json", COPIES[0]];
 
-/// Three segments of three batches, and those batches.
+/// Three segments of three batches in format 1, and those batches.
 async fn three_by_three() -> (ArchiveFixture, Vec<Batch>) {
-    let fixture = ArchiveFixture::new();
+    let fixture = ArchiveFixture::new().storing(Layout::FormatOne);
     let all = Vec::from_iter((0..9).map(|nth| plain(nth * 2..nth * 2 + 2, 0)));
     for segment in all.chunks(3) {
         fixture.add(segment).await;
@@ -17,19 +19,27 @@ async fn three_by_three() -> (ArchiveFixture, Vec<Batch>) {
 
 /// Asserts that each batch is either served as it was written, or lies in a gap. Returns how many
 /// are served.
-async fn assert_accounted_for(fixture: &ArchiveFixture, written: &[Batch], case: &str) -> usize {
+pub(super) async fn assert_accounted_for(
+    fixture: &ArchiveFixture,
+    written: &[Batch],
+    case: &str,
+) -> usize {
     let history = fixture.history().await;
     let mut stored = Vec::new();
     for segment in history.partition.segments(&history.manifest.entries).await.unwrap() {
-        let key = history.partition.key(&segment.name, "log");
-        stored.extend(batches(objects(fixture)[&key].clone()).map(Result::unwrap));
+        let index = history.partition.index(&segment).await.unwrap();
+        let chunks = history.partition.scan_batches(&segment, &index, Offset::ZERO..Offset::MAX);
+        stored.extend(chunks.try_concat().await.unwrap());
     }
     let records = |batch: &Batch| batch.with_leader_epoch(LeaderEpoch(0));
     assert!(stored.iter().all(|batch| written.contains(&records(batch))), "{case}");
     for batch in written.iter().filter(|it| !stored.iter().any(|other| records(other) == **it)) {
         assert!(history.manifest.gap_at(batch.header.base_offset).is_some(), "{case}: {batch:?}");
     }
-    assert!(history.manifest.next_offset <= Offset(18), "{case}");
+    assert!(
+        history.manifest.next_offset <= written[written.len() - 1].header.next_offset(),
+        "{case}"
+    );
     stored.len()
 }
 
@@ -40,7 +50,7 @@ async fn a_flipped_bit_never_moves_a_record_or_hides_one_whatever_else_is_lost()
     for (nth, position) in (0..9).flat_map(|nth| positions.map(|position| (nth, position))) {
         for (loses_index, loses_manifests) in [(true, false), (false, true), (true, true)] {
             let (fixture, written) = three_by_three().await;
-            let key = fixture.bucket.keys(".log").remove(nth / 3);
+            let key = fixture.bucket.segments().remove(nth / 3);
             let before: usize = written[nth / 3 * 3..nth].iter().map(|it| it.bytes.len()).sum();
             fixture.bucket.edit(&key, |bytes| bytes[before + position] ^= 1);
             if loses_index {
@@ -63,7 +73,7 @@ async fn a_first_or_last_segment_that_is_lost_with_the_manifest_is_a_gap() {
     for segment in [0, 2] {
         for (keeps_bytes, served) in [(None, 6), (Some(0), 6), (Some(200), 8)] {
             let (fixture, written) = three_by_three().await;
-            let key = fixture.bucket.keys(".log").remove(segment);
+            let key = fixture.bucket.segments().remove(segment);
             match keeps_bytes {
                 Some(len) => fixture.bucket.edit(&key, |bytes| bytes.truncate(len)),
                 None => delete(&fixture, &[&key]),
@@ -80,7 +90,7 @@ async fn a_first_or_last_segment_that_is_lost_with_the_manifest_is_a_gap() {
 async fn a_segment_of_which_only_a_damaged_index_is_left_is_a_gap() {
     let (fixture, written) = three_by_three().await;
     fixture.bucket.edit(&fixture.bucket.keys(".indexes")[0], Vec::clear);
-    delete(&fixture, &[&fixture.bucket.keys(".log")[0], MANIFESTS[0], MANIFESTS[1]]);
+    delete(&fixture, &[&fixture.bucket.segments()[0], MANIFESTS[0], MANIFESTS[1]]);
     let steps = repair(&fixture).await;
     assert_eq!(assert_accounted_for(&fixture, &written, &steps).await, 6);
 }
@@ -131,7 +141,7 @@ async fn records_that_look_sealed_are_not_taken_for_clear_without_a_manifest() {
     fixture
         .add(&[crate::testing::batches::build(header, crate::format::Codec::None, &[sealed])])
         .await;
-    delete(&fixture, &["topic.json", "copy.json", "manifest.json"]);
+    delete(&fixture, &["topic.json", "copy.json", "manifest.json", COPIES[0]]);
     let repair = repairer(&fixture, false, |_| Fault::None);
     let name = orders(0).topic;
     assert!(
@@ -143,7 +153,7 @@ async fn records_that_look_sealed_are_not_taken_for_clear_without_a_manifest() {
 #[tokio::test(start_paused = true)]
 async fn a_gap_in_an_earlier_history_is_reported_under_that_historys_name() {
     let fixture = with_divergence(0).await;
-    delete(&fixture, &[&fixture.bucket.keys(".log").pop().unwrap()]);
+    delete(&fixture, &[&fixture.bucket.segments().pop().unwrap()]);
     let repair = repairer(&fixture, false, |_| Fault::None);
     let topic = repair.archive.topic("orders").await.unwrap().unwrap();
     let partition = repair.archive.partition(orders(0));
@@ -164,7 +174,7 @@ async fn a_compacted_topic_may_miss_tombstones_only_if_records_were_lost_and_rep
         round(&fixture, &settings(compacting(Duration::ZERO))).await;
         let history = fixture.history().await;
         let segments = history.partition.segments(&history.manifest.entries).await.unwrap();
-        delete(&fixture, &[&format!("{}.log", segments[nth].name)]);
+        delete(&fixture, &[&history.partition.segment_key(&segments[nth])]);
         assert_eq!(repair(&fixture).await.contains("hold readers up"), misses_tombstones);
         assert_eq!(
             fixture.history().await.manifest.unaccepted_missed_tombstones_below().is_some(),

@@ -1,6 +1,7 @@
 //! Repair of one kind of damage at a time, and helpers that cause the damage.
 
 mod combined;
+mod format_2;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use crate::replay::Isolation::{ReadCommitted, ReadUncommitted};
 use crate::testing::batches::{keyed, marker, plain, tens, transactional};
 use crate::testing::disk::MemoryDisk;
 use crate::testing::store::{Call, Fault};
-use crate::testing::{ArchiveFixture, add, compacting, consumer, orders, system, topic_id};
+use crate::testing::{ArchiveFixture, Layout, add, compacting, consumer, orders, system, topic_id};
 
 fn repairer(
     fixture: &ArchiveFixture,
@@ -30,7 +31,8 @@ fn repairer(
 ) -> Repair {
     let store = fixture.bucket.store(faults);
     let store = if dry_run { store.dry_run() } else { store };
-    let archive = Archive::new(store, system(fixture.began, rand::random()), 0).with_page_len(2);
+    let archive =
+        fixture.bucket.open(store, system(fixture.began, rand::random()), 0).with_page_len(2);
     let disk = Arc::new(MemoryDisk::default());
     let uploads = Uploads::open(archive.clone(), &Default::default(), disk, "/uploads".into());
     Repair { archive, uploads: uploads.unwrap(), deep: true }
@@ -74,7 +76,7 @@ fn delete(fixture: &ArchiveFixture, suffixes: &[&str]) {
 }
 
 /// The suffixes of the copies, which 0.1.0 did not write.
-const COPIES: [&str; 3] = ["manifest-copy.json", ".page-copy", "/copy.json"];
+const COPIES: [&str; 3] = ["manifest-copy", ".page-copy", "/copy.json"];
 
 async fn problems(fixture: &ArchiveFixture) -> Vec<Finding> {
     findings(fixture).await.into_iter().filter(Finding::is_problem).collect()
@@ -88,7 +90,11 @@ async fn committed_offsets(fixture: &ArchiveFixture) -> Vec<i64> {
 /// An archive with pages of pages, and transactions that end several segments later. Also returns
 /// its committed offsets.
 async fn with_transactions() -> (ArchiveFixture, Vec<i64>) {
-    let fixture = ArchiveFixture::with_page_len(2);
+    with_transactions_as(Layout::default()).await
+}
+
+async fn with_transactions_as(layout: Layout) -> (ArchiveFixture, Vec<i64>) {
+    let fixture = ArchiveFixture::with_page_len(2).storing(layout);
     fixture.add(&[plain(0..8, 0), transactional(1, 8..9), transactional(2, 9..10)]).await;
     for base in (10..80).step_by(10) {
         fixture.add(&[plain(base..base + 5, 0), plain(base + 5..base + 10, 0)]).await;
@@ -158,8 +164,9 @@ async fn a_lost_or_rolled_back_manifest_stops_every_writer_until_it_is_restored_
 
 #[tokio::test(start_paused = true)]
 async fn without_any_copy_the_objects_are_enough_and_repair_says_what_comes_back() {
-    for damage in ["is lost", "was rolled back far"] {
-        let (fixture, expected) = with_transactions().await;
+    let cases = Layout::ALL.map(|layout| [(layout, "is lost"), (layout, "was rolled back far")]);
+    for (layout, damage) in cases.concat() {
+        let (fixture, expected) = with_transactions_as(layout).await;
         fixture.trim(25).await;
         damage_manifest(&fixture, damage);
         delete(&fixture, &COPIES);
@@ -219,9 +226,10 @@ async fn a_deleted_key_stays_deleted_though_its_old_objects_are_still_there() {
 #[tokio::test(start_paused = true)]
 async fn each_page_and_index_is_rebuilt_with_or_without_copies() {
     for (suffix, has_copies) in [(".page", true), (".page", false), (".indexes", false)] {
-        let count = with_transactions().await.0.bucket.keys(suffix).len();
+        let layout = if suffix == ".page" { Layout::default() } else { Layout::FormatOne };
+        let count = with_transactions_as(layout).await.0.bucket.keys(suffix).len();
         for nth in 0..=count {
-            let (fixture, expected) = with_transactions().await;
+            let (fixture, expected) = with_transactions_as(layout).await;
             delete(&fixture, if has_copies { &[] } else { &COPIES });
             match fixture.bucket.keys(suffix).get(nth) {
                 Some(key) => fixture.bucket.edit(key, |bytes| bytes[20] ^= 1),
@@ -253,8 +261,8 @@ async fn only_what_is_damaged_of_a_segment_becomes_a_gap_which_a_replica_can_fil
         (&|bytes| bytes.push(0), 0..0),
     ];
     for (damage, lost) in damages {
-        let (fixture, expected) = with_transactions().await;
-        fixture.bucket.edit(&fixture.bucket.keys(".log")[3], damage);
+        let (fixture, expected) = with_transactions_as(Layout::FormatOne).await;
+        fixture.bucket.edit(&fixture.bucket.segments()[3], damage);
         repair(&fixture).await;
         let gap = Finding::Gap {
             offsets: (Offset(lost.start), Offset(lost.end)),
@@ -275,7 +283,7 @@ async fn only_what_is_damaged_of_a_segment_becomes_a_gap_which_a_replica_can_fil
 #[tokio::test(start_paused = true)]
 async fn a_lost_marker_withholds_its_records_until_a_replica_supplies_it() {
     let (fixture, expected) = with_transactions().await;
-    delete(&fixture, &[&fixture.bucket.keys(".log")[8]]);
+    delete(&fixture, &[&fixture.bucket.segments()[8]]);
     repair(&fixture).await;
     assert_eq!(committed_offsets(&fixture).await, Vec::from_iter((0..8).chain(10..80)));
     fixture.add(&[marker(1, 80, Abort), marker(2, 81, Commit), plain(82..90, 0)]).await;
@@ -285,12 +293,11 @@ async fn a_lost_marker_withholds_its_records_until_a_replica_supplies_it() {
 #[tokio::test(start_paused = true)]
 async fn the_sources_of_a_damaged_merge_take_its_place() {
     let (fixture, expected) = with_transactions().await;
-    let sources = fixture.bucket.keys(".log");
+    let sources = fixture.bucket.segments();
     let merging = Merging { below: 1 << 20, up_to: 1 << 20 };
     round(&fixture, &Settings { merging, ..settings(Policy::default()) }).await;
-    let merged =
-        fixture.bucket.keys(".log").into_iter().find(|key| !sources.contains(key)).unwrap();
-    fixture.bucket.edit(&merged, |bytes| bytes[900..1200].fill(0));
+    let merged = fixture.bucket.segments().into_iter().find(|key| !sources.contains(key)).unwrap();
+    fixture.bucket.edit(&merged, |bytes| bytes[300..400].fill(0));
     repair(&fixture).await;
     assert_eq!((committed_offsets(&fixture).await, problems(&fixture).await), (expected, vec![]));
 }
@@ -306,7 +313,7 @@ async fn an_object_with_missing_offsets_is_never_collected_and_can_be_listed() {
     fixture.add(&tens(30..40, 0)).await;
     // Collecting other garbage raises the fence above the unlisted object.
     fixture.upload(&orders(0), &tens(30..40, 0), 30..40).await;
-    assert!(round(&fixture, &no_grace).await[0].starts_with("delete 2 "));
+    assert!(round(&fixture, &no_grace).await[0].starts_with("delete 1 "));
     let found = findings(&fixture).await;
     assert!(matches!(found[..], [Finding::Gap { .. }, Finding::Recoverable { .. }]), "{found:?}");
     assert_eq!(repair(&fixture).await, "list offsets 10 to 19 from 1 unlisted segment\n");
@@ -377,12 +384,12 @@ async fn an_older_leaders_records_are_set_aside_again_and_never_mixed_in() {
 async fn a_repair_that_stops_at_any_call_is_finished_by_the_next() {
     for stop_at in 0.. {
         let (fixture, expected) = with_transactions().await;
-        delete(
-            &fixture,
-            &["manifest.json", "topic.json", COPIES[1], &fixture.bucket.keys(".indexes")[1]],
-        );
+        delete(&fixture, &["manifest.json", "topic.json", COPIES[1]]);
+        fixture
+            .bucket
+            .edit(&fixture.bucket.segments()[1], |bytes| bytes.truncate(bytes.len() - 60));
         fixture.bucket.edit(&fixture.bucket.keys(".page")[0], |bytes| bytes.clear());
-        fixture.bucket.edit(&fixture.bucket.keys(".log")[7], |bytes| bytes.push(0));
+        fixture.bucket.edit(&fixture.bucket.segments()[7], |bytes| bytes.push(0));
         let writes = AtomicUsize::new(0);
         let faults = move |call: &Call| match writes
             .fetch_add(usize::from(call.operation == "put"), Relaxed)
@@ -459,9 +466,10 @@ async fn a_shredded_topic_is_not_rebuilt_as_one_in_clear() {
 #[tokio::test(start_paused = true)]
 async fn an_adopted_archive_is_rebuilt_with_its_fence_and_without_the_old_clusters_last_upload() {
     use crate::restore::adopt::tests::{add_as, adopt};
-    let manifests = ["manifest.json", "manifest-copy.json"];
+    let manifests = ["manifest.json", "manifest-copy"];
     for lost in [&manifests[..1], &manifests, &["topic.json", "/copy.json"], &[".indexes"], &[]] {
-        let fixture = ArchiveFixture::new();
+        let layout = if lost == [".indexes"] { Layout::FormatOne } else { Layout::default() };
+        let fixture = ArchiveFixture::new().storing(layout);
         fixture
             .add(&[
                 plain(0..5, 2),

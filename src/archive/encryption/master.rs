@@ -1,4 +1,4 @@
-//! Every object in the key store is wrapped by a master key:
+//! An archive's key files, and every object in shredding's key store, are wrapped by a master key:
 //!
 //! ```text
 //! "FLKS", u32 version, 12-byte nonce, AES-256-GCM-SIV of the contents, u32 CRC-32C of all that
@@ -21,11 +21,11 @@ const MAGIC: &[u8] = b"FLKS";
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key(pub [u8; 32]);
 
-fn cipher_failed(_: aws_lc_rs::error::Unspecified) -> Error {
+pub(super) fn cipher_failed(_: aws_lc_rs::error::Unspecified) -> Error {
     Error::internal("the cryptography library failed")
 }
 
-fn random<const N: usize>() -> Result<[u8; N]> {
+pub(super) fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     aws_lc_rs::rand::fill(&mut bytes).map(|()| bytes).map_err(cipher_failed)
 }
@@ -64,10 +64,14 @@ impl Key {
 
 /// The current master key, followed by the previous master keys that it replaces.
 #[derive(Clone)]
-pub struct MasterKeys(Vec<Key>);
+pub struct MasterKeys {
+    keys: Vec<Key>,
+    /// The table of the config that names them.
+    table: &'static str,
+}
 
 impl MasterKeys {
-    pub fn read<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> Result<Self> {
+    pub fn read(table: &'static str, current: &PathBuf, previous: &[PathBuf]) -> Result<Self> {
         let read = |path: &PathBuf| {
             let text =
                 blocking(|| std::fs::read(path)).doing("read", path).map_err(Error::usage)?;
@@ -79,23 +83,19 @@ impl MasterKeys {
                 .at(path.display())
             })
         };
-        files.into_iter().map(read).collect::<Result<_>>().map(Self)
+        let keys = std::iter::once(current).chain(previous).map(read).collect::<Result<_>>()?;
+        Ok(Self { keys, table })
     }
 
     #[cfg(test)]
     pub fn of(seeds: &[u8]) -> Self {
-        Self(seeds.iter().map(|&seed| Key([seed; 32])).collect())
+        Self { keys: seeds.iter().map(|&seed| Key([seed; 32])).collect(), table: "shred" }
     }
 
     /// Encrypts an object under the master key at `master_index`, where 0 is the current key.
-    pub(super) fn wrap(
-        &self,
-        master_index: usize,
-        name: &str,
-        mut contents: Vec<u8>,
-    ) -> Result<Bytes> {
+    pub fn wrap(&self, master_index: usize, name: &str, mut contents: Vec<u8>) -> Result<Bytes> {
         let nonce = random()?;
-        self.0[master_index].encrypt(nonce, name.as_bytes(), &mut contents)?;
+        self.keys[master_index].encrypt(nonce, name.as_bytes(), &mut contents)?;
         let version = FileKind::KEYS.newest.to_be_bytes();
         let mut out = [MAGIC, &version, &nonce, &contents].concat();
         out.extend(crc32c(&out).to_be_bytes());
@@ -103,8 +103,8 @@ impl MasterKeys {
     }
 
     /// Returns the contents, and the index of the master key that decrypted them.
-    pub(super) fn unwrap(&self, name: &str, bytes: &[u8]) -> Result<(Vec<u8>, usize)> {
-        let not_ours = || Error::damaged("it is not part of a Frostline key store");
+    pub fn unwrap(&self, name: &str, bytes: &[u8]) -> Result<(Vec<u8>, usize)> {
+        let not_ours = || Error::damaged("it is not a Frostline key file");
         let (covered, crc) = bytes.split_last_chunk().ok_or_else(not_ours)?;
         let (version, rest) =
             covered.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).ok_or_else(not_ours)?;
@@ -114,12 +114,15 @@ impl MasterKeys {
         FileKind::KEYS.check(u32::from_be_bytes(*version))?;
         let (nonce, wrapped) = rest.split_first_chunk().ok_or_else(not_ours)?;
         let opened = self
-            .0
+            .keys
             .iter()
             .zip(0..)
             .find_map(|(key, nth)| Some((key.decrypt(*nonce, name.as_bytes(), wrapped)?, nth)));
+        let table = self.table;
         opened.ok_or_else(|| {
-            Error::refused("no master key opens it; check shred.master_key_file and shred.previous_master_key_files")
+            Error::refused("no master key opens it").remedy(format_args!(
+                "check {table}.master_key_file and {table}.previous_master_key_files"
+            ))
         })
     }
 }
