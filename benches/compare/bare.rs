@@ -49,7 +49,7 @@ pub fn list(client: &AmazonS3) -> Vec<ObjectMeta> {
 }
 
 pub fn segments(client: &AmazonS3) -> Vec<ObjectMeta> {
-    list(client).into_iter().filter(|object| object.location.extension() == Some("log")).collect()
+    list(client).into_iter().filter(|object| object.location.as_ref().contains(".log")).collect()
 }
 
 /// Several files share the parts in flight, so that none idles while an upload begins or ends.

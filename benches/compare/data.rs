@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use tempfile::TempDir;
 
 use crate::batch::{Body, CrcDigest, HEADER};
+use crate::json::Events;
 use crate::settings::{MIB, size};
 
 pub const TOPIC: &str = "bench";
@@ -16,10 +17,20 @@ pub const BATCH_RECORDS: i64 = 64;
 /// The bytes of values in a batch.
 pub const BATCH_BYTES: u64 = BATCH_RECORDS as u64 * VALUE as u64;
 
-/// Random bodies are made once, or making them would slow the producer. They repeat after 16 MiB,
-/// and nothing on any measured path compresses or deduplicates.
+/// Bodies are made once, or making them would slow the producer. They repeat after 16 MiB, which is
+/// further than any measured path compresses or deduplicates.
 static BODIES: LazyLock<Vec<Body>> =
     LazyLock::new(|| (0..257).map(|_| random_body(BATCH_RECORDS)).collect());
+
+static JSON_BODIES: LazyLock<Vec<Body>> = LazyLock::new(|| {
+    let mut events = Events::default();
+    let mut body = |_| {
+        let mut body = Body::default();
+        (0..BATCH_RECORDS).for_each(|_| body.push(None, events.next(VALUE).as_bytes()));
+        body
+    };
+    (0..257).map(&mut body).collect()
+});
 
 pub fn random_body(records: i64) -> Body {
     let mut body = Body::default();
@@ -44,6 +55,7 @@ pub fn scratch() -> TempDir {
 pub struct Data {
     pub partitions: i32,
     batches: i64,
+    bodies: &'static [Body],
     digests: Vec<CrcDigest>,
 }
 
@@ -54,8 +66,17 @@ impl Data {
     }
 
     pub fn new(partitions: i32, bytes: u64) -> Self {
+        Self::of(&BODIES, partitions, bytes)
+    }
+
+    /// Like `new`, with JSON in place of random bytes.
+    pub fn json(partitions: i32, bytes: u64) -> Self {
+        Self::of(&JSON_BODIES, partitions, bytes)
+    }
+
+    fn of(bodies: &'static [Body], partitions: i32, bytes: u64) -> Self {
         let batches = bytes.div_ceil(BATCH_BYTES * partitions as u64) as i64;
-        let mut data = Self { partitions, batches, digests: Vec::new() };
+        let mut data = Self { partitions, batches, bodies, digests: Vec::new() };
         let digest = |partition| {
             let mut digest = CrcDigest::default();
             data.bodies(partition).for_each(|(at, body)| digest.add(body.header(at).crc()));
@@ -67,7 +88,7 @@ impl Data {
 
     /// A partition's batch bodies, each with its base offset.
     pub fn bodies(&self, partition: i32) -> impl Iterator<Item = (i64, &'static Body)> + use<> {
-        let bodies = BODIES.iter().cycle().skip(partition as usize * 61 % BODIES.len());
+        let bodies = self.bodies.iter().cycle().skip(partition as usize * 61 % self.bodies.len());
         (0..self.batches).map(|nth| nth * BATCH_RECORDS).zip(bodies)
     }
 
@@ -78,7 +99,7 @@ impl Data {
 
     /// The size of all batches, as a log holds them.
     pub fn bytes(&self) -> u64 {
-        self.partitions as u64 * self.batches as u64 * (HEADER + BODIES[0].bytes.len()) as u64
+        self.partitions as u64 * self.batches as u64 * (HEADER + self.bodies[0].bytes.len()) as u64
     }
 
     pub fn digest(&self, partition: i32) -> CrcDigest {

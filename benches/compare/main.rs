@@ -11,6 +11,7 @@ mod bare;
 mod batch;
 mod consumer;
 mod data;
+mod json;
 mod kafka;
 mod measure;
 mod minio;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::process::Command;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
@@ -56,9 +57,31 @@ impl MeasuredProcess {
         Some(line.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
     }
 
+    /// Lets it run only when nothing else wants to, as if it were on another machine.
+    pub fn make_idle(self) {
+        set_idle_priority(&["--all-tasks"], self.pid);
+    }
+
     pub fn forget_peak(self) {
         fs::write(format!("/proc/{}/clear_refs", self.pid), "5").expect("to reset the peak");
     }
+}
+
+fn set_idle_priority(flags: &[&str], id: u32) {
+    Process::spawn(Command::new("chrt").args(flags).args([
+        "--idle",
+        "--pid",
+        "0",
+        &id.to_string(),
+    ]))
+    .finish();
+}
+
+/// Like `MeasuredProcess::make_idle`, for this thread and those that it starts.
+pub fn make_thread_idle() {
+    let link = fs::read_link("/proc/thread-self").expect("Linux's /proc");
+    let id = link.file_name().and_then(|name| name.to_str()?.parse().ok());
+    set_idle_priority(&[], id.expect("a thread id"));
 }
 
 /// The whole machine's CPU time.

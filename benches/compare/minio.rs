@@ -39,6 +39,11 @@ impl Store {
         frostline
     }
 
+    /// Like `frostline_through`, for a second archive.
+    pub fn frostline_at(&self, prefix: &str, port: u16) -> Frostline {
+        Frostline { store: self.minio.url(prefix), ..self.frostline_through(port) }
+    }
+
     /// With the settings of the product's own S3 client.
     pub fn client(&self, bucket: &str, port: u16) -> AmazonS3 {
         let mut builder = AmazonS3Builder::new()

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use base64::Engine;
 use tempfile::TempDir;
 
 use crate::consumer::replay;
@@ -26,8 +27,20 @@ pub fn offload_config(log_dir: &Path) -> String {
     format!("[offload]\nlog_dirs = [{}]\n", quoted(log_dir))
 }
 
+/// Writes a master key, and returns the table that names it.
+pub fn encryption_config(frostline: &Frostline) -> String {
+    let key = base64::engine::general_purpose::STANDARD.encode(rand::random::<[u8; 32]>());
+    std::fs::write(frostline.path("archive.key"), key).expect("room on the disk");
+    "[encryption]\nmaster_key_file = 'archive.key'\n".to_owned()
+}
+
 pub fn import(frostline: &Frostline, log_dir: &Path) {
-    frostline.spawn(IMPORT, &offload_config(log_dir)).finish();
+    import_with(frostline, log_dir, "");
+}
+
+/// `config` holds further tables.
+pub fn import_with(frostline: &Frostline, log_dir: &Path, config: &str) {
+    frostline.spawn(IMPORT, &(offload_config(log_dir) + config)).finish();
 }
 
 /// A new process with an empty data directory, and so an empty cache.

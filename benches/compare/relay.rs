@@ -60,7 +60,7 @@ impl Relay {
     }
 
     pub fn segment_requests(&self) -> usize {
-        self.requests().iter().filter(|path| path.ends_with(".log")).count()
+        self.requests().iter().filter(|path| path.contains(".log")).count()
     }
 }
 

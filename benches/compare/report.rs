@@ -1,6 +1,7 @@
 //! Medians, spreads and verdicts, as Markdown.
 
 use std::fmt;
+use std::net::{TcpListener, TcpStream};
 
 use crate::measure::Sample;
 use crate::settings::{FULL_RUNS, FULL_SIZE, MIB, runs, size};
@@ -136,6 +137,14 @@ pub fn targets(targets: &[Target]) {
     }
 }
 
+/// What a connection over loopback gets, which a route can set.
+fn congestion_control() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
+    let socket = listener.local_addr().and_then(TcpStream::connect).expect("a connection");
+    let name = socket2::SockRef::from(&socket).tcp_congestion().expect("its congestion control");
+    String::from_utf8_lossy(&name).trim_end_matches('\0').to_uppercase()
+}
+
 pub fn begin() {
     let read = |path: &str| std::fs::read_to_string(path).expect("Linux's /proc");
     let field = |path: &str, name: &str| {
@@ -151,9 +160,10 @@ pub fn begin() {
     let load = read("/proc/loadavg");
     println!(
         "Hardware: {cores} cores of {model}, {:.0} GiB of memory, Linux {}. Clients and servers \
-         share it, over loopback. The load average was {} at the start.\n",
+         share it, over loopback with {}. The load average was {} at the start.\n",
         memory / MIB as f64,
         read("/proc/sys/kernel/osrelease").trim(),
+        congestion_control(),
         load.split(' ').next().unwrap_or_default(),
     );
     println!(

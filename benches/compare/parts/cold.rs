@@ -2,16 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use crate::bare::{self, Checksums};
+use crate::bare;
 use crate::consumer::Consumer;
 use crate::data::{BATCH_RECORDS, Data, TOPIC, segment_bytes};
 use crate::measure::{Round, Sample, alternate};
 use crate::minio::{BUCKET, Store};
-use crate::product::{GETS, READ_BYTES, Server, import};
+use crate::product::{GETS, READ_BYTES, Server, encryption_config, import, import_with};
 use crate::relay::{Limits, Relay};
 use crate::report::{self, Bound, Spread, Target, speedup};
 use crate::settings::MIB;
-use crate::support::logs::files;
 use crate::support::wire::LATEST;
 
 /// Far longer than the rest of a seek, so that its time counts the requests made one after another.
@@ -20,6 +19,7 @@ const ROUND_TRIP: Duration = Duration::from_millis(300);
 enum Reader {
     Frostline,
     FrostlineFromMemory,
+    Encrypted,
     Bare,
 }
 
@@ -34,13 +34,16 @@ pub fn run() -> Vec<Target> {
     let frostline = store.frostline();
     let log_dir = data.log_dir(segment_bytes());
     import(&frostline, log_dir.path());
-    let contents = Checksums::of_files(&files(log_dir.path(), "log"));
-    drop(log_dir);
     let client = store.client(BUCKET, store.minio.port);
     let objects = bare::segments(&client);
+    let contents = bare::download(&client, &objects);
+    let encrypted = store.frostline_at("encrypted", store.minio.port);
+    let encryption = encryption_config(&encrypted);
+    import_with(&encrypted, log_dir.path(), &encryption);
+    drop(log_dir);
     let mut costs = Vec::new();
-    let readers = [Reader::Frostline, Reader::FrostlineFromMemory, Reader::Bare];
-    let [ours, from_memory, bare] = alternate(readers, |reader, round| match reader {
+    let readers = [Reader::Frostline, Reader::FrostlineFromMemory, Reader::Encrypted, Reader::Bare];
+    let [ours, from_memory, decrypting, bare] = alternate(readers, |reader, round| match reader {
         Reader::Frostline => {
             let server = Server::serve(&frostline, "");
             let sample = server.replay(&data, &[store.measured]);
@@ -55,6 +58,9 @@ pub fn run() -> Vec<Target> {
         Reader::FrostlineFromMemory => {
             Server::serve_from_memory(&frostline).replay(&data, &[store.measured])
         }
+        Reader::Encrypted => {
+            Server::serve(&encrypted, &encryption).replay(&data, &[store.measured])
+        }
         Reader::Bare => Sample::of(&[store.measured], || {
             assert_eq!(bare::download(&client, &objects), contents, "other bytes came back");
             contents.bytes()
@@ -63,6 +69,7 @@ pub fn run() -> Vec<Target> {
     report::contestants(&[
         ("`frostline serve`", &ours),
         ("With its cache in memory", &from_memory),
+        ("From an encrypted archive", &decrypting),
         ("Bare ranged GETs", &bare),
     ]);
     println!(
@@ -74,6 +81,12 @@ pub fn run() -> Vec<Target> {
     println!("A replay made {gets} GETs per GiB, and read {read} times the bytes it served.\n");
     vec![
         Target::new("Cold replay, to bare GETs", speedup(&ours, &bare), "x", Bound::AtLeast(0.6)),
+        Target::new(
+            "Encrypted cold replay, to clear",
+            speedup(&decrypting, &ours),
+            "x",
+            Bound::AtLeast(0.85),
+        ),
         Target::new("GETs per GiB of replay", gets.median(), "", Bound::AtMost(200.0)),
         Target::new("Bytes read, to bytes replayed", read.median(), "x", Bound::AtMost(1.1)),
         seek(&store, &data),

@@ -8,7 +8,7 @@ use crate::bare::{self, PART_SIZE};
 use crate::data::{Data, segment_bytes};
 use crate::measure::alternate;
 use crate::minio::{BUCKET, Store};
-use crate::product::{Server, import};
+use crate::product::{Server, import, import_with};
 use crate::relay::{Limits, Relay};
 use crate::report::{self, Bound, Target, speedup};
 use crate::settings::{MIB, size};
@@ -37,7 +37,30 @@ pub fn run() -> Vec<Target> {
         ("No relay", &direct),
     ]);
     let ratio = speedup(&limited, &unlimited);
-    vec![Target::new("Distant replay, to no limits", ratio, "x", Bound::AtLeast(0.8))]
+    vec![
+        Target::new("Distant replay, to no limits", ratio, "x", Bound::AtLeast(0.8)),
+        json(&store, &far),
+    ]
+}
+
+fn json(store: &Store, far: &Relay) -> Target {
+    let data = Data::json(1, size());
+    let log_dir = data.log_dir(segment_bytes());
+    let compressions = ["zstd", "none"];
+    for compression in compressions {
+        let config = format!("[storage]\ncompression = '{compression}'");
+        import_with(&store.frostline_at(compression, store.minio.port), log_dir.path(), &config);
+    }
+    let [compressed, plain] = alternate(compressions, |compression, _| {
+        let frostline = store.frostline_at(compression, far.port);
+        Server::serve(&frostline, "").replay(&data, &[store.measured, far.measured])
+    });
+    report::contestants(&[
+        ("JSON, with the limits", &compressed),
+        ("The same, stored uncompressed", &plain),
+    ]);
+    let ratio = speedup(&compressed, &plain);
+    Target::new("Distant replay of JSON, to uncompressed", ratio, "x", Bound::AtLeast(1.0))
 }
 
 /// A relay that let bytes through early would flatter the product.

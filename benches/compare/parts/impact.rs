@@ -7,11 +7,11 @@ use crate::batch::Body;
 use crate::consumer::replay;
 use crate::data::{BATCH_BYTES, Data, TOPIC, random_body};
 use crate::kafka::Kafka;
-use crate::measure::{alternate, flush_dirty_pages};
+use crate::measure::{alternate, flush_dirty_pages, make_thread_idle};
 use crate::minio::Store;
 use crate::producer::{Producer, load};
 use crate::product::Server;
-use crate::report::{self, Spread, Target};
+use crate::report::{self, Bound, Spread, Target};
 use crate::settings::scaled;
 use crate::support::process::wait_until;
 use crate::topics;
@@ -50,6 +50,13 @@ impl Live {
         self.offset += records as i64;
     }
 
+    fn during_replay(&mut self, port: u16, data: &Data) -> Vec<f64> {
+        self.during(|| {
+            make_thread_idle();
+            replay(port, TOPIC, data);
+        })
+    }
+
     /// Each record's latency in milliseconds. It counts from when the record was due, so a stall
     /// counts for all that it holds up. Those then share a batch, as in a stock producer.
     fn during(&mut self, work: impl FnOnce() + Send) -> Vec<f64> {
@@ -80,7 +87,8 @@ pub fn run() -> Vec<Target> {
     println!(
         "A producer sends the broker one record every {PERIOD:?} with `acks=all`, and latency \
          counts from when each was due. The other work moves the usual topic at full speed, on \
-         the same cores as MinIO and the broker. A run has at least {enough} records.\n"
+         the same cores as MinIO and the broker. MinIO and the replaying client have idle priority, \
+         since they are on other machines in production. A run has at least {enough} records.\n"
     );
     // The sidecar waits for two checkpoints before it starts.
     let kafka = Kafka::start("replica.high.watermark.checkpoint.interval.ms=500");
@@ -104,15 +112,16 @@ pub fn run() -> Vec<Target> {
                 BackgroundWork::Nothing => live.during(|| sleep(PERIOD * enough as u32)),
                 BackgroundWork::Upload => {
                     store = Store::start();
+                    store.measured.make_idle();
                     upload(&mut live, &kafka, &store, &data)
                 }
                 // This reads, and so checks, what the upload before it wrote.
                 BackgroundWork::ColdReplay => {
                     let frostline = store.frostline();
                     let server = Server::serve(&frostline, "");
-                    live.during(|| _ = replay(server.port, TOPIC, &data))
+                    live.during_replay(server.port, &data)
                 }
-                BackgroundWork::BrokerReplay => live.during(|| _ = replay(port, TOPIC, &data)),
+                BackgroundWork::BrokerReplay => live.during_replay(port, &data),
             });
         }
         Spread::from_iter(latencies)
@@ -124,7 +133,22 @@ pub fn run() -> Vec<Target> {
         [label.to_string(), at(50).to_string(), at(99).to_string()]
     });
     report::table(["Beside", "Median, ms", "p99, ms"], rows);
-    Vec::new()
+    let [alone, upload, cold, _] =
+        results.map(|runs| runs.iter().map(|run| run.percentile(99)).collect::<Spread>().median());
+    vec![
+        Target::new(
+            "A producer's p99 during an upload, to alone",
+            upload / alone,
+            "x",
+            Bound::AtMost(3.0),
+        ),
+        Target::new(
+            "A producer's p99 during a cold replay, to alone",
+            cold / alone,
+            "x",
+            Bound::AtMost(3.0),
+        ),
+    ]
 }
 
 fn upload(live: &mut Live, kafka: &Kafka, store: &Store, data: &Data) -> Vec<f64> {

@@ -11,6 +11,7 @@ mod offload;
 mod produce;
 mod proxy;
 mod recovery;
+mod requests;
 mod scale;
 mod shredding;
 mod tiered;
@@ -21,6 +22,7 @@ type Run = fn() -> Vec<Target>;
 
 pub const PARTS: &[(&str, Run)] = &[
     ("offload", offload::run),
+    ("requests", requests::run),
     ("cold", cold::run),
     ("distant", distant::run),
     ("tiered", tiered::run),

@@ -46,7 +46,7 @@ pub fn run() -> Vec<Target> {
         ("Fetch through the proxy", &fetch),
         ("Fetch from the broker", &fetch_direct),
     ]);
-    let bound = Bound::AtLeast(0.8);
+    let bound = Bound::AtLeast(0.85);
     let mut targets = vec![
         Target::new("Proxied produce, to direct", speedup(&produce, &produce_direct), "x", bound),
         Target::new("Proxied fetch, to direct", speedup(&fetch, &fetch_direct), "x", bound),
