@@ -11,7 +11,7 @@ use super::node::Roles;
 use super::{SMALL_CACHE, open_archive, open_maintainer, open_offloader};
 use crate::admin::AdminState;
 use crate::base::globs::TopicFilter;
-use crate::base::{Disk, Error, IoContext, OsDisk, Result, blocking};
+use crate::base::{Disk, Error, IoContext, OsDisk, Result, blocking, in_background};
 use crate::config::Config;
 use crate::embedded::{self, Embedded};
 use crate::store::StoreUrl;
@@ -59,7 +59,7 @@ pub async fn start(
         let _journal = journal;
         let Some(claimed) = stop.run_until_cancelled(claim).await else { return Ok(()) };
         claimed?;
-        let maintain = AbortOnDropHandle::new(tokio::spawn(Arc::new(maintainer).run()));
+        let maintain = in_background(Arc::new(maintainer).run());
         let tiering_log = log.clone();
         let tiering =
             AbortOnDropHandle::new(tokio::spawn(async move { tiering_log.run_tiering().await }));

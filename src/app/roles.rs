@@ -4,7 +4,6 @@ use std::fs::File;
 use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::server::BoundListener;
 use super::{
@@ -12,7 +11,7 @@ use super::{
     open_maintainer, open_offloader, start_service,
 };
 use crate::admin::AdminState;
-use crate::base::{Result, blocking, lock_dir};
+use crate::base::{Result, blocking, in_background, lock_dir};
 use crate::config::Config;
 use crate::offload::{Offloader, Settings};
 
@@ -47,9 +46,10 @@ pub(super) fn start_maintainer(
         let _journal = journal;
         let with_login = async move {
             let Some(cluster) = cluster else { return Ok(()) };
-            AbortOnDropHandle::new(tokio::spawn(async move { cluster.run().await })).await?
+            in_background(async move { cluster.run().await }).await?
         };
-        tokio::try_join!(Arc::new(maintainer).run(), with_login).map(drop)
+        let upkeep = async { in_background(Arc::new(maintainer).run()).await? };
+        tokio::try_join!(upkeep, with_login).map(drop)
     })
 }
 

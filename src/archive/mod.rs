@@ -54,6 +54,7 @@ pub use topic_file::{
 use unlisted::PAGE_COPY;
 pub use unlisted::{GARBAGE_NOTE, PartitionObjects};
 pub use write::indexer::Indexer;
+pub use write::object_upload::Completion;
 pub use write::segment_writer::{MAX_TRANSACTION_ENTRIES, SegmentWriter, UploadedSegment};
 pub use write::uploads::{UploadSettings, Uploads};
 

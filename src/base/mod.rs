@@ -1,5 +1,6 @@
 //! What every other directory builds on: errors, time, disks, topic patterns and caches.
 
+mod background;
 mod disk;
 mod error;
 pub mod globs;
@@ -13,6 +14,9 @@ mod time;
 mod topic_name;
 pub mod words;
 
+#[cfg(feature = "cli")]
+pub use background::start_background_threads;
+pub use background::{background, in_background};
 pub use disk::{
     Disk, FileId, OsDisk, Position, ReadAt, Space, Stat, create_private_file, lock_dir,
     private_file, sync_dir, write_durably,

@@ -12,7 +12,7 @@ use crate::app::{
 use crate::archive::PartitionId;
 use crate::archive::cluster_metadata::SaveOutcome;
 use crate::base::words::count;
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, in_background};
 use crate::config::Config;
 use crate::format::Offset;
 use crate::maintain::cluster::{ClusterMaintainer, EvictionReport};
@@ -50,6 +50,10 @@ impl Arguments {
         if !once && !dry_run {
             return run_maintainer(&config).await;
         }
+        in_background(Self::run_one_round(config, dry_run)).await?
+    }
+
+    async fn run_one_round(mut config: Config, dry_run: bool) -> Result<()> {
         if dry_run {
             // The maintainer whose config this is may be running, and have the port.
             config.admin.listen = None;

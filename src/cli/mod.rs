@@ -26,7 +26,7 @@ use std::process::ExitCode;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
-use crate::base::{Error, ErrorKind, Result, blocking};
+use crate::base::{Error, ErrorKind, Result, blocking, start_background_threads};
 use crate::config::{Config, LogFormat};
 use crate::protocol::Address;
 use crate::store::StoreUrl;
@@ -114,24 +114,37 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    if matches!(cli.command, Command::Offload(_)) {
-        // Thousands of partitions would start hundreds of threads, and the allocator keeps their
-        // memory after they end.
-        builder.max_blocking_threads(16);
-    }
-    let result = builder.enable_all().build().map_err(Error::unavailable).and_then(|runtime| {
-        // Spawned, so that the command and its `blocking` disk work run on a worker thread.
-        let result = runtime.block_on(runtime.spawn(cli.run()));
-        runtime.shutdown_background();
-        result?
-    });
+    let result = cli.command.runtime().enable_all().build().map_err(Error::unavailable).and_then(
+        |runtime| {
+            // Spawned, so that the command and its `blocking` disk work run on a worker thread.
+            let result = runtime.block_on(runtime.spawn(cli.run()));
+            runtime.shutdown_background();
+            result?
+        },
+    );
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let _ = writeln!(std::io::stderr(), "error: {error}");
             ExitCode::from(if error.kind() == ErrorKind::Usage { 2 } else { 1 })
         }
+    }
+}
+
+impl Command {
+    fn runtime(&self) -> tokio::runtime::Builder {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        if matches!(self, Self::Offload(_)) {
+            // Thousands of partitions would start hundreds of threads, and the allocator keeps
+            // their memory after they end.
+            builder.max_blocking_threads(16);
+        }
+        builder
+    }
+
+    /// Whether it is a role that may share a machine with a broker.
+    fn has_background_work(&self) -> bool {
+        matches!(self, Self::Run(_) | Self::Offload(_) | Self::Serve(_) | Self::Maintain(_))
     }
 }
 
@@ -150,6 +163,9 @@ impl Cli {
             log_format.unwrap_or(config.logging.format),
             config.logging.level.as_deref(),
         )?;
+        if self.command.has_background_work() {
+            start_background_threads(self.command.runtime(), config.background_nice()?)?;
+        }
         match self.command {
             Command::Demo => demo::run().await,
             Command::Run(arguments) => arguments.run(config).await,

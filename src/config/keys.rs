@@ -23,6 +23,7 @@ use crate::store::StoreUrl;
 pub struct Config {
     pub store: Option<StoreUrl>,
     pub data_dir: Option<PathBuf>,
+    pub background_nice: Option<i64>,
     pub storage: Storage,
     pub encryption: Option<Encryption>,
     pub cluster: Option<Cluster>,

@@ -75,6 +75,13 @@ impl Config {
         self.encryption.as_ref().map(read).transpose()
     }
 
+    /// The default leaves background work a tenth of a contended core. With the lowest priority, a
+    /// broker that is busy for hours would stop its own uploads.
+    pub fn background_nice(&self) -> Result<u8> {
+        let nice = u8::try_from(self.background_nice.unwrap_or(10)).ok().filter(|&nice| nice <= 19);
+        nice.ok_or_else(|| Error::usage("background_nice must be from 0 to 19"))
+    }
+
     pub fn data_dir(&self) -> PathBuf {
         resolve_path(self.data_dir.as_deref().unwrap_or(Path::new("frostline-data")))
     }

@@ -63,7 +63,7 @@ struct SidecarContext {
     uploads: Arc<Uploads>,
     /// Limits parallel uploads. Permits are granted in order and held for one segment, so a large
     /// backlog cannot starve other partitions.
-    upload_permits: Semaphore,
+    upload_permits: Arc<Semaphore>,
     /// Keeps thousands of uploaders from all using a first round's memory at once.
     starting: Semaphore,
     /// Used as a latch: it is cancelled once the store has passed its probe.
@@ -117,7 +117,7 @@ impl Offloader {
         let journal = settings.data_dir.join("uploads");
         Ok(Self(Arc::new(SidecarContext {
             uploads: Uploads::open(archive.clone(), &settings.uploads, disk.clone(), journal)?,
-            upload_permits: Semaphore::new(settings.parallel_partitions.max(1)),
+            upload_permits: Semaphore::new(settings.parallel_partitions.max(1)).into(),
             starting: Semaphore::new(MAX_STARTING.max(settings.parallel_partitions)),
             store_ready: CancellationToken::new(),
             progress: Mutex::new(Progress {

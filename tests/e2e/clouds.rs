@@ -62,7 +62,7 @@ fn azurite_holds_an_archive_with_only_its_segments_in_the_chosen_tier() {
     let tiers = azurite.tiers();
     assert_eq!(tiers.iter().filter(|(_, tier)| tier == "Cool").count(), 2, "{tiers:?}");
     for (name, tier) in tiers {
-        assert_eq!(tier == "Cool", name.ends_with(".log"), "{name}");
+        assert_eq!(tier == "Cool", name.ends_with(".log.zst"), "{name}");
         assert!(!name.contains("=probe"), "{name} was not deleted");
     }
 }
@@ -74,8 +74,10 @@ fn no_topic_name_is_mistaken_for_an_error_in_a_stores_reply() {
     for topic in ["app.InternalErrors", "SlowDown", "NoSuchBucket.PreconditionFailed"] {
         write_segment(&frostline.path(&format!("logs/{topic}-0")), 0..60, 100_000);
     }
-    frostline.spawn(IMPORT, "[offload]\npart_size = '5MiB'").finish();
-    assert_eq!(minio.objects("archive").keys().filter(|key| key.ends_with(".log")).count(), 3);
+    frostline
+        .spawn(IMPORT, "[offload]\npart_size = '5MiB'\n[storage]\ncompression = 'none'")
+        .finish();
+    assert_eq!(minio.objects("archive").keys().filter(|key| key.ends_with(".log.zst")).count(), 3);
     assert!(frostline.ok("verify --deep").starts_with("Read 3 segments"));
 }
 

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use serde_json::{Value, json};
 
 use crate::support::frostline::{Frostline, assert_fails};
-use crate::support::logs::{batch, files, write_segment};
+use crate::support::logs::{batch, decompress, files, write_segment};
 use crate::support::minio::Minio;
 use crate::support::process::{free_ports, wait_until};
 
@@ -105,9 +105,19 @@ fn ls_verify_dump_and_trim_agree_with_each_other() {
         .for_each(|offsets| drop(write_segment(&frostline.path("logs/orders-0"), offsets, 100)));
     assert_fails(frostline.run(IMPORT), 1, "offsets 100 to 299");
     assert!(frostline.import(&frostline.path("logs")).starts_with("Uploaded 0 segments"));
+    let objects = files(&frostline.path("store"), "zst");
+    let stored: u64 = objects.iter().map(|object| object.metadata().unwrap().len()).sum();
+    assert_eq!(
+        (frostline.listed("orders", "stored_bytes"), stored < 4000),
+        (vec![json!(stored)], true)
+    );
     assert_eq!(
         frostline.ok("ls"),
-        "TOPIC   PARTITION  START  NEXT  SEGMENTS      SIZE  GAPS\norders          0      0   400         2  33.2 KiB  100-299\n"
+        format!(
+            "TOPIC   PARTITION  START  NEXT  SEGMENTS      SIZE   STORED  GAPS\n\
+             orders          0      0   400         2  33.2 KiB  {:.1} KiB  100-299\n",
+            stored as f64 / 1024.0
+        )
     );
     let verified = frostline.run("verify");
     assert!(
@@ -124,21 +134,23 @@ fn ls_verify_dump_and_trim_agree_with_each_other() {
     );
     assert!(frostline.ok("verify --deep").contains("orphan"));
 
-    let object = files(&frostline.path("store"), "log").remove(1);
+    let object = files(&frostline.path("store"), "zst").remove(1);
     let dumped = frostline.ok(&format!("dump --records --json file://{}", object.display()));
     let first: Value = serde_json::from_str(dumped.lines().next().unwrap()).unwrap();
     assert_eq!(
         (&first["baseOffset"], &first["records"][0]["valueSize"]),
         (&json!(300), &json!(100))
     );
-    let mut bytes = std::fs::read(&object).unwrap();
-    bytes[240] ^= 1;
-    std::fs::write(&object, bytes).unwrap();
-    assert_fails(
-        frostline.run(&format!("dump {}", object.display())),
-        1,
-        "byte 170 (offsets 301 to 301)",
-    );
+    let kafkas_file = frostline.path("300.log");
+    let faults = [
+        (decompress(&object), &kafkas_file, "byte 170 (offsets 301 to 301)"),
+        (std::fs::read(&object).unwrap(), &object, "bytes from byte 0 are unusable"),
+    ];
+    for (mut bytes, path, fault) in faults {
+        bytes[240] ^= 1;
+        std::fs::write(path, bytes).unwrap();
+        assert_fails(frostline.run(&format!("dump {}", path.display())), 1, fault);
+    }
     let verified = frostline.run("verify --deep --json");
     let finding = &serde_json::from_str::<Value>(&verified.out).unwrap()[0]["findings"][0];
     assert_eq!(

@@ -226,7 +226,7 @@ fn long_what_retention_expired_leaves_the_bucket_without_a_maintain_table() {
     let frostline = Frostline::on_disk();
     let port = free_ports(2) + 1;
     let _node = frostline.embedded(port, &format!("{SMALL}\nretention.bytes = 100000"));
-    let objects = || BTreeSet::from_iter(files(&frostline.path("store"), "log"));
+    let objects = || BTreeSet::from_iter(files(&frostline.path("store"), "zst"));
     fill(port, 0..10);
     frostline.wait_for_archive("orders", &[8]);
     let expired = objects();

@@ -75,7 +75,7 @@ fn only_what_the_bucket_holds_is_evicted_and_the_rest_is_explained() {
     ] {
         assert!(dry_run.contains(line), "{line}: {dry_run}");
     }
-    let object = files(&frostline.path("store/ev.plain"), "log").remove(0);
+    let object = files(&frostline.path("store/ev.plain"), "zst").remove(0);
     let bytes = std::fs::read(&object).unwrap();
     std::fs::write(&object, bytes.iter().map(|byte| byte ^ 1).collect::<Vec<_>>()).unwrap();
     assert_fails(frostline.run_with(&format!("maintain --once {cluster}"), &rule), 1, "checksum");

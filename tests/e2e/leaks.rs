@@ -68,7 +68,7 @@ fn a_setgid_directory_store_is_shared_with_its_group_and_nobody_else() {
     std::fs::set_permissions(frostline.path("store"), PermissionsExt::from_mode(0o2770)).unwrap();
     commit(&frostline.path("logs"), &[("orders", 0, &[0])]);
     frostline.spawn_under(&["sh", "-c", "umask 0 && exec \"$@\"", "sh"], IMPORT, "").finish();
-    let segment = files(&frostline.path("store"), "log").remove(0);
+    let segment = files(&frostline.path("store"), "zst").remove(0);
     let modes = [&*segment, segment.parent().unwrap()].map(|it| it.metadata().unwrap().mode());
     assert_eq!(modes.map(|mode| mode & 0o7777), [0o660, 0o2770]);
 }
@@ -119,7 +119,7 @@ fn a_mistyped_subject_uploads_nothing_and_a_receipt_counts_records_without_one()
     write_users(&frostline);
     let typo = frostline.run_with(IMPORT, &shred("file://keys", "userid"));
     assert_fails(typo, 1, "the nearest header is \"userId\"");
-    assert_eq!(files(&frostline.path("store"), "log").len(), 0);
+    assert_eq!(files(&frostline.path("store"), "zst").len(), 0);
 
     let unmatched = shred("file://keys", "userId").replace("'users'", "'.*'");
     let check = frostline.run_with("check --log-dir logs", &unmatched).out;

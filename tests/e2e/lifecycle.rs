@@ -9,7 +9,7 @@ use crate::support::assert_same;
 use crate::support::clients::{COMMITTED, Java, kcat};
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::kafka::{Kafka, tool};
-use crate::support::logs::{files, write_segment};
+use crate::support::logs::{files, holds, write_segment};
 use crate::support::minio::Minio;
 use crate::support::process::{Process, free_ports, wait_until};
 use crate::support::wire::{Client, EARLIEST, LATEST};
@@ -31,10 +31,6 @@ fn table(port: u16, topic: &str) -> Vec<(String, String)> {
         .map(|line| (line.split(' ').nth(2).unwrap().to_owned(), line.clone()))
         .collect();
     latest.into_iter().filter(|(_, line)| !line.ends_with(" NULL")).collect()
-}
-
-fn holds(bytes: &[u8], needle: &str) -> bool {
-    String::from_utf8_lossy(bytes).contains(needle)
 }
 
 fn run_commands(producer: &mut Java, commands: &str) {
@@ -116,7 +112,7 @@ fn with_no_rule_the_bucket_follows_the_brokers_cleaner_but_spares_older_history(
     let mut sidecar = frostline.sidecar(&kafka.log_dir(1), "max_lag = '0s'");
     let archived = |topic| frostline.wait_for_archive(topic, &kafka.offsets(topic, 1, LATEST));
     let has_value = |topic: &str, key: &str| {
-        let objects = files(&frostline.path(&format!("store/{topic}")), "log");
+        let objects = files(&frostline.path(&format!("store/{topic}")), "zst");
         objects.iter().any(|path| holds(&std::fs::read(path).unwrap(), &format!("{key}=")))
     };
     let forget = |producer: &mut Java, topic, key: &str| {
@@ -315,7 +311,7 @@ fn retention_is_previewed_applied_as_a_role_of_run_and_never_undone() {
         "{POLICY}interval = '100ms'\ndelete_grace = '200ms'\n[offload]\nlog_dirs = ['logs']\nmin_free_space = 0"
     );
     let _node = frostline.spawn("run --data-dir node", &role);
-    wait_until("the objects to go", || files(&frostline.path("store/orders"), "log").len() == 2);
+    wait_until("the objects to go", || files(&frostline.path("store/orders"), "zst").len() == 2);
     wait_until("the new start to show", || {
         Client::new(port).list_offset("orders", 0, EARLIEST) == Ok(200)
     });
@@ -330,6 +326,6 @@ fn retention_is_previewed_applied_as_a_role_of_run_and_never_undone() {
         frostline.ok("remove --topic retired --yes"),
         "Deleted 16.6 KiB in 1 partition of retired.\n"
     );
-    assert_eq!(files(&frostline.path("store/retired"), "log").len(), 0);
+    assert_eq!(files(&frostline.path("store/retired"), "zst").len(), 0);
     assert_eq!(read(port, "orders").len(), 200);
 }

@@ -19,6 +19,7 @@ mod embedded_archive;
 mod embedded_configs;
 mod embedded_faults;
 mod embedded_limits;
+mod encryption;
 mod eviction;
 mod eviction_cluster;
 mod gaps;

@@ -1,17 +1,20 @@
 //! Damage in the bucket: what it stops, what it does not, and `frostline repair`.
 
 use std::path::PathBuf;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
 use crate::support::clients::{COMMITTED, kcat, kcat_read};
 use crate::support::frostline::{Frostline, assert_fails};
-use crate::support::logs::{commit, files, write_master_key};
+use crate::support::logs::{commit, write_master_key};
 use crate::support::process::{Process, wait_until};
 
 fn stored(frostline: &Frostline, suffix: &str) -> Vec<PathBuf> {
-    let mut found = files(&frostline.path("store"), suffix.rsplit('.').next().unwrap());
-    found.retain(|path| path.to_str().unwrap().ends_with(suffix));
+    let listed = Process::spawn(Command::new("find").arg(frostline.path("store"))).finish();
+    let mut found =
+        Vec::from_iter(listed.lines().filter(|it| it.ends_with(suffix)).map(PathBuf::from));
+    found.sort();
     found
 }
 
@@ -42,7 +45,7 @@ fn history_outlives_a_lost_manifest_a_restarted_sidecar_and_maintenance() {
         assert!(plan.contains("orders-0: would ") && plan.contains("Add --yes"), "{plan}");
         assert_eq!(plan.contains("come back"), lost.len() == 2, "{plan}");
         assert_eq!(stored(&frostline, "manifest.json").len(), 0);
-        assert_eq!(stored(&frostline, ".log").len(), 2);
+        assert_eq!(stored(&frostline, ".log.zst").len(), 2);
 
         frostline.ok("repair --yes");
         frostline.wait_for_archive("orders", &[3000]);
@@ -58,13 +61,15 @@ fn a_damaged_segment_is_replaced_from_a_log_dir_or_by_a_sidecar() {
     let frostline = Frostline::on_disk();
     let logs = frostline.path("logs");
     commit(&logs, &[("orders", 0, &[0, 1000])]);
-    frostline.import(&logs);
+    // Of a plain chunk, only the damaged batch is lost.
+    let import = "offload --log-dir logs --once --tail --assume-committed";
+    frostline.spawn(import, "[storage]\ncompression = 'none'").finish();
     let damage = |path: &PathBuf| {
         let mut bytes = std::fs::read(path).unwrap();
-        bytes[270 * 500 + 100] ^= 1;
+        bytes[270 * 500 + 200] ^= 1;
         std::fs::write(path, bytes).unwrap();
     };
-    let segments = stored(&frostline, ".log");
+    let segments = stored(&frostline, ".log.zst");
 
     damage(&segments[0]);
     assert_eq!(frostline.ok("repair --quick"), "Found nothing to repair in 1 partition.\n");

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::support::clients::{COMMITTED, Java, UNCOMMITTED, kcat_read};
 use crate::support::frostline::Frostline;
 use crate::support::kafka::{Kafka, tool};
-use crate::support::logs::{files, offsets_in, write_segment};
+use crate::support::logs::{decompress, files, offsets_in, write_segment};
 use crate::support::minio::Minio;
 use crate::support::process::Process;
 use crate::support::tap::Tap;
@@ -86,18 +86,19 @@ fn kcat_read_time(port: u16) -> String {
     Process::spawn(&mut clients::kcat(port, "-C -q -t events -p 0 -o 5555 -c 1 -f %T")).finish()
 }
 
-/// Downloads a partition's objects with a plain S3 client, and compares the two dumps.
+/// Downloads a partition's objects with a plain S3 client and `zstd`, and compares the two dumps.
 fn dump_agrees_with_kafkas(minio: &Minio, frostline: &Frostline) {
     let mut ours = String::new();
     let mut paths = Vec::new();
     for (key, bytes) in minio
         .objects("archive")
         .iter()
-        .filter(|(key, _)| key.contains("/1/") && key.ends_with(".log"))
+        .filter(|(key, _)| key.contains("/1/") && key.ends_with(".log.zst"))
     {
         // The tool takes the base offset from the name, and allows nothing after it.
         let path = frostline.path(&format!("{:.20}.log", key.rsplit('/').next().unwrap()));
-        std::fs::write(&path, bytes).unwrap();
+        std::fs::write(frostline.path("object.zst"), bytes).unwrap();
+        std::fs::write(&path, decompress(&frostline.path("object.zst"))).unwrap();
         paths.push(path.display().to_string());
         ours += &frostline.ok(&format!("dump --records s3://archive/{key}"));
     }

@@ -43,7 +43,7 @@ fn a_fetch_keeps_to_its_limits_and_damage_fails_one_partition() {
         drop(write_segment(&frostline.path(&format!("logs/orders-{partition}")), 5..25, 1000))
     });
     frostline.import(&frostline.path("logs"));
-    let damaged = files(&frostline.path("store"), "log").remove(2);
+    let damaged = files(&frostline.path("store"), "zst").remove(2);
     std::fs::write(&damaged, batch(5, 30_000)).unwrap();
     let server = frostline.serve("");
     let mut client = Client::new(server.port);

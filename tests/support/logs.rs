@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use base64::prelude::*;
 use bytes::Bytes;
@@ -129,4 +130,17 @@ pub fn with_body(batch: &[u8], codec: u8, body: &[u8]) -> Vec<u8> {
 /// Like `batch`, from offset 0, as a producer must send it.
 pub fn to_produce(offset: i64, bytes: usize) -> Vec<u8> {
     encode(&[Record { offset: 0, ..record(offset, bytes) }])
+}
+
+/// Kafka's file, as the stock `zstd` command gets it out of an archived segment.
+pub fn decompress(object: &Path) -> Vec<u8> {
+    let ran = Command::new("zstd").args(["--decompress", "--stdout"]).arg(object).output().unwrap();
+    assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
+    ran.stdout
+}
+
+/// Whether an object or a file holds `text`, as it is or compressed.
+pub fn holds(bytes: &[u8], text: &str) -> bool {
+    let inflated = zstd::decode_all(bytes).unwrap_or_default();
+    [bytes, &inflated].iter().any(|it| String::from_utf8_lossy(it).contains(text))
 }

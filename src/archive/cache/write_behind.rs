@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use super::files::ChunkFiles;
 use super::{BLOCK_LEN, CachedChunk, ChunkKey};
-use crate::base::{Throttle, lock};
+use crate::base::{Throttle, background, lock};
 use crate::format::Offset;
 
 const MEMORY_BYTES: u64 = 128 << 20;
@@ -242,7 +242,7 @@ impl WriteBehind {
             queue.writers += 1;
             queue.publish_backlog();
             let this = self.clone();
-            tokio::task::spawn_blocking(move || this.write_all());
+            background().spawn_blocking(move || this.write_all());
         }
     }
 

@@ -16,9 +16,9 @@ const LEVEL: i32 = 1;
 /// A chunk stays plain unless it shrinks by one part in this many. Plain chunks are faster to read.
 const MIN_SAVING_ONE_IN: usize = 16;
 /// After a chunk that did not shrink, only a sample of this length is tried on each of the next.
-const SAMPLE_LEN: usize = 16 << 10;
+const SAMPLE_LEN: usize = 8 << 10;
 /// A sample misses repeats that lie far apart. So one chunk in this many is tried whole anyway.
-const WHOLE_TRIAL_INTERVAL: usize = 32;
+const WHOLE_TRIAL_INTERVAL: usize = 64;
 
 pub struct SegmentEncoder {
     compressor: Option<ChunkCompressor>,

@@ -103,9 +103,9 @@ async fn repeats_that_no_sample_shows_are_found_too() {
         let record = crate::testing::batches::record(offset, 0, value.repeat(20));
         crate::testing::batches::header(offset..offset + 1).fill(&[record]).unwrap()
     };
-    let batches = Vec::from_iter([noise(0, 800_000)].into_iter().chain((1..34).map(repeating)));
+    let batches = Vec::from_iter([noise(0, 800_000)].into_iter().chain((1..66).map(repeating)));
     let Stored { index, .. } = store(Layout::Compressed, &batches).await;
-    assert!(index.chunks[32..].iter().all(|chunk| chunk.stored.form == Form::Compressed));
+    assert!(index.chunks[64..].iter().all(|chunk| chunk.stored.form == Form::Compressed));
 }
 
 #[tokio::test(flavor = "multi_thread")]

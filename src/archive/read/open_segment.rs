@@ -18,7 +18,7 @@ use crate::archive::cache::{CachedChunk, CachedSegment, ChunkCache, ChunkKey};
 use crate::archive::chunk::Chunk;
 use crate::archive::encryption::SegmentCipher;
 use crate::archive::{Partition, Segment, SegmentIndex};
-use crate::base::{Error, Lease, MemoryBudget, Result, catch_panic, lock};
+use crate::base::{Error, Lease, MemoryBudget, Result, background, catch_panic, lock};
 use crate::format::Offset;
 use crate::log::Blocks;
 
@@ -237,7 +237,7 @@ impl OpenSegment {
                     in_progress.insert(self.key(at), receiver.shared());
                     (at, sender)
                 });
-                tokio::spawn(self.clone().download_run(
+                background().spawn(self.clone().download_run(
                     run.clone(),
                     senders.collect(),
                     permit.clone(),

@@ -2,17 +2,13 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-use tokio::task::JoinSet;
-
+use super::object_upload::{Completion, ObjectUpload};
 use super::part_buffer::PartBuffer;
-use super::uploads::OpenUpload;
 use crate::archive::codec::SegmentEncoder;
 use crate::archive::manifest::ObjectName;
 use crate::archive::{Indexer, Manifest, Partition, Segment, SegmentFormat, Uploads};
-use crate::base::{Error, Position, Result, blocking};
+use crate::base::{Error, Result, blocking};
 use crate::format::{Batch, EpochRuns, Malformed, Offset, TransactionSummary};
-use crate::store::{Part, len_of};
 
 /// Keeps an index to a few megabytes, even for a log of nothing but aborts.
 pub const MAX_TRANSACTION_ENTRIES: usize = 100_000;
@@ -31,10 +27,7 @@ pub struct UploadedSegment {
 
 pub struct SegmentWriter {
     partition: Partition,
-    uploads: Arc<Uploads>,
     name: ObjectName,
-    /// The object's key in the store.
-    key: String,
     indexer: Indexer,
     encoder: SegmentEncoder,
     /// The batches of the last chunk, which may still grow.
@@ -42,13 +35,8 @@ pub struct SegmentWriter {
     /// Kept for the next `flush`, because the errors of `append` count against the batch.
     encoding_error: Option<Error>,
     unsent: PartBuffer,
-    sent: Position,
-    // Declared before `upload`, so that a drop stops the parts before it abandons the upload.
-    parts: JoinSet<Result<(usize, String)>>,
-    /// What the store returned for each part, which it needs to complete the upload.
-    receipts: Vec<String>,
-    /// `None` until the first part is sent. A segment smaller than a part takes a single PUT.
-    upload: Option<OpenUpload>,
+    part_size: u64,
+    object: ObjectUpload,
 }
 
 impl SegmentWriter {
@@ -68,18 +56,14 @@ impl SegmentWriter {
         let cipher = archive.cipher(&key, data_key).await?;
         Ok(Self {
             name,
-            key,
             partition: partition.clone(),
-            uploads: uploads.clone(),
             indexer: Indexer::new(base, manifest.adopted_at()),
             encoder: SegmentEncoder::new(archive.compression, cipher)?,
             unencoded: PartBuffer::default(),
             encoding_error: None,
             unsent: PartBuffer::default(),
-            sent: Position(0),
-            parts: JoinSet::new(),
-            receipts: Vec::new(),
-            upload: None,
+            part_size: uploads.part_size,
+            object: ObjectUpload::new(uploads.clone(), key),
         })
     }
 
@@ -102,7 +86,7 @@ impl SegmentWriter {
 
     /// Whether to call `flush` before appending more.
     pub fn has_part(&self) -> bool {
-        self.unsent.len >= self.uploads.part_size
+        self.unsent.len >= self.part_size
     }
 
     /// Appends a checked batch that follows the previous batch. An error changes nothing. It may
@@ -141,66 +125,33 @@ impl SegmentWriter {
         self.encoding_error.clone().map_or(Ok(()), Err)?;
         while self.has_part() {
             // Some stores insist that all parts but the last are the same size.
-            let part = self.unsent.take(self.uploads.part_size);
-            self.send_part(part).await?;
+            let part = self.unsent.take(self.part_size);
+            self.object.send_part(part).await?;
         }
-        Ok(())
-    }
-
-    async fn send_part(&mut self, data: Vec<Bytes>) -> Result<()> {
-        let upload = match self.upload.take() {
-            Some(upload) => upload,
-            None => self.uploads.begin(&self.key).await?,
-        };
-        let upload = self.upload.insert(upload).upload.clone();
-        let len = len_of(&data);
-        let index = self.receipts.len();
-        let lease = self.uploads.memory.lease(len).await;
-        while let Some(done) = self.parts.try_join_next() {
-            self.record_receipt(done)?;
-        }
-        let uploads = self.uploads.clone();
-        let part = Part { index, position: self.sent, data };
-        self.sent = self.sent + len;
-        self.receipts.push(String::new());
-        self.parts.spawn(async move {
-            let _lease = lease;
-            Ok((index, uploads.put_part(&upload, part).await?))
-        });
-        Ok(())
-    }
-
-    fn record_receipt(
-        &mut self,
-        done: Result<Result<(usize, String)>, tokio::task::JoinError>,
-    ) -> Result<()> {
-        let (index, receipt) = done??;
-        self.receipts[index] = receipt;
         Ok(())
     }
 
     /// Uploads the remaining bytes and the index. The segment covers all offsets up to `end`.
-    pub async fn finish(mut self, end: Offset) -> Result<UploadedSegment> {
+    pub async fn finish(self, end: Offset) -> Result<UploadedSegment> {
+        let (uploaded, completion) = self.close(end).await?;
+        completion.await.map(|()| uploaded)
+    }
+
+    /// Like `finish`, for a caller that goes on to the next segment while the store completes this
+    /// one. No commit may list the segment until the returned future has succeeded.
+    pub async fn close(mut self, end: Offset) -> Result<(UploadedSegment, Completion)> {
         blocking(|| self.encode_last_of(self.indexer.index.chunks.len()));
         let stored = self.encoder.encode_index(&self.indexer.index, &mut self.unsent)?;
         self.flush().await?;
-        let last_part = self.unsent.take(u64::MAX);
-        if self.upload.is_none() {
-            self.uploads.put(&self.key, last_part).await?;
-        } else if !last_part.is_empty() {
-            self.send_part(last_part).await?;
-        }
-        while let Some(done) = self.parts.join_next().await {
-            self.record_receipt(done)?;
-        }
-        if let Some(upload) = self.upload.take() {
-            upload.complete(self.receipts).await?;
-        }
-        let archive = &self.partition.archive;
+        let archive = self.partition.archive;
         if archive.store.is_dry_run() {
-            // The store has kept none of the object, and later steps may need its index.
-            archive.caches.indexes.put(self.key, Arc::new(self.indexer.index.clone()));
+            // The store keeps none of the object, and later steps may need its index.
+            archive
+                .caches
+                .indexes
+                .put(self.object.key.clone(), Arc::new(self.indexer.index.clone()));
         }
-        Ok(self.indexer.finish(self.name, Some(stored), end, archive.system.now()))
+        let completion = self.object.end_with(self.unsent.take(u64::MAX)).await?;
+        Ok((self.indexer.finish(self.name, Some(stored), end, archive.system.now()), completion))
     }
 }

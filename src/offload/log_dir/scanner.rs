@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
@@ -18,7 +19,9 @@ use super::replica::Replica;
 use super::watch::Watch;
 use crate::archive::PartitionId;
 use crate::base::globs::TopicChoice;
-use crate::base::{Error, ErrorKind, IoContext, Result, Timestamp, TopicName, blocking, lock};
+use crate::base::{
+    Error, ErrorKind, IoContext, Result, Timestamp, TopicName, background, blocking, lock,
+};
 use crate::format::{PartitionIndex, TopicId, names};
 use crate::log::LogDir;
 use crate::offload::SidecarContext;
@@ -154,10 +157,8 @@ impl Scanner {
                 let uploader =
                     Uploader::new(self.context.clone(), replica.clone(), self.writer_name.clone());
                 let work = uploader.run(stop.clone());
-                uploaders.spawn(async move {
-                    work.await;
-                    replica
-                });
+                // Only the uploads give way. Pins must be made before the broker deletes a file.
+                uploaders.spawn_on(work.map(|()| replica), &background());
             }
             while let Some(ended) = uploaders.try_join_next() {
                 self.forget_replica(&ended?);

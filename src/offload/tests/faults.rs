@@ -163,6 +163,26 @@ async fn a_failed_commit_is_repeated_without_uploading_again() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_segment_that_fails_while_the_next_is_on_its_way_is_not_listed_and_comes_again() {
+    let fixture = Fixture::new();
+    let replica = with_segments(&[0, 100, 200, 300, 400]);
+    let sidecar = fixture.start(&replica);
+    let is_completed = |call: &Call, base| {
+        call.operation == "complete_upload" && call.key.contains(&format!("{base:020}"))
+    };
+    sidecar.fail(move |call| match call {
+        _ if is_completed(call, 100) => Fault::Silence,
+        _ => Fault::None,
+    });
+    run_for(&[&replica], 300).await;
+    assert!(fixture.bucket.take_calls().iter().any(|call| is_completed(call, 200)));
+    assert_eq!(fixture.stored().await, tens(0..100, 0));
+    sidecar.clear_faults();
+    fixture.await_archived(&[&replica], 400).await;
+    assert_eq!((fixture.stored().await, fixture.gaps().await), (tens(0..400, 0), vec![]));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_backfill_keeps_to_the_rate_limit_and_starves_no_other_partition() {
     let fixture = Fixture::new();
     let backfill = with_segments(&Vec::from_iter((0..=3000).step_by(100)));

@@ -45,6 +45,7 @@ impl Uploader {
 
     /// Commits the queued changes. Returns whether that is known to have changed the manifest.
     pub(super) async fn commit(&mut self) -> Result<bool> {
+        self.await_completion().await?;
         let topic_id = self.id_on_brokers();
         let Some(versioned) = self.versioned.as_mut().filter(|_| !self.queued.is_empty()) else {
             return Ok(false);

@@ -12,13 +12,14 @@ use crate::offload::log_dir::pins::FileKey;
 use crate::offload::plan::{SourceSegment, View};
 
 /// Everything that an uploader has added to an archive that it found empty.
+#[derive(Clone)]
 pub struct FirstCopy {
     end: Offset,
     pub bytes: u64,
     files: BTreeSet<FileIdentity>,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct FileIdentity {
     key: FileKey,
     /// A new file can reuse an inode, so the length counts too. `None` for the active segment.

@@ -110,7 +110,8 @@ async fn upload_mirror(
                 file: Some(file.clone()),
             };
             match upload.run(resume).await? {
-                UploadResult::UploadedSegment { uploaded, resume: next } => {
+                UploadResult::UploadedSegment { uploaded, completion, resume: next } => {
+                    completion.await?;
                     reached = uploaded.segment.offsets.end;
                     resume = next;
                     segments.push(*uploaded);

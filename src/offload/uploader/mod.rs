@@ -24,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::first_copy::FirstCopy;
 use self::joining::SubjectScan;
+use self::queueing::CompletingUpload;
 use self::standby::Standby;
 use super::cleanup_policies::SavedPolicy;
 use super::log_dir::pins::FileKey;
@@ -74,6 +75,8 @@ pub struct Uploader {
     may_commit_at: Instant,
     /// The changes for the next commit. They are kept if it fails, so nothing is uploaded twice.
     queued: Vec<Change>,
+    /// The last queued segment, while the store may still be completing its object.
+    completing: Option<CompletingUpload>,
     /// Whether the last upload was of the tail of a growing file, and had all of its records.
     has_uploaded_tail: bool,
     /// Offsets that the replica's files failed to supply, so that the plan skips them.
@@ -111,6 +114,7 @@ impl Uploader {
             is_stale: false,
             committed_at: None,
             may_commit_at: Instant::now(),
+            completing: None,
             has_uploaded_tail: false,
             queued: Vec::new(),
             unusable: Vec::new(),

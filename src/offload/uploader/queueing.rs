@@ -3,12 +3,15 @@
 use std::ops::{ControlFlow, Range};
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Uploader;
+use super::first_copy::FirstCopy;
 use super::segment_upload::{SegmentUpload, UploadResult};
 use crate::archive::{Change, Manifest, UploadedSegment};
-use crate::base::{Result, blocking};
+use crate::base::{Error, Result, blocking};
 use crate::format::{Batch, Offset, OpenTransactions};
 use crate::offload::Settings;
 use crate::offload::plan::{NextAction, SourceSegment, UnusableRange, View};
@@ -20,7 +23,27 @@ const MAX_UNUSABLE_RANGES: usize = 1024;
 /// With `once`, how much longer changes are queued before each commit.
 const EXTRA_QUEUEING_WITH_ONCE: Duration = Duration::from_secs(10);
 
+/// The store takes a while to complete an object. The next segment's upload begins meanwhile.
+pub(super) struct CompletingUpload {
+    task: AbortOnDropHandle<Result<()>>,
+    /// What the uploader goes back to if the task fails.
+    queued_before: usize,
+    first_copy_before: Option<FirstCopy>,
+}
+
 impl Uploader {
+    /// Waits until every queued segment is in the store. If the last one fails to get there, takes
+    /// it out of the queue, with all that was planned on top of it. Safe to cancel.
+    pub(super) async fn await_completion(&mut self) -> Result<()> {
+        let Some(completing) = &mut self.completing else { return Ok(()) };
+        let result = (&mut completing.task).await.map_err(Error::from).flatten();
+        if let Some(failed) = self.completing.take().filter(|_| result.is_err()) {
+            self.queued.truncate(failed.queued_before);
+            self.first_copy = failed.first_copy_before;
+        }
+        result
+    }
+
     /// Uploads and queues changes until a commit is due. Only the writer adds to the
     /// archive's end.
     pub(super) async fn queue_uploads(
@@ -77,10 +100,10 @@ impl Uploader {
         source: SourceSegment,
         offsets: Range<Offset>,
     ) -> Result<()> {
-        let context = &*self.context;
-        let replica = &*self.replica;
-        let partition = &self.partition;
-        let _permit = context.upload_permits.acquire().await;
+        let context = &*self.context.clone();
+        let replica = &*self.replica.clone();
+        let partition = &self.partition.clone();
+        let permit = context.upload_permits.clone().acquire_owned().await;
         let resume =
             self.resume.filter(|(key, _)| *key == source.key).map(|(_, position)| position);
         let upload = SegmentUpload {
@@ -101,7 +124,11 @@ impl Uploader {
         let may_mirror =
             in_log && self.archive_is_compacted(manifest) && Instant::now() >= self.may_mirror_at;
         match upload.run(resume).await? {
-            UploadResult::UploadedSegment { mut uploaded, resume } => {
+            UploadResult::UploadedSegment { mut uploaded, completion, resume } => {
+                let task =
+                    AbortOnDropHandle::new(tokio::spawn(completion.inspect(|_| drop(permit))));
+                self.await_completion().await?;
+                let first_copy_before = self.first_copy.clone();
                 if uploaded.segment.cleaned && self.first_copy.is_some() {
                     // `FirstCopy` needs to know that the earlier files still existed after this
                     // file was read.
@@ -125,6 +152,8 @@ impl Uploader {
                     && uploaded.segment.offsets.start == manifest.next_offset
                     && !uploaded.segment.cleaned;
                 let epoch = view.committed_epoch_for(uploaded.segment.offsets.start);
+                let queued_before = self.queued.len();
+                self.completing = Some(CompletingUpload { task, queued_before, first_copy_before });
                 self.queued.push(Change::Add { uploaded: uploaded.into(), replica_epoch: epoch });
             }
             UploadResult::UnusableRange { mut offsets, damage } => {

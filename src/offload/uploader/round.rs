@@ -96,7 +96,8 @@ impl Uploader {
         if !self.queued.is_empty() {
             return self.commit().await.map(|_| AfterRound::Continue);
         }
-        self.queue_uploads(&manifest, is_writer).await?;
+        let queued = self.queue_uploads(&manifest, is_writer).await;
+        self.await_completion().await.and(queued)?;
         self.commit().await.map(|_| AfterRound::Continue)
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use futures::future::OptionFuture;
 use metrics::counter;
 
-use crate::archive::{GapCause, Manifest, Partition, SegmentWriter, UploadedSegment};
+use crate::archive::{Completion, GapCause, Manifest, Partition, SegmentWriter, UploadedSegment};
 use crate::base::{Error, Position, ReadAt, Result, blocking, lock};
 use crate::format::{Batch, Malformed, Offset};
 use crate::log::{BadBatch, BatchReader, ReadStep};
@@ -41,8 +41,13 @@ struct UploadOutput {
 }
 
 pub enum UploadResult {
-    /// `resume` is where the next batch of the file starts, if that is known.
-    UploadedSegment { uploaded: Box<UploadedSegment>, resume: Option<Position> },
+    /// The segment may be listed once `completion` has succeeded. `resume` is where the next batch
+    /// of the file starts, if that is known.
+    UploadedSegment {
+        uploaded: Box<UploadedSegment>,
+        completion: Completion,
+        resume: Option<Position>,
+    },
     /// The file cannot supply these offsets, which start at the first offset that was asked for.
     UnusableRange { offsets: Range<Offset>, damage: Option<(Error, GapCause)> },
 }
@@ -114,10 +119,14 @@ impl SegmentUpload<'_> {
             let resume = (read_to_offset == end).then_some(read_to_position);
             let without_subject =
                 OptionFuture::from(sealer.map(Sealer::finish)).await.transpose()?;
-            let mut uploaded = writer.finish(end).await?;
+            let (mut uploaded, completion) = writer.close(end).await?;
             uploaded.segment.sealed = without_subject.is_some();
             uploaded.segment.without_subject = without_subject;
-            return Ok(UploadResult::UploadedSegment { uploaded: Box::new(uploaded), resume });
+            return Ok(UploadResult::UploadedSegment {
+                uploaded: Box::new(uploaded),
+                completion,
+                resume,
+            });
         }
         let damage = damage.map(|bad| {
             counter!("frostline_damaged_batches_total").increment(1);
