@@ -15,7 +15,8 @@ use tokio::task::{JoinSet, block_in_place};
 
 use crate::settings::MIB;
 
-pub const PART_SIZE: u64 = 8 * MIB;
+const PART_SIZE: u64 = 16 * MIB;
+pub const RANGE_LEN: u64 = 8 * MIB;
 const AT_ONCE: usize = 4;
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("a runtime"));
@@ -86,8 +87,8 @@ async fn upload_file(client: AmazonS3, key: String, path: PathBuf, permits: Arc<
 /// Ranged GETs with their bodies collected and checksummed, as the consumer's replies are.
 pub fn download(client: &AmazonS3, objects: &[ObjectMeta]) -> Checksums {
     let ranges = objects.iter().enumerate().flat_map(|(nth, object)| {
-        let starts = (0..object.size).step_by(PART_SIZE as usize);
-        starts.map(move |start| (nth, start..object.size.min(start + PART_SIZE)))
+        let starts = (0..object.size).step_by(RANGE_LEN as usize);
+        starts.map(move |start| (nth, start..object.size.min(start + RANGE_LEN)))
     });
     let gets = stream::iter(ranges).map(|(nth, range)| {
         let client = client.clone();

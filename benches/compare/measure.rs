@@ -6,6 +6,7 @@ use std::process::Command;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
+use rand::seq::SliceRandom;
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
 use crate::settings::{GIB, MIB, runs};
@@ -204,7 +205,7 @@ pub enum Round {
     Measured,
 }
 
-/// Gives each contestant a turn in each round, and drops the first round's results.
+/// Gives each contestant a turn in each round, in random order after the first, and drops the first round's results.
 pub fn alternate<C, T, const N: usize>(
     contestants: [C; N],
     mut run: impl FnMut(&C, Round) -> T,
@@ -212,7 +213,10 @@ pub fn alternate<C, T, const N: usize>(
     contestants.iter().for_each(|contestant| drop(run(contestant, Round::WarmUp)));
     let mut results = [(); N].map(|()| Vec::new());
     for _ in 0..runs() {
-        for (contestant, results) in contestants.iter().zip(&mut results) {
+        // A run's speed depends on how recently the one before it has freed the page cache.
+        let mut turns = Vec::from_iter(contestants.iter().zip(&mut results));
+        turns.shuffle(&mut rand::rng());
+        for (contestant, results) in turns {
             results.push(run(contestant, Round::Measured));
         }
     }

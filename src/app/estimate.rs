@@ -9,7 +9,7 @@ use crate::base::{Error, Result};
 
 const MONTH: Duration = Duration::from_secs(730 * 3600);
 const GIGABYTE: f64 = 1e9;
-const PART_BYTES: f64 = (8 << 20) as f64;
+const PART_BYTES: f64 = (16 << 20) as f64;
 /// Kafka's default `segment.bytes`.
 const BROKER_SEGMENT_BYTES: f64 = (1 << 30) as f64;
 /// With its defaults, a maintainer lists each partition hourly.

@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{KnownGroups, open_archive_at, open_keys};
 use crate::admin::AdminState;
 use crate::archive::{Archive, ChunkCache};
-use crate::base::{Error, ErrorKind, Result, System, blocking};
+use crate::base::{Error, ErrorKind, Result, System, blocking, in_background};
 use crate::client;
 use crate::config::Config;
 use crate::embedded::Embedded;
@@ -75,6 +75,7 @@ impl BoundListener {
                 let (groups, scratch) = blocking(|| open_groups(config, admin))?;
                 let policies = config.policies()?;
                 let advertise = config.serve.advertise.clone();
+                let has_live_traffic = embedded.is_some();
                 let server = StandaloneServer {
                     tiers,
                     policies,
@@ -88,7 +89,13 @@ impl BoundListener {
                     server.serve(acceptor, listener).await;
                     Ok(())
                 };
-                serve.boxed()
+                // A server of history alone gives way as a whole. That also keeps each chunk on one
+                // runtime, which saves a third of a replay's CPU time.
+                if has_live_traffic {
+                    serve.boxed()
+                } else {
+                    async { in_background(serve).await? }.boxed()
+                }
             }
         };
         admin.set_serving();

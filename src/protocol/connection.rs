@@ -91,7 +91,9 @@ impl Connection {
             )));
         }
         // Memory is leased only once the peer has really sent the first `SMALL_FRAME` bytes.
-        let mut bytes = BytesMut::with_capacity(len.min(SMALL_FRAME));
+        // A frame that is a little longer is common, and growing its buffer would copy most of it.
+        let mut bytes =
+            BytesMut::with_capacity(if len <= 2 * SMALL_FRAME { len } else { SMALL_FRAME });
         let mut lease = None;
         while bytes.len() < len {
             if bytes.len() == SMALL_FRAME {

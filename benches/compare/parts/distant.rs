@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use object_store::ObjectMeta;
 
-use crate::bare::{self, PART_SIZE};
+use crate::bare::{self, RANGE_LEN};
 use crate::data::{Data, segment_bytes};
 use crate::measure::alternate;
 use crate::minio::{BUCKET, Store};
@@ -67,7 +67,7 @@ fn json(store: &Store, far: &Relay) -> Target {
 fn check_limits(store: &Store, relay: &Relay) -> String {
     let client = store.client(BUCKET, relay.port);
     let object = bare::segments(&client).remove(0);
-    let size = object.size.min(PART_SIZE);
+    let size = object.size.min(RANGE_LEN);
     let started = Instant::now();
     bare::download(&client, &[ObjectMeta { size, ..object }]);
     let took = started.elapsed();

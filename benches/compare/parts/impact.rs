@@ -115,7 +115,7 @@ pub fn run() -> Vec<Target> {
                     store.measured.make_idle();
                     upload(&mut live, &kafka, &store, &data)
                 }
-                // This reads, and so checks, what the upload before it wrote.
+                // This reads, and so checks, what the last upload wrote.
                 BackgroundWork::ColdReplay => {
                     let frostline = store.frostline();
                     let server = Server::serve(&frostline, "");

@@ -79,7 +79,7 @@ pub fn run() -> Vec<Target> {
     println!(
         "The same files go from the page cache to a new MinIO in each run, and are read back and \
          compared afterwards. The bare upload has the product's settings: unsigned payload, \
-         CRC64NVME, parts of 8 MiB, 4 at once. `mc` has its defaults. The warm-up is an eighth of \
+         CRC64NVME, parts of 16 MiB, 4 at once. `mc` has its defaults. The warm-up is an eighth of \
          the size.\n"
     );
     let mut targets = four_partitions();

@@ -28,7 +28,7 @@ pub struct UploadSettings {
 
 impl Default for UploadSettings {
     fn default() -> Self {
-        Self { part_size: 8 << 20, memory: 32 << 20, bytes_per_second: None }
+        Self { part_size: 16 << 20, memory: 64 << 20, bytes_per_second: None }
     }
 }
 
