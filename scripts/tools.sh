@@ -229,3 +229,13 @@ need_deploy_checkers() {
   from_debian systemd-analyze systemd
   need_node
 }
+
+need_released() {
+  export FROSTLINE_RELEASED=$cache/released/bin/frostline
+  [ -x "$FROSTLINE_RELEASED" ] && return
+  echo "Building release 0.1.0"
+  mkdir -p "$cache/released/source"
+  git archive 68a1cd8 | tar -x -C "$cache/released/source"
+  cargo install --quiet --locked --debug --path "$cache/released/source" --root "$cache/released"
+  rm -r "$cache/released/source"
+}

@@ -81,6 +81,7 @@ fn each_command_that_needs_the_key_says_so_and_the_others_do_without() {
             "verify",
             "repair --yes",
             "restore --into restored",
+            "restore --adopt --into restored --yes",
             &dump,
         ] {
             assert_fails(frostline.run_with(command, config), 1, cause);
@@ -91,6 +92,7 @@ fn each_command_that_needs_the_key_says_so_and_the_others_do_without() {
         (files(&frostline.path("store"), "zst"), files(&frostline.path("store"), "enc").len()),
         (vec![], 1)
     );
+    assert!(!frostline.path("restored").exists());
     assert_eq!(frostline.listed("orders", "next_offset"), [1000]);
     frostline.ok("trim --topic orders --partition 0 --before 10 --yes");
     assert!(frostline.spawn(&dump, OLD).finish().contains("lastOffset: 999"));

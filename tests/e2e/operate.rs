@@ -389,6 +389,19 @@ fn preallocated_segments_count_as_what_they_take() {
 }
 
 #[test]
+fn background_work_runs_at_the_configured_niceness_and_the_rest_does_not() {
+    let frostline = Frostline::on_disk();
+    frostline.start_archive();
+    let own = rustix::process::getpriority_process(None).unwrap();
+    for (config, added) in [("", 10), ("background_nice = 3", 3)] {
+        let maintainer = frostline.maintainer(config);
+        let expected = std::collections::BTreeSet::from([own, (own + added).min(19)]);
+        wait_until("the threads' priorities", || maintainer.process.nice_values() == expected);
+    }
+    assert_fails(frostline.run_with("maintain", "background_nice = 20"), 2, "background_nice");
+}
+
+#[test]
 fn size_multiplies_out_and_completions_know_the_commands() {
     let frostline = Frostline::on_disk();
     let base = "size --rate 50000 --message-size 1KiB --replication 3 --retention";
@@ -397,7 +410,7 @@ fn size_multiplies_out_and_completions_know_the_commands() {
     let options = "7d --compression 4 --brokers 6 --local-retention 1d --disk-price 0.1 --store-price 0.02 --put-price 0 --json";
     let estimate: Value =
         serde_json::from_str(&frostline.ok(&format!("{base} {options}"))).unwrap();
-    let tiered = json!({"disk_bytes": 3_317_760_000_000_u64, "disk_bytes_per_broker": 552_960_000_000_u64, "store_bytes": 7_741_440_000_000_u64, "monthly_cost": 486.6});
+    let tiered = json!({"disk_bytes": 3_317_760_000_000_u64, "disk_bytes_per_broker": 552_960_000_000_u64, "archived_bytes": 7_741_440_000_000_u64, "store_bytes": 7_741_440_000_000_u64, "monthly_requests": 2_131_048, "monthly_cost": 486.6});
     assert_eq!(
         (&estimate["with_tiering"], &estimate["without_tiering"]["monthly_cost"]),
         (&tiered, &json!(2322.43))

@@ -10,13 +10,14 @@ use kafka_protocol::records::Record;
 
 use crate::support::clients::kcat;
 use crate::support::frostline::Frostline;
-use crate::support::logs::{encode, files, record, write_segment};
+use crate::support::logs::{commit, encode, files, record, write_master_key, write_segment};
 use crate::support::process::{Process, free_ports, wait_until};
 
 const CONFIG: &str = "[shred]\nkey_store = 'file://keys'\nmaster_key_file = 'master.key'\n\
                       [[topics]]\nmatch = 'users'\nshred_by = 'key'\n\
                       [[topics]]\nmatch = 'profiles'\ncleanup = 'compact'\ndelete_retention = '900y'\n";
 const SMALL: &str = "[embedded.topic_defaults]\nsegment.bytes = 200\nlocal.retention.bytes = 200\n";
+const ENCRYPTED: &str = "[encryption]\nmaster_key_file = 'master.key'\n";
 
 fn embedded(frostline: &Frostline) -> (Process, u16) {
     let port = free_ports(1);
@@ -167,6 +168,33 @@ fn check_sample(frostline: &Frostline, format: u32) {
     assert_eq!(read(frostline.serve("").port, "-C -t paged"), committed);
 }
 
+/// Makes the commands use the sample's second archive.
+fn with_encrypted_store(frostline: Frostline) -> Frostline {
+    Frostline { store: format!("file://{}", frostline.path("encrypted").display()), ..frostline }
+}
+
+/// One segment in clear, and one under each of two data keys.
+fn write_encrypted_sample(frostline: &Frostline) {
+    let import = |bases, config| {
+        commit(&frostline.path("source"), &[("orders", 0, bases)]);
+        frostline.spawn("offload --log-dir source --once --assume-committed", config).finish();
+    };
+    write_master_key(&frostline.path("old.key"), 1);
+    import(&[0], "");
+    import(&[0, 1000], "[encryption]\nmaster_key_file = 'old.key'");
+    let rotating = format!("{ENCRYPTED}previous_master_key_files = ['old.key']");
+    frostline.spawn("rotate-key", &rotating).finish();
+    import(&[0, 1000, 2000], ENCRYPTED);
+}
+
+fn check_encrypted_sample(frostline: &Frostline) {
+    assert_eq!(["zst", "enc"].map(|kind| files(&frostline.path("encrypted"), kind).len()), [1, 2]);
+    frostline.spawn("verify --deep", ENCRYPTED).finish();
+    let expected: String =
+        (0..3000).map(|offset| format!("{offset}:NULL={offset:020}{} ", ".".repeat(180))).collect();
+    assert!(read(frostline.serve(ENCRYPTED).port, "-C -t orders") == expected);
+}
+
 fn tar(action: &str, file: &Path, dir: &Path, members: &[&str]) {
     Process::spawn(
         Command::new("tar")
@@ -183,14 +211,18 @@ fn tar(action: &str, file: &Path, dir: &Path, members: &[&str]) {
 fn what_this_version_writes_makes_a_sample() {
     let frostline = Frostline::on_disk();
     write_sample(&frostline);
-    let members = ["store", "keys", "master.key", "data", "sidecar-logs", "logs"];
+    let store = frostline.store.clone();
+    let frostline = with_encrypted_store(frostline);
+    write_encrypted_sample(&frostline);
+    let members = ["store", "encrypted", "keys", "master.key", "data", "sidecar-logs", "logs"];
     tar(
         "-czf",
         &Path::new(env!("CARGO_TARGET_TMPDIR")).join("sample.tar.gz"),
         frostline.dir.path(),
         &members,
     );
-    check_sample(&frostline, u32::MAX);
+    check_encrypted_sample(&frostline);
+    check_sample(&Frostline { store, ..frostline }, u32::MAX);
 }
 
 #[test]
@@ -201,6 +233,40 @@ fn every_released_sample_opens_whole() {
         let frostline = Frostline::on_disk();
         tar("-xzf", &sample, frostline.dir.path(), &[]);
         let name = sample.file_name().unwrap().to_str().unwrap();
-        check_sample(&frostline, name["format-".len()..name.find('.').unwrap()].parse().unwrap());
+        let format = name["format-".len()..name.find('.').unwrap()].parse().unwrap();
+        check_sample(&frostline, format);
+        if format >= 2 {
+            check_encrypted_sample(&with_encrypted_store(frostline));
+        }
+    }
+}
+
+#[test]
+#[ignore = "builds release 0.1.0; scripts/test --long runs it"]
+fn long_the_first_release_refuses_new_data_by_name_and_changes_nothing() {
+    let released = std::env::var("FROSTLINE_RELEASED").expect("to be run by scripts/test --long");
+    for (config, refused) in [("", "manifest.json"), (ENCRYPTED, "frostline.json")] {
+        let frostline = Frostline::on_disk();
+        write_master_key(&frostline.path("master.key"), 1);
+        let import = "offload --log-dir logs --once --assume-committed";
+        let run_released = |arguments: &str| {
+            let mut command = Command::new(&released);
+            command.current_dir(&frostline.dir).args(arguments.split(' '));
+            let mut process = Process::spawn(command.args(["--store", &frostline.store]));
+            (process.wait().success(), process.stdout() + &process.stderr())
+        };
+        commit(&frostline.path("logs"), &[("orders", 0, &[0])]);
+        assert!(run_released(import).0);
+        commit(&frostline.path("logs"), &[("orders", 0, &[0, 1000])]);
+        frostline.spawn(import, config).finish();
+        commit(&frostline.path("logs"), &[("orders", 0, &[0, 1000, 2000])]);
+
+        for command in [import, "verify", "ls", "maintain --once", "restore --into restored"] {
+            let (succeeded, said) = run_released(command);
+            assert!(!succeeded && said.contains(refused) && said.contains("version 2"), "{said}");
+        }
+        assert_eq!(files(&frostline.path("store"), "log").len(), 1);
+        frostline.spawn("verify --deep", config).finish();
+        assert_eq!(read(frostline.serve(config).port, "-C -t orders").split(' ').count(), 2001);
     }
 }

@@ -133,6 +133,16 @@ impl Process {
         self.status("VmHWM:") / 1024
     }
 
+    /// The niceness of each thread.
+    pub fn nice_values(&self) -> std::collections::BTreeSet<i32> {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
+        let niceness = |thread: std::fs::DirEntry| {
+            let id = rustix::process::Pid::from_raw(thread.file_name().to_str()?.parse().ok()?);
+            rustix::process::getpriority_process(id).ok()
+        };
+        threads.flatten().filter_map(niceness).collect()
+    }
+
     pub fn threads(&self) -> u64 {
         self.status("Threads:")
     }

@@ -73,6 +73,7 @@ pub async fn check(config: &Config, local_retention: Option<Span>) -> Result<Vec
     let offload = (!config.offload.log_dirs.is_empty()).then(|| config.offload()).transpose()?;
     let mut report = Report::default();
     config.store().and(config.cluster_maintenance()).and(config.client()).and(config.keys())?;
+    config.background_nice()?;
     report.add_result(
         "config",
         Verdict::Fail,

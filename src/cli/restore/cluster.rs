@@ -23,8 +23,11 @@ impl Arguments {
         let settings = self.cluster_settings()?;
         let parts = settings.parts;
         let client = open_client(config)?.ok_or_else(|| Error::usage("give --cluster"))?;
-        let context =
-            Context::new(open_archive(config, SMALL_CACHE)?, open_keys(config)?, client, settings);
+        let archive = open_archive(config, SMALL_CACHE)?;
+        if parts.records {
+            archive.check_data_keys().await?;
+        }
+        let context = Context::new(archive, open_keys(config)?, client, settings);
         let mut plan = ClusterPlan::new(context).await?;
         plan.notes.iter().try_for_each(|note| self.say(note))?;
         if !plan.refusals.is_empty() {
