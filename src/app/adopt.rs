@@ -12,7 +12,7 @@ use crate::restore::adopt::{AdoptionPlan, Settings};
 pub async fn plan_adoption(config: &Config, settings: Settings) -> Result<AdoptionPlan> {
     let archive = open_archive(config, SMALL_CACHE)?;
     // A missing key must show before the old cluster is fenced.
-    archive.check_data_keys().await?;
+    archive.require_master_key().await?;
     let plan = AdoptionPlan::new(archive, open_keys(config)?, settings).await?;
     // An embedded log has its own way of owning a prefix, which the fence does not cover.
     if plan.archived.iter().any(|it| it.cluster_id.as_deref() == Some(embedded::CLUSTER_ID)) {

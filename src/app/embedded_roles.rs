@@ -8,6 +8,7 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::node::Roles;
+use super::roles::refuse_wrong_master_key;
 use super::{SMALL_CACHE, open_archive, open_maintainer, open_offloader};
 use crate::admin::AdminState;
 use crate::base::globs::TopicFilter;
@@ -44,9 +45,13 @@ pub async fn start(
     admin.register_offloader(&offloader);
     let (maintainer, journal) = open_maintainer(config, maintenance)?;
 
-    // A wrong store is refused before any client can write, unless it is slow to answer.
+    // A wrong store or key is refused before any client can write, unless the store is slow to answer.
     let log = embedded.clone();
-    let claim = async move { log.claim_archive().await }.boxed().shared();
+    let claim = async move {
+        refuse_wrong_master_key(&log.archive).await?;
+        log.claim_archive().await
+    };
+    let claim = claim.boxed().shared();
     timeout(STORE_TIMEOUT, claim.clone()).await.unwrap_or(Ok(()))?;
 
     let log = embedded.clone();

@@ -11,7 +11,8 @@ use super::{
     open_maintainer, open_offloader, start_service,
 };
 use crate::admin::AdminState;
-use crate::base::{Result, blocking, in_background, lock_dir};
+use crate::archive::Archive;
+use crate::base::{ErrorKind, Result, blocking, in_background, lock_dir};
 use crate::config::Config;
 use crate::offload::{Offloader, Settings};
 
@@ -44,6 +45,7 @@ pub(super) fn start_maintainer(
     cluster.iter().for_each(|cluster| admin.register_cluster(cluster));
     Ok(async move {
         let _journal = journal;
+        refuse_wrong_master_key(&maintainer.archive).await?;
         let with_login = async move {
             let Some(cluster) = cluster else { return Ok(()) };
             in_background(async move { cluster.run().await }).await?
@@ -51,6 +53,13 @@ pub(super) fn start_maintainer(
         let upkeep = async { in_background(Arc::new(maintainer).run()).await? };
         tokio::try_join!(upkeep, with_login).map(drop)
     })
+}
+
+/// Ends a role at its start if it lacks the archive's key. The role itself reports any other trouble
+/// with the store, and waits for it to pass.
+pub(super) async fn refuse_wrong_master_key(archive: &Archive) -> Result<()> {
+    let checked = archive.require_master_key().await;
+    checked.or_else(|error| if error.kind() == ErrorKind::Refused { Err(error) } else { Ok(()) })
 }
 
 /// An offloader that is ready to run, in a process of its own.

@@ -184,7 +184,7 @@ async fn await_archive(archive: &Archive, config_has_sidecar: bool) -> Result<()
         }
         sleep(SIDECAR_START_TIMEOUT / 20).await;
     }
-    archive.check_data_keys().await.map(drop)
+    archive.require_master_key().await
 }
 
 async fn purge_cache(archive: Archive) {

@@ -119,7 +119,7 @@ impl Archive {
     pub async fn topic_file_was_written(&self, name: &TopicName) -> Result<bool> {
         let copy = self.examine::<TopicFile>(&topic::copy_key(name)).await?;
         Ok(!matches!(copy, ObjectState::Absent)
-            || self.has_segments(topic::directory(name)).await?)
+            || self.has_object(topic::directory(name), is_segment).await?)
     }
 
     /// The topic ids under this name that have segments, but are not among `topics`.
@@ -133,7 +133,7 @@ impl Archive {
         for id in self.store.list(&directory).await?.directories {
             let Ok(id) = id.parse::<TopicId>() else { continue };
             if topics.iter().all(|topic| topic.id != id)
-                && self.has_segments(format!("{directory}/{id}")).await?
+                && self.has_object(format!("{directory}/{id}"), is_segment).await?
             {
                 unlisted.push(id);
             }
@@ -142,12 +142,17 @@ impl Archive {
     }
 
     /// Whether there is a segment below `directory`, which is a topic's or a topic id's.
-    async fn has_segments(&self, directory: String) -> Result<bool> {
+    /// Whether a partition at or below `directory` has an object whose name `matches`.
+    pub(super) async fn has_object(
+        &self,
+        directory: String,
+        matches: fn(&str) -> bool,
+    ) -> Result<bool> {
         let mut directories = vec![directory];
         while let Some(directory) = directories.pop() {
             let listing = self.store.list(&directory).await?;
             let is_partition = directory.matches('/').count() == 2;
-            if is_partition && listing.objects.iter().any(|object| is_segment(&object.name)) {
+            if is_partition && listing.objects.iter().any(|object| matches(&object.name)) {
                 return Ok(true);
             }
             // A topic's directory holds topic ids, and those hold partitions.

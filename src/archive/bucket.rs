@@ -172,7 +172,7 @@ impl Archive {
         let exists = self.exists().await?;
         self.probe_once().await?;
         if !exists {
-            let file = FormatFile::new(self.is_encrypted().await?);
+            let file = FormatFile::new(self.has_traces_of_encryption().await?);
             match self.write(FORMAT_FILE, &file, Condition::Absent).await {
                 Err(error) if error.kind() == ErrorKind::Conflict => self.require().await?,
                 other => drop(other?),
@@ -186,6 +186,7 @@ impl Archive {
         if !self.seen.is_encrypted() {
             self.update(FORMAT_FILE, |_| Ok(FormatFile::new(true))).await?;
             self.seen.note_encrypted();
+            tracing::info!("the archive is encrypted from now on; back up the master key");
         }
         Ok(())
     }
@@ -201,7 +202,7 @@ impl Archive {
             }
         }
         if is_needed {
-            let file = FormatFile::new(self.is_encrypted().await?);
+            let file = FormatFile::new(self.has_traces_of_encryption().await?);
             self.write(FORMAT_FILE, &file, found.condition()).await?;
         }
         Ok(is_needed)

@@ -67,6 +67,7 @@ impl Arguments {
         let mut printer =
             Printer { mood: if dry_run { "would " } else { "" }, ..Printer::default() };
         let round = async {
+            maintainer.archive.require_master_key().await?;
             if let Some(cluster) = &mut cluster {
                 cluster.settings.dry_run = dry_run;
                 cluster.check_settings().await?;

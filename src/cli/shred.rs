@@ -95,7 +95,8 @@ pub async fn rotate_key(config: &Config) -> Result<()> {
     if config.encryption.is_some() {
         open_archive(config, 0)?.rotate_keys().await?;
         print_line(
-            "Rewrapped the data keys. The archive now needs only encryption.master_key_file.",
+            "Rewrapped the data keys, and added one. The archive now needs only \
+             encryption.master_key_file. Back up the new =data-keys.",
         )?;
     }
     let Some(key_store) = key_store else { return Ok(()) };

@@ -81,6 +81,9 @@ fn without_value(message: &str) -> Option<String> {
     let (_, expected) = message.strip_prefix("invalid ")?.rsplit_once(", expected ")?;
     Some(match expected {
         "a sequence" => "expected a list, such as [\"one\", \"two\"]".to_owned(),
+        "i32" | "i64" | "u16" | "a nonzero usize" => {
+            "expected a whole number, without quotes".to_owned()
+        }
         _ if expected.starts_with("struct ") => {
             "expected a table, such as { key = \"value\" }".to_owned()
         }

@@ -104,7 +104,11 @@ fn preprocess_value(
                 None if is_path => text.trim().to_owned(),
                 None => text.to_string(),
             };
-            *text = expand(&unexpanded, variables).map_err(|message| (span, message))?.into();
+            *text =
+                expand(&unexpanded, variables).map_err(|message| (span.clone(), message))?.into();
+            if is_path && text.is_empty() {
+                return Err((span, "the path is empty; write one, or remove the key".into()));
+            }
             Ok(())
         }
         _ => Ok(()),

@@ -3,7 +3,7 @@
 use crate::support::assert_same;
 use crate::support::azurite::Azurite;
 use crate::support::clients::{COMMITTED, brief, kcat_read};
-use crate::support::frostline::{Frostline, assert_fails};
+use crate::support::frostline::{Frostline, UNCOMPRESSED, assert_fails};
 use crate::support::gcs::{Gcs, Rules};
 use crate::support::http::header;
 use crate::support::logs::write_segment;
@@ -17,7 +17,7 @@ const IMPORT: &str = "offload --log-dir logs --once --tail --assume-committed";
 fn offload_verify_and_serve(frostline: &Frostline, storage: &str) {
     let partition = frostline.path("logs/orders-0");
     write_segment(&partition, 0..60, 100_000);
-    let config = format!("[offload]\npart_size = '5MiB'\n[storage]\n{storage}");
+    let config = format!("[offload]\npart_size = '5MiB'\n{UNCOMPRESSED}{storage}");
     frostline.spawn(IMPORT, &config).finish();
     write_segment(&partition, 60..70, 20);
     frostline.spawn(IMPORT, &config).finish();

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::support::assert_same;
 use crate::support::clients::{Java, UNCOMMITTED, brief, kcat_read};
-use crate::support::frostline::{Frostline, Service};
+use crate::support::frostline::{Frostline, Service, UNCOMPRESSED};
 use crate::support::kafka::Kafka;
 use crate::support::minio::Minio;
 use crate::support::process::wait_until;
@@ -23,7 +23,8 @@ fn every_acknowledged_record_survives_kills_and_an_outage_longer_than_retention(
     kafka.create_topic("ledger", 2, &[("retention.ms", "5000"), ("min.insync.replicas", "2")]);
     let log_dirs: Vec<_> = kafka.ids().map(|id| kafka.log_dir(id)).collect();
     let start = |id: i32| {
-        Some(frostline.sidecar(&log_dirs[id as usize - 1], "max_lag = '2s'\ntakeover_after = '4s'"))
+        let config = format!("max_lag = '2s'\ntakeover_after = '4s'\n{UNCOMPRESSED}");
+        Some(frostline.sidecar(&log_dirs[id as usize - 1], &config))
     };
     let mut sidecars: Vec<Option<Service>> = kafka.ids().map(start).collect();
     let mut producer =

@@ -79,6 +79,9 @@ fn each_command_that_needs_the_key_says_so_and_the_others_do_without() {
             IMPORT,
             "serve --listen 127.0.0.1:0",
             "verify",
+            "maintain",
+            "maintain --dry-run",
+            "run --data-dir embedded --listen 127.0.0.1:0",
             "repair --yes",
             "restore --into restored",
             "restore --adopt --into restored --yes",
@@ -123,4 +126,26 @@ fn repair_brings_back_a_key_file_and_an_encrypted_partitions_manifest() {
             2000
         );
     }
+}
+
+#[test]
+fn a_key_file_from_before_a_rotation_is_explained_and_mended_with_both_keys() {
+    let frostline = with_keys(Frostline::on_disk());
+    // As an editor on Windows saves it.
+    let key = std::fs::read_to_string(frostline.path("new.key")).unwrap();
+    std::fs::write(frostline.path("new.key"), format!("\u{feff}{}\r\n", key.trim())).unwrap();
+    commit(&frostline.path("logs"), &[("orders", 0, &[0])]);
+    frostline.spawn(IMPORT, OLD).finish();
+    let backup = std::fs::read(frostline.path("store/=data-keys")).unwrap();
+    let both = format!("{NEW}previous_master_key_files = ['old.key']");
+    frostline.spawn("rotate-key", &both).finish();
+    commit(&frostline.path("logs"), &[("orders", 0, &[0, 1000])]);
+    frostline.spawn(IMPORT, NEW).finish();
+
+    std::fs::write(frostline.path("store/=data-keys"), backup).unwrap();
+    for config in [OLD, NEW] {
+        assert_fails(frostline.run_with("repair --yes", config), 1, "give both master keys");
+    }
+    frostline.spawn("rotate-key", &both).finish();
+    frostline.spawn("verify --deep", NEW).finish();
 }

@@ -77,7 +77,9 @@ fn only_what_the_bucket_holds_is_evicted_and_the_rest_is_explained() {
     }
     let object = files(&frostline.path("store/ev.plain"), "zst").remove(0);
     let bytes = std::fs::read(&object).unwrap();
-    std::fs::write(&object, bytes.iter().map(|byte| byte ^ 1).collect::<Vec<_>>()).unwrap();
+    let mut damaged = bytes.clone();
+    damaged[70] ^= 1;
+    std::fs::write(&object, damaged).unwrap();
     assert_fails(frostline.run_with(&format!("maintain --once {cluster}"), &rule), 1, "checksum");
     assert_eq!(starts(), [0; 4]);
     std::fs::write(&object, bytes).unwrap();

@@ -157,7 +157,11 @@ fn a_key_store_with_soft_delete_can_be_read_but_fails_check_and_destroys_no_key(
         let config = shred(&gcs.url("keys"), "userId");
         write_users(&frostline);
         frostline.spawn(IMPORT, &config).finish();
-        assert!(archive.server.seen().iter().all(|(it, _)| !it.uri().to_string().contains("keys")));
+        let is_for_key_store = |uri: String| uri.contains("/keys") || uri.contains("prefix=keys");
+        let requests_to = |gcs: &Gcs| {
+            gcs.server.seen().iter().filter(|it| is_for_key_store(it.0.uri().to_string())).count()
+        };
+        assert!(requests_to(&archive) == 0 && requests_to(&gcs) > 0);
         assert_eq!(
             kcat_read(frostline.serve(&config).port, "users", COMMITTED, "-o beginning").len(),
             3

@@ -8,7 +8,7 @@ use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, DeleteTopicsRequest};
 
 use crate::limits::{BUDGETS, assert_readable_among_bad_connections};
 use crate::support::clients::{COMMITTED, kcat_read};
-use crate::support::frostline::{Frostline, Service};
+use crate::support::frostline::{Frostline, Service, UNCOMPRESSED};
 use crate::support::kafka::Kafka;
 use crate::support::logs::{batch, offsets_in, write_segment};
 use crate::support::minio::Minio;
@@ -52,7 +52,10 @@ pub fn tiered(
         (partition > 0)
             .then(|| std::fs::hard_link(&first, dir.join(first.file_name().unwrap())).unwrap());
     }
-    frostline.import(&logs);
+    // Large records are for the tests that count bytes.
+    let config = if archived.1 > 1000 { UNCOMPRESSED } else { "" };
+    let import = format!("offload --log-dir {} --once --tail --assume-committed", logs.display());
+    frostline.spawn(&import, config).finish();
 }
 
 /// The record for `offset` as a producer sends it, with a base offset of zero.

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::support::clients::{COMMITTED, Java, UNCOMMITTED, kcat_read};
-use crate::support::frostline::Frostline;
+use crate::support::frostline::{Frostline, UNCOMPRESSED};
 use crate::support::kafka::{Kafka, tool};
 use crate::support::logs::{decompress, files, offsets_in, write_segment};
 use crate::support::minio::Minio;
@@ -162,7 +162,7 @@ fn a_gibibyte_goes_up_in_little_memory_and_a_seek_downloads_little_of_it() {
         format!("0\n1\nhuge 0 {records}\n"),
     )
     .unwrap();
-    let sidecar = frostline.sidecar(&log_dir, "max_lag = '0s'");
+    let sidecar = frostline.sidecar(&log_dir, &format!("max_lag = '0s'\n{UNCOMPRESSED}"));
     frostline.wait_for_archive("huge", &[records]);
     let peak = sidecar.process.peak_mebibytes();
     assert_eq!(frostline.listed("huge", "segments"), [1]);
@@ -185,7 +185,9 @@ fn the_store_rejects_a_byte_that_changed_on_the_way() {
     let len =
         write_segment(&frostline.path("logs/orders-0"), 0..200, 100_000).metadata().unwrap().len();
     tap.corrupt_at.store(4 << 20, Relaxed);
-    frostline.import(&frostline.path("logs"));
+    frostline
+        .spawn("offload --log-dir logs --once --tail --assume-committed", UNCOMPRESSED)
+        .finish();
     assert!(tap.sent.load(Relaxed) > len + (3 << 20), "no part was sent again");
     assert!(frostline.ok("verify --deep").starts_with("Read 1 segment"));
 }

@@ -10,6 +10,9 @@ use super::minio::{Minio, http_get};
 use super::process::{Process, free_ports, wait_until};
 use super::wire::Client;
 
+/// For a test that counts the bytes on the wire. Its padded records would shrink to almost nothing.
+pub const UNCOMPRESSED: &str = "[storage]\ncompression = 'none'\n";
+
 /// A working directory, a store and an environment in which to run the binary.
 pub struct Frostline {
     pub dir: TempDir,

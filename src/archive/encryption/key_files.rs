@@ -54,8 +54,18 @@ pub enum KeyChange {
 impl Archive {
     pub(super) async fn read_key_files(&self, masters: &MasterKeys) -> Result<KeyFiles> {
         let [first, second] = KEY_FILES.map(|name| self.read_key_file(name, masters));
-        let (first, second) = tokio::try_join!(first, second)?;
-        Ok(KeyFiles([first, second]))
+        match tokio::join!(first, second) {
+            // Either may be the newer, so neither is written again from the other.
+            (Err(error), Ok(ObjectState::Sound(..))) | (Ok(ObjectState::Sound(..)), Err(error))
+                if error.kind() == ErrorKind::Refused =>
+            {
+                Err(error.remedy(
+                    "the other key file opens, so a rotation is half done or this is an older \
+                     backup: give both master keys, and run `frostline rotate-key`",
+                ))
+            }
+            (first, second) => Ok(KeyFiles([first?, second?])),
+        }
     }
 
     async fn read_key_file(

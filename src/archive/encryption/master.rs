@@ -12,8 +12,9 @@ use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, Unbou
 use base64::Engine;
 use bytes::Bytes;
 
-use crate::base::{Error, IoContext, Result, blocking};
+use crate::base::{Error, Result};
 use crate::format::{FileKind, Malformed, crc32c};
+use crate::protocol::Secret;
 
 const MAGIC: &[u8] = b"FLKS";
 
@@ -73,15 +74,14 @@ pub struct MasterKeys {
 impl MasterKeys {
     pub fn read(table: &'static str, current: &PathBuf, previous: &[PathBuf]) -> Result<Self> {
         let read = |path: &PathBuf| {
-            let text =
-                blocking(|| std::fs::read(path)).doing("read", path).map_err(Error::usage)?;
-            let bytes = base64::engine::general_purpose::STANDARD.decode(text.trim_ascii());
-            bytes.ok().and_then(|bytes| bytes.try_into().ok()).map(Key).ok_or_else(|| {
-                Error::usage(
-                    "a master key is 32 random bytes in base64, as from `openssl rand -base64 32`",
-                )
-                .at(path.display())
-            })
+            let remedy = format_args!(
+                "{table}.master_key_file needs 32 random bytes in base64, as from `openssl rand \
+                 -base64 32`"
+            );
+            let line = Secret::read(path).map_err(|error| Error::usage(error).remedy(remedy))?;
+            let bytes = base64::engine::general_purpose::STANDARD.decode(line.0.trim());
+            let key = bytes.ok().and_then(|bytes| bytes.try_into().ok()).map(Key);
+            key.ok_or_else(|| Error::usage("it is no master key").at(path.display()).remedy(remedy))
         };
         let keys = std::iter::once(current).chain(previous).map(read).collect::<Result<_>>()?;
         Ok(Self { keys, table })

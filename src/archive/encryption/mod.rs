@@ -16,7 +16,7 @@ pub use self::cipher::{ENCRYPTION_OVERHEAD, SegmentCipher};
 pub use self::data_keys::{DataKeys, KeyId};
 use self::key_files::{KEY_FILES, KeyChange};
 pub use self::master::{Key, MasterKeys};
-use super::{Archive, SegmentFormat};
+use super::{Archive, Manifest, ManifestEntry, SegmentFormat, topic};
 use crate::base::{Error, Freshness, LoadingCache, Result, lock};
 
 /// How long a writer goes on with what it last read of the key files.
@@ -73,6 +73,10 @@ impl SegmentKeys {
     }
 }
 
+fn is_encrypted_segment(name: &str) -> bool {
+    SegmentFormat::of_name(name) == Some(SegmentFormat::Encrypted)
+}
+
 impl Archive {
     fn master_keys(&self) -> Result<&MasterKeys> {
         self.master_keys.as_ref().ok_or_else(|| {
@@ -84,13 +88,46 @@ impl Archive {
 
     /// Whether the archive has ever had data keys.
     pub async fn is_encrypted(&self) -> Result<bool> {
+        if !self.seen.has_format_file() && !self.exists().await? {
+            return self.has_traces_of_encryption().await;
+        }
         Ok(self.seen.is_encrypted() || self.has_key_files().await?)
+    }
+
+    /// Like `is_encrypted`, when the format file is lost. The key files may be lost with it.
+    pub(super) async fn has_traces_of_encryption(&self) -> Result<bool> {
+        if self.seen.is_encrypted() || self.has_key_files().await? {
+            return Ok(true);
+        }
+        for name in self.topic_names().await? {
+            if self.has_object(topic::directory(&name), is_encrypted_segment).await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// For the start of a job: fails if the archive is encrypted, and this process cannot read it.
+    pub async fn require_master_key(&self) -> Result<()> {
+        self.exists().await?;
+        if self.seen.is_encrypted() { self.read_data_keys().await } else { Ok(()) }
+    }
+
+    /// The data key for a segment that `manifest` is to list. An encrypted segment there proves that
+    /// encryption is on, whatever has become of the other traces.
+    pub(super) async fn key_for_adding_to(&self, manifest: &Manifest) -> Result<Option<KeyId>> {
+        let key = self.key_for_writing().await?;
+        let is_encrypted = |entry: &ManifestEntry| matches!(entry, ManifestEntry::Segment(segment) if segment.data_key().is_some());
+        if key.is_none() && manifest.entries.iter().any(is_encrypted) {
+            self.master_keys()?;
+        }
+        Ok(key)
     }
 
     /// For a segment whose data key is not known beforehand. `None` if the name of its `object` shows
     /// that it is in clear.
     pub async fn keys_for(&self, object: &str) -> Result<Option<SegmentKeys>> {
-        if SegmentFormat::of_name(object) != Some(SegmentFormat::Encrypted) {
+        if !is_encrypted_segment(object) {
             return Ok(None);
         }
         self.read_data_keys().await?;
@@ -124,8 +161,7 @@ impl Archive {
         SegmentKeys::new(self.caches.keys.known(), object.to_owned()).cipher(id).map(Some)
     }
 
-    /// Fails if the archive is encrypted, and this process cannot read it. Returns an error for each
-    /// key file that needs repair.
+    /// Like `require_master_key`, but returns an error for each key file that needs repair.
     pub async fn check_data_keys(&self) -> Result<Vec<Error>> {
         if !self.is_encrypted().await? {
             return Ok(Vec::new());

@@ -116,6 +116,30 @@ async fn any_one_trace_of_encryption_keeps_a_writer_without_the_key_out() {
     }
 }
 
+#[tokio::test]
+async fn the_segments_alone_keep_encryption_on_and_its_keys_from_being_replaced() {
+    let fixture = encrypted().await;
+    let lose = |names: &[&str]| {
+        fixture.bucket.contents().objects.retain(|key, _| !names.contains(&&**key))
+    };
+    for (seeds, words) in [(&[][..], "the archive is encrypted"), (&[9], "lost or damaged")] {
+        lose(&[KEY_FILES[0], KEY_FILES[1], "frostline.json"]);
+        assert_refused(process(&fixture, seeds).check_data_keys().await, words);
+        let writer = process(&fixture, seeds);
+        writer.prepare_for_writing().await.unwrap();
+        assert_refused(writer.key_for_writing().await, words);
+    }
+
+    // The format file is rolled back to before encryption.
+    let clear = ArchiveFixture::new();
+    clear.archive.prepare_for_writing().await.unwrap();
+    let unmarked = clear.bucket.contents().objects["frostline.json"].clone();
+    fixture.bucket.contents().objects.insert("frostline.json".into(), unmarked);
+    let keyless = process(&fixture, &[]);
+    let manifest = keyless.partition(orders(0)).load().await.unwrap().unwrap().manifest;
+    assert_refused(keyless.key_for_adding_to(&manifest).await, "the archive is encrypted");
+}
+
 #[tokio::test(start_paused = true)]
 async fn turning_encryption_on_stops_a_running_writer_and_leaves_older_segments_readable() {
     let mut fixture = ArchiveFixture::new();

@@ -49,7 +49,7 @@ impl SegmentWriter {
         base: Offset,
     ) -> Result<Self> {
         let archive = &partition.archive;
-        let data_key = archive.key_for_writing().await?;
+        let data_key = archive.key_for_adding_to(manifest).await?;
         let format = if data_key.is_some() { SegmentFormat::Encrypted } else { SegmentFormat::Two };
         let name = ObjectName::new(Some(base), manifest.revision, &archive.system.token());
         let key = partition.key(&name, format.extension());

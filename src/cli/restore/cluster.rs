@@ -25,7 +25,7 @@ impl Arguments {
         let client = open_client(config)?.ok_or_else(|| Error::usage("give --cluster"))?;
         let archive = open_archive(config, SMALL_CACHE)?;
         if parts.records {
-            archive.check_data_keys().await?;
+            archive.require_master_key().await?;
         }
         let context = Context::new(archive, open_keys(config)?, client, settings);
         let mut plan = ClusterPlan::new(context).await?;

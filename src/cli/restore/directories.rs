@@ -26,7 +26,7 @@ impl Arguments {
             segment_bytes: self.segment_bytes.0,
         };
         let archive = open_archive(config, SMALL_CACHE)?;
-        archive.check_data_keys().await?;
+        archive.require_master_key().await?;
         let indexes: Vec<_> = self.partitions.iter().copied().map(PartitionIndex).collect();
         let job = RestoreJob::plan(
             &archive,
