@@ -282,12 +282,14 @@ impl Consumers {
         {
             return;
         }
-        // The log may begin with offsets whose loss was accepted.
+        // The consumer rightly passes offsets that are in neither tier, if their loss was accepted.
         let manifest = self.manifest(&id).unwrap_or_default();
-        let lost = manifest.accepted().find(|accepted| accepted.contains(&start));
-        let start = lost.map_or(start, |it| it.end.min(self.broker.log().start).max(start));
+        let is_lost = |offset| {
+            offset < self.broker.log().start && manifest.accepted().any(|it| it.contains(&offset))
+        };
+        let is_due = |offset| (start..end).contains(&offset) && !is_lost(offset);
         let found: Table = consumer::table(records);
-        assert_eq!(found, tables::of_log(log, start..end), "from {start} ({:?})", self.scenario);
+        assert_eq!(found, tables::of_log_at(log, is_due), "from {start} ({:?})", self.scenario);
         self.count(if start < self.broker.log().start {
             "table from both tiers"
         } else if self.archive_start(&id) < start {

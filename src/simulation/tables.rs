@@ -23,10 +23,14 @@ pub fn commits(log: &[Batch], nth: usize) -> bool {
 
 /// The table that the committed records at `offsets` build.
 pub fn of_log(log: &[Batch], offsets: Range<Offset>) -> Table {
+    of_log_at(log, |offset| offsets.contains(&offset))
+}
+
+pub fn of_log_at(log: &[Batch], includes: impl Fn(Offset) -> bool) -> Table {
     let visible = (0..log.len())
         .filter(|&nth| !log[nth].header.has(BatchHeader::CONTROL) && commits(log, nth));
     let records = visible.flat_map(|nth| log[nth].records().unwrap()).map(Result::unwrap);
-    consumer::table(records.filter(|record| offsets.contains(&record.offset)))
+    consumer::table(records.filter(|record| includes(record.offset)))
 }
 
 pub async fn of_archive(history: &History) -> Table {
