@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::archive::MAX_UNCOPIED_APPENDS;
+use crate::archive::{MAX_UNCOPIED_APPENDS, UploadSettings};
 use crate::base::{Error, Result};
 
 const MONTH: Duration = Duration::from_secs(730 * 3600);
 const GIGABYTE: f64 = 1e9;
-const PART_BYTES: f64 = (16 << 20) as f64;
 /// Kafka's default `segment.bytes`.
 const BROKER_SEGMENT_BYTES: f64 = (1 << 30) as f64;
 /// With its defaults, a maintainer lists each partition hourly.
@@ -61,7 +60,8 @@ pub struct Estimate {
 
 /// The requests that upload one object. A multipart upload is also begun and completed.
 fn requests_to_upload(bytes: f64) -> f64 {
-    if bytes < PART_BYTES { 1.0 } else { (bytes / PART_BYTES).ceil() + 2.0 }
+    let part_size = UploadSettings::default().part_size as f64;
+    if bytes < part_size { 1.0 } else { (bytes / part_size).ceil() + 2.0 }
 }
 
 impl Workload {

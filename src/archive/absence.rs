@@ -141,8 +141,8 @@ impl Archive {
         Ok(unlisted)
     }
 
-    /// Whether there is a segment below `directory`, which is a topic's or a topic id's.
-    /// Whether a partition at or below `directory` has an object whose name `matches`.
+    /// Whether there is an object whose name `matches` below `directory`, which is a topic's or a
+    /// topic id's.
     pub(super) async fn has_object(
         &self,
         directory: String,

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub use self::cipher::{ENCRYPTION_OVERHEAD, SegmentCipher};
 pub use self::data_keys::{DataKeys, KeyId};
-use self::key_files::{KEY_FILES, KeyChange};
+use self::key_files::{KEY_FILES, KeyChange, KeyFiles};
 pub use self::master::{Key, MasterKeys};
 use super::{Archive, Manifest, ManifestEntry, SegmentFormat, topic};
 use crate::base::{Error, Freshness, LoadingCache, Result, lock};
@@ -134,15 +134,19 @@ impl Archive {
         Ok(Some(SegmentKeys::new(self.caches.keys.known(), object.to_owned())))
     }
 
+    /// Reads the key files, and remembers their keys. Fails if they hold none.
+    async fn load_key_files(&self) -> Result<KeyFiles> {
+        let files = self.read_key_files(self.master_keys()?).await?;
+        let keys = files.keys();
+        keys.newest().ok_or_else(|| self.data_keys_lost())?;
+        self.caches.keys.learn(&keys);
+        Ok(files)
+    }
+
     async fn read_data_keys(&self) -> Result<()> {
         let load = || {
             let archive = self.clone();
-            async move {
-                let keys = archive.read_key_files(archive.master_keys()?).await?.keys();
-                keys.newest().ok_or_else(|| archive.data_keys_lost())?;
-                archive.caches.keys.learn(&keys);
-                Ok(())
-            }
+            async move { archive.load_key_files().await.map(drop) }
         };
         let reads = &self.caches.keys.reads;
         reads.get_since((), Freshness::IMMUTABLE, reads.load_count(), load).await
@@ -166,10 +170,8 @@ impl Archive {
         if !self.is_encrypted().await? {
             return Ok(Vec::new());
         }
-        let files = self.read_key_files(self.master_keys()?).await?;
+        let files = self.load_key_files().await?;
         let keys = files.keys();
-        keys.newest().ok_or_else(|| self.data_keys_lost())?;
-        self.caches.keys.learn(&keys);
         let fault = || {
             Error::damaged("it is lost, damaged or outdated, so some data keys have no second copy")
         };
