@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use kafka_protocol::messages::{self as kafka, ApiKey};
 
-use crate::archive::{ChunkRecovery, Manifest, Recovered, SegmentIndex};
+use crate::archive::{ChunkRecovery, Manifest, PIECE_HEADER_LEN, Recovered, SegmentIndex};
 use crate::base::MemoryBudget;
 use crate::format::{
     BatchHeader, HEADER_LEN, MAX_BATCH_LEN, MetadataRecord, Offset, Record, TransactionSummary,
@@ -108,10 +108,9 @@ pub fn index(input: &[u8]) -> usize {
 /// Reads `input` as a segment's object of format 2, without its index. Returns how many chunks it
 /// has.
 pub fn segment(input: &[u8]) -> usize {
-    const HEADER_LEN: usize = 54;
     let mut object = input.to_vec();
     for start in 0..object.len() {
-        if let Some(header) = object.get_mut(start..start + HEADER_LEN)
+        if let Some(header) = object.get_mut(start..start + PIECE_HEADER_LEN)
             && header[8..].starts_with(b"FLSG")
             && let Some((covered, crc)) = header.split_last_chunk_mut()
         {

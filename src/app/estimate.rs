@@ -6,17 +6,12 @@ use serde::Serialize;
 
 use crate::archive::{MAX_UNCOPIED_APPENDS, UploadSettings};
 use crate::base::{Error, Result};
+use crate::maintain;
 
 const MONTH: Duration = Duration::from_secs(730 * 3600);
 const GIGABYTE: f64 = 1e9;
 /// Kafka's default `segment.bytes`.
 const BROKER_SEGMENT_BYTES: f64 = (1 << 30) as f64;
-/// With its defaults, a maintainer lists each partition hourly.
-const LISTINGS_PER_MONTH: f64 = 730.0;
-/// It merges the segments below this size every six hours, or once they reach the next size.
-const MERGE_BELOW_BYTES: f64 = (16 << 20) as f64;
-const MERGE_UP_TO_BYTES: f64 = (128 << 20) as f64;
-const MERGES_PER_MONTH: f64 = 730.0 / 6.0;
 /// Two commits with their copies, a garbage note and two listings.
 const REQUESTS_PER_MERGE: f64 = 7.0;
 
@@ -67,20 +62,23 @@ fn requests_to_upload(bytes: f64) -> f64 {
 impl Workload {
     /// The PUTs and LISTs of a month, for a partition that gets `bytes` in it without a pause.
     fn requests_of_partition(&self, bytes: f64) -> f64 {
+        let maintainer = maintain::Settings::default();
+        let listings = MONTH.div_duration_f64(maintainer.sweep_interval);
         let rolls = bytes / BROKER_SEGMENT_BYTES;
         let messages = self.rate * MONTH.as_secs_f64() / f64::from(self.partitions);
         let intervals = MONTH.div_duration_f64(self.max_lag.max(Duration::from_secs(1)));
         // A file that rolls within `max_lag` is uploaded whole.
         let segments = intervals.min(messages).max(rolls);
         if segments == 0.0 {
-            return LISTINGS_PER_MONTH;
+            return listings;
         }
         let upload_each =
             |count: f64| count * requests_to_upload(bytes / self.store_compression / count);
         let copies = rolls + (segments - rolls) / (MAX_UNCOPIED_APPENDS + 1) as f64;
-        let mut requests = upload_each(segments) + segments + copies + LISTINGS_PER_MONTH;
-        if bytes / segments < MERGE_BELOW_BYTES {
-            let merges = MERGES_PER_MONTH.max(bytes / MERGE_UP_TO_BYTES).min(segments / 2.0);
+        let mut requests = upload_each(segments) + segments + copies + listings;
+        if bytes / segments < maintainer.merging.below as f64 {
+            let by_time = MONTH.div_duration_f64(maintainer.tail_merge_interval());
+            let merges = by_time.max(bytes / maintainer.merging.up_to as f64).min(segments / 2.0);
             requests += upload_each(merges) + merges * REQUESTS_PER_MERGE;
         }
         requests

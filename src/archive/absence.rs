@@ -14,8 +14,7 @@ use super::{
     topic,
 };
 use crate::base::{Error, Reason, Result, TopicName, lock};
-use crate::format::TopicId;
-use crate::store::is_segment;
+use crate::format::{TopicId, is_segment};
 
 /// Which objects this process has read, of the kinds that Frostline never deletes. If one is absent
 /// later, it has vanished.
@@ -29,8 +28,8 @@ pub struct SeenObjects {
     revisions: Mutex<HashMap<PartitionId, u64>>,
     /// Partitions whose objects' names were compared with their manifest's revision.
     names_checked: Mutex<HashSet<PartitionId>>,
-    /// Partitions whose manifest's copy a server has read.
-    copies_read: Mutex<HashSet<PartitionId>>,
+    /// Partitions that a server has checked for a rollback.
+    checked_to_serve: Mutex<HashSet<PartitionId>>,
 }
 
 impl SeenObjects {
@@ -192,18 +191,23 @@ impl Partition {
         Err(archive.vanished(&self.manifest_key(), what_happened))
     }
 
-    /// Like `find_manifest`, but the first read also checks the manifest's copy for a rollback.
-    /// Later reads rely on the revisions that this process has seen.
+    /// Like `find_manifest`, but the first read also looks for signs of a rollback. Later reads
+    /// rely on the revisions that this process has seen.
     pub async fn find_manifest_to_serve(&self) -> Result<Option<Arc<Manifest>>> {
         let seen = &self.archive.seen;
-        if !lock(&seen.copies_read).contains(&self.stored_as) {
+        if !lock(&seen.checked_to_serve).contains(&self.id) {
             let (copy, found) = tokio::try_join!(self.read_copy(), self.find_manifest())?;
-            seen.note_revision(&self.stored_as, copy.revision);
-            if found.is_some() {
-                lock(&seen.copies_read).insert(self.stored_as.clone());
+            let mut revision = copy.revision;
+            // The copy may lack the last appends, but their objects lie past the manifest's end.
+            if let Some(manifest) = found.as_ref().filter(|_| self.id.set_aside.is_none()) {
+                revision = revision.max(self.latest_revision_from(manifest.next_offset).await?);
             }
-            // Usually a copy that is ahead only shows that a commit came between the two reads.
-            if found.as_ref().map_or(0, |manifest| manifest.revision) >= copy.revision {
+            seen.note_revision(&self.stored_as, revision);
+            if found.is_some() {
+                lock(&seen.checked_to_serve).insert(self.id.clone());
+            }
+            // Usually a later revision only shows that a commit came between the reads.
+            if found.as_ref().map_or(0, |manifest| manifest.revision) >= revision {
                 return Ok(found);
             }
         }

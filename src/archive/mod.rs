@@ -28,7 +28,9 @@ mod write;
 
 pub use bucket::Archive;
 pub use cache::{CachedChunk, ChunkCache};
-pub use codec::{ChunkRecovery, Compression, Recovered, SegmentFormat};
+#[cfg(any(test, fuzzing))]
+pub use codec::PIECE_HEADER_LEN;
+pub use codec::{ChunkRecovery, Compression, Recovered};
 pub use encryption::{Key, MasterKeys, SegmentKeys};
 pub use liveness::LIVENESS_INTERVAL;
 pub use manifest::adoption::{Adoption, epoch_of};

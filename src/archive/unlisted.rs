@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{INDEXES, Manifest, ManifestEntry, ObjectName, Partition, Segment, SegmentFormat};
+use super::{INDEXES, Manifest, ManifestEntry, ObjectName, Partition, Segment};
 use crate::base::Result;
-use crate::format::Offset;
+use crate::format::{Offset, SegmentFormat};
 use crate::store::Object;
 
 /// The extension of the maintainer's note of which objects were unlisted, and when.
@@ -16,6 +16,13 @@ pub const PAGE_COPY: &str = "page-copy";
 fn extensions() -> impl Iterator<Item = &'static str> {
     let segments = SegmentFormat::ALL.map(SegmentFormat::extension);
     segments.into_iter().chain([INDEXES, "page", PAGE_COPY, GARBAGE_NOTE])
+}
+
+/// `None` for a name that Frostline does not make.
+fn parse_name(name: &str) -> Option<(ObjectName, &'static str)> {
+    let (name, extension) = name.split_once('.')?;
+    let name = ObjectName::try_from(name.to_owned()).ok().filter(|it| it.revision().is_some());
+    name.zip(extensions().find(|it| *it == extension))
 }
 
 /// A partition's objects, by name and then by extension.
@@ -49,14 +56,20 @@ impl Partition {
     pub async fn objects(&self) -> Result<PartitionObjects> {
         let mut objects = PartitionObjects::default();
         for object in self.archive.store.list(&self.directory).await?.objects {
-            let Some((name, extension)) = object.name.split_once('.') else { continue };
-            let name = ObjectName::try_from(name.to_owned()).ok();
-            let name = name.filter(|name| name.revision().is_some());
-            if let Some((name, extension)) = name.zip(extensions().find(|it| *it == extension)) {
+            if let Some((name, extension)) = parse_name(&object.name) {
                 objects.0.entry(name).or_default().insert(extension, object);
             }
         }
         Ok(objects)
+    }
+
+    /// The highest revision in the names of the first segments from `offset` on. Unlike `objects`,
+    /// it takes one request however large the partition is.
+    pub(super) async fn latest_revision_from(&self, offset: Offset) -> Result<u64> {
+        let names =
+            self.archive.store.names_after(&self.directory, &format!("{offset:020}")).await?;
+        let revision = |name: &String| parse_name(name)?.0.revision();
+        Ok(names.iter().filter_map(revision).max().unwrap_or(0))
     }
 
     /// Takes out of `objects` what `manifest` lists, in any of its histories.

@@ -10,13 +10,11 @@ use serde_json::{Value, json};
 
 use super::output::{print_line, printable};
 use crate::app::{open_archive_at, open_store};
-use crate::archive::{
-    ChunkCache, ChunkRecovery, Recovered, SegmentFormat, SegmentKeys, StoredObject,
-};
+use crate::archive::{ChunkCache, ChunkRecovery, Recovered, SegmentKeys, StoredObject};
 use crate::base::words::count;
 use crate::base::{Error, IoContext, Position, ReadAt, Result, blocking};
 use crate::config::Config;
-use crate::format::{Batch, BatchHeader, Malformed, MarkerType, Offset, Record};
+use crate::format::{Batch, BatchHeader, Malformed, MarkerType, Offset, Record, SegmentFormat};
 use crate::log::{BatchReader, ReadStep};
 use crate::store::StoreUrl;
 

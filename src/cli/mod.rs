@@ -4,6 +4,7 @@ mod accept_gap;
 mod check;
 mod demo;
 mod dump;
+mod erase;
 mod ls;
 mod maintain;
 mod offload;
@@ -11,9 +12,9 @@ mod output;
 mod remove;
 mod repair;
 mod restore;
+mod rotate_key;
 mod run;
 mod serve;
-mod shred;
 mod size;
 mod status;
 mod trim;
@@ -102,7 +103,7 @@ enum Command {
     /// Delete all that the archive holds of a topic
     Remove(remove::Arguments),
     /// Destroy one subject's key, and so its records in every shredded topic
-    Erase(shred::Erase),
+    Erase(erase::Erase),
     /// Wrap the archive's keys and the key store under the current master keys
     RotateKey,
     /// Print a local or remote segment
@@ -174,7 +175,7 @@ impl Cli {
             Command::Maintain(arguments) => arguments.run(config).await,
             Command::Remove(arguments) => arguments.run(&config).await,
             Command::Erase(arguments) => arguments.run(&config).await,
-            Command::RotateKey => shred::rotate_key(&config).await,
+            Command::RotateKey => rotate_key::run(&config).await,
             Command::Check(arguments) => arguments.run(config).await,
             Command::Status(arguments) => arguments.run(config).await,
             Command::Size(arguments) => arguments.run(),

@@ -14,9 +14,6 @@ use crate::cleanup::Policy;
 use crate::format::{Batch, Offset};
 
 const PARALLEL_READS: usize = 4;
-/// A merge and its collection take about eight requests. So after a partition's newest segments
-/// have been merged, the next ones wait for this many rounds, which is six hours by default.
-const ROUNDS_BETWEEN_TAIL_MERGES: u32 = 72;
 /// This many segments are merged without that wait, since they slow a replay.
 const MAX_UNMERGED_TAIL: usize = 64;
 
@@ -59,7 +56,7 @@ impl PartitionMaintenance<'_> {
 
     fn tail_must_wait(&self) -> bool {
         let merged_at = lock(&self.maintainer.tails_merged_at).get(&self.partition.id).copied();
-        let wait = self.maintainer.settings.interval.saturating_mul(ROUNDS_BETWEEN_TAIL_MERGES);
+        let wait = self.maintainer.settings.tail_merge_interval();
         merged_at.is_some_and(|at| self.now().since(at) < wait)
     }
 

@@ -54,6 +54,14 @@ impl Default for Settings {
     }
 }
 
+impl Settings {
+    /// A merge and its collection take about eight requests. So after a partition's newest segments
+    /// have been merged, the next ones wait this long, which is six hours by default.
+    pub fn tail_merge_interval(&self) -> Duration {
+        self.interval.saturating_mul(72)
+    }
+}
+
 /// What one round did to one partition, or the error for a topic that could not be read.
 #[derive(Debug, Default)]
 pub struct PartitionReport {

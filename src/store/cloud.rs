@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use http_body_util::{BodyExt, Limited};
 use object_store::client::{HttpClient, HttpRequest};
 use object_store::list::{PaginatedListOptions, PaginatedListResult, PaginatedListStore};
@@ -24,11 +24,13 @@ use super::{
     too_long,
 };
 use crate::base::{Error, Result, Timestamp, unpredictable};
+use crate::format::is_segment;
 
 /// The pause before retrying a throttled write. It is random, so that competing writers take turns.
 const THROTTLED_PAUSE_MILLIS: Range<u64> = 400..1000;
 /// Enough for millions of objects, which is more than a partition gathers in decades.
 const MAX_LISTING_MEMORY: usize = 512 << 20;
+const LISTING_PAGE_LEN: usize = 1000;
 
 /// What differs between the clouds.
 #[async_trait]
@@ -76,7 +78,11 @@ pub async fn send(http: &HttpClient, request: HttpRequest) -> object_store::Resu
 /// Only segments get the configured storage class. Other objects are small or often rewritten,
 /// which the colder classes charge extra for.
 pub fn gets_storage_class(key: &str) -> bool {
-    super::is_segment(key)
+    is_segment(key)
+}
+
+fn file_name(path: &Path) -> String {
+    path.filename().unwrap_or_default().to_owned()
 }
 
 pub struct Cloud<P> {
@@ -249,7 +255,6 @@ impl<P: Provider> Backend for Cloud<P> {
     async fn list(&self, prefix: &str) -> Result<Listing> {
         let path = self.path(prefix);
         let prefix = (!path.as_ref().is_empty()).then(|| format!("{path}/"));
-        let name = |path: &Path| path.filename().unwrap_or_default().to_owned();
         let mut listing = Listing::default();
         let mut memory = 0;
         let mut options =
@@ -259,10 +264,10 @@ impl<P: Provider> Backend for Cloud<P> {
             let PaginatedListResult { result: page, page_token } = reply.map_err(Self::explain)?;
             let paths =
                 page.objects.iter().map(|object| &object.location).chain(&page.common_prefixes);
-            memory += paths.map(|path| name(path).len() + size_of::<Object>()).sum::<usize>();
-            listing.directories.extend(page.common_prefixes.iter().map(name));
+            memory += paths.map(|path| file_name(path).len() + size_of::<Object>()).sum::<usize>();
+            listing.directories.extend(page.common_prefixes.iter().map(file_name));
             listing.objects.extend(page.objects.iter().map(|object| Object {
-                name: name(&object.location),
+                name: file_name(&object.location),
                 len: object.size,
                 modified: Timestamp(object.last_modified.timestamp_millis()),
             }));
@@ -281,6 +286,13 @@ impl<P: Provider> Backend for Cloud<P> {
         listing.directories.sort();
         listing.directories.dedup();
         Ok(listing)
+    }
+
+    async fn names_after(&self, prefix: &str, name: &str) -> Result<Vec<String>> {
+        let after = self.path(&format!("{prefix}/{name}"));
+        let objects = self.client().list_with_offset(Some(&self.path(prefix)), &after);
+        let names = objects.map_ok(|object| file_name(&object.location));
+        names.take(LISTING_PAGE_LEN).try_collect().await.map_err(Self::explain)
     }
 
     async fn delete(&self, key: &str) -> Result<()> {

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Backend, Condition, Listing, Object, Part, Store, Upload, Version, is_segment};
+use super::{Backend, Condition, Listing, Object, Part, Store, Upload, Version};
 use crate::base::{Error, Result, Timestamp, lock};
+use crate::format::is_segment;
 
 struct DryRun {
     real: Arc<dyn Backend>,

@@ -104,6 +104,11 @@ pub trait Backend: Send + Sync {
     /// Fails with `Conflict` if the condition does not hold.
     async fn put(&self, key: &str, data: Vec<Bytes>, condition: Condition) -> Result<Version>;
     async fn list(&self, prefix: &str) -> Result<Listing>;
+    /// The names under `prefix` that sort after `name`. A cloud may stop after one page of them.
+    async fn names_after(&self, prefix: &str, name: &str) -> Result<Vec<String>> {
+        let names = self.list(prefix).await?.objects.into_iter().map(|object| object.name);
+        Ok(names.filter(|it| it.as_str() > name).collect())
+    }
     /// Some stores answer `Missing` for an object that is not there, and others succeed.
     async fn delete(&self, key: &str) -> Result<()>;
     /// Starts a multipart upload, and returns its id.
@@ -152,11 +157,6 @@ pub struct Store {
     local_root: Option<Arc<std::path::Path>>,
     deadlines: Deadlines,
     is_dry_run: bool,
-}
-
-/// Whether `key` names a segment's object, in any format.
-pub fn is_segment(key: &str) -> bool {
-    [".log", ".log.zst", ".log.enc"].iter().any(|extension| key.ends_with(extension))
 }
 
 pub fn len_of(data: &[Bytes]) -> u64 {
@@ -237,6 +237,10 @@ impl Store {
 
     pub async fn list(&self, prefix: &str) -> Result<Listing> {
         self.call("list", prefix, SLOW_CALL_BYTES, self.backend.list(prefix)).await
+    }
+
+    pub async fn names_after(&self, prefix: &str, name: &str) -> Result<Vec<String>> {
+        self.call("list", prefix, SLOW_CALL_BYTES, self.backend.names_after(prefix, name)).await
     }
 
     pub async fn delete(&self, key: &str) -> Result<()> {

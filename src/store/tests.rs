@@ -110,6 +110,10 @@ async fn suite(store: Store) {
         (listing.directories, objects),
         (vec!["-_.=".to_owned()], vec![("big", (5 << 20) + 3), ("empty", 0)])
     );
+    store.put("t/-_.=/n", Vec::new(), Condition::Always).await.unwrap();
+    for (name, expected) in [("l", &["m", "n"][..]), ("m", &["n"]), ("o", &[])] {
+        assert_eq!(store.names_after("t/-_.=", name).await.unwrap(), expected);
+    }
     store.delete("t/big").await.unwrap();
     assert_eq!(kind(store.get_range("t/big", 0..1).await), Some(ErrorKind::Missing));
     store.delete("t/big").await.if_present().unwrap();

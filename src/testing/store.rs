@@ -11,9 +11,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::archive::{Archive, MasterKeys};
 use crate::base::{Error, ErrorKind, Result, System, Timestamp, lock};
-use crate::store::{
-    Backend, Condition, Deadlines, Listing, Object, Part, Store, Upload, Version, is_segment,
-};
+use crate::format::is_segment;
+use crate::store::{Backend, Condition, Deadlines, Listing, Object, Part, Store, Upload, Version};
 
 /// One request that a client made of the store.
 #[derive(Clone, Debug)]

@@ -213,7 +213,8 @@ impl Bucket {
         let parameter = |name| query.get(name).map_or("", String::as_str);
         let prefix = parameter("prefix");
         let mut entries = BTreeMap::new();
-        for (name, object) in &self.live {
+        for (name, object) in self.live.iter().filter(|it| it.0.as_str() > parameter("start-after"))
+        {
             let Some(rest) = name.strip_prefix(prefix) else { continue };
             match query.get("delimiter").and_then(|delimiter| rest.find(delimiter)) {
                 Some(at) => {

@@ -24,6 +24,8 @@ use crate::format::{FileKind, MAX_BATCH_LEN, Malformed, crc32c};
 use crate::log::Blocks;
 
 pub const HEADER_LEN: usize = 54;
+/// The version of this layout. The cipher covers it, so these pieces keep it in any later release.
+const VERSION: u8 = 2;
 /// The bytes that every header begins with.
 pub const MAGIC: &[u8] = b"\x5a\x2a\x4d\x18\x2e\0\0\0FLSG";
 const SKIPPED_FRAME_MAGIC: &[u8] = MAGIC.split_at(4).0;
@@ -74,7 +76,7 @@ pub struct Section {
 impl Piece {
     pub fn header(&self) -> Vec<u8> {
         let mut out = MAGIC.to_vec();
-        out.put_u8(FileKind::SEGMENT.newest as u8);
+        out.put_u8(VERSION);
         out.put_u8(self.form as u8);
         out.put_u64(self.key.map_or(0, |key| key.0));
         out.put_u64(self.stored_position.0);

@@ -16,8 +16,9 @@ pub use self::cipher::{ENCRYPTION_OVERHEAD, SegmentCipher};
 pub use self::data_keys::{DataKeys, KeyId};
 use self::key_files::{KEY_FILES, KeyChange, KeyFiles};
 pub use self::master::{Key, MasterKeys};
-use super::{Archive, Manifest, ManifestEntry, SegmentFormat, topic};
+use super::{Archive, Manifest, ManifestEntry, topic};
 use crate::base::{Error, Freshness, LoadingCache, Result, lock};
+use crate::format::SegmentFormat;
 
 /// How long a writer goes on with what it last read of the key files.
 const RECHECK_AFTER: Duration = Duration::from_secs(5);
@@ -109,7 +110,9 @@ impl Archive {
 
     /// For the start of a job: fails if the archive is encrypted, and this process cannot read it.
     pub async fn require_master_key(&self) -> Result<()> {
-        self.exists().await?;
+        if !self.seen.has_format_file() {
+            self.exists().await?;
+        }
         if self.seen.is_encrypted() { self.read_data_keys().await } else { Ok(()) }
     }
 

@@ -5,12 +5,11 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::archive::SegmentFormat;
 use crate::archive::codec::Piece;
 use crate::archive::encryption::KeyId;
 use crate::base::Timestamp;
 use crate::cleanup::SegmentMetadata;
-use crate::format::{Document, FileKind, Offset, OpenTransactions};
+use crate::format::{Document, FileKind, Offset, OpenTransactions, SegmentFormat};
 
 /// One item of a manifest or of a page.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

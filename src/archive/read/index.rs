@@ -5,10 +5,9 @@ use std::sync::Arc;
 use crate::archive::bucket::MAX_METADATA_LEN;
 use crate::archive::codec::{Form, PIECE_HEADER_LEN, Piece, PieceDecoder};
 use crate::archive::partition::{mismatched_object, missing_object};
-use crate::archive::{
-    Archive, ObjectName, Partition, Segment, SegmentFormat, SegmentIndex, StoredSegment,
-};
+use crate::archive::{Archive, ObjectName, Partition, Segment, SegmentIndex, StoredSegment};
 use crate::base::{Error, ErrorKind, Freshness, IfPresent, Result};
+use crate::format::SegmentFormat;
 
 /// The extension of a format 1 segment's index.
 pub const INDEXES: &str = "indexes";

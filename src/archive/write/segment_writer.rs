@@ -6,9 +6,9 @@ use super::object_upload::{Completion, ObjectUpload};
 use super::part_buffer::PartBuffer;
 use crate::archive::codec::SegmentEncoder;
 use crate::archive::manifest::ObjectName;
-use crate::archive::{Indexer, Manifest, Partition, Segment, SegmentFormat, Uploads};
+use crate::archive::{Indexer, Manifest, Partition, Segment, Uploads};
 use crate::base::{Error, Result, blocking};
-use crate::format::{Batch, EpochRuns, Malformed, Offset, TransactionSummary};
+use crate::format::{Batch, EpochRuns, Malformed, Offset, SegmentFormat, TransactionSummary};
 
 /// Keeps an index to a few megabytes, even for a log of nothing but aborts.
 pub const MAX_TRANSACTION_ENTRIES: usize = 100_000;

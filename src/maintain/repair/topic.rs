@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::{Repair, RepairStep};
 use crate::archive::{
     Adoptions, ChunkRecovery, Incarnation, MAX_PARTITIONS, ObjectState, PartitionId, REQUEST_LEN,
-    Recovered, SegmentFormat, Shredding, TopicFile, topic,
+    Recovered, Shredding, TopicFile, topic,
 };
 use crate::base::{Error, Result, Timestamp, TopicName, blocking};
-use crate::format::{PartitionIndex, TopicId, batches};
+use crate::format::{PartitionIndex, SegmentFormat, TopicId, batches};
 use crate::shred;
 
 /// What the config says of a topic's shredding.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::PartitionRepair;
 use super::batch_scanner::{BatchScanner, ExpectedContents, ScanItem};
-use crate::archive::{ChunkRecovery, ObjectName, REQUEST_LEN, Recovered, Segment, SegmentFormat};
+use crate::archive::{ChunkRecovery, ObjectName, REQUEST_LEN, Recovered, Segment};
 use crate::base::{Error, IfPresent, Position, Result, blocking};
-use crate::format::{Offset, batches};
+use crate::format::{Offset, SegmentFormat, batches};
 
 /// A segment's object, as the manifest or the store's listing describes it.
 #[derive(Clone, Copy)]

@@ -12,10 +12,10 @@ use super::unindexed::SegmentObject;
 use super::{PartitionRepair, RepairStep};
 use crate::archive::{
     Change, Divergence, FoundIndex, GapCause, INDEXES, Indexer, Manifest, ObjectName,
-    PartitionObjects, SegmentFormat, SegmentIndex, UploadedSegment,
+    PartitionObjects, SegmentIndex, UploadedSegment,
 };
 use crate::base::{Result, Timestamp};
-use crate::format::{EpochRuns, Offset, OpenTransactions, ProducerId};
+use crate::format::{EpochRuns, Offset, OpenTransactions, ProducerId, SegmentFormat};
 
 /// Segments are added this many at a time, so that older entries move to pages in between.
 const SEGMENTS_PER_EDIT: usize = 256;

@@ -83,6 +83,28 @@ async fn the_copy_lags_only_so_far_and_catches_up_once_the_partition_is_quiet() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_new_server_notices_a_rollback_that_the_copy_does_not_show() {
+    let fixture = Fixture::new();
+    let mut replica = ModelReplica::new();
+    let sidecar = start(&fixture, &replica);
+    let as_new_server = || fixture.bucket.archive().partition(orders(0));
+    let key = as_new_server().manifest_key();
+    write_for(&mut replica, 35 * MINUTE).await;
+    let older = fixture.bucket.contents().objects[&key].clone();
+    write_for(&mut replica, 20 * MINUTE).await;
+    drop(sidecar);
+    assert!(revisions_that_the_copy_lacks(&fixture).await > 2);
+    as_new_server().find_manifest_to_serve().await.unwrap();
+
+    fixture.bucket.contents().objects.insert(key, older);
+    let partition = as_new_server();
+    for _ in 0..2 {
+        let error = partition.find_manifest_to_serve().await.unwrap_err();
+        assert!(error.to_string().contains("gone back from revision"), "{error}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_manifest_that_is_lost_while_its_copy_lags_comes_back_whole_and_trimmed() {
     let fixture = Fixture::new();
     let mut replica = ModelReplica::new();
