@@ -1,5 +1,5 @@
-//! Decodes untrusted messages. The protocol crate reserves memory for whatever count an array
-//! claims, so a few bytes could abort the process.
+//! Decodes untrusted messages. The protocol crate reserves memory for as many elements as a frame
+//! has bytes, which can be a hundred times the frame's size.
 //!
 //! Each message is therefore decoded twice. The first pass is a dry run through a buffer that
 //! lowers every large number which could be a count, and that fails after a fixed number of fields.

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use kafka_protocol::messages::{
     BrokerId, DescribeClusterResponse, FetchResponse, FindCoordinatorResponse, MetadataResponse,
-    ProduceResponse,
+    ProduceResponse, ShareAcknowledgeResponse, ShareFetchResponse,
 };
 use kafka_protocol::protocol::StrBytes;
 
@@ -65,6 +65,23 @@ impl AddressRewriter<'_> {
     }
 
     pub fn fetch(&self, mut response: FetchResponse) -> FetchResponse {
+        for broker in &mut response.node_endpoints {
+            self.rewrite_broker_address(broker.node_id, &mut broker.host, &mut broker.port);
+        }
+        response
+    }
+
+    pub fn share_fetch(&self, mut response: ShareFetchResponse) -> ShareFetchResponse {
+        for broker in &mut response.node_endpoints {
+            self.rewrite_broker_address(broker.node_id, &mut broker.host, &mut broker.port);
+        }
+        response
+    }
+
+    pub fn share_acknowledge(
+        &self,
+        mut response: ShareAcknowledgeResponse,
+    ) -> ShareAcknowledgeResponse {
         for broker in &mut response.node_endpoints {
             self.rewrite_broker_address(broker.node_id, &mut broker.host, &mut broker.port);
         }

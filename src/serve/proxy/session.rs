@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use kafka_protocol::messages::{ApiKey, MetadataResponse, ProduceRequest};
+use kafka_protocol::messages::{ApiKey, MetadataResponse, ProduceRequest, ShareFetchResponse};
 use tokio::time::{Instant, sleep_until};
 
 use super::Proxy;
@@ -266,6 +266,17 @@ impl ProxySession {
             }
             ApiKey::Produce if version >= 10 => {
                 request.reply(&addresses.produce(broker.parse(frame, version)?))?
+            }
+            ApiKey::ShareAcknowledge => {
+                request.reply(&addresses.share_acknowledge(broker.parse(frame, version)?))?
+            }
+            ApiKey::ShareFetch => {
+                let response: ShareFetchResponse = broker.parse(frame.clone(), version)?;
+                // Encoding copies the records, and only a change of leader brings an address.
+                match response.node_endpoints.is_empty() {
+                    true => Reply::of(frame),
+                    false => request.reply(&addresses.share_fetch(response))?,
+                }
             }
             _ => Reply::of(frame),
         };
