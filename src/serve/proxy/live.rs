@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use kafka_protocol::messages::{FetchRequest, MetadataResponse};
+use kafka_protocol::messages::MetadataResponse;
 
 use super::Proxy;
 use crate::archive::{Manifest, PartitionId};
@@ -60,13 +60,8 @@ impl StreamablePartitions {
         }
     }
 
-    /// Whether every partition of `fetch` is in the set.
-    pub fn covers(&self, fetch: &FetchRequest) -> bool {
-        fetch.topics.iter().all(|asked| {
-            let topic = FetchedTopic { name: &asked.topic, id: TopicId(asked.topic_id) };
-            let mut indexes = asked.partitions.iter().map(|it| PartitionIndex(it.partition));
-            indexes.all(|index| self.hashes.contains(&self.hasher.hash_one((topic, index))))
-        })
+    pub fn contains(&self, topic: FetchedTopic, index: PartitionIndex) -> bool {
+        self.hashes.contains(&self.hasher.hash_one((topic, index)))
     }
 }
 

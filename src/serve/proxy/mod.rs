@@ -62,6 +62,7 @@ pub struct Proxy {
     /// As the brokers last gave it.
     cluster_id: watch::Sender<Option<String>>,
     topics: live::KnownTopics,
+    session_memory: fetch::SessionMemory,
     listen: SocketAddr,
     ports: Ports,
 }
@@ -76,6 +77,7 @@ impl Proxy {
             settings,
             tiers,
             topics: live::KnownTopics::default(),
+            session_memory: fetch::SessionMemory::default(),
             listen,
         }
     }

@@ -5,7 +5,6 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_response::PartitionData;
 
 use super::FetchHandler;
@@ -53,12 +52,11 @@ impl FetchHandler<'_> {
     /// Also lowers the log start offset of live partitions to the archive's start.
     pub(super) async fn partitions_for_archive(
         &mut self,
-        fetch: &FetchRequest,
         version: i16,
         edited: &mut EditedFetchResponse,
     ) -> Result<(Vec<PartitionSlot>, Vec<PartitionFetch>)> {
         self.name_unknown_topics(edited).await?;
-        let candidates = self.candidates(fetch, version, edited);
+        let candidates = self.candidates(version, edited);
         let identified = self.identify_topics(candidates, edited).await?;
         self.with_offsets(identified, edited).await
     }
@@ -91,24 +89,14 @@ impl FetchHandler<'_> {
         Ok(())
     }
 
-    fn candidates(
-        &mut self,
-        fetch: &FetchRequest,
-        version: i16,
-        edited: &mut EditedFetchResponse,
-    ) -> Vec<Candidate> {
-        let asked: HashMap<_, _> = (fetch.topics.iter())
-            .flat_map(|t| {
-                t.partitions.iter().map(|p| ((t.topic.as_str(), t.topic_id, p.partition), p))
-            })
-            .collect();
+    fn candidates(&mut self, version: i16, edited: &mut EditedFetchResponse) -> Vec<Candidate> {
         let mut found = Vec::new();
         for (topic_at, answers) in edited.response.responses.iter_mut().enumerate() {
             let topic = FetchedTopic { name: &answers.topic, id: TopicId(answers.topic_id) };
             for (partition_at, answer) in answers.partitions.iter_mut().enumerate() {
                 let index = PartitionIndex(answer.partition_index);
-                let Some(asked) = asked.get(&(topic.name, topic.id.0, index.0)) else { continue };
-                let offset = Offset(asked.fetch_offset);
+                let Some(asked) = self.state.session.asked.get(topic, index) else { continue };
+                let offset = asked.offset;
                 let (hot, cleaned) = if answer.error_code == ResponseError::OffsetOutOfRange.code()
                 {
                     (None, false)
@@ -147,7 +135,7 @@ impl FetchHandler<'_> {
                     id: topic.id,
                     index,
                     offset,
-                    max_bytes: asked.partition_max_bytes.max(0) as u64,
+                    max_bytes: asked.max_bytes.max(0) as u64,
                     hot,
                     cleaned,
                 });
@@ -170,6 +158,7 @@ impl FetchHandler<'_> {
         let batches = FetchedBatches { records: records.to_vec(), ..FetchedBatches::default() }
             .whole_batches();
         if shows_cleaning(&batches, offset) {
+            self.state.needs_full_fetch = true;
             return LiveRecords::CheckTombstones { cleaned: true };
         }
         let CachedArchive::Archive(id, manifest) = cached_archive else {
@@ -190,6 +179,7 @@ impl FetchHandler<'_> {
         // maintainer compacts the archive too, a value from one tier could miss its tombstone in
         // the other.
         let compacted = manifest.broker_compacts || self.state.reader.is_replaying(id);
+        self.state.needs_full_fetch |= compacted;
         let emptied = batches.is_empty() && offset < offsets_in(answer).end(isolation);
         if compacted && (emptied || manifest.cleaning.is_some()) {
             LiveRecords::CheckTombstones { cleaned: false }

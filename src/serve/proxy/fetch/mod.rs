@@ -3,16 +3,18 @@
 
 mod candidates;
 mod response;
+mod session;
 mod streaming;
 
 use std::net::IpAddr;
 use std::time::Duration;
 
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::response::EditedFetchResponse;
+use self::session::FetchSession;
+pub use self::session::SessionMemory;
 use self::streaming::StreamingFetchResponse;
 use super::Proxy;
 use super::addresses::AddressRewriter;
@@ -35,6 +37,10 @@ pub struct FetchState {
     /// Whether the last fetch needed the archive.
     reads_archive: bool,
     streamable: StreamablePartitions,
+    session: FetchSession,
+    /// Whether the last fetch had a compacted partition whose next tombstones may be only in the
+    /// archive. In a session, the broker would leave that partition out, and nothing would be served.
+    needs_full_fetch: bool,
 }
 
 impl FetchState {
@@ -43,6 +49,8 @@ impl FetchState {
             reader: ReaderState::new(client),
             reads_archive: false,
             streamable: StreamablePartitions::default(),
+            session: FetchSession::default(),
+            needs_full_fetch: false,
         }
     }
 }
@@ -62,19 +70,24 @@ impl FetchHandler<'_> {
         client: &mut ClientConnection,
     ) -> Result<Option<Reply>> {
         let mut fetch: FetchRequest = request.body()?;
-        let from_consumer = fetch.replica_id.0 == -1 && fetch.replica_state.replica_id.0 == -1;
-        if from_consumer {
-            if fetch.session_id != 0 && fetch.session_epoch > 0 {
-                let code = ResponseError::FetchSessionIdNotFound.code();
-                return request.reply(&FetchResponse::default().with_error_code(code)).map(Some);
-            }
-            // An incremental fetch would hide the offsets that we need.
-            fetch.session_id = 0;
-            fetch.session_epoch = -1;
-            self.proxy.tiers.identify(&mut self.state.reader, None, request.client_id());
+        let addresses = AddressRewriter { proxy: self.proxy, local: client.local };
+        if fetch.replica_id.0 != -1 || fetch.replica_state.replica_id.0 != -1 {
+            let frame = self.upstream.broker.exchange(&request.frame).await?.into_bytes();
+            let response = addresses.fetch(self.upstream.broker.parse(frame, request.version)?);
+            let unedited = EditedFetchResponse::new(response, isolation(fetch.isolation_level));
+            return unedited.into_reply(request).map(Some);
         }
-        let may_stream =
-            from_consumer && !self.state.reads_archive && self.state.streamable.covers(&fetch);
+        let FetchState { reader, reads_archive, streamable, session, needs_full_fetch } =
+            self.state;
+        let may_open = !std::mem::take(needs_full_fetch);
+        if let Err(error) = session.begin_fetch(&mut fetch, &self.proxy.session_memory, may_open) {
+            return request
+                .reply(&FetchResponse::default().with_error_code(error.code()))
+                .map(Some);
+        }
+        self.proxy.tiers.identify(reader, None, request.client_id());
+        let may_stream = !*reads_archive
+            && session.asked.iter().all(|(topic, index, _)| streamable.contains(topic, index));
         if !may_stream {
             // The reply is held in memory until the client has taken it.
             let share = i32::try_from(self.proxy.tiers.memory.reply_share()).unwrap_or(i32::MAX);
@@ -82,7 +95,7 @@ impl FetchHandler<'_> {
             fetch.min_bytes = fetch.min_bytes.min(fetch.max_bytes.max(1));
         }
         let (_, deadline) = fetch_deadlines(&fetch);
-        loop {
+        let mut edited = loop {
             self.upstream.broker.request(&fetch, request.version).await?;
             let len = self.upstream.broker.await_reply().await?;
             if may_stream && len > WORTH_STREAMING && !self.state.reads_archive {
@@ -92,25 +105,29 @@ impl FetchHandler<'_> {
             let response = self.upstream.broker.parse(frame, request.version)?;
             let mut edited = EditedFetchResponse::new(response, isolation(fetch.isolation_level));
             let polled_at = Instant::now();
-            let needs_archive = from_consumer
-                && self.answer_from_archive(&fetch, request.version, &mut edited, deadline).await?;
-            self.state.reads_archive = needs_archive;
-            if !needs_archive
-                || edited.len() > 0
-                || edited.has_error()
-                || Instant::now() >= deadline
-            {
-                if needs_archive && edited.len() == 0 && edited.has_retry_error() {
-                    sleep(RETRY_PAUSE).await;
-                }
-                let addresses = AddressRewriter { proxy: self.proxy, local: client.local };
-                edited.response = addresses.fetch(edited.response);
-                return edited.into_reply(request).map(Some);
+            self.answer_from_archive(&fetch, request.version, &mut edited, deadline).await?;
+            self.state.reads_archive = edited.replaced > 0;
+            if edited.replaced == 0 || edited.len() > 0 {
+                break edited;
+            } else if edited.has_retry_error() {
+                sleep(RETRY_PAUSE).await;
             }
-            drop(edited);
+            if edited.has_error() || Instant::now() >= deadline {
+                break edited;
+            }
             sleep_until(deadline.min(polled_at + LIVE_POLL)).await;
+            // In a session it is the client that asks again, which costs little there.
+            if self.state.session.is_in_use() {
+                break edited;
+            }
             fetch.max_wait_ms = (deadline - Instant::now()).as_millis() as i32;
+        };
+        if self.state.needs_full_fetch {
+            self.state.session.close();
         }
+        edited.response.session_id = self.state.session.end_fetch(edited.response.session_id);
+        edited.response = addresses.fetch(edited.response);
+        edited.into_reply(request).map(Some)
     }
 
     /// Passes the broker's response of `len` bytes to the client while it arrives.
@@ -120,7 +137,7 @@ impl FetchHandler<'_> {
         client: &mut ClientConnection,
         len: usize,
     ) -> Result<()> {
-        let Self { proxy, upstream, state: FetchState { reader, streamable, .. } } = self;
+        let Self { proxy, upstream, state: FetchState { reader, streamable, session, .. } } = self;
         let archive_start = |topic: FetchedTopic, index| {
             let cached_archive = proxy.cached_archive(topic, index);
             streamable.set(topic, index, !cached_archive.needs_inspection(reader));
@@ -132,31 +149,36 @@ impl FetchHandler<'_> {
             len,
             request.version,
         );
-        self.state.reads_archive = stream.run(request.header.correlation_id, archive_start).await?;
+        let session_id = |id| session.end_fetch(id);
+        self.state.reads_archive =
+            stream.run(request.header.correlation_id, session_id, archive_start).await?;
         Ok(())
     }
 
-    /// Answers from the archive the partitions that the broker cannot serve. Returns whether any of
-    /// the broker's answers was replaced.
+    /// Answers from the archive the partitions that the broker cannot serve.
     async fn answer_from_archive(
         &mut self,
         fetch: &FetchRequest,
         version: i16,
         edited: &mut EditedFetchResponse,
         deadline: Instant,
-    ) -> Result<bool> {
-        let (slots, wanted) = self.partitions_for_archive(fetch, version, edited).await?;
-        let asked: usize = fetch.topics.iter().map(|topic| topic.partitions.len()).sum();
+    ) -> Result<()> {
+        let (slots, wanted) = self.partitions_for_archive(version, edited).await?;
+        if slots.is_empty() {
+            return Ok(());
+        }
+        let asked = &self.state.session.asked;
+        let largest_limit = asked.iter().map(|(.., asked)| asked.max_bytes).max().unwrap_or(0);
         let live_bytes = edited.len_without(&slots);
         let limits = FetchLimits {
             isolation: edited.isolation,
             max_bytes: (fetch.max_bytes.max(0) as u64).saturating_sub(live_bytes),
             // An oversized batch is allowed even beside live records, or a busy live partition
             // would starve a large archived batch.
-            may_exceed: !edited.exceeds_limits_of(fetch, &slots),
+            may_exceed: !edited.exceeds(largest_limit.min(fetch.max_bytes).max(0) as u64, &slots),
             // Wait long for the store only if no live partition would be held up.
             deadline: match live_bytes {
-                0 if edited.replaced + slots.len() >= asked => deadline,
+                0 if edited.replaced + slots.len() >= asked.len() => deadline,
                 0 => deadline.min(Instant::now() + LIVE_POLL),
                 _ => Instant::now() + LIVE_LINGER,
             },
@@ -173,6 +195,6 @@ impl FetchHandler<'_> {
                 edited.set(at, outcome);
             }
         }
-        Ok(edited.replaced > 0)
+        Ok(())
     }
 }

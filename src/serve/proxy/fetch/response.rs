@@ -1,6 +1,6 @@
 //! A broker's fetch response, while the proxy changes some of its partitions.
 
-use kafka_protocol::messages::{FetchRequest, FetchResponse};
+use kafka_protocol::messages::FetchResponse;
 
 use crate::base::Result;
 use crate::format::Offset;
@@ -88,11 +88,8 @@ impl EditedFetchResponse {
         self.error_codes().any(|code| code == PartitionResult::RETRY_ERROR.code())
     }
 
-    /// Whether a partition outside `slots` already has the one batch that may exceed the limits.
-    pub fn exceeds_limits_of(&self, fetch: &FetchRequest, slots: &[PartitionSlot]) -> bool {
-        let limits =
-            fetch.topics.iter().flat_map(|topic| &topic.partitions).map(|p| p.partition_max_bytes);
-        let limit = limits.max().unwrap_or(0).min(fetch.max_bytes).max(0) as u64;
+    /// Whether a partition outside `slots` already has the one batch that may exceed `limit`.
+    pub fn exceeds(&self, limit: u64, slots: &[PartitionSlot]) -> bool {
         let exceeds = |run: &&RecordBytes| run.len() > limit;
         self.records.iter().flatten().flatten().filter(exceeds).count()
             > self.records_at(slots).filter(exceeds).count()

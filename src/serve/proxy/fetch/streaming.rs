@@ -3,6 +3,7 @@
 
 use kafka_protocol::ResponseError;
 
+use super::session::NO_SESSION;
 use crate::base::{Error, Result};
 use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::protocol::Connection;
@@ -34,20 +35,28 @@ impl<'a> StreamingFetchResponse<'a> {
         Self { from, to, version, unread: len, buffer: (len as u32).to_be_bytes().into() }
     }
 
-    /// Forwards the response, lowering each log start offset to `archive_start`. Returns whether
-    /// any partition was OFFSET_OUT_OF_RANGE. That error is cleared, so the client sees a partition
+    /// Forwards the response, with the session id that `session_id` gives for the broker's, and
+    /// lowering each log start offset to `archive_start`. Returns whether any partition was OFFSET_OUT_OF_RANGE. That error is cleared, so the client sees a partition
     /// without records and asks again.
     pub async fn run(
         mut self,
         correlation_id: i32,
+        session_id: impl FnOnce(i32) -> i32,
         mut archive_start: impl FnMut(FetchedTopic, PartitionIndex) -> Option<Offset>,
     ) -> Result<bool> {
         if i32::from_be_bytes(*self.field().await?) != correlation_id {
             return Err(Error::damaged("the broker answered another request"));
         }
         self.forward_tags().await?;
-        // Throttle time, and later an error code and a session id.
-        self.forward(if self.version >= 7 { 10 } else { 4 }).await?;
+        // Throttle time, and later an error code.
+        if self.version >= 7 {
+            self.forward(6).await?;
+            let field = self.field().await?;
+            *field = session_id(i32::from_be_bytes(*field)).to_be_bytes();
+        } else {
+            self.forward(4).await?;
+            session_id(NO_SESSION);
+        }
         let mut out_of_range = false;
         for _ in 0..self.length::<4>().await? {
             let mut name = String::new();
@@ -211,7 +220,7 @@ mod tests {
             (topic.name == "orders" || topic.id.0.as_u128() == 9).then_some(Offset(3))
         };
         let out_of_range = StreamingFetchResponse::new(&mut from, &mut to, frame.len(), version)
-            .run(7, start)
+            .run(7, |id| id, start)
             .await;
         let mut received = Vec::new();
         drop(to);
