@@ -20,6 +20,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("frostline_store_read_bytes_total", "Bytes read from stores."),
     ("frostline_store_written_bytes_total", "Bytes written to stores."),
     ("frostline_archive_served_bytes_total", "Archived bytes sent to consumers."),
+    ("frostline_bypassed_bytes_total", "Archived bytes served although the broker had them."),
     ("frostline_throttled_fetches_total", "Fetches that a quota held back."),
     ("frostline_gap_reads_total", "Fetches that met a gap."),
     ("frostline_holes_passed_total", "Fetches moved over offsets that have no later batch."),
@@ -81,6 +82,10 @@ pub fn declare() {
     describe_counter!("frostline_store_requests_total", "Requests to stores.");
     for kind in ["store", "damage"] {
         counter!("frostline_read_errors_total", "kind" => kind).increment(0);
+    }
+    describe_counter!("frostline_bypass_fallbacks_total", "Replays left to the broker after all.");
+    for reason in ["store", "epoch", "policy"] {
+        counter!("frostline_bypass_fallbacks_total", "reason" => reason).increment(0);
     }
     for operation in [
         "get",

@@ -233,4 +233,5 @@ pub struct Topic {
     pub shred_by: Option<ShredBySetting>,
     pub without_subject: Option<WithoutSubject>,
     pub delete_records_trims: Option<bool>,
+    pub bypass_broker_after: Option<Span>,
 }

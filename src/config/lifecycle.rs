@@ -75,6 +75,10 @@ impl keys::Topic {
             !compacts || self.shredding_subject().is_none(),
             "shred_by cannot go together with compaction, which must read the keys; choose one",
         )?;
+        require(
+            !compacts || self.bypass_broker_after.is_none(),
+            "bypass_broker_after has no effect with compaction, where the broker always answers",
+        )?;
         Ok(Policy {
             retention,
             local_retention: self.local_retention(retention)?,

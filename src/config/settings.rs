@@ -324,6 +324,7 @@ impl Config {
             exposure: proxy::Exposure::default(),
             topics: self.proxied_topics()?,
             delete_records_trims: self.rules(|topic| Ok(topic.delete_records_trims))?,
+            bypass_after: self.rules(|topic| Ok(topic.bypass_broker_after.map(|age| age.0)))?,
         }))
     }
 }

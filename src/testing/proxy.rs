@@ -55,34 +55,31 @@ impl TestProxy {
         reads: ReadSettings,
         topics: TopicFilter,
     ) -> Self {
-        Self::build(broker, archive, reads, topics, proxy::Exposure::default())
+        Self::build(broker, archive, reads, |settings| settings.topics = topics)
     }
 
-    pub fn exposed(broker: &ModelBroker, archive: Archive, exposure: proxy::Exposure) -> Self {
-        Self::build(broker, archive, ReadSettings::default(), TopicFilter::default(), exposure)
-    }
-
-    fn build(
+    pub fn build(
         broker: &ModelBroker,
         archive: Archive,
         reads: ReadSettings,
-        topics: TopicFilter,
-        exposure: proxy::Exposure,
+        adjust: impl FnOnce(&mut proxy::Settings),
     ) -> Self {
         let acceptor = Acceptor::new(ListenerLimits::default(), None);
         let catalog = Catalog::new(archive, None, REFRESH_INTERVAL);
         let tiers = TieredStorage::new(catalog, reads, acceptor.fetch_memory.clone());
-        let settings = proxy::Settings {
+        let mut settings = proxy::Settings {
             upstream: vec![address().into()],
             network: Arc::new(broker.clone()),
             advertise: None,
             broker_port_base: None,
             broker_ports: BTreeMap::new(),
             broker_ids: Vec::new(),
-            exposure,
-            topics,
+            exposure: proxy::Exposure::default(),
+            topics: TopicFilter::default(),
             delete_records_trims: Rules::always(None),
+            bypass_after: Rules::always(None),
         };
+        adjust(&mut settings);
         let problems = tiers.problems.clone();
         Self { proxy: Arc::new(Proxy::new(settings, tiers, address())), acceptor, problems }
     }

@@ -11,7 +11,7 @@ use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult,
 };
 use kafka_protocol::messages::fetch_response::{
-    AbortedTransaction, FetchableTopicResponse, PartitionData,
+    AbortedTransaction, EpochEndOffset, FetchableTopicResponse, PartitionData,
 };
 use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
@@ -28,7 +28,7 @@ use super::orders;
 use crate::archive::PartitionId;
 use crate::base::{MemoryBudget, Result, lock};
 use crate::client::Network;
-use crate::format::{Batch, MarkerType, Offset, ProducerId};
+use crate::format::{Batch, EpochRuns, LeaderEpoch, MarkerType, Offset, ProducerId};
 use crate::protocol::{Address, ByteStream, Connection, Request, text};
 use crate::serve::tiered::{EARLIEST, LATEST};
 
@@ -44,6 +44,8 @@ pub struct ModelBrokerLog {
     pub written: Vec<Batch>,
     /// `cleanup.policy`, or `None` if the client may not read the topic's configs.
     pub policy: Option<&'static str>,
+    /// The offset of each fetch that got records.
+    pub served: Vec<i64>,
 }
 
 #[derive(Clone)]
@@ -105,10 +107,30 @@ impl ModelBrokerLog {
         };
         if topic.topic.is_empty() && topic.topic_id != self.id.topic_id.0 {
             return refuse(ResponseError::UnknownTopicId);
-        } else if offset < self.start || offset > self.end() {
-            return refuse(ResponseError::OffsetOutOfRange);
         }
         let (last_stable, aborted) = self.transactions();
+        let answer = PartitionData::default()
+            .with_log_start_offset(self.start.0)
+            .with_last_stable_offset(last_stable.0)
+            .with_high_watermark(self.high_watermark.0);
+        if requested.last_fetched_epoch >= 0 {
+            let mut epochs = EpochRuns::default();
+            self.written
+                .iter()
+                .for_each(|it| epochs.add(it.header.leader_epoch, it.header.offsets()));
+            let asked = LeaderEpoch(requested.last_fetched_epoch);
+            let (epoch, end) = epochs.end_of(asked, self.end());
+            if epochs.latest() < Some(asked) {
+                return refuse(ResponseError::OffsetOutOfRange);
+            } else if epoch < asked || end < offset {
+                let diverging =
+                    EpochEndOffset::default().with_epoch(epoch.0).with_end_offset(end.0);
+                return answer.with_diverging_epoch(diverging);
+            }
+        }
+        if offset < self.start || offset > self.end() {
+            return refuse(ResponseError::OffsetOutOfRange);
+        }
         let end = if request.isolation_level == 1 { last_stable } else { self.high_watermark };
         let mut records = Vec::new();
         let limit = requested.partition_max_bytes.min(request.max_bytes) as usize;
@@ -129,10 +151,7 @@ impl ModelBrokerLog {
                 .with_producer_id(producer.0.into())
                 .with_first_offset(first.0)
         });
-        PartitionData::default()
-            .with_log_start_offset(self.start.0)
-            .with_last_stable_offset(last_stable.0)
-            .with_high_watermark(self.high_watermark.0)
+        answer
             .with_aborted_transactions((request.isolation_level == 1).then(|| aborted.collect()))
             .with_records(Some(records.into()))
     }
@@ -183,6 +202,7 @@ impl ModelBroker {
             batches: Vec::new(),
             written: Vec::new(),
             policy: Some("delete"),
+            served: Vec::new(),
         })))
     }
 
@@ -195,6 +215,9 @@ impl ModelBroker {
         if request.max_wait_ms > 0 && answer.error_code == 0 && answer.records == Some("".into()) {
             sleep(Duration::from_millis(request.max_wait_ms as u64)).await;
             answer = self.log().fetch(&request);
+        }
+        if answer.records.as_ref().is_some_and(|records| !records.is_empty()) {
+            self.log().served.push(request.topics[0].partitions[0].fetch_offset);
         }
         let topic = FetchableTopicResponse::default()
             .with_topic(request.topics[0].topic.clone())

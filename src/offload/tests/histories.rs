@@ -209,6 +209,7 @@ async fn an_archive_continues_when_an_upgrade_gives_its_topic_an_id() {
         let broker = ModelBroker::new();
         let written = [tens(0..100, 0), tens(100..120, 1)].concat();
         *broker.log() = ModelBrokerLog {
+            served: Vec::new(),
             id: orders(0),
             start: Offset(100),
             high_watermark: Offset(120),

@@ -66,8 +66,11 @@ mod tests {
             let broker = ModelBroker::new();
             let fixture = ArchiveFixture::new();
             let exposure = Exposure { requires_login, refuses_passwords };
-            let mut client =
-                TestProxy::exposed(&broker, fixture.archive, exposure).consumer().connection;
+            let proxy =
+                TestProxy::build(&broker, fixture.archive, Default::default(), |settings| {
+                    settings.exposure = exposure;
+                });
+            let mut client = proxy.consumer().connection;
             if let Some(mechanism) = mechanism {
                 let handshake = SaslHandshakeRequest::default().with_mechanism(text(mechanism));
                 assert_eq!(client.ask(&handshake, 1).await.is_ok(), is_served);

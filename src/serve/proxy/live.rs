@@ -17,9 +17,9 @@ use crate::client::MAX_REMEMBERED;
 use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::serve::tiered::ReaderState;
 
-/// The log start offset in a live response is only informative, so an old manifest will do. That
-/// saves store requests.
-const LOG_START_FRESHNESS: Freshness =
+/// An old manifest will do where the broker has the records: the log start offset in a response is
+/// only informative, and a bypass is checked against the broker. That saves store requests.
+pub const LIVE_FRESHNESS: Freshness =
     Freshness { refresh_after: Duration::from_secs(120), usable_for: Duration::MAX };
 
 /// A topic in a fetch: its name, or from version 13 its id.
@@ -120,25 +120,44 @@ impl Proxy {
         by_name || self.topics.names.contains_key(&topic.id)
     }
 
+    fn name_of(&self, topic: FetchedTopic) -> Option<TopicName> {
+        topic.name.parse().ok().or_else(|| self.topics.names.get(&topic.id))
+    }
+
+    fn id_of(&self, topic: FetchedTopic, name: &TopicName) -> Option<TopicId> {
+        Some(topic.id).filter(|id| !id.0.is_nil()).or_else(|| self.topics.ids.get(name))
+    }
+
+    pub(super) fn has_bypass_rules(&self) -> bool {
+        self.settings.bypass_after.0.iter().any(|(_, age)| age.is_some())
+    }
+
+    /// The partition's likely id, and the age from which its records bypass the broker, if they do.
+    pub(super) fn bypass_rule(
+        &self,
+        topic: FetchedTopic,
+        index: PartitionIndex,
+    ) -> Option<(PartitionId, Duration)> {
+        let name = self.name_of(topic)?;
+        let age =
+            self.settings.bypass_after.of(&name).filter(|_| self.settings.topics.chooses(&name))?;
+        let topic_id = self.id_of(topic, &name)?;
+        Some((PartitionId::new(name, topic_id, index), age))
+    }
+
     /// Looks up the partition's archive without waiting for the store.
     pub(super) fn cached_archive(
         &self,
         topic: FetchedTopic,
         index: PartitionIndex,
     ) -> CachedArchive {
-        let Some(name) = topic.name.parse().ok().or_else(|| self.topics.names.get(&topic.id))
-        else {
-            return CachedArchive::UnknownTopic;
-        };
+        let Some(name) = self.name_of(topic) else { return CachedArchive::UnknownTopic };
         if !self.settings.topics.chooses(&name) {
             return CachedArchive::Excluded;
         }
-        let topic_id = Some(topic.id).filter(|id| !id.0.is_nil());
-        let Some(topic_id) = topic_id.or_else(|| self.topics.ids.get(&name)) else {
-            return CachedArchive::UnknownTopic;
-        };
+        let Some(topic_id) = self.id_of(topic, &name) else { return CachedArchive::UnknownTopic };
         let id = PartitionId::new(name, topic_id, index);
-        let history = self.tiers.catalog.history(&id, LOG_START_FRESHNESS).now_or_never();
+        let history = self.tiers.catalog.history(&id, LIVE_FRESHNESS).now_or_never();
         CachedArchive::Archive(id, history.and_then(Result::ok).map(|history| history.manifest))
     }
 }

@@ -21,6 +21,7 @@ mod versions;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use exposure::{ANONYMOUS_ACCESS_MESSAGE, Exposure};
 use ports::Ports;
@@ -52,6 +53,8 @@ pub struct Settings {
     pub topics: TopicFilter,
     /// For each topic, whether DeleteRecords also trims the archive. By default it does.
     pub delete_records_trims: Rules<Option<bool>>,
+    /// For each topic, the age from which archived records are served although the broker has them.
+    pub bypass_after: Rules<Option<Duration>>,
 }
 
 /// What all connections of one proxy share.

@@ -304,7 +304,7 @@ impl StandaloneSession<'_> {
             hot = Some(offsets);
         }
         Ok(FetchSource::Archive(
-            PartitionFetch { id, offset, max_bytes, hot, cleaned: false },
+            PartitionFetch { id, offset, max_bytes, hot, cleaned: false, bypass: None },
             epoch,
         ))
     }

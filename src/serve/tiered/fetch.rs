@@ -11,7 +11,7 @@ use super::boundary::StopReason;
 use super::read::{ArchiveRange, RangeResult};
 use super::reader::ReadPosition;
 use super::tombstones::{ReaderContext, TombstoneStatus, shows_cleaning};
-use super::{HotOffsets, HotTier, PartitionResult, ReaderState, TieredStorage};
+use super::{Bypass, HotOffsets, HotTier, PartitionResult, ReaderState, TieredStorage};
 use crate::archive::{Manifest, PartitionId};
 use crate::base::Result;
 use crate::format::Offset;
@@ -26,6 +26,8 @@ pub struct PartitionFetch {
     pub hot: Option<HotOffsets>,
     /// Whether the hot tier has the offset, and its records there show signs of compaction.
     pub cleaned: bool,
+    /// Set if the hot tier has the offset, and the archive is to answer anyway.
+    pub bypass: Option<Bypass>,
 }
 
 /// The limits that all partitions of one fetch share.
@@ -129,6 +131,7 @@ impl TieredStorage {
         for ((range, (at, stop)), read) in ranges.iter().zip(stops).zip(reads) {
             answers[at].outcome = Some(match (read, stop) {
                 (RangeResult::Done(outcome), _) => outcome,
+                (RangeResult::Empty, _) if wanted[at].bypass.is_some() => PartitionResult::RETRY,
                 (RangeResult::Empty, StopReason::HotTier) => match hot.take() {
                     Some(hot) => {
                         continue_in_hot_tier(hot, &wanted[at], range, limits.isolation).await?
@@ -161,6 +164,9 @@ impl TieredStorage {
         position: &ReadPosition,
         isolation: Isolation,
     ) -> Result<History, ResponseError> {
+        if let Some(bypass) = &wanted.bypass {
+            return Ok(bypass.history.clone());
+        }
         let catalog = &self.catalog;
         let id = &wanted.id;
         let load = async {
@@ -189,7 +195,11 @@ impl TieredStorage {
         hot: Option<&mut (dyn HotTier + '_)>,
         limits: &FetchLimits,
     ) -> Result<FetchPlan> {
-        let PartitionFetch { id, offset, .. } = wanted;
+        let PartitionFetch { id, offset, max_bytes, .. } = wanted;
+        if let Some(Bypass { offsets, .. }) = &wanted.bypass {
+            let range = ArchiveRange { history, offsets: offsets.clone(), max_bytes: *max_bytes };
+            return Ok(FetchPlan::Read(Box::new(range), StopReason::HotTier));
+        }
         let answered = |outcome| Ok(FetchPlan::Answered(TieredAnswer::without_manifest(outcome)));
         if let Some(hot) = wanted.hot {
             if let Err(error) = self.check_not_fenced(&history) {
@@ -262,7 +272,7 @@ impl TieredStorage {
         }
         let (end, stop) =
             self.boundary(&history.manifest, hot_from).stop(*offset, limits.isolation);
-        let range = ArchiveRange { history, offsets: *offset..end, max_bytes: wanted.max_bytes };
+        let range = ArchiveRange { history, offsets: *offset..end, max_bytes: *max_bytes };
         Ok(FetchPlan::Read(Box::new(range), stop))
     }
 

@@ -5,6 +5,7 @@
 //! or an operator has accepted its loss. What is unknown gives an error that clients retry.
 
 mod boundary;
+mod bypass;
 mod fetch;
 mod history;
 mod hot;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
+pub use bypass::Bypass;
 pub use fetch::{FetchLimits, PartitionFetch, TieredAnswer};
 pub use hot::{HotBatches, HotCleaner, HotOffsets, HotTier};
 pub use offsets::{

@@ -89,6 +89,11 @@ impl ReaderState {
         same.map_or(Duration::ZERO, ReadPosition::idle)
     }
 
+    /// Whether its quota holds it back now.
+    pub fn is_throttled(&self) -> bool {
+        self.quota.as_ref().is_some_and(|quota| quota.free_at() > Instant::now())
+    }
+
     pub fn is_replaying(&self, id: &PartitionId) -> bool {
         self.positions.get(id).is_some_and(|position| position.replaying)
     }

@@ -1,5 +1,7 @@
 //! What a consumer gets through the proxy, in front of a model broker and under paused time.
 
+mod bypass;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;

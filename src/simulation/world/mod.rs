@@ -134,6 +134,7 @@ impl World {
         let leader = &self.cluster.replicas[self.cluster.leader];
         let policy = if self.scenario.compaction { "compact,delete" } else { "delete" };
         *self.consumers.broker.log() = ModelBrokerLog {
+            served: Vec::new(),
             id: leader.id.clone(),
             start: leader.start(),
             high_watermark: leader.high_watermark,

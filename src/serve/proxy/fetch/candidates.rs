@@ -1,5 +1,5 @@
 //! Finds the partitions in a broker's fetch response that the archive may have to answer: those
-//! that are out of range, and those whose records the broker may have compacted.
+//! that are out of range, those whose records the broker may have compacted, and those that bypass it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -7,8 +7,9 @@ use std::time::Duration;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_response::PartitionData;
 
-use super::FetchHandler;
+use super::bypass::ProbeVerdict;
 use super::response::{EditedFetchResponse, PartitionSlot};
+use super::{FetchHandler, FetchState};
 use crate::archive::PartitionId;
 use crate::base::{Result, TopicName};
 use crate::format::{Offset, PartitionIndex, TopicId};
@@ -17,7 +18,7 @@ use crate::replay::{FetchedBatches, Isolation};
 use crate::serve::proxy::live::{CachedArchive, FetchedTopic};
 use crate::serve::proxy::upstream::offsets_in;
 use crate::serve::tiered::{
-    HotCleaner, HotOffsets, PartitionFetch, PartitionResult, shows_cleaning,
+    Bypass, HotCleaner, HotOffsets, PartitionFetch, PartitionResult, shows_cleaning,
 };
 
 /// How long the broker's offsets for a partition are reused.
@@ -36,6 +37,7 @@ struct Candidate {
     hot: Option<HotOffsets>,
     /// Whether the broker's records show signs of compaction.
     cleaned: bool,
+    bypass: Option<Bypass>,
 }
 
 /// What to do with records that the broker has returned.
@@ -56,7 +58,8 @@ impl FetchHandler<'_> {
         edited: &mut EditedFetchResponse,
     ) -> Result<(Vec<PartitionSlot>, Vec<PartitionFetch>)> {
         self.name_unknown_topics(edited).await?;
-        let candidates = self.candidates(version, edited);
+        let mut candidates = self.candidates(version, edited);
+        candidates.extend(self.bypassing_candidates(edited).await?);
         let identified = self.identify_topics(candidates, edited).await?;
         self.with_offsets(identified, edited).await
     }
@@ -68,10 +71,10 @@ impl FetchHandler<'_> {
         let mut ids = BTreeSet::new();
         for answers in &edited.response.responses {
             let topic = FetchedTopic { name: &answers.topic, id: TopicId(answers.topic_id) };
-            let has_deleted_records =
-                |it: &PartitionData| it.error_code == 0 && it.log_start_offset != 0;
-            if answers.partitions.iter().any(has_deleted_records) && !self.proxy.knows_topic(topic)
-            {
+            let may_need_archive = |it: &PartitionData| {
+                it.error_code == 0 && (it.log_start_offset != 0 || self.proxy.has_bypass_rules())
+            };
+            if answers.partitions.iter().any(may_need_archive) && !self.proxy.knows_topic(topic) {
                 match topic.name.parse::<TopicName>() {
                     Ok(name) => names.insert(name),
                     Err(_) => ids.insert(topic.id),
@@ -96,6 +99,9 @@ impl FetchHandler<'_> {
             for (partition_at, answer) in answers.partitions.iter_mut().enumerate() {
                 let index = PartitionIndex(answer.partition_index);
                 let Some(asked) = self.state.session.asked.get(topic, index) else { continue };
+                if self.state.bypasses.is_probed(topic, index) {
+                    continue;
+                }
                 let offset = asked.offset;
                 let (hot, cleaned) = if answer.error_code == ResponseError::OffsetOutOfRange.code()
                 {
@@ -138,10 +144,52 @@ impl FetchHandler<'_> {
                     max_bytes: asked.max_bytes.max(0) as u64,
                     hot,
                     cleaned,
+                    bypass: None,
                 });
             }
         }
         found
+    }
+
+    /// The probed partitions that the broker's answers leave to the archive.
+    async fn bypassing_candidates(
+        &mut self,
+        edited: &mut EditedFetchResponse,
+    ) -> Result<Vec<Candidate>> {
+        let FetchState { bypasses, session, .. } = self.state;
+        let mut found = Vec::new();
+        let mut unanswered = Vec::new();
+        for (topic_at, answers) in edited.response.responses.iter_mut().enumerate() {
+            let topic = FetchedTopic { name: &answers.topic, id: TopicId(answers.topic_id) };
+            for (partition_at, answer) in answers.partitions.iter_mut().enumerate() {
+                let at = PartitionSlot { topic: topic_at, partition: partition_at };
+                let index = PartitionIndex(answer.partition_index);
+                if !bypasses.is_probed(topic, index) {
+                    continue;
+                }
+                match bypasses.judge(topic, answer, edited.isolation, self.upstream).await? {
+                    ProbeVerdict::PassOn => {}
+                    ProbeVerdict::Later => unanswered.push(at),
+                    ProbeVerdict::Serve(bypass) => found.push(Candidate {
+                        at,
+                        name: topic.name.parse().ok(),
+                        id: topic.id,
+                        index,
+                        offset: bypass.offsets.start,
+                        max_bytes: session
+                            .asked
+                            .get(topic, index)
+                            .map_or(0, |it| it.max_bytes.max(0))
+                            as u64,
+                        hot: Some(offsets_in(answer)),
+                        cleaned: false,
+                        bypass: Some(bypass),
+                    }),
+                }
+            }
+        }
+        unanswered.into_iter().for_each(|at| edited.set(at, PartitionResult::Later));
+        Ok(found)
     }
 
     fn inspect_live_records(
@@ -218,7 +266,8 @@ impl FetchHandler<'_> {
                 }
                 None => known.names.get(&candidate.id).map(|name| (name.clone(), candidate.id)),
             };
-            match identity {
+            let planned_for = candidate.bypass.as_ref().map(|it| it.history.partition.id.topic_id);
+            match identity.filter(|(_, id)| planned_for.is_none_or(|planned| planned == *id)) {
                 Some((topic, _)) if !topics.chooses(&topic) => {}
                 Some((topic, topic_id)) => {
                     let id = PartitionId::new(topic, topic_id, candidate.index);
@@ -249,7 +298,7 @@ impl FetchHandler<'_> {
 
         let mut slots = Vec::new();
         let mut wanted = Vec::new();
-        for (Candidate { at, offset, max_bytes, hot, cleaned, .. }, id) in identified {
+        for (Candidate { at, offset, max_bytes, hot, cleaned, bypass, .. }, id) in identified {
             let has_error =
                 edited.response.responses[at.topic].partitions[at.partition].error_code != 0;
             let hot = match (hot, self.upstream.bounds.get(&id)) {
@@ -264,9 +313,16 @@ impl FetchHandler<'_> {
                     continue;
                 }
             };
-            if hot.start > Offset::ZERO {
+            if hot.start > Offset::ZERO || bypass.is_some() {
                 slots.push(at);
-                wanted.push(PartitionFetch { id, offset, max_bytes, hot: Some(hot), cleaned });
+                wanted.push(PartitionFetch {
+                    id,
+                    offset,
+                    max_bytes,
+                    hot: Some(hot),
+                    cleaned,
+                    bypass,
+                });
             }
         }
         Ok((slots, wanted))

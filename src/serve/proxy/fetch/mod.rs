@@ -1,6 +1,7 @@
-//! Fetch. The broker is always asked first. It checks ACLs before offsets, so its records or its
-//! OFFSET_OUT_OF_RANGE prove that this client may read the topic at this moment.
+//! Fetch. The broker is always asked first. It checks ACLs before offsets, so its records, its
+//! offsets or its OFFSET_OUT_OF_RANGE prove that this client may read the topic at this moment.
 
+mod bypass;
 mod candidates;
 mod response;
 mod session;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use self::bypass::{Bypasses, Fallback, PATIENCE, PROBE_VERSION};
 use self::response::EditedFetchResponse;
 use self::session::FetchSession;
 pub use self::session::SessionMemory;
@@ -22,7 +24,9 @@ use super::live::{FetchedTopic, StreamablePartitions};
 use super::upstream::Upstream;
 use crate::base::Result;
 use crate::protocol::{ClientConnection, Reply, Request};
-use crate::serve::tiered::{FetchLimits, RETRY_PAUSE, ReaderState, fetch_deadlines, isolation};
+use crate::serve::tiered::{
+    FetchLimits, PartitionResult, RETRY_PAUSE, ReaderState, fetch_deadlines, isolation,
+};
 
 /// While the store is slow, live partitions are polled this often.
 const LIVE_POLL: Duration = Duration::from_millis(25);
@@ -38,6 +42,7 @@ pub struct FetchState {
     reads_archive: bool,
     streamable: StreamablePartitions,
     session: FetchSession,
+    bypasses: Bypasses,
     /// Whether the last fetch had a compacted partition whose next tombstones may be only in the
     /// archive. In a session, the broker would leave that partition out, and nothing would be served.
     needs_full_fetch: bool,
@@ -50,6 +55,7 @@ impl FetchState {
             reads_archive: false,
             streamable: StreamablePartitions::default(),
             session: FetchSession::default(),
+            bypasses: Bypasses::default(),
             needs_full_fetch: false,
         }
     }
@@ -77,7 +83,7 @@ impl FetchHandler<'_> {
             let unedited = EditedFetchResponse::new(response, isolation(fetch.isolation_level));
             return unedited.into_reply(request).map(Some);
         }
-        let FetchState { reader, reads_archive, streamable, session, needs_full_fetch } =
+        let FetchState { reader, reads_archive, streamable, session, bypasses, needs_full_fetch } =
             self.state;
         let may_open = !std::mem::take(needs_full_fetch);
         if let Err(error) = session.begin_fetch(&mut fetch, &self.proxy.session_memory, may_open) {
@@ -86,7 +92,13 @@ impl FetchHandler<'_> {
                 .map(Some);
         }
         self.proxy.tiers.identify(reader, None, request.client_id());
+        bypasses.add_probes(self.proxy, &mut fetch, &session.asked);
+        let has_probes = bypasses.has_probes();
+        let version = if has_probes { request.version.max(PROBE_VERSION) } else { request.version };
+        // In a session it is the client that asks again, which costs little there.
+        let may_ask_again = !session.is_in_use() && !has_probes;
         let may_stream = !*reads_archive
+            && !has_probes
             && session.asked.iter().all(|(topic, index, _)| streamable.contains(topic, index));
         if !may_stream {
             // The reply is held in memory until the client has taken it.
@@ -94,18 +106,21 @@ impl FetchHandler<'_> {
             fetch.max_bytes = fetch.max_bytes.min(share.max(WORTH_STREAMING as i32));
             fetch.min_bytes = fetch.min_bytes.min(fetch.max_bytes.max(1));
         }
-        let (_, deadline) = fetch_deadlines(&fetch);
+        let (_, mut deadline) = fetch_deadlines(&fetch);
+        if has_probes {
+            deadline = deadline.min(Instant::now() + PATIENCE);
+        }
         let mut edited = loop {
-            self.upstream.broker.request(&fetch, request.version).await?;
+            self.upstream.broker.request(&fetch, version).await?;
             let len = self.upstream.broker.await_reply().await?;
             if may_stream && len > WORTH_STREAMING && !self.state.reads_archive {
                 return self.stream(request, client, len).await.map(|()| None);
             }
             let frame = self.upstream.broker.read_reply(len).await?.into_bytes();
-            let response = self.upstream.broker.parse(frame, request.version)?;
+            let response = self.upstream.broker.parse(frame, version)?;
             let mut edited = EditedFetchResponse::new(response, isolation(fetch.isolation_level));
             let polled_at = Instant::now();
-            self.answer_from_archive(&fetch, request.version, &mut edited, deadline).await?;
+            self.answer_from_archive(&fetch, version, &mut edited, deadline).await?;
             self.state.reads_archive = edited.replaced > 0;
             if edited.replaced == 0 || edited.len() > 0 {
                 break edited;
@@ -116,8 +131,7 @@ impl FetchHandler<'_> {
                 break edited;
             }
             sleep_until(deadline.min(polled_at + LIVE_POLL)).await;
-            // In a session it is the client that asks again, which costs little there.
-            if self.state.session.is_in_use() {
+            if !may_ask_again {
                 break edited;
             }
             fetch.max_wait_ms = (deadline - Instant::now()).as_millis() as i32;
@@ -164,7 +178,9 @@ impl FetchHandler<'_> {
         deadline: Instant,
     ) -> Result<()> {
         let (slots, wanted) = self.partitions_for_archive(version, edited).await?;
+        let (began, was_throttled) = (Instant::now(), self.state.reader.is_throttled());
         if slots.is_empty() {
+            self.state.bypasses.note_served(0, began, was_throttled);
             return Ok(());
         }
         let asked = &self.state.session.asked;
@@ -186,7 +202,15 @@ impl FetchHandler<'_> {
         let tiers = &self.proxy.tiers;
         let answers =
             tiers.fetch(&mut self.state.reader, Some(self.upstream), &wanted, &limits).await?;
-        for ((at, wanted), answer) in slots.into_iter().zip(wanted).zip(answers) {
+        let mut bypassed_bytes = 0;
+        for ((at, wanted), mut answer) in slots.into_iter().zip(wanted).zip(answers) {
+            match answer.outcome.as_mut().filter(|_| wanted.bypass.is_some()) {
+                Some(outcome @ PartitionResult::Failed(_)) => {
+                    self.state.bypasses.fall_back(&wanted.id, Fallback::Store);
+                    *outcome = PartitionResult::Later;
+                }
+                outcome => bypassed_bytes += outcome.map_or(0, |outcome| outcome.len()),
+            }
             if let Some(hot) = wanted.hot {
                 let start = answer.manifest.map_or(hot.start, |manifest| manifest.start_offset);
                 edited.set_offsets(at, hot, start);
@@ -195,6 +219,7 @@ impl FetchHandler<'_> {
                 edited.set(at, outcome);
             }
         }
+        self.state.bypasses.note_served(bypassed_bytes, began, was_throttled);
         Ok(())
     }
 }
