@@ -58,6 +58,8 @@ const GAUGES: &[(&str, &str)] = &[
     ("frostline_divergences", "Unclean elections that reused archived offsets."),
     ("frostline_cache_bytes", "The size of the chunk cache."),
     ("frostline_cache_unwritten_bytes", "Read-ahead that has yet to reach the cache's disk."),
+    ("frostline_reload_failures", "Changed certificates, users or configs that cannot be loaded."),
+    ("frostline_certificate_expiry_timestamp_seconds", "When a listener's certificate expires."),
     ("frostline_connections", "Clients connected."),
     ("frostline_unreconciled_partitions", "Compacted partitions that may have missed a tombstone."),
     (

@@ -34,7 +34,7 @@ pub struct KnownGroups {
 
 impl KnownGroups {
     pub fn new(config: &Config) -> Result<Self> {
-        let anonymous = config.proxy()?.map(|proxy| {
+        let anonymous = config.proxy()?.filter(|it| it.certificates.is_none()).map(|proxy| {
             let settings = client::Settings {
                 bootstrap: proxy.upstream,
                 network: proxy.network,

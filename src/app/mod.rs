@@ -11,6 +11,7 @@ mod known_groups;
 pub mod list;
 mod node;
 mod open;
+mod reload;
 pub mod repair;
 mod roles;
 mod server;

@@ -12,6 +12,7 @@ use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::reload::ListenerAccess;
 use super::{KnownGroups, open_archive_at, open_keys};
 use crate::admin::AdminState;
 use crate::archive::{Archive, ChunkCache};
@@ -19,7 +20,7 @@ use crate::base::{Error, ErrorKind, Result, System, blocking, in_background};
 use crate::client;
 use crate::config::Config;
 use crate::embedded::Embedded;
-use crate::protocol::{Acceptor, Authenticator, bind};
+use crate::protocol::{Acceptor, bind};
 use crate::replay::Catalog;
 use crate::serve::groups::Groups;
 use crate::serve::proxy::{self, Proxy};
@@ -35,7 +36,7 @@ const PURGE_INTERVAL: Duration = Duration::from_secs(30);
 pub struct BoundListener {
     listener: TcpListener,
     proxy: Option<proxy::Settings>,
-    authenticator: Option<Authenticator>,
+    access: ListenerAccess,
     acceptor: Arc<Acceptor>,
 }
 
@@ -43,12 +44,12 @@ impl BoundListener {
     pub async fn new(config: &Config) -> Result<Self> {
         let address = config.listen().resolve().await?;
         let proxy = proxy_settings(config, address).await?;
-        let authenticator = if proxy.is_none() { config.authenticator(address)? } else { None };
-        let acceptor = Acceptor::new(config.limits()?, config.tls()?);
+        let access = ListenerAccess::open(config, address, proxy.as_ref())?;
+        let acceptor = Acceptor::new(config.limits()?, access.tls.clone());
         if config.serve.tls.is_none() && !address.ip().is_loopback() {
             tracing::warn!("without [serve.tls], records cross the network in clear");
         }
-        Ok(Self { listener: bind(address)?, proxy, authenticator, acceptor })
+        Ok(Self { listener: bind(address)?, proxy, access, acceptor })
     }
 
     /// Opens the archive. Returns the listener's address, and the future that serves it.
@@ -58,13 +59,16 @@ impl BoundListener {
         admin: &AdminState,
         embedded: Option<Arc<Embedded>>,
     ) -> Result<(SocketAddr, BoxFuture<'static, Result<()>>)> {
-        let Self { listener, proxy, authenticator, acceptor } = self;
+        let Self { listener, proxy, access, acceptor } = self;
         let archive = open_for_serving(config, embedded.as_deref(), proxy.is_some()).await?;
         admin.register_archive(&archive);
         let purge = AbortOnDropHandle::new(tokio::spawn(purge_cache(archive.clone())));
         let catalog = Catalog::new(archive, open_keys(config)?, config.refresh_interval());
         let tiers = TieredStorage::new(catalog, config.reads()?, acceptor.fetch_memory.clone());
         admin.register_reader_problems(&tiers.problems);
+        let users = access.users.clone();
+        let reload =
+            AbortOnDropHandle::new(tokio::spawn(access.keep_current(tiers.problems.clone())));
         let address = listener.local_addr().map_err(Error::unavailable)?;
         let serve = match proxy {
             Some(settings) => {
@@ -76,14 +80,8 @@ impl BoundListener {
                 let policies = config.policies()?;
                 let advertise = config.serve.advertise.clone();
                 let has_live_traffic = embedded.is_some();
-                let server = StandaloneServer {
-                    tiers,
-                    policies,
-                    embedded,
-                    groups,
-                    authenticator,
-                    advertise,
-                };
+                let server =
+                    StandaloneServer { tiers, policies, embedded, groups, users, advertise };
                 let serve = async move {
                     let _scratch = scratch;
                     server.serve(acceptor, listener).await;
@@ -100,7 +98,7 @@ impl BoundListener {
         };
         admin.set_serving();
         tracing::info!(%address, "listening");
-        Ok((address, serve.inspect(move |_| drop(purge)).boxed()))
+        Ok((address, serve.inspect(move |_| drop((purge, reload))).boxed()))
     }
 }
 

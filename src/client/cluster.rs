@@ -61,13 +61,22 @@ impl Cluster {
     /// Connects to `node`, or to any broker if that is `None`. The flag is false if `node`'s
     /// address is not known yet, so that the connection is to an arbitrary broker.
     pub async fn connect(&self, node: Option<NodeId>) -> Result<(BrokerConnection, bool)> {
+        self.connect_over(&*self.network, node).await
+    }
+
+    /// Like `connect`, for a network with another identity.
+    pub async fn connect_over(
+        &self,
+        network: &dyn Network,
+        node: Option<NodeId>,
+    ) -> Result<(BrokerConnection, bool)> {
         if let Some(address) = node.and_then(|node| self.address_of(node)) {
             // If the broker has moved, the client's next Metadata request will reveal that.
-            return Ok((self.dial(&address).await?, true));
+            return Ok((Self::dial_over(network, &address).await?, true));
         }
         let mut failure = Error::usage("serve.upstream names no broker");
         for address in self.any_addresses() {
-            match self.dial(&address).await {
+            match Self::dial_over(network, &address).await {
                 Ok(broker) => return Ok((broker, node.is_none())),
                 Err(error) => failure = error,
             }
@@ -76,7 +85,11 @@ impl Cluster {
     }
 
     pub async fn dial(&self, address: &Address) -> Result<BrokerConnection> {
-        let connecting = self.network.connect(address);
+        Self::dial_over(&*self.network, address).await
+    }
+
+    async fn dial_over(network: &dyn Network, address: &Address) -> Result<BrokerConnection> {
+        let connecting = network.connect(address);
         let connected =
             timeout(CONNECT_TIMEOUT, connecting).await.unwrap_or_else(|late| Err(late.into()));
         connected.map(BrokerConnection::new).map_err(|cause| {

@@ -29,7 +29,7 @@ pub use configs::{BrokerCleanup, ProduceLimits};
 pub use connection::BrokerConnection;
 pub use create::NewTopic;
 pub use describe::{ClusterDescription, Leader, TopicDescription, TopicPartition};
-pub use greeting::greet;
+pub use greeting::{Greeting, greet};
 pub use groups::{GroupOffsets, GroupPosition, TopicPositions};
 pub use login::{Credentials, SecretSource};
 pub use metadata::{MAX_REMEMBERED, endpoint};

@@ -28,15 +28,7 @@ impl Config {
     pub fn client(&self) -> Result<Option<client::Settings>> {
         let Some(keys) = &self.cluster else { return Ok(None) };
         require(!keys.bootstrap.is_empty(), "name a broker with --cluster, or cluster.bootstrap")?;
-        let tls = keys.tls.as_ref().map(|keys| {
-            let identity = keys.cert_file.as_deref().zip(keys.key_file.as_deref());
-            require(
-                keys.cert_file.is_some() == keys.key_file.is_some(),
-                "give both cert_file and key_file, or neither",
-            )?;
-            tls::client_config(keys.ca_file.as_deref(), identity)
-        });
-        let tls = tls.transpose().map_err(|error| error.at("cluster.tls"))?;
+        let tls = keys.tls.as_ref().map(|keys| keys.open("cluster.tls")).transpose()?;
         let credentials =
             keys.sasl.as_ref().map(|sasl| sasl.credentials(keys.allow_plaintext_passwords));
         let credentials = credentials.transpose().map_err(|error| error.at("cluster.sasl"))?;

@@ -10,9 +10,11 @@ use url::Url;
 use super::values::{BrokerId, Cleanup, Limit, Pattern, ShredBySetting};
 use super::{Size, Span};
 use crate::archive::Compression;
+use crate::base::FileStamps;
 use crate::base::globs::Globs;
 use crate::maintain::cluster::ReadBack;
 use crate::offload::FreeSpace;
+use crate::protocol::tls::SubjectPattern;
 use crate::protocol::{Address, Secret};
 use crate::serve::tiered::OnGap;
 use crate::shred::WithoutSubject;
@@ -35,6 +37,9 @@ pub struct Config {
     pub admin: Admin,
     pub logging: Logging,
     pub topics: Vec<Topic>,
+    /// The file that it was read from, as it was then. `None` if it cannot be read again.
+    #[serde(skip)]
+    pub file: Option<(PathBuf, FileStamps)>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -129,6 +134,7 @@ pub struct Serve {
     pub idle_timeout: Option<Span>,
     pub stall_timeout: Option<Span>,
     pub tls: Option<Tls>,
+    pub client_certificates: Option<ClientCertificates>,
     pub upstream_tls: Option<ClientTls>,
     pub users: Vec<User>,
 }
@@ -163,14 +169,26 @@ pub struct Shred {
     pub erase_delay: Option<Span>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {
     pub cert_file: PathBuf,
     pub key_file: PathBuf,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClientCertificates {
+    pub ca_file: PathBuf,
+    #[serde(default)]
+    pub crl_files: Vec<PathBuf>,
+    #[serde(default)]
+    pub subjects: Vec<SubjectPattern>,
+    pub issuer_cert_file: Option<PathBuf>,
+    pub issuer_key_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ClientTls {
     pub ca_file: Option<PathBuf>,
@@ -179,12 +197,13 @@ pub struct ClientTls {
     pub key_file: Option<PathBuf>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct User {
     pub name: String,
     pub password: Option<Secret>,
     pub password_file: Option<PathBuf>,
+    pub subject: Option<SubjectPattern>,
     #[serde(default)]
     pub read: Globs,
     #[serde(default)]

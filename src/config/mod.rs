@@ -1,9 +1,11 @@
 //! The TOML file, and its translation into each module's own settings.
 
+mod access;
 mod cluster;
 mod keys;
 mod lifecycle;
 mod preprocess;
+mod proxy;
 mod settings;
 mod values;
 
@@ -15,10 +17,11 @@ pub use keys::{Config, LogFormat};
 pub use lifecycle::DedupWindow;
 pub use values::{Size, Span, parse_time};
 
-use crate::base::{Error, Result};
+use crate::base::{Error, FileStamps, Result};
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
+        let file = path.is_file().then(|| (path.to_owned(), FileStamps::of([path.to_owned()])));
         let text = std::fs::read_to_string(path).map_err(|cause| {
             Error::usage(format_args!(
                 "cannot read {}: {cause}; it must be UTF-8 TOML",
@@ -26,7 +29,7 @@ impl Config {
             ))
             .caused_by(cause)
         })?;
-        Self::parse(&text).map_err(|error| error.at(path.display()))
+        Ok(Self { file, ..Self::parse(&text).map_err(|error| error.at(path.display()))? })
     }
 
     /// Errors give the line's number and key but never its value, which may be a password.

@@ -1,24 +1,16 @@
 //! Checks the keys against each other, and builds each module's settings.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Config, Size, Span, keys};
 use crate::archive::{MasterKeys, UploadSettings};
 use crate::base::globs::TopicFilter;
 use crate::base::{Error, Result, blocking};
-use crate::client::{self, NodeId};
 use crate::offload;
-use crate::protocol::{Address, Authenticator, ListenerLimits, Secret, User, tls};
-use crate::serve::proxy;
+use crate::protocol::{Address, ListenerLimits};
 use crate::serve::tiered::ReadSettings;
 use crate::store::{self, Deadlines, StoreUrl};
-
-const PLAINTEXT_PASSWORDS: &str = "passwords would cross the network in clear; add [serve.tls], or set \
-                         serve.allow_plaintext_passwords = true if that is meant";
 
 pub(super) fn bytes_or(value: Option<Size>, default: u64) -> u64 {
     value.map_or(default, |size| size.0)
@@ -137,17 +129,6 @@ impl Config {
         })
     }
 
-    /// Each topic filter under `[serve]` defaults to the same key under `[offload]`.
-    fn proxied_topics(&self) -> Result<TopicFilter> {
-        let offloaded = self.offloaded_topics()?;
-        Ok(TopicFilter {
-            include: self.serve.topics.clone().or(offloaded.include),
-            exclude: self.serve.exclude_topics.clone().unwrap_or(offloaded.exclude),
-            internal: self.serve.internal_topics.unwrap_or(offloaded.internal),
-            rules: offloaded.rules,
-        })
-    }
-
     fn check_offload(&self, settings: &offload::Settings) -> Result<()> {
         let offload::Settings { log_dirs, uploads, .. } = settings;
         require(
@@ -225,108 +206,6 @@ impl Config {
         require(fits, "serve.request_memory must be at least serve.max_request_size")
             .map(|()| limits)
     }
-
-    pub fn tls(&self) -> Result<Option<tokio_rustls::TlsAcceptor>> {
-        self.serve
-            .tls
-            .as_ref()
-            .map(|keys| tls::acceptor(&keys.cert_file, &keys.key_file))
-            .transpose()
-    }
-
-    /// Authenticates the clients of a server that has no upstream. `None` if clients are anonymous.
-    pub fn authenticator(&self, listen: SocketAddr) -> Result<Option<Authenticator>> {
-        let keys = &self.serve;
-        if keys.users.is_empty() {
-            let message = "this address would let anyone read the whole archive; add [[serve.users]], \
-                           or set serve.allow_anonymous = true if that is meant";
-            return require(listen.ip().is_loopback() || keys.allow_anonymous, message)
-                .map(|()| None);
-        }
-        require(!keys.allow_anonymous, "choose either serve.allow_anonymous or [[serve.users]]")?;
-        let names: BTreeSet<_> = keys.users.iter().map(|user| &user.name).collect();
-        require(names.len() == keys.users.len(), "two of [[serve.users]] have the same name")?;
-        let users = keys.users.iter().map(user).collect::<Result<_>>()?;
-        require(
-            listen.ip().is_loopback() || keys.tls.is_some() || keys.allow_plaintext_passwords,
-            PLAINTEXT_PASSWORDS,
-        )?;
-        Ok(Some(Authenticator::new(users)))
-    }
-
-    /// What a proxy at `listen` must require of its clients. Off loopback, anonymous clients and
-    /// plaintext passwords each need the config's explicit consent.
-    pub async fn exposure(&self, listen: SocketAddr) -> Result<proxy::Exposure> {
-        let keys = &self.serve;
-        let mut is_plaintext = !listen.ip().is_loopback() && keys.tls.is_none();
-        for broker in keys.upstream.iter().filter(|_| keys.upstream_tls.is_none()) {
-            is_plaintext |= !broker.resolve().await.is_ok_and(|it| it.ip().is_loopback());
-        }
-        let exposure = proxy::Exposure {
-            requires_login: !listen.ip().is_loopback() && !keys.allow_anonymous,
-            refuses_passwords: is_plaintext && !keys.allow_plaintext_passwords,
-        };
-        require(
-            !(exposure.requires_login && exposure.refuses_passwords),
-            "off loopback, the proxy needs to be told what it may expose. If the brokers need no login, set \
-             serve.allow_anonymous = true, which lets anyone who reaches it do what they allow this host. If \
-             they do, add [serve.tls] and [serve.upstream_tls], or set serve.allow_plaintext_passwords = true",
-        )?;
-        Ok(exposure)
-    }
-
-    /// The proxy's settings. `None` without `serve.upstream`.
-    pub fn proxy(&self) -> Result<Option<proxy::Settings>> {
-        let keys = &self.serve;
-        if keys.upstream.is_empty() {
-            require(
-                keys.topics.is_none()
-                    && keys.exclude_topics.is_none()
-                    && keys.internal_topics.is_none(),
-                "the topic filters under [serve] need serve.upstream; without it, limit each user's `read`",
-            )?;
-            return require(
-                keys.upstream_tls.is_none(),
-                "[serve.upstream_tls] needs serve.upstream",
-            )
-            .map(|()| None);
-        }
-        require(
-            keys.users.is_empty(),
-            "with serve.upstream the broker authenticates clients; remove [[serve.users]]",
-        )?;
-        require(
-            keys.upstream_tls
-                .as_ref()
-                .is_none_or(|tls| tls.cert_file.is_none() && tls.key_file.is_none()),
-            "the proxy presents no certificate to brokers, because every client would then act as \
-             its owner; point serve.upstream at a SASL listener",
-        )?;
-        let broker_ports: BTreeMap<_, _> =
-            keys.broker_ports.iter().map(|(id, port)| (NodeId(id.0), port.get())).collect();
-        let taken: BTreeSet<u16> =
-            broker_ports.values().copied().chain([self.listen().port]).collect();
-        require(
-            taken.len() > broker_ports.len(),
-            "each of serve.broker_ports needs a port of its own, other than that of serve.listen",
-        )?;
-        let tls = keys.upstream_tls.as_ref().map(|keys| {
-            tls::client_config(keys.ca_file.as_deref(), None)
-                .map_err(|error| error.at("serve.upstream_tls"))
-        });
-        Ok(Some(proxy::Settings {
-            upstream: keys.upstream.clone(),
-            network: Arc::new(client::Tcp::new(tls.transpose()?)),
-            advertise: keys.advertise.clone(),
-            broker_port_base: keys.broker_port_base,
-            broker_ports,
-            broker_ids: keys.broker_ids.iter().map(|id| NodeId(id.0)).collect(),
-            exposure: proxy::Exposure::default(),
-            topics: self.proxied_topics()?,
-            delete_records_trims: self.rules(|topic| Ok(topic.delete_records_trims))?,
-            bypass_after: self.rules(|topic| Ok(topic.bypass_broker_after.map(|age| age.0)))?,
-        }))
-    }
 }
 
 /// Joins nested keys with dots, because TOML reads an unquoted `segment.bytes` as a table within a
@@ -341,23 +220,4 @@ fn flatten(prefix: &str, table: &toml::Table, into: &mut crate::embedded::Config
             )),
         }
     }
-}
-
-fn user(keys: &keys::User) -> Result<User> {
-    let password = match (&keys.password, &keys.password_file) {
-        (Some(password), None) => password.0.clone(),
-        (None, Some(path)) => Secret::read(path)?.0,
-        _ => String::new(),
-    };
-    let message = format!(
-        "user {} needs either a password or a password_file, and not an empty one",
-        keys.name
-    );
-    require(!password.is_empty(), &message)?;
-    Ok(User {
-        name: keys.name.clone(),
-        password: Secret(password),
-        read: keys.read.clone(),
-        write: keys.write.clone(),
-    })
 }

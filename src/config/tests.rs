@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use super::*;
+use crate::base::FileSource;
 
 const EXAMPLE: &str = include_str!("../../config.example.toml");
 
 fn error_of(text: &str) -> String {
     let checked = Config::parse(text).and_then(|config| {
         config.proxy()?;
-        config.authenticator("192.0.2.1:9092".parse().unwrap())?;
+        config.users("192.0.2.1:9092".parse().unwrap())?.map(FileSource::open).transpose()?;
+        config.tls().and(config.issuer())?;
         config.keys()?;
         config.offload()
     });
@@ -239,7 +241,7 @@ async fn off_loopback_anonymous_clients_and_clear_passwords_each_need_consent() 
     let users = |more: &str, listen: &str| {
         let config =
             Config::parse(&format!("[serve]\n{more}\n[[serve.users]]\nname = 'a'\npassword = 'b'"));
-        config.unwrap().authenticator(listen.parse().unwrap()).is_ok()
+        config.unwrap().users(listen.parse().unwrap()).is_ok()
     };
     assert!(!users("", "0.0.0.0:1") && users("", "127.0.0.1:1"));
     assert!(users(tls, "0.0.0.0:1") && users("allow_plaintext_passwords = true", "0.0.0.0:1"));

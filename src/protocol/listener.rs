@@ -9,10 +9,10 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
-use tokio_rustls::TlsAcceptor;
 
+use super::tls::{Certificate, ServerTls, VerifiedClient};
 use super::{ByteStream, Connection, Reply};
-use crate::base::{Error, ErrorKind, MemoryBudget, Result};
+use crate::base::{Error, ErrorKind, MemoryBudget, Reloading, Result, System};
 
 pub fn bind(address: SocketAddr) -> Result<TcpListener> {
     let listen = || {
@@ -62,7 +62,8 @@ pub struct Acceptor {
     pub limits: ListenerLimits,
     pub request_memory: MemoryBudget,
     pub fetch_memory: MemoryBudget,
-    tls: Option<TlsAcceptor>,
+    tls: Option<Arc<Reloading<ServerTls>>>,
+    system: System,
     connections: Arc<Semaphore>,
 }
 
@@ -74,9 +75,23 @@ pub struct ClientConnection {
     pub local: SocketAddr,
     pub handshake_deadline: Instant,
     pub acceptor: Arc<Acceptor>,
+    /// The host name that the client gave in its TLS handshake.
+    pub server_name: Option<String>,
+    verified: Option<VerifiedClient>,
 }
 
 impl ClientConnection {
+    pub fn certificate(&self) -> Option<&Certificate> {
+        self.verified.as_ref().map(|verified| &verified.certificate)
+    }
+
+    /// For each request: fails if the client's certificate has expired or was revoked meanwhile.
+    pub fn check_certificate(&mut self) -> Result<()> {
+        let Acceptor { tls, system, .. } = &*self.acceptor;
+        let verified = self.verified.as_mut().zip(tls.as_ref());
+        verified.map_or(Ok(()), |(verified, tls)| verified.check_again(tls.get(), system.now()))
+    }
+
     pub async fn send(&mut self, reply: Reply) -> Result<()> {
         let borrowed = reply.holds_memory.then_some(&self.acceptor.fetch_memory);
         self.connection.write(reply.pieces, borrowed).await
@@ -84,7 +99,7 @@ impl ClientConnection {
 }
 
 impl Acceptor {
-    pub fn new(limits: ListenerLimits, tls: Option<TlsAcceptor>) -> Arc<Self> {
+    pub fn new(limits: ListenerLimits, tls: Option<Arc<Reloading<ServerTls>>>) -> Arc<Self> {
         Arc::new(Self {
             request_memory: MemoryBudget::new(limits.request_memory),
             fetch_memory: MemoryBudget::new(limits.fetch_memory),
@@ -93,6 +108,7 @@ impl Acceptor {
             )),
             limits,
             tls,
+            system: System::real(),
         })
     }
 
@@ -146,18 +162,14 @@ impl Acceptor {
         let handshake_deadline = Instant::now() + self.limits.handshake_timeout;
         super::set_socket_options(&socket).map_err(Error::unavailable)?;
         let local = socket.local_addr().map_err(Error::unavailable)?;
-        let stream: Box<dyn ByteStream> = match &self.tls {
-            None => Box::new(socket),
-            Some(tls) => match timeout_at(handshake_deadline, tls.accept(socket)).await {
-                Ok(accepted) => {
-                    Box::new(accepted.map_err(|cause| Error::refused(cause).at("TLS"))?)
-                }
-                Err(_) => {
-                    return Err(Error::refused("TLS took longer than serve.handshake_timeout"));
-                }
-            },
-        };
-        Ok(ClientConnection { handshake_deadline, ..self.client(stream, peer, local) })
+        let Some(tls) = &self.tls else { return Ok(self.client(Box::new(socket), peer, local)) };
+        let (stream, verified) =
+            timeout_at(handshake_deadline, tls.get().accept(socket))
+                .await
+                .map_err(|_| Error::refused("TLS took longer than serve.handshake_timeout"))??;
+        let server_name = stream.get_ref().1.server_name().map(str::to_owned);
+        let client = self.client(Box::new(stream), peer, local);
+        Ok(ClientConnection { handshake_deadline, server_name, verified, ..client })
     }
 
     /// Wraps a stream that is ready to carry requests.
@@ -169,7 +181,15 @@ impl Acceptor {
     ) -> ClientConnection {
         let connection = Connection::new(stream, self.limits.stall_timeout);
         let handshake_deadline = Instant::now() + self.limits.handshake_timeout;
-        ClientConnection { connection, peer, local, handshake_deadline, acceptor: self }
+        ClientConnection {
+            connection,
+            peer,
+            local,
+            handshake_deadline,
+            acceptor: self,
+            server_name: None,
+            verified: None,
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The server's side of SASL PLAIN (RFC 4616) and SCRAM (RFC 5802).
+//! The server's side of SASL PLAIN (RFC 4616) and SCRAM (RFC 5802), and who a certificate is.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,14 +9,17 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 
 use super::Secret;
 use super::scram::{ITERATIONS, ScramHash, ScramKeys, attribute, xor};
+use super::tls::{Subject, SubjectPattern};
 use crate::base::globs::Globs;
 use crate::base::unpredictable;
 
 /// An account, with the topics that it may read and write.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct User {
     pub name: String,
-    pub password: Secret,
+    pub password: Option<Secret>,
+    /// The certificates that count as this user.
+    pub subject: Option<SubjectPattern>,
     pub read: Globs,
     pub write: Globs,
 }
@@ -26,7 +29,9 @@ const HASHES: [ScramHash; 2] = [ScramHash::SHA_256, ScramHash::SHA_512];
 
 /// Checks logins against the configured users.
 pub struct Authenticator {
-    /// By name, with SCRAM keys for each of `HASHES`.
+    /// In the config's order.
+    all: Vec<Arc<User>>,
+    /// Those that have a password, by name, with SCRAM keys for each of `HASHES`.
     users: HashMap<String, (Arc<User>, [ScramKeys; 2])>,
     /// The secret that salts are derived from. Unknown names get a stable salt too, so that a salt
     /// does not reveal who exists.
@@ -47,13 +52,26 @@ impl Authenticator {
     pub const MECHANISMS: [&str; 3] = ["SCRAM-SHA-256", "SCRAM-SHA-512", "PLAIN"];
 
     pub fn new(users: Vec<User>) -> Self {
-        let mut this = Self { users: HashMap::new(), pepper: unpredictable() };
-        for user in users {
-            let keys =
-                HASHES.map(|hash| hash.keys(&user.password, &this.salt(&user.name), ITERATIONS));
-            this.users.insert(user.name.clone(), (Arc::new(user), keys));
+        let all = Vec::from_iter(users.into_iter().map(Arc::new));
+        let mut this = Self { all, users: HashMap::new(), pepper: unpredictable() };
+        for user in &this.all {
+            let Some(password) = &user.password else { continue };
+            let keys = HASHES.map(|hash| hash.keys(password, &this.salt(&user.name), ITERATIONS));
+            this.users.insert(user.name.clone(), (user.clone(), keys));
         }
         this
+    }
+
+    /// The first user that a certificate of this subject counts as.
+    pub fn with_subject(&self, subject: &Subject) -> Option<Arc<User>> {
+        let has_subject =
+            |user: &&Arc<User>| user.subject.as_ref().is_some_and(|it| it.matches(subject));
+        self.all.iter().find(has_subject).cloned()
+    }
+
+    /// The user of this name, if it has a password.
+    pub fn with_password(&self, name: &str) -> Option<Arc<User>> {
+        self.users.get(name).map(|(user, _)| user.clone())
     }
 
     fn salt(&self, name: &str) -> Vec<u8> {
@@ -120,7 +138,7 @@ impl Authenticator {
         let (acting_as, rest) = message.split_once('\0')?;
         let (name, password) = rest.split_once('\0')?;
         let user = self.users.get(name).map(|(user, _)| user);
-        let expected = user.map_or("", |user| &user.password.0);
+        let expected = user.and_then(|user| user.password.as_ref()).map_or("", |it| &it.0);
         // Digests are all one length, so the comparison's time tells nothing.
         let [given, expected] = [password, expected].map(|text| HASHES[0].digest(text.as_bytes()));
         verify_slices_are_equal(&given, &expected).ok()?;

@@ -68,13 +68,9 @@ fn a_fetch_reply_is_what_the_crate_would_encode_but_shares_its_records() {
 
 #[test]
 fn plain_and_scram_refuse_wrong_credentials() {
-    let user = User {
-        name: "ana".into(),
-        password: Secret("pw".into()),
-        read: Default::default(),
-        write: Default::default(),
-    };
-    let users = Authenticator::new(vec![user]);
+    let user = User { name: "ana".into(), password: Some(Secret("pw".into())), ..User::default() };
+    let without_password = User { name: "nobody".into(), ..User::default() };
+    let users = Authenticator::new(vec![user, without_password]);
     let plain = |message: &str| {
         users.step(&mut Authenticator::begin("PLAIN").unwrap(), message.as_bytes()).is_some()
     };

@@ -70,6 +70,7 @@ impl TestProxy {
         let mut settings = proxy::Settings {
             upstream: vec![address().into()],
             network: Arc::new(broker.clone()),
+            certificates: None,
             advertise: None,
             broker_port_base: None,
             broker_ports: BTreeMap::new(),

@@ -7,9 +7,11 @@ use std::sync::Arc;
 use super::{Report, Verdict};
 use crate::app::open_archive;
 use crate::archive::{Topic, other_cluster};
-use crate::base::{ErrorKind, OsDisk, blocking};
+use crate::base::{ErrorKind, OsDisk, Result, System, blocking};
 use crate::config::Config;
 use crate::log::LogDir;
+use crate::protocol::Address;
+use crate::serve::proxy;
 use crate::{client, offload};
 
 /// Every container of the `apache/kafka` image has this cluster id, unless `CLUSTER_ID` is set.
@@ -29,9 +31,13 @@ pub async fn check(
     }
     for settings in config.proxy().ok().flatten().iter() {
         for address in &settings.upstream {
-            let greeting = client::greet(&settings.network, address).await.map(|greeting| {
+            let greeting = greet(settings, address).await.map(|greeting| {
                 ids.extend(greeting.cluster_id);
-                let login = if greeting.needs_login { "needs a login" } else { "needs no login" };
+                let login = match (&settings.certificates, greeting.needs_login) {
+                    (Some(_), _) => "trusts the issuer",
+                    (None, true) => "needs a login",
+                    (None, false) => "needs no login",
+                };
                 format!("the broker at {address} answers, and {login}")
             });
             report.add_result("upstream", Verdict::Fail, greeting);
@@ -57,4 +63,13 @@ pub async fn check(
         _ => (Verdict::Ok, format!("the prefix holds no topic of another cluster than {id:?}")),
     };
     report.add("cluster", verdict, message);
+}
+
+async fn greet(settings: &proxy::Settings, address: &Address) -> Result<client::Greeting> {
+    let Some(relay) = &settings.certificates else {
+        return client::greet(&settings.network, address).await;
+    };
+    let identity = relay.issuer.get().issue_for_check(System::real().now())?;
+    let network: Arc<dyn client::Network> = Arc::new(relay.tcp.presenting(identity));
+    client::greet(&network, address).await.map_err(|error| error.remedy(proxy::TRUST_REMEDY))
 }

@@ -10,6 +10,7 @@ mod stores;
 use serde::Serialize;
 use tokio::net::TcpSocket;
 
+use super::reload::ListenerAccess;
 use super::server::proxy_settings;
 use crate::base::{Result, blocking};
 use crate::config::{Config, DedupWindow, Span};
@@ -98,15 +99,13 @@ pub async fn check(config: &Config, local_retention: Option<Span>) -> Result<Vec
 }
 
 async fn check_listener_settings(config: &Config) -> Result<()> {
-    config.limits().and(config.reads()).and(config.tls())?;
+    config.limits().and(config.reads())?;
     let defaults = config.embedded().topic_defaults;
     LogConfig::parse(defaults.iter().map(|(key, value)| (key.as_str(), value.as_str())))
         .map_err(|error| error.at("embedded.topic_defaults"))?;
     let address = config.listen().resolve().await?;
-    if proxy_settings(config, address).await?.is_none() {
-        config.authenticator(address)?;
-    }
-    Ok(())
+    let proxy = proxy_settings(config, address).await?;
+    ListenerAccess::open(config, address, proxy.as_ref()).map(drop)
 }
 
 /// A port in use is only a warning, because the service that is being checked may be running.

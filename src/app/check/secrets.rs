@@ -27,9 +27,12 @@ pub fn check(config: &Config, report: &mut Report) {
             .flat_map(|it| [&it.password_file, &it.client_secret_file, &it.token_file]);
         sasl.chain(cluster.tls.iter().map(|tls| &tls.key_file)).flatten()
     });
+    let issuer_key = config.serve.client_certificates.iter().flat_map(|it| &it.issuer_key_file);
     let others = config.serve.tls.iter().map(|tls| &tls.key_file).chain(passwords).chain(login);
-    let files =
-        master_keys.map(|it| (it, Verdict::Fail)).chain(others.map(|it| (it, Verdict::Warn)));
+    let files = master_keys
+        .chain(issuer_key)
+        .map(|it| (it, Verdict::Fail))
+        .chain(others.map(|it| (it, Verdict::Warn)));
     for (path, verdict) in files.filter(|(path, _)| is_public(path, 0o006)) {
         let message =
             format_args!("every user can read or change {}; run chmod o= on it", path.display());

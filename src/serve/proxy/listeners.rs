@@ -74,9 +74,9 @@ impl Proxy {
 
     /// Polls the cluster for its brokers, since a client may come to a port that it learned from
     /// another proxy. The poll has no credentials, so under SASL it fails and is then seldom
-    /// repeated.
+    /// repeated. With certificates there is none.
     async fn discover_brokers(&self) {
-        loop {
+        while self.settings.certificates.is_none() {
             let pause_seconds = match self.cluster.connect(None).await {
                 Err(_) => 1,
                 Ok((mut upstream, _)) => match upstream.brokers().await {

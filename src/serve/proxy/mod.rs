@@ -8,6 +8,7 @@
 mod addresses;
 mod adoption;
 mod delete_records;
+mod dial;
 mod exposure;
 mod fetch;
 mod list_offsets;
@@ -23,6 +24,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use dial::{CertificateRelay, TRUST_REMEDY};
 pub use exposure::{ANONYMOUS_ACCESS_MESSAGE, Exposure};
 use ports::Ports;
 pub use session::handle_connection;
@@ -38,6 +40,8 @@ pub struct Settings {
     /// The cluster's bootstrap addresses.
     pub upstream: Vec<Address>,
     pub network: Arc<dyn Network>,
+    /// Present if clients have certificates. `network` then carries none of their requests.
+    pub certificates: Option<CertificateRelay>,
     /// The address whose host clients are told to use. By default, the one that each client
     /// connected to.
     pub advertise: Option<Address>,

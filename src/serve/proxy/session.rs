@@ -8,13 +8,13 @@ use bytes::Bytes;
 use kafka_protocol::messages::{ApiKey, MetadataResponse, ProduceRequest, ShareFetchResponse};
 use tokio::time::{Instant, sleep_until};
 
-use super::Proxy;
 use super::addresses::AddressRewriter;
 use super::delete_records::delete_records;
 use super::fetch::{FetchHandler, FetchState};
 use super::list_offsets::list_offsets;
 use super::upstream::Upstream;
 use super::versions::{VERSIONS, narrow_versions};
+use super::{Proxy, TRUST_REMEDY};
 use crate::base::{Error, Result};
 use crate::client::NodeId;
 use crate::protocol::{
@@ -46,6 +46,7 @@ struct ProxySession {
     /// Whether the broker has shown that it accepts this client.
     accepted: bool,
     has_begun_login: bool,
+    has_had_reply: bool,
     bare_tokens: BareTokens,
     /// Produce requests that the broker has not answered yet, each with its number of partitions.
     unanswered: VecDeque<(Request, usize)>,
@@ -65,14 +66,15 @@ pub async fn handle_connection(
         Ok(false) => return Ok(()),
         Err(_) => return Err(Error::refused("serve.handshake_timeout has passed")),
     }
-    let (broker, is_wanted_broker) = proxy.cluster.connect(node).await?;
+    let (broker, is_wanted_broker) = proxy.connect_for(client.certificate(), node).await?;
     let mut session = ProxySession {
         proxy,
         upstream: Upstream::new(broker.leasing_from(&acceptor.fetch_memory)),
-        fetches: FetchState::new(client.peer.ip()),
+        fetches: FetchState::new(&client),
         local: client.local,
         accepted: false,
         has_begun_login: false,
+        has_had_reply: false,
         bare_tokens: BareTokens::None,
         unanswered: VecDeque::new(),
     };
@@ -93,6 +95,7 @@ pub async fn handle_connection(
                 if session.bare_tokens == BareTokens::Possible {
                     client.send(Reply::of(session.upstream.broker.receive().await?.bytes)).await?;
                 } else if !session.answer_oldest(&mut client).await? {
+                    session.note_close(&Error::unavailable("the broker closed the connection"));
                     return Ok(());
                 }
                 continue;
@@ -109,6 +112,7 @@ pub async fn handle_connection(
             .connection
             .read_body(len, acceptor.limits.max_request_size, &acceptor.request_memory)
             .await?;
+        client.check_certificate()?;
         if session.is_bare_token(&frame.bytes) {
             session.upstream.broker.send(&frame.bytes).await?;
             continue;
@@ -157,6 +161,13 @@ impl ProxySession {
         self.proxy.cluster.learn(self.upstream.broker.brokers().await.map_err(refused)?);
         self.accepted = true;
         Ok(())
+    }
+
+    /// In TLS 1.3, a close before any reply is the only sign that the broker refused a certificate.
+    fn note_close(&self, cause: &Error) {
+        if !self.has_had_reply && self.proxy.settings.certificates.is_some() {
+            self.proxy.tiers.problems.report("upstream", None, cause.clone().remedy(TRUST_REMEDY));
+        }
     }
 
     /// Forwards the reply to the oldest unanswered Produce. Returns false if there is none.
@@ -233,7 +244,10 @@ impl ProxySession {
     async fn forward_reply(&mut self, request: &Request) -> Result<Reply> {
         let broker = &mut self.upstream.broker;
         broker.send_as(&request.header);
-        let Frame { bytes: frame, lease } = broker.receive().await?;
+        let received = broker.receive().await;
+        let Frame { bytes: frame, lease } = received.inspect_err(|error| self.note_close(error))?;
+        self.has_had_reply = true;
+        let broker = &self.upstream.broker;
         let version = request.version;
         let addresses = AddressRewriter { proxy: &self.proxy, local: self.local };
         // In ApiVersions and SaslHandshake replies, the error code directly follows the correlation

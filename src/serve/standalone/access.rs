@@ -10,6 +10,7 @@ use kafka_protocol::messages::{
 use crate::archive::Topic;
 use crate::base::globs::Globs;
 use crate::base::{Error, Result};
+use crate::protocol::tls::Certificate;
 use crate::protocol::{Authenticator, Login, Reply, Request, User, text};
 
 const WRONG_LOGIN: &str = "Authentication failed: wrong user name or password";
@@ -22,32 +23,59 @@ pub enum TopicRight {
     Describe,
 }
 
-/// Where a connection is in its SASL login.
-pub enum Access<'a> {
+/// Where a connection is in its login.
+pub enum Access {
     /// The listener needs no login.
     Anyone,
-    AwaitingHandshake(&'a Authenticator),
+    AwaitingHandshake(Arc<Authenticator>),
     LoggingIn {
-        users: &'a Authenticator,
+        users: Arc<Authenticator>,
         login: Login,
         /// After version 0 of the handshake, tokens travel in frames without Kafka's headers.
         bare_tokens: bool,
     },
-    User(Arc<User>),
+    User {
+        user: Arc<User>,
+        /// Where `user` is from.
+        users: Arc<Authenticator>,
+        /// As on a broker, such a client may still log in with a password.
+        by_certificate: bool,
+    },
     Refused(&'static str),
 }
 
-impl<'a> Access<'a> {
-    pub fn new(authenticator: Option<&'a Authenticator>) -> Self {
-        authenticator.map_or(Self::Anyone, Self::AwaitingHandshake)
+impl Access {
+    pub fn new(users: Option<Arc<Authenticator>>, certificate: Option<&Certificate>) -> Self {
+        let Some(users) = users else { return Self::Anyone };
+        match certificate.and_then(|it| users.with_subject(&it.subject)) {
+            Some(user) => Self::User { user, users, by_certificate: true },
+            None => Self::AwaitingHandshake(users),
+        }
+    }
+
+    /// Takes the client's rights from the `current` users. One that is no longer among them has none.
+    pub fn follow(&mut self, current: Arc<Authenticator>, certificate: Option<&Certificate>) {
+        match self {
+            Self::AwaitingHandshake(users) => *users = current,
+            Self::User { user, users, by_certificate } if !Arc::ptr_eq(users, &current) => {
+                let found = match certificate.filter(|_| *by_certificate) {
+                    Some(certificate) => current.with_subject(&certificate.subject),
+                    None => current.with_password(&user.name),
+                };
+                let removed = || User { name: user.name.clone(), ..User::default() }.into();
+                *user = found.unwrap_or_else(removed);
+                *users = current;
+            }
+            _ => {}
+        }
     }
 
     pub fn is_granted(&self) -> bool {
-        matches!(self, Self::Anyone | Self::User(_))
+        matches!(self, Self::Anyone | Self::User { .. })
     }
 
     pub fn user(&self) -> Option<&User> {
-        if let Self::User(user) = self { Some(user) } else { None }
+        if let Self::User { user, .. } = self { Some(user) } else { None }
     }
 
     /// Whether any pattern that grants `right` passes the test.
@@ -94,11 +122,17 @@ impl<'a> Access<'a> {
 
     pub fn handshake(&mut self, request: &Request) -> Result<Reply> {
         let asked: SaslHandshakeRequest = request.body()?;
-        let (error, next) = match (&*self, Authenticator::begin(&asked.mechanism)) {
-            (Self::AwaitingHandshake(users), Some(login)) => {
+        let users = match self {
+            Self::AwaitingHandshake(users) | Self::User { users, by_certificate: true, .. } => {
+                Some(users.clone())
+            }
+            _ => None,
+        };
+        let (error, next) = match (users, Authenticator::begin(&asked.mechanism)) {
+            (Some(users), Some(login)) => {
                 (None, Self::LoggingIn { users, login, bare_tokens: request.version == 0 })
             }
-            (Self::AwaitingHandshake(_), None) => (
+            (Some(_), None) => (
                 Some(ResponseError::UnsupportedSaslMechanism),
                 Self::Refused("unknown SASL mechanism"),
             ),
@@ -121,7 +155,7 @@ impl<'a> Access<'a> {
             return Ok(None);
         };
         if let Some(user) = user {
-            *self = Self::User(user);
+            *self = Self::User { user, users: users.clone(), by_certificate: false };
         }
         Ok(Some(answer))
     }

@@ -25,7 +25,7 @@ use super::groups::Groups;
 use super::tiered::{ReaderState, TieredStorage};
 use crate::archive::{PartitionId, Topic};
 use crate::base::globs::Rules;
-use crate::base::{Error, Freshness, Result};
+use crate::base::{Error, Freshness, Reloading, Result};
 use crate::cleanup::Policy;
 use crate::embedded::Embedded;
 use crate::format::{PartitionIndex, TopicId};
@@ -78,7 +78,7 @@ pub struct StandaloneServer {
     pub embedded: Option<Arc<Embedded>>,
     pub groups: Arc<Groups>,
     /// `None` lets anyone read everything.
-    pub authenticator: Option<Authenticator>,
+    pub users: Option<Arc<Reloading<Authenticator>>>,
     /// By default, the address that each client connected to.
     pub advertise: Option<Address>,
 }
@@ -86,7 +86,9 @@ pub struct StandaloneServer {
 /// The state of one client connection.
 struct StandaloneSession<'a> {
     server: &'a StandaloneServer,
-    access: Access<'a>,
+    access: Access,
+    /// Of the client's certificate.
+    subject: Option<String>,
     reader: ReaderState,
     local_address: SocketAddr,
     peer: SocketAddr,
@@ -111,11 +113,12 @@ impl StandaloneServer {
     }
 
     async fn handle_connection(&self, mut client: ClientConnection) -> Result<()> {
-        let access = Access::new(self.authenticator.as_ref());
+        let access = Access::new(self.users.as_ref().map(|it| it.get()), client.certificate());
         let reader = ReaderState::new(client.peer.ip());
         let mut session = StandaloneSession {
             server: self,
             access,
+            subject: client.certificate().map(|it| it.subject.to_string()),
             reader,
             local_address: client.local,
             peer: client.peer,
@@ -142,6 +145,10 @@ impl StandaloneServer {
             let Some(frame) = timeout_at(deadline, receive).await.map_err(timed_out)?? else {
                 return Ok(());
             };
+            client.check_certificate()?;
+            if let Some(users) = &self.users {
+                session.access.follow(users.get(), client.certificate());
+            }
             let reply = match session.access.expects_bare_token() {
                 true => Some(session.access.bare_token(&frame.bytes)?),
                 false => session.handle_request(&Request::parse(frame.bytes)?).await?,
@@ -177,9 +184,12 @@ impl StandaloneSession<'_> {
             }
             ApiKey::SaslHandshake => self.access.handshake(request),
             ApiKey::SaslAuthenticate => self.access.authenticate(request),
-            _ if !self.access.is_granted() => {
-                Err(Error::refused("this listener needs SASL; set the client's security.protocol"))
-            }
+            _ if !self.access.is_granted() => Err(match &self.subject {
+                Some(subject) => Error::refused(format_args!("no user has the subject {subject}")),
+                None => {
+                    Error::refused("this listener needs SASL; set the client's security.protocol")
+                }
+            }),
             ApiKey::Metadata => self.metadata(request).await,
             ApiKey::Fetch => self.fetch(request).await,
             ApiKey::ListOffsets => self.list_offsets(request).await,

@@ -31,7 +31,7 @@ fn serve(fixture: &ArchiveFixture) -> Consumer {
         policies: Rules::always(Policy::default()),
         embedded: None,
         groups: Groups::open(dir.path(), system).unwrap(),
-        authenticator: None,
+        users: None,
         advertise: None,
     };
     let (consumer, client) = connect(&acceptor);

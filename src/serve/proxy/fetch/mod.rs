@@ -7,7 +7,6 @@ mod response;
 mod session;
 mod streaming;
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
@@ -38,6 +37,8 @@ const WORTH_STREAMING: usize = 256 << 10;
 /// What a connection remembers from one fetch to the next.
 pub struct FetchState {
     reader: ReaderState,
+    /// The subject of the client's certificate.
+    user: Option<String>,
     /// Whether the last fetch needed the archive.
     reads_archive: bool,
     streamable: StreamablePartitions,
@@ -49,9 +50,10 @@ pub struct FetchState {
 }
 
 impl FetchState {
-    pub fn new(client: IpAddr) -> Self {
+    pub fn new(client: &ClientConnection) -> Self {
         Self {
-            reader: ReaderState::new(client),
+            reader: ReaderState::new(client.peer.ip()),
+            user: client.certificate().map(|it| it.subject.to_string()),
             reads_archive: false,
             streamable: StreamablePartitions::default(),
             session: FetchSession::default(),
@@ -83,15 +85,22 @@ impl FetchHandler<'_> {
             let unedited = EditedFetchResponse::new(response, isolation(fetch.isolation_level));
             return unedited.into_reply(request).map(Some);
         }
-        let FetchState { reader, reads_archive, streamable, session, bypasses, needs_full_fetch } =
-            self.state;
+        let FetchState {
+            reader,
+            user,
+            reads_archive,
+            streamable,
+            session,
+            bypasses,
+            needs_full_fetch,
+        } = self.state;
         let may_open = !std::mem::take(needs_full_fetch);
         if let Err(error) = session.begin_fetch(&mut fetch, &self.proxy.session_memory, may_open) {
             return request
                 .reply(&FetchResponse::default().with_error_code(error.code()))
                 .map(Some);
         }
-        self.proxy.tiers.identify(reader, None, request.client_id());
+        self.proxy.tiers.identify(reader, user.as_deref(), request.client_id());
         bypasses.add_probes(self.proxy, &mut fetch, &session.asked);
         let has_probes = bypasses.has_probes();
         let version = if has_probes { request.version.max(PROBE_VERSION) } else { request.version };
