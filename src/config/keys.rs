@@ -16,6 +16,7 @@ use crate::maintain::cluster::ReadBack;
 use crate::offload::FreeSpace;
 use crate::protocol::tls::SubjectPattern;
 use crate::protocol::{Address, Secret};
+use crate::serve::proxy::BrokerHost;
 use crate::serve::tiered::OnGap;
 use crate::shred::WithoutSubject;
 use crate::store::StoreUrl;
@@ -117,6 +118,7 @@ pub struct Serve {
     pub refresh_interval: Option<Span>,
     pub on_gap: OnGap,
     pub upstream: Vec<Address>,
+    pub broker_host: Option<BrokerHost>,
     pub broker_port_base: Option<u16>,
     pub broker_ports: BTreeMap<BrokerId, std::num::NonZeroU16>,
     pub broker_ids: Vec<BrokerId>,

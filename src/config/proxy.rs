@@ -56,6 +56,7 @@ impl Config {
                     && keys.internal_topics.is_none(),
                 "the topic filters under [serve] need serve.upstream; without it, limit each user's `read`",
             )?;
+            require(keys.broker_host.is_none(), "serve.broker_host needs serve.upstream")?;
             return require(
                 keys.upstream_tls.is_none(),
                 "[serve.upstream_tls] needs serve.upstream",
@@ -68,6 +69,10 @@ impl Config {
                 .is_none_or(|tls| tls.cert_file.is_none() && tls.key_file.is_none()),
             "the proxy has no certificate of its own, because every client would then act as its \
              owner; add [serve.client_certificates], or point serve.upstream at a SASL listener",
+        )?;
+        require(
+            keys.broker_host.is_none() || keys.tls.is_some(),
+            "serve.broker_host needs [serve.tls], because clients name a broker only in TLS",
         )?;
         let broker_ports: BTreeMap<_, _> =
             keys.broker_ports.iter().map(|(id, port)| (NodeId(id.0), port.get())).collect();
@@ -85,6 +90,7 @@ impl Config {
             network: Arc::new(tcp.clone()),
             certificates: issuer.map(|issuer| proxy::CertificateRelay { issuer, tcp }),
             advertise: keys.advertise.clone(),
+            broker_host: keys.broker_host.clone(),
             broker_port_base: keys.broker_port_base,
             broker_ports,
             broker_ids: keys.broker_ids.iter().map(|id| NodeId(id.0)).collect(),

@@ -72,6 +72,7 @@ impl TestProxy {
             network: Arc::new(broker.clone()),
             certificates: None,
             advertise: None,
+            broker_host: None,
             broker_port_base: None,
             broker_ports: BTreeMap::new(),
             broker_ids: Vec::new(),

@@ -25,8 +25,10 @@ impl AddressRewriter<'_> {
         let Some((node, real)) = endpoint(node.0, host, *port) else { return };
         self.proxy.cluster.learn([(node, real)]);
         let own = self.proxy.settings.advertise.clone().unwrap_or(Address::from(self.local));
-        *host = text(own.host);
-        *port = self.proxy.ports.of(node).into();
+        (*host, *port) = match &self.proxy.settings.broker_host {
+            Some(broker_host) => (text(broker_host.of(node)), own.port.into()),
+            None => (text(own.host), self.proxy.ports.of(node).into()),
+        };
     }
 
     pub fn metadata(&self, mut response: MetadataResponse) -> MetadataResponse {

@@ -12,13 +12,26 @@ use tokio::time::{sleep, timeout};
 use super::{Proxy, handle_connection};
 use crate::base::{Error, Result};
 use crate::client::NodeId;
-use crate::protocol::{Acceptor, bind};
+use crate::protocol::{Acceptor, ClientConnection, bind};
 
 impl Proxy {
-    /// The brokers that the settings or any reply have named.
-    fn known_nodes(&self) -> BTreeSet<NodeId> {
+    /// The brokers that get a port: those that the settings name, and unless brokers have host names,
+    /// those that any reply has named.
+    fn nodes_with_ports(&self) -> BTreeSet<NodeId> {
         let listed = self.settings.broker_ids.iter().chain(self.ports.configured.keys());
-        listed.chain(self.cluster.nodes.borrow().keys()).copied().collect()
+        let known = self.cluster.nodes.borrow();
+        listed
+            .chain(known.keys().filter(|_| self.settings.broker_host.is_none()))
+            .copied()
+            .collect()
+    }
+
+    /// The broker that a client wants, by the `port` that it came to, or else by the name it gave.
+    fn wanted_node(&self, port: Option<u16>, client: &ClientConnection) -> Option<NodeId> {
+        match port {
+            Some(port) => self.ports.owner(port, self.nodes_with_ports()),
+            None => self.settings.broker_host.as_ref()?.owner(client.server_name.as_ref()?),
+        }
     }
 
     /// Serves the bootstrap port and every broker's port. Returns only if a port that the settings
@@ -29,7 +42,7 @@ impl Proxy {
         let mut accept = |listener, port: Option<u16>| {
             let proxy = proxy.clone();
             let handle_connection = move |client| {
-                let node = port.and_then(|port| proxy.ports.owner(port, proxy.known_nodes()));
+                let node = proxy.wanted_node(port, &client);
                 handle_connection(proxy.clone(), client, node)
             };
             listeners.spawn(acceptor.clone().accept(listener, handle_connection));
@@ -43,7 +56,7 @@ impl Proxy {
                 listening.insert(port);
                 tracing::info!(broker = node.0, port, "relaying to a broker");
             }
-            match proxy.ports.owner(port, proxy.known_nodes()).filter(|&owner| owner != node) {
+            match proxy.ports.owner(port, proxy.nodes_with_ports()).filter(|&owner| owner != node) {
                 Some(owner) => {
                     Err(Error::usage(format_args!("broker {owner} has its port, {port}")))
                 }
@@ -51,13 +64,13 @@ impl Proxy {
             }
         };
         let remedy = |error: Error| error.remedy("give it a free one under [serve.broker_ports]");
-        for node in proxy.known_nodes() {
+        for node in proxy.nodes_with_ports() {
             open(node).map_err(|error| remedy(error).at(format_args!("broker {node}")))?;
         }
         let open_new_ports = async {
             let mut changes = proxy.cluster.nodes.subscribe();
             loop {
-                for node in proxy.known_nodes() {
+                for node in proxy.nodes_with_ports() {
                     if let Err(error) = open(node) {
                         proxy.tiers.problems.report(
                             format_args!("broker {node}"),

@@ -11,6 +11,7 @@ mod delete_records;
 mod dial;
 mod exposure;
 mod fetch;
+mod hosts;
 mod list_offsets;
 mod listeners;
 mod live;
@@ -26,6 +27,7 @@ use std::time::Duration;
 
 pub use dial::{CertificateRelay, TRUST_REMEDY};
 pub use exposure::{ANONYMOUS_ACCESS_MESSAGE, Exposure};
+pub use hosts::BrokerHost;
 use ports::Ports;
 pub use session::handle_connection;
 use tokio::sync::watch;
@@ -45,6 +47,8 @@ pub struct Settings {
     /// The address whose host clients are told to use. By default, the one that each client
     /// connected to.
     pub advertise: Option<Address>,
+    /// If set, clients are told to reach each broker by its name, at the bootstrap port.
+    pub broker_host: Option<BrokerHost>,
     /// Broker N is served on this port plus N. By default it is the port after the listener's.
     pub broker_port_base: Option<u16>,
     /// Brokers that are served on other ports.

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use kafka_protocol::messages::{ApiKey, MetadataResponse, ProduceRequest, ShareFetchResponse};
+use kafka_protocol::messages::{
+    ApiKey, ApiVersionsRequest, MetadataResponse, ProduceRequest, ShareFetchResponse,
+};
 use tokio::time::{Instant, sleep_until};
 
 use super::addresses::AddressRewriter;
@@ -18,7 +20,7 @@ use super::{Proxy, TRUST_REMEDY};
 use crate::base::{Error, Result};
 use crate::client::NodeId;
 use crate::protocol::{
-    ClientConnection, Frame, Reply, Request, SMALL_FRAME, unsupported_api_versions,
+    ClientConnection, Frame, Reply, Request, SMALL_FRAME, encode_request, unsupported_api_versions,
 };
 
 /// Produce requests are forwarded without waiting for replies, for up to this many partitions. That
@@ -117,7 +119,10 @@ pub async fn handle_connection(
             session.upstream.broker.send(&frame.bytes).await?;
             continue;
         }
-        let request = Request::parse(frame.bytes)?;
+        let mut request = Request::parse(frame.bytes)?;
+        if !is_wanted_broker {
+            request = without_node_check(request)?;
+        }
         session.proxy.settings.exposure.check(&request, session.has_begun_login)?;
         if !is_wanted_broker && !is_allowed_before_login(request.api) {
             // This connection went to another broker, because the address of `node` was unknown.
@@ -132,6 +137,19 @@ pub async fn handle_connection(
             client.send(reply).await?;
         }
     }
+}
+
+/// From version 5, ApiVersions names the broker that the client wants. Any other would refuse it, and
+/// the client would never get to the login that lets the proxy find that broker.
+fn without_node_check(request: Request) -> Result<Request> {
+    if request.api != ApiKey::ApiVersions
+        || request.version < 5
+        || VERSIONS.check(&request).is_err()
+    {
+        return Ok(request);
+    }
+    let body = request.body::<ApiVersionsRequest>()?.with_cluster_id(None).with_node_id(-1);
+    Request::parse(encode_request(&request.header, &body, request.version)?)
 }
 
 /// Whether a broker answers this API before a login.
