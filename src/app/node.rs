@@ -95,7 +95,7 @@ impl Node {
         if let Some(listener) = listener {
             let (bound_to, serve) = listener.start(&config, admin, embedded.clone()).await?;
             address = Some(bound_to);
-            roles.spawn_until_stop(serve);
+            roles.spawn(serve);
         }
         Ok(Self { embedded, address, roles, _data_dir_lock: lock })
     }

@@ -20,7 +20,7 @@ use crate::offload::{Offloader, Settings};
 pub async fn run_server(config: &Config) -> Result<()> {
     let admin = start_service(config).await?;
     let (_, serve) = BoundListener::new(config).await?.start(config, &admin, None).await?;
-    admin.stop.run_until_cancelled(serve).await.unwrap_or(Ok(()))
+    serve.await
 }
 
 /// Maintains the bucket until the process is told to stop.

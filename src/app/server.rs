@@ -52,7 +52,8 @@ impl BoundListener {
         Ok(Self { listener: bind(address)?, proxy, access, acceptor })
     }
 
-    /// Opens the archive. Returns the listener's address, and the future that serves it.
+    /// Opens the archive. Returns the listener's address, and the future that serves it until the
+    /// process is told to stop.
     pub async fn start(
         self,
         config: &Config,
@@ -70,10 +71,11 @@ impl BoundListener {
         let reload =
             AbortOnDropHandle::new(tokio::spawn(access.keep_current(tiers.problems.clone())));
         let address = listener.local_addr().map_err(Error::unavailable)?;
+        let stop = admin.stop.clone();
         let serve = match proxy {
             Some(settings) => {
                 KnownGroups::new(config)?.register_with(admin, config)?;
-                Proxy::new(settings, tiers, address).serve(acceptor, listener).boxed()
+                Proxy::new(settings, tiers, address).serve(acceptor, listener, stop).boxed()
             }
             None => {
                 let (groups, scratch) = blocking(|| open_groups(config, admin))?;
@@ -84,7 +86,7 @@ impl BoundListener {
                     StandaloneServer { tiers, policies, embedded, groups, users, advertise };
                 let serve = async move {
                     let _scratch = scratch;
-                    server.serve(acceptor, listener).await;
+                    stop.run_until_cancelled(server.serve(acceptor, listener)).await;
                     Ok(())
                 };
                 // A server of history alone gives way as a whole. That also keeps each chunk on one
@@ -156,7 +158,8 @@ pub async fn proxy_settings(
     address: SocketAddr,
 ) -> Result<Option<proxy::Settings>> {
     let Some(settings) = config.proxy()? else { return Ok(None) };
-    let settings = proxy::Settings { exposure: config.exposure(address).await?, ..settings };
+    let exposure = config.exposure(address).await?;
+    let settings = proxy::Settings { exposure, shutdown: config.shutdown(address), ..settings };
     if settings.exposure.requires_login {
         // The proxy repeats this check for each connection, in case no broker answers now.
         let greetings =

@@ -135,6 +135,8 @@ pub struct Serve {
     pub handshake_timeout: Option<Span>,
     pub idle_timeout: Option<Span>,
     pub stall_timeout: Option<Span>,
+    pub shutdown_delay: Option<Span>,
+    pub shutdown_timeout: Option<Span>,
     pub tls: Option<Tls>,
     pub client_certificates: Option<ClientCertificates>,
     pub upstream_tls: Option<ClientTls>,

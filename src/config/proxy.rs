@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Config;
-use super::settings::require;
+use super::settings::{duration_or, require};
 use crate::base::globs::TopicFilter;
 use crate::base::{FileSource, Result};
 use crate::client::{NodeId, Tcp};
@@ -44,6 +45,16 @@ impl Config {
              they do, add [serve.tls] and [serve.upstream_tls], or set serve.allow_plaintext_passwords = true",
         )?;
         Ok(exposure)
+    }
+
+    /// The defaults together stay under the 30 seconds that Kubernetes allows. On loopback there is
+    /// seldom a load balancer to wait for.
+    pub fn shutdown(&self, listen: SocketAddr) -> proxy::Shutdown {
+        let delay = Duration::from_secs(if listen.ip().is_loopback() { 0 } else { 5 });
+        proxy::Shutdown {
+            delay: duration_or(self.serve.shutdown_delay, delay),
+            timeout: duration_or(self.serve.shutdown_timeout, Duration::from_secs(20)),
+        }
     }
 
     /// The proxy's settings. `None` without `serve.upstream`.
@@ -95,6 +106,7 @@ impl Config {
             broker_ports,
             broker_ids: keys.broker_ids.iter().map(|id| NodeId(id.0)).collect(),
             exposure: proxy::Exposure::default(),
+            shutdown: proxy::Shutdown::default(),
             topics: self.proxied_topics()?,
             delete_records_trims: self.rules(|topic| Ok(topic.delete_records_trims))?,
             bypass_after: self.rules(|topic| Ok(topic.bypass_broker_after.map(|age| age.0)))?,

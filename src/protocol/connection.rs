@@ -160,6 +160,11 @@ impl Connection {
         unless_stalled(self.stream.flush(), self.stall_timeout, None).await
     }
 
+    /// Tells the peer that nothing more will come. The connection can still be read.
+    pub async fn finish_writing(&mut self) -> Result<()> {
+        unless_stalled(self.stream.shutdown(), self.stall_timeout, None).await
+    }
+
     /// Hands the next `len` bytes to another connection: within the kernel if both are plain, and
     /// otherwise through a small buffer.
     pub async fn pass(&mut self, to: &mut Self, mut len: usize) -> Result<()> {

@@ -9,6 +9,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::tls::{Certificate, ServerTls, VerifiedClient};
 use super::{ByteStream, Connection, Reply};
@@ -62,6 +63,8 @@ pub struct Acceptor {
     pub limits: ListenerLimits,
     pub request_memory: MemoryBudget,
     pub fetch_memory: MemoryBudget,
+    /// Cancelled when the ports are to close, and the connections to finish.
+    pub closing: CancellationToken,
     tls: Option<Arc<Reloading<ServerTls>>>,
     system: System,
     connections: Arc<Semaphore>,
@@ -107,12 +110,14 @@ impl Acceptor {
                 limits.max_connections.min(Semaphore::MAX_PERMITS),
             )),
             limits,
+            closing: CancellationToken::new(),
             tls,
             system: System::real(),
         })
     }
 
-    /// Runs `handle_connection` for each client. Dropping the future closes them all.
+    /// Runs `handle_connection` for each client, until `closing` and the last connection has ended.
+    /// Dropping the future closes them all.
     pub async fn accept<F>(
         self: Arc<Self>,
         listener: TcpListener,
@@ -121,8 +126,7 @@ impl Acceptor {
         F: Future<Output = Result<()>> + Send,
     {
         let mut clients = JoinSet::new();
-        loop {
-            let accepted = listener.accept().await;
+        while let Some(accepted) = self.closing.run_until_cancelled(listener.accept()).await {
             while clients.try_join_next().is_some() {}
             let (socket, peer) = match accepted {
                 Ok(accepted) => accepted,
@@ -151,6 +155,8 @@ impl Acceptor {
                 }
             });
         }
+        drop(listener);
+        while clients.join_next().await.is_some() {}
     }
 
     /// Sets the socket options, and does the TLS handshake if there is one.

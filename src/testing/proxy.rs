@@ -77,6 +77,7 @@ impl TestProxy {
             broker_ports: BTreeMap::new(),
             broker_ids: Vec::new(),
             exposure: proxy::Exposure::default(),
+            shutdown: proxy::Shutdown::default(),
             topics: TopicFilter::default(),
             delete_records_trims: Rules::always(None),
             bypass_after: Rules::always(None),

@@ -21,10 +21,14 @@ pub struct Exposure {
 }
 
 impl Exposure {
+    pub(super) fn admits(self, has_begun_login: bool) -> bool {
+        has_begun_login || !self.requires_login
+    }
+
     /// Fails if `request` breaks these rules. `has_begun_login` means that the broker accepted a
     /// SASL handshake, after which the broker itself enforces the rest of the login.
     pub(super) fn check(self, request: &Request, has_begun_login: bool) -> Result<()> {
-        if self.requires_login && !has_begun_login && !is_allowed_before_login(request.api) {
+        if !self.admits(has_begun_login) && !is_allowed_before_login(request.api) {
             return Err(Error::refused(
                 "the client has not logged in, and serve.allow_anonymous is not set",
             ));

@@ -5,11 +5,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
-use super::{Proxy, handle_connection};
+use super::{Proxy, Shutdown, handle_connection};
 use crate::base::{Error, Result};
 use crate::client::NodeId;
 use crate::protocol::{Acceptor, ClientConnection, bind};
@@ -34,9 +36,14 @@ impl Proxy {
         }
     }
 
-    /// Serves the bootstrap port and every broker's port. Returns only if a port that the settings
-    /// name cannot be opened.
-    pub async fn serve(self, acceptor: Arc<Acceptor>, bootstrap: TcpListener) -> Result<()> {
+    /// Serves the bootstrap port and every broker's port. After `stop`, returns once the connections
+    /// have finished. Fails if a port that the settings name cannot be opened.
+    pub async fn serve(
+        self,
+        acceptor: Arc<Acceptor>,
+        bootstrap: TcpListener,
+        stop: CancellationToken,
+    ) -> Result<()> {
         let proxy = Arc::new(self);
         let mut listeners = JoinSet::new();
         let mut accept = |listener, port: Option<u16>| {
@@ -82,7 +89,18 @@ impl Proxy {
                 let _ = timeout(Duration::from_secs(10), changes.changed()).await;
             }
         };
-        tokio::join!(open_new_ports, proxy.discover_brokers(), proxy.watch_adoption()).0
+        let upkeep = async {
+            tokio::join!(open_new_ports, proxy.discover_brokers(), proxy.watch_adoption())
+        };
+        let Shutdown { delay, timeout: patience } = proxy.settings.shutdown;
+        tokio::select! {
+            (never, ..) = upkeep => never,
+            () = stop.cancelled().then(|()| sleep(delay)) => acceptor.closing.cancel(),
+        }
+        if timeout(patience, listeners.join_all()).await.is_err() {
+            tracing::warn!("serve.shutdown_timeout has passed; closing the remaining connections");
+        }
+        Ok(())
     }
 
     /// Polls the cluster for its brokers, since a client may come to a port that it learned from

@@ -17,6 +17,7 @@ mod listeners;
 mod live;
 mod ports;
 mod session;
+mod shutdown;
 mod upstream;
 mod versions;
 
@@ -30,6 +31,7 @@ pub use exposure::{ANONYMOUS_ACCESS_MESSAGE, Exposure};
 pub use hosts::BrokerHost;
 use ports::Ports;
 pub use session::handle_connection;
+pub use shutdown::Shutdown;
 use tokio::sync::watch;
 
 use super::tiered::TieredStorage;
@@ -56,6 +58,7 @@ pub struct Settings {
     /// Brokers whose ports open at once, before any reply has named them.
     pub broker_ids: Vec<NodeId>,
     pub exposure: Exposure,
+    pub shutdown: Shutdown,
     /// The topics that are served from the archive. Others pass straight through, whatever the
     /// store is doing.
     pub topics: TopicFilter,

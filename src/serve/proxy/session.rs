@@ -14,6 +14,7 @@ use super::addresses::AddressRewriter;
 use super::delete_records::delete_records;
 use super::fetch::{FetchHandler, FetchState};
 use super::list_offsets::list_offsets;
+use super::shutdown::{ClosingTime, close};
 use super::upstream::Upstream;
 use super::versions::{VERSIONS, narrow_versions};
 use super::{Proxy, TRUST_REMEDY};
@@ -63,10 +64,13 @@ pub async fn handle_connection(
 ) -> Result<()> {
     let acceptor = client.acceptor.clone();
     // Connect to the broker only once the client has sent something.
-    match tokio::time::timeout_at(client.handshake_deadline, client.connection.has_more()).await {
-        Ok(true) => {}
-        Ok(false) => return Ok(()),
-        Err(_) => return Err(Error::refused("serve.handshake_timeout has passed")),
+    let mut closing_time = ClosingTime::new(&acceptor);
+    tokio::select! {
+        more = client.connection.has_more() => if !more { return Ok(()) },
+        () = closing_time.wait(true) => return close(&mut client, None).await,
+        () = sleep_until(client.handshake_deadline) => {
+            return Err(Error::refused("serve.handshake_timeout has passed"));
+        }
     }
     let (broker, is_wanted_broker) = proxy.connect_for(client.certificate(), node).await?;
     let mut session = ProxySession {
@@ -101,6 +105,11 @@ pub async fn handle_connection(
                     return Ok(());
                 }
                 continue;
+            }
+            () = closing_time.wait(session.unanswered.is_empty()) => {
+                session.answer_all(&mut client).await?;
+                let may_produce = is_wanted_broker && session.proxy.settings.exposure.admits(session.has_begun_login);
+                return close(&mut client, may_produce.then_some(&mut session.upstream.broker)).await;
             }
             more = client.connection.has_more() => if !more { return session.answer_all(&mut client).await },
             () = sleep_until(deadline) => return Err(Error::unavailable("serve.idle_timeout has passed")),
