@@ -1,6 +1,8 @@
-//! Consumer groups under Kafka's classic protocol, for listeners that have no broker behind them.
+//! Consumer groups under both of Kafka's protocols, for listeners that have no broker behind them.
 
-mod membership;
+mod classic;
+pub mod consumer;
+mod group;
 mod offsets;
 mod quota;
 mod replies;
@@ -14,7 +16,8 @@ use std::time::Duration;
 use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep};
 
-pub use membership::{Group, JoinRequest, JoinResult, QuotaCheck};
+pub use classic::{ClassicGroup, JoinRequest, JoinResult};
+pub use group::Group;
 pub use offsets::{Committed, CommittedOffsets, OffsetStore, ServedPartition};
 pub use quota::Requester;
 use quota::{Charge, Quota};
@@ -29,6 +32,10 @@ const MEMBER_MEMORY: usize = 64 << 20;
 const GROUP_OVERHEAD: usize = 1024;
 /// Kafka's limit on an id or name, which is also the most that older replies can carry.
 const MAX_STRING_LEN: usize = i16::MAX as usize;
+const MAX_MEMBERS: usize = 1000;
+
+/// Returns whether the quota lets the group's members hold this many bytes in all.
+pub type QuotaCheck<'a> = &'a dyn Fn(usize) -> bool;
 
 /// The group coordinator: every group's members and committed offsets.
 pub struct Groups {
@@ -45,7 +52,7 @@ struct LiveGroups {
 }
 
 fn bytes_of(id: &str, group: &Group) -> usize {
-    if group.members.is_empty() { 0 } else { GROUP_OVERHEAD + id.len() + group.bytes() }
+    if group.is_empty() { 0 } else { GROUP_OVERHEAD + id.len() + group.bytes() }
 }
 
 impl Groups {
@@ -84,7 +91,7 @@ impl Groups {
         };
         let result = work(&mut group, &fits, Instant::now());
         quota.update(&mut charge, Some(requester), bytes_of(&id, &group));
-        if !group.members.is_empty() {
+        if !group.is_empty() {
             groups.insert(id, (group, charge));
         }
         result
@@ -98,7 +105,7 @@ impl Groups {
     /// An upper bound on the size of a list of all groups.
     pub fn listing_bytes(&self) -> usize {
         let entry = |(id, (group, _)): (&String, &(Group, Charge))| {
-            GROUP_OVERHEAD + id.len() + group.protocol_type().len()
+            GROUP_OVERHEAD + id.len() + group.classic.protocol_type().len()
         };
         let live: usize = lock(&self.live).groups.iter().map(entry).sum();
         live + self.offsets.listing_bytes()
@@ -114,7 +121,7 @@ impl Groups {
         groups.retain(|id, (group, charge)| {
             group.expire_members(now);
             quota.update(charge, None, bytes_of(id, group));
-            !group.members.is_empty()
+            !group.is_empty()
         });
     }
 

@@ -10,6 +10,7 @@ use kafka_protocol::messages::{
     DeleteGroupsRequest, DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse,
     ListGroupsRequest, ListGroupsResponse,
 };
+use kafka_protocol::protocol::StrBytes;
 
 use super::{ENTRY_BYTES, or_coordinator_error, with_reservation};
 use crate::base::{Result, blocking};
@@ -23,18 +24,22 @@ impl StandaloneSession<'_> {
         let requester = self.requester(request);
         let reservation = groups.replies.reserve(|| groups.listing_bytes()).await;
         let listed = groups.ids().into_iter().filter_map(|id| {
-            let (state, kind) = self
+            let (state, protocol_type, kind) = self
                 .with_group(requester, &id, |group, _, _| {
-                    Ok((group.state(), text(group.protocol_type())))
+                    let kind = if group.has_consumer_protocol() { "consumer" } else { "classic" };
+                    Ok((group.state(), text(group.classic.protocol_type()), kind))
                 })
                 .ok()?;
-            let chosen = asked.states_filter.is_empty()
-                || asked.states_filter.iter().any(|wanted| wanted.eq_ignore_ascii_case(state));
+            let passes = |filter: &[StrBytes], value| {
+                filter.is_empty() || filter.iter().any(|wanted| wanted.eq_ignore_ascii_case(value))
+            };
+            let chosen = passes(&asked.states_filter, state) && passes(&asked.types_filter, kind);
             chosen.then(|| {
                 ListedGroup::default()
                     .with_group_id(text(id).into())
                     .with_group_state(text(state))
-                    .with_protocol_type(kind)
+                    .with_protocol_type(protocol_type)
+                    .with_group_type(text(kind))
             })
         });
         let response = ListGroupsResponse::default().with_groups(listed.collect());
@@ -52,6 +57,9 @@ impl StandaloneSession<'_> {
         let described = ids.into_iter().map(|id| {
             let has_offsets = groups.offsets.bytes(&id) > 0;
             let described = self.with_group(requester, &id, |group, _, _| {
+                // As on a broker, a group of the other protocol shows here as one that does not exist.
+                let exists = !group.has_consumer_protocol() && (has_offsets || !group.is_empty());
+                let group = &group.classic;
                 let members = group.members.iter().map(|(id, member)| {
                     DescribedGroupMember::default()
                         .with_member_id(text(id))
@@ -62,11 +70,7 @@ impl StandaloneSession<'_> {
                         .with_member_assignment(member.assignment.clone())
                 });
                 Ok(DescribedGroup::default()
-                    .with_group_state(text(if has_offsets || !group.members.is_empty() {
-                        group.state()
-                    } else {
-                        "Dead"
-                    }))
+                    .with_group_state(text(if exists { group.state() } else { "Dead" }))
                     .with_protocol_type(text(group.protocol_type()))
                     .with_protocol_data(text(&group.protocol))
                     .with_members(members.collect()))
@@ -83,8 +87,7 @@ impl StandaloneSession<'_> {
         let groups = &self.server.groups;
         let requester = self.requester(request);
         let results = request.body::<DeleteGroupsRequest>()?.groups_names.into_iter().map(|id| {
-            let active =
-                self.with_group(requester, &id, |group, _, _| Ok(!group.members.is_empty()));
+            let active = self.with_group(requester, &id, |group, _, _| Ok(!group.is_empty()));
             let allowed = active.and_then(|active| {
                 groups.offsets.read(&id, |stored| match stored {
                     _ if active => Err(ResponseError::NonEmptyGroup),

@@ -3,18 +3,20 @@
 //! These modules decode requests and encode responses. The groups' state is in `serve/groups/`.
 
 mod admin;
-mod membership;
+mod classic;
+mod consumer;
 mod offsets;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
+use tokio::time::Instant;
 
 use super::StandaloneSession;
 use super::metadata::NODE;
 use crate::base::Result;
 use crate::log::RecordBytes;
 use crate::protocol::{Reply, Request, text};
-use crate::serve::groups::{Group, QuotaCheck, ReplyReservation, Requester};
+use crate::serve::groups::{ClassicGroup, Group, QuotaCheck, ReplyReservation, Requester};
 
 /// The bytes that one group or partition takes in a response, beside its strings.
 const ENTRY_BYTES: usize = 192;
@@ -47,21 +49,31 @@ impl StandaloneSession<'_> {
         Requester::new(user, self.peer.ip(), request.client_id())
     }
 
-    /// Runs `work` on a group. A group with members belongs to their user, so that no other user
-    /// can inspect or stall it.
+    /// Runs `work` on a group, unless it is another user's.
     fn with_group<T>(
         &self,
         requester: Requester,
         id: &str,
-        work: impl FnOnce(&mut Group, QuotaCheck, tokio::time::Instant) -> Result<T, ResponseError>,
+        work: impl FnOnce(&mut Group, QuotaCheck, Instant) -> Result<T, ResponseError>,
     ) -> Result<T, ResponseError> {
         self.server.groups.with_group(id, requester, |group, fits, now| {
-            match group.members.values().next() {
-                Some(member) if member.join.user != self.user_name() => {
-                    Err(ResponseError::GroupAuthorizationFailed)
-                }
-                _ => work(group, fits, now),
+            match group.is_open_to(self.user_name().as_deref()) {
+                true => work(group, fits, now),
+                false => Err(ResponseError::GroupAuthorizationFailed),
             }
+        })
+    }
+
+    /// Like `with_group`, for a request of the classic protocol.
+    fn with_classic_group<T>(
+        &self,
+        requester: Requester,
+        id: &str,
+        work: impl FnOnce(&mut ClassicGroup, QuotaCheck, Instant) -> Result<T, ResponseError>,
+    ) -> Result<T, ResponseError> {
+        self.with_group(requester, id, |group, fits, now| match group.has_consumer_protocol() {
+            true => Err(ResponseError::InconsistentGroupProtocol),
+            false => work(&mut group.classic, fits, now),
         })
     }
 

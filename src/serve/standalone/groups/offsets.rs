@@ -7,10 +7,12 @@ use kafka_protocol::messages::offset_commit_response::{
     OffsetCommitResponsePartition, OffsetCommitResponseTopic,
 };
 use kafka_protocol::messages::offset_fetch_response::{
-    OffsetFetchResponsePartition, OffsetFetchResponseTopic,
+    OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions,
+    OffsetFetchResponseTopic, OffsetFetchResponseTopics,
 };
 use kafka_protocol::messages::{
-    OffsetCommitRequest, OffsetCommitResponse, OffsetFetchRequest, OffsetFetchResponse,
+    GroupId, OffsetCommitRequest, OffsetCommitResponse, OffsetFetchRequest, OffsetFetchResponse,
+    TopicName,
 };
 
 use super::{ENTRY_BYTES, or_coordinator_error, with_reservation};
@@ -22,6 +24,46 @@ use crate::serve::standalone::{StandaloneSession, TopicRef, code};
 
 /// As a broker's `offset.metadata.max.bytes`.
 const MAX_COMMIT_METADATA: usize = 4096;
+
+/// The partitions that an OffsetFetch names for one group, by topic. `None` asks for all.
+type AskedTopics = Option<BTreeMap<String, BTreeSet<i32>>>;
+
+/// What is asked of each group. Before version 8, there is only one.
+fn asked_groups(asked: OffsetFetchRequest, version: i16) -> BTreeMap<GroupId, AskedTopics> {
+    fn gather(
+        topics: impl Iterator<Item = (TopicName, Vec<i32>)>,
+    ) -> BTreeMap<String, BTreeSet<i32>> {
+        let mut all = BTreeMap::<_, BTreeSet<_>>::new();
+        topics.for_each(|(name, indexes)| all.entry(name.to_string()).or_default().extend(indexes));
+        all
+    }
+    if version < 8 {
+        let topics = asked
+            .topics
+            .map(|all| gather(all.into_iter().map(|it| (it.name, it.partition_indexes))));
+        return [(asked.group_id, topics)].into();
+    }
+    let groups = asked.groups.into_iter().map(|group| {
+        let topics = group
+            .topics
+            .map(|all| gather(all.into_iter().map(|it| (it.name, it.partition_indexes))));
+        (group.group_id, topics)
+    });
+    groups.collect()
+}
+
+/// The same answer, in the types that version 8 has for it.
+fn for_version_8(topic: OffsetFetchResponseTopic) -> OffsetFetchResponseTopics {
+    let partitions = topic.partitions.into_iter().map(|it| {
+        OffsetFetchResponsePartitions::default()
+            .with_partition_index(it.partition_index)
+            .with_committed_offset(it.committed_offset)
+            .with_committed_leader_epoch(it.committed_leader_epoch)
+            .with_metadata(it.metadata)
+            .with_error_code(it.error_code)
+    });
+    OffsetFetchResponseTopics::default().with_name(topic.name).with_partitions(partitions.collect())
+}
 
 /// A topic of an OffsetFetch, once it has been looked up.
 struct WantedTopic {
@@ -119,45 +161,55 @@ impl StandaloneSession<'_> {
     }
 
     pub async fn fetch_offsets(&self, request: &Request) -> Result<Reply> {
-        let asked: OffsetFetchRequest = request.body()?;
+        let asked = asked_groups(request.body()?, request.version);
         let groups = &self.server.groups;
-        let entries = asked.topics.as_ref().map(|topics| {
-            topics.iter().map(|topic| 1 + topic.partition_indexes.len()).sum::<usize>()
-        });
         let measure = || {
-            let all = groups.offsets.bytes(&asked.group_id);
-            entries.map_or(all, |entries| {
-                let metadata = all.min(entries * MAX_COMMIT_METADATA);
-                request.frame.len() + entries * ENTRY_BYTES + metadata
-            })
+            let each = asked.iter().map(|(id, topics)| {
+                let all = groups.offsets.bytes(id);
+                let entries =
+                    topics.iter().flatten().map(|(_, indexes)| 1 + indexes.len()).sum::<usize>();
+                let named = entries * ENTRY_BYTES + all.min(entries * MAX_COMMIT_METADATA);
+                ENTRY_BYTES + if topics.is_some() { named } else { all }
+            });
+            request.frame.len() + each.sum::<usize>()
         };
         loop {
             let reservation = groups.replies.reserve(measure).await;
-            let topics = self.look_up_topics(&asked).await?;
-            // The group's offsets may have grown while the topics were looked up.
-            if measure() <= reservation.bytes {
-                let topics = groups.offsets.read(&asked.group_id, |stored| {
+            let mut wanted = Vec::new();
+            for (id, topics) in &asked {
+                wanted.push((id, self.look_up_topics(id, topics).await?));
+            }
+            // The groups' offsets may have grown while the topics were looked up.
+            if measure() > reservation.bytes {
+                continue;
+            }
+            let mut response = OffsetFetchResponse::default();
+            for (id, topics) in wanted {
+                let topics: Vec<_> = groups.offsets.read(id, |stored| {
                     topics.into_iter().map(|topic| topic.answer(stored)).collect()
                 });
-                let response = OffsetFetchResponse::default().with_topics(topics);
-                return Ok(with_reservation(request.reply(&response)?, reservation));
+                if request.version < 8 {
+                    response.topics = topics;
+                } else {
+                    let group = OffsetFetchResponseGroup::default().with_group_id(id.clone());
+                    response
+                        .groups
+                        .push(group.with_topics(topics.into_iter().map(for_version_8).collect()));
+                }
             }
+            return Ok(with_reservation(request.reply(&response)?, reservation));
         }
     }
 
-    /// Looks up the topics of an OffsetFetch: those it names, or else all that the group has
-    /// offsets for.
-    async fn look_up_topics(&self, asked: &OffsetFetchRequest) -> Result<Vec<WantedTopic>> {
-        let mut wanted = BTreeMap::<String, BTreeSet<i32>>::new();
-        match &asked.topics {
-            Some(topics) => topics.iter().for_each(|t| {
-                wanted.entry(t.name.to_string()).or_default().extend(&t.partition_indexes)
-            }),
-            None => self.server.groups.offsets.read(&asked.group_id, |stored| {
+    /// Looks up the topics that are asked for, or else all that the group has offsets for.
+    async fn look_up_topics(&self, group: &str, asked: &AskedTopics) -> Result<Vec<WantedTopic>> {
+        let mut wanted = asked.clone().unwrap_or_default();
+        if asked.is_none() {
+            self.server.groups.offsets.read(group, |stored| {
                 for (topic, index) in stored.keys() {
                     wanted.entry(topic.as_str().to_owned()).or_default().insert(index.0);
                 }
-            }),
+            });
         }
         let mut topics = Vec::new();
         for (name, indexes) in wanted {
@@ -170,7 +222,7 @@ impl StandaloneSession<'_> {
                 Err(ResponseError::KafkaStorageError) => {
                     return Err(crate::base::Error::unavailable("cannot look up a topic"));
                 }
-                Err(_) if asked.topics.is_none() => continue,
+                Err(_) if asked.is_none() => continue,
                 Err(ResponseError::TopicAuthorizationFailed) => code(&topic),
                 Err(_) => 0,
             };

@@ -1,4 +1,4 @@
-//! JoinGroup, SyncGroup, Heartbeat and LeaveGroup.
+//! The classic protocol: JoinGroup, SyncGroup, Heartbeat and LeaveGroup.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 use super::with_reservation;
 use crate::base::Result;
 use crate::protocol::{Reply, Request, SMALL_FRAME, text};
-use crate::serve::groups::{Group, JoinRequest, JoinResult};
+use crate::serve::groups::{ClassicGroup, JoinRequest, JoinResult};
 use crate::serve::standalone::{StandaloneSession, code};
 
 fn millis(value: i32) -> Duration {
@@ -44,18 +44,19 @@ impl StandaloneSession<'_> {
             request_len: request.frame.len(),
         };
         let id = &asked.group_id;
-        let joined =
-            match self.with_group(requester, id, |group, fits, now| group.join(join, fits, now)) {
-                Ok(waiting) => waiting.await.map_err(|_| ResponseError::UnknownMemberId),
-                Err(error) => Err(error),
-            };
+        let joined = match self
+            .with_classic_group(requester, id, |group, fits, now| group.join(join, fits, now))
+        {
+            Ok(waiting) => waiting.await.map_err(|_| ResponseError::UnknownMemberId),
+            Err(error) => Err(error),
+        };
         let is_leader = joined.as_ref().is_ok_and(|joined| joined.leader == joined.member_id);
         let reservation =
             groups.replies.reserve(|| if is_leader { groups.member_bytes(id) } else { 0 }).await;
         let error_code = code(&joined);
         let joined = joined.unwrap_or(JoinResult { generation: -1, ..JoinResult::default() });
         // If the members have changed meanwhile, the leader's SyncGroup fails and it joins again.
-        let list = |group: &Group| {
+        let list = |group: &ClassicGroup| {
             let members = group.members.iter().map(|(id, member)| {
                 let instance = member.join.instance_id.as_ref().filter(|_| request.version >= 5);
                 JoinGroupResponseMember::default()
@@ -65,8 +66,8 @@ impl StandaloneSession<'_> {
             });
             members.collect()
         };
-        let members =
-            is_leader.then(|| self.with_group(requester, id, |group, _, _| Ok(list(group))));
+        let members = is_leader
+            .then(|| self.with_classic_group(requester, id, |group, _, _| Ok(list(group))));
         let response = JoinGroupResponse::default()
             .with_error_code(error_code)
             .with_generation_id(joined.generation)
@@ -82,20 +83,21 @@ impl StandaloneSession<'_> {
         let requester = self.requester(request);
         let assignments =
             asked.assignments.iter().map(|a| (a.member_id.as_str(), &a.assignment[..])).collect();
-        let synced = match self.with_group(requester, &asked.group_id, |group, fits, now| {
-            group.sync(&asked.member_id, asked.generation_id, &assignments, fits, now)
-        }) {
-            // Only the leader sends a large request, and the leader never has to wait. Any other
-            // large request is refused, since it would hold its memory while it waits.
-            Ok(mut waiting) if request.frame.len() > SMALL_FRAME => {
-                waiting.try_recv().map_err(|_| ResponseError::InvalidRequest)
-            }
-            Ok(waiting) => waiting.await.map_err(|_| ResponseError::RebalanceInProgress),
-            Err(error) => Err(error),
-        };
+        let synced =
+            match self.with_classic_group(requester, &asked.group_id, |group, fits, now| {
+                group.sync(&asked.member_id, asked.generation_id, &assignments, fits, now)
+            }) {
+                // Only the leader sends a large request, and the leader never has to wait. Any other
+                // large request is refused, since it would hold its memory while it waits.
+                Ok(mut waiting) if request.frame.len() > SMALL_FRAME => {
+                    waiting.try_recv().map_err(|_| ResponseError::InvalidRequest)
+                }
+                Ok(waiting) => waiting.await.map_err(|_| ResponseError::RebalanceInProgress),
+                Err(error) => Err(error),
+            };
         let assignment = || {
             synced?;
-            self.with_group(requester, &asked.group_id, |group, _, _| {
+            self.with_classic_group(requester, &asked.group_id, |group, _, _| {
                 group.assignment(&asked.member_id, asked.generation_id).cloned()
             })
         };
@@ -111,9 +113,10 @@ impl StandaloneSession<'_> {
     pub fn heartbeat(&self, request: &Request) -> Result<Reply> {
         let HeartbeatRequest { group_id, member_id, group_instance_id, generation_id, .. } =
             request.body()?;
-        let result = self.with_group(self.requester(request), &group_id, |group, _, now| {
-            group.heartbeat(&member_id, group_instance_id.as_deref(), generation_id, now)
-        });
+        let result =
+            self.with_classic_group(self.requester(request), &group_id, |group, _, now| {
+                group.heartbeat(&member_id, group_instance_id.as_deref(), generation_id, now)
+            });
         request.reply(&HeartbeatResponse::default().with_error_code(code(&result)))
     }
 
@@ -121,7 +124,7 @@ impl StandaloneSession<'_> {
         let asked: LeaveGroupRequest = request.body()?;
         let requester = self.requester(request);
         let leave = |id: &str, instance: Option<&str>| {
-            code(&self.with_group(requester, &asked.group_id, |group, _, now| {
+            code(&self.with_classic_group(requester, &asked.group_id, |group, _, now| {
                 group.leave(id, instance, now)
             }))
         };

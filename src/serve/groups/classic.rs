@@ -1,4 +1,4 @@
-//! One group's rebalances. All members join, the leader among them assigns, and all sync.
+//! A group under the classic protocol. All members join, the leader among them assigns, and all sync.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,18 +8,14 @@ use kafka_protocol::ResponseError;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::MAX_STRING_LEN;
+use super::{MAX_MEMBERS, MAX_STRING_LEN, QuotaCheck};
 use crate::base::unpredictable_uuid;
 
-const MAX_MEMBERS: usize = 1000;
 const MAX_PROTOCOLS: usize = 32;
 const MAX_METADATA_BYTES: usize = 1 << 20;
 /// The bytes that a member and a protocol take beside their names and metadata.
 const MEMBER_OVERHEAD: usize = 1024;
 const PROTOCOL_OVERHEAD: usize = 128;
-
-/// Returns whether the quota lets the group's members hold this many bytes in all.
-pub type QuotaCheck<'a> = &'a dyn Fn(usize) -> bool;
 
 /// A member's JoinGroup request, and who sent it.
 pub struct JoinRequest {
@@ -48,7 +44,7 @@ impl JoinRequest {
         let names: usize = self.names().map(String::len).sum();
         let metadata: usize =
             self.protocols.iter().map(|(_, metadata)| PROTOCOL_OVERHEAD + metadata.len()).sum();
-        // The member id is stored twice: here, and as a key of `Group::members`.
+        // The member id is stored twice: here, and as a key of `ClassicGroup::members`.
         MEMBER_OVERHEAD + 2 * self.member_id.len() + self.request_len.max(names + metadata)
     }
 }
@@ -101,7 +97,7 @@ enum RebalancePhase {
 /// The channels carry no metadata or assignments, which a waiting request would keep in memory
 /// after the group has freed them.
 #[derive(Default)]
-pub struct Group {
+pub struct ClassicGroup {
     pub members: BTreeMap<String, Box<Member>>,
     pub protocol: String,
     generation: i32,
@@ -110,7 +106,7 @@ pub struct Group {
     bytes: usize,
 }
 
-impl Group {
+impl ClassicGroup {
     /// The memory that its members take.
     pub fn bytes(&self) -> usize {
         self.bytes
@@ -397,8 +393,8 @@ mod tests {
 
     const ALWAYS_FITS: QuotaCheck = &|_| true;
 
-    fn with_one_member(instance: Option<&str>, now: Instant) -> (Group, String) {
-        let mut group = Group::default();
+    fn with_one_member(instance: Option<&str>, now: Instant) -> (ClassicGroup, String) {
+        let mut group = ClassicGroup::default();
         let id = group
             .join(member("", instance, "range"), ALWAYS_FITS, now)
             .unwrap()
