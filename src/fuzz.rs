@@ -8,14 +8,19 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::FutureExt;
 use kafka_protocol::messages::{self as kafka, ApiKey};
+use kafka_protocol::protocol::Decodable;
 
 use crate::archive::{ChunkRecovery, Manifest, PIECE_HEADER_LEN, Recovered, SegmentIndex};
 use crate::base::MemoryBudget;
+use crate::client::NodeId;
 use crate::format::{
     BatchHeader, HEADER_LEN, MAX_BATCH_LEN, MetadataRecord, Offset, Record, TransactionSummary,
     batches, crc32c, document,
 };
-use crate::protocol::{Authenticator, Connection, Request};
+use crate::protocol::tls::{Certificate, SubjectPattern};
+use crate::protocol::{Authenticator, Connection, Peer, Request, decode};
+use crate::serve::groups::consumer::Subscription;
+use crate::serve::proxy::BrokerHost;
 
 /// Reads `input` as a client's bytes on a connection. Returns how many requests decoded.
 pub fn request(input: &[u8]) -> usize {
@@ -53,6 +58,16 @@ fn decodes(request: &Request) -> bool {
         ApiKey::SyncGroup => request.body::<kafka::SyncGroupRequest>().is_ok(),
         ApiKey::OffsetCommit => request.body::<kafka::OffsetCommitRequest>().is_ok(),
         ApiKey::OffsetFetch => request.body::<kafka::OffsetFetchRequest>().is_ok(),
+        ApiKey::ApiVersions => request.body::<kafka::ApiVersionsRequest>().is_ok(),
+        ApiKey::ConsumerGroupDescribe => {
+            request.body::<kafka::ConsumerGroupDescribeRequest>().is_ok()
+        }
+        ApiKey::ConsumerGroupHeartbeat => {
+            request.body::<kafka::ConsumerGroupHeartbeatRequest>().is_ok_and(|body| {
+                let pattern = body.subscribed_topic_regex.unwrap_or_default().to_string();
+                Subscription { pattern, ..Subscription::default() }.regex().is_ok()
+            })
+        }
         ApiKey::CreateTopics => request.body::<kafka::CreateTopicsRequest>().is_ok(),
         ApiKey::DescribeConfigs => request.body::<kafka::DescribeConfigsRequest>().is_ok(),
         ApiKey::SaslHandshake => request.body::<kafka::SaslHandshakeRequest>().is_ok(),
@@ -128,6 +143,34 @@ pub fn segment(input: &[u8]) -> usize {
     chunks.count()
 }
 
+/// Reads `input` as a client's certificate, and as the text of a subject or a host name. Returns how
+/// many of the three it is.
+pub fn certificate(input: &[u8]) -> usize {
+    let subject = Certificate::parse(input).ok().map(|certificate| certificate.subject);
+    let shown = subject.as_ref().map(ToString::to_string).unwrap_or_default();
+    assert!(!shown.contains(char::is_control));
+    if let (Some(subject), Ok(pattern)) = (&subject, shown.parse::<SubjectPattern>()) {
+        assert!(pattern.matches(subject), "{shown}");
+    }
+    let text = String::from_utf8_lossy(input).into_owned();
+    let is_pattern = text.parse::<SubjectPattern>().is_ok();
+    let host = BrokerHost::try_from(text).ok();
+    assert!(host.as_ref().is_none_or(|host| host.owner(&host.of(NodeId(7))) == Some(NodeId(7))));
+    usize::from(subject.is_some()) + usize::from(is_pattern) + usize::from(host.is_some())
+}
+
+/// Reads `input` as a broker's responses that the proxy searches for addresses. The first byte is
+/// their version. Returns how many kinds it decodes as.
+pub fn response(input: &[u8]) -> usize {
+    fn decodes_as<T: Decodable>(body: &[u8], version: u8) -> usize {
+        decode::<T>(&mut Bytes::copy_from_slice(body), version.into(), Peer::Client).is_ok().into()
+    }
+    let Some((&version, body)) = input.split_first() else { return 0 };
+    decodes_as::<kafka::FetchResponse>(body, version)
+        + decodes_as::<kafka::ShareFetchResponse>(body, version)
+        + decodes_as::<kafka::ShareAcknowledgeResponse>(body, version)
+}
+
 /// Reads `input` as a manifest's JSON. Returns how many entries it has.
 pub fn manifest(input: &[u8]) -> usize {
     let _ = document::decode::<Manifest>(input);
@@ -177,7 +220,16 @@ async fn each_target_gets_to_the_end_of_a_valid_input() {
         vec![kafka::fetch_request::FetchTopic::default().with_partitions(vec![Default::default()])];
     let login = kafka::SaslAuthenticateRequest::default()
         .with_auth_bytes("n,,n=a,r=b\nc=biws,r=b,p=AA==".into());
+    let heartbeat = kafka::ConsumerGroupHeartbeatRequest::default()
+        .with_subscribed_topic_regex(Some("a.*".into()));
+    let mut share_response = vec![2];
+    let endpoints =
+        vec![kafka::share_fetch_response::NodeEndpoint::default().with_host("a".into())];
+    let share = kafka::ShareFetchResponse::default().with_node_endpoints(endpoints);
+    kafka_protocol::protocol::Encodable::encode(&share, &mut share_response, 2).unwrap();
+    let self_signed = rcgen::generate_simple_self_signed(["a".to_owned()]).unwrap();
     let frames = [
+        crate::protocol::encode_request(&Default::default(), &heartbeat, 1),
         crate::protocol::encode_request(
             &Default::default(),
             &kafka::FetchRequest::default().with_topics(topics),
@@ -190,7 +242,9 @@ async fn each_target_gets_to_the_end_of_a_valid_input() {
         .map(Result::unwrap)
         .map(|frame| [&(frame.len() as u32).to_be_bytes(), &frame[..]].concat());
     let cases = [
-        ("request", request as fn(&[u8]) -> usize, frames.concat(), 3),
+        ("request", request as fn(&[u8]) -> usize, frames.concat(), 4),
+        ("response", response, share_response, 2),
+        ("certificate", certificate, self_signed.cert.der().to_vec(), 1),
         (
             "batch",
             batch,

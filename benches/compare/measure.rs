@@ -51,6 +51,14 @@ impl MeasuredProcess {
         (stat[11] + stat[12]) as f64 / rustix::param::clock_ticks_per_second() as f64
     }
 
+    /// By any system call, to files or to sockets.
+    pub fn written_bytes(self) -> u64 {
+        let counts =
+            fs::read_to_string(format!("/proc/{}/io", self.pid)).expect("a running process");
+        let line = counts.lines().find_map(|line| line.strip_prefix("wchar: "));
+        line.and_then(|count| count.parse().ok()).expect("a count of written bytes")
+    }
+
     /// `None` once the process has ended.
     pub fn peak_mebibytes(self) -> Option<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).ok()?;

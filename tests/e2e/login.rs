@@ -10,16 +10,19 @@ use kafka_protocol::messages::OffsetCommitRequest;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
+use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
 use serde_json::{Value, json};
 
+use crate::proxy::tiered;
 use crate::support::certificate;
+use crate::support::clients::Java;
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::http::{Server, header, reply};
 use crate::support::kafka::{Kafka, Release, java, tool};
 use crate::support::logs::{batch, files};
 use crate::support::process::{Process, free_ports, wait_until};
 use crate::support::secured::{self, PASSWORD};
-use crate::support::wire::{EARLIEST, text};
+use crate::support::wire::{EARLIEST, fetch_request, text};
 
 /// An unsigned token for `frostline`, which Kafka's default validator takes.
 fn token(seconds_left: i64) -> String {
@@ -173,6 +176,43 @@ fn every_mechanism_logs_in_and_logs_in_again() {
     }
     is_up.store(false, Relaxed);
     maintainers[4].wait_for_status("503 Service Unavailable");
+    drop(maintainers);
+    tokens_pass_through_the_proxy(&kafka, &frostline, &ca, &key);
+}
+
+/// The broker makes each client log in again every two seconds.
+fn tokens_pass_through_the_proxy(kafka: &Kafka, frostline: &Frostline, ca: &str, key: &str) {
+    tiered(kafka, frostline, "secret", 1, (0..10, 20), 10..12);
+    let tls = format!("upstream_tls = {{ ca_file = '{ca}' }}\n");
+    let plain = frostline.proxy(secured::login_port(kafka, 1), &tls);
+    let logs_in = |token: String| {
+        let mut client = plain.client();
+        client.call(&SaslHandshakeRequest::default().with_mechanism(text("OAUTHBEARER")), 1);
+        let message = format!("n,,\x01auth=Bearer {token}\x01\x01");
+        client.call(&SaslAuthenticateRequest::default().with_auth_bytes(message.into()), 2);
+        client.try_call(&fetch_request("secret", [(0, 0)]), 12).is_some_and(|it| {
+            !it.responses.is_empty() && it.responses[0].partitions[0].error_code == 0
+        })
+    };
+    assert_eq!([600, -600].map(|seconds| logs_in(token(seconds))), [true, false]);
+
+    let proxy = frostline.proxy(
+        secured::login_port(kafka, 1),
+        &format!(
+            "{tls}tls = {{ cert_file = '{ca}', key_file = '{key}' }}\narchive_read_quota = 300"
+        ),
+    );
+    let settings = [
+        "security.protocol=SASL_SSL",
+        "sasl.mechanism=OAUTHBEARER",
+        "ssl.truststore.type=PEM",
+        &format!("ssl.truststore.location={ca}"),
+        "max.partition.fetch.bytes=1",
+        "sasl.jaas.config=org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule \
+         required unsecuredLoginStringClaim_sub=\"frostline\";",
+    ];
+    let mut reader = Java::start("Consume", proxy.port, "secret", &settings);
+    assert_eq!(reader.ask("read read_committed earliest").len(), 12);
 }
 
 #[test]

@@ -6,11 +6,13 @@
 mod support;
 
 mod adoption;
+mod certificates;
 mod clouds;
 mod cluster;
 mod commands;
 mod comparison;
 mod compatibility;
+mod consumer_protocol;
 mod copy;
 mod deletions;
 mod drill;
@@ -32,7 +34,9 @@ mod limits;
 mod login;
 mod operate;
 mod proxy;
+mod proxy_apis;
 mod proxy_cluster;
+mod proxy_restart;
 mod released;
 mod repair;
 mod replay;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, Weak};
 
 use kafka_protocol::ResponseError::{KafkaStorageError, OffsetOutOfRange};
-use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, DeleteTopicsRequest};
+use kafka_protocol::messages::DeleteTopicsRequest;
 
 use crate::limits::{BUDGETS, assert_readable_among_bad_connections};
 use crate::support::clients::{COMMITTED, kcat_read};
@@ -201,37 +201,6 @@ fn large_batches_take_turns_within_the_memory_budget() {
     println!("peak {peak} MiB");
     // The cache, the fetch budget, downloads in flight, and the process itself.
     assert!(peak < 64 + 128 + 64 + 32, "{peak} MiB");
-}
-
-#[test]
-fn only_the_overlap_of_versions_is_offered() {
-    let kafka = broker();
-    let frostline = Frostline::on_disk();
-    frostline.start_archive();
-    let proxy = frostline.proxy(kafka.port(1), "");
-    let [theirs, ours] = [kafka.port(1), proxy.port].map(|port| {
-        Client::new(port).call(
-            &ApiVersionsRequest::default()
-                .with_client_software_name(text("t"))
-                .with_client_software_version(text("1")),
-            3,
-        )
-    });
-    let mut lowered = 0;
-    for api in &ours.api_keys {
-        let real = theirs.api_keys.iter().find(|real| real.api_key == api.api_key).unwrap();
-        let known = ApiKey::try_from(api.api_key).unwrap().valid_versions();
-        assert!(
-            api.min_version >= real.min_version
-                && api.max_version <= real.max_version.min(known.max),
-            "{api:?}"
-        );
-        lowered += usize::from(api.max_version < real.max_version);
-    }
-    assert!(
-        lowered > 0 && ours.api_keys.iter().all(|api| api.api_key != ApiKey::ShareFetch as i16)
-    );
-    assert_eq!(ours.finalized_features, theirs.finalized_features);
 }
 
 #[test]

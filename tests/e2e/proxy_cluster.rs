@@ -5,6 +5,7 @@ use std::process::Command;
 use kafka_protocol::ResponseError::NotLeaderOrFollower;
 use kafka_protocol::messages::{DescribeClusterRequest, FindCoordinatorRequest};
 
+use crate::proxy_apis::leaders_named_to_a_share_consumer;
 use crate::support::assert_same;
 use crate::support::clients::{COMMITTED, Java, UNCOMMITTED, brief, by_partition, kcat};
 use crate::support::frostline::Frostline;
@@ -193,5 +194,6 @@ fn every_address_is_the_proxys(kafka: &Kafka, port: u16) {
         (produced.node_endpoints[0].node_id.0, produced.node_endpoints[0].port),
         (fetched.node_endpoints[0].node_id.0, fetched.node_endpoints[0].port),
     ]);
-    assert!(named.len() == 8 && named.iter().all(|&(node, port)| port == own(node)), "{named:?}");
+    named.extend(leaders_named_to_a_share_consumer(&mut follower, metadata.topics[0].topic_id));
+    assert!(named.len() >= 9 && named.iter().all(|&(node, port)| port == own(node)), "{named:?}");
 }

@@ -99,6 +99,14 @@ impl Frostline {
         )
     }
 
+    /// The file of the one config that has `words` in it.
+    pub fn config_with(&self, words: &str) -> PathBuf {
+        let mut all = std::fs::read_dir(&self.dir).unwrap().map(|entry| entry.unwrap().path());
+        let has_words =
+            |path: &PathBuf| std::fs::read_to_string(path).is_ok_and(|it| it.contains(words));
+        all.find(|path| path.extension().is_some_and(|it| it == "toml") && has_words(path)).unwrap()
+    }
+
     pub fn run_with(&self, arguments: &str, config: &str) -> CommandResult {
         let mut process = self.spawn(arguments, config);
         CommandResult {

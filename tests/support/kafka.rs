@@ -135,6 +135,8 @@ impl Kafka {
                  offsets.topic.replication.factor={brokers}\noffsets.topic.num.partitions=1\n\
                  transaction.state.log.replication.factor={brokers}\ntransaction.state.log.min.isr=1\n\
                  transaction.state.log.num.partitions=1\ngroup.initial.rebalance.delay.ms=0\n\
+                 share.coordinator.state.topic.replication.factor={brokers}\nshare.coordinator.state.topic.min.isr=1\n\
+                 share.coordinator.state.topic.num.partitions=1\n\
                  log.initial.task.delay.ms=100\nlog.retention.check.interval.ms=500\n\
                  log.segment.delete.delay.ms=1000\nlog.cleaner.dedupe.buffer.size=2097152\n\
                  replica.high.watermark.checkpoint.interval.ms=200\nauto.leader.rebalance.enable=false\n\

@@ -1,5 +1,6 @@
 //! Real servers and clients for the end-to-end tests.
 
+pub mod authority;
 pub mod azurite;
 pub mod browser;
 pub mod clients;

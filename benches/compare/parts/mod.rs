@@ -1,5 +1,6 @@
 //! The comparisons. Each prints its method and figures, and returns its targets.
 
+mod bypass;
 mod cached;
 mod cold;
 mod compaction;
@@ -13,6 +14,7 @@ mod proxy;
 mod recovery;
 mod requests;
 mod scale;
+mod sessions;
 mod shredding;
 mod tiered;
 
@@ -28,6 +30,8 @@ pub const PARTS: &[(&str, Run)] = &[
     ("tiered", tiered::run),
     ("cached", cached::run),
     ("proxy", proxy::run),
+    ("bypass", bypass::run),
+    ("sessions", sessions::run),
     ("produce", produce::run),
     ("idle", idle::run),
     ("eviction", eviction::run),

@@ -27,7 +27,7 @@ public final class Consume {
         settings.put("bootstrap.servers", args[0]);
         for (int at = 2; at < args.length; at++) {
             String[] pair = args[at].split("=", 2);
-            settings.put(pair[0], pair[1]);
+            (pair[0].startsWith("jdk.") ? System.getProperties() : settings).put(pair[0], pair[1]);
         }
         return settings;
     }

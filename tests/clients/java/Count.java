@@ -21,11 +21,13 @@ public final class Count {
     settings.put("default.key.serde", Serdes.StringSerde.class);
     settings.put("default.value.serde", Serdes.StringSerde.class);
     settings.put("repartition.purge.interval.ms", "200");
-    settings.put("session.timeout.ms", "6000");
-    settings.put("heartbeat.interval.ms", "1000");
     for (int nth = 2; nth < arguments.length; nth++) {
       String[] pair = arguments[nth].split("=", 2);
       settings.put(pair[0], pair[1]);
+    }
+    if (!settings.containsKey("group.protocol")) {
+      settings.put("session.timeout.ms", "6000");
+      settings.put("heartbeat.interval.ms", "1000");
     }
 
     StreamsBuilder builder = new StreamsBuilder();
