@@ -190,3 +190,17 @@ tests:
         exp_samples:
           - { labels: '{alertname="FrostlineEvictionStalled"}', value: 1 }
           - { labels: '{alertname="FrostlineMetadataNotSaved"}', value: 1 }
+
+  - name: one certificate is renewed often, and the other's renewal is a bad file
+    interval: 1m
+    input_series:
+      - { series: 'up{job="frostline"}', values: 1x100 }
+      - { series: frostline_reload_failures, values: 0x9 1x90 }
+      - { series: 'frostline_certificate_expiry_timestamp_seconds{certificate="server"}', values: 86400x100 }
+      - { series: 'frostline_certificate_expiry_timestamp_seconds{certificate="issuer"}', values: 86400x29 90000x70 }
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 100m
+        exp_samples:
+          - { labels: '{alertname="FrostlineReloadFailing"}', value: 1 }
+          - { labels: '{alertname="FrostlineCertificateExpiring"}', value: 1 }

@@ -199,3 +199,23 @@ groups:
           summary: >-
             In {{ $value | humanizeDuration }}, retention takes records of {{ $labels.topic }} that {{ $labels.group }} has not read.
           runbook: deploy/runbook.md#frostlinegroupnearretention
+
+      - alert: FrostlineReloadFailing
+        expr: frostline_reload_failures > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ $labels.instance }} cannot load its changed certificates, users or config.
+          runbook: deploy/runbook.md#frostlinereloadfailing
+
+      - alert: FrostlineCertificateExpiring
+        expr: |
+          frostline_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+          and changes(frostline_certificate_expiry_timestamp_seconds[7d]) == 0
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            The {{ $labels.certificate }} certificate of {{ $labels.instance }} expires in {{ $value | humanizeDuration }}.
+          runbook: deploy/runbook.md#frostlinecertificateexpiring

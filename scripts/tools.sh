@@ -46,7 +46,7 @@ missing() {
     docker-compose | kubectl)
       [ -x "$cache/bin/$1" ] || have micromamba || echo "$1, linked into $cache/bin (or micromamba)"
       ;;
-    kcat | zstd | chromium | systemd-analyze) have "$1" || can_use_apt || echo "$1, from your system's packages" ;;
+    kcat | zstd | haproxy | chromium | systemd-analyze) have "$1" || can_use_apt || echo "$1, from your system's packages" ;;
     promtool) have promtool || have apt-get || echo "promtool, which comes with Prometheus" ;;
     *) have "$1" || echo "$1" ;;
   esac
