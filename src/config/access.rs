@@ -33,19 +33,22 @@ impl keys::ClientTls {
 }
 
 impl keys::User {
-    fn load(&self) -> Result<User> {
-        let password = match (&self.password, &self.password_file) {
-            (Some(password), None) if !password.0.is_empty() => Some(password.clone()),
-            (None, Some(path)) => Some(Secret::read(path)?),
-            (None, None) if self.subject.is_some() => None,
-            _ => {
-                return Err(Error::usage(format_args!(
-                    "user {} needs either a password or a password_file, and not an empty one; or \
-                     else the subject of a certificate",
-                    self.name
-                )));
-            }
+    fn check(&self) -> Result<()> {
+        let can_log_in = match (&self.password, &self.password_file) {
+            (Some(password), file) => file.is_none() && !password.0.is_empty(),
+            (None, file) => file.is_some() || self.subject.is_some(),
         };
+        let message = format!(
+            "user {} needs either a password or a password_file, and not an empty one; or else the \
+             subject of a certificate",
+            self.name
+        );
+        require(can_log_in, &message)
+    }
+
+    fn load(&self) -> Result<User> {
+        let from_file = self.password_file.as_deref().map(Secret::read).transpose()?;
+        let password = from_file.or(self.password.clone());
         let Self { name, subject, read, write, .. } = self.clone();
         Ok(User { name, password, subject, read, write })
     }
@@ -126,6 +129,7 @@ impl Config {
         require(!keys.allow_anonymous, "choose either serve.allow_anonymous or [[serve.users]]")?;
         let names: BTreeSet<_> = keys.users.iter().map(|user| &user.name).collect();
         require(names.len() == keys.users.len(), "two of [[serve.users]] have the same name")?;
+        keys.users.iter().try_for_each(keys::User::check)?;
         require(
             listen.ip().is_loopback() || keys.tls.is_some() || keys.allow_plaintext_passwords,
             PLAINTEXT_PASSWORDS,

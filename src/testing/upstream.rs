@@ -212,7 +212,8 @@ impl ModelBroker {
 
     async fn fetch(&self, request: FetchRequest) -> FetchResponse {
         let mut answer = self.log().fetch(&request);
-        if request.max_wait_ms > 0 && answer.error_code == 0 && answer.records == Some("".into()) {
+        let is_final = answer.error_code != 0 || answer.diverging_epoch.epoch >= 0;
+        if request.max_wait_ms > 0 && !is_final && answer.records == Some("".into()) {
             sleep(Duration::from_millis(request.max_wait_ms as u64)).await;
             answer = self.log().fetch(&request);
         }

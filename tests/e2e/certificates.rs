@@ -218,8 +218,9 @@ fn a_listeners_users_and_certificates_change_without_dropping_a_connection() {
     edit(&config, "read = ['audit']", "read = ['audit");
     std::fs::write(&trust.server_file, "half a file").unwrap();
     wait_until("three failures", || server.metric("frostline_reload_failures") == 3.0);
-    ["it is empty", "no certificate in PEM form", "config: cannot reload"]
-        .map(|it| server.wait_for_status(it));
+    for cause in ["it is empty", "no certificate in PEM form", "config: cannot reload"] {
+        server.wait_for_status(cause);
+    }
     assert!(is_served(&mut connect(None).log_in("bob", "first")));
     std::fs::rename(trust.issuer.issue("renewed"), &trust.server_file).unwrap();
     let renewed = |identity: Option<&str>| trust.issuer.connect(LOOPBACK, server.port, identity);

@@ -108,7 +108,8 @@ fn long_two_proxies_behind_a_balancer_restart_in_turn_and_no_record_is_lost_or_r
         it.stdout().matches('\n').count() >= acknowledged.len()
     });
     let mut consumed = brief(&consumer.all());
-    [&mut consumed, &mut acknowledged].map(|lines| lines.sort());
+    consumed.sort();
+    acknowledged.sort();
     assert_same("the records", &consumed, &acknowledged);
     assert!(producer.process.stderr().contains("NETWORK_EXCEPTION"), "no request met a restart");
     assert!(!(producer.process.stderr() + &consumer.process.stderr()).contains("ERROR"));

@@ -27,7 +27,7 @@ pub struct PartitionFetch {
     /// Whether the hot tier has the offset, and its records there show signs of compaction.
     pub cleaned: bool,
     /// Set if the hot tier has the offset, and the archive is to answer anyway.
-    pub bypass: Option<Bypass>,
+    pub bypass: Option<Box<Bypass>>,
 }
 
 /// The limits that all partitions of one fetch share.
@@ -196,7 +196,7 @@ impl TieredStorage {
         limits: &FetchLimits,
     ) -> Result<FetchPlan> {
         let PartitionFetch { id, offset, max_bytes, .. } = wanted;
-        if let Some(Bypass { offsets, .. }) = &wanted.bypass {
+        if let Some(Bypass { offsets, .. }) = wanted.bypass.as_deref() {
             let range = ArchiveRange { history, offsets: offsets.clone(), max_bytes: *max_bytes };
             return Ok(FetchPlan::Read(Box::new(range), StopReason::HotTier));
         }

@@ -23,7 +23,7 @@ fn subscription(sizes: &[i32]) -> Subscription {
 struct Consumer {
     beat: Heartbeat,
     owned: Partitions,
-    /// What it will own once it has acted on its last assignment.
+    /// It takes new partitions at once, and gives up the others when it acts.
     assignment: Partitions,
 }
 
@@ -51,7 +51,8 @@ impl Consumer {
     fn heartbeat(&mut self, group: &mut ConsumerGroup, now: Instant) {
         match self.send(group, self.beat.epoch, now) {
             Ok(reply) => {
-                (self.beat.epoch, self.assignment) = (reply.epoch, reply.assignment.unwrap())
+                (self.beat.epoch, self.assignment) = (reply.epoch, reply.assignment.unwrap());
+                self.owned.extend(&self.assignment);
             }
             Err(error) => {
                 assert!([FencedMemberEpoch, UnknownMemberId].contains(&error));
@@ -96,12 +97,9 @@ proptest! {
                 }
                 1 => drop(consumer.send(&mut group, consumer.beat.epoch, now)),
                 2..4 => consumer.act(),
-                _ => {
-                    consumer.act();
-                    consumer.heartbeat(&mut group, now);
-                }
+                _ => consumer.heartbeat(&mut group, now),
             }
-            let in_use = consumers.each_ref().map(|it| &it.owned | &it.assignment);
+            let in_use = consumers.each_ref().map(|it| it.owned.clone());
             let distinct = Partitions::from_iter(in_use.iter().flatten().copied());
             prop_assert_eq!(distinct.len(), in_use.iter().map(Partitions::len).sum::<usize>());
         }

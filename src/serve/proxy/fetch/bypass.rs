@@ -67,7 +67,7 @@ struct Probe {
     id: PartitionId,
     offset: Offset,
     /// `None` if the archive has not been looked at yet.
-    plan: Option<Bypass>,
+    plan: Option<Box<Bypass>>,
 }
 
 /// What becomes of the broker's answer to a probe.
@@ -76,7 +76,7 @@ pub enum ProbeVerdict {
     PassOn,
     /// The client gets nothing, and asks again.
     Later,
-    Serve(Bypass),
+    Serve(Box<Bypass>),
 }
 
 /// One connection's bypasses.
@@ -169,7 +169,7 @@ impl Bypasses {
         };
         match planned.now_or_never() {
             Some(planned) => {
-                let plan = planned.ok().flatten();
+                let plan = planned.ok().flatten().map(Box::new);
                 (permitted.waits, permitted.waiting_since) = (plan.is_some(), None);
                 plan.is_some().then_some(Probe { id, offset, plan })
             }

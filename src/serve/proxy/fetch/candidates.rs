@@ -37,7 +37,7 @@ struct Candidate {
     hot: Option<HotOffsets>,
     /// Whether the broker's records show signs of compaction.
     cleaned: bool,
-    bypass: Option<Bypass>,
+    bypass: Option<Box<Bypass>>,
 }
 
 /// What to do with records that the broker has returned.

@@ -88,8 +88,9 @@ async fn the_broker_answers_for_a_gap_and_for_transactions_that_only_it_can_deci
     cluster.fixture.gap(5..6).await;
     cluster.fixture.add(&log[4..6]).await;
     cluster.accept_gaps(6).await;
-    assert_eq!(cluster.replay(Isolation::ReadUncommitted).await, [5, 10]);
-    assert_eq!(cluster.replay(Isolation::ReadCommitted).await, [3, 5, 8, 10]);
+    // After the gap, the broker also answers while the next index loads.
+    assert_eq!(cluster.replay(Isolation::ReadUncommitted).await, [5, 6, 10]);
+    assert_eq!(cluster.replay(Isolation::ReadCommitted).await, [3, 5, 6, 8, 10]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -140,7 +141,11 @@ async fn the_broker_answers_within_seconds_whatever_fails_in_the_store() {
             let mut consumer = cluster.bypassing(archive, ReadSettings::default()).await;
             let began = Instant::now();
             assert_eq!(cluster.served_by_broker(&mut consumer).await, [0, 10, 20]);
-            assert!(began.elapsed() < Duration::from_secs(3), "{:?}", began.elapsed());
+            assert!(
+                began.elapsed() < Duration::from_secs(3),
+                "{:?} after {first_failure} calls, {is_silent}",
+                began.elapsed()
+            );
         }
     }
 }
