@@ -66,7 +66,7 @@ struct Permitted {
 struct Probe {
     id: PartitionId,
     offset: Offset,
-    /// `None` if the archive has not been looked at yet.
+    /// `None` if the archive has not been looked at yet, or the broker has ruled the plan out.
     plan: Option<Box<Bypass>>,
 }
 
@@ -195,14 +195,15 @@ impl Bypasses {
         upstream: &mut Upstream,
     ) -> Result<ProbeVerdict> {
         let key = key_of(topic, PartitionIndex(answer.partition_index));
-        let Some(Probe { id, offset, plan }) = self.probes.get(&key) else {
+        let Some(Probe { id, offset, plan }) = self.probes.get_mut(&key) else {
             return Ok(ProbeVerdict::PassOn);
         };
-        let (id, offset, plan) = (id.clone(), *offset, plan.clone());
+        let (id, offset, plan) = (id.clone(), *offset, plan.take());
         let epoch_end = std::mem::take(&mut answer.diverging_epoch);
         // To a probe, this error means that the broker's log lacks so late an epoch.
         let has_error = ![0, ResponseError::OffsetOutOfRange.code()].contains(&answer.error_code);
         if has_error || answer.preferred_read_replica.0 >= 0 {
+            self.permitted.remove(&id);
             return Ok(ProbeVerdict::PassOn);
         }
         let hot = offsets_in(answer);
@@ -223,6 +224,7 @@ impl Bypasses {
         } else if upstream.cleaner(&id).await? != HotCleaner::KeepsTombstones {
             Fallback::Policy
         } else {
+            self.probes.insert(key, Probe { id, offset, plan: Some(plan.clone()) });
             return Ok(ProbeVerdict::Serve(plan));
         };
         self.fall_back(&id, fallback);
