@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use crate::base::{Error, FileSource, FileStamps, Reloading, Result, blocking};
 use crate::config::Config;
-use crate::protocol::tls::{Certificate, Issuer, ServerTls};
+use crate::protocol::tls::{Issuer, ServerTls};
 use crate::protocol::{Address, Authenticator};
 use crate::serve::proxy;
 use crate::serve::tiered::ReaderProblems;
@@ -54,7 +54,7 @@ impl ListenerAccess {
             Ok(has_changed) => {
                 problems.clear(part);
                 if has_changed {
-                    tracing::info!("reloaded the {part}");
+                    tracing::info!("reloaded {part}");
                 }
                 0
             }
@@ -68,14 +68,26 @@ impl ListenerAccess {
             }
         };
         loop {
-            let failures = note("config", self.refresh_config().await)
-                + note("certificates", refresh(self.tls.as_deref()))
-                + note("users", refresh(self.users.as_deref()))
-                + note("issuer", refresh(self.issuer.as_deref()));
+            let failures = note("the config", self.refresh_config().await)
+                + note("the certificates", refresh(self.tls.as_deref()))
+                + note("the users", refresh(self.users.as_deref()))
+                + note("the issuer", refresh(self.issuer.as_deref()));
             gauge!("frostline_reload_failures").set(failures);
-            self.tls.iter().for_each(|tls| show_expiry("server", &tls.get().certificate));
-            self.issuer.iter().for_each(|issuer| show_expiry("issuer", &issuer.get().certificate));
+            self.show_expiries();
             sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    fn show_expiries(&self) {
+        let tls = self.tls.as_ref().map(|tls| tls.get());
+        for (role, expiry) in [
+            ("server", tls.as_ref().map(|tls| tls.certificate.not_after)),
+            ("crl", tls.and_then(|tls| tls.crls_expire_at)),
+            ("issuer", self.issuer.as_ref().map(|issuer| issuer.get().certificate.not_after)),
+        ] {
+            let gauge =
+                || gauge!("frostline_certificate_expiry_timestamp_seconds", "certificate" => role);
+            expiry.inspect(|at| gauge().set((at.0 / 1000) as f64));
         }
     }
 
@@ -121,9 +133,4 @@ fn replace_source<T>(part: Option<&Reloading<T>>, source: Option<FileSource<T>>)
     if let Some((part, source)) = part.zip(source) {
         part.replace_source(source);
     }
-}
-
-fn show_expiry(role: &'static str, certificate: &Certificate) {
-    let seconds = (certificate.not_after.0 / 1000) as f64;
-    gauge!("frostline_certificate_expiry_timestamp_seconds", "certificate" => role).set(seconds);
 }

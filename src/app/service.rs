@@ -11,6 +11,9 @@ use crate::base::{Error, Result};
 use crate::config::Config;
 use crate::protocol::bind;
 
+/// As a shell reports an end by SIGINT.
+const INTERRUPTED: i32 = 130;
+
 /// Raises the open file limit, handles signals, and starts the admin address if there is one.
 /// SIGTERM or SIGINT cancels the `stop` token of the returned state.
 pub async fn start_service(config: &Config) -> Result<Arc<AdminState>> {
@@ -36,6 +39,9 @@ pub async fn start_service(config: &Config) -> Result<Arc<AdminState>> {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
         tracing::info!("stopping");
         drop(guard);
+        // Whoever presses Ctrl-C again does not want to wait, and a process may die at any instant.
+        interrupt.recv().await;
+        std::process::exit(INTERRUPTED);
     });
     Ok(admin)
 }

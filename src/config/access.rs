@@ -69,7 +69,8 @@ impl Config {
         let trusted = self.serve.client_certificates.iter();
         let trusted = trusted.flat_map(|it| it.crl_files.iter().chain([&it.ca_file]));
         let keys::Tls { cert_file, key_file } = keys.clone();
-        let load = move || ServerTls::load(&cert_file, &key_file, clients.as_ref());
+        let load =
+            move || ServerTls::load(&cert_file, &key_file, clients.as_ref(), System::real().now());
         Ok(Some(FileSource::new(trusted.chain([&keys.cert_file, &keys.key_file]), load)))
     }
 

@@ -191,13 +191,14 @@ fn a_listeners_users_and_certificates_change_without_dropping_a_connection() {
     let trust = Authorities::new(frostline.dir.path());
     let password_file = frostline.path("password");
     std::fs::write(&password_file, "first").unwrap();
-    let server = frostline.serve(&format!(
+    let mut server = frostline.serve(&format!(
         "{}[[serve.users]]\nname = 'ana'\nsubject = 'CN=ana,O=Example'\nread = ['audit']\n\
          [[serve.users]]\nname = 'bob'\npassword_file = 'password'\nread = ['billing']\n",
         trust.listener_keys()
     ));
     let identity = trust.clients.issue("ana");
-    let connect = |identity: Option<&str>| trust.servers.connect(LOOPBACK, server.port, identity);
+    let port = server.port;
+    let connect = |identity: Option<&str>| trust.servers.connect(LOOPBACK, port, identity);
     let reads =
         |client: &mut Client| ["audit", "billing"].map(|it| len(&client.fetch(it, 0, 0)) > 0);
     let (mut ana, mut bob) = (connect(Some(&identity)), connect(None).log_in("bob", "first"));
@@ -222,8 +223,15 @@ fn a_listeners_users_and_certificates_change_without_dropping_a_connection() {
         server.wait_for_status(cause);
     }
     assert!(is_served(&mut connect(None).log_in("bob", "first")));
+    let [expired, ..] = trust.bad_identities("proxy");
+    std::fs::rename(expired, &trust.server_file).unwrap();
+    server.wait_for_status("CN=proxy,O=Example has expired");
+    assert_eq!(
+        server.metric("frostline_certificate_expiry_timestamp_seconds{certificate=\"crl"),
+        7_258_118_400.0
+    );
     std::fs::rename(trust.issuer.issue("renewed"), &trust.server_file).unwrap();
-    let renewed = |identity: Option<&str>| trust.issuer.connect(LOOPBACK, server.port, identity);
+    let renewed = |identity: Option<&str>| trust.issuer.connect(LOOPBACK, port, identity);
     wait_until("the new certificate", || is_served(&mut renewed(Some(&identity))));
 
     std::fs::write(&password_file, "second\n").unwrap();
@@ -245,7 +253,7 @@ fn a_listeners_users_and_certificates_change_without_dropping_a_connection() {
     });
     let mut expiring = renewed(Some(&brief));
     wait_until("the certificate to expire", || !is_served(&mut expiring));
-    assert!(server.process.stderr().contains("expired"));
+    server.process.wait_for_log("CN=ana,O=Example has expired");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! What Frostline needs to know of an X.509 certificate.
 
+use tokio_rustls::rustls::sign::CertifiedKey;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::Subject;
@@ -25,6 +26,13 @@ impl Certificate {
             not_after: Timestamp(parsed.validity().not_after.timestamp().saturating_mul(1000)),
             is_authority: parsed.is_ca() && may_sign,
         })
+    }
+
+    /// The certificate of a key from the config. One that has expired is a mistake there.
+    pub(super) fn first_in(key: &CertifiedKey, now: Timestamp) -> Result<Self> {
+        let certificate = Self::parse(key.end_entity_cert().map_err(Error::usage)?);
+        let current = certificate.and_then(|it| it.check_not_expired(now).map(|()| it));
+        current.map_err(|error| Error::usage(error.to_string()))
     }
 
     pub fn check_not_expired(&self, now: Timestamp) -> Result<()> {

@@ -54,10 +54,10 @@ impl Issuer {
         subjects: Vec<SubjectPattern>,
         now: Timestamp,
     ) -> Result<Self> {
-        let CertifiedKey { cert: chain, key, .. } = pem::certified_key(cert_file, key_file)?;
-        let at_file = |error: Error| Error::usage(error.to_string()).at(cert_file.display());
-        let certificate = Certificate::parse(&chain[0]).map_err(at_file)?;
-        certificate.check_not_expired(now).map_err(at_file)?;
+        let certified = pem::certified_key(cert_file, key_file)?;
+        let at_file = |error: Error| error.at(cert_file.display());
+        let certificate = Certificate::first_in(&certified, now).map_err(at_file)?;
+        let CertifiedKey { cert: chain, key, .. } = certified;
         if !certificate.is_authority {
             return Err(at_file(Error::usage("it may not sign certificates"))
                 .remedy("give it CA:TRUE in basicConstraints, and keyCertSign in keyUsage"));

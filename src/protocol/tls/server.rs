@@ -11,6 +11,7 @@ use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier}
 use tokio_rustls::rustls::sign::SingleCertAndKey;
 use tokio_rustls::rustls::{CertificateError, Error as TlsError, ServerConfig};
 use tokio_rustls::server::TlsStream;
+use x509_parser::prelude::{CertificateRevocationList, FromDer};
 
 use super::{Certificate, pem, provider, roots};
 use crate::base::{Error, Result, Timestamp};
@@ -25,39 +26,63 @@ pub struct ClientTrust {
 }
 
 impl ClientTrust {
-    /// With any revocation list, each CA in a client's chain needs one that has not expired.
-    fn verifier(&self) -> Result<Arc<dyn ClientCertVerifier>> {
+    /// With any revocation list, each CA in a client's chain needs one that has not expired. Also
+    /// returns when the first of them does.
+    fn verifier(&self, now: Timestamp) -> Result<(Arc<dyn ClientCertVerifier>, Option<Timestamp>)> {
         let roots = Arc::new(roots(Some(&self.ca_file))?);
         let mut builder = WebPkiClientVerifier::builder_with_provider(roots, provider())
             .enforce_revocation_expiration();
         if !self.is_required {
             builder = builder.allow_unauthenticated();
         }
+        let mut expiries = Vec::new();
         for path in &self.crl_files {
-            builder = builder.with_crls(pem::revocation_lists(path)?);
-            builder.clone().build().map_err(|cause| {
-                Error::usage(format_args!("it is no revocation list of version 2: {cause}"))
-                    .at(path.display())
-            })?;
+            let lists = pem::revocation_lists(path)?;
+            expiries.extend(lists.iter().filter_map(|list| next_update(list)));
+            builder = builder.with_crls(lists);
+            let fault = match builder.clone().build() {
+                Err(cause) => format!("it is no revocation list of version 2 ({cause})"),
+                Ok(_) if expiries.iter().any(|&expiry| expiry < now) => "it has expired".to_owned(),
+                Ok(_) => continue,
+            };
+            return Err(Error::usage(fault)
+                .at(path.display())
+                .remedy("issue it again; `openssl ca -gencrl` needs `crlnumber` in its config"));
         }
-        builder.build().map_err(|cause| Error::usage(cause.to_string()).at(self.ca_file.display()))
+        let verifier = builder
+            .build()
+            .map_err(|cause| Error::usage(cause.to_string()).at(self.ca_file.display()));
+        Ok((verifier?, expiries.into_iter().min()))
     }
+}
+
+fn next_update(list: &[u8]) -> Option<Timestamp> {
+    let (_, list) = CertificateRevocationList::from_der(list).ok()?;
+    Some(Timestamp(list.next_update()?.timestamp().saturating_mul(1000)))
 }
 
 /// A listener's certificate, and how it verifies its clients'.
 pub struct ServerTls {
     pub certificate: Certificate,
+    pub crls_expire_at: Option<Timestamp>,
     acceptor: TlsAcceptor,
     verifier: Arc<dyn ClientCertVerifier>,
 }
 
 impl ServerTls {
-    pub fn load(cert_file: &Path, key_file: &Path, clients: Option<&ClientTrust>) -> Result<Self> {
+    pub fn load(
+        cert_file: &Path,
+        key_file: &Path,
+        clients: Option<&ClientTrust>,
+        now: Timestamp,
+    ) -> Result<Self> {
         let key = pem::certified_key(cert_file, key_file)?;
-        let certificate = Certificate::parse(key.end_entity_cert().map_err(Error::usage)?)
-            .map_err(|error| error.at(cert_file.display()))?;
-        let verifier =
-            clients.map_or(Ok(WebPkiClientVerifier::no_client_auth()), ClientTrust::verifier)?;
+        let certificate =
+            Certificate::first_in(&key, now).map_err(|error| error.at(cert_file.display()))?;
+        let (verifier, crls_expire_at) = match clients {
+            Some(clients) => clients.verifier(now)?,
+            None => (WebPkiClientVerifier::no_client_auth(), None),
+        };
         let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(Error::usage)?
@@ -68,7 +93,7 @@ impl ServerTls {
             config.session_storage = Arc::new(NoServerSessionStorage {});
             config.send_tls13_tickets = 0;
         }
-        Ok(Self { certificate, acceptor: Arc::new(config).into(), verifier })
+        Ok(Self { certificate, crls_expire_at, acceptor: Arc::new(config).into(), verifier })
     }
 
     pub async fn accept(

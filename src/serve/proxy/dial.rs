@@ -32,7 +32,7 @@ impl Proxy {
         let network = tcp.presenting(issuer.get().issue(certificate, now)?);
         let connect = async || {
             let connected = self.cluster.connect_over(&network, node).await;
-            connected.inspect_err(|error| self.tiers.problems.report("upstream", None, error))
+            connected.inspect_err(|error| self.tiers.problems.report("the brokers", None, error))
         };
         let (mut broker, is_wanted_broker) = connect().await?;
         if is_wanted_broker {

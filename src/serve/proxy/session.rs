@@ -193,7 +193,11 @@ impl ProxySession {
     /// In TLS 1.3, a close before any reply is the only sign that the broker refused a certificate.
     fn note_close(&self, cause: &Error) {
         if !self.has_had_reply && self.proxy.settings.certificates.is_some() {
-            self.proxy.tiers.problems.report("upstream", None, cause.clone().remedy(TRUST_REMEDY));
+            self.proxy.tiers.problems.report(
+                "the brokers",
+                None,
+                cause.clone().remedy(TRUST_REMEDY),
+            );
         }
     }
 
