@@ -60,7 +60,23 @@ fn mistakes_are_named_with_their_remedy() {
     let offload =
         "store = 's3://b'\n[serve]\nallow_anonymous = true\n[offload]\nlog_dirs = ['/k']\n";
     let topic = format!("{offload}[[topics]]\nmatch = 'a.*'\n");
+    let proxy = "[serve]\nupstream = ['k:1']\n";
+    let certificates = "[serve.client_certificates]\nca_file = 'ca'\n";
+    let user = "[[serve.users]]\nname = 'a'\nsubject = 'CN=a'\n";
     for (text, expected) in [
+        (format!("{proxy}{certificates}subjects = ['*']"), "also needs issuer_cert_file"),
+        (format!("{proxy}{certificates}subjects = ['/O=x/CN=a']"), "as Kafka writes it"),
+        (format!("{proxy}broker_host = 'b{{id}}.example.com'"), "needs [serve.tls]"),
+        (format!("{proxy}broker_host = 'b{{id}}.example.com:9093'"), "and no port"),
+        (user.to_owned(), "needs [serve.client_certificates]"),
+        (
+            format!("[serve]\nallow_plaintext_passwords = true\n{certificates}{user}"),
+            "needs [serve.tls]",
+        ),
+        (
+            format!("{topic}cleanup = 'compact'\nbypass_broker_after = '1h'"),
+            "no effect with compaction",
+        ),
         (
             "[offload]\nmax_lagg = '1s'".to_owned(),
             "line 2: unknown key `max_lagg`; the nearest here is `max_lag`",
