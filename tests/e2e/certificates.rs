@@ -4,6 +4,7 @@ use std::path::Path;
 
 use kafka_protocol::ResponseError::TopicAuthorizationFailed;
 use kafka_protocol::messages::{ApiVersionsRequest, MetadataRequest};
+use rcgen::DnType;
 
 use crate::proxy::tiered;
 use crate::support::assert_same;
@@ -142,22 +143,40 @@ fn each_certificate_gets_through_the_proxy_what_the_brokers_acls_give_it() {
         12
     );
 
-    let unlisted = trust.clients.issue("eve");
+    let unlisted = trust.clients.issue_with("eve", |params| {
+        params.distinguished_name.push(DnType::OrganizationalUnitName, "Ä=b, #c+d");
+        params.distinguished_name.push(DnType::CustomDnType(vec![2, 5, 4, 5]), "42");
+    });
     for identity in trust.bad_identities("ana").iter().chain([&unlisted]) {
         assert!(!is_served(&mut connect(identity)), "{identity}");
     }
     assert!(!is_served(&mut trust.servers.connect(LOOPBACK, proxy.port, None)));
-    assert!(proxy.process.stderr().contains("CN=eve,O=Example is not in"));
+    let principal = r"2.5.4.5=#0c023432,OU=Ä\=b\, \#c\+d,CN=eve,O=Example";
+    for logged in [
+        &format!("{principal} is not in"),
+        "CN=ana,O=Example has expired",
+        "CN=revoked,O=Example is revoked",
+        "CN=ana,O=Example is from no CA",
+    ] {
+        wait_until(logged, || proxy.process.stderr().contains(logged));
+    }
+    secured::allow(&kafka, principal, &[(TOPIC, "audit", READ)]);
 
     let (mut ana_open, mut bob_open) = (connect(&ana), connect(&bob));
     assert!(is_served(&mut ana_open) && is_served(&mut bob_open));
     edit(
         &frostline.config_with("CN=bob"),
         "'CN=bob, O=Example'",
-        "'CN=bob,O=Example', 'CN=eve,O=*'",
+        &format!("'CN=bob,O=Example', '{principal}'"),
     );
     trust.clients.revoke(&["bob"]);
     wait_until("the new subject", || is_served(&mut connect(&unlisted)));
+    assert!(len(&connect(&unlisted).fetch("audit", 0, 5)) > 0);
+    proxy.wait_for_status("grant its consumer DescribeConfigs");
+    edit(&frostline.config_with("CN=bob"), "'1h'", "'2h'");
+    wait_until("a warning", || {
+        proxy.process.stderr().contains("only a restart applies that key=\"topics\"")
+    });
     wait_until("the revocation", || !is_served(&mut bob_open));
     assert!(!is_served(&mut connect(&bob)) && is_served(&mut ana_open));
 
@@ -176,8 +195,15 @@ fn each_certificate_gets_through_the_proxy_what_the_brokers_acls_give_it() {
         wrong.wait_for_status(cause);
         assert!(frostline.run_with("check", &format!("[serve]\n{keys}")).out.contains(cause));
     }
+    let checked = |keys: String| frostline.run_with("check", &format!("[serve]\n{keys}")).out;
+    let sound = checked(format!("{BROKER_HOST}{keys}"));
+    assert!(sound.contains("trusts the issuer") && !sound.contains("certificates"), "{sound}");
+    let unsound = checked(format!(
+        "broker_host = 'b{{id}}.other.test'\n{}",
+        trust.proxy_keys(upstream, &trust.clients)
+    ));
     assert!(
-        frostline.run_with("check", &format!("[serve]\n{keys}")).out.contains("trusts the issuer")
+        unsound.contains("one of the clients' CAs") && unsound.contains("not for b1.other.test")
     );
 }
 
@@ -253,7 +279,7 @@ fn a_listeners_users_and_certificates_change_without_dropping_a_connection() {
     });
     let mut expiring = renewed(Some(&brief));
     wait_until("the certificate to expire", || !is_served(&mut expiring));
-    server.process.wait_for_log("CN=ana,O=Example has expired");
+    server.process.wait_for_log("CN=ana,O=Example has expired\n");
 }
 
 #[test]

@@ -71,5 +71,9 @@ async fn greet(settings: &proxy::Settings, address: &Address) -> Result<client::
     };
     let identity = relay.issuer.get().issue_for_check(System::real().now())?;
     let network: Arc<dyn client::Network> = Arc::new(relay.tcp.presenting(identity));
-    client::greet(&network, address).await.map_err(|error| error.remedy(proxy::TRUST_REMEDY))
+    client::greet(&network, address).await.map_err(|error| match error.kind() {
+        // The handshake passed, and then the broker closed.
+        ErrorKind::Unavailable => error.remedy(proxy::TRUST_REMEDY),
+        _ => error,
+    })
 }

@@ -1,5 +1,6 @@
 //! `frostline check`: tests what the config's roles will need, and leaves nothing behind.
 
+mod certificates;
 mod cluster;
 mod disks;
 mod kafka_commands;
@@ -82,6 +83,7 @@ pub async fn check(config: &Config, local_retention: Option<Span>) -> Result<Vec
     );
     check_ports(config, &mut report).await;
     check_dedup_windows(config, &mut report);
+    certificates::check(config, &mut report);
     blocking(|| secrets::check(config, &mut report));
     let topics = stores::check(config, &mut report).await?;
     let cluster_id = login::check(config, &topics, &mut report).await?;

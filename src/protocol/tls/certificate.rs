@@ -9,6 +9,7 @@ use crate::base::{Error, Result, Timestamp};
 #[derive(Clone, Debug)]
 pub struct Certificate {
     pub subject: Subject,
+    pub version: u32,
     pub not_after: Timestamp,
     /// Whether it may sign other certificates.
     pub is_authority: bool,
@@ -23,6 +24,7 @@ impl Certificate {
             parsed.key_usage().is_ok_and(|usage| usage.is_none_or(|it| it.value.key_cert_sign()));
         Ok(Self {
             subject: Subject::of(parsed.subject()),
+            version: parsed.version().0.saturating_add(1),
             not_after: Timestamp(parsed.validity().not_after.timestamp().saturating_mul(1000)),
             is_authority: parsed.is_ca() && may_sign,
         })

@@ -70,6 +70,12 @@ impl Issuer {
         Ok(Self { certificate, chain, signer, algorithm, subjects })
     }
 
+    /// Whether `ca_file` lists this issuer's own certificate.
+    pub fn is_in(&self, ca_file: &Path) -> bool {
+        pem::certificates(ca_file)
+            .is_ok_and(|all| self.chain.first().is_some_and(|own| all.contains(own)))
+    }
+
     /// For a client whose certificate was verified. Fails unless its subject is allowed.
     pub fn issue(&self, client: &Certificate, now: Timestamp) -> Result<Arc<CertifiedKey>> {
         let subject = &client.subject;

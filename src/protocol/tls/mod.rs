@@ -3,6 +3,7 @@
 mod certificate;
 mod issuer;
 mod pem;
+mod refusal;
 mod server;
 mod subject;
 

@@ -5,14 +5,18 @@ use std::sync::Arc;
 
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::pki_types::{CertificateDer, UnixTime};
+use tokio_rustls::rustls::client::verify_server_name;
+use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::danger::ClientCertVerifier;
-use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use tokio_rustls::rustls::server::{
+    NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier,
+};
 use tokio_rustls::rustls::sign::SingleCertAndKey;
 use tokio_rustls::rustls::{CertificateError, Error as TlsError, ServerConfig};
 use tokio_rustls::server::TlsStream;
 use x509_parser::prelude::{CertificateRevocationList, FromDer};
 
+use super::refusal::{ExplainingVerifier, explanation_in};
 use super::{Certificate, pem, provider, roots};
 use crate::base::{Error, Result, Timestamp};
 
@@ -65,6 +69,7 @@ fn next_update(list: &[u8]) -> Option<Timestamp> {
 pub struct ServerTls {
     pub certificate: Certificate,
     pub crls_expire_at: Option<Timestamp>,
+    der: CertificateDer<'static>,
     acceptor: TlsAcceptor,
     verifier: Arc<dyn ClientCertVerifier>,
 }
@@ -79,6 +84,7 @@ impl ServerTls {
         let key = pem::certified_key(cert_file, key_file)?;
         let certificate =
             Certificate::first_in(&key, now).map_err(|error| error.at(cert_file.display()))?;
+        let der = key.end_entity_cert().map_err(Error::usage)?.clone().into_owned();
         let (verifier, crls_expire_at) = match clients {
             Some(clients) => clients.verifier(now)?,
             None => (WebPkiClientVerifier::no_client_auth(), None),
@@ -86,14 +92,21 @@ impl ServerTls {
         let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(Error::usage)?
-            .with_client_cert_verifier(verifier.clone())
+            .with_client_cert_verifier(Arc::new(ExplainingVerifier(verifier.clone())))
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
         if clients.is_some() {
             // A resumed session would skip the checks on the client's certificate.
             config.session_storage = Arc::new(NoServerSessionStorage {});
             config.send_tls13_tickets = 0;
         }
-        Ok(Self { certificate, crls_expire_at, acceptor: Arc::new(config).into(), verifier })
+        Ok(Self { certificate, crls_expire_at, der, acceptor: Arc::new(config).into(), verifier })
+    }
+
+    /// Whether a client would take its certificate for that of `host`.
+    pub fn is_valid_for(&self, host: &str) -> bool {
+        let parsed =
+            ParsedCertificate::try_from(&self.der).ok().zip(ServerName::try_from(host).ok());
+        parsed.is_some_and(|(certificate, name)| verify_server_name(&certificate, &name).is_ok())
     }
 
     pub async fn accept(
@@ -105,7 +118,7 @@ impl ServerTls {
             std::io::ErrorKind::UnexpectedEof | std::io::ErrorKind::ConnectionReset => {
                 Error::unavailable(cause).at("TLS")
             }
-            _ => Error::refused(cause).at("TLS"),
+            _ => explanation_in(&cause).unwrap_or_else(|| Error::refused(cause)).at("TLS"),
         })?;
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
         let certificate = chain.first().map(|der| Certificate::parse(der)).transpose()?;

@@ -10,10 +10,9 @@ use x509_parser::x509::{AttributeTypeAndValue, X509Name};
 
 use crate::base::{Error, Result};
 
-/// The attributes that have names, by object identifier.
-const NAMES: &[(&str, &str)] = &[
+/// The attributes that Kafka names, by object identifier. It writes the others as numbers.
+const KAFKAS_NAMES: &[(&str, &str)] = &[
     ("2.5.4.3", "CN"),
-    ("2.5.4.5", "SERIALNUMBER"),
     ("2.5.4.6", "C"),
     ("2.5.4.7", "L"),
     ("2.5.4.8", "ST"),
@@ -22,18 +21,28 @@ const NAMES: &[(&str, &str)] = &[
     ("2.5.4.11", "OU"),
     ("0.9.2342.19200300.100.1.1", "UID"),
     ("0.9.2342.19200300.100.1.25", "DC"),
-    ("1.2.840.113549.1.9.1", "EMAILADDRESS"),
 ];
-
-fn name_of(id: String) -> String {
-    NAMES.iter().find(|(known, _)| *known == id).map_or(id, |(_, name)| (*name).to_owned())
-}
+/// Further names that a pattern may use, as openssl and keytool print them.
+const OTHER_NAMES: &[(&str, &str)] = &[
+    ("1.2.840.113549.1.9.1", "EMAILADDRESS"),
+    ("2.5.4.4", "SN"),
+    ("2.5.4.4", "SURNAME"),
+    ("2.5.4.5", "SERIALNUMBER"),
+    ("2.5.4.12", "T"),
+    ("2.5.4.12", "TITLE"),
+    ("2.5.4.13", "DESCRIPTION"),
+    ("2.5.4.15", "BUSINESSCATEGORY"),
+    ("2.5.4.17", "POSTALCODE"),
+    ("2.5.4.42", "GIVENNAME"),
+    ("2.5.4.42", "GN"),
+    ("2.5.4.43", "INITIALS"),
+    ("2.5.4.46", "DNQUALIFIER"),
+    ("2.5.4.97", "ORGANIZATIONIDENTIFIER"),
+];
 
 #[derive(Clone, Debug)]
 struct Attribute {
-    /// Whether it is joined to the one before by `+`, and not by a comma.
-    is_joined: bool,
-    name: String,
+    id: String,
     /// `None` unless the value is a string.
     text: Option<String>,
     /// The value's encoding, after a `#`.
@@ -41,7 +50,7 @@ struct Attribute {
 }
 
 impl Attribute {
-    fn of(attribute: &AttributeTypeAndValue, is_joined: bool) -> Self {
+    fn of(attribute: &AttributeTypeAndValue) -> Self {
         let value = attribute.attr_value();
         let text = match value.tag() {
             Tag::T61String => Some(value.data.iter().map(|&byte| char::from(byte)).collect()),
@@ -49,7 +58,27 @@ impl Attribute {
         };
         let encoded = value.to_der_vec().unwrap_or_default();
         let hex = encoded.iter().fold("#".to_owned(), |hex, byte| hex + &format!("{byte:02x}"));
-        Self { is_joined, name: name_of(attribute.attr_type().to_id_string()), text, hex }
+        Self { id: attribute.attr_type().to_id_string(), text, hex }
+    }
+}
+
+impl fmt::Display for Attribute {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = KAFKAS_NAMES.iter().find(|(id, _)| *id == self.id).map(|(_, name)| *name);
+        write!(out, "{}=", name.unwrap_or(&self.id))?;
+        let is_plain = |text: &&String| {
+            name.is_some() && text.trim() == *text && !text.contains(char::is_control)
+        };
+        let Some(text) = self.text.as_ref().filter(is_plain) else {
+            return out.write_str(&self.hex);
+        };
+        for character in text.chars() {
+            if ",+\"\\<>;=#*".contains(character) {
+                out.write_char('\\')?;
+            }
+            out.write_char(character)?;
+        }
+        Ok(())
     }
 }
 
@@ -58,39 +87,27 @@ impl Attribute {
 pub struct Subject {
     /// As it is in the certificate.
     pub der: Vec<u8>,
-    attributes: Vec<Attribute>,
+    /// A group is usually one attribute. Several are joined by `+`, and have no order.
+    groups: Vec<Vec<Attribute>>,
 }
 
 impl Subject {
     pub(super) fn of(name: &X509Name) -> Self {
-        let groups = Vec::from_iter(name.iter_rdn()).into_iter().rev();
-        let attributes = groups.flat_map(|group| {
-            group.iter().enumerate().map(|(nth, attribute)| Attribute::of(attribute, nth > 0))
-        });
-        Self { der: name.as_raw().to_vec(), attributes: attributes.collect() }
+        let mut groups =
+            Vec::from_iter(name.iter_rdn().map(|it| it.iter().map(Attribute::of).collect()));
+        groups.reverse();
+        Self { der: name.as_raw().to_vec(), groups }
     }
 }
 
-/// As a pattern that matches this subject alone.
+/// As a pattern that matches this subject alone. That is Kafka's principal too, unless a value has a
+/// star, a control character or a space at its end.
 impl fmt::Display for Subject {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (nth, Attribute { is_joined, name, text, hex }) in self.attributes.iter().enumerate() {
-            let separator = if *is_joined { "+" } else { "," };
-            write!(out, "{}{name}=", if nth == 0 { "" } else { separator })?;
-            let is_plain =
-                |text: &&String| text.trim() == *text && !text.contains(char::is_control);
-            let Some(text) = text.as_ref().filter(is_plain) else {
-                out.write_str(hex)?;
-                continue;
-            };
-            for character in text.chars() {
-                if ",+\"\\<>;*#".contains(character) {
-                    out.write_char('\\')?;
-                }
-                out.write_char(character)?;
-            }
-        }
-        Ok(())
+        let show = |group: &Vec<Attribute>| {
+            Vec::from_iter(group.iter().map(Attribute::to_string)).join("+")
+        };
+        out.write_str(&Vec::from_iter(self.groups.iter().map(show)).join(","))
     }
 }
 
@@ -103,8 +120,7 @@ enum ValuePattern {
 
 #[derive(Clone, Debug)]
 struct AttributePattern {
-    is_joined: bool,
-    name: String,
+    id: String,
     value: ValuePattern,
 }
 
@@ -115,7 +131,7 @@ impl AttributePattern {
             (ValuePattern::Text(parts), Some(text)) => matches_with_stars(parts, text).is_some(),
             (ValuePattern::Text(_), None) => false,
         };
-        has_value && (self.is_joined, &self.name) == (attribute.is_joined, &attribute.name)
+        has_value && self.id == attribute.id
     }
 }
 
@@ -131,13 +147,18 @@ fn matches_with_stars(parts: &[String], text: &str) -> Option<()> {
 /// more attribute, cannot pass for another subject. `*` alone matches every subject that is not empty.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub struct SubjectPattern(Option<Vec<AttributePattern>>);
+pub struct SubjectPattern(Option<Vec<Vec<AttributePattern>>>);
 
 impl SubjectPattern {
     pub fn matches(&self, subject: &Subject) -> bool {
-        let Some(patterns) = &self.0 else { return !subject.attributes.is_empty() };
-        patterns.len() == subject.attributes.len()
-            && patterns.iter().zip(&subject.attributes).all(|(pattern, it)| pattern.matches(it))
+        let Some(groups) = &self.0 else { return !subject.groups.is_empty() };
+        let matches = |(patterns, group): (&Vec<AttributePattern>, &Vec<Attribute>)| {
+            let mut group = Vec::from_iter(group);
+            group.sort_by_key(|attribute| &attribute.id);
+            patterns.len() == group.len()
+                && patterns.iter().zip(group).all(|(it, attribute)| it.matches(attribute))
+        };
+        groups.len() == subject.groups.len() && groups.iter().zip(&subject.groups).all(matches)
     }
 }
 
@@ -168,18 +189,31 @@ fn parse_value(text: &str) -> Option<(ValuePattern, Option<char>, &str)> {
     Some((value, separator, characters.as_str()))
 }
 
-fn parse_attributes(mut text: &str) -> Option<Vec<AttributePattern>> {
-    let mut attributes = Vec::new();
-    let mut is_joined = false;
+fn id_of(name: &str) -> Option<String> {
+    let name = name.trim().to_uppercase();
+    let number = name.strip_prefix("OID.").unwrap_or(&name);
+    let is_number =
+        number.contains('.') && number.chars().all(|it| it.is_ascii_digit() || it == '.');
+    let named = KAFKAS_NAMES.iter().chain(OTHER_NAMES).find(|(_, known)| *known == name);
+    named.map(|(id, _)| *id).or(is_number.then_some(number)).map(str::to_owned)
+}
+
+/// The error is the text from where it is not understood.
+fn parse_groups(mut text: &str) -> Result<Vec<Vec<AttributePattern>>, &str> {
+    let mut groups = Vec::new();
+    let mut group = Vec::new();
     loop {
-        let (name, rest) = text.split_once('=')?;
-        let name = name.trim().to_uppercase();
-        let is_id = name.contains('.') && name.chars().all(|it| it.is_ascii_digit() || it == '.');
-        (is_id || NAMES.iter().any(|(_, known)| *known == name)).then_some(())?;
-        let (value, separator, rest) = parse_value(rest)?;
-        attributes.push(AttributePattern { is_joined, name: name_of(name), value });
-        let Some(separator) = separator else { return Some(attributes) };
-        (is_joined, text) = (separator == '+', rest);
+        let (name, rest) = text.split_once('=').ok_or(text)?;
+        let (id, (value, separator, rest)) = id_of(name).zip(parse_value(rest)).ok_or(text)?;
+        group.push(AttributePattern { id, value });
+        if separator != Some('+') {
+            group.sort_by(|left, right| left.id.cmp(&right.id));
+            groups.push(std::mem::take(&mut group));
+        }
+        if separator.is_none() {
+            return Ok(groups);
+        }
+        text = rest;
     }
 }
 
@@ -188,16 +222,14 @@ impl FromStr for SubjectPattern {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
-        match text.strip_prefix("User:").unwrap_or(text) {
+        match text.strip_prefix("User:").or(text.strip_prefix("subject=")).unwrap_or(text) {
             "*" => Ok(Self(None)),
-            text => {
-                parse_attributes(text).map(|attributes| Self(Some(attributes))).ok_or_else(|| {
-                    Error::usage(
-                        "expected a subject as Kafka writes it, such as \"CN=billing-*,O=Example\"",
-                    )
-                    .remedy("`openssl x509 -noout -subject -nameopt RFC2253,-esc_msb` prints one")
-                })
-            }
+            text => parse_groups(text).map(|groups| Self(Some(groups))).map_err(|rest| {
+                Error::usage(format_args!("cannot read a subject from {rest:.80?} on")).remedy(
+                    "write it as Kafka does, such as \"CN=billing-*,O=Example\", with a backslash before \
+                     a comma in a value, and a rare attribute by its number",
+                )
+            }),
         }
     }
 }

@@ -59,6 +59,20 @@ fn a_pattern_as_people_write_it_matches_its_subject() {
 }
 
 #[test]
+fn an_attribute_without_a_name_in_kafka_matches_in_each_tools_spelling() {
+    let email = DnType::CustomDnType(vec![1, 2, 840, 113_549, 1, 9, 1]);
+    let subject = certificate(&[
+        (email, DnValue::Ia5String("a@b".try_into().unwrap())),
+        (DnType::CommonName, "a=b".into()),
+    ]);
+    let principal = r"1.2.840.113549.1.9.1=#1603614062,CN=a\=b";
+    assert_eq!(subject.subject.to_string(), principal);
+    for pattern in [principal, "subject=emailAddress=a@b,CN=a=b", r#"EMAILADDRESS=*@b, CN="a=b""#] {
+        assert!(matches(pattern, &subject), "{pattern}");
+    }
+}
+
+#[test]
 fn no_value_passes_for_another_attribute_or_breaks_a_log_line() {
     let one_attribute = certificate(&[(DnType::CommonName, "app-1,O=Example".into())]);
     assert!(!matches("CN=app-*,O=Example", &one_attribute));
