@@ -1,15 +1,14 @@
 //! Keeps a listener's certificates and users in step with their files, and with the config's.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use metrics::gauge;
 use tokio::time::sleep;
 
-use crate::base::{Error, FileSource, FileStamps, Reloading, Result, blocking};
-use crate::config::Config;
+use crate::base::{Error, FileSource, FileStamps, Reloading, Result, System, blocking};
+use crate::config::{Config, ConfigFile};
 use crate::protocol::tls::{Issuer, ServerTls};
 use crate::protocol::{Address, Authenticator};
 use crate::serve::proxy;
@@ -25,7 +24,8 @@ pub struct ListenerAccess {
     pub tls: Option<Arc<Reloading<ServerTls>>>,
     pub users: Option<Arc<Reloading<Authenticator>>>,
     issuer: Option<Arc<Reloading<Issuer>>>,
-    config_file: Option<(PathBuf, FileStamps)>,
+    /// As it was at the start, but with the stamps of its last reload.
+    config_file: Option<ConfigFile>,
     /// These two may have come from flags.
     address: SocketAddr,
     upstream: Vec<Address>,
@@ -73,41 +73,55 @@ impl ListenerAccess {
                 + note("the users", refresh(self.users.as_deref()))
                 + note("the issuer", refresh(self.issuer.as_deref()));
             gauge!("frostline_reload_failures").set(failures);
-            self.show_expiries();
+            self.show_expiries(&problems);
             sleep(POLL_INTERVAL).await;
         }
     }
 
-    fn show_expiries(&self) {
+    fn show_expiries(&self, problems: &ReaderProblems) {
         let tls = self.tls.as_ref().map(|tls| tls.get());
-        for (role, expiry) in [
-            ("server", tls.as_ref().map(|tls| tls.certificate.not_after)),
-            ("crl", tls.and_then(|tls| tls.crls_expire_at)),
-            ("issuer", self.issuer.as_ref().map(|issuer| issuer.get().certificate.not_after)),
+        let issuer = self.issuer.as_ref().map(|issuer| issuer.get());
+        for (role, key, expiry) in [
+            ("server", "[serve.tls] cert_file", tls.as_ref().map(|it| it.certificate.not_after)),
+            ("crl", "[serve.client_certificates] crl_files", tls.and_then(|it| it.crls_expire_at)),
+            (
+                "issuer",
+                "[serve.client_certificates] issuer_cert_file",
+                issuer.map(|it| it.certificate.not_after),
+            ),
         ] {
-            let gauge =
-                || gauge!("frostline_certificate_expiry_timestamp_seconds", "certificate" => role);
-            expiry.inspect(|at| gauge().set((at.0 / 1000) as f64));
+            let Some(expiry) = expiry else { continue };
+            gauge!("frostline_certificate_expiry_timestamp_seconds", "certificate" => role)
+                .set((expiry.0 / 1000) as f64);
+            match expiry < System::real().now() {
+                true => problems.report(
+                    key,
+                    None,
+                    "it has expired, so clients cannot connect; renew it",
+                ),
+                false => problems.clear(key),
+            }
         }
     }
 
     async fn refresh_config(&mut self) -> Result<bool> {
-        let Some((path, _)) = self.config_file.clone().filter(|(_, it)| !it.are_current()) else {
-            return Ok(false);
-        };
+        let changed = self.config_file.as_ref().filter(|file| !file.stamps.are_current());
+        let Some(file) = changed.cloned() else { return Ok(false) };
         let stamps = loop {
-            let stamps = FileStamps::of([path.clone()]);
+            let stamps = FileStamps::of([file.path.clone()]);
             sleep(SETTLING_TIME).await;
             if stamps.are_current() {
                 break stamps;
             }
         };
-        self.follow_config(&path)?;
-        self.config_file = Some((path, stamps));
-        Ok(true)
+        self.follow_config(&file)?;
+        self.config_file.iter_mut().for_each(|file| file.stamps = stamps.clone());
+        // The parts that it names report their own reloads.
+        Ok(false)
     }
 
-    fn follow_config(&self, path: &Path) -> Result<()> {
+    fn follow_config(&self, file: &ConfigFile) -> Result<()> {
+        let path = &file.path;
         let mut config = blocking(|| Config::load(path))?;
         config.serve.upstream.clone_from(&self.upstream);
         let (tls, users, issuer) = (config.tls()?, config.users(self.address)?, config.issuer()?);
@@ -116,6 +130,12 @@ impl ListenerAccess {
         {
             return Err(
                 Error::usage("turning TLS or logins on or off needs a restart").at(path.display())
+            );
+        }
+        for key in config.file.iter().flat_map(|newer| file.keys_awaiting_restart(newer)) {
+            tracing::warn!(
+                key,
+                "this key of the config has changed, and only a restart applies that"
             );
         }
         replace_source(self.tls.as_deref(), tls);

@@ -8,9 +8,8 @@ use serde::Deserialize;
 use url::Url;
 
 use super::values::{BrokerId, Cleanup, Limit, Pattern, ShredBySetting};
-use super::{Size, Span};
+use super::{ConfigFile, Size, Span};
 use crate::archive::Compression;
-use crate::base::FileStamps;
 use crate::base::globs::Globs;
 use crate::maintain::cluster::ReadBack;
 use crate::offload::FreeSpace;
@@ -38,9 +37,9 @@ pub struct Config {
     pub admin: Admin,
     pub logging: Logging,
     pub topics: Vec<Topic>,
-    /// The file that it was read from, as it was then. `None` if it cannot be read again.
+    /// `None` if it came from no file, or from one that cannot be read again.
     #[serde(skip)]
-    pub file: Option<(PathBuf, FileStamps)>,
+    pub file: Option<ConfigFile>,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -2,6 +2,7 @@
 
 mod access;
 mod cluster;
+mod file;
 mod keys;
 mod lifecycle;
 mod preprocess;
@@ -13,6 +14,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+pub use file::ConfigFile;
 pub use keys::{Config, LogFormat};
 pub use lifecycle::DedupWindow;
 pub use values::{Size, Span, parse_time};
@@ -21,7 +23,7 @@ use crate::base::{Error, FileStamps, Result};
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
-        let file = path.is_file().then(|| (path.to_owned(), FileStamps::of([path.to_owned()])));
+        let stamps = path.is_file().then(|| FileStamps::of([path.to_owned()]));
         let text = std::fs::read_to_string(path).map_err(|cause| {
             Error::usage(format_args!(
                 "cannot read {}: {cause}; it must be UTF-8 TOML",
@@ -29,6 +31,7 @@ impl Config {
             ))
             .caused_by(cause)
         })?;
+        let file = stamps.map(|stamps| ConfigFile::new(path.to_owned(), stamps, &text));
         Ok(Self { file, ..Self::parse(&text).map_err(|error| error.at(path.display()))? })
     }
 

@@ -65,7 +65,7 @@ fn mistakes_are_named_with_their_remedy() {
     let user = "[[serve.users]]\nname = 'a'\nsubject = 'CN=a'\n";
     for (text, expected) in [
         (format!("{proxy}{certificates}subjects = ['*']"), "also needs issuer_cert_file"),
-        (format!("{proxy}{certificates}subjects = ['/O=x/CN=a']"), "as Kafka writes it"),
+        (format!("{proxy}{certificates}subjects = ['/O=x/CN=a']"), "from \"/O=x/CN=a\" on"),
         (format!("{proxy}broker_host = 'b{{id}}.example.com'"), "needs [serve.tls]"),
         (format!("{proxy}broker_host = 'b{{id}}.example.com:9093'"), "and no port"),
         (user.to_owned(), "needs [serve.client_certificates]"),
