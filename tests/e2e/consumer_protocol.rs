@@ -2,12 +2,13 @@
 
 use kafka_protocol::messages::consumer_group_heartbeat_request::TopicPartitions;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
+use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerGroupHeartbeatRequest, FindCoordinatorRequest,
-    JoinGroupRequest, OffsetCommitRequest,
+    JoinGroupRequest, LeaveGroupRequest, OffsetCommitRequest,
 };
 
 use crate::proxy::broker;
@@ -96,7 +97,7 @@ fn answers(mut client: Client) -> (Vec<i16>, usize) {
     let join = |member: &str| {
         heartbeat(member, 0)
             .with_rebalance_timeout_ms(60_000)
-            .with_subscribed_topic_regex(Some(text(r"compared\.\w+")))
+            .with_subscribed_topic_regex(Some(text(r"\Qcompared.\E\w+")))
             .with_topic_partitions(Some(Vec::new()))
     };
     let is_static =
@@ -145,9 +146,13 @@ fn answers(mut client: Client) -> (Vec<i16>, usize) {
         is_static(heartbeat("a", -2)),
         is_static(join("b")),
         is_static(heartbeat("a", epoch)),
-        heartbeat("b", -1),
     ] {
         codes.push(client.call(&request, 1).error_code);
+    }
+    let members = vec![MemberIdentity::default().with_group_instance_id(Some(text("pod")))];
+    let removal = LeaveGroupRequest::default().with_group_id(group()).with_members(members);
+    for _ in 0..2 {
+        codes.push(client.call(&removal, 4).members[0].error_code);
     }
     let describe =
         ConsumerGroupDescribeRequest::default().with_group_ids(vec![text("absent").into()]);

@@ -54,6 +54,18 @@ impl Group {
         }
     }
 
+    pub fn leave(
+        &mut self,
+        member_id: &str,
+        instance_id: Option<&str>,
+        now: Instant,
+    ) -> Result<(), ResponseError> {
+        match self.has_consumer_protocol() {
+            true => self.consumer.remove_member(member_id, instance_id),
+            false => self.classic.leave(member_id, instance_id, now),
+        }
+    }
+
     pub fn expire_members(&mut self, now: Instant) {
         self.classic.expire_members(now);
         self.consumer.expire_members(now);

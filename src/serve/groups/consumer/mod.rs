@@ -212,6 +212,20 @@ impl ConsumerGroup {
         }
     }
 
+    /// For an administrator's LeaveGroup, which names a static member by its instance id.
+    pub fn remove_member(
+        &mut self,
+        member_id: &str,
+        instance_id: Option<&str>,
+    ) -> Result<(), ResponseError> {
+        let before = self.members.len();
+        self.remove(|id, member| match member_id {
+            "" => instance_id.is_some() && member.instance_id.as_deref() == instance_id,
+            _ => id == member_id,
+        });
+        if self.members.len() < before { Ok(()) } else { Err(ResponseError::UnknownMemberId) }
+    }
+
     fn compute_targets(&mut self) {
         let assignor = self.assignor();
         // Static members keep their places under new member ids.

@@ -65,16 +65,36 @@ impl Subscription {
         // Topic names are ASCII.
         let dialect = syntax::Config::new().unicode(false).utf8(false);
         let compile = || {
+            let pattern =
+                (self.pattern.len() <= MAX_PATTERN_LEN).then(|| without_quoting(&self.pattern))?;
             // Parsed alone first, so that it cannot close the group around it.
-            (self.pattern.len() <= MAX_PATTERN_LEN)
-                .then(|| syntax::parse_with(&self.pattern, &dialect).ok())??;
+            syntax::parse_with(&pattern, &dialect).ok()?;
             let limits = Regex::config().utf8_empty(false).nfa_size_limit(Some(MAX_COMPILED_BYTES));
             Regex::builder()
                 .syntax(dialect)
                 .configure(limits)
-                .build(&format!("^(?:{})$", self.pattern))
+                .build(&format!("^(?:{pattern})$"))
                 .ok()
         };
         compile().map(Some).ok_or(ResponseError::InvalidRegularExpression)
     }
+}
+
+/// Spells out each `\Q...\E`, which Java's `Pattern.quote` writes and Rust's dialect lacks.
+fn without_quoting(pattern: &str) -> String {
+    let mut spelled = String::new();
+    let mut rest = pattern;
+    while let Some((before, escape)) = rest.split_once('\\') {
+        spelled += before;
+        if let Some(quoted) = escape.strip_prefix('Q') {
+            let (literal, after) = quoted.split_once("\\E").unwrap_or((quoted, ""));
+            spelled.extend(literal.bytes().map(|byte| format!("\\x{byte:02x}")));
+            rest = after;
+        } else {
+            let (escaped, after) = escape.split_at(escape.ceil_char_boundary(1));
+            spelled.extend(["\\", escaped]);
+            rest = after;
+        }
+    }
+    spelled + rest
 }

@@ -124,7 +124,7 @@ impl StandaloneSession<'_> {
         let asked: LeaveGroupRequest = request.body()?;
         let requester = self.requester(request);
         let leave = |id: &str, instance: Option<&str>| {
-            code(&self.with_classic_group(requester, &asked.group_id, |group, _, now| {
+            code(&self.with_group(requester, &asked.group_id, |group, _, now| {
                 group.leave(id, instance, now)
             }))
         };

@@ -38,7 +38,8 @@ struct Refusal(ResponseError, Option<&'static str>);
 
 impl From<ResponseError> for Refusal {
     fn from(error: ResponseError) -> Self {
-        Self(error, None)
+        let is_pattern = error == ResponseError::InvalidRegularExpression;
+        Self(error, is_pattern.then_some("the pattern is malformed, or too complex"))
     }
 }
 
