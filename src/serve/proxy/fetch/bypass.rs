@@ -29,7 +29,7 @@ use crate::replay::Isolation;
 use crate::serve::proxy::Proxy;
 use crate::serve::proxy::live::{FetchedTopic, LIVE_FRESHNESS};
 use crate::serve::proxy::upstream::{Upstream, offsets_in};
-use crate::serve::tiered::{Bypass, HotCleaner, HotTier, isolation};
+use crate::serve::tiered::{Bypass, HotCleaner, HotTier, ReaderProblems, isolation};
 
 /// The first version of Fetch with the last fetched epoch.
 pub const PROBE_VERSION: i16 = 12;
@@ -193,6 +193,7 @@ impl Bypasses {
         answer: &mut PartitionData,
         isolation: Isolation,
         upstream: &mut Upstream,
+        problems: &ReaderProblems,
     ) -> Result<ProbeVerdict> {
         let key = key_of(topic, PartitionIndex(answer.partition_index));
         let Some(Probe { id, offset, plan }) = self.probes.get_mut(&key) else {
@@ -221,7 +222,14 @@ impl Bypasses {
             plan.offsets.end.min(Offset(epoch_end.end_offset)).min(hot.end(isolation));
         let fallback = if LeaderEpoch(epoch_end.epoch) != plan.epoch || plan.offsets.is_empty() {
             Fallback::Epoch
-        } else if upstream.cleaner(&id).await? != HotCleaner::KeepsTombstones {
+        } else if let cleaner = upstream.cleaner(&id).await?
+            && cleaner != HotCleaner::KeepsTombstones
+        {
+            if cleaner == HotCleaner::Unknown {
+                let message = "a replay reads the broker in spite of bypass_broker_after; grant its \
+                               consumer DescribeConfigs on the topic";
+                problems.report(&id.topic, None, message);
+            }
             Fallback::Policy
         } else {
             self.probes.insert(key, Probe { id, offset, plan: Some(plan.clone()) });

@@ -167,7 +167,11 @@ impl FetchHandler<'_> {
                 if !bypasses.is_probed(topic, index) {
                     continue;
                 }
-                match bypasses.judge(topic, answer, edited.isolation, self.upstream).await? {
+                let problems = &self.proxy.tiers.problems;
+                match bypasses
+                    .judge(topic, answer, edited.isolation, self.upstream, problems)
+                    .await?
+                {
                     ProbeVerdict::PassOn => {}
                     ProbeVerdict::Later => unanswered.push(at),
                     ProbeVerdict::Serve(bypass) => found.push(Candidate {
