@@ -69,8 +69,14 @@ impl Kafka {
         Self { process, measured, port, dir }
     }
 
-    pub fn restart(mut self) -> Self {
+    pub fn restart(self) -> Self {
+        self.restart_after(|_| {})
+    }
+
+    /// Runs `work` on the log dir while the broker is stopped.
+    pub fn restart_after(mut self, work: impl FnOnce(&Path)) -> Self {
         self.process.terminate();
+        work(&self.log_dir());
         Self::launch(self.dir, self.port)
     }
 

@@ -21,7 +21,8 @@ pub fn run() -> Vec<Target> {
     load(kafka.port, TOPIC, &data);
     let store = Store::start();
     let frostline = store.frostline();
-    import(&frostline, &kafka.log_dir());
+    let kafka = kafka.restart_after(|log_dir| import(&frostline, log_dir));
+    topics::wait_for_leaders(kafka.port, TOPIC, data.partitions);
     let rules = ["[[topics]]\nmatch = '*'\nbypass_broker_after = '0s'", ""];
     let [(bypassing, shares), (ordinary, whole)] = alternate(rules, |rule, _| {
         let config =
