@@ -291,7 +291,9 @@ impl<P: Provider> Backend for Cloud<P> {
     async fn names_after(&self, prefix: &str, name: &str) -> Result<Vec<String>> {
         let after = self.path(&format!("{prefix}/{name}"));
         let objects = self.client().list_with_offset(Some(&self.path(prefix)), &after);
-        let names = objects.map_ok(|object| file_name(&object.location));
+        // Some stores, such as Azurite, ignore the offset.
+        let later = objects.try_filter(|object| std::future::ready(object.location > after));
+        let names = later.map_ok(|object| file_name(&object.location));
         names.take(LISTING_PAGE_LEN).try_collect().await.map_err(Self::explain)
     }
 

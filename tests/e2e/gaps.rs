@@ -120,7 +120,9 @@ fn a_gateways_404_is_not_absence() {
     let gateway = Server::start(move |request| {
         let key = request.uri().path().trim_start_matches("/archive/").replace("%3D", "=");
         let headers = [("etag", "\"1\""), ("last-modified", "Tue, 29 Dec 2026 00:00:00 GMT")];
+        let lists_later_segments = request.uri().to_string().contains("start-after=");
         match objects.get(&key) {
+            None if lists_later_segments => reply(200, &[], "<ListBucketResult/>"),
             Some(_) if key.ends_with("manifest.json") && is_broken.load(Relaxed) => {
                 reply(404, &[], "404 page not found")
             }
