@@ -6,6 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::support::authority::Authority;
 use crate::support::browser;
 use crate::support::clients::kcat;
 use crate::support::frostline::{Frostline, assert_fails};
@@ -200,6 +201,18 @@ fn cluster_metrics() -> String {
     })
 }
 
+/// The metrics of a listener with a certificate.
+fn tls_metrics() -> String {
+    let frostline = Frostline::on_disk();
+    frostline.start_archive();
+    let file = Authority::new(frostline.dir.path(), "servers").issue("server");
+    let server = frostline.serve(&format!("tls = {{ cert_file = '{file}', key_file = '{file}' }}"));
+    wait_for("a look at the certificate", || {
+        http_get(server.port - 1, "/metrics")
+            .filter(|page| page.contains("\nfrostline_certificate"))
+    })
+}
+
 #[test]
 fn every_metric_that_deploy_or_the_docs_name_exists_and_every_config_there_is_valid() {
     let frostline = Frostline::on_disk();
@@ -225,17 +238,17 @@ fn every_metric_that_deploy_or_the_docs_name_exists_and_every_config_there_is_va
         let page = http_get(port - 1, "/metrics").unwrap();
         page.contains("\nfrostline_unreconciled_partitions").then_some(page)
     });
-    let cluster_page = cluster_metrics();
-    let both = format!("{page}{cluster_page}");
+    let (cluster_page, tls_page) = (cluster_metrics(), tls_metrics());
+    let all = format!("{page}{cluster_page}{tls_page}");
     let absent = Vec::from_iter(named.iter().filter(|name| {
-        !["{", " ", "_bucket"].iter().any(|next| both.contains(&format!("\n{name}{next}")))
+        !["{", " ", "_bucket"].iter().any(|next| all.contains(&format!("\n{name}{next}")))
     }));
     assert!(named.len() > 40 && absent.is_empty(), "{absent:?}");
     assert!(
         page.contains("frostline_group_lag_offsets{group=\"a\\\"b\",topic=\"orders\"} 1850\n"),
         "{page}"
     );
-    for page in [page, cluster_page] {
+    for page in [page, cluster_page, tls_page] {
         let mut promtool = Process::spawn(Command::new("promtool").args(["check", "metrics"]));
         let body = page.split_once("\r\n\r\n").unwrap().1;
         std::io::Write::write_all(promtool.stdin(), body.as_bytes()).unwrap();
