@@ -37,6 +37,7 @@ impl ListenerAccess {
         address: SocketAddr,
         proxy: Option<&proxy::Settings>,
     ) -> Result<Self> {
+        // Without an upstream, nothing else would refuse the keys that only a proxy has.
         config.issuer()?;
         Ok(Self {
             users: config.users(address)?.map(FileSource::open).transpose()?,

@@ -64,7 +64,7 @@ impl Partition {
     }
 
     /// The highest revision in the names of the first segments from `offset` on. Unlike `objects`,
-    /// it takes one request however large the partition is.
+    /// it takes one request wherever the store can start a listing at a name.
     pub(super) async fn latest_revision_from(&self, offset: Offset) -> Result<u64> {
         let names =
             self.archive.store.names_after(&self.directory, &format!("{offset:020}")).await?;

@@ -36,8 +36,9 @@ impl<'a> StreamingFetchResponse<'a> {
     }
 
     /// Forwards the response, with the session id that `session_id` gives for the broker's, and
-    /// lowering each log start offset to `archive_start`. Returns whether any partition was OFFSET_OUT_OF_RANGE. That error is cleared, so the client sees a partition
-    /// without records and asks again.
+    /// lowering each log start offset to `archive_start`. Returns whether any partition was
+    /// OFFSET_OUT_OF_RANGE. That error is cleared, so the client sees a partition without records
+    /// and asks again.
     pub async fn run(
         mut self,
         correlation_id: i32,
