@@ -119,6 +119,7 @@ fn cluster_row(survey: &PartitionSurvey, stall: Option<&String>) -> StatusRow {
     let problems = &mut row.problems;
     problems.extend(survey.failure.iter().map(ToString::to_string));
     problems.extend(survey.awaits_cleanup_rule.then(|| NEEDS_CLEANUP_RULE.to_owned()));
+    problems.extend(survey.retention_risk.map(|risk| risk.to_string()));
     if survey.lacks_sidecar {
         problems.push(match manifest {
             Some(_) => format!(

@@ -15,7 +15,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("frostline_uploaded_bytes_total", "Bytes of segments uploaded."),
     ("frostline_uploaded_segments_total", "Segments uploaded."),
     ("frostline_offload_errors_total", "Failed attempts to read or upload a partition."),
-    ("frostline_damaged_batches_total", "Local batches that failed their checks."),
+    ("frostline_damaged_batches_total", "Brokers' batches that failed their checks."),
     ("frostline_pins_dropped_bytes_total", "Bytes of pins given up to protect the disk."),
     ("frostline_store_read_bytes_total", "Bytes read from stores."),
     ("frostline_store_written_bytes_total", "Bytes written to stores."),
@@ -37,6 +37,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("frostline_maintain_errors_total", "Failed steps of maintenance."),
     ("frostline_expired_bytes_total", "Bytes that retention let go."),
     ("frostline_cluster_requests_total", "Requests of Frostline's own client, other than logins."),
+    ("frostline_cluster_throttled_fetches_total", "Its fetches that a broker's quota held back."),
     ("frostline_evicted_bytes_total", "Bytes evicted from the brokers, estimated for one replica."),
     ("frostline_compacted_bytes_total", "Bytes that compaction saved."),
     ("frostline_merged_segments_total", "Segments that went into larger ones."),
@@ -56,6 +57,10 @@ const GAUGES: &[(&str, &str)] = &[
     ("frostline_pins_held_open", "Pins that are not hard links."),
     ("frostline_gap_offsets", "Offsets in gaps that nobody has accepted."),
     ("frostline_divergences", "Unclean elections that reused archived offsets."),
+    (
+        "frostline_short_retention_partitions",
+        "Partitions that the brokers may clean up before they are fetched.",
+    ),
     ("frostline_cache_bytes", "The size of the chunk cache."),
     ("frostline_cache_unwritten_bytes", "Read-ahead that has yet to reach the cache's disk."),
     ("frostline_reload_failures", "Changed certificates, users or configs that cannot be loaded."),
@@ -88,6 +93,13 @@ pub fn declare() {
     describe_counter!("frostline_bypass_fallbacks_total", "Replays left to the broker after all.");
     for reason in ["store", "epoch", "policy"] {
         counter!("frostline_bypass_fallbacks_total", "reason" => reason).increment(0);
+    }
+    describe_counter!(
+        "frostline_fetched_bytes_total",
+        "Bytes of records fetched from brokers, to archive them."
+    );
+    for replica in ["leader", "follower"] {
+        counter!("frostline_fetched_bytes_total", "replica" => replica).increment(0);
     }
     for operation in [
         "get",

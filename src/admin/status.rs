@@ -167,7 +167,7 @@ impl StatusRow {
 
     fn of_replica(replica: ReplicaStatus) -> Self {
         let mut row = Self {
-            log_dir: Some(replica.log_dir.display().to_string()),
+            log_dir: replica.log_dir.map(|dir| dir.display().to_string()),
             local: replica.local.as_ref().map(span),
             pending: replica.pending.iter().map(span).collect(),
             unarchived_bytes: replica.unarchived_bytes,
@@ -178,11 +178,7 @@ impl StatusRow {
         row.problems.extend(replica.overdue.then(|| {
             format!("committed records have waited {}", format_seconds(replica.waited.as_secs()))
         }));
-        row.problems.extend(
-            replica
-                .awaits_high_watermark
-                .then(|| "the broker's checkpoint has not shown yet what is committed".to_owned()),
-        );
+        row.problems.extend(replica.problems);
         row.problems.extend(replica.awaits_cleanup_rule.then(|| NEEDS_CLEANUP_RULE.to_owned()));
         row.problems.extend(replica.failure.map(|error| error.to_string()));
         row
@@ -285,10 +281,12 @@ impl Status {
         } else {
             "See the problems below.".to_owned()
         };
+        let reads_cluster = partitions.iter().any(|row| row.log_dir.is_none());
         let summary = match (sees_broker, healthy) {
             (_, true) if cluster.is_some() => format!("The archive is keeping up with the cluster. {backlog}"),
             (_, false) if cluster.is_some() => format!("{problem_summary} {backlog}"),
-            (true, true) if total == 0 => "No partitions were found. Check offload.log_dirs and offload.topics.".to_owned(),
+            (true, true) if total == 0 => "No partitions were found. Check offload.topics, and offload.log_dirs or the login's ACLs.".to_owned(),
+            (true, true) if reads_cluster => format!("The archive is keeping up with the cluster. {backlog}"),
             (true, true) => format!("The archive is keeping up with this broker. {backlog}"),
             (true, false) => format!("Do not shorten local retention. {problem_summary} {backlog}"),
             (false, true) => "The archive has no gaps that stop readers. Only a sidecar's status, or --cluster, shows what is still on the brokers.".to_owned(),

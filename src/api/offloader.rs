@@ -9,16 +9,16 @@ use tokio_util::sync::CancellationToken;
 
 use super::Config;
 use crate::admin::{Status, StatusRow};
-use crate::app::{SMALL_CACHE, open_archive, open_offloader};
+use crate::app::{SMALL_CACHE, lock_data_dir, open_archive, open_offloader};
 use crate::archive::Archive;
-use crate::base::{Error, Result, blocking, lock, lock_dir};
+use crate::base::{Error, Result, blocking, lock};
 use crate::format::Offset;
 use crate::offload;
 
-/// The sidecar that `frostline offload` runs.
+/// What `frostline offload` runs.
 pub struct Offloader {
     monitor: OffloadMonitor,
-    _data_dir_lock: File,
+    _data_dir_lock: Option<File>,
 }
 
 /// How far [`Offloader::run_once`] uploads.
@@ -43,11 +43,11 @@ pub struct OffloadSummary {
 }
 
 impl Offloader {
-    /// The config must set `store` and `offload.log_dirs`. Locks the data directory against other
-    /// processes.
+    /// The config must set `store` and either `offload.log_dirs`, or `offload.from_cluster` with a
+    /// `[cluster]` table. Locks the data directory against other processes, if it uses one.
     pub fn new(config: &Config) -> Result<Self> {
         let settings = config.0.offload()?;
-        let lock = blocking(|| lock_dir(&settings.data_dir))?;
+        let lock = lock_data_dir(&settings)?;
         let archive = open_archive(&config.0, SMALL_CACHE)?;
         let offloader = Arc::new(Mutex::new(open_offloader(&config.0, &archive, settings)?));
         Ok(Self { monitor: OffloadMonitor { archive, offloader }, _data_dir_lock: lock })

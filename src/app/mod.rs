@@ -20,8 +20,9 @@ mod service;
 pub use known_groups::KnownGroups;
 pub use node::Node;
 pub use open::{
-    SMALL_CACHE, missing_login_warning, open_archive, open_archive_at, open_client, open_cluster,
-    open_cluster_to_evict, open_keys, open_maintainer, open_offloader, open_store, require_keys,
+    SMALL_CACHE, lock_data_dir, missing_login_warning, open_archive, open_archive_at, open_client,
+    open_cluster, open_cluster_to_evict, open_keys, open_maintainer, open_offloader, open_store,
+    require_keys,
 };
-pub use roles::{Sidecar, run_maintainer, run_server};
+pub use roles::{OffloadProcess, run_maintainer, run_server};
 pub use service::start_service;

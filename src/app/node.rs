@@ -62,16 +62,17 @@ impl Node {
         admin: &AdminState,
         archive_is_lost: bool,
     ) -> Result<Self> {
-        let is_sidecar = !config.offload.log_dirs.is_empty();
+        let offloads = config.offloads();
         let is_proxy = !config.serve.upstream.is_empty();
-        let is_embedded = !is_sidecar && !is_proxy;
+        let is_embedded = !offloads && !is_proxy;
         if is_embedded && config.cluster.is_some() {
             return Err(Error::usage(
                 "without offload.log_dirs or serve.upstream, `run` starts the embedded log, which \
-                 has no use for [cluster]; for a maintainer alone, run `frostline maintain`",
+                 has no use for [cluster]; to archive that cluster, set offload.from_cluster = true, \
+                 and for a maintainer alone, run `frostline maintain`",
             ));
         }
-        let lock = (is_sidecar || is_embedded)
+        let lock = (offloads || is_embedded)
             .then(|| blocking(|| lock_dir(&config.data_dir())))
             .transpose()?;
         config.data_dir = Some(config.data_dir());
@@ -86,7 +87,7 @@ impl Node {
             embedded =
                 Some(embedded_roles::start(&mut roles, &mut config, admin, archive_is_lost).await?);
         } else {
-            if is_sidecar {
+            if offloads {
                 start_offloader(&mut roles, &config, admin)?;
             }
             start_maintainer_if_configured(&mut roles, &config, admin)?;

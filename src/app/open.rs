@@ -1,6 +1,7 @@
 //! Opens the stores, the offloader and the maintainer that a config describes, on the real disk,
 //! clock and network.
 
+use std::fs::File;
 use std::sync::Arc;
 
 use crate::archive::{Archive, ChunkCache};
@@ -69,6 +70,11 @@ pub fn require_keys(config: &Config) -> Result<Arc<KeyStore>> {
             "this needs --config, with a [shred] table that names key_store and master_key_file",
         )
     })
+}
+
+/// Keeps other processes out of an offloader's data directory, if it uses one.
+pub fn lock_data_dir(settings: &offload::Settings) -> Result<Option<File>> {
+    settings.uses_data_dir.then(|| blocking(|| lock_dir(&settings.data_dir))).transpose()
 }
 
 pub fn open_offloader(

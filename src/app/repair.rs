@@ -179,7 +179,7 @@ impl<O: RepairObserver> RepairRun<'_, O> {
     /// for each gap that remains.
     async fn replace_damaged(&self, totals: &mut RepairTotals) -> Result<()> {
         let config = self.config;
-        if !config.offload.log_dirs.is_empty() {
+        if config.offloads() {
             let topic_names: Vec<_> =
                 totals.damaged.iter().map(|(it, _)| it.id.topic.to_string()).collect();
             let settings = Settings {

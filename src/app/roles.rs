@@ -7,12 +7,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::server::BoundListener;
 use super::{
-    KnownGroups, SMALL_CACHE, missing_login_warning, open_archive, open_cluster_to_evict,
-    open_maintainer, open_offloader, start_service,
+    KnownGroups, SMALL_CACHE, lock_data_dir, missing_login_warning, open_archive,
+    open_cluster_to_evict, open_maintainer, open_offloader, start_service,
 };
 use crate::admin::AdminState;
 use crate::archive::Archive;
-use crate::base::{ErrorKind, Result, blocking, in_background, lock_dir};
+use crate::base::{ErrorKind, Result, in_background};
 use crate::config::Config;
 use crate::offload::{Offloader, Settings};
 
@@ -63,17 +63,17 @@ pub(super) async fn refuse_wrong_master_key(archive: &Archive) -> Result<()> {
 }
 
 /// An offloader that is ready to run, in a process of its own.
-pub struct Sidecar {
+pub struct OffloadProcess {
     pub offloader: Offloader,
     /// Cancelled when the process is told to stop.
     pub stop: CancellationToken,
-    _data_dir_lock: File,
+    _data_dir_lock: Option<File>,
 }
 
-impl Sidecar {
+impl OffloadProcess {
     pub async fn open(config: &Config, settings: Settings) -> Result<Self> {
         let archive = open_archive(config, SMALL_CACHE)?;
-        let lock = blocking(|| lock_dir(&settings.data_dir))?;
+        let lock = lock_data_dir(&settings)?;
         let admin = start_service(config).await?;
         let offloader = open_offloader(config, &archive, settings)?;
         admin.register_offloader(&offloader);

@@ -120,7 +120,7 @@ async fn open_for_serving(
     if let Some(embedded) = embedded {
         return Ok(archive.sharing_seen_objects_with(&embedded.archive));
     }
-    match await_archive(&archive, !config.offload.log_dirs.is_empty()).await {
+    match await_archive(&archive, config.offloads()).await {
         // Live traffic must not depend on the store.
         Err(error) if is_proxy && error.kind() == ErrorKind::Unavailable => {
             tracing::warn!(%error, "cannot read the archive yet");

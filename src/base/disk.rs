@@ -4,13 +4,13 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::ops::{Add, Sub};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use rustix::process::{Flock, FlockType};
 
-use super::{Error, IfPresent, IoContext, Result, Timestamp, number};
+use super::{Error, IfPresent, IoContext, Result, Timestamp, blocking, number};
 
 /// The most that `Disk::read` accepts. No checkpoint or state file comes near this size.
 const MAX_SMALL_FILE: u64 = 64 << 20;
@@ -91,6 +91,16 @@ pub trait Disk: Send + Sync {
         }
         Ok(Some((file.read_at(Position(0), stat.len as usize).doing("read", path)?, stat)))
     }
+}
+
+/// The absolute path, with symlinks resolved in the part of it that exists.
+pub fn resolve_path(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or(path.to_owned());
+    let real = blocking(|| {
+        path.ancestors()
+            .find_map(|part| Some((part.canonicalize().ok()?, path.strip_prefix(part).ok()?)))
+    });
+    real.map_or(path.clone(), |(real, rest)| real.components().chain(rest.components()).collect())
 }
 
 pub struct OsDisk;

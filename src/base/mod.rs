@@ -20,7 +20,7 @@ pub use background::start_background_threads;
 pub use background::{background, in_background};
 pub use disk::{
     Disk, FileId, OsDisk, Position, ReadAt, Space, Stat, create_private_file, lock_dir,
-    private_file, sync_dir, write_durably,
+    private_file, resolve_path, sync_dir, write_durably,
 };
 pub(crate) use error::keep_as_source;
 pub use error::{Error, ErrorKind, IfPresent, IoContext, Reason, Result, catch_panic};

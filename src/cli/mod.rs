@@ -76,7 +76,7 @@ enum Command {
     Demo,
     /// Run every role in the config; with none, a one-node log that tiers itself
     Run(run::Arguments),
-    /// Upload a broker's committed segments to the store
+    /// Upload committed records to the store, from a broker's disk or from a cluster
     Offload(offload::Arguments),
     /// Serve the archive to Kafka clients, alone or in front of a cluster
     Serve(serve::Arguments),

@@ -75,6 +75,13 @@ pub struct BrokerCleanup {
     /// Present under Kafka's own tiered storage: how long records stay on a broker's disk.
     pub tiered_after: Option<Retention>,
     pub segment_bytes: u64,
+    /// How old a segment's first record gets before an append rolls it.
+    pub roll_after: Duration,
+    pub min_compaction_lag: Duration,
+    /// How long the cleaner keeps a tombstone, or a marker whose records have gone.
+    pub delete_retention: Duration,
+    /// How far a record's timestamp can lie after the time of its append, if that is limited.
+    pub max_time_ahead: Option<Duration>,
 }
 
 impl BrokerCleanup {
@@ -120,7 +127,17 @@ pub(super) fn parse_cleanup(values: &BTreeMap<&str, &str>) -> Result<BrokerClean
     let is_tiered =
         values.get("remote.storage.enable").is_some_and(|it| it.eq_ignore_ascii_case("true"));
     let local = limits("local.retention.ms", "local.retention.bytes");
+    let time = |name| limit(name).map(Duration::from_millis);
+    let produce = ProduceLimits::parse(values);
+    let roll_after = ["segment.ms", "max.compaction.lag.ms"].into_iter().filter_map(time).min();
     Ok(BrokerCleanup {
+        roll_after: roll_after.unwrap_or(Duration::MAX),
+        min_compaction_lag: time("min.compaction.lag.ms").unwrap_or_default(),
+        delete_retention: time("delete.retention.ms").unwrap_or_default(),
+        max_time_ahead: produce
+            .log_append_time
+            .then_some(Duration::ZERO)
+            .or(produce.max_after.map(|it| it.0)),
         compacts: policy.contains("compact"),
         retention,
         tiered_after: is_tiered.then(|| local.or(retention)),

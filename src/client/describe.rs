@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
-use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
-use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse};
 
 use super::own_client::check_code;
 use super::{Client, NodeId, Session, endpoint};
@@ -19,6 +21,7 @@ pub struct ClusterDescription {
     pub id: String,
     /// The brokers that are running, in order. Never empty.
     pub brokers: Vec<NodeId>,
+    pub racks: BTreeMap<NodeId, String>,
     /// The broker that creates topics. Under KRaft, any does.
     pub controller: Option<NodeId>,
     /// Of all topics, a broker leaves out those that the login may not describe.
@@ -30,6 +33,7 @@ pub struct TopicDescription {
     pub id: Option<TopicId>,
     pub is_internal: bool,
     pub replicas: BTreeMap<PartitionIndex, Vec<NodeId>>,
+    pub in_sync: BTreeMap<PartitionIndex, Vec<NodeId>>,
     /// Each partition, and its leader if it has one.
     pub partitions: BTreeMap<PartitionIndex, Option<Leader>>,
 }
@@ -45,6 +49,11 @@ impl ClusterDescription {
         check_code("Metadata", response.error_code)?;
         let mut brokers = Vec::from_iter(response.brokers.iter().map(|it| NodeId(it.node_id.0)));
         brokers.sort();
+        let racks = response
+            .brokers
+            .iter()
+            .filter_map(|it| Some((NodeId(it.node_id.0), it.rack.as_ref()?.to_string())))
+            .collect();
         let id = response.cluster_id.filter(|_| !brokers.is_empty());
         let id =
             id.ok_or_else(|| Error::unavailable("the broker does not know its cluster yet"))?;
@@ -52,7 +61,7 @@ impl ClusterDescription {
             Some((topic.name.as_ref()?.parse().ok()?, TopicDescription::parse(topic)))
         });
         let controller = Some(NodeId(response.controller_id.0)).filter(|it| brokers.contains(it));
-        Ok(Self { id: id.to_string(), brokers, controller, topics: topics.collect() })
+        Ok(Self { id: id.to_string(), brokers, racks, controller, topics: topics.collect() })
     }
 
     /// The topic of this name, if the broker described it.
@@ -85,14 +94,18 @@ impl TopicDescription {
             let is_known = leader.node.0 >= 0 && leader.epoch.0 >= 0;
             (PartitionIndex(partition.partition_index), is_known.then_some(leader))
         });
-        let replicas = topic.partitions.iter().map(|partition| {
-            let nodes = partition.replica_nodes.iter().map(|node| NodeId(node.0));
-            (PartitionIndex(partition.partition_index), nodes.collect())
-        });
+        let nodes = |field: fn(&MetadataResponsePartition) -> &[BrokerId]| {
+            let each = topic.partitions.iter().map(|partition| {
+                let nodes = field(partition).iter().map(|node| NodeId(node.0));
+                (PartitionIndex(partition.partition_index), nodes.collect())
+            });
+            each.collect()
+        };
         Ok(Self {
             id: (!topic.topic_id.is_nil()).then_some(TopicId(topic.topic_id)),
             is_internal: topic.is_internal,
-            replicas: replicas.collect(),
+            replicas: nodes(|it| &it.replica_nodes),
+            in_sync: nodes(|it| &it.isr_nodes),
             partitions: partitions.collect(),
         })
     }
@@ -116,9 +129,22 @@ impl Client {
     }
 
     pub async fn find_leader(&self, partition: &TopicPartition) -> Result<Leader> {
+        Ok(self.find_topic_id_and_leader(partition).await?.1)
+    }
+
+    pub(super) async fn find_topic_id_and_leader(
+        &self,
+        partition: &TopicPartition,
+    ) -> Result<(TopicId, Leader)> {
         let cluster = self.describe(Some(std::slice::from_ref(&partition.0))).await?;
-        cluster.topics.get(&partition.0).map(Result::as_ref).transpose().map_err(Error::clone)?;
-        cluster.leader(partition).ok_or_else(|| Error::unavailable("it has no leader"))
+        let topic = cluster
+            .topics
+            .get(&partition.0)
+            .map(Result::as_ref)
+            .transpose()
+            .map_err(Error::clone)?;
+        let id = topic.and_then(|it| it.id).unwrap_or(TopicId::stand_in(&partition.0));
+        Ok((id, cluster.leader(partition).ok_or_else(|| Error::unavailable("it has no leader"))?))
     }
 }
 

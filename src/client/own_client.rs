@@ -1,6 +1,7 @@
 //! Frostline's own client: a few sessions for each broker, and bounded retries.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -31,6 +32,12 @@ pub struct Settings {
     pub logs_in_only_on_loopback: bool,
 }
 
+impl fmt::Debug for Settings {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Settings").field("bootstrap", &self.bootstrap).finish_non_exhaustive()
+    }
+}
+
 /// Sends requests under Frostline's own identity. The files beside this one add the requests.
 pub struct Client {
     pub(super) cluster: Cluster,
@@ -38,12 +45,20 @@ pub struct Client {
     system: System,
     /// The sessions that are not in use. Those under `None` are with any broker.
     idle: Mutex<BTreeMap<Option<NodeId>, Vec<Session>>>,
+    /// A quota counts for a whole broker, so no session fetches from it before this time.
+    pub(super) throttled_until: Mutex<BTreeMap<NodeId, Instant>>,
 }
 
 impl Client {
     pub fn new(settings: Settings, system: System) -> Self {
         let cluster = Cluster::new(settings.bootstrap.clone(), settings.network.clone());
-        Self { cluster, settings, system, idle: Mutex::default() }
+        Self {
+            cluster,
+            settings,
+            system,
+            idle: Mutex::default(),
+            throttled_until: Mutex::default(),
+        }
     }
 
     /// Sends a request that is safe to repeat, to `node` or else to any broker.

@@ -1,17 +1,21 @@
 //! Tries the login's permissions, with requests that change nothing. A broker checks a permission
 //! before it looks for the topic or the group, so those need not exist.
 
+use std::collections::BTreeMap;
+
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::FetchRequest;
 
 use super::acls::acls_request;
 use super::configs::configs_request;
 use super::describe::metadata_request;
+use super::fetch::fetch_topic;
 use super::groups::offset_fetch_request;
 use super::offsets::delete_records_request;
 use super::own_client::broker_error;
 use super::{Client, ClusterDescription};
 use crate::base::{Error, Result, TopicName};
-use crate::format::{Offset, PartitionIndex};
+use crate::format::{Offset, PartitionIndex, TopicId};
 use crate::protocol::text;
 
 const TOPICS_PER_REQUEST: usize = 1000;
@@ -21,6 +25,7 @@ const TOPICS_PER_REQUEST: usize = 1000;
 pub enum Permission {
     Describe,
     DescribeConfigs,
+    Read,
     Delete,
 }
 
@@ -84,6 +89,24 @@ impl Client {
                     .into_iter()
                     .map(|it| (it.resource_name.to_string(), it.error_code))
                     .collect()
+            }
+            // A fetch names a topic by its id, so only a topic that exists can be tried.
+            Permission::Read => {
+                let cluster = self.describe(Some(topics)).await?;
+                let ids = topics.iter().filter_map(|name| Some((cluster.topic(name)?.id?, name)));
+                let names: BTreeMap<_, _> = ids.collect();
+                let asked = names.iter().map(|(&id, name)| {
+                    fetch_topic(name.as_str(), id, PartitionIndex(i32::MAX), Default::default())
+                });
+                let request = FetchRequest::default().with_topics(asked.collect());
+                let answers = self.ask(None, &request).await?.responses;
+                let first_codes = answers.into_iter().filter_map(|topic| {
+                    Some((
+                        names.get(&TopicId(topic.topic_id))?.to_string(),
+                        topic.partitions.first()?.error_code,
+                    ))
+                });
+                first_codes.collect()
             }
             Permission::Delete => {
                 // No topic has this partition, and no record lies below this offset.

@@ -2,20 +2,19 @@
 
 use std::ops::Range;
 
-use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
-use kafka_protocol::messages::{FetchRequest, InitProducerIdRequest, ProduceRequest};
+use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 use serde::{Deserialize, Serialize};
 
 use super::create::BROKER_TIMEOUT_MILLIS;
 use super::own_client::{check_write, unanswered};
-use super::{Client, Leader, OffsetQuery, TopicPartition};
+use super::{BrokerReplica, Client, Leader, OffsetQuery, TopicPartition};
 use crate::base::{Error, Result};
 use crate::format::{Batch, Offset, ProducerId, batches};
 use crate::protocol::text;
 
 const ACKS_ALL: i16 = -1;
-const FETCH_BYTES: i32 = 4 << 20;
+const FETCH_BYTES: u64 = 4 << 20;
 
 /// An idempotent producer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,26 +58,15 @@ impl Client {
     }
 
     /// The next whole batches from `offset` on.
-    pub async fn fetch(
+    pub async fn fetch_from_leader(
         &self,
-        leader: Leader,
-        (topic, index): &TopicPartition,
+        partition: &TopicPartition,
         offset: Offset,
     ) -> Result<Vec<Batch>> {
-        let asked = FetchPartition::default()
-            .with_partition(index.0)
-            .with_current_leader_epoch(leader.epoch.0)
-            .with_fetch_offset(offset.0)
-            .with_partition_max_bytes(FETCH_BYTES);
-        let asked =
-            FetchTopic::default().with_topic(text(topic).into()).with_partitions(vec![asked]);
-        let request = FetchRequest::default().with_max_bytes(FETCH_BYTES).with_topics(vec![asked]);
-        let response = self.ask(Some(leader.node), &request).await?;
-        check_write("Fetch", response.error_code, None)?;
-        let answer = response.responses.first().and_then(|topic| topic.partitions.first());
-        let answer = answer.ok_or_else(|| unanswered("Fetch"))?;
-        check_write("Fetch", answer.error_code, None)?;
-        Ok(batches(answer.records.clone().unwrap_or_default()).map_while(Result::ok).collect())
+        let (topic_id, Leader { node, epoch }) = self.find_topic_id_and_leader(partition).await?;
+        let replica = BrokerReplica { partition, topic_id, node, leader_epoch: epoch };
+        let fetched = self.fetch(replica, offset, FETCH_BYTES).await?;
+        Ok(batches(fetched.records).map_while(Result::ok).collect())
     }
 
     /// From the log's start to its high watermark.

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::{BrokerConnection, Client, Credentials};
-use crate::base::{Error, Result};
+use crate::base::{Error, MemoryBudget, Result};
 use crate::protocol::{Address, OWN_CLIENT_ID, Versions, is_own_listener, text};
 
 /// The versions whose fields this client relies on. Kafka 3.1 has the lowest of each.
 const VERSIONS: Versions = Versions(&[&[
     (ApiKey::Produce, 7, 11),
-    (ApiKey::Fetch, 11, 12),
+    (ApiKey::Fetch, 13, 17),
     (ApiKey::ListOffsets, 4, 9),
     (ApiKey::Metadata, 12, 13),
     (ApiKey::OffsetCommit, 6, 8),
@@ -48,6 +48,8 @@ impl Session {
     pub(super) async fn open(client: &Client, address: Address) -> Result<Self> {
         let settings = &client.settings;
         let mut broker = client.cluster.dial(&address).await.map_err(Error::unavailable)?;
+        // Fetched records live on until they are uploaded, which has a budget of its own.
+        broker.memory = MemoryBudget::new(u64::MAX);
         let offered = offered_versions(&mut broker).await.map_err(|error| error.at(&address))?;
         if settings.credentials.is_some()
             && settings.logs_in_only_on_loopback

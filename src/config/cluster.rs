@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use url::{Host, Url};
 
-use super::settings::{duration_or, require};
+use super::settings::{bytes_or, duration_or, require};
 use super::{Config, keys};
 use crate::base::{Error, Result};
 use crate::client::{self, Credentials, SecretSource, Tcp, TokenEndpoint};
@@ -15,6 +15,7 @@ use crate::offload;
 use crate::protocol::{Address, Secret, tls};
 
 const METADATA_INTERVAL: Duration = Duration::from_secs(60);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Config {
     /// Applies `--cluster`, if it was given.
@@ -40,6 +41,48 @@ impl Config {
         }))
     }
 
+    /// `None` unless the offloader is to read over the protocol.
+    pub(super) fn cluster_source(&self) -> Result<Option<offload::ClusterSource>> {
+        let keys = &self.offload;
+        if !keys.from_cluster {
+            return Ok(None);
+        }
+        require(
+            keys.log_dirs.is_empty(),
+            "an offloader reads either log dirs or a cluster; remove --log-dir and offload.log_dirs, \
+             or --cluster and offload.from_cluster",
+        )?;
+        let client = self
+            .client()?
+            .ok_or_else(|| Error::usage("name a broker with --cluster, or cluster.bootstrap"))?;
+        let default = offload::ClusterSource::new(client);
+        let fetch_rate = keys.fetch_rate.map(|size| size.0);
+        require(fetch_rate != Some(0), "offload.fetch_rate must be above zero, or left out")?;
+        // Records count as pending only from the next poll.
+        let quarter_lag = keys.max_lag.map_or(Duration::MAX, |lag| lag.0 / 4);
+        Ok(Some(offload::ClusterSource {
+            rack: keys
+                .rack
+                .as_deref()
+                .map(str::trim)
+                .filter(|it| !it.is_empty())
+                .map(str::to_owned),
+            segment_size: self.segment_size()?,
+            fetch_bytes_per_second: fetch_rate,
+            poll_interval: quarter_lag.clamp(MIN_POLL_INTERVAL, default.poll_interval),
+            ..default
+        }))
+    }
+
+    fn segment_size(&self) -> Result<u64> {
+        let size = bytes_or(self.offload.segment_size, offload::ClusterSource::SEGMENT_SIZE);
+        require(
+            (1 << 20..=1 << 30).contains(&size),
+            "offload.segment_size must be from 1MiB to 1GiB",
+        )
+        .map(|()| size)
+    }
+
     pub fn cluster_maintenance(&self) -> Result<ClusterSettings> {
         let interval = self.maintain()?.interval;
         let empty_table = keys::Maintain::default();
@@ -54,6 +97,7 @@ impl Config {
             policies: self.policies()?,
             topics: self.offloaded_topics()?,
             longest_wait: sidecar.longest_wait(),
+            segment_size: self.segment_size()?,
             interval,
             metadata_interval,
             read_back: keys.read_back,

@@ -92,6 +92,10 @@ pub struct Sasl {
 #[serde(default, deny_unknown_fields)]
 pub struct Offload {
     pub log_dirs: Vec<PathBuf>,
+    pub from_cluster: bool,
+    pub rack: Option<String>,
+    pub segment_size: Option<Size>,
+    pub fetch_rate: Option<Size>,
     pub topics: Option<Globs>,
     pub exclude_topics: Globs,
     pub internal_topics: bool,

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::settings::{bytes_or, duration_or, require, resolve_path};
+use super::settings::{bytes_or, duration_or, require};
 use super::{Config, Span, keys};
 use crate::archive::MasterKeys;
 use crate::base::globs::{Rules, first_unreachable};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, resolve_path};
 use crate::cleanup::{Compaction, Merging, Policy, Retention};
 use crate::maintain;
 use crate::shred;

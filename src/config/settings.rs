@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Config, Size, Span, keys};
 use crate::archive::{MasterKeys, UploadSettings};
 use crate::base::globs::TopicFilter;
-use crate::base::{Error, Result, blocking};
+use crate::base::{Error, Result, resolve_path};
 use crate::offload;
 use crate::protocol::{Address, ListenerLimits};
 use crate::serve::tiered::ReadSettings;
@@ -25,17 +25,16 @@ pub(super) fn require(holds: bool, message: &str) -> Result<()> {
     holds.then_some(()).ok_or_else(|| Error::usage(message))
 }
 
-/// The absolute path, with symlinks resolved in the part of it that exists.
-pub(super) fn resolve_path(path: &Path) -> PathBuf {
-    let path = std::path::absolute(path).unwrap_or(path.to_owned());
-    let real = blocking(|| {
-        path.ancestors()
-            .find_map(|part| Some((part.canonicalize().ok()?, path.strip_prefix(part).ok()?)))
-    });
-    real.map_or(path.clone(), |(real, rest)| real.components().chain(rest.components()).collect())
+fn resolve_pin_dir(dir: &Path) -> PathBuf {
+    if dir.starts_with(offload::PARENT) { dir.to_owned() } else { resolve_path(dir) }
 }
 
 impl Config {
+    /// Whether it has a source for an offloader.
+    pub fn offloads(&self) -> bool {
+        !self.offload.log_dirs.is_empty() || self.offload.from_cluster
+    }
+
     pub fn store(&self) -> Result<&StoreUrl> {
         self.store
             .as_ref()
@@ -97,7 +96,9 @@ impl Config {
         let log_dirs: Vec<PathBuf> = keys.log_dirs.iter().map(|dir| resolve_path(dir)).collect();
         let default = offload::Settings::new(log_dirs, self.data_dir());
         let settings = offload::Settings {
-            pin_dirs: keys.pin_dirs.iter().map(|dir| resolve_path(dir)).collect(),
+            cluster: self.cluster_source()?,
+            uses_data_dir: !keys.from_cluster || self.data_dir.is_some(),
+            pin_dirs: keys.pin_dirs.iter().map(|dir| resolve_pin_dir(dir)).collect(),
             topics: self.offloaded_topics()?,
             policies: self.policies()?,
             shredding: self.shredding()?,
@@ -132,8 +133,9 @@ impl Config {
     fn check_offload(&self, settings: &offload::Settings) -> Result<()> {
         let offload::Settings { log_dirs, uploads, .. } = settings;
         require(
-            !log_dirs.is_empty(),
-            "name the broker's log dir with --log-dir, or offload.log_dirs",
+            self.offloads(),
+            "name the broker's log dir with --log-dir, or offload.log_dirs; without access to its \
+             disk, name the broker with --cluster",
         )?;
         let distinct = log_dirs.iter().enumerate().all(|(nth, dir)| !log_dirs[..nth].contains(dir));
         require(distinct, "a log dir is named twice")?;
@@ -150,14 +152,7 @@ impl Config {
         let store =
             if let StoreUrl::File(path) = self.store()? { Some(resolve_path(path)) } else { None };
         for frostline_dir in settings.pin_dirs.iter().chain([&settings.data_dir]).chain(&store) {
-            if let Some(log_dir) = log_dirs.iter().find(|dir| frostline_dir.starts_with(dir)) {
-                return Err(Error::usage(format_args!(
-                    "{} lies inside the log dir {}, where a foreign directory stops the broker \
-                     from starting; put it beside the log dir",
-                    frostline_dir.display(),
-                    log_dir.display()
-                )));
-            }
+            log_dirs.iter().try_for_each(|entry| offload::check_outside(frostline_dir, entry))?;
         }
         Ok(())
     }

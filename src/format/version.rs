@@ -24,6 +24,7 @@ impl FileKind {
     pub const OWNER: Self = Self { name: "owner record", newest: 1 };
     pub const PLACEMENT: Self = Self { name: "placement record", newest: 1 };
     pub const LIVENESS: Self = Self { name: "liveness question", newest: 1 };
+    pub const OFFLOADERS: Self = Self { name: "list of offloaders", newest: 1 };
     pub const EMBEDDED: Self = Self { name: "embedded log's record", newest: 1 };
 
     // In the key store, and in an encrypted bucket.

@@ -4,15 +4,14 @@
 //! bucket only compacts less.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::archive::Archive;
 use crate::archive::cluster_metadata::Topics;
-use crate::base::{Disk, Freshness, LoadingCache, Timestamp, TopicName, blocking, lock};
+use crate::base::{Freshness, LoadingCache, Timestamp, TopicName, blocking, lock};
 use crate::format::TopicId;
-use crate::log::MetadataLog;
+use crate::log::{LogDir, MetadataLog};
 
 /// By default a maintainer saves the cluster's topics this often.
 const SAVED_FRESHNESS: Freshness = Freshness::within(Duration::from_secs(60));
@@ -31,13 +30,16 @@ pub struct CleanupPolicies {
 }
 
 impl CleanupPolicies {
-    pub fn new(archive: &Archive, disk: &Arc<dyn Disk>, log_dirs: &[PathBuf]) -> Self {
-        let metadata_logs = log_dirs.iter().map(|dir| MetadataLog::new(disk.clone(), dir));
+    pub fn new(archive: &Archive) -> Self {
         Self {
-            metadata_logs: Mutex::new(metadata_logs.collect()),
+            metadata_logs: Mutex::default(),
             archive: archive.clone(),
             saved: LoadingCache::new(u64::MAX, |_| 0),
         }
+    }
+
+    pub fn add_log_dir(&self, log_dir: &LogDir) {
+        lock(&self.metadata_logs).push(MetadataLog::new(log_dir.disk.clone(), &log_dir.path));
     }
 
     /// What a log dir's KRaft metadata log says. It is up to date, but has only the policies that

@@ -1,11 +1,16 @@
-//! The sidecar: watch a broker's log dirs, decide what is safe, pin it, and upload it.
+//! The offloader: decides which of a source's records are safe to archive, and uploads them.
 //!
-//! A scanner for each log dir keeps every `Replica`'s pins and view current, whatever the store
-//! is doing. An `Uploader` for each replica turns that view into uploads and commits.
+//! A source keeps every `Replica`'s view current, whatever the store is doing. A sidecar's source is
+//! its broker's `log_dir`s, where it also pins files. The other source is a whole `cluster`, read
+//! over the protocol. An `Uploader` for each replica turns the view into uploads and commits.
 
 mod cleanup_policies;
+mod cluster;
+mod committed;
+mod gauges;
 mod log_dir;
 mod plan;
+mod replica;
 mod settings;
 mod status;
 mod uploader;
@@ -16,20 +21,21 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+pub use cluster::{OffloadPace, RetentionRisk};
 pub use log_dir::check::check_log_dir;
-pub use settings::{FreeSpace, Settings};
+pub use log_dir::discovery::{FoundLogDir, PARENT, check_outside};
+pub use settings::{ClusterSource, FreeSpace, Settings};
 pub use status::ReplicaStatus;
 pub use uploader::continuity::is_same_batch;
 
 use self::cleanup_policies::CleanupPolicies;
-use self::log_dir::replica::Replica;
-use self::log_dir::scanner::Scanner;
+use self::cluster::Peers;
+use self::replica::Replica;
 use crate::archive::{Archive, LIVENESS_INTERVAL, Uploads};
-use crate::base::{Disk, Error, ErrorKind, Result, TopicName, blocking, lock};
+use crate::base::{Disk, Error, ErrorKind, Result, TopicName, lock};
 use crate::shred::{self, KeyStore};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
@@ -45,16 +51,16 @@ pub struct Progress {
     pub partitions: u64,
     pub segments: u64,
     pub bytes: u64,
-    /// Read from disk, and perhaps not yet listed in a manifest.
+    /// Read from the source, and perhaps not yet listed in a manifest.
     pub read_bytes: u64,
-    /// An estimate of the committed bytes that the archive lacks, for each log dir.
-    pub backlog: Vec<u64>,
+    /// An estimate of the committed bytes that the archive lacks, for each log dir or cluster.
+    pub backlog: BTreeMap<String, u64>,
     /// The gaps, damage and failures that the run met, up to `MAX_PROBLEMS`.
     pub problems: Vec<Error>,
 }
 
-/// What all scanners and uploaders share.
-struct SidecarContext {
+/// What all sources and uploaders share.
+struct OffloadContext {
     archive: Archive,
     /// The subjects' keys, if shredding is configured.
     keys: Option<Arc<KeyStore>>,
@@ -69,7 +75,9 @@ struct SidecarContext {
     /// Used as a latch: it is cancelled once the store has passed its probe.
     store_ready: CancellationToken,
     progress: Mutex<Progress>,
-    replicas: Mutex<Vec<Weak<Replica>>>,
+    replicas: Mutex<Vec<Weak<dyn Replica>>>,
+    /// The other offloaders that read the same cluster. `None` for a sidecar.
+    peers: Option<Peers>,
     cleanup_policies: CleanupPolicies,
     /// Topics seen on a log dir whose names mark them as Kafka Streams repartition topics.
     repartition_topics: Mutex<BTreeSet<TopicName>>,
@@ -77,13 +85,29 @@ struct SidecarContext {
     warnings: Mutex<BTreeMap<String, String>>,
 }
 
-impl SidecarContext {
-    /// Sets the warning under `key`, or clears it if `message` is `None`.
-    fn set_warning(&self, key: String, message: Option<impl ToString>) {
-        match message {
-            Some(message) => lock(&self.warnings).insert(key, message.to_string()),
+impl OffloadContext {
+    /// Sets the warning under `key`, or clears it if `message` is `None`. Returns whether that
+    /// changed it.
+    fn set_warning(&self, key: String, message: Option<impl ToString>) -> bool {
+        let message = message.map(|it| it.to_string());
+        let earlier = match message.clone() {
+            Some(message) => lock(&self.warnings).insert(key, message),
             None => lock(&self.warnings).remove(&key),
         };
+        earlier != message
+    }
+
+    /// Shows `replica` in status, until `unfollow`.
+    fn follow(&self, replica: Arc<dyn Replica>) {
+        lock(&self.replicas).push(Arc::downgrade(&replica));
+    }
+
+    fn unfollow(&self, replica: &dyn Replica) {
+        lock(&self.replicas).retain(|other| !std::ptr::addr_eq(other.as_ptr(), replica));
+    }
+
+    fn replicas(&self) -> Vec<Arc<dyn Replica>> {
+        lock(&self.replicas).iter().filter_map(Weak::upgrade).collect()
     }
 
     /// The keys and the rule to seal `topic` with. `None` if the topic is not shredded.
@@ -103,9 +127,9 @@ impl SidecarContext {
     }
 }
 
-/// The sidecar role. Clones refer to the same sidecar.
+/// The role that uploads. Clones refer to the same offloader.
 #[derive(Clone)]
-pub struct Offloader(Arc<SidecarContext>);
+pub struct Offloader(Arc<OffloadContext>);
 
 impl Offloader {
     pub fn new(
@@ -114,18 +138,24 @@ impl Offloader {
         disk: Arc<dyn Disk>,
         settings: Settings,
     ) -> Result<Self> {
-        let journal = settings.data_dir.join("uploads");
-        Ok(Self(Arc::new(SidecarContext {
-            uploads: Uploads::open(archive.clone(), &settings.uploads, disk.clone(), journal)?,
+        let uploads = match settings.uses_data_dir {
+            true => Uploads::open(
+                archive.clone(),
+                &settings.uploads,
+                disk.clone(),
+                settings.data_dir.join("uploads"),
+            )?,
+            false => Uploads::without_journal(archive.clone(), &settings.uploads),
+        };
+        Ok(Self(Arc::new(OffloadContext {
+            uploads,
             upload_permits: Semaphore::new(settings.parallel_partitions.max(1)).into(),
             starting: Semaphore::new(MAX_STARTING.max(settings.parallel_partitions)),
             store_ready: CancellationToken::new(),
-            progress: Mutex::new(Progress {
-                backlog: vec![0; settings.log_dirs.len()],
-                ..Progress::default()
-            }),
+            progress: Mutex::default(),
             replicas: Mutex::default(),
-            cleanup_policies: CleanupPolicies::new(&archive, &disk, &settings.log_dirs),
+            peers: settings.cluster.is_some().then(|| Peers::new(&archive, &settings)),
+            cleanup_policies: CleanupPolicies::new(&archive),
             repartition_topics: Mutex::default(),
             warnings: Mutex::new(
                 [("start".into(), "uploads have not begun; the log says why".into())].into(),
@@ -140,7 +170,7 @@ impl Offloader {
     /// A new offloader with the same settings, which catches up and then returns. With `tail`, it
     /// also uploads the committed part of each active segment.
     pub fn once(&self, tail: bool) -> Result<Self> {
-        let SidecarContext { archive, keys, disk, settings, .. } = &*self.0;
+        let OffloadContext { archive, keys, disk, settings, .. } = &*self.0;
         let settings = Settings { once: true, tail, ..settings.clone() };
         Self::new(archive.clone(), keys.clone(), disk.clone(), settings)
     }
@@ -152,8 +182,7 @@ impl Offloader {
     /// Makes every uploader read its manifest again. An idle uploader would not otherwise notice a
     /// repair.
     pub fn reread_manifests(&self) {
-        let replicas: Vec<_> = lock(&self.0.replicas).iter().filter_map(Weak::upgrade).collect();
-        replicas.iter().for_each(|replica| replica.mark_stale());
+        self.0.replicas().iter().for_each(|replica| replica.shared().mark_stale());
     }
 
     /// Shows `error` on the status page until `run` is next called.
@@ -164,24 +193,19 @@ impl Offloader {
     /// Runs until `stop`, or with `once` until it has caught up.
     pub async fn run(&self, stop: CancellationToken) -> Result<()> {
         self.0.set_warning("start".into(), None::<Error>);
-        let mut scanners = JoinSet::new();
-        for number in 0..self.0.settings.log_dirs.len() {
-            scanners.spawn(blocking(|| Scanner::open(self.0.clone(), number))?.run(stop.clone()));
-        }
-        let scan = async {
-            while let Some(ended) = scanners.join_next().await {
-                ended??;
+        let source = async {
+            match self.0.settings.cluster.as_ref().zip(self.0.peers.as_ref()) {
+                Some((source, peers)) => cluster::run(&self.0, source, peers, stop).await,
+                None => log_dir::discovery::run(self.0.clone(), stop).await,
             }
-            Ok(())
         };
         let result = tokio::select! {
             biased;
             error = self.probe_store_and_abort_uploads() => Err(error),
             error = self.check_keys() => Err(error),
             never = self.answer_adoptions() => match never {},
-            result = scan => result,
+            result = source => result,
         };
-        scanners.shutdown().await;
         if let Ok(Err(error)) = timeout(STOP_GRACE, self.0.uploads.abort_abandoned()).await {
             tracing::warn!(%error, "the next start will abort the unfinished uploads");
         }
@@ -202,13 +226,15 @@ impl Offloader {
 
     /// While records are pending, tells any `restore --adopt` that this cluster is alive.
     async fn answer_adoptions(&self) -> Infallible {
-        let SidecarContext { archive, settings, replicas, store_ready, .. } = &*self.0;
+        let OffloadContext { archive, settings, store_ready, .. } = &*self.0;
         store_ready.cancelled().await;
         loop {
             sleep(LIVENESS_INTERVAL).await;
-            let replicas = Vec::from_iter(lock(replicas).iter().filter_map(Weak::upgrade));
-            let waiting = replicas.into_iter().find(|it| it.gauges().waiting_since.is_some());
-            let log_dir = waiting.map(|replica| replica.log_dir.path.display().to_string());
+            let waiting =
+                self.0.replicas().into_iter().find(|it| it.gauges().waiting_since.is_some());
+            let log_dir = waiting.map(|replica| {
+                replica.log_dir().map_or(cluster::PLACE.to_owned(), |dir| dir.display().to_string())
+            });
             // An embedded log's archive cannot be adopted.
             if let Some(log_dir) = log_dir.filter(|_| settings.only_writer.is_none())
                 && let Err(error) = archive.answer_liveness(&log_dir).await
@@ -221,7 +247,7 @@ impl Offloader {
     /// Probes the store, then keeps aborting abandoned uploads. Returns only if the probe fails in
     /// a way that a retry cannot fix, or fails at all with `once`.
     async fn probe_store_and_abort_uploads(&self) -> Error {
-        let SidecarContext { archive, settings, uploads, store_ready, .. } = &*self.0;
+        let OffloadContext { archive, settings, uploads, store_ready, .. } = &*self.0;
         let mut failures = 0;
         let prepare = async || {
             archive.prepare_for_writing().await?;
@@ -231,7 +257,7 @@ impl Offloader {
             if settings.once || matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Usage) {
                 return error;
             }
-            tracing::warn!(%error, "cannot use the store yet; pinning meanwhile");
+            tracing::warn!(%error, "cannot use the store yet; will try again");
             self.0.set_warning("store".into(), Some(&error));
             failures += 1;
             sleep(archive.system.backoff(failures, MAX_BACKOFF)).await;

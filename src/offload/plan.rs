@@ -3,13 +3,13 @@
 
 use std::cmp::Reverse;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::time::Duration;
 
+use super::committed::CommittedState;
 use super::log_dir::checkpoint;
-use super::log_dir::high_watermark::CommittedState;
-use super::log_dir::pins::FileKey;
 use crate::archive::{GapCause, Manifest};
-use crate::base::Error;
+use crate::base::{Error, FileId};
+use crate::client::NodeId;
 use crate::format::{BatchHeader, LeaderEpoch, Offset};
 
 /// What a source publishes about one replica: its files, and how far they are committed.
@@ -36,12 +36,33 @@ pub struct View {
     pub latest_epoch: Option<LeaderEpoch>,
     /// Whether the broker still has the partition's directory. False if only pins remain.
     pub is_live: bool,
+    /// Whether the topic's `cleanup.policy` includes compaction, if the source can ask a broker.
+    pub compacts: Option<bool>,
+    /// Set if the cleaner can change a segment while it is read. A read that takes no longer than
+    /// this cannot get a value and then miss its tombstone.
+    pub safe_read_time: Option<Duration>,
 }
 
-/// One `.log` file that records can be uploaded from: the broker's own, or a pin.
+/// Identifies a segment file across renames. The cleaner's copy has the same base and another id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FileKey {
+    pub base: Offset,
+    pub id: FileId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SegmentKey {
+    File(FileKey),
+    /// One broker's log, for as long as the partition's leader has this epoch.
+    Broker(NodeId, LeaderEpoch),
+}
+
+/// What records can be uploaded from: one of the broker's `.log` files, or a pin. Fetches show no
+/// files, so to them a broker's whole log is one active segment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceSegment {
-    pub key: FileKey,
+    pub key: SegmentKey,
+    pub base: Offset,
     pub len: u64,
     /// About how much of `len` is batches, and not the padding of `log.preallocate`.
     pub used: u64,
@@ -54,28 +75,39 @@ pub struct SourceSegment {
     /// Batches below this offset were committed, although the broker has dropped the epoch entries
     /// that would prove it.
     pub proven_below: Offset,
-    /// The file's path while it is part of the broker's log. `None` if only a pin remains.
-    pub live_path: Option<PathBuf>,
+    /// Whether it is part of the broker's log. False if only a pin remains.
+    pub is_live: bool,
 }
 
 impl SourceSegment {
     pub fn overlaps(&self, offsets: &Range<Offset>) -> bool {
-        self.key.base < offsets.end && offsets.start < self.end
+        self.base < offsets.end && offsets.start < self.end
     }
 
     /// Whether the file will gain no more committed records, so that there is no reason to wait.
     fn is_final(&self) -> bool {
-        self.live_path.is_none() || (self.end < Offset::MAX && self.committed_to == self.end)
+        !self.is_live || (self.end < Offset::MAX && self.committed_to == self.end)
     }
 }
 
-/// Offsets that an upload failed to get from a file. Valid only while `source` is unchanged.
+/// Offsets that an upload failed to get from a segment.
 #[derive(Clone, Debug)]
 pub struct UnusableRange {
     pub source: SourceSegment,
     pub offsets: Range<Offset>,
     /// Set if the reason is damage or an old message format.
     pub cause: Option<GapCause>,
+}
+
+impl UnusableRange {
+    /// A file that changes may have been truncated and written again. Within one leader epoch, a
+    /// broker's committed records stay as they are, so their damage does too.
+    pub fn is_in(&self, source: &SourceSegment) -> bool {
+        match source.key {
+            SegmentKey::Broker(..) if self.cause.is_some() => self.source.key == source.key,
+            _ => self.source == *source,
+        }
+    }
 }
 
 /// What an uploader should do next.
@@ -119,13 +151,12 @@ impl View {
     /// The first offset that this replica's files can supply. Records that were deleted before the
     /// sidecar first saw the replica do not count as a gap.
     pub fn first_offset(&self) -> Offset {
-        let is_in_log = |source: &&SourceSegment| {
-            source.live_path.is_some() || source.end > self.first_seen_log_start
-        };
+        let is_in_log =
+            |source: &&SourceSegment| source.is_live || source.end > self.first_seen_log_start;
         self.segments
             .iter()
             .find(is_in_log)
-            .map_or(Offset::ZERO, |source| source.key.base)
+            .map_or(Offset::ZERO, |source| source.base)
             .max(self.first_seen_log_start)
     }
 
@@ -133,7 +164,7 @@ impl View {
     /// being added looks like this until it jumps to its leader's log start.
     pub fn is_blank(&self) -> bool {
         self.latest_epoch.is_none()
-            && self.segments.iter().all(|it| it.len == 0 && it.key.base == Offset::ZERO)
+            && self.segments.iter().all(|it| it.len == 0 && it.base == Offset::ZERO)
     }
 
     /// The longest prefix of `gap` that has a single cause, and that cause.
@@ -145,7 +176,7 @@ impl View {
         let in_files = unusable.iter().filter_map(|range| {
             Some((range.offsets.start..range.offsets.end.min(range.source.end), range.cause?))
         });
-        let first_file = self.segments.first().map_or(Offset::MAX, |source| source.key.base);
+        let first_file = self.segments.first().map_or(Offset::MAX, |source| source.base);
         let remote = self.remote_from.map(|from| (from..first_file, GapCause::KafkaTieredStorage));
         let explained = in_files.chain(remote).filter(|(offsets, _)| offsets.end > gap.start);
         match explained.min_by_key(|(offsets, _)| offsets.start) {
@@ -172,7 +203,7 @@ impl View {
     /// counts only if it overlaps a file that remains only as a pin.
     pub fn pending_offsets(&self, manifest: &Manifest) -> Vec<Range<Offset>> {
         let pinned = |range: &Range<Offset>| {
-            self.segments.iter().any(|source| source.live_path.is_none() && source.overlaps(range))
+            self.segments.iter().any(|source| !source.is_live && source.overlaps(range))
         };
         let wanted = manifest
             .wanted()
@@ -189,7 +220,7 @@ impl View {
     /// offsets.
     pub fn backlog_bytes(&self, wanted: &[Range<Offset>]) -> u64 {
         let share = |source: &SourceSegment, range: &Range<Offset>| {
-            let base = source.key.base;
+            let base = source.base;
             let end = source.committed_to;
             let lacking = (range.end.min(end) - range.start.max(base)).max(0);
             (source.used as f64 * lacking as f64 / (end - base).max(1) as f64) as u64
@@ -249,8 +280,8 @@ impl View {
             .min_by_key(|(source, offsets)| {
                 (
                     offsets.start,
-                    source.live_path.is_some(),
-                    Reverse(source.key.base),
+                    source.is_live,
+                    Reverse(source.base),
                     source.end,
                     Reverse(source.len),
                 )
@@ -266,13 +297,13 @@ fn first_usable_range(
     unusable: &[UnusableRange],
 ) -> Option<Range<Offset>> {
     let unusable_offsets =
-        || unusable.iter().filter(|range| range.source == *source).map(|range| &range.offsets);
-    let mut start = from.max(source.key.base);
+        || unusable.iter().filter(|range| range.is_in(source)).map(|range| &range.offsets);
+    let mut start = from.max(source.base);
     while let Some(range) = unusable_offsets().find(|range| range.contains(&start)) {
         start = range.end;
     }
     let later_starts = unusable_offsets().map(|range| range.start).filter(|&later| later > start);
     let end = later_starts.fold(source.committed_to, Offset::min);
-    let is_empty_live_file = start == end && start == source.key.base && source.live_path.is_some();
+    let is_empty_live_file = start == end && start == source.base && source.is_live;
     (start < end || is_empty_live_file).then_some(start..end)
 }

@@ -1,20 +1,24 @@
-//! The sidecar's settings.
+//! The offloader's settings.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::archive::UploadSettings;
 use crate::base::Space;
 use crate::base::globs::{Rules, TopicFilter};
 use crate::cleanup::Policy;
-use crate::shred;
+use crate::{client, shred};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// Paths or globs. Empty if the records come from `cluster`.
     pub log_dirs: Vec<PathBuf>,
-    /// One for each log dir, on the same filesystem. If empty, pins go under `data_dir`.
+    pub cluster: Option<ClusterSource>,
+    /// One for each of `log_dirs`, on the same filesystem. If empty, pins go under `data_dir`.
     pub pin_dirs: Vec<PathBuf>,
     pub data_dir: PathBuf,
+    /// False if nothing is to be written to `data_dir`, which a cluster's offloader can do without.
+    pub uses_data_dir: bool,
     pub topics: TopicFilter,
     pub policies: Rules<Policy>,
     pub shredding: Rules<shred::ShredChoice>,
@@ -28,6 +32,7 @@ pub struct Settings {
     pub max_lag: Duration,
     /// How long the writer may make no progress before a standby takes over.
     pub takeover_after: Duration,
+    /// Between scans of a log dir, or between reads of a cluster's topics and their configs.
     pub rescan_interval: Duration,
     /// How often the high-watermark checkpoint is polled.
     pub poll_interval: Duration,
@@ -46,6 +51,33 @@ pub struct Settings {
     pub only_gaps: bool,
     pub parallel_partitions: usize,
     pub uploads: UploadSettings,
+}
+
+/// How records are read from a cluster's brokers, over the protocol.
+#[derive(Clone, Debug)]
+pub struct ClusterSource {
+    pub client: client::Settings,
+    /// Replicas on brokers with this `broker.rack` are preferred.
+    pub rack: Option<String>,
+    /// A partition is uploaded once about this many bytes are pending, and in segments of this size.
+    pub segment_size: u64,
+    pub fetch_bytes_per_second: Option<u64>,
+    /// How often the leaders are asked for their high watermarks.
+    pub poll_interval: Duration,
+}
+
+impl ClusterSource {
+    pub const SEGMENT_SIZE: u64 = 128 << 20;
+
+    pub fn new(client: client::Settings) -> Self {
+        Self {
+            client,
+            rack: None,
+            segment_size: Self::SEGMENT_SIZE,
+            fetch_bytes_per_second: None,
+            poll_interval: Duration::from_secs(2),
+        }
+    }
 }
 
 /// What pins must leave free of a log dir's disk.
@@ -77,8 +109,10 @@ impl Settings {
     pub fn new(log_dirs: Vec<PathBuf>, data_dir: PathBuf) -> Self {
         Self {
             log_dirs,
+            cluster: None,
             pin_dirs: Vec::new(),
             data_dir,
+            uses_data_dir: true,
             topics: TopicFilter::default(),
             policies: Rules::default(),
             shredding: Rules::default(),
@@ -104,15 +138,4 @@ impl Settings {
     pub fn longest_wait(&self) -> Duration {
         self.max_lag + self.takeover_after / 4 * 5 + Duration::from_secs(60)
     }
-
-    /// The pin directory of log dir `number`. It is named after the log dir's path, so that
-    /// reordering `log_dirs` mixes up no pins.
-    pub fn pin_dir(&self, number: usize) -> PathBuf {
-        let parent = self.pin_dirs.get(number).cloned().unwrap_or(self.data_dir.join("pins"));
-        parent.join(fingerprint(&self.log_dirs[number]))
-    }
-}
-
-fn fingerprint(path: &Path) -> String {
-    format!("{:016x}", crc_fast::crc64_nvme(path.as_os_str().as_encoded_bytes()))
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Offloader;
@@ -13,7 +13,8 @@ use crate::format::Offset;
 
 pub struct ReplicaStatus {
     pub id: PartitionId,
-    pub log_dir: PathBuf,
+    /// `None` if the records come over the protocol.
+    pub log_dir: Option<PathBuf>,
     /// `None` until the manifest has been read.
     pub manifest: Option<Arc<Manifest>>,
     /// The committed offsets in the broker's log. `None` if only pins remain.
@@ -25,8 +26,8 @@ pub struct ReplicaStatus {
     pub waited: Duration,
     /// Whether `waited` is longer than an upload and a takeover should take.
     pub overdue: bool,
-    /// No usable high watermark has been read for this replica yet, so its backlog is unknown.
-    pub awaits_high_watermark: bool,
+    /// What its source has to report.
+    pub problems: Vec<String>,
     pub pinned_bytes: u64,
     pub failure: Option<Error>,
     /// The archive may keep values of keys that the broker has deleted, and no rule says whether
@@ -38,28 +39,27 @@ impl Offloader {
     pub fn replicas(&self) -> Vec<ReplicaStatus> {
         let settings = &self.0.settings;
         let now = self.0.archive.system.now();
-        let replicas: Vec<_> = lock(&self.0.replicas).iter().filter_map(Weak::upgrade).collect();
+        let replicas = self.0.replicas();
         let statuses = replicas.iter().map(|replica| {
             let view = replica.view();
             let gauges = replica.gauges();
             let manifest = replica.manifest();
             let end = view.committed.high_watermark;
-            let live = view.segments.iter().find(|source| source.live_path.is_some());
+            let live = view.segments.iter().find(|source| source.is_live);
             let waited = gauges.waiting_since.map_or(Duration::ZERO, |since| now.since(since));
             ReplicaStatus {
-                id: lock(&replica.archived_as).clone(),
-                log_dir: replica.log_dir.path.clone(),
-                local: live.map(|first| first.key.base..end.max(first.key.base)),
+                id: lock(&replica.shared().archived_as).clone(),
+                log_dir: replica.log_dir().map(Path::to_owned),
+                local: live.map(|first| first.base..end.max(first.base)),
                 pending: view.pending_offsets(&manifest),
                 unarchived_bytes: gauges.backlog_bytes,
                 waited,
                 overdue: waited > settings.longest_wait(),
-                awaits_high_watermark: replica.awaits_high_watermark()
-                    && view.checkpoint_problem.is_none(),
+                problems: replica.problems(),
                 pinned_bytes: gauges.pinned_bytes,
-                failure: lock(&replica.failure).clone().or_else(|| view.checkpoint_error()),
+                failure: lock(&replica.shared().failure).clone(),
                 awaits_cleanup_rule: manifest
-                    .awaits_cleanup_rule(&settings.policies.of(&replica.id.topic)),
+                    .awaits_cleanup_rule(&settings.policies.of(&replica.id().topic)),
                 manifest: Some(manifest).filter(|manifest| manifest.revision > 0),
             }
         });
@@ -73,8 +73,7 @@ impl Offloader {
     }
 
     pub fn unmatched_shredding_rules(&self) -> Vec<String> {
-        let replicas = lock(&self.0.replicas);
-        let topics = replicas.iter().filter_map(Weak::upgrade).map(|it| it.id.topic.clone());
+        let topics = self.0.replicas().into_iter().map(|it| it.id().topic.clone());
         crate::shred::unmatched_rules(&self.0.settings.shredding, &topics.collect())
     }
 

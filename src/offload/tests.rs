@@ -38,6 +38,10 @@ impl Sidecar {
         self.fail(|_| Fault::None);
     }
 
+    fn backlog(&self) -> u64 {
+        self.offloader.progress().backlog.values().sum()
+    }
+
     fn problems(&self) -> String {
         self.offloader.progress().problems.iter().map(|error| format!("{error}\n")).collect()
     }
@@ -190,6 +194,8 @@ fn edit_segment(replica: &ModelReplica, base: i64, change: impl FnOnce(&mut Vec<
     change(&mut lock(&file.bytes));
 }
 
+mod cluster;
+mod cluster_peers;
 mod commitment;
 mod disk;
 mod faults;

@@ -63,7 +63,7 @@ impl SubjectSearch {
         (self.records_without_subject > 0).then(|| {
             Error::refused(format_args!(
                 "shred_by = \"{}\" finds no subject in any of its {}, and {hint}; no erase could \
-                 reach them, so they stay pinned until one has it or you correct shred_by",
+                 reach them, so none is archived until one has it or you correct shred_by",
                 self.by,
                 count(self.records_without_subject, "record")
             ))

@@ -21,14 +21,32 @@ use world::World;
 /// How often each rare situation arose. The test fails if no seed reaches one of them.
 type EventCounts = BTreeMap<&'static str, u64>;
 
-/// Every so many seeds are run a second time, with eviction.
-const EVICTING_EVERY: u64 = 4;
+/// What a seed is run with, beside its own faults.
+#[derive(Clone, Copy, Debug, Default)]
+struct Variant {
+    evicts: bool,
+    /// Offloaders read the cluster over the protocol, in place of most or all sidecars.
+    fetches: bool,
+}
+
+impl Variant {
+    /// Every seed is run plainly, and most a second time.
+    fn all_of(seed: u64) -> impl Iterator<Item = Self> {
+        let second = match seed % 8 {
+            0 | 4 => Some(Self { evicts: true, fetches: false }),
+            1 | 2 | 5 => Some(Self { evicts: false, fetches: true }),
+            6 => Some(Self { evicts: true, fetches: true }),
+            _ => None,
+        };
+        [Self::default()].into_iter().chain(second)
+    }
+}
 
 /// Runs one seed. Returns its event counts, and a digest of every call that the store saw.
-fn run(seed: u64, evicts: bool) -> (EventCounts, u64) {
+fn run(seed: u64, variant: Variant) -> (EventCounts, u64) {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    runtime.unwrap().block_on(async { World::new(seed, evicts).run().await })
+    runtime.unwrap().block_on(async { World::new(seed, variant).run().await })
 }
 
 #[test]
@@ -44,11 +62,9 @@ fn the_promises_hold_under_every_seed() {
         while let Some(seed) =
             Some(next_seed.fetch_add(1, Ordering::Relaxed)).filter(|&seed| seed < end)
         {
-            for evicts in
-                [false].into_iter().chain(seed.is_multiple_of(EVICTING_EVERY).then_some(true))
-            {
-                let Ok((counts, _)) = std::panic::catch_unwind(|| run(seed, evicts)) else {
-                    eprintln!("seed {seed} failed{}", if evicts { " with eviction" } else { "" });
+            for variant in Variant::all_of(seed) {
+                let Ok((counts, _)) = std::panic::catch_unwind(|| run(seed, variant)) else {
+                    eprintln!("seed {seed} failed as {variant:?}");
                     failed.lock().unwrap().push(seed);
                     break;
                 };
@@ -95,6 +111,8 @@ fn the_promises_hold_under_every_seed() {
             "consumer reset",
             "accepted gap passed",
             "evicted",
+            "fetched",
+            "fetched from a follower",
             "eviction held by a transaction",
             "eviction held by a divergence",
             "table from both tiers",
@@ -107,7 +125,11 @@ fn the_promises_hold_under_every_seed() {
 
 #[test]
 fn a_seed_replays_call_for_call() {
-    let run_all = || Vec::from_iter((0..4).map(|seed| run(seed, seed >= 2)));
+    let run_all = || {
+        Vec::from_iter(
+            (0..6).map(|seed| run(seed, Variant { evicts: seed % 2 == 1, fetches: seed >= 4 })),
+        )
+    };
     let runs = run_all();
     assert_eq!(runs, run_all());
     assert_ne!(runs[0].1, runs[1].1);

@@ -35,6 +35,8 @@ pub struct Scenario {
     pub loses_manifests: bool,
     /// Unless this is unlimited, maintainers evict, and brokers delete nothing by themselves.
     pub local_retention: Retention,
+    /// How many of the three offloaders read the cluster, and not a broker's disk.
+    pub cluster_offloaders: usize,
     /// `None` if no maintainer runs.
     pub maintenance: Option<Maintenance>,
     /// How many calls to the store get a random fault.
@@ -86,7 +88,13 @@ impl Scenario {
             configs_readable: random.random_ratio(2, 3),
             faults_per_hundred: [0, 5, 20][random.random_range(0..3)],
             local_retention: Retention::default(),
+            cluster_offloaders: 0,
         }
+    }
+
+    /// The same faults, for offloaders without pins. Only eviction then keeps them from losing records.
+    pub fn with_cluster_offloaders(self, random: &mut StdRng) -> Self {
+        Self { cluster_offloaders: random.random_range(2..=3), lossless: self.evicts(), ..self }
     }
 
     /// The same faults, with eviction in place of the brokers' retention. No gap may then remain,

@@ -11,6 +11,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::delete_records_response::*;
 use kafka_protocol::messages::describe_configs_response::*;
+use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::list_offsets_response::*;
@@ -19,15 +20,17 @@ use kafka_protocol::messages::offset_fetch_response::*;
 use kafka_protocol::messages::offset_for_leader_epoch_response::*;
 use kafka_protocol::messages::{
     ApiKey, ApiVersionsResponse, DeleteRecordsRequest, DescribeAclsResponse,
-    DescribeLogDirsResponse, FindCoordinatorResponse, ListGroupsResponse, ListOffsetsRequest,
-    OffsetFetchRequest, OffsetForLeaderEpochRequest,
+    DescribeLogDirsResponse, FetchRequest, FetchResponse, FindCoordinatorResponse,
+    ListGroupsResponse, ListOffsetsRequest, OffsetFetchRequest, OffsetForLeaderEpochRequest,
 };
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
+use super::broker::ModelReplica;
 use super::upstream::{ModelBroker, ModelBrokerLog};
 use crate::base::{MemoryBudget, Result, System, lock};
 use crate::client::{self, Client, Leader, Network, NodeId};
 use crate::format::{LeaderEpoch, Offset};
+use crate::offload::{ClusterSource, Settings};
 use crate::protocol::{Address, ByteStream, Connection, Reply, Request, text};
 
 pub const CLUSTER_ID: &str = "model-cluster";
@@ -38,6 +41,15 @@ const FIRST_PORT: u16 = 9000;
 /// connection in place of a reply.
 pub type Hook =
     Box<dyn FnMut(ApiKey, &mut ClusterState, &mut ModelBrokerLog) -> Option<Duration> + Send>;
+
+#[derive(Clone, Copy)]
+pub struct SeenFetch {
+    pub node: NodeId,
+    pub is_to_leader: bool,
+    pub at: Instant,
+    /// Of the records in its response.
+    pub bytes: usize,
+}
 
 /// What a test changes directly, beside the log itself.
 pub struct ClusterState {
@@ -52,6 +64,15 @@ pub struct ClusterState {
     pub coordinators: [NodeId; 2],
     /// The offset of each DeleteRecords that the leader has carried out.
     pub deletions: Vec<Offset>,
+    /// The in-sync replicas. Broker N is in the rack named N.
+    pub in_sync: Vec<NodeId>,
+    /// The logs of followers. Any other broker has the leader's.
+    pub followers: BTreeMap<NodeId, ModelBrokerLog>,
+    /// The most bytes in a fetch's response, unless its first batch is larger.
+    pub max_fetch_bytes: i32,
+    /// How long each of the next fetches is throttled for, from the last entry back.
+    pub throttles: Vec<i32>,
+    pub fetches: Vec<SeenFetch>,
     pub hook: Option<Hook>,
 }
 
@@ -71,6 +92,11 @@ impl ModelCluster {
             groups: BTreeMap::new(),
             coordinators: [NodeId(0); 2],
             deletions: Vec::new(),
+            in_sync: (0..3).map(NodeId).collect(),
+            followers: BTreeMap::new(),
+            max_fetch_bytes: i32::MAX,
+            throttles: Vec::new(),
+            fetches: Vec::new(),
             hook: None,
         };
         Self { broker, state: Arc::new(Mutex::new(state)) }
@@ -81,13 +107,27 @@ impl ModelCluster {
     }
 
     pub fn client(&self, system: System) -> Arc<Client> {
-        let settings = client::Settings {
+        Arc::new(Client::new(self.client_settings(), system))
+    }
+
+    /// Settings with small parts and segments, for an offloader that reads this cluster.
+    pub fn offload_settings(&self) -> Settings {
+        let source = ClusterSource {
+            segment_size: 1000,
+            poll_interval: Duration::from_millis(500),
+            ..ClusterSource::new(self.client_settings())
+        };
+        let sidecars = ModelReplica::new().sidecar_settings();
+        Settings { log_dirs: Vec::new(), cluster: Some(source), uses_data_dir: false, ..sidecars }
+    }
+
+    fn client_settings(&self) -> client::Settings {
+        client::Settings {
             bootstrap: vec![Address { host: "model".into(), port: FIRST_PORT }],
             network: Arc::new(self.clone()),
             credentials: None,
             logs_in_only_on_loopback: false,
-        };
-        Arc::new(Client::new(settings, system))
+        }
     }
 
     async fn serve(self, node: NodeId, mut connection: Connection) -> Result<()> {
@@ -135,11 +175,12 @@ impl ClusterState {
         match request.api {
             ApiKey::ApiVersions => {
                 let apis =
-                    (0..60).map(|key| ApiVersion::default().with_api_key(key).with_max_version(12));
+                    (0..60).map(|key| ApiVersion::default().with_api_key(key).with_max_version(13));
                 request.reply(&ApiVersionsResponse::default().with_api_keys(apis.collect()))
             }
             ApiKey::Metadata => request.reply(&self.metadata(log)),
             ApiKey::DescribeConfigs => request.reply(&self.configs(log)),
+            ApiKey::Fetch => request.reply(&self.fetch(node, log, request.body()?)),
             ApiKey::ListOffsets => request.reply(&self.list_offsets(node, log, request.body()?)),
             ApiKey::OffsetForLeaderEpoch => {
                 request.reply(&self.epoch_ends(node, log, request.body()?))
@@ -175,11 +216,15 @@ impl ClusterState {
     fn metadata(&self, log: &ModelBrokerLog) -> MetadataResponse {
         let brokers = (0..3).map(|id| {
             let broker = MetadataResponseBroker::default().with_node_id(id.into());
-            broker.with_host(text("model")).with_port(i32::from(FIRST_PORT) + id)
+            broker
+                .with_rack(Some(text(id)))
+                .with_host(text("model"))
+                .with_port(i32::from(FIRST_PORT) + id)
         });
         let partition = MetadataResponsePartition::default()
             .with_leader_id(self.leader.node.0.into())
             .with_leader_epoch(self.leader.epoch.0)
+            .with_isr_nodes(self.in_sync.iter().map(|node| node.0.into()).collect())
             .with_replica_nodes((0..3).map(Into::into).collect());
         let topic = MetadataResponseTopic::default()
             .with_name(Some(text(&log.id.topic).into()))
@@ -199,6 +244,44 @@ impl ClusterState {
         let result = DescribeConfigsResult::default().with_resource_name(text(&log.id.topic));
         DescribeConfigsResponse::default()
             .with_results(vec![result.with_configs(configs.collect())])
+    }
+
+    fn fetch(
+        &mut self,
+        node: NodeId,
+        log: &ModelBrokerLog,
+        mut request: FetchRequest,
+    ) -> FetchResponse {
+        let seen = SeenFetch {
+            node,
+            is_to_leader: node == self.leader.node,
+            at: Instant::now(),
+            bytes: 0,
+        };
+        if let Some(millis) = self.throttles.pop() {
+            self.fetches.push(seen);
+            return FetchResponse::default().with_throttle_time_ms(millis);
+        }
+        request.max_bytes = request.max_bytes.min(self.max_fetch_bytes);
+        let log = self.followers.get(&node).filter(|_| node != self.leader.node).unwrap_or(log);
+        let asked = &request.topics[0].partitions[0];
+        let mut answer = match self.leader_error(self.leader.node, asked.current_leader_epoch) {
+            0 => log.fetch(&request),
+            code => PartitionData::default().with_error_code(code),
+        };
+        // Before Kafka 4.0, the cleaner can leave nothing of a log's last batches.
+        let wanted = Offset(asked.fetch_offset)..log.high_watermark;
+        if !log
+            .batches
+            .iter()
+            .any(|it| it.header.next_offset() > wanted.start && it.header.base_offset < wanted.end)
+        {
+            answer.records = None;
+        }
+        self.fetches
+            .push(SeenFetch { bytes: answer.records.as_ref().map_or(0, |it| it.len()), ..seen });
+        let topic = FetchableTopicResponse::default().with_topic_id(request.topics[0].topic_id);
+        FetchResponse::default().with_responses(vec![topic.with_partitions(vec![answer])])
     }
 
     fn list_offsets(

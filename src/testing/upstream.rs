@@ -98,7 +98,7 @@ impl ModelBrokerLog {
         self.transactions().0
     }
 
-    fn fetch(&self, request: &FetchRequest) -> PartitionData {
+    pub fn fetch(&self, request: &FetchRequest) -> PartitionData {
         let topic = &request.topics[0];
         let requested = &request.topics[0].partitions[0];
         let offset = Offset(requested.fetch_offset);

@@ -25,8 +25,14 @@ pub async fn check(
     report: &mut Report,
 ) {
     let mut ids = BTreeSet::from_iter(login_cluster_id);
-    for path in offload.iter().flat_map(|settings| &settings.log_dirs) {
-        let log_dir = LogDir::new(Arc::new(OsDisk), path.clone());
+    // Another check reports a log dir that is missing.
+    let found = offload.iter().flat_map(|settings| {
+        (0..settings.log_dirs.len())
+            .flat_map(|nth| blocking(|| settings.find_log_dirs(&OsDisk, nth)))
+            .flatten()
+    });
+    for found in Vec::from_iter(found) {
+        let log_dir = LogDir::new(Arc::new(OsDisk), found.path);
         ids.extend(blocking(|| log_dir.cluster_id()).ok().flatten());
     }
     for settings in config.proxy().ok().flatten().iter() {

@@ -19,7 +19,7 @@ use crate::config::{Size, Span};
 use crate::format::names::{self, Stage};
 use crate::format::{HEADER_LEN, Malformed, Offset, describe_offsets, old_message};
 use crate::log::{BatchReader, LogDir, ReadStep, SegmentFile};
-use crate::offload::{Settings, check_log_dir};
+use crate::offload::{FoundLogDir, Settings, check_log_dir};
 use crate::shred;
 
 const MAX_OBSTACLES: usize = 20;
@@ -44,7 +44,14 @@ pub fn check(settings: &Settings, local_retention: Option<Span>, report: &mut Re
     let mut partitions = 0;
     let mut shortest_retention = None;
     let mut topics = BTreeSet::new();
-    for (number, path) in settings.log_dirs.iter().enumerate() {
+    let mut found = Vec::new();
+    for number in 0..settings.log_dirs.len() {
+        match settings.find_log_dirs(&OsDisk, number) {
+            Ok(log_dirs) => found.extend(log_dirs),
+            Err(error) => report.add("log dir", Verdict::Fail, error),
+        }
+    }
+    for FoundLogDir { path, pin_dir } in &found {
         let log_dir = LogDir::new(Arc::new(OsDisk), path.clone());
         let scan = match scan_log_dir(settings, &log_dir) {
             Ok(scan) => scan,
@@ -77,11 +84,9 @@ pub fn check(settings: &Settings, local_retention: Option<Span>, report: &mut Re
         }
         let meta_properties = Some(path.join(names::META_PROPERTIES)).filter(|file| file.exists());
         match scan.link_sample.or(meta_properties) {
-            Some(file) => drop(report.add_result(
-                "hard links",
-                Verdict::Fail,
-                check_link(&file, &settings.pin_dir(number)),
-            )),
+            Some(file) => {
+                report.add_result("hard links", Verdict::Fail, check_link(&file, pin_dir));
+            }
             None => report.add(
                 "hard links",
                 Verdict::Warn,
@@ -149,7 +154,7 @@ fn scan_log_dir(settings: &Settings, log_dir: &LogDir) -> Result<LogDirScan> {
         if let Some(start) = log_dir.remote_from(dir.identity()?.epochs.start(), &files)? {
             let cause = GapCause::KafkaTieredStorage;
             scan.obstacles.insert(format!(
-                "{}: {} {cause}, so they become a gap unless they are archived already",
+                "{}: {} {cause}, so they become a gap unless they are archived already, or `frostline offload --cluster` fills it",
                 dir.path.display(),
                 describe_offsets(&(start..first.base))
             ));

@@ -66,7 +66,10 @@ impl KafkaCommands {
     }
 
     pub fn unlimit_retention(&self, topic: &TopicName) -> String {
-        let configs = "retention.ms=-1,retention.bytes=-1";
+        self.set_configs(topic, "retention.ms=-1,retention.bytes=-1")
+    }
+
+    pub fn set_configs(&self, topic: &TopicName, configs: &str) -> String {
         let words = [
             "--alter",
             "--entity-type",

@@ -1,12 +1,13 @@
 //! Tries Frostline's own login: each broker, each permission, and the retention that it finds.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::future::join_all;
 
 use super::kafka_commands::{KafkaCommands, Resource};
 use super::{Report, Verdict};
-use crate::app::{missing_login_warning, open_client};
+use crate::app::{missing_login_warning, open_archive, open_client};
 use crate::archive::Topic;
 use crate::base::words::{count, size, some_of};
 use crate::base::{Result, TopicName};
@@ -25,6 +26,8 @@ struct LoginCheck<'a> {
     settings: ClusterSettings,
     client: &'a Client,
     commands: KafkaCommands,
+    /// Whether topics are archived over the protocol, or may be about to be.
+    lacks_pins: bool,
     report: &'a mut Report,
 }
 
@@ -46,7 +49,12 @@ pub async fn check(
             return Ok(None);
         }
     };
+    // Another check has reported a store that cannot be opened or read.
+    let listed = async { open_archive(config, 0)?.offloaders().await }.await.unwrap_or_default();
+    let has_no_sidecar =
+        config.offload.log_dirs.is_empty() && (archived.is_empty() || !listed.0.is_empty());
     let mut check = LoginCheck {
+        lacks_pins: config.offload.from_cluster || has_no_sidecar,
         config,
         settings: config.cluster_maintenance()?,
         client: &client,
@@ -81,16 +89,28 @@ impl LoginCheck<'_> {
         topics.dedup();
         self.check_all_topics(Permission::Describe, &topics).await?;
         self.check_all_topics(Permission::DescribeConfigs, &topics).await?;
-        let allowed = self.client.may_describe_cluster().await?;
-        self.add_describe(allowed, Resource::Cluster, "the cluster, for its ACLs and its disks");
-        let allowed = self.client.may_describe_group(UNUSED_NAME).await?;
-        self.add_describe(allowed, Resource::AllGroups, "every group, for its offsets");
-
-        if !is_archived && !self.config.evicting_rules()?.is_empty() {
+        let evicts = !self.config.evicting_rules()?.is_empty();
+        let fetches = self.config.offload.from_cluster;
+        // An offloader's login needs less than a maintainer's.
+        if !fetches || evicts || self.config.maintain.is_some() {
+            let allowed = self.client.may_describe_cluster().await?;
+            self.add_describe(
+                allowed,
+                Resource::Cluster,
+                "the cluster, for its ACLs and its disks",
+            );
+            let allowed = self.client.may_describe_group(UNUSED_NAME).await?;
+            self.add_describe(allowed, Resource::AllGroups, "every group, for its offsets");
+        }
+        if !is_archived && evicts && !fetches {
             let message = "nothing is evicted until sidecars archive to this store; check its URL, and start them";
             self.report.add("eviction", Verdict::Warn, message);
         }
         topics.retain(|name| self.settings.topics.chooses(name));
+        if fetches {
+            self.check_read(&topics).await?;
+            self.check_rack(cluster);
+        }
         self.check_delete(&topics).await?;
         self.check_retention(&topics).await
     }
@@ -132,6 +152,67 @@ impl LoginCheck<'_> {
             (verdict != Verdict::Ok).then(|| self.commands.allow(permission, &Resource::AllTopics));
         self.report.add_with_commands("permissions", verdict, message, Vec::from_iter(command));
         Ok(())
+    }
+
+    async fn check_read(&mut self, topics: &[TopicName]) -> Result<()> {
+        let denied = self.client.denied_topics(Permission::Read, topics).await?;
+        if denied.is_empty() {
+            let message =
+                format_args!("it may Read the {} to archive", count(topics.len() as u64, "topic"));
+            self.report.add("permissions", Verdict::Ok, message);
+            return Ok(());
+        }
+        let message = format!("it may not Read {}", some_of(&denied));
+        let command = self.commands.allow(Permission::Read, &Resource::Topics(denied));
+        self.report.add_with_commands("permissions", Verdict::Fail, message, vec![command]);
+        Ok(())
+    }
+
+    fn check_rack(&mut self, cluster: &ClusterDescription) {
+        let Some(rack) =
+            self.config.offload.rack.as_deref().map(str::trim).filter(|it| !it.is_empty())
+        else {
+            return;
+        };
+        let racks = BTreeSet::from_iter(cluster.racks.values().map(String::as_str));
+        match racks.contains(rack) {
+            true => self.report.add(
+                "rack",
+                Verdict::Ok,
+                format_args!("replicas in {rack:?} are fetched from first"),
+            ),
+            false => {
+                let message = format_args!(
+                    "no broker is in {rack:?}, so leaders are fetched from; the brokers' racks are {racks:?}"
+                );
+                self.report.add("rack", Verdict::Warn, message);
+            }
+        }
+    }
+
+    /// Fails a topic whose own cleanup is too quick for an offloader without pins.
+    fn has_room_without_pins(&mut self, name: &TopicName, cleanup: &BrokerCleanup) -> bool {
+        let Some(risk) = self.settings.retention_risk(name, cleanup).filter(|_| self.lacks_pins)
+        else {
+            return true;
+        };
+        let evicts = !self.settings.policies.of(name).local_retention.is_unlimited();
+        let command = match evicts && !cleanup.compacts && cleanup.tiered_after.is_none() {
+            true => self.commands.unlimit_retention(name),
+            false => self.commands.set_configs(name, &risk.remedy()),
+        };
+        let unless = if self.config.offload.from_cluster {
+            ""
+        } else {
+            "; this is no concern if sidecars archive it"
+        };
+        self.report.add_with_commands(
+            "broker retention",
+            Verdict::Fail,
+            format_args!("{name}: {risk}{unless}"),
+            vec![command],
+        );
+        false
     }
 
     /// Delete also allows deleting a whole topic, so it is asked for only where a rule needs it.
@@ -177,6 +258,7 @@ impl LoginCheck<'_> {
             // A denial is reported above, and an archived topic may have been deleted.
             let Ok(configs) = configs else { continue };
             let local = self.settings.policies.of(&name).local_retention;
+            let has_room = self.has_room_without_pins(&name, &configs.cleanup);
             if configs.cleanup.compacts && !local.is_unlimited() {
                 self.report.add(
                     "eviction",
@@ -186,7 +268,12 @@ impl LoginCheck<'_> {
                 continue;
             }
             evicted += u64::from(!local.is_unlimited());
-            let Some(risk) = retention_risk(&configs.cleanup, local, self.settings.longest_wait)
+            // Fetches also reach what Kafka's own tiering has moved off the disks.
+            let tiered_after =
+                configs.cleanup.tiered_after.filter(|_| !self.config.offload.from_cluster);
+            let cleanup = BrokerCleanup { tiered_after, ..configs.cleanup };
+            let Some(risk) =
+                retention_risk(&cleanup, local, self.settings.longest_wait).filter(|_| has_room)
             else {
                 continue;
             };
@@ -233,7 +320,7 @@ fn retention_risk(
         (_, Some(bytes)) => Some(format!("its own retention.bytes is {}, {first}", size(bytes))),
         (Some(age), _) if age <= local.age.unwrap_or_default().saturating_add(LONGEST_OUTAGE) => {
             Some(format!(
-                "its own retention is {}, so a stop of every sidecar for that long would lose records",
+                "its own retention is {}, so a stop of every offloader for that long would lose records",
                 Span(age)
             ))
         }

@@ -72,7 +72,8 @@ impl Report {
 /// `local_retention` is the broker's shortest retention, if the user has given it. An error means
 /// that the config is too wrong to test anything.
 pub async fn check(config: &Config, local_retention: Option<Span>) -> Result<Vec<Finding>> {
-    let offload = (!config.offload.log_dirs.is_empty()).then(|| config.offload()).transpose()?;
+    let offload = config.offloads().then(|| config.offload()).transpose()?;
+    let offload = offload.filter(|settings| settings.cluster.is_none());
     let mut report = Report::default();
     config.store().and(config.cluster_maintenance()).and(config.client()).and(config.keys())?;
     config.background_nice()?;

@@ -14,7 +14,7 @@ use crate::store::{Condition, Part, Store};
 /// Returns the topics that the archive holds.
 pub async fn check(config: &Config, report: &mut Report) -> Result<Vec<Topic>> {
     let serves = config.serve.listen.is_some() || !config.serve.upstream.is_empty();
-    let only_reads = serves && config.offload.log_dirs.is_empty() && config.maintain.is_none();
+    let only_reads = serves && !config.offloads() && config.maintain.is_none();
     let if_denied = if only_reads { Verdict::Warn } else { Verdict::Fail };
     let archive = match open_archive(config, 0) {
         Err(error) if error.kind() != ErrorKind::Usage => {
@@ -28,7 +28,7 @@ pub async fn check(config: &Config, report: &mut Report) -> Result<Vec<Topic>> {
     let mut topics = Topics::default();
     let read = async {
         // Only a sidecar or the embedded log starts an archive.
-        let needs_archive = config.offload.log_dirs.is_empty() && !config.serve.upstream.is_empty();
+        let needs_archive = !config.offloads() && !config.serve.upstream.is_empty();
         if !archive.exists().await? && !needs_archive {
             return Ok(format!("{} can be read, and holds no archive yet", store.url_of("")));
         }
@@ -160,7 +160,7 @@ async fn check_key_store(keys: &KeyStore, topics: &[Topic]) -> Result<String> {
 /// Reports each topic whose archive was begun with another `shred_by` than the config's. A sidecar
 /// would refuse such a topic.
 fn check_shredding(config: &Config, topics: &[Topic], report: &mut Report) -> Result<()> {
-    if config.offload.log_dirs.is_empty() {
+    if !config.offloads() {
         return Ok(());
     }
     let rules = config.shredding()?;

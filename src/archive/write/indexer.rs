@@ -102,6 +102,7 @@ impl Indexer {
             transactions: self.index.transactions,
             epochs: self.epochs,
             first_copy_bytes_before: None,
+            has_all_tombstones: false,
         }
     }
 }

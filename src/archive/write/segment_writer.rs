@@ -23,6 +23,9 @@ pub struct UploadedSegment {
     /// this segment. If the archive has exactly that many before the segment, then no tombstone was
     /// missed, even if the segment is `cleaned`.
     pub first_copy_bytes_before: Option<u64>,
+    /// Its records were too new for the cleaner to have removed a tombstone or a marker among them,
+    /// even if it is `cleaned`.
+    pub has_all_tombstones: bool,
 }
 
 pub struct SegmentWriter {
@@ -37,6 +40,12 @@ pub struct SegmentWriter {
     unsent: PartBuffer,
     part_size: u64,
     object: ObjectUpload,
+}
+
+impl UploadedSegment {
+    pub fn may_lack_tombstones(&self) -> bool {
+        self.segment.cleaned && !self.has_all_tombstones
+    }
 }
 
 impl SegmentWriter {

@@ -37,8 +37,8 @@ pub struct Uploads {
     pub(in crate::archive) part_size: u64,
     pub(in crate::archive) memory: MemoryBudget,
     throttle: Option<Throttle>,
-    disk: Arc<dyn Disk>,
-    journal: PathBuf,
+    /// A directory with a file for each open multipart upload.
+    journal: Option<(Arc<dyn Disk>, PathBuf)>,
     /// Multipart uploads that will never complete, and have yet to be aborted.
     abandoned: Mutex<BTreeSet<Upload>>,
 }
@@ -62,29 +62,42 @@ impl Uploads {
                 _ => disk.remove(&path).doing("remove", &path)?,
             }
         }
+        let journal = Some((disk, journal));
         Ok(Arc::new(Self {
+            journal,
+            abandoned: Mutex::new(abandoned),
+            ..Self::new(archive, settings)
+        }))
+    }
+
+    /// For a process without a disk. If it is killed, only a lifecycle rule aborts its uploads.
+    pub fn without_journal(archive: Archive, settings: &UploadSettings) -> Arc<Self> {
+        Arc::new(Self::new(archive, settings))
+    }
+
+    fn new(archive: Archive, settings: &UploadSettings) -> Self {
+        Self {
             archive,
             part_size: settings.part_size,
             memory: MemoryBudget::new(settings.memory),
             throttle: settings.bytes_per_second.map(Throttle::new),
-            disk,
-            journal,
-            abandoned: Mutex::new(abandoned),
-        }))
+            journal: None,
+            abandoned: Mutex::default(),
+        }
     }
 
-    fn journal_path(&self, upload: &Upload) -> PathBuf {
-        self.journal.join(format!("{:016x}", crc_fast::crc64_nvme(upload.key.as_bytes())))
+    fn journal_entry(&self, upload: &Upload) -> Option<(&dyn Disk, PathBuf)> {
+        let (disk, dir) = self.journal.as_ref()?;
+        Some((&**disk, dir.join(format!("{:016x}", crc_fast::crc64_nvme(upload.key.as_bytes())))))
     }
 
     pub(in crate::archive) async fn begin(self: &Arc<Self>, key: &str) -> Result<OpenUpload> {
         let upload = self.archive.store.begin_upload(key).await?;
-        let path = self.journal_path(&upload);
         let entry = document::encode(&upload)?;
         let open = OpenUpload { uploads: self.clone(), upload, completed: false };
         // A full disk must not stop uploads, since uploading is what frees space.
-        if let Err(error) =
-            blocking(|| self.disk.replace(&path, &entry, true).doing("write", &path))
+        if let Some((disk, path)) = self.journal_entry(&open.upload)
+            && let Err(error) = blocking(|| disk.replace(&path, &entry, true).doing("write", &path))
         {
             tracing::warn!(%error, "after a crash, only a lifecycle rule would abort this upload");
         }
@@ -93,7 +106,7 @@ impl Uploads {
 
     fn remove_from_journal(&self, upload: &Upload) {
         // An entry that stays costs one needless abort after the next start.
-        let _ = blocking(|| self.disk.remove(&self.journal_path(upload)));
+        let _ = self.journal_entry(upload).map(|(disk, path)| blocking(|| disk.remove(&path)));
     }
 
     /// Aborts the uploads that failed or were interrupted.

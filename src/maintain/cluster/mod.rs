@@ -31,9 +31,10 @@ pub use self::read_back::ReadBack;
 pub use self::survey::PartitionSurvey;
 use crate::archive::Archive;
 use crate::base::globs::{Rules, TopicFilter};
-use crate::base::{ErrorKind, Result, Timestamp, lock};
+use crate::base::{ErrorKind, Result, Timestamp, TopicName, lock};
 use crate::cleanup::Policy;
-use crate::client::{Client, TopicPartition};
+use crate::client::{BrokerCleanup, Client, TopicPartition};
+use crate::offload::{OffloadPace, RetentionRisk};
 use crate::shred::KeyStore;
 
 #[derive(Clone, Debug)]
@@ -43,12 +44,30 @@ pub struct ClusterSettings {
     pub topics: TopicFilter,
     /// A record that waits longer than this shows that no sidecar is archiving its partition.
     pub longest_wait: Duration,
+    /// The size of the segments that an offloader makes of fetched records.
+    pub segment_size: u64,
     /// The pause between rounds of eviction.
     pub interval: Duration,
     /// The pause between saves of the cluster's metadata.
     pub metadata_interval: Duration,
     pub read_back: ReadBack,
     pub dry_run: bool,
+}
+
+impl ClusterSettings {
+    /// How the brokers could remove the topic's records before an offloader without pins has them.
+    pub fn retention_risk(
+        &self,
+        topic: &TopicName,
+        cleanup: &BrokerCleanup,
+    ) -> Option<RetentionRisk> {
+        let pace = OffloadPace {
+            longest_wait: self.longest_wait,
+            segment_size: self.segment_size,
+            bytes_per_second: 0.0,
+        };
+        RetentionRisk::of(cleanup, &self.policies.of(topic), pace)
+    }
 }
 
 /// Works on one cluster and its archive.

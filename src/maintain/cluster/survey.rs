@@ -10,10 +10,13 @@ use futures::future::join_all;
 use super::broker_logs::{BrokerDisk, BrokerLog, BrokerLogs};
 use super::plan::{Excess, Plan, Tiers};
 use super::{Backlog, ClusterMaintainer, Hold, Totals};
-use crate::archive::{Manifest, Partition, PartitionId, Segment, Topic, Topics, other_cluster};
+use crate::archive::{
+    Manifest, Partition, PartitionId, Segment, Topic, Topics, other_cluster, reads_cluster,
+};
 use crate::base::{Error, Result, Timestamp};
 use crate::client::{ClusterDescription, OffsetQuery, TopicPartition};
 use crate::format::{Offset, TopicId};
+use crate::offload::RetentionRisk;
 
 const PARALLEL_MANIFESTS: usize = 16;
 
@@ -43,6 +46,8 @@ pub struct PartitionSurvey {
     pub backlog: Backlog,
     /// Whether its records have waited so long that no sidecar can be archiving it.
     pub lacks_sidecar: bool,
+    /// Set only if it is archived over the protocol.
+    pub retention_risk: Option<RetentionRisk>,
     pub(super) plan: Plan,
 }
 
@@ -190,6 +195,7 @@ impl ClusterMaintainer {
             awaits_cleanup_rule: false,
             backlog: Backlog::default(),
             lacks_sidecar: false,
+            retention_risk: None,
             plan: Plan::default(),
         };
         let compared = async {
@@ -219,6 +225,9 @@ impl ClusterMaintainer {
         survey.manifest = stored.map(|it| Manifest { entries: Vec::new(), ..Manifest::clone(&it) });
 
         let log = log?;
+        if reads_cluster(&manifest.writer) {
+            survey.retention_risk = self.settings.retention_risk(&topic, &log.cleanup);
+        }
         let partition = partition.unwrap_or(self.archive.partition(PartitionId::new(
             topic,
             log.topic_id,

@@ -6,12 +6,9 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::base::Timestamp;
-use crate::format::{CommittedByEpoch, EpochHistory, LeaderEpoch, Offset};
-
-const MAX_MARKS: usize = 64;
+use crate::format::{EpochHistory, LeaderEpoch, Offset};
+use crate::offload::committed::CommittedState;
 
 /// What one refresh read about a replica. The fields are in the order in which they were read.
 pub struct Observation {
@@ -23,50 +20,6 @@ pub struct Observation {
     /// The same count, after `epochs` was read.
     pub rewrites_after: u64,
     pub now: Timestamp,
-}
-
-/// Which of a replica's records are certainly committed. Saved beside its pins.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CommittedState {
-    pub high_watermark: Offset,
-    pub commitment: CommittedByEpoch,
-    /// Only epochs with a committed record. A leader that committed nothing proves nothing,
-    /// since a later clean election may keep other records at the offsets it claimed.
-    #[serde(rename = "history")]
-    pub epochs: EpochHistory,
-    /// Past high watermarks, each with the time when the offsets below it were first known to be
-    /// committed.
-    marks: Vec<(Offset, Timestamp)>,
-}
-
-impl CommittedState {
-    /// When the record at `offset` was first known to be committed. `None` if it is not committed.
-    pub fn committed_since(&self, offset: Offset) -> Option<Timestamp> {
-        let later = self.marks.iter().find(|&&(end, _)| end > offset).or(self.marks.last());
-        later.map(|&(_, since)| since).filter(|_| offset < self.high_watermark)
-    }
-
-    /// Drops what concerns only offsets that are archived, or no longer on disk.
-    pub fn forget(&mut self, archived_to: Offset, on_disk_from: Offset) {
-        let passed = self.marks.partition_point(|&(end, _)| end <= archived_to);
-        self.marks.drain(..passed.min(self.marks.len().saturating_sub(1)));
-        self.commitment.forget_before(on_disk_from);
-        self.epochs.forget_before(on_disk_from);
-    }
-
-    /// Adds the present high watermark to `marks`. Times within `precision` share one entry.
-    fn record_commit_time(&mut self, now: Timestamp, precision: Duration) {
-        let end = self.high_watermark;
-        let full = self.marks.len() >= MAX_MARKS;
-        match self.marks.last_mut() {
-            Some((last, _)) if *last == end => {}
-            // Reusing an earlier time is safe: it can only make an upload early.
-            Some((last, since)) if full || *last > end || now.since(*since) < precision => {
-                *last = end
-            }
-            _ => self.marks.push((end, now)),
-        }
-    }
 }
 
 /// Derives a replica's `CommittedState` from successive observations.
@@ -117,9 +70,6 @@ impl HighWatermarkTracker {
             // A restarting broker can briefly checkpoint a lower high watermark.
             end = end.max(self.committed.high_watermark);
         }
-        self.committed.high_watermark = end;
-        self.committed.commitment.learn(&self.seen_epochs, end);
-        self.committed.epochs = self.seen_epochs.clone().below(end);
-        self.committed.record_commit_time(seen.now, precision);
+        self.committed.advance(&self.seen_epochs, end, seen.now, precision);
     }
 }

@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::replica::Replica;
+use super::replica::LocalReplica;
 use crate::base::{IoContext, Result};
-use crate::offload::SidecarContext;
+use crate::offload::OffloadContext;
+use crate::offload::replica::Replica;
 
 /// Appends fail on a disk with fewer free bytes than this.
 const FULL_BELOW: u64 = 64 << 10;
@@ -13,9 +14,9 @@ const FULL_BELOW: u64 = 64 << 10;
 /// Drops the oldest pin of whichever replica has most pinned, until the pins of the log dir at
 /// `path` are within their budget. Returns that budget, in bytes.
 pub fn limit_pins(
-    context: &SidecarContext,
+    context: &OffloadContext,
     path: &Path,
-    mut replicas: Vec<&Arc<Replica>>,
+    mut replicas: Vec<&Arc<LocalReplica>>,
 ) -> Result<u64> {
     let pinned: u64 = replicas.iter().map(|replica| replica.gauges().pinned_bytes).sum();
 

@@ -9,12 +9,13 @@ use std::sync::Arc;
 use metrics::counter;
 use serde::{Deserialize, Serialize};
 
-use super::high_watermark::CommittedState;
 use crate::archive::PartitionId;
 use crate::base::{Disk, Error, FileId, IfPresent, IoContext, ReadAt, Result, Stat, Timestamp};
 use crate::format::names::Stage;
 use crate::format::{Document, FileKind, Offset, document};
 use crate::log::SegmentFile;
+use crate::offload::committed::CommittedState;
+use crate::offload::plan::FileKey;
 
 const STATE_FILE: &str = "state.json";
 
@@ -36,13 +37,6 @@ impl PinState {
         let state = disk.read(&path)?.map(|(bytes, _)| document::decode(&bytes));
         state.transpose().map_err(|error| error.at(path.display()))
     }
-}
-
-/// Identifies a segment file across renames. The cleaner's copy has the same base and another id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FileKey {
-    pub base: Offset,
-    pub id: FileId,
 }
 
 /// Whether and how a file is pinned.

@@ -12,20 +12,21 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::check::check_log_dir;
-use super::gauges;
+use super::discovery::FoundLogDir;
 use super::pin_limit::limit_pins;
 use super::pins::PinState;
-use super::replica::Replica;
+use super::replica::LocalReplica;
 use super::watch::Watch;
 use crate::archive::PartitionId;
 use crate::base::globs::TopicChoice;
 use crate::base::{
-    Error, ErrorKind, IoContext, Result, Timestamp, TopicName, background, blocking, lock,
+    Error, ErrorKind, IoContext, Result, Timestamp, TopicName, background, blocking,
 };
 use crate::format::{PartitionIndex, TopicId, names};
 use crate::log::LogDir;
-use crate::offload::SidecarContext;
+use crate::offload::replica::Replica;
 use crate::offload::uploader::Uploader;
+use crate::offload::{OffloadContext, gauges};
 
 /// After this long without a rewrite, a running broker's checkpoint counts as stalled. A broker
 /// rewrites it every five seconds by default.
@@ -34,18 +35,18 @@ const CHECKPOINT_STALLED_AFTER: Duration = Duration::from_secs(60);
 type TopicPartition = (TopicName, PartitionIndex);
 
 pub struct Scanner {
-    context: Arc<SidecarContext>,
-    /// The index of this log dir in `Settings::log_dirs`.
-    number: usize,
+    context: Arc<OffloadContext>,
+    /// The log dir's path, for messages and metrics.
+    place: String,
     log_dir: Arc<LogDir>,
     pin_dir: PathBuf,
     /// This log dir's name as a manifest's writer. It is saved, so it survives restarts.
     writer_name: String,
     watch: Watch,
     /// A topic name and partition has several replicas while the pins of an earlier topic remain.
-    replicas: BTreeMap<TopicPartition, Vec<Arc<Replica>>>,
+    replicas: BTreeMap<TopicPartition, Vec<Arc<LocalReplica>>>,
     /// Replicas that have no uploader yet.
-    unstarted: Vec<Arc<Replica>>,
+    unstarted: Vec<Arc<LocalReplica>>,
     /// Partitions of repartition topics that turned out to have no archive.
     declined: BTreeSet<TopicPartition>,
     /// Partitions to refresh again at the next scan, each with the error that was logged for it.
@@ -61,12 +62,13 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    pub fn open(context: Arc<SidecarContext>, number: usize) -> Result<Self> {
+    pub fn open(context: Arc<OffloadContext>, found: FoundLogDir) -> Result<Self> {
+        let FoundLogDir { path, pin_dir } = found;
         let settings = &context.settings;
         let disk = &context.disk;
-        let log_dir = Arc::new(LogDir::new(disk.clone(), settings.log_dirs[number].clone()));
+        let log_dir = Arc::new(LogDir::new(disk.clone(), path));
         check_log_dir(settings, &**disk, &log_dir)?;
-        let pin_dir = settings.pin_dir(number);
+        context.cleanup_policies.add_log_dir(&log_dir);
         disk.create_dir(&pin_dir).doing("create", &pin_dir)?;
         let name_file = pin_dir.join("writer");
         let writer_name = match (&settings.only_writer, disk.read(&name_file)?) {
@@ -84,7 +86,7 @@ impl Scanner {
         let mut scanner = Self {
             watch: if watching { Watch::start(&log_dir.path) } else { Watch::default() },
             context,
-            number,
+            place: log_dir.path.display().to_string(),
             log_dir,
             pin_dir,
             writer_name,
@@ -129,9 +131,13 @@ impl Scanner {
     fn add(&mut self, state: PinState) -> Result<()> {
         let PartitionId { topic, topic_id, index, .. } = state.partition.clone();
         let pin_dir = self.pin_dir.join(format!("{topic_id}={index}"));
-        let replica =
-            Arc::new(Replica::new(self.context.clone(), self.log_dir.clone(), pin_dir, state)?);
-        lock(&self.context.replicas).push(Arc::downgrade(&replica));
+        let replica = Arc::new(LocalReplica::new(
+            self.context.clone(),
+            self.log_dir.clone(),
+            pin_dir,
+            state,
+        )?);
+        self.context.follow(replica.clone());
         self.unstarted.push(replica.clone());
         self.replicas.entry((topic, index)).or_default().push(replica);
         Ok(())
@@ -152,7 +158,7 @@ impl Scanner {
             }
             let unreadable = self.to_retry.values().find(|message| !message.is_empty());
             self.context
-                .set_warning(format!("scan {}", self.number), failure.as_ref().or(unreadable));
+                .set_warning(format!("scan {}", self.place), failure.as_ref().or(unreadable));
             for replica in self.take_startable() {
                 let uploader =
                     Uploader::new(self.context.clone(), replica.clone(), self.writer_name.clone());
@@ -181,7 +187,7 @@ impl Scanner {
 
     /// Takes from `unstarted` the replicas whose view is complete. An uploader must not start
     /// sooner, because its first view decides where a new archive starts.
-    fn take_startable(&mut self) -> Vec<Arc<Replica>> {
+    fn take_startable(&mut self) -> Vec<Arc<LocalReplica>> {
         if self.unstarted.is_empty() {
             return Vec::new();
         }
@@ -190,8 +196,8 @@ impl Scanner {
 
     /// Forgets a replica whose uploader has ended. With `once`, an archived replica is kept, so
     /// that it is not found and started again.
-    fn forget_replica(&mut self, replica: &Arc<Replica>) {
-        let name = (replica.id.topic.clone(), replica.id.index);
+    fn forget_replica(&mut self, replica: &Arc<LocalReplica>) {
+        let name = (replica.shared.id.topic.clone(), replica.shared.id.index);
         let declined = blocking(|| replica.is_declined());
         self.declined.extend(declined.then(|| name.clone()));
         let forgets = declined || !self.context.settings.once;
@@ -200,7 +206,7 @@ impl Scanner {
             if replicas.is_empty() {
                 self.replicas.remove(&name);
             }
-            lock(&self.context.replicas).retain(|other| other.as_ptr() != Arc::as_ptr(replica));
+            self.context.unfollow(&**replica);
             // The directory may have come back while the uploader was ending.
             self.to_retry.insert(name, String::new());
         }
@@ -250,7 +256,7 @@ impl Scanner {
             error.at(self.log_dir.path.join(names::HIGH_WATERMARKS).display())
         });
         self.context.set_warning(
-            format!("checkpoint {}", self.number),
+            format!("checkpoint {}", self.place),
             stalled.as_ref().filter(|_| !self.replicas.is_empty()),
         );
         if let Some(error) = stalled.filter(|_| once) {
@@ -265,7 +271,8 @@ impl Scanner {
             let budget = limit_pins(&self.context, &self.log_dir.path, replicas)?;
             let replica_gauges: Vec<_> =
                 self.replicas.values().flatten().map(|r| r.gauges()).collect();
-            gauges::publish(&self.context, self.number, &replica_gauges, budget);
+            gauges::publish(&self.context, &self.place, &replica_gauges);
+            gauges::publish_pins(&self.context, &self.place, &replica_gauges, budget);
         }
         Ok(())
     }
@@ -278,8 +285,9 @@ impl Scanner {
             Ok(true) => {}
             Ok(false) => drop(self.to_retry.insert(name.clone(), String::new())),
             Err(error) if self.context.settings.once => {
-                self.unstarted
-                    .retain(|replica| (&replica.id.topic, replica.id.index) != (&name.0, name.1));
+                self.unstarted.retain(|replica| {
+                    (&replica.shared.id.topic, replica.shared.id.index) != (&name.0, name.1)
+                });
                 self.context.report(error);
             }
             Err(error) => {
@@ -305,14 +313,14 @@ impl Scanner {
                 .get(name)
                 .into_iter()
                 .flatten()
-                .any(|known| known.id.topic_id == topic_id)
+                .any(|known| known.shared.id.topic_id == topic_id)
         {
             let partition = PartitionId::new(name.0.clone(), topic_id, name.1);
             self.add(PinState { partition, created_at, known: Default::default() })?;
         }
         let mut complete = true;
         for replica in self.replicas.get(name).into_iter().flatten() {
-            replica.refresh()?;
+            replica.refresh_files()?;
             complete &= !replica.is_incomplete();
             if let Some(error) = replica.link_failure().filter(|_| !self.warned_of_links) {
                 self.warned_of_links = true;
@@ -338,7 +346,7 @@ impl Scanner {
         // Someone is removing this directory or its id. A stopped broker adds no records, and
         // writes the id again when it starts.
         let mut known = self.replicas.get(name).into_iter().flatten();
-        let had_id = known.any(|replica| !replica.id.topic_id.is_stand_in());
+        let had_id = known.any(|replica| !replica.shared.id.topic_id.is_stand_in());
         if had_id && !self.broker_running && !self.context.settings.once {
             return Ok(None);
         }

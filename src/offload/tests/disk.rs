@@ -61,7 +61,7 @@ async fn a_preallocated_segment_counts_for_what_it_holds() {
     replica.append(&tens(0..30, 0));
     replica.high_watermark = Offset(30);
     run_for(&[&replica], 5).await;
-    assert_eq!(sidecar.offloader.progress().backlog, [size(&tens(0..30, 0))]);
+    assert_eq!(sidecar.backlog(), size(&tens(0..30, 0)));
     replica.mark_dir_deleted();
     replica.purge();
     sleep(Duration::from_secs(5)).await;

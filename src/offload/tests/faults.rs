@@ -77,7 +77,7 @@ async fn pins_outlast_an_outage_and_a_restart_up_to_their_limit() {
             sidecar.fail(move |_| Fault::Fail(kind));
             replica.segment(&tens(base..base + 100, 0));
             run_for(&[&replica], 30).await;
-            assert!(sidecar.offloader.progress().backlog[0] >= segment);
+            assert!(sidecar.backlog() >= segment);
             expire(&mut replica);
             run_for(&[&replica], 5).await;
         }

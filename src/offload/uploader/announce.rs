@@ -10,7 +10,7 @@ use crate::cleanup::{NEEDS_CLEANUP_RULE, missed_tombstones};
 impl Uploader {
     pub(super) fn warn_if_rule_is_awaited(&self, manifest: &Manifest) {
         if manifest.awaits_cleanup_rule(&self.policy()) {
-            tracing::warn!(partition = %self.replica.id, "{NEEDS_CLEANUP_RULE}");
+            tracing::warn!(partition = %self.replica.id(), "{NEEDS_CLEANUP_RULE}");
         }
     }
 
@@ -18,7 +18,7 @@ impl Uploader {
         let first = uploaded.segment.offsets.start.0;
         let next = uploaded.segment.offsets.end.0;
         let bytes = uploaded.segment.bytes;
-        tracing::debug!(partition = %self.replica.id, first, next, bytes, "uploaded a segment");
+        tracing::debug!(partition = %self.replica.id(), first, next, bytes, "uploaded a segment");
         counter!("frostline_uploaded_bytes_total").increment(bytes);
         counter!("frostline_uploaded_segments_total").increment(1);
         let progress = &mut *lock(&self.context.progress);
@@ -28,7 +28,7 @@ impl Uploader {
 
     /// Reports `changes`, given the manifest `before` and `after` their commit.
     pub(super) fn announce(&self, changes: &[Change], before: &Manifest, after: &Manifest) {
-        let partition = &self.replica.id;
+        let partition = self.replica.id();
         let newly_missed_below = after
             .unaccepted_missed_tombstones_below()
             .filter(|_| before.unaccepted_missed_tombstones_below().is_none());

@@ -22,7 +22,7 @@ impl Uploader {
     /// The topic's id in this replica's cluster. Once another cluster has adopted the archive, this
     /// sidecar commits nothing more, and keeps its pins.
     pub(super) fn id_on_brokers(&self) -> TopicId {
-        self.topic.as_ref().map_or(self.replica.id.topic_id, Topic::id_on_brokers)
+        self.topic.as_ref().map_or(self.replica.id().topic_id, Topic::id_on_brokers)
     }
 
     /// Reads the manifest again, unless it is fresh, and returns it.

@@ -8,7 +8,7 @@ use crate::offload::plan::View;
 
 impl Uploader {
     pub(super) fn policy(&self) -> Policy {
-        self.context.settings.policies.of(&self.replica.id.topic)
+        self.context.settings.policies.of(&self.replica.id().topic)
     }
 
     /// Whether the bucket compacts all of this partition's archive.
@@ -42,9 +42,10 @@ impl Uploader {
                 {
                     return changes;
                 }
-                // The embedded log reports when it stops compacting. So, unlike a broker's, a rise
-                // in its log start cannot hide a time without compaction.
-                let log_start = if is_embedded { Offset::ZERO } else { view.log_start };
+                // A rise in the log start can hide a time without compaction, unless the source
+                // reports when compaction stops.
+                let reports_policy = is_embedded || view.compacts.is_some();
+                let log_start = if reports_policy { Offset::ZERO } else { view.log_start };
                 changes.push(Change::BrokerCleaned { to, log_start });
             }
             scope => changes.push(Change::SetCompactionScope(scope)),
@@ -79,10 +80,10 @@ impl Uploader {
     /// checkpoint can tell.
     async fn topic_compacts(&mut self, view: &View) -> Option<bool> {
         let policies = &self.context.cleanup_policies;
-        let id = &self.replica.id;
-        let in_metadata_log = policies.in_metadata_log(&id.topic);
-        if in_metadata_log.is_some() || self.context.settings.only_writer.is_some() {
-            return in_metadata_log;
+        let id = self.replica.id();
+        let current = view.compacts.or_else(|| policies.in_metadata_log(&id.topic));
+        if current.is_some() || self.context.settings.only_writer.is_some() {
+            return current;
         }
         let saved = policies.in_bucket(id.topic_id).await?;
         self.saved_policy.take_if(|(earlier, _)| *earlier != saved);

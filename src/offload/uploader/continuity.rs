@@ -6,10 +6,10 @@ use std::ops::{ControlFlow, Range};
 use futures::TryStreamExt;
 
 use crate::archive::{Archive, Manifest, Partition, Segment, Topic};
-use crate::base::{Result, blocking};
+use crate::base::Result;
 use crate::format::{Batch, BatchHeader, Offset};
-use crate::offload::log_dir::replica::Replica;
 use crate::offload::plan::View;
+use crate::offload::replica::Replica;
 
 /// How a replica's records compare with the archive's at the same offsets. When batches give
 /// different results, the variant listed first wins.
@@ -56,7 +56,7 @@ pub fn is_same_batch(local: &Batch, archived: &Batch, sealed: bool) -> bool {
 
 /// Compares the first archived chunk of the offsets that both the replica and the archive have.
 pub async fn compare_shared(
-    replica: &Replica,
+    replica: &dyn Replica,
     view: &View,
     partition: &Partition,
     manifest: &Manifest,
@@ -69,8 +69,8 @@ pub async fn compare_shared(
     let archived = first_chunk(partition, &segment, shared.start..Offset::MAX).await?;
     let end = archived.last().map_or(shared.start, |last| last.header.next_offset());
     let mut comparison = RecordComparison::Unknown;
-    blocking(|| {
-        replica.scan(shared.start..end, |_, local| {
+    replica
+        .scan(shared.start..end, |_, local| {
             let counterparts = archived
                 .iter()
                 .filter(|it| local.header.offsets().contains(&it.header.base_offset));
@@ -79,7 +79,7 @@ pub async fn compare_shared(
                 .fold(comparison, Ord::min);
             ControlFlow::<()>::Continue(())
         })
-    })?;
+        .await?;
     Ok(comparison)
 }
 
@@ -96,14 +96,15 @@ async fn first_chunk(
 /// the records do not show that yet.
 pub async fn continues(
     archive: &Archive,
-    replica: &Replica,
+    replica: &dyn Replica,
     archived: &Topic,
 ) -> Result<Option<bool>> {
     let view = replica.view();
     if !view.is_current || view.is_blank() {
         return Ok(None);
     }
-    let partition_in_archive = archived.partition(replica.id.index).map(|id| archive.partition(id));
+    let partition_in_archive =
+        archived.partition(replica.id().index).map(|id| archive.partition(id));
     let manifest = match &partition_in_archive {
         Some(partition) => partition.manifest().await?,
         None => Default::default(),

@@ -7,7 +7,9 @@ use tokio::time::Instant;
 
 use super::continuity::{self, RecordComparison};
 use super::{AfterRound, FirstCopy, Uploader};
-use crate::archive::{Change, Manifest, PartitionId, Shredding, Topic, TopicRegistration};
+use crate::archive::{
+    Change, Manifest, ManifestEntry, PartitionId, Shredding, Topic, TopicRegistration,
+};
 use crate::base::globs::TopicChoice;
 use crate::base::{Error, Result, blocking, lock};
 use crate::format::{Batch, Offset};
@@ -51,6 +53,13 @@ impl Uploader {
         };
         versioned.manifest.check_not_fenced(self.id_on_brokers())?;
         blocking(|| self.replica.set_manifest(&versioned.manifest))?;
+        let last_upload = match versioned.manifest.entries.last() {
+            Some(ManifestEntry::Segment(last)) => Some(last.uploaded_at),
+            _ => None,
+        };
+        if let Some(time) = last_upload.or(self.topic.as_ref().map(|topic| topic.created_at)) {
+            self.replica.note_pending_since(time);
+        }
         self.read_at = Instant::now();
         if versioned.manifest.revision == 1 {
             self.note_commit(true);
@@ -64,7 +73,7 @@ impl Uploader {
     /// Whether the topic is named like a repartition topic and has no archive. The name is only a
     /// guess, so a topic that already has an archive continues to be archived.
     async fn is_unarchived_repartition_topic(&self) -> Result<bool> {
-        let topic = &self.replica.id.topic;
+        let topic = &self.replica.id().topic;
         if self.context.settings.topics.choice(topic) != TopicChoice::Repartition {
             return Ok(false);
         }
@@ -77,7 +86,7 @@ impl Uploader {
     /// two has a topic id. `None` if that is not known yet.
     async fn continues_archive(&mut self) -> Result<Option<bool>> {
         let archive = &self.context.archive;
-        let id = &self.replica.id;
+        let id = self.replica.id();
         let topics = archive.topics_named(&id.topic).await?;
         let is_known = topics.iter().any(|topic| topic.id == id.topic_id);
         let lost_id = id.topic_id.is_stand_in();
@@ -86,7 +95,7 @@ impl Uploader {
         let Some(archived) = topics.first().filter(needs_comparing).filter(|_| !is_known) else {
             return Ok(Some(false));
         };
-        let verdict = continuity::continues(archive, &self.replica, archived).await?;
+        let verdict = continuity::continues(archive, &*self.replica, archived).await?;
         match verdict {
             Some(true) if lost_id => {
                 tracing::warn!(partition = %id, "this directory has no topic id, but holds the archived topic's records; its archive continues");
@@ -124,7 +133,7 @@ impl Uploader {
     /// Registers the partition in `topic.json`, and switches to the topic id that it is archived
     /// under.
     async fn register(&mut self, found_subject: bool, continues_stand_in: bool) -> Result<()> {
-        let id = &self.replica.id;
+        let id = self.replica.id();
         let shredding = match self.context.shredding(&id.topic)? {
             Some((keys, rule)) => {
                 Some(Shredding { by: rule.by.to_string(), keys: keys.prepare().await? })
@@ -139,8 +148,8 @@ impl Uploader {
         };
         let registration = TopicRegistration {
             partition: PartitionId { topic_id, ..id.clone() },
-            cluster_id: blocking(|| self.replica.log_dir.cluster_id())?,
-            created_at: self.replica.created_at,
+            cluster_id: blocking(|| self.replica.cluster_id())?,
+            created_at: self.replica.shared().created_at,
             live: self.replica.view().is_live,
             shredding,
             shredding_is_sure: found_subject || choice == shred::ShredChoice::Clear,
@@ -148,7 +157,7 @@ impl Uploader {
         };
         let topic = self.context.archive.register(&registration).await?;
         let archived_as = PartitionId { topic_id: topic.id, ..id.clone() };
-        lock(&self.replica.archived_as).clone_from(&archived_as);
+        lock(&self.replica.shared().archived_as).clone_from(&archived_as);
         self.partition = self.context.archive.partition(archived_as);
         self.topic = Some(topic);
         Ok(())
@@ -159,7 +168,7 @@ impl Uploader {
     /// erase destroys.
     pub(super) async fn await_subject(&mut self, view: &View) -> Result<Option<AfterRound>> {
         let awaits = self.topic.as_ref().is_some_and(|topic| topic.awaits_subject);
-        let Some((_, rule)) = self.context.shredding(&self.replica.id.topic)?.filter(|_| awaits)
+        let Some((_, rule)) = self.context.shredding(&self.replica.id().topic)?.filter(|_| awaits)
         else {
             return Ok(None);
         };
@@ -181,7 +190,7 @@ impl Uploader {
                     ControlFlow::Continue(())
                 }
             };
-            found = blocking(|| self.replica.scan(*searched_to..end, find_subject))?.is_some();
+            found = self.replica.scan(*searched_to..end, find_subject).await?.is_some();
             if !found {
                 *searched_to = end;
                 return Ok(Some(AfterRound::Continue));
@@ -204,7 +213,7 @@ impl Uploader {
     ///
     /// A new replica fetches the whole batch that its leader's log starts in, and only then learns
     /// the log start. The records that DeleteRecords removed from that batch must not be archived.
-    pub(super) fn trim_to_log_start(
+    pub(super) async fn trim_to_log_start(
         &self,
         view: &View,
         manifest: &Manifest,
@@ -217,7 +226,7 @@ impl Uploader {
             return Ok(None);
         }
         let end_of = |_: &_, batch: &Batch| ControlFlow::Break(batch.header.next_offset());
-        let first_batch_end = blocking(|| self.replica.scan(start..start + 1, end_of))?;
+        let first_batch_end = self.replica.scan(start..start + 1, end_of).await?;
         Ok((first_batch_end > Some(view.log_start))
             .then_some(Change::Trim { before: view.log_start }))
     }
@@ -229,17 +238,16 @@ impl Uploader {
         view: &View,
         manifest: &Manifest,
     ) -> Result<Option<Change>> {
-        let files =
-            || view.segments.iter().filter(|source| source.live_path.is_some()).map(|it| it.key);
+        let files = || view.segments.iter().filter(|source| source.is_live).map(|it| it.key);
         let has_records = view.is_current && view.committed.high_watermark > view.first_offset();
-        if !self.replica.id.topic_id.is_stand_in() || !has_records {
+        if !self.replica.id().topic_id.is_stand_in() || !has_records {
             return Ok(None);
         }
         let is_same_log = files().any(|file| Some(file) == self.compared_file);
         let shares_offsets = view.first_offset() < manifest.next_offset;
         let comparison = match shares_offsets && !is_same_log {
             true => {
-                continuity::compare_shared(&self.replica, view, &self.partition, manifest).await?
+                continuity::compare_shared(&*self.replica, view, &self.partition, manifest).await?
             }
             false => RecordComparison::Same,
         };

@@ -7,16 +7,16 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 
 use crate::archive::{Change, Manifest, Partition, SegmentWriter, UploadedSegment};
-use crate::base::{ErrorKind, Result, blocking};
+use crate::base::{ErrorKind, Result};
 use crate::format::{Batch, EpochHistory, Offset};
-use crate::offload::SidecarContext;
-use crate::offload::log_dir::replica::Replica;
+use crate::offload::OffloadContext;
 use crate::offload::plan::{SourceSegment, View};
+use crate::offload::replica::Replica;
 
 /// The changes that make the archive's lineage agree with `view`. Empty if it already does.
 pub async fn follow(
-    context: &SidecarContext,
-    replica: &Replica,
+    context: &OffloadContext,
+    replica: &dyn Replica,
     view: &View,
     partition: &Partition,
     manifest: &Manifest,
@@ -24,13 +24,13 @@ pub async fn follow(
     if manifest.lineage_with(&view.committed.epochs).is_none() {
         return Ok(Vec::new());
     }
-    let history = blocking(|| history_in_files(replica, view, manifest))?;
+    let history = history_in_files(replica, view, manifest).await?;
     let Some(lineage) = manifest.lineage_with(&history) else { return Ok(Vec::new()) };
     if let Some(start) = manifest.restart_under(&lineage) {
         let start = start.max(view.first_seen_log_start);
         return Ok(vec![Change::Restart { lineage, examined: manifest.revision, start }]);
     }
-    let mut superseded = blocking(|| divergence(replica, &lineage, manifest))?;
+    let mut superseded = divergence(replica, &lineage, manifest).await?;
     let examined = manifest.revision;
     let newest = lineage.latest();
     if let Some(start) =
@@ -64,7 +64,11 @@ pub async fn follow(
 ///
 /// A broker drops the epochs below its log start, but its first file can reach further back. Those
 /// batches may be the only remaining evidence that the offsets were reused.
-fn history_in_files(replica: &Replica, view: &View, manifest: &Manifest) -> Result<EpochHistory> {
+async fn history_in_files(
+    replica: &dyn Replica,
+    view: &View,
+    manifest: &Manifest,
+) -> Result<EpochHistory> {
     let committed_epochs = &view.committed.epochs;
     let Some(&(first_epoch, start)) = committed_epochs.entries().first() else {
         return Ok(committed_epochs.clone());
@@ -74,10 +78,12 @@ fn history_in_files(replica: &Replica, view: &View, manifest: &Manifest) -> Resu
         return Ok(committed_epochs.clone());
     }
     let mut history = EpochHistory::default();
-    replica.scan(Offset::ZERO..shared_to, |_, Batch { header, .. }| {
-        history.observe(header.leader_epoch, header.base_offset);
-        ControlFlow::<()>::Continue(())
-    })?;
+    replica
+        .scan(Offset::ZERO..shared_to, |_, Batch { header, .. }| {
+            history.observe(header.leader_epoch, header.base_offset);
+            ControlFlow::<()>::Continue(())
+        })
+        .await?;
     if history.latest() <= manifest.epochs.epoch_at(shared_to + -1) {
         return Ok(committed_epochs.clone());
     }
@@ -87,8 +93,8 @@ fn history_in_files(replica: &Replica, view: &View, manifest: &Manifest) -> Resu
 
 /// The archived offsets at which `lineage` has other records, up to where the two agree again.
 /// `None` if there are none.
-fn divergence(
-    replica: &Replica,
+async fn divergence(
+    replica: &dyn Replica,
     lineage: &EpochHistory,
     manifest: &Manifest,
 ) -> Result<Option<Range<Offset>>> {
@@ -108,7 +114,9 @@ fn divergence(
             };
         let newer = lineage.entries().iter().find(|&&(epoch, _)| epoch >= dispute.epoch);
         let suspect = dispute.offsets.start..newer.map_or(Offset::MAX, |&(_, start)| start);
-        if !dispute.needs_confirming_batch || replica.scan(suspect, find_older_batch)?.is_some() {
+        if !dispute.needs_confirming_batch
+            || replica.scan(suspect, find_older_batch).await?.is_some()
+        {
             return Ok(Some(
                 dispute.offsets.start..first_undisputed.map_or(Offset::MAX, |(_, run)| run.start),
             ));
@@ -120,7 +128,7 @@ fn divergence(
 /// Copies the beginning of the archived segment that holds `offset`: the batches that end at or
 /// before `offset`. Returns the offset where the copy ends, and the copy unless it is empty.
 pub async fn copy_head(
-    context: &SidecarContext,
+    context: &OffloadContext,
     partition: &Partition,
     manifest: &Manifest,
     offset: Offset,

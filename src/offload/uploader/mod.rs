@@ -27,10 +27,9 @@ use self::joining::SubjectScan;
 use self::queueing::CompletingUpload;
 use self::standby::Standby;
 use super::cleanup_policies::SavedPolicy;
-use super::log_dir::pins::FileKey;
-use super::log_dir::replica::Replica;
-use super::plan::{UnusableRange, View};
-use super::{MAX_BACKOFF, STOP_GRACE, SidecarContext};
+use super::plan::{SegmentKey, UnusableRange, View};
+use super::replica::Replica;
+use super::{MAX_BACKOFF, OffloadContext, STOP_GRACE};
 use crate::archive::{Change, Partition, Topic, VersionedManifest};
 use crate::base::{ErrorKind, Position, lock};
 use crate::format::Offset;
@@ -51,10 +50,10 @@ enum AfterRound {
 
 /// The task that archives one replica.
 pub struct Uploader {
-    context: Arc<SidecarContext>,
-    replica: Arc<Replica>,
+    context: Arc<OffloadContext>,
+    replica: Arc<dyn Replica>,
     partition: Partition,
-    /// This sidecar's name as a manifest's writer.
+    /// This offloader's name as a manifest's writer.
     writer_name: String,
     /// `None` until the topic is registered in `topic.json`.
     topic: Option<Topic>,
@@ -64,7 +63,7 @@ pub struct Uploader {
     subject_scan: Option<SubjectScan>,
     /// For a log without a topic id: its newest file at the last check for a recreated topic. While
     /// that file remains, the check need not be repeated.
-    compared_file: Option<FileKey>,
+    compared_file: Option<SegmentKey>,
     /// The policy that a maintainer saved, and how far the cleaner had got when it was first read.
     saved_policy: Option<(SavedPolicy, Option<Offset>)>,
     read_at: Instant,
@@ -84,7 +83,7 @@ pub struct Uploader {
     /// The view that `next_action` last planned from, and that `unusable` is valid for.
     planned_view: Arc<View>,
     /// The file and the position at which the last upload ended.
-    resume: Option<(FileKey, Position)>,
+    resume: Option<(SegmentKey, Position)>,
     standby: Standby,
     /// With `once`: the high watermark at the start, so that a busy broker cannot prolong the run.
     target: Option<Offset>,
@@ -98,10 +97,14 @@ pub struct Uploader {
 }
 
 impl Uploader {
-    /// `writer_name` is the same for a log dir across restarts.
-    pub fn new(context: Arc<SidecarContext>, replica: Arc<Replica>, writer_name: String) -> Self {
+    /// A log dir's `writer_name` is the same across restarts.
+    pub fn new(
+        context: Arc<OffloadContext>,
+        replica: Arc<dyn Replica>,
+        writer_name: String,
+    ) -> Self {
         Self {
-            partition: context.archive.partition(replica.id.clone()),
+            partition: context.archive.partition(replica.id().clone()),
             context,
             replica,
             writer_name,
@@ -139,7 +142,7 @@ impl Uploader {
 
     async fn run_rounds(&mut self) {
         self.context.store_ready.cancelled().await;
-        let mut views = self.replica.view.subscribe();
+        let mut views = self.replica.shared().view.subscribe();
         let mut failures = 0;
         let once = self.context.settings.once;
         loop {
@@ -152,7 +155,7 @@ impl Uploader {
             // future.
             let round = Box::pin(self.round()).await;
             drop(starting);
-            *lock(&self.replica.failure) = round.as_ref().err().cloned();
+            *lock(&self.replica.shared().failure) = round.as_ref().err().cloned();
             let after_round = match round {
                 Ok(after_round) => after_round,
                 Err(error) => {
@@ -161,9 +164,9 @@ impl Uploader {
                     let is_transient =
                         matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Conflict);
                     if once && (!is_transient || failures >= ATTEMPTS_WITH_ONCE) {
-                        return self.context.report(error.at(&self.replica.id));
+                        return self.context.report(error.at(self.replica.id()));
                     }
-                    tracing::warn!(partition = %self.replica.id, %error, failures, "will try again");
+                    tracing::warn!(partition = %self.replica.id(), %error, failures, "will try again");
                     sleep(self.context.archive.system.backoff(failures, MAX_BACKOFF)).await;
                     continue;
                 }
@@ -177,7 +180,7 @@ impl Uploader {
                 // Done: a `once` run has caught up, or the replica and its pins are gone.
                 _ if view.is_current && (once || (!view.is_live && view.segments.is_empty())) => {
                     if let Some(error) = view.checkpoint_error() {
-                        self.context.report(error.at(&self.replica.id));
+                        self.context.report(error.at(self.replica.id()));
                     }
                     return;
                 }

@@ -68,14 +68,16 @@ impl Uploader {
                     if is_writer || offsets.start < manifest.next_offset =>
                 {
                     let growing = source.committed_to < source.end;
-                    self.upload(manifest, &view, source, offsets).await?;
-                    if self.must_mirror || (growing && !once) {
+                    let wanted_end = offsets.end;
+                    let end = self.upload(manifest, &view, source, offsets).await?;
+                    let has_more = end.is_some_and(|end| end < wanted_end);
+                    if self.must_mirror || (growing && !has_more && !once) {
                         break;
                     }
                 }
                 NextAction::Gap(offsets) if is_writer && view.may_declare_gap(manifest) => {
-                    // A gap declares records lost, so read the directory again to confirm it.
-                    blocking(|| self.replica.refresh())?;
+                    // A gap declares records lost, so look at the log again to confirm it.
+                    self.replica.refresh().await?;
                     if self.next_action(manifest) == NextAction::Gap(offsets.clone()) {
                         let (offsets, cause) = view.first_gap_cause(offsets, &self.unusable);
                         self.queued.push(Change::Gap {
@@ -83,6 +85,11 @@ impl Uploader {
                             replica_epoch: view.committed_epoch(),
                             cause,
                         });
+                        // A gap that ends inside a batch must be in the manifest before the rest
+                        // of that batch is accepted. Only a file is sure to begin with a batch.
+                        if self.replica.log_dir().is_none() {
+                            break;
+                        }
                     }
                 }
                 _ => break,
@@ -91,15 +98,15 @@ impl Uploader {
         Ok(())
     }
 
-    /// Uploads one segment from `source` and queues it. Otherwise notes that the offsets are
-    /// unusable, or that a mirror is needed.
+    /// Uploads one segment from `source`, queues it, and returns its end. Otherwise notes that the
+    /// offsets are unusable, or that a mirror is needed.
     async fn upload(
         &mut self,
         manifest: &Manifest,
         view: &View,
         source: SourceSegment,
         offsets: Range<Offset>,
-    ) -> Result<()> {
+    ) -> Result<Option<Offset>> {
         let context = &*self.context.clone();
         let replica = &*self.replica.clone();
         let partition = &self.partition.clone();
@@ -117,14 +124,15 @@ impl Uploader {
             file: None,
         };
         // A mirror copies the broker's current files, so it cannot cover a pin below their start.
-        let in_log = view
-            .segments
-            .iter()
-            .any(|other| other.live_path.is_some() && other.key.base <= upload.offsets.start);
+        let in_log =
+            view.segments.iter().any(|other| other.is_live && other.base <= upload.offsets.start);
         let may_mirror =
             in_log && self.archive_is_compacted(manifest) && Instant::now() >= self.may_mirror_at;
+        let read_at = Instant::now();
         match upload.run(resume).await? {
-            UploadResult::UploadedSegment { mut uploaded, completion, resume } => {
+            UploadResult::UploadedSegment { mut uploaded, completion, resume, .. } => {
+                let Range { start, end } = uploaded.segment.offsets;
+                uploaded.has_all_tombstones = replica.keeps_tombstones_from(start);
                 let task =
                     AbortOnDropHandle::new(tokio::spawn(completion.inspect(|_| drop(permit))));
                 self.await_completion().await?;
@@ -132,70 +140,86 @@ impl Uploader {
                 if uploaded.segment.cleaned && self.first_copy.is_some() {
                     // `FirstCopy` needs to know that the earlier files still existed after this
                     // file was read.
-                    blocking(|| replica.refresh())?;
+                    replica.refresh().await?;
                 }
                 self.first_copy
                     .take_if(|copy| !copy.continues_with(&uploaded.segment, &replica.view()));
-                if uploaded.segment.cleaned && may_mirror && self.first_copy.is_none() {
+                if uploaded.may_lack_tombstones() && may_mirror && self.first_copy.is_none() {
                     self.must_mirror = true;
-                    return Ok(());
+                    return Ok(None);
                 }
                 self.resume = resume.map(|position| (source.key, position));
                 uploaded.segment.undecided =
-                    blocking(|| self.orphaned_transactions(manifest, &uploaded))?;
+                    self.orphaned_transactions(manifest, &uploaded).await?;
                 if let Some(copy) = &mut self.first_copy {
                     uploaded.first_copy_bytes_before = Some(copy.bytes);
-                    copy.add(&uploaded.segment, &source);
+                    copy.add(&uploaded.segment, &source, read_at);
                 }
                 self.has_uploaded_tail = !context.settings.once
                     && source.end == Offset::MAX
-                    && uploaded.segment.offsets.start == manifest.next_offset
+                    && start == manifest.next_offset
                     && !uploaded.segment.cleaned;
-                let epoch = view.committed_epoch_for(uploaded.segment.offsets.start);
+                let epoch = view.committed_epoch_for(start);
                 let queued_before = self.queued.len();
                 self.completing = Some(CompletingUpload { task, queued_before, first_copy_before });
                 self.queued.push(Change::Add { uploaded: uploaded.into(), replica_epoch: epoch });
+                Ok(Some(end))
             }
-            UploadResult::UnusableRange { mut offsets, damage } => {
+            UploadResult::UnusableRange { offsets, damage } => {
                 let (error, cause) = damage.unzip();
                 if let Some(error) = error {
-                    tracing::error!(partition = %replica.id, %error, "cannot archive a local batch");
+                    tracing::error!(partition = %replica.id(), %error, "cannot archive a batch");
                     context.report(error);
                 }
                 if view.is_current
-                    && source.live_path.is_none()
-                    && offsets.start == source.key.base
+                    && !source.is_live
+                    && offsets.start == source.base
                     && source.end <= offsets.end.min(manifest.start_offset)
                 {
                     // This pin expired before the archive began, and can never be proved committed.
                     // Marking it empty releases it.
-                    blocking(|| replica.shorten(source.key, source.key.base))?;
+                    blocking(|| replica.shorten(source.key, source.base))?;
                 }
-                if self.unusable.len() >= MAX_UNUSABLE_RANGES {
-                    offsets = source.key.base..Offset::MAX;
-                }
-                self.unusable.push(UnusableRange { source, offsets, cause });
+                self.note_unusable(UnusableRange { source, offsets, cause });
+                Ok(None)
             }
         }
-        Ok(())
+    }
+
+    fn note_unusable(&mut self, mut new: UnusableRange) {
+        // Messages of an old format can go on for thousands of fetches.
+        let continues = |last: &mut UnusableRange| {
+            last.is_in(&new.source)
+                && last.cause == new.cause
+                && last.offsets.end == new.offsets.start
+        };
+        if let Some(last) = self.unusable.pop_if(continues) {
+            new.offsets.start = last.offsets.start;
+        } else if self.unusable.len() >= MAX_UNUSABLE_RANGES {
+            new.offsets = new.source.base..Offset::MAX;
+        }
+        self.unusable.push(new);
     }
 
     /// The transactions that are open at the start of `new`, and whose markers the cleaner may have
-    /// removed from it. Empty unless `new` is cleaned.
+    /// removed from it. Empty unless it may lack tombstones.
     ///
     /// The cleaner keeps a marker while any record of its transaction remains, so a transaction
     /// that still has a record in the broker's log is left out.
-    fn orphaned_transactions(
+    async fn orphaned_transactions(
         &self,
         manifest: &Manifest,
         new: &UploadedSegment,
     ) -> Result<OpenTransactions> {
+        if !new.may_lack_tombstones() {
+            return Ok(OpenTransactions::default());
+        }
         let start = new.segment.offsets.start;
         // The queued segments are not in the manifest yet, so apply them in order. `open` holds
         // the transactions that are open at offset `open_at`.
         let mut open = OpenTransactions::default();
         let mut open_at = None;
-        for change in self.queued.iter().filter(|_| new.segment.cleaned) {
+        for change in &self.queued {
             let Change::Add { uploaded, .. } = change else { continue };
             if open_at != Some(uploaded.segment.offsets.start) {
                 open = manifest.open_before(uploaded.segment.offsets.start);
@@ -205,19 +229,21 @@ impl Uploader {
             open.merge(&uploaded.transactions.open);
             open_at = Some(uploaded.segment.offsets.end);
         }
-        if open_at != Some(start) && new.segment.cleaned {
+        if open_at != Some(start) {
             open = manifest.open_before(start);
         }
         if let Some(first) = open.earliest() {
-            self.replica.scan(first..start, |source, Batch { header: batch, .. }| {
-                if source.live_path.is_some()
-                    && batch.awaits_marker()
-                    && open.covers(batch.producer_id, batch.base_offset)
-                {
-                    open.0.remove(&batch.producer_id);
-                }
-                if open.is_empty() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-            })?;
+            self.replica
+                .scan(first..start, |source, Batch { header: batch, .. }| {
+                    if source.is_live
+                        && batch.awaits_marker()
+                        && open.covers(batch.producer_id, batch.base_offset)
+                    {
+                        open.0.remove(&batch.producer_id);
+                    }
+                    if open.is_empty() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                })
+                .await?;
         }
         Ok(open)
     }

@@ -9,11 +9,12 @@ use super::{AfterRound, Uploader, lineage};
 use crate::archive::{Change, Manifest};
 use crate::base::{Error, Result};
 use crate::format::Offset;
+use crate::offload::ClusterSource;
 use crate::offload::plan::{NextAction, View};
 
 impl Uploader {
     /// Commits the most urgent work: metadata changes, then a mirror, then uploads and gaps. With
-    /// no work, or if another sidecar is the writer, returns how long to wait.
+    /// no work, or if another offloader is the writer, returns how long to wait.
     pub(super) async fn round(&mut self) -> Result<AfterRound> {
         if self.versioned.is_none()
             && let Some(after_round) = self.join().await?
@@ -26,7 +27,7 @@ impl Uploader {
         }
         let mut manifest = self.manifest();
         manifest.check_not_fenced(self.id_on_brokers())?;
-        if self.replica.take_stale() {
+        if self.replica.shared().take_stale() {
             self.is_stale = true;
         }
         // An idle uploader makes no requests. It reads the manifest only if it may have work, or
@@ -34,8 +35,8 @@ impl Uploader {
         // offsets, and a gap that was filled or trimmed elsewhere should stop raising alarms.
         let idle =
             matches!(self.next_action(&manifest), NextAction::Nothing | NextAction::WaitForRoll);
-        let awaits_others = view.segments.iter().any(|source| source.live_path.is_none())
-            || !manifest.gaps.is_empty();
+        let awaits_others =
+            view.segments.iter().any(|source| !source.is_live) || !manifest.gaps.is_empty();
         let needs_fresh_manifest = !idle
             || awaits_others
             || (manifest.unreconciled && self.archive_is_compacted(&manifest))
@@ -59,7 +60,7 @@ impl Uploader {
             true if is_writer || self.must_mirror => {
                 return self.mirror(&view).await.map(|()| AfterRound::Continue);
             }
-            true => return self.stand_by(&manifest).await,
+            true => return self.stand_by(&manifest, manifest.next_offset).await,
             false => {}
         }
 
@@ -84,12 +85,16 @@ impl Uploader {
                 return Ok(pause.map_or(AfterRound::WaitForChange, AfterRound::WaitAtMost));
             }
         };
-        // Any sidecar may upload below the archive's end. Only the writer extends the end.
+        // Any offloader may upload below the archive's end. Only the writer extends the end.
         if start >= manifest.next_offset && !is_writer {
-            return self.stand_by(&manifest).await;
+            return self.stand_by(&manifest, manifest.next_offset).await;
+        }
+        if !is_writer && let Some(after_round) = self.leave_to_peer(&manifest, start).await? {
+            return Ok(after_round);
         }
         if is_writer {
-            self.queued.extend(self.trim_to_log_start(&view, &manifest)?);
+            let trim = self.trim_to_log_start(&view, &manifest).await?;
+            self.queued.extend(trim);
             let policy_change = self.policy_change(&view, &manifest).await;
             self.queued.extend(policy_change);
         }
@@ -98,6 +103,9 @@ impl Uploader {
         }
         let queued = self.queue_uploads(&manifest, is_writer).await;
         self.await_completion().await.and(queued)?;
+        if is_writer {
+            self.queue_handover(&view, &manifest).await;
+        }
         self.commit().await.map(|_| AfterRound::Continue)
     }
 
@@ -127,7 +135,7 @@ impl Uploader {
         }
         if self.queued.is_empty() {
             self.queued =
-                lineage::follow(&self.context, &self.replica, view, &self.partition, manifest)
+                lineage::follow(&self.context, &*self.replica, view, &self.partition, manifest)
                     .await?;
         }
         if self.queued.is_empty() {
@@ -153,7 +161,7 @@ impl Uploader {
         let still_valid = view.committed.epochs == earlier.committed.epochs
             && view.is_current == earlier.is_current
             && view.cleaned_to.is_some() == earlier.cleaned_to.is_some();
-        self.unusable.retain(|range| still_valid && view.segments.contains(&range.source));
+        self.unusable.retain(|range| still_valid && view.segments.iter().any(|it| range.is_in(it)));
         self.planned_view = view.clone();
         if settings.once && view.is_current {
             self.target.get_or_insert(view.committed.high_watermark);
@@ -174,6 +182,13 @@ impl Uploader {
         wanted.retain(|range| self.target.is_none_or(|target| range.start < target));
         wanted.retain(|range| !settings.only_gaps || manifest.gap_at(range.start).is_some());
         let overdue = !settings.once && self.tail_due_in(manifest) == Some(Duration::ZERO);
-        view.next_action(&wanted, &self.unusable, settings.tail || overdue)
+        // A sidecar that is the writer waits for the broker's larger segment to roll.
+        let has_sidecar = manifest.has_sidecar();
+        let pending_bytes = view.backlog_bytes(&wanted[wanted.len().saturating_sub(1)..]);
+        let is_full = |it: &ClusterSource| {
+            settings.once || (!has_sidecar && pending_bytes >= it.segment_size)
+        };
+        let is_due = settings.tail || overdue || settings.cluster.as_ref().is_some_and(is_full);
+        view.next_action(&wanted, &self.unusable, is_due)
     }
 }

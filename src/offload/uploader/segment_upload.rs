@@ -1,4 +1,4 @@
-//! Uploads one segment: a single pass over a file that checks, seals, indexes and sends its
+//! Uploads one segment: a single pass over its source that checks, seals, indexes and sends its
 //! batches.
 
 use std::ops::{ControlFlow, Range};
@@ -10,25 +10,25 @@ use metrics::counter;
 use crate::archive::{Completion, GapCause, Manifest, Partition, SegmentWriter, UploadedSegment};
 use crate::base::{Error, Position, ReadAt, Result, blocking, lock};
 use crate::format::{Batch, Malformed, Offset};
-use crate::log::{BadBatch, BatchReader, ReadStep};
-use crate::offload::SidecarContext;
-use crate::offload::log_dir::replica::Replica;
+use crate::log::{BadBatch, ReadStep};
+use crate::offload::OffloadContext;
 use crate::offload::plan::{SourceSegment, View};
+use crate::offload::replica::{ReadPurpose, ReadRequest, Replica, SegmentReader};
 use crate::shred::{Sealed, Sealer};
 
 /// How many bytes to read before yielding to other tasks and to a stop.
 const YIELD_AFTER_BYTES: u64 = 8 << 20;
 
-/// The upload of `offsets` from one file, as one archived segment. The segment may end early.
+/// The upload of `offsets` from one source segment, as one archived segment. The segment may end early.
 pub struct SegmentUpload<'a> {
-    pub context: &'a SidecarContext,
-    pub replica: &'a Replica,
+    pub context: &'a OffloadContext,
+    pub replica: &'a dyn Replica,
     pub partition: &'a Partition,
     pub manifest: &'a Manifest,
     pub view: &'a View,
     pub source: &'a SourceSegment,
     pub offsets: Range<Offset>,
-    /// The file to read. If `None`, the pin of `source` is opened.
+    /// As in `ReadRequest`.
     pub file: Option<Arc<dyn ReadAt>>,
 }
 
@@ -38,6 +38,7 @@ struct UploadOutput {
     sealer: Option<Sealer>,
     /// A batch that cannot be sealed until its keys are loaded, and its position in the file.
     awaiting_keys: Option<(Batch, Position)>,
+    records_read: i64,
 }
 
 pub enum UploadResult {
@@ -47,6 +48,8 @@ pub enum UploadResult {
         uploaded: Box<UploadedSegment>,
         completion: Completion,
         resume: Option<Position>,
+        /// How many records the source has in the batches that went into the segment.
+        records_read: i64,
     },
     /// The file cannot supply these offsets, which start at the first offset that was asked for.
     UnusableRange { offsets: Range<Offset>, damage: Option<(Error, GapCause)> },
@@ -74,21 +77,19 @@ impl SegmentUpload<'_> {
             }
             None => None,
         };
-        let mut output = UploadOutput { writer, sealer, awaiting_keys: None };
-        let mut copy_end = CopyEnd::EndOfFile;
-        let mut read_to_position = Position(0);
-        let mut read_to_offset = self.source.key.base;
-        let mut same_len = true;
-        if self.source.len > 0 {
-            let file = blocking(|| {
-                self.file.clone().map_or_else(|| self.replica.open(self.source.key), Ok)
-            })?;
-            let mut reader = blocking(|| self.reader(&file, resume));
-            copy_end = self.copy(&mut reader, &mut output).await?;
-            (read_to_position, read_to_offset) = reader.cursor();
-            same_len = blocking(|| file.stat()).is_ok_and(|stat| stat.len == self.source.len);
-        }
-        let UploadOutput { writer, sealer, .. } = output;
+        let mut output = UploadOutput { writer, sealer, awaiting_keys: None, records_read: 0 };
+        let request = ReadRequest {
+            source: self.source,
+            offsets: self.offsets.clone(),
+            purpose: ReadPurpose::Upload { resume },
+            file: self.file.clone(),
+        };
+        let mut reader = blocking(|| self.replica.read(request))?;
+        let copy_end = self.copy(&mut *reader, &mut output).await?;
+        let (read_to_position, read_to_offset) = reader.cursor();
+        let is_exhausted = blocking(|| reader.is_exhausted());
+        drop(reader);
+        let UploadOutput { writer, sealer, records_read, .. } = output;
         // `end` is where the segment ends. If that leaves the segment empty, the offsets up to
         // `unusable_to` are unusable.
         let mut end = writer.next_offset();
@@ -106,11 +107,11 @@ impl SegmentUpload<'_> {
             }
             // The cleaner can remove a segment's last batches, and the segment still covers their
             // offsets. In a log that was never cleaned, an early end means that a file is missing.
-            CopyEnd::EndOfFile if same_len && self.may_end_early(read_to_position, &writer) => {
+            CopyEnd::EndOfFile if is_exhausted && self.may_end_early(&writer) => {
                 end = self.offsets.end;
             }
             CopyEnd::EndOfFile => {
-                if self.source.live_path.is_none() {
+                if !self.source.is_live {
                     blocking(|| self.replica.shorten(self.source.key, read_to_offset))?;
                 }
             }
@@ -126,6 +127,7 @@ impl SegmentUpload<'_> {
                 uploaded: Box::new(uploaded),
                 completion,
                 resume,
+                records_read,
             });
         }
         let damage = damage.map(|bad| {
@@ -144,30 +146,23 @@ impl SegmentUpload<'_> {
         Ok(UploadResult::UnusableRange { offsets: start..unusable_to.max(start + 1), damage })
     }
 
-    /// Whether the cleaner explains why the file's batches end before its offsets do. The batches
-    /// must fill the file: Kafka trims a closed segment, so zeros at its end are damage and not
-    /// padding.
-    fn may_end_early(&self, reached: Position, writer: &SegmentWriter) -> bool {
-        let read_whole_file = self.source.closed && reached.0 == self.source.len;
-        let is_up_to_date = self.view.is_current
-            && !self.manifest.has_newer_leader_than(self.view.committed_epoch());
-        read_whole_file && is_up_to_date && (self.view.cleaned_to.is_some() || writer.has_holes())
-    }
-
-    fn reader(&self, file: &Arc<dyn ReadAt>, resume: Option<Position>) -> BatchReader {
-        let at = |position| BatchReader::new(file.clone(), position, self.offsets.start);
-        // After a truncation the position can hold other bytes, so use the hint only if the wanted
-        // batch starts there.
-        let verified = resume.filter(|&position| {
-            matches!(at(position).step(), Ok(ReadStep::Good(b)) if b.header.base_offset == self.offsets.start)
-        });
-        let from_start = || BatchReader::new(file.clone(), Position(0), self.source.key.base);
-        verified.map_or_else(from_start, at).closed(self.source.closed)
+    /// Whether the cleaner explains why the source's batches end before its offsets do. A source
+    /// that knows the topic's policy has judged that already.
+    fn may_end_early(&self, writer: &SegmentWriter) -> bool {
+        let view = self.view;
+        let is_up_to_date =
+            view.is_current && !self.manifest.has_newer_leader_than(view.committed_epoch());
+        is_up_to_date
+            && (view.cleaned_to.is_some() || view.compacts.is_some() || writer.has_holes())
     }
 
     /// Appends batches to `output` until the segment must end. Between runs of blocking reads, it
-    /// sends full parts and loads keys.
-    async fn copy(&self, reader: &mut BatchReader, output: &mut UploadOutput) -> Result<CopyEnd> {
+    /// sends full parts, loads keys and waits for the source.
+    async fn copy(
+        &self,
+        reader: &mut dyn SegmentReader,
+        output: &mut UploadOutput,
+    ) -> Result<CopyEnd> {
         let mut skipped_to = None;
         loop {
             let copy_end = blocking(|| -> Result<Option<CopyEnd>> {
@@ -182,14 +177,13 @@ impl SegmentUpload<'_> {
                     && reader.cursor().0 < pause_at
                 {
                     let position = reader.cursor().0;
-                    let step = reader.step().map_err(|cause| {
-                        Error::unavailable(cause).at(self.replica.describe(self.source))
-                    })?;
+                    let Some(step) = reader.step()? else { break };
                     copy_end = match self.classify(step, position, &output.writer, &mut skipped_to)
                     {
                         ControlFlow::Break(copy_end) => Some(copy_end),
                         ControlFlow::Continue(None) => None,
                         ControlFlow::Continue(Some(batch)) => {
+                            output.records_read += i64::from(batch.header.count);
                             self.append(batch, position, output)?
                         }
                     };
@@ -204,6 +198,7 @@ impl SegmentUpload<'_> {
                 sealer.load().await?;
             }
             output.writer.flush().await?;
+            reader.receive().await?;
             tokio::task::yield_now().await;
         }
     }
@@ -228,7 +223,7 @@ impl SegmentUpload<'_> {
             }
             (ReadStep::Good(batch), _) => batch,
             (ReadStep::Bad(bad), _) if bad.offsets.end <= start => return Continue(None),
-            (ReadStep::End, _) if self.source.live_path.is_none() || skipped_to.is_none() => {
+            (ReadStep::End, _) if !self.source.is_live || skipped_to.is_none() => {
                 return Break(CopyEnd::EndOfFile);
             }
             (ReadStep::Bad(bad), None) => return Break(CopyEnd::Damaged(bad)),

@@ -108,9 +108,7 @@ impl Context {
         }
         let mut written = Vec::new();
         while next < offsets.end {
-            let fetch = || async {
-                client.fetch(client.find_leader(partition).await?, partition, next).await
-            };
+            let fetch = || client.fetch_from_leader(partition, next);
             let batches = client.persist(fetch).await?;
             let Some(last) = batches.last() else { break };
             for batch in &batches {

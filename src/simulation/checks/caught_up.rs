@@ -37,6 +37,9 @@ impl Checker {
         require(manifest.last_stable_offset() == manifest.next_offset, "a transaction stays open")?;
 
         let on_a_broker = cluster.replicas.iter().map(|replica| replica.start()).min().unwrap();
+        // Fetches begin at the leader's log start.
+        let on_a_broker =
+            if self.scenario.cluster_offloaders > 0 { leader.start() } else { on_a_broker };
         let required_from = if self.scenario.lossless { Offset::ZERO } else { on_a_broker };
         for batch in log.iter().filter(|batch| {
             batch.header.base_offset >= required_from

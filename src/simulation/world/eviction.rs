@@ -1,53 +1,17 @@
 //! Maintainers that evict, and the promise that no record is ever in neither tier.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use kafka_protocol::messages::ApiKey;
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 
 use super::World;
 use crate::archive::Archive;
 use crate::base::globs::TopicFilter;
-use crate::client::{Leader, NodeId};
-use crate::format::LeaderEpoch;
 use crate::maintain::cluster::{
     ClusterMaintainer, ClusterSettings, EvictionReport, Hold, ReadBack,
 };
 
 impl World {
-    /// Gives the log dirs a cluster id, and makes the brokers' replies late or lost at times.
-    pub(super) fn prepare_for_eviction(&mut self) {
-        self.cluster.replicas.iter().for_each(|replica| replica.join_cluster());
-        let mut random = StdRng::seed_from_u64(self.random.random());
-        let store_faults = self.store_faults.clone();
-        self.brokers.state().hook = Some(Box::new(move |api, _, _| {
-            // Metadata is the last check. What may happen just after it is a stated limit, so its
-            // reply comes either at once, or too late for the request to be sent.
-            let least = if api == ApiKey::Metadata { 2100 } else { 1 };
-            match random.random_range(0..30) {
-                _ if store_faults.healed.load(Relaxed) => Some(Duration::ZERO),
-                0 => None,
-                1 | 2 => Some(Duration::from_millis(random.random_range(least..3000))),
-                _ => Some(Duration::ZERO),
-            }
-        }));
-    }
-
-    pub(super) fn update_model_cluster(&self) {
-        let state = &mut *self.brokers.state();
-        assert!(state.deletions.is_empty(), "the cluster changed before an eviction was applied");
-        let node = NodeId(self.cluster.leader as i32);
-        state.leader = Leader { node, epoch: LeaderEpoch(self.cluster.epoch) };
-        state.epochs.clone_from(&self.cluster.replicas[self.cluster.leader].epochs);
-        // A leader begins its epoch as soon as it is elected.
-        if state.epochs.is_empty() {
-            state.epochs.push((self.cluster.epoch, self.cluster.end()));
-        }
-    }
-
     /// The worst case for an eviction, which chance alone seldom arranges. An unclean leader writes
     /// other records at offsets that are archived, while no sidecar runs to notice.
     pub(super) async fn reuse_archived_offsets_unseen(&mut self) {
@@ -94,6 +58,7 @@ impl World {
             policies: self.scenario.policies(),
             topics: TopicFilter::default(),
             longest_wait: Duration::MAX,
+            segment_size: 0,
             interval: Duration::from_secs(1),
             metadata_interval: Duration::MAX,
             read_back: ReadBack::All,

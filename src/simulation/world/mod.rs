@@ -1,5 +1,6 @@
 //! The run of one seed: faults and cluster events, then healing, until the archive has caught up.
 
+mod brokers;
 mod eviction;
 mod processes;
 
@@ -13,11 +14,11 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::EventCounts;
 use super::checks::Checker;
 use super::cluster::{Cluster, PRODUCERS};
 use super::consumers::Consumers;
 use super::scenario::Scenario;
+use super::{EventCounts, Variant};
 use crate::archive::Change;
 use crate::archive::MasterKeys;
 use crate::format::{MarkerType, Offset};
@@ -72,11 +73,14 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64, evicts: bool) -> Self {
+    pub fn new(seed: u64, Variant { evicts, fetches }: Variant) -> Self {
         let mut random = StdRng::seed_from_u64(seed);
         let mut scenario = Scenario::draw(&mut random);
         if evicts {
             scenario = scenario.with_eviction(&mut random);
+        }
+        if fetches {
+            scenario = scenario.with_cluster_offloaders(&mut random);
         }
         let bucket = Bucket::default();
         bucket.contents().master_keys = seed.is_multiple_of(3).then(|| MasterKeys::of(&[1]));
@@ -101,8 +105,8 @@ impl World {
 
     /// Returns the event counts, and a digest of every call that the store saw.
     pub async fn run(mut self) -> (EventCounts, u64) {
-        if self.scenario.evicts() {
-            self.prepare_for_eviction();
+        if self.scenario.evicts() || self.scenario.cluster_offloaders > 0 {
+            self.prepare_model_cluster();
         }
         (0..3).for_each(|broker| self.start_sidecar(broker));
         let reader = self.start_stale_reader();
@@ -119,6 +123,7 @@ impl World {
         self.checker.counts.append(&mut self.consumers.observations().counts);
         assert!(!reader.is_finished(), "the reader met damage");
         self.checker.counts.append(&mut self.events.lock().unwrap());
+        self.count_fetches();
         let calls = self
             .bucket
             .take_calls()
@@ -131,17 +136,24 @@ impl World {
     /// Lets the proxy and the maintainers see the leader as it is now.
     fn update_model_broker(&self) {
         self.update_model_cluster();
-        let leader = &self.cluster.replicas[self.cluster.leader];
-        let policy = if self.scenario.compaction { "compact,delete" } else { "delete" };
-        *self.consumers.broker.log() = ModelBrokerLog {
+        *self.consumers.broker.log() = self.model_log(self.cluster.leader);
+    }
+
+    fn cleanup_policy(&self) -> &'static str {
+        if self.scenario.compaction { "compact,delete" } else { "delete" }
+    }
+
+    fn model_log(&self, broker: usize) -> ModelBrokerLog {
+        let replica = &self.cluster.replicas[broker];
+        ModelBrokerLog {
             served: Vec::new(),
-            id: leader.id.clone(),
-            start: leader.start(),
-            high_watermark: leader.high_watermark,
-            batches: leader.segments.iter().flat_map(|(_, batches)| batches).cloned().collect(),
-            written: self.cluster.logs[self.cluster.leader].clone(),
-            policy: self.scenario.configs_readable.then_some(policy),
-        };
+            id: replica.id.clone(),
+            start: replica.start(),
+            high_watermark: replica.high_watermark,
+            batches: replica.segments.iter().flat_map(|(_, batches)| batches).cloned().collect(),
+            written: self.cluster.logs[broker].clone(),
+            policy: self.scenario.configs_readable.then_some(self.cleanup_policy()),
+        }
     }
 
     async fn advance_time(&mut self, millis: u64) {

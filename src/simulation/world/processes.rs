@@ -15,7 +15,7 @@ use crate::archive::{Archive, UploadSettings, Uploads};
 use crate::base::ErrorKind;
 use crate::cleanup::Merging;
 use crate::maintain::{self, Action, Maintainer, Repair, RepairStep};
-use crate::offload::{Offloader, Settings};
+use crate::offload::{ClusterSource, Offloader, Settings};
 use crate::replay::{History, Isolation};
 use crate::simulation::scenario::Maintenance;
 use crate::testing::proxy::TestProxy;
@@ -93,7 +93,7 @@ impl World {
         *self.consumers.proxy.lock().unwrap() = TestProxy::new(&self.consumers.broker, archive);
     }
 
-    /// Does nothing if the broker's sidecar is running.
+    /// Starts the broker's sidecar, or an offloader in its rack, unless that is running.
     pub(super) fn start_sidecar(&mut self, broker: usize) {
         if self.sidecars[broker].as_ref().is_some_and(|task| !task.is_finished()) {
             return;
@@ -112,6 +112,15 @@ impl World {
             poll_interval: Duration::from_millis(500),
             policies: self.scenario.policies(),
             ..replica.sidecar_settings()
+        };
+        let settings = match broker < self.scenario.cluster_offloaders {
+            true => {
+                let source = self.brokers.offload_settings().cluster;
+                let source =
+                    source.map(|it| ClusterSource { rack: Some(broker.to_string()), ..it });
+                Settings { log_dirs: Vec::new(), cluster: source, ..settings }
+            }
+            false => settings,
         };
         let offloader = Offloader::new(archive, None, replica.disk.clone(), settings).unwrap();
         self.sidecars[broker] = Some(tokio::spawn(async move {

@@ -45,6 +45,7 @@ impl ManifestEditor<'_> {
                 transactions,
                 epochs,
                 first_copy_bytes_before: None,
+                has_all_tombstones: false,
             })
             .await?;
         }

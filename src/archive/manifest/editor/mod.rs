@@ -143,7 +143,7 @@ impl<'a> ManifestEditor<'a> {
         let entry_index =
             self.partition.expand_pages_at(&mut manifest.entries, offsets.start).await?;
         let bytes_before = manifest.entries[..entry_index].iter().map(|it| it.extent().bytes).sum();
-        if segment.cleaned
+        if uploaded.may_lack_tombstones()
             && entry_index > 0
             && uploaded.first_copy_bytes_before != Some(bytes_before)
         {

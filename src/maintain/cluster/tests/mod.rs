@@ -36,6 +36,7 @@ impl Fixture {
             policies: Rules::default(),
             topics: TopicFilter::default(),
             longest_wait: 15 * MINUTE,
+            segment_size: 0,
             interval: MINUTE,
             metadata_interval: MINUTE,
             read_back: ReadBack::All,

@@ -3,35 +3,22 @@
 mod read;
 mod refresh;
 
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use tokio::sync::watch;
+use async_trait::async_trait;
 
 use super::checkpoint::Checkpoints;
 use super::high_watermark::HighWatermarkTracker;
-use super::pins::{DroppedPin, FileKey, PinState, Pins};
-use crate::archive::{Manifest, PartitionId};
-use crate::base::{Error, Result, Stat, Timestamp, lock};
-use crate::format::Offset;
+use super::pins::{DroppedPin, PinState, Pins};
+use crate::archive::Manifest;
+use crate::base::{Error, ReadAt, Result, Stat, blocking, lock};
+use crate::format::{Offset, names};
 use crate::log::{LogDir, PartitionDir};
-use crate::offload::SidecarContext;
-use crate::offload::plan::View;
-
-/// A replica's share of the sidecar's gauges.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ReplicaGauges {
-    pub backlog_bytes: u64,
-    /// When the oldest pending record was first known to be committed.
-    pub waiting_since: Option<Timestamp>,
-    /// The disk space of pins whose files have left the broker's log.
-    pub pinned_bytes: u64,
-    /// How many pins are open files instead of hard links.
-    pub held_open: u64,
-    pub gap_offsets: u64,
-    pub divergences: u64,
-}
+use crate::offload::OffloadContext;
+use crate::offload::gauges::ReplicaGauges;
+use crate::offload::plan::{SegmentKey, SourceSegment, View};
+use crate::offload::replica::{ReadRequest, Replica, SegmentReader, SharedState};
 
 struct ReplicaState {
     tracker: HighWatermarkTracker,
@@ -54,26 +41,18 @@ struct ReplicaState {
 }
 
 /// One partition's directory and pins. The scanner refreshes it, and an uploader watches its view.
-pub struct Replica {
-    pub id: PartitionId,
-    pub created_at: Timestamp,
-    pub log_dir: Arc<LogDir>,
-    context: Arc<SidecarContext>,
+pub struct LocalReplica {
+    pub shared: SharedState,
+    log_dir: Arc<LogDir>,
+    context: Arc<OffloadContext>,
     dir: PartitionDir,
     /// Held during file I/O, so async code must take it inside `blocking`.
     state: Mutex<ReplicaState>,
-    pub view: watch::Sender<Arc<View>>,
-    /// Why the uploader's last round failed, if it did.
-    pub failure: Mutex<Option<Error>>,
-    /// Differs from `id` for a topic that was first archived without an id.
-    pub archived_as: Mutex<PartitionId>,
-    /// Whether the uploader must read the manifest again.
-    stale: AtomicBool,
 }
 
-impl Replica {
+impl LocalReplica {
     pub fn new(
-        context: Arc<SidecarContext>,
+        context: Arc<OffloadContext>,
         log_dir: Arc<LogDir>,
         pin_dir: PathBuf,
         saved: PinState,
@@ -98,44 +77,12 @@ impl Replica {
             dir_stat: None,
         };
         let dir = log_dir.partition(&id.topic, id.index);
-        Ok(Self {
-            archived_as: Mutex::new(id.clone()),
-            id,
-            created_at,
-            log_dir,
-            context,
-            dir,
-            state: Mutex::new(state),
-            view: watch::Sender::default(),
-            failure: Mutex::default(),
-            stale: AtomicBool::new(false),
-        })
+        let shared = SharedState::new(id, created_at);
+        Ok(Self { shared, log_dir, context, dir, state: Mutex::new(state) })
     }
 
     fn state(&self) -> MutexGuard<'_, ReplicaState> {
         lock(&self.state)
-    }
-
-    pub fn view(&self) -> Arc<View> {
-        self.view.borrow().clone()
-    }
-
-    pub fn gauges(&self) -> ReplicaGauges {
-        self.state().gauges
-    }
-
-    pub fn manifest(&self) -> Arc<Manifest> {
-        self.state().manifest.clone()
-    }
-
-    /// Wakes the uploader, and makes it read the manifest again.
-    pub fn mark_stale(&self) {
-        self.stale.store(true, Relaxed);
-        self.view.send_modify(|_| {});
-    }
-
-    pub fn take_stale(&self) -> bool {
-        self.stale.swap(false, Relaxed)
     }
 
     pub fn link_failure(&self) -> Option<Error> {
@@ -153,33 +100,12 @@ impl Replica {
         state.checkpointed != checkpointed || !state.tracker.is_current
     }
 
-    /// Takes in the uploader's latest manifest, and releases the pins that it covers.
-    pub fn set_manifest(&self, manifest: &Arc<Manifest>) -> Result<()> {
-        let mut state = self.state();
-        let missing =
-            manifest.unaccepted_gaps().into_iter().map(|gap| (gap.end - gap.start) as u64);
-        state.gauges.gap_offsets = missing.sum();
-        state.gauges.divergences =
-            manifest.divergences.iter().filter(|it| !it.detached).count() as u64;
-        let changed =
-            std::mem::replace(&mut state.manifest, manifest.clone()).revision != manifest.revision;
-        drop(state);
-        if changed { self.refresh() } else { Ok(()) }
-    }
-
-    /// Excludes this replica from archiving, and releases every pin for good.
-    pub fn decline(&self) -> Result<()> {
-        self.state().declined = true;
-        self.refresh()
-    }
-
     pub fn is_declined(&self) -> bool {
         self.state().declined
     }
 
     /// Whether the replica has records, but no usable high watermark has been read for it yet.
-    pub fn awaits_high_watermark(&self) -> bool {
-        let view = self.view();
+    fn awaits_high_watermark(&self, view: &View) -> bool {
         let checkpointed = self.state().checkpointed;
         let lacks_checkpoint = checkpointed.is_none() || !view.is_current;
         view.is_live
@@ -188,22 +114,97 @@ impl Replica {
             && view.segments.iter().any(|source| source.len > 0)
     }
 
-    /// Records that a pinned file's batches end at `end`, earlier than was assumed.
-    pub fn shorten(&self, key: FileKey, end: Offset) -> Result<()> {
-        self.state().pins.files.entry(key).and_modify(|file| file.end = end.min(file.end));
-        self.refresh()
-    }
-
     /// Gives up the oldest pin that costs disk space, and returns its size.
     pub fn drop_oldest_pin(&self) -> Result<Option<u64>> {
         let Some(DroppedPin { base, bytes }) = self.state().pins.drop_oldest()? else {
             return Ok(None);
         };
         tracing::error!(
-            partition = %self.id, first_offset = %base, bytes,
+            partition = %self.shared.id, first_offset = %base, bytes,
             "dropped a pin to protect the disk; unless another replica has these records they \
              become a gap. Bring the store back, or free space on this disk",
         );
-        self.refresh().map(|()| Some(bytes))
+        self.refresh_files().map(|()| Some(bytes))
+    }
+}
+
+#[async_trait]
+impl Replica for LocalReplica {
+    fn shared(&self) -> &SharedState {
+        &self.shared
+    }
+
+    fn log_dir(&self) -> Option<&Path> {
+        Some(&self.log_dir.path)
+    }
+
+    fn cluster_id(&self) -> Result<Option<String>> {
+        self.log_dir.cluster_id()
+    }
+
+    fn gauges(&self) -> ReplicaGauges {
+        self.state().gauges
+    }
+
+    fn manifest(&self) -> Arc<Manifest> {
+        self.state().manifest.clone()
+    }
+
+    /// Releases the pins that the manifest covers.
+    fn set_manifest(&self, manifest: &Arc<Manifest>) -> Result<()> {
+        let mut state = self.state();
+        state.gauges.count_losses(manifest);
+        let changed =
+            std::mem::replace(&mut state.manifest, manifest.clone()).revision != manifest.revision;
+        drop(state);
+        if changed { self.refresh_files() } else { Ok(()) }
+    }
+
+    async fn refresh(&self) -> Result<()> {
+        blocking(|| self.refresh_files())
+    }
+
+    /// Releases every pin for good.
+    fn decline(&self) -> Result<()> {
+        self.state().declined = true;
+        self.refresh_files()
+    }
+
+    fn new_archive_start(&self, view: &View) -> Result<Offset> {
+        self.log_begins_at(view)
+    }
+
+    fn read(&self, request: ReadRequest<'_>) -> Result<Box<dyn SegmentReader>> {
+        Ok(Box::new(self.file_reader(request)?))
+    }
+
+    fn describe(&self, source: &SourceSegment) -> String {
+        let name = names::segment_file(source.base, "log");
+        let pinned = if source.is_live { "" } else { " (deleted, and read from its pin)" };
+        format!("{}{pinned}", self.dir.path.join(name).display())
+    }
+
+    fn problems(&self) -> Vec<String> {
+        let view = self.shared.view();
+        Vec::from_iter(match view.checkpoint_error() {
+            Some(error) => Some(error.to_string()),
+            None => self
+                .awaits_high_watermark(&view)
+                .then(|| "the broker's checkpoint has not shown yet what is committed".to_owned()),
+        })
+    }
+
+    fn cleaned_to(&self) -> Result<Option<Offset>> {
+        self.log_dir.cleaned_to(&(self.shared.id.topic.clone(), self.shared.id.index))
+    }
+
+    fn open_live(&self, source: &SourceSegment) -> Result<Option<Arc<dyn ReadAt>>> {
+        self.open_brokers_file(source).map(Some)
+    }
+
+    fn shorten(&self, key: SegmentKey, end: Offset) -> Result<()> {
+        let key = read::file_key(key)?;
+        self.state().pins.files.entry(key).and_modify(|file| file.end = end.min(file.end));
+        self.refresh_files()
     }
 }

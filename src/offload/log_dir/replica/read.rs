@@ -1,19 +1,81 @@
 //! Reads a replica's files, from the broker's directory or from their pins.
 
-use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use super::Replica;
-use crate::base::{Error, ErrorKind, IfPresent, IoContext, Position, ReadAt, Result};
-use crate::format::{Batch, Malformed, Offset, names};
-use crate::log::{BatchReader, ReadStep};
-use crate::offload::log_dir::pins::FileKey;
-use crate::offload::plan::{SourceSegment, View};
+use async_trait::async_trait;
+use bytes::Bytes;
 
-impl Replica {
-    /// Opens a file through its pin. If the pin is missing, this fails, and the next refresh tries
-    /// to pin the file again.
-    pub fn open(&self, key: FileKey) -> Result<Arc<dyn ReadAt>> {
+use super::LocalReplica;
+use crate::base::{Error, ErrorKind, IfPresent, IoContext, Position, ReadAt, Result};
+use crate::format::{Malformed, Offset};
+use crate::log::{BatchReader, ReadStep};
+use crate::offload::plan::{FileKey, SegmentKey, SourceSegment, View};
+use crate::offload::replica::{ReadPurpose, ReadRequest, Replica, SegmentReader};
+
+pub(super) struct FileReader {
+    batches: BatchReader,
+    file: Arc<dyn ReadAt>,
+    /// The length that the file had in the view, if its segment is closed.
+    closed_len: Option<u64>,
+    description: String,
+}
+
+#[async_trait]
+impl SegmentReader for FileReader {
+    fn step(&mut self) -> Result<Option<ReadStep>> {
+        let step = self.batches.step().map(Some);
+        step.map_err(|cause| Error::unavailable(cause).at(&self.description))
+    }
+
+    async fn receive(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn cursor(&self) -> (Position, Offset) {
+        self.batches.cursor()
+    }
+
+    /// The batches must fill the file: Kafka trims a closed segment, so zeros at its end are damage
+    /// and not padding.
+    fn is_exhausted(&self) -> bool {
+        let has_len = |len| len == 0 || self.file.stat().is_ok_and(|stat| stat.len == len);
+        self.closed_len.is_some_and(|len| self.cursor().0 == Position(len) && has_len(len))
+    }
+}
+
+pub(super) fn file_key(key: SegmentKey) -> Result<FileKey> {
+    match key {
+        SegmentKey::File(key) => Ok(key),
+        SegmentKey::Broker(..) => Err(Error::internal("a log dir was asked for a broker's log")),
+    }
+}
+
+impl LocalReplica {
+    pub(super) fn file_reader(&self, request: ReadRequest<'_>) -> Result<FileReader> {
+        let ReadRequest { source, offsets, purpose, file } = request;
+        let file: Arc<dyn ReadAt> = match file {
+            _ if source.len == 0 => Arc::new(Bytes::new()),
+            Some(file) => file,
+            None => self.open_pin(file_key(source.key)?)?,
+        };
+        let at = |position| BatchReader::new(file.clone(), position, offsets.start);
+        // After a truncation the position can hold other bytes, so use the hint only if the wanted
+        // batch starts there.
+        let starts_at = |position| matches!(at(position).step(), Ok(ReadStep::Good(it)) if it.header.base_offset == offsets.start);
+        let batches = match purpose {
+            ReadPurpose::Upload { resume: Some(position) } if starts_at(position) => at(position),
+            _ => BatchReader::new(file.clone(), Position(0), source.base),
+        };
+        Ok(FileReader {
+            batches: batches.closed(source.closed),
+            file,
+            closed_len: source.closed.then_some(source.len),
+            description: self.describe(source),
+        })
+    }
+
+    /// If the pin is missing, this fails, and the next refresh tries to pin the file again.
+    fn open_pin(&self, key: FileKey) -> Result<Arc<dyn ReadAt>> {
         let mut state = self.state();
         match state.pins.open_pinned(key) {
             Ok(Some(file)) => return Ok(file),
@@ -24,73 +86,32 @@ impl Replica {
         Err(Error::unavailable(format_args!("the segment at offset {} is not pinned", key.base)))
     }
 
-    /// Opens the broker's own file, pinned or not. Fails if the file has been moved or replaced
-    /// since the view was published.
-    pub fn open_live(&self, source: &SourceSegment) -> Result<Arc<dyn ReadAt>> {
-        let path = source.live_path.as_ref().unwrap_or(&self.dir.path);
-        let file = self.context.disk.open(path).doing("open", path).if_present()?;
-        let same = file.filter(|file| file.stat().is_ok_and(|stat| stat.id == source.key.id));
-        same.ok_or_else(|| Error::unavailable("it has just moved").at(path.display()))
+    /// Fails if the file has been moved or replaced since the last refresh.
+    pub(super) fn open_brokers_file(&self, source: &SourceSegment) -> Result<Arc<dyn ReadAt>> {
+        let key = file_key(source.key)?;
+        let moved = || Error::unavailable("it has just moved").at(self.describe(source));
+        let path = self.state().pins.files.get(&key).and_then(|file| file.live_path.clone());
+        let path = path.ok_or_else(moved)?;
+        let file = self.context.disk.open(&path).doing("open", &path).if_present()?;
+        file.filter(|file| file.stat().is_ok_and(|stat| stat.id == key.id)).ok_or_else(moved)
     }
 
-    /// Where a file is, for messages.
-    pub fn describe(&self, source: &SourceSegment) -> String {
-        let name = names::segment_file(source.key.base, "log");
-        let pinned =
-            if source.live_path.is_some() { "" } else { " (deleted, and read from its pin)" };
-        format!("{}{pinned}", self.dir.path.join(name).display())
-    }
-
-    /// Calls `on_batch` for each committed batch that overlaps `offsets`, file by file. Returns the
-    /// value that it breaks with, if any. Damaged batches are skipped.
-    pub fn scan<T>(
-        &self,
-        offsets: Range<Offset>,
-        mut on_batch: impl FnMut(&SourceSegment, &Batch) -> ControlFlow<T>,
-    ) -> Result<Option<T>> {
-        let view = self.view();
-        for source in view.segments.iter().filter(|source| source.overlaps(&offsets)) {
-            let path = source.live_path.as_ref().unwrap_or(&self.dir.path);
-            let file = if source.live_path.is_some() {
-                self.open_live(source)
-            } else {
-                self.open(source.key)
-            }?;
-            let mut reader = BatchReader::new(file, Position(0), source.key.base);
-            loop {
-                match reader.step().doing("read", path)? {
-                    ReadStep::Good(batch) if batch.header.base_offset >= offsets.end => break,
-                    ReadStep::Good(batch) if batch.header.next_offset() > offsets.start => {
-                        if view.is_committed(source, &batch.header)
-                            && let ControlFlow::Break(found) = on_batch(source, &batch)
-                        {
-                            return Ok(Some(found));
-                        }
-                    }
-                    ReadStep::End => break,
-                    _ => {}
-                }
-            }
-        }
-        Ok(None)
-    }
-
-    /// Where a new archive should start. That is before `View::first_offset` if the log begins in
-    /// Kafka's own tiered storage, or with messages from before Kafka 0.11, which have no epoch.
-    pub fn new_archive_start(&self, view: &View) -> Result<Offset> {
+    /// This is before `View::first_offset` if the log begins in Kafka's own tiered storage, or with
+    /// messages from before Kafka 0.11, which have no epoch.
+    pub(super) fn log_begins_at(&self, view: &View) -> Result<Offset> {
         let start = view.first_offset();
-        let before = view.segments.iter().rfind(|source| source.key.base < start && source.len > 0);
+        let before = view.segments.iter().rfind(|source| source.base < start && source.len > 0);
         let mut follows_old_format = false;
-        if let Some((source, Some(path))) = before.map(|source| (source, &source.live_path)) {
+        if let Some(source) = before.filter(|source| source.is_live) {
             let mut reader =
-                BatchReader::new(self.open_live(source)?, Position(0), source.key.base);
-            if let ReadStep::Bad(bad) = reader.step().doing("read", path)? {
+                BatchReader::new(self.open_brokers_file(source)?, Position(0), source.base);
+            if let ReadStep::Bad(bad) = reader.step().doing("read", &self.dir.path)? {
                 follows_old_format =
                     matches!(bad.cause, Malformed::LegacyMagic(_)) && bad.offsets.end >= start;
             }
         }
         let first_file =
-            view.segments.first().map(|source| source.key.base).filter(|_| follows_old_format);
+            view.segments.first().map(|source| source.base).filter(|_| follows_old_format);
         Ok(first_file.or(view.remote_from).unwrap_or(start).min(start))
     }
 }

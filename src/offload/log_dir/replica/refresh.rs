@@ -2,17 +2,16 @@
 //! pins what the archive lacks, and publishes the view.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Replica, ReplicaGauges, ReplicaState};
+use super::{LocalReplica, ReplicaState};
 use crate::base::{ErrorKind, Result};
 use crate::format::names::Stage;
 use crate::format::{EpochHistory, Offset, TopicId};
 use crate::log::{OffsetCheckpoint, PartitionIdentity, SegmentFile};
 use crate::offload::log_dir::high_watermark::Observation;
 use crate::offload::log_dir::pins::{PinState, Pins};
-use crate::offload::plan::{SourceSegment, View};
+use crate::offload::plan::{SegmentKey, SourceSegment, View};
 
 /// Longer than the coarsest resolution of a directory's modification time on any filesystem.
 const MTIME_RESOLUTION: Duration = Duration::from_secs(3);
@@ -23,29 +22,29 @@ struct PartitionListing {
     files: Vec<SegmentFile>,
 }
 
-impl Replica {
+impl LocalReplica {
     /// Whether a refresh would find nothing new. Adding, removing or replacing a file changes the
     /// directory's modification time, and appends matter only once the checkpoint moves.
     pub fn is_unchanged(&self) -> bool {
-        let view = self.view();
+        let view = self.shared.view();
         let seen = self.state().dir_stat;
         view.is_current
             && view.is_live
             && !self.context.settings.assume_committed
             && !self.is_incomplete()
             && seen.is_some_and(|seen| self.context.disk.stat(&self.dir.path).ok() == Some(seen))
-            && self.log_dir.cleaned_to(&(self.id.topic.clone(), self.id.index)).ok()
+            && self.log_dir.cleaned_to(&(self.shared.id.topic.clone(), self.shared.id.index)).ok()
                 == Some(self.state().cleaner_entry)
     }
 
     /// Reads the directory, pins what the archive lacks, and publishes a new view.
-    pub fn refresh(&self) -> Result<()> {
+    pub fn refresh_files(&self) -> Result<()> {
         self.try_refresh().inspect_err(|_| self.state().complete = false)
     }
 
     fn try_refresh(&self) -> Result<()> {
         let state = &mut *self.state();
-        let partition = (self.id.topic.clone(), self.id.index);
+        let partition = (self.shared.id.topic.clone(), self.shared.id.index);
         state.complete = false;
         let now = self.context.archive.system.now();
         state.dir_stat = self
@@ -107,6 +106,8 @@ impl Replica {
             checkpoint_problem,
             latest_epoch: state.tracker.seen_epochs.latest(),
             is_live,
+            compacts: None,
+            safe_read_time: None,
         };
         self.publish(state, view);
         self.save_pin_state(state, is_live)
@@ -156,8 +157,8 @@ impl Replica {
         let committed =
             if is_live { state.tracker.safe_to_save() } else { &state.tracker.committed };
         let saved = PinState {
-            partition: self.id.clone(),
-            created_at: self.created_at,
+            partition: self.shared.id.clone(),
+            created_at: self.shared.created_at,
             known: committed.clone(),
         };
         match state.pins.save(saved) {
@@ -173,15 +174,11 @@ impl Replica {
 
     /// Updates the gauges and the view. The uploader is woken only if the view has changed.
     fn publish(&self, state: &mut ReplicaState, view: View) {
-        let archived_to = state.manifest.next_offset;
-        state.gauges = ReplicaGauges {
-            backlog_bytes: view.backlog_bytes(&view.pending_offsets(&state.manifest)),
-            waiting_since: view.committed.committed_since(archived_to.max(view.first_offset())),
-            pinned_bytes: state.pins.last_copies().map(|(_, file)| file.allocated).sum(),
-            held_open: state.pins.files.values().filter(|file| file.is_held_open()).count() as u64,
-            ..state.gauges
-        };
-        self.view.send_if_modified(|old| *std::mem::replace(old, Arc::new(view)) != **old);
+        state.gauges.note_backlog(&view, &state.manifest);
+        state.gauges.pinned_bytes = state.pins.last_copies().map(|(_, file)| file.allocated).sum();
+        state.gauges.held_open =
+            state.pins.files.values().filter(|file| file.is_held_open()).count() as u64;
+        self.shared.publish(view);
     }
 
     /// `None` if the directory is gone, or now holds another topic.
@@ -196,8 +193,9 @@ impl Replica {
     /// The directory's topic id and epochs. `None` if the id is not this replica's.
     fn list_identity(&self) -> Result<Option<PartitionIdentity>> {
         let identity = self.dir.identity()?;
-        let id = identity.topic.map_or_else(|| TopicId::stand_in(&self.id.topic), |(id, _)| id);
-        Ok((id == self.id.topic_id).then_some(identity))
+        let id =
+            identity.topic.map_or_else(|| TopicId::stand_in(&self.shared.id.topic), |(id, _)| id);
+        Ok((id == self.shared.id.topic_id).then_some(identity))
     }
 }
 
@@ -247,14 +245,15 @@ fn source_segments(
 ) -> Vec<SourceSegment> {
     let usable = pins.files.iter().filter(|(_, file)| file.live_path.is_some() || file.is_pinned());
     let segments = usable.map(|(&key, file)| SourceSegment {
-        key,
+        key: SegmentKey::File(key),
+        base: key.base,
         len: file.len,
         used: if file.closed { file.len } else { file.len.min(file.allocated) },
         committed_to: file.end.min(high_watermark),
         end: file.end,
         closed: file.closed,
         proven_below: if file.live_path.is_some() { proven_below } else { Offset::ZERO },
-        live_path: file.live_path.clone(),
+        is_live: file.live_path.is_some(),
     });
     segments.collect()
 }
