@@ -36,9 +36,16 @@ impl PartitionRepair<'_> {
     pub(super) async fn repair_manifest(&mut self) -> Result<()> {
         let partition = self.partition.clone();
         // The manifest is read last, so a sound one is at least as new as its copy and the objects.
-        let objects = partition.objects().await?;
-        let copy = partition.examine_copy().await?;
-        let stored = partition.examine_manifest().await?;
+        let examine = async || -> Result<_> {
+            let objects = partition.objects().await?;
+            let copy = partition.examine_copy().await?;
+            Ok((objects, copy, partition.examine_manifest().await?))
+        };
+        let (mut objects, mut copy, mut stored) = examine().await?;
+        // It may have been lost after the other two were read, and after commits that they lack.
+        if manifest_fault(&stored, copy.sound(), objects.latest_revision()).is_some() {
+            (objects, copy, stored) = examine().await?;
+        }
         if objects.0.is_empty()
             && matches!((&stored, &copy), (ObjectState::Absent, ObjectState::Absent))
         {
