@@ -16,6 +16,7 @@ tests:
       - { series: frostline_pinned_bytes, values: 0x19 1e9x5 0x274 }
       - { series: frostline_pins_dropped_bytes_total, values: 0x300 }
       - { series: frostline_pins_held_open, values: 0x300 }
+      - { series: frostline_short_retention_partitions, values: 0 3x9 0x289 }
       - { series: frostline_gap_offsets, values: 0x300 }
       - { series: frostline_divergences, values: 0x300 }
       - { series: frostline_damaged_batches_total, values: 0x300 }
@@ -204,3 +205,14 @@ tests:
         exp_samples:
           - { labels: '{alertname="FrostlineReloadFailing"}', value: 1 }
           - { labels: '{alertname="FrostlineCertificateExpiring"}', value: 1 }
+
+  - name: a topic's retention is shortened under an offloader without pins
+    interval: 1m
+    input_series:
+      - { series: 'up{job="frostline"}', values: 1x30 }
+      - { series: frostline_short_retention_partitions, values: 0x9 3x20 }
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - { labels: '{alertname="FrostlineRetentionTooShort"}', value: 1 }

@@ -51,6 +51,15 @@ groups:
             Pins for {{ $labels.log_dir }} are not hard links, so a restart would lose them.
           runbook: deploy/runbook.md#frostlinepinsnotlinked
 
+      - alert: FrostlineRetentionTooShort
+        expr: frostline_short_retention_partitions > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            The brokers could clean up {{ $value }} partitions before {{ $labels.instance }} fetches them.
+          runbook: deploy/runbook.md#frostlineretentiontooshort
+
       - alert: FrostlineGap
         expr: frostline_gap_offsets > 0
         for: 10m
@@ -88,7 +97,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: >-
-            The sidecar {{ $labels.instance }} keeps failing on some partition.
+            The offloader {{ $labels.instance }} keeps failing on some partition.
           runbook: deploy/runbook.md#frostlineoffloaderrors
 
       - alert: FrostlineDamage

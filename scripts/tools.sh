@@ -43,7 +43,7 @@ missing() {
     python) has_python || have micromamba || echo "Python 3.11 with pip, as python3 (or micromamba)" ;;
     minio) have minio || have micromamba || has_docker || echo "minio (or micromamba, or a Docker engine)" ;;
     shellcheck | ruff | mc) have "$1" || have micromamba || echo "$1 (or micromamba)" ;;
-    docker-compose | kubectl)
+    docker-compose | kubectl | helm)
       [ -x "$cache/bin/$1" ] || have micromamba || echo "$1, linked into $cache/bin (or micromamba)"
       ;;
     kcat | zstd | haproxy | chromium | systemd-analyze) have "$1" || can_use_apt || echo "$1, from your system's packages" ;;
@@ -222,7 +222,20 @@ need_promtool() {
   ln -sf "$cache/prometheus/usr/bin/promtool" "$cache/bin/promtool"
 }
 
+need_helm() { pinned_from_conda helm kubernetes-helm=4.2.0; }
+
+# It brings the schemas of Kubernetes with it.
+need_kubernetes_validate() {
+  need_python
+  [ -d "$cache/validate/kubernetes_validate-1.37.0.dist-info" ] && return
+  echo "Installing kubernetes-validate"
+  python3 -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --no-compile --upgrade \
+    --target "$cache/validate" kubernetes-validate==1.37.0
+}
+
 need_deploy_checkers() {
+  need_helm
+  need_kubernetes_validate
   need_promtool
   pinned_from_conda docker-compose docker-compose=5.5.1
   pinned_from_conda kubectl kubernetes-client=1.34.3

@@ -3,8 +3,6 @@ kind: Kustomization
 
 resources:
   - kafka.yaml # an example; put your own brokers' StatefulSet in its place
-  - proxy.yaml
-  - maintain.yaml
 
 patches:
   - path: sidecar.yaml
@@ -19,10 +17,5 @@ configMapGenerator:
     literals:
       - STORE=s3://my-bucket/kafka
       - AWS_REGION=eu-west-1
-  # One for each role, so that a change to the proxy's does not restart the brokers.
   - name: frostline-offload
     files: [offload.toml]
-  - name: frostline-serve
-    files: [serve.toml]
-  - name: frostline-maintain
-    files: [maintain.toml]

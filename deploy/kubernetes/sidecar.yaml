@@ -12,20 +12,30 @@ spec:
       containers:
         - name: frostline
           image: frostline
+          # A pod is unready while any of its containers is down, so this one never ends by itself.
+          # It has no probe and no memory limit for the same reason. FrostlineDown reports a failure.
+          command:
+            - sh
+            - -c
+            - |
+              trap 'kill "$child"; wait "$child"; exit' TERM INT
+              while true; do
+                frostline "$@" &
+                child=$!
+                wait "$child"
+                sleep 5 &
+                child=$!
+                wait "$child"
+              done
+            - sh
           args: [offload, --config, /etc/frostline/offload.toml, --store, $(STORE)]
           envFrom:
-            - configMapRef: { name: frostline-store }
+            - configMapRef: { name: frostline-store, optional: true }
             - secretRef: { name: frostline-offload, optional: true }
           ports:
             - { name: frostline-admin, containerPort: 9644 }
-          # No readiness probe: trouble with the store must not take the broker out of service.
-          livenessProbe:
-            httpGet: { path: /healthz, port: frostline-admin }
-            timeoutSeconds: 5
-            failureThreshold: 6
           resources:
             requests: { cpu: 100m, memory: 256Mi }
-            limits: { memory: 1Gi }
           securityContext:
             # The broker's user, because only a file's owner can be sure to hard-link it.
             runAsUser: 1000
@@ -40,4 +50,4 @@ spec:
             - { name: frostline-config, mountPath: /etc/frostline, readOnly: true }
       volumes:
         - name: frostline-config
-          configMap: { name: frostline-offload }
+          configMap: { name: frostline-offload, optional: true }

@@ -12,18 +12,13 @@ use crate::maintain::cluster::ClusterMaintainer;
 use crate::maintain::{self, Maintainer};
 use crate::offload::{self, Offloader};
 use crate::shred::KeyStore;
-use crate::store::{Options, Store, StoreUrl};
+use crate::store::{Options, Store, StoreUrl, environment};
 
 /// A chunk cache size that is enough for commands that read each chunk once, with a little
 /// read-ahead.
 pub const SMALL_CACHE: u64 = 128 << 20;
 
 const KEY_STORE_ENV_PREFIX: &str = "FROSTLINE_KEY_STORE_";
-
-fn environment() -> Vec<(String, String)> {
-    let all = std::env::vars_os();
-    all.filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
-}
 
 pub fn open_store(url: &StoreUrl, options: &Options) -> Result<Store> {
     blocking(|| Store::open(url, &environment(), options))

@@ -27,7 +27,7 @@ use std::process::ExitCode;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
-use crate::base::{Error, ErrorKind, Result, blocking, start_background_threads};
+use crate::base::{Error, ErrorKind, IoContext, Result, blocking, start_background_threads};
 use crate::config::{Config, LogFormat};
 use crate::protocol::Address;
 use crate::store::StoreUrl;
@@ -110,6 +110,8 @@ enum Command {
     Dump(dump::Arguments),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command into a directory
+    ManPages { dir: PathBuf },
 }
 
 /// Runs the command that the process's arguments name.
@@ -183,6 +185,10 @@ impl Cli {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "frostline", &mut script);
                 output::print_line(String::from_utf8_lossy(&script).trim_end())
+            }
+            Command::ManPages { dir } => {
+                let written = std::fs::create_dir_all(&dir).and_then(|()| clap_mangen::generate_to(Self::command(), &dir));
+                written.doing("write to", &dir)
             }
             Command::Ls(arguments) => arguments.run(&config).await,
             Command::Verify(arguments) => arguments.run(&config).await,

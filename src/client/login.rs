@@ -9,9 +9,11 @@ use kafka_protocol::messages::{
     SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest,
 };
 
-use super::{Session, TokenEndpoint};
+use super::{MskSigner, Session, TokenEndpoint};
 use crate::base::{Error, Result, blocking, unpredictable};
 use crate::protocol::{ScramClient, ScramHash, Secret, text};
+
+const MSK_REMEDY: &str = "check cluster.sasl.region, this machine's clock, and that its AWS role may kafka-cluster:Connect";
 
 /// Where a password or a token comes from.
 pub enum SecretSource {
@@ -19,6 +21,7 @@ pub enum SecretSource {
     /// Read for each login, so that a new secret needs no restart.
     File(PathBuf),
     Endpoint(Box<TokenEndpoint>),
+    Msk(MskSigner),
 }
 
 impl SecretSource {
@@ -27,6 +30,7 @@ impl SecretSource {
             Self::Given(secret) => Ok(secret.clone()),
             Self::File(path) => Secret::read(path),
             Self::Endpoint(endpoint) => Box::pin(endpoint.token()).await,
+            Self::Msk(signer) => Box::pin(signer.token()).await,
         }
     }
 }
@@ -80,7 +84,7 @@ impl Credentials {
         let handshake = SaslHandshakeRequest::default().with_mechanism(text(mechanism));
         let response = session.ask_to_log_in(&handshake).await?;
         match ResponseError::try_from_code(response.error_code) {
-            None => authenticate(session, message).await,
+            None => self.authenticate(session, message).await,
             Some(ResponseError::UnsupportedSaslMechanism) => {
                 let offered =
                     response.mechanisms.iter().take(8).map(|it| format!("{:.40?}", &**it));
@@ -104,7 +108,7 @@ impl Credentials {
         let challenge = self.begin(session, scram.first_message()).await?;
         let (proof, signature) = blocking(|| scram.prove(&password, &challenge.auth_bytes))
             .ok_or_else(|| Error::refused("its SCRAM challenge is not valid"))?;
-        let response = authenticate(session, proof).await?;
+        let response = self.authenticate(session, proof).await?;
         match signature.is_in(&response.auth_bytes) {
             true => Ok(response),
             false => Err(Error::refused("it does not know the password, so it is not the broker")),
@@ -129,18 +133,22 @@ impl Credentials {
         if let SecretSource::Endpoint(endpoint) = source {
             endpoint.forget_token();
         }
-        Err(Error::refused("it refuses the OAuth token")
-            .remedy("check the token's expiry, audience and scope, and see the broker's log"))
+        Err(Error::refused("it refuses the OAuth token").remedy(match source {
+            SecretSource::Msk(_) => MSK_REMEDY,
+            _ => "check the token's expiry, audience and scope, and see the broker's log",
+        }))
     }
-}
 
-async fn authenticate(session: &mut Session, message: String) -> Result<SaslAuthenticateResponse> {
+async fn authenticate(&self, session: &mut Session, message: String) -> Result<SaslAuthenticateResponse> {
     let request = SaslAuthenticateRequest::default().with_auth_bytes(message.into());
     let response = session.ask_to_log_in(&request).await?;
     // The broker's own message is left out, since it could quote the secret.
     match ResponseError::try_from_code(response.error_code) {
         None => Ok(response),
-        Some(cause) => Err(Error::refused(format_args!("it refuses the login with {cause:?}"))
-            .remedy("check the name and the secret under cluster.sasl")),
+        Some(cause) => Err(Error::refused(format_args!("it refuses the login with {cause:?}")).remedy(match self {
+            Self::OAuthBearer { token: SecretSource::Msk(_), .. } => MSK_REMEDY,
+            _ => "check the name and the secret under cluster.sasl",
+        })),
     }
+}
 }

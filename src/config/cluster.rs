@@ -8,11 +8,12 @@ use url::{Host, Url};
 
 use super::settings::{bytes_or, duration_or, require};
 use super::{Config, keys};
-use crate::base::{Error, Result};
-use crate::client::{self, Credentials, SecretSource, Tcp, TokenEndpoint};
+use crate::base::{Error, Result, System, blocking};
+use crate::client::{self, Credentials, MskSigner, SecretSource, Tcp, TokenEndpoint};
 use crate::maintain::cluster::ClusterSettings;
 use crate::offload;
 use crate::protocol::{Address, Secret, tls};
+use crate::store::{self, AwsCredentials};
 
 const METADATA_INTERVAL: Duration = Duration::from_secs(60);
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -115,19 +116,17 @@ impl Config {
 
 impl keys::Sasl {
     fn credentials(&self, allows_plaintext: bool) -> Result<Credentials> {
-        let with_password: fn(String, SecretSource) -> Credentials = match self
-            .mechanism
-            .trim()
-            .to_uppercase()
-            .as_str()
-        {
+        let mechanism = self.mechanism.trim().to_uppercase();
+        require(self.region.is_none() || mechanism == "AWS_MSK_IAM", "only AWS_MSK_IAM takes a region")?;
+        let with_password: fn(String, SecretSource) -> Credentials = match mechanism.as_str() {
+            "AWS_MSK_IAM" => return self.msk_credentials(),
             "PLAIN" => |username, password| Credentials::Plain { username, password },
             "SCRAM-SHA-256" => |username, password| Credentials::ScramSha256 { username, password },
             "SCRAM-SHA-512" => |username, password| Credentials::ScramSha512 { username, password },
             "OAUTHBEARER" => return self.token_credentials(allows_plaintext),
             _ => {
                 return Err(Error::usage(
-                    "mechanism must be PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER",
+                    "mechanism must be PLAIN, SCRAM-SHA-256, SCRAM-SHA-512, OAUTHBEARER or AWS_MSK_IAM",
                 ));
             }
         };
@@ -138,6 +137,26 @@ impl keys::Sasl {
         let username = self.username.clone().filter(|name| !name.is_empty());
         let username = username.ok_or_else(|| Error::usage("this mechanism needs a username"))?;
         Ok(with_password(username, secret_source("password", &self.password, &self.password_file)?))
+    }
+
+    fn has_password_keys(&self) -> bool {
+        self.username.is_some() || self.password.is_some() || self.password_file.is_some()
+    }
+
+    fn msk_credentials(&self) -> Result<Credentials> {
+        require(
+            !self.has_password_keys() && self.token_file.is_none() && !self.has_endpoint_keys() && self.extensions.is_empty(),
+            "AWS_MSK_IAM takes only region; its credentials come from the AWS_* variables, or the machine's role",
+        )?;
+        let variables = store::environment();
+        let variable = |wanted| variables.iter().find(|(name, value)| name == wanted && !value.is_empty()).map(|it| &it.1);
+        let region = self.region.as_ref().or(variable("AWS_REGION")).or(variable("AWS_DEFAULT_REGION"));
+        let region = region.map(|it| it.trim().to_lowercase()).unwrap_or_default();
+        let is_name = !region.is_empty() && region.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-');
+        require(is_name, "AWS_MSK_IAM needs the cluster's region, such as region = \"eu-west-1\"")?;
+        let credentials = blocking(|| AwsCredentials::from_variables(&variables))?;
+        let token = SecretSource::Msk(MskSigner { region, credentials, system: System::real() });
+        Ok(Credentials::OAuthBearer { token, extensions: Default::default() })
     }
 
     fn has_endpoint_keys(&self) -> bool {
@@ -155,7 +174,7 @@ impl keys::Sasl {
                 "OAUTHBEARER takes either token_file, or token_url with client_id and client_secret_file",
             )
         };
-        if self.username.is_some() || self.password.is_some() || self.password_file.is_some() {
+        if self.has_password_keys() {
             return Err(usage());
         }
         let token = match (&self.token_file, &self.token_url, &self.client_id) {

@@ -84,6 +84,7 @@ pub struct Sasl {
     pub client_secret: Option<Secret>,
     pub client_secret_file: Option<PathBuf>,
     pub scope: Option<String>,
+    pub region: Option<String>,
     #[serde(default)]
     pub extensions: BTreeMap<String, String>,
 }

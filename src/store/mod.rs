@@ -22,6 +22,8 @@ use serde::Deserialize;
 use tokio::time::{Instant, timeout};
 
 pub use self::location::StoreUrl;
+pub use self::s3::AwsCredentials;
+pub use self::settings::environment;
 use crate::base::{Error, ErrorKind, Position, Result, Timestamp};
 use crate::format::{Document, FileKind};
 

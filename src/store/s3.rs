@@ -1,15 +1,20 @@
 //! Builds the S3 client from the usual `AWS_*` variables.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use object_store::ClientConfigKey;
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, Checksum};
+use tokio::time::timeout;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential, AwsCredentialProvider, Checksum};
 
 use super::Options;
 use super::cloud::{Cloud, Provider};
-use super::explain::Advice;
+use super::explain::{Advice, explain};
 use super::settings::{self, EndpointVariables, StorageClasses};
 use super::transport::Transport;
 use crate::base::{Error, Result};
 
+const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(10);
 const KEY_VARIABLES: &str = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
 const ENDPOINT: EndpointVariables = EndpointVariables {
     variable: "AWS_ENDPOINT_URL",
@@ -40,12 +45,39 @@ impl Provider for AmazonS3 {
     }
 }
 
+/// The credentials that an S3 store would use, for another AWS service.
+pub struct AwsCredentials(AwsCredentialProvider);
+
+impl AwsCredentials {
+    pub fn from_variables(variables: &[(String, String)]) -> Result<Self> {
+        // Only a client gives its credentials out, and it needs a bucket's name, though not a bucket.
+        let client = builder(variables)?.with_bucket_name("unused").build().map_err(Error::usage)?;
+        Ok(Self(client.credentials().clone()))
+    }
+
+    pub async fn get(&self) -> Result<Arc<AwsCredential>> {
+        let found = timeout(CREDENTIALS_TIMEOUT, self.0.get_credential()).await;
+        let found = found.map_err(|_| Error::unavailable("no AWS credentials came in time"));
+        let found = found.and_then(|it| it.map_err(|cause| explain(cause, &AmazonS3::ADVICE)));
+        found.map_err(|error| error.remedy(format_args!("set {KEY_VARIABLES}, or give the machine a role")))
+    }
+}
+
 pub fn open(
     bucket: &str,
     prefix: &str,
     variables: &[(String, String)],
     options: &Options,
 ) -> Result<Cloud<AmazonS3>> {
+    let mut builder = builder(variables)?;
+    if let Some(key) = settings::encryption_key(options)? {
+        builder = builder.with_sse_kms_encryption(key.to_str().map_err(Error::usage)?);
+    }
+    let client = builder.with_bucket_name(bucket).build().map_err(Error::usage)?;
+    Cloud::new(client, prefix, CLASSES.choose(options)?, options)
+}
+
+fn builder(variables: &[(String, String)]) -> Result<AmazonS3Builder> {
     // The store verifies CRC-64 on arrival, at a fraction of the cost of signing the payload.
     let mut builder = AmazonS3Builder::new()
         .with_client_options(settings::client_options())
@@ -69,12 +101,7 @@ pub fn open(
     if !is_set(Key::AccessKeyId) && !is_set(Key::WebIdentityTokenFile) {
         settings::refuse_ignored(variables, &["AWS_ROLE_ARN"], "AWS_WEB_IDENTITY_TOKEN_FILE too")?;
     }
-    check_endpoint(&builder)?;
-    if let Some(key) = settings::encryption_key(options)? {
-        builder = builder.with_sse_kms_encryption(key.to_str().map_err(Error::usage)?);
-    }
-    let client = builder.with_bucket_name(bucket).build().map_err(Error::usage)?;
-    Cloud::new(client, prefix, CLASSES.choose(options)?, options)
+    check_endpoint(&builder).map(|()| builder)
 }
 
 fn check_endpoint(builder: &AmazonS3Builder) -> Result<()> {

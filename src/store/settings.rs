@@ -10,6 +10,12 @@ use crate::base::{Error, Result};
 
 /// Turns off the client's timeout, which would cut off a slow part. `Store` sets a deadline that
 /// fits each call.
+/// This process's variables.
+pub fn environment() -> Vec<(String, String)> {
+    let all = std::env::vars_os();
+    all.filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+}
+
 pub fn client_options() -> ClientOptions {
     ClientOptions::new().with_timeout_disabled().with_connect_timeout(Duration::from_secs(3))
 }
