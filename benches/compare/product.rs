@@ -73,6 +73,12 @@ impl Server {
         Self::start(Some(scratch()), frostline, &arguments, &config, port, "offloading")
     }
 
+    /// Like `sidecar`, for an offloader that fetches from the broker at `port`, and has no disk.
+    pub fn offloader(frostline: &Frostline, port: u16) -> Self {
+        let arguments = format!("offload --tail --cluster 127.0.0.1:{port}");
+        Self::start(None, frostline, &arguments, "", free_ports(1) + 1, "offloading")
+    }
+
     pub fn maintainer(frostline: &Frostline, config: &str) -> Self {
         Self::start(
             Some(scratch()),

@@ -187,7 +187,8 @@ impl Cli {
                 output::print_line(String::from_utf8_lossy(&script).trim_end())
             }
             Command::ManPages { dir } => {
-                let written = std::fs::create_dir_all(&dir).and_then(|()| clap_mangen::generate_to(Self::command(), &dir));
+                let written = std::fs::create_dir_all(&dir)
+                    .and_then(|()| clap_mangen::generate_to(Self::command(), &dir));
                 written.doing("write to", &dir)
             }
             Command::Ls(arguments) => arguments.run(&config).await,

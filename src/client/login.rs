@@ -139,16 +139,21 @@ impl Credentials {
         }))
     }
 
-async fn authenticate(&self, session: &mut Session, message: String) -> Result<SaslAuthenticateResponse> {
-    let request = SaslAuthenticateRequest::default().with_auth_bytes(message.into());
-    let response = session.ask_to_log_in(&request).await?;
-    // The broker's own message is left out, since it could quote the secret.
-    match ResponseError::try_from_code(response.error_code) {
-        None => Ok(response),
-        Some(cause) => Err(Error::refused(format_args!("it refuses the login with {cause:?}")).remedy(match self {
-            Self::OAuthBearer { token: SecretSource::Msk(_), .. } => MSK_REMEDY,
-            _ => "check the name and the secret under cluster.sasl",
-        })),
+    async fn authenticate(
+        &self,
+        session: &mut Session,
+        message: String,
+    ) -> Result<SaslAuthenticateResponse> {
+        let request = SaslAuthenticateRequest::default().with_auth_bytes(message.into());
+        let response = session.ask_to_log_in(&request).await?;
+        // The broker's own message is left out, since it could quote the secret.
+        match ResponseError::try_from_code(response.error_code) {
+            None => Ok(response),
+            Some(cause) => Err(Error::refused(format_args!("it refuses the login with {cause:?}"))
+                .remedy(match self {
+                    Self::OAuthBearer { token: SecretSource::Msk(_), .. } => MSK_REMEDY,
+                    _ => "check the name and the secret under cluster.sasl",
+                })),
+        }
     }
-}
 }

@@ -3,7 +3,9 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use aws_sigv4::http_request::{SignableBody, SignableRequest, SignatureLocation, SigningSettings, sign};
+use aws_sigv4::http_request::{
+    SignableBody, SignableRequest, SignatureLocation, SigningSettings, sign,
+};
 use aws_sigv4::sign::v4;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -35,7 +37,14 @@ fn presign(credential: &AwsCredential, region: &str, now: Timestamp) -> Result<U
         Error::usage(format_args!("cannot sign an AWS_MSK_IAM token: {}", cause.to_string()))
     }
     let AwsCredential { key_id, secret_key, token } = credential;
-    let identity = aws_credential_types::Credentials::new(key_id, secret_key, token.clone(), None, "frostline").into();
+    let identity = aws_credential_types::Credentials::new(
+        key_id,
+        secret_key,
+        token.clone(),
+        None,
+        "frostline",
+    )
+    .into();
     let mut settings = SigningSettings::default();
     settings.signature_location = SignatureLocation::QueryParams;
     settings.expires_in = Some(LIFETIME);
@@ -45,8 +54,13 @@ fn presign(credential: &AwsCredential, region: &str, now: Timestamp) -> Result<U
         .name("kafka-cluster")
         .time(UNIX_EPOCH + now.since(Timestamp(0)))
         .settings(settings);
-    let mut url = Url::parse(&format!("https://kafka.{region}.amazonaws.com/?Action=kafka-cluster%3AConnect")).map_err(failed)?;
-    let request = SignableRequest::new("GET", url.as_str(), std::iter::empty(), SignableBody::Bytes(&[])).map_err(failed)?;
+    let mut url = Url::parse(&format!(
+        "https://kafka.{region}.amazonaws.com/?Action=kafka-cluster%3AConnect"
+    ))
+    .map_err(failed)?;
+    let request =
+        SignableRequest::new("GET", url.as_str(), std::iter::empty(), SignableBody::Bytes(&[]))
+            .map_err(failed)?;
     let signed = sign(request, &parameters.build().map_err(failed)?.into()).map_err(failed)?;
     // AWS's own clients add their name after signing.
     let agent = concat!("frostline/", env!("CARGO_PKG_VERSION"));
@@ -67,7 +81,11 @@ mod tests {
             (None, "aabdd0949aed6bb076f1e4d604275606556e8603b37cc408c060be1e1d0bc91f"),
             (Some("a+b/c=="), "2c330572377b3955b2f00739c11eead1f1120b476259502029741fa4e87b7f88"),
         ] {
-            let credential = AwsCredential { key_id: "AKIDEXAMPLE".into(), secret_key: "example/secret+key".into(), token: token.map(str::to_owned) };
+            let credential = AwsCredential {
+                key_id: "AKIDEXAMPLE".into(),
+                secret_key: "example/secret+key".into(),
+                token: token.map(str::to_owned),
+            };
             let url = presign(&credential, "eu-west-1", Timestamp(1_800_000_000_000)).unwrap();
             let query: BTreeMap<_, _> = url.query_pairs().collect();
             assert_eq!(query["X-Amz-Signature"], signature);

@@ -117,7 +117,10 @@ impl Config {
 impl keys::Sasl {
     fn credentials(&self, allows_plaintext: bool) -> Result<Credentials> {
         let mechanism = self.mechanism.trim().to_uppercase();
-        require(self.region.is_none() || mechanism == "AWS_MSK_IAM", "only AWS_MSK_IAM takes a region")?;
+        require(
+            self.region.is_none() || mechanism == "AWS_MSK_IAM",
+            "only AWS_MSK_IAM takes a region",
+        )?;
         let with_password: fn(String, SecretSource) -> Credentials = match mechanism.as_str() {
             "AWS_MSK_IAM" => return self.msk_credentials(),
             "PLAIN" => |username, password| Credentials::Plain { username, password },
@@ -145,14 +148,24 @@ impl keys::Sasl {
 
     fn msk_credentials(&self) -> Result<Credentials> {
         require(
-            !self.has_password_keys() && self.token_file.is_none() && !self.has_endpoint_keys() && self.extensions.is_empty(),
+            !self.has_password_keys()
+                && self.token_file.is_none()
+                && !self.has_endpoint_keys()
+                && self.extensions.is_empty(),
             "AWS_MSK_IAM takes only region; its credentials come from the AWS_* variables, or the machine's role",
         )?;
         let variables = store::environment();
-        let variable = |wanted| variables.iter().find(|(name, value)| name == wanted && !value.is_empty()).map(|it| &it.1);
-        let region = self.region.as_ref().or(variable("AWS_REGION")).or(variable("AWS_DEFAULT_REGION"));
+        let variable = |wanted| {
+            variables
+                .iter()
+                .find(|(name, value)| name == wanted && !value.is_empty())
+                .map(|it| &it.1)
+        };
+        let region =
+            self.region.as_ref().or(variable("AWS_REGION")).or(variable("AWS_DEFAULT_REGION"));
         let region = region.map(|it| it.trim().to_lowercase()).unwrap_or_default();
-        let is_name = !region.is_empty() && region.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-');
+        let is_name =
+            !region.is_empty() && region.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-');
         require(is_name, "AWS_MSK_IAM needs the cluster's region, such as region = \"eu-west-1\"")?;
         let credentials = blocking(|| AwsCredentials::from_variables(&variables))?;
         let token = SecretSource::Msk(MskSigner { region, credentials, system: System::real() });

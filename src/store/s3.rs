@@ -4,8 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use object_store::ClientConfigKey;
+use object_store::aws::{
+    AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential, AwsCredentialProvider,
+    Checksum,
+};
 use tokio::time::timeout;
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential, AwsCredentialProvider, Checksum};
 
 use super::Options;
 use super::cloud::{Cloud, Provider};
@@ -51,7 +54,8 @@ pub struct AwsCredentials(AwsCredentialProvider);
 impl AwsCredentials {
     pub fn from_variables(variables: &[(String, String)]) -> Result<Self> {
         // Only a client gives its credentials out, and it needs a bucket's name, though not a bucket.
-        let client = builder(variables)?.with_bucket_name("unused").build().map_err(Error::usage)?;
+        let client =
+            builder(variables)?.with_bucket_name("unused").build().map_err(Error::usage)?;
         Ok(Self(client.credentials().clone()))
     }
 
@@ -59,7 +63,9 @@ impl AwsCredentials {
         let found = timeout(CREDENTIALS_TIMEOUT, self.0.get_credential()).await;
         let found = found.map_err(|_| Error::unavailable("no AWS credentials came in time"));
         let found = found.and_then(|it| it.map_err(|cause| explain(cause, &AmazonS3::ADVICE)));
-        found.map_err(|error| error.remedy(format_args!("set {KEY_VARIABLES}, or give the machine a role")))
+        found.map_err(|error| {
+            error.remedy(format_args!("set {KEY_VARIABLES}, or give the machine a role"))
+        })
     }
 }
 

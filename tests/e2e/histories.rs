@@ -112,9 +112,9 @@ fn long_an_archive_continues_from_old_message_formats_and_no_topic_id_to_kafka_3
 
 #[test]
 #[ignore = "scripts/test --long runs it"]
-fn long_what_only_kafkas_own_tiering_holds_is_a_gap_that_says_so() {
+fn long_what_only_kafkas_own_tiering_holds_is_a_gap_until_it_is_fetched() {
     let kafka = Kafka::start_with(1, |_| {
-        "remote.log.storage.system.enable=true\nremote.log.storage.manager.class.name=DiscardingTier\n\
+        "remote.log.storage.system.enable=true\nremote.log.storage.manager.class.name=MemoryTier\n\
          remote.log.metadata.manager.listener.name=PLAINTEXT\nremote.log.manager.task.interval.ms=200\n\
          rlmm.config.remote.log.metadata.topic.replication.factor=1\n\
          rlmm.config.remote.log.metadata.topic.min.isr=1\n\
@@ -147,4 +147,14 @@ fn long_what_only_kafkas_own_tiering_holds_is_a_gap_that_says_so() {
         frostline.spawn(&evict, "[[topics]]\nmatch = 'orders'\nlocal_retention_bytes = 0").finish();
     assert!(report.contains("not evicted: the archive lacks offsets 0 to 3"), "{report}");
     assert_eq!(kafka.offsets("orders", 1, EARLIEST), [0]);
+
+    let _offloader = frostline
+        .offloader(&format!("--cluster 127.0.0.1:{}", kafka.port(1)), "takeover_after = '4s'");
+    wait_until("the gap to be filled", || frostline.listed("orders", "gaps") == [json!([])]);
+    assert_same(
+        "the replay",
+        &read(frostline.serve("").port, "orders"),
+        &read(kafka.port(1), "orders"),
+    );
+    frostline.ok("verify --deep");
 }

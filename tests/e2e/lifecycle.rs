@@ -24,7 +24,7 @@ fn read(port: u16, topic: &str) -> Vec<String> {
     lines
 }
 
-fn table(port: u16, topic: &str) -> Vec<(String, String)> {
+pub fn table(port: u16, topic: &str) -> Vec<(String, String)> {
     let lines = read(port, topic);
     let latest: BTreeMap<_, _> = lines
         .iter()

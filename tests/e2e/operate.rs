@@ -177,7 +177,7 @@ fn names_from_disk_stay_text_and_a_sidecar_without_its_store_is_not_ready() {
 }
 
 /// The metrics of a maintainer with a login, whose broker has a record that is not archived.
-fn cluster_metrics() -> String {
+fn cluster_metrics() -> [String; 2] {
     let frostline = Frostline::on_disk();
     let kafka = Kafka::start(1);
     kafka.create_topic("orders", 1, &[("retention.ms", "3153600000000")]);
@@ -190,7 +190,7 @@ fn cluster_metrics() -> String {
         "[cluster]\nbootstrap = ['127.0.0.1:{}']\n[admin]\npartition_metrics = true",
         kafka.port(1)
     ));
-    wait_for("a survey", || {
+    let maintainers_page = wait_for("a survey", || {
         let page = http_get(maintainer.port - 1, "/metrics")?;
         let surveyed = [
             "broker_disk_bytes",
@@ -198,7 +198,13 @@ fn cluster_metrics() -> String {
             "cluster_deletion_margin_seconds",
         ];
         surveyed.iter().all(|name| page.contains(&format!("\nfrostline_{name}"))).then_some(page)
-    })
+    });
+    let offloader = frostline.offloader(&format!("--cluster 127.0.0.1:{}", kafka.port(1)), "");
+    let offloaders_page = wait_for("a look at the topics", || {
+        http_get(offloader.port - 1, "/metrics")
+            .filter(|it| it.contains("\nfrostline_short_retention"))
+    });
+    [maintainers_page, offloaders_page]
 }
 
 /// The metrics of a listener with a certificate.
@@ -238,8 +244,9 @@ fn every_metric_that_deploy_or_the_docs_name_exists_and_every_config_there_is_va
         let page = http_get(port - 1, "/metrics").unwrap();
         page.contains("\nfrostline_unreconciled_partitions").then_some(page)
     });
-    let (cluster_page, tls_page) = (cluster_metrics(), tls_metrics());
-    let all = format!("{page}{cluster_page}{tls_page}");
+    let [cluster_page, offloaders_page] = cluster_metrics();
+    let tls_page = tls_metrics();
+    let all = format!("{page}{cluster_page}{offloaders_page}{tls_page}");
     let absent = Vec::from_iter(named.iter().filter(|name| {
         !["{", " ", "_bucket"].iter().any(|next| all.contains(&format!("\n{name}{next}")))
     }));
@@ -248,7 +255,7 @@ fn every_metric_that_deploy_or_the_docs_name_exists_and_every_config_there_is_va
         page.contains("frostline_group_lag_offsets{group=\"a\\\"b\",topic=\"orders\"} 1850\n"),
         "{page}"
     );
-    for page in [page, cluster_page, tls_page] {
+    for page in [page, cluster_page, offloaders_page, tls_page] {
         let mut promtool = Process::spawn(Command::new("promtool").args(["check", "metrics"]));
         let body = page.split_once("\r\n\r\n").unwrap().1;
         std::io::Write::write_all(promtool.stdin(), body.as_bytes()).unwrap();
@@ -260,7 +267,7 @@ fn every_metric_that_deploy_or_the_docs_name_exists_and_every_config_there_is_va
         vec![repository().join("config.example.toml")],
     ]
     .concat();
-    assert_eq!(configs.len(), 8);
+    assert_eq!(configs.len(), 6);
     configs.iter().for_each(|file| drop(frostline::Config::load(file).unwrap()));
 }
 

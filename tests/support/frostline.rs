@@ -154,6 +154,15 @@ impl Frostline {
         Service { process, port: admin + 1 }
     }
 
+    /// An offloader without a log dir. `offload` holds further keys for the config table of that name.
+    pub fn offloader(&self, flags: &str, offload: &str) -> Service {
+        let admin = free_ports(1);
+        let arguments = format!("offload --admin 127.0.0.1:{admin} {flags}");
+        let mut process = self.spawn(arguments.trim_end(), &format!("[offload]\n{offload}"));
+        process.wait_for_log("offloading");
+        Service { process, port: admin + 1 }
+    }
+
     pub fn maintainer(&self, config: &str) -> Service {
         let admin = free_ports(1);
         let mut process = self.spawn(&format!("maintain --admin 127.0.0.1:{admin}"), config);

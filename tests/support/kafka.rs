@@ -82,6 +82,7 @@ impl Kafka {
     }
 
     /// `settings` is given a spare port, and returns broker properties that override the defaults.
+    /// In those, `{id}` stands for the broker's id.
     pub fn start_with(brokers: usize, settings: impl Fn(u16) -> String) -> Self {
         Self::start_release(Release::Current, brokers, settings)
     }
@@ -143,7 +144,7 @@ impl Kafka {
                  auto.create.topics.enable=false\n{}\n",
                 port + 1,
                 log_dir.display(),
-                settings(port + 2),
+                settings(port + 2).replace("{id}", &id.to_string()),
             );
             std::fs::write(kafka.config(id), config).unwrap();
             kafka.zookeeper.is_none().then(|| kafka.format(id))

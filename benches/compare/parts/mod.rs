@@ -6,6 +6,7 @@ mod cold;
 mod compaction;
 mod distant;
 mod eviction;
+mod fetch;
 mod idle;
 mod impact;
 mod offload;
@@ -24,6 +25,7 @@ type Run = fn() -> Vec<Target>;
 
 pub const PARTS: &[(&str, Run)] = &[
     ("offload", offload::run),
+    ("fetch", fetch::run),
     ("requests", requests::run),
     ("cold", cold::run),
     ("distant", distant::run),

@@ -119,7 +119,10 @@ impl Peers {
 
     /// Lets the others take this offloader's partitions without waiting for it.
     pub(super) async fn leave(&self) -> Result<()> {
-        self.archive.edit_offloaders(|list| drop(list.0.remove(&self.name))).await.map(drop)
+        self.archive
+            .edit_offloaders(|list| list.0.retain(|name, _| *name != self.name))
+            .await
+            .map(drop)
     }
 
     /// The list as it was at `since`, or later.
