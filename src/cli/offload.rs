@@ -33,7 +33,7 @@ pub struct Arguments {
     /// Take every record as committed; for copied directories that have no checkpoint
     #[arg(long)]
     assume_committed: bool,
-    /// How long a committed record may wait for its segment to roll [default: 10m]
+    /// How long a committed record may wait for its segment to fill [default: 10m]
     #[arg(long, value_name = "DURATION")]
     max_lag: Option<Span>,
 }

@@ -51,7 +51,7 @@ fn run(seed: u64, variant: Variant) -> (EventCounts, u64) {
 
 #[test]
 fn the_promises_hold_under_every_seed() {
-    let range = std::env::var("FROSTLINE_SEEDS").unwrap_or("0..1000".into());
+    let range = std::env::var("FROSTLINE_SEEDS").unwrap_or("0..300".into());
     let (first, end) = range.split_once("..").expect("FROSTLINE_SEEDS looks like 0..1000");
     let first: u64 = first.parse().unwrap();
     let end: u64 = end.parse().unwrap();

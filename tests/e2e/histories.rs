@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::assert_same;
 use crate::support::clients::{COMMITTED, Java, brief, kcat, kcat_read};
 use crate::support::frostline::{Frostline, assert_fails};
-use crate::support::kafka::Kafka;
+use crate::support::kafka::{Kafka, tool};
 use crate::support::logs::{batch, files};
 use crate::support::process::{Process, wait_until};
 use crate::support::wire::EARLIEST;
@@ -151,10 +151,13 @@ fn long_what_only_kafkas_own_tiering_holds_is_a_gap_until_it_is_fetched() {
     let _offloader = frostline
         .offloader(&format!("--cluster 127.0.0.1:{}", kafka.port(1)), "takeover_after = '4s'");
     wait_until("the gap to be filled", || frostline.listed("orders", "gaps") == [json!([])]);
-    assert_same(
-        "the replay",
-        &read(frostline.serve("").port, "orders"),
-        &read(kafka.port(1), "orders"),
-    );
+    let expected = read(kafka.port(1), "orders");
+    assert_same("the replay", &read(frostline.serve("").port, "orders"), &expected);
     frostline.ok("verify --deep");
+
+    let turn_off = "--add-config remote.storage.enable=false,remote.log.delete.on.disable=true";
+    let topic = "--alter --entity-type topics --entity-name orders";
+    tool("ConfigCommand", &format!("--bootstrap-server 127.0.0.1:{} {topic} {turn_off}", kafka.port(1)));
+    wait_until("the remote part to go", || kafka.offsets("orders", 1, EARLIEST) == [4]);
+    assert_same("the proxy", &read(frostline.proxy(kafka.port(1), "").port, "orders"), &expected);
 }
