@@ -18,7 +18,7 @@ spec:
             - sh
             - -c
             - |
-              trap 'kill "$child"; wait "$child"; exit' TERM INT
+              trap 'kill "$child"; wait "$child"; exit 0' TERM INT
               while true; do
                 frostline "$@" &
                 child=$!

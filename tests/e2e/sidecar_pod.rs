@@ -7,13 +7,15 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::support::frostline::{Frostline, assert_fails};
-use crate::support::logs::{commit, files};
+use crate::support::logs::{commit, files, write_segment};
 use crate::support::process::Process;
 
-/// Like a broker's log dir, it appears with its `meta.properties`.
+/// Like a broker's log dir, it appears with its `meta.properties`. Its last record is not committed, and
+/// so stays pinned.
 fn create_log_dir(frostline: &Frostline, path: &str, topic: &str) {
     let staged = frostline.path("staged");
     commit(&staged, &[(topic, 0, &[0])]);
+    write_segment(&staged.join(format!("{topic}-0")), 1000..1001, 200);
     std::fs::write(staged.join("meta.properties"), "version=1\ncluster.id=one\n").unwrap();
     std::fs::create_dir_all(frostline.path(path).parent().unwrap()).unwrap();
     std::fs::rename(staged, frostline.path(path)).unwrap();

@@ -129,7 +129,7 @@ impl Uploader {
         let may_mirror =
             in_log && self.archive_is_compacted(manifest) && Instant::now() >= self.may_mirror_at;
         let read_at = Instant::now();
-        match upload.run(resume).await? {
+        match Box::pin(upload.run(resume)).await? {
             UploadResult::UploadedSegment { mut uploaded, completion, resume, .. } => {
                 let Range { start, end } = uploaded.segment.offsets;
                 uploaded.has_all_tombstones = replica.keeps_tombstones_from(start);

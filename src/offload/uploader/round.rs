@@ -15,14 +15,16 @@ use crate::offload::plan::{NextAction, View};
 impl Uploader {
     /// Commits the most urgent work: metadata changes, then a mirror, then uploads and gaps. With
     /// no work, or if another offloader is the writer, returns how long to wait.
+    ///
+    /// Thousands of rounds can wait for their turn to upload, so the large steps are boxed.
     pub(super) async fn round(&mut self) -> Result<AfterRound> {
         if self.versioned.is_none()
-            && let Some(after_round) = self.join().await?
+            && let Some(after_round) = Box::pin(self.join()).await?
         {
             return Ok(after_round);
         }
         let view = self.replica.view();
-        if let Some(after_round) = self.await_subject(&view).await? {
+        if let Some(after_round) = Box::pin(self.await_subject(&view)).await? {
             return Ok(after_round);
         }
         let mut manifest = self.manifest();
@@ -43,12 +45,12 @@ impl Uploader {
             || manifest.lineage_with(&view.committed.epochs).is_some()
             || self.has_foreign_writer(&manifest);
         if self.is_stale || (self.queued.is_empty() && needs_fresh_manifest) {
-            manifest = self.refresh_manifest().await?;
+            manifest = Box::pin(self.refresh_manifest()).await?;
         }
 
-        self.queue_metadata_changes(&view, &manifest).await?;
+        Box::pin(self.queue_metadata_changes(&view, &manifest)).await?;
         if !self.queued.is_empty() {
-            return self.commit().await.map(|_| AfterRound::Continue);
+            return Box::pin(self.commit()).await.map(|_| AfterRound::Continue);
         }
 
         let is_writer = manifest.writer == self.writer_name || self.context.settings.once;
@@ -58,9 +60,9 @@ impl Uploader {
         match self.must_mirror || (needs_mirror && mirror_allowed_in.is_zero()) {
             true if !view.is_current => return Ok(AfterRound::WaitForChange),
             true if is_writer || self.must_mirror => {
-                return self.mirror(&view).await.map(|()| AfterRound::Continue);
+                return Box::pin(self.mirror(&view)).await.map(|()| AfterRound::Continue);
             }
-            true => return self.stand_by(&manifest, manifest.next_offset).await,
+            true => return Box::pin(self.stand_by(&manifest, manifest.next_offset)).await,
             false => {}
         }
 
@@ -72,7 +74,7 @@ impl Uploader {
                 let tail_due_in =
                     self.tail_due_in(&manifest).filter(|_| next == NextAction::WaitForRoll);
                 let copy_due_in = match tail_due_in {
-                    None if is_writer => self.back_up_when_quiet().await?,
+                    None if is_writer => Box::pin(self.back_up_when_quiet()).await?,
                     _ => None,
                 };
                 let pauses = [
@@ -87,26 +89,26 @@ impl Uploader {
         };
         // Any offloader may upload below the archive's end. Only the writer extends the end.
         if start >= manifest.next_offset && !is_writer {
-            return self.stand_by(&manifest, manifest.next_offset).await;
+            return Box::pin(self.stand_by(&manifest, manifest.next_offset)).await;
         }
-        if !is_writer && let Some(after_round) = self.leave_to_peer(&manifest, start).await? {
+        if !is_writer && let Some(after_round) = Box::pin(self.leave_to_peer(&manifest, start)).await? {
             return Ok(after_round);
         }
         if is_writer {
-            let trim = self.trim_to_log_start(&view, &manifest).await?;
+            let trim = Box::pin(self.trim_to_log_start(&view, &manifest)).await?;
             self.queued.extend(trim);
-            let policy_change = self.policy_change(&view, &manifest).await;
+            let policy_change = Box::pin(self.policy_change(&view, &manifest)).await;
             self.queued.extend(policy_change);
         }
         if !self.queued.is_empty() {
-            return self.commit().await.map(|_| AfterRound::Continue);
+            return Box::pin(self.commit()).await.map(|_| AfterRound::Continue);
         }
         let queued = self.queue_uploads(&manifest, is_writer).await;
         self.await_completion().await.and(queued)?;
         if is_writer {
-            self.queue_handover(&view, &manifest).await;
+            Box::pin(self.queue_handover(&view, &manifest)).await;
         }
-        self.commit().await.map(|_| AfterRound::Continue)
+        Box::pin(self.commit()).await.map(|_| AfterRound::Continue)
     }
 
     /// Whether this is the embedded log's sidecar, and the manifest names another writer.
