@@ -29,6 +29,7 @@ mod write;
 
 pub use bucket::Archive;
 pub use cache::{CachedChunk, ChunkCache};
+pub use chunk::TimeSpan;
 #[cfg(any(test, fuzzing))]
 pub use codec::PIECE_HEADER_LEN;
 pub use codec::{ChunkRecovery, Compression, Recovered};
@@ -40,7 +41,9 @@ pub use manifest::cleaning::{BrokerCleaning, Cleaning, CleaningPass, CompactionS
 pub use manifest::copy::MAX_UNCOPIED_APPENDS;
 pub use manifest::divergence::{Divergence, DivergenceId, SetAsideHistory};
 pub use manifest::gaps::{Gap, GapCause};
-pub use manifest::{Fence, Manifest, ManifestEntry, ObjectName, Page, Segment, StoredSegment};
+pub use manifest::{
+    Extent, Fence, Manifest, ManifestEntry, ObjectName, Page, Segment, StoredSegment,
+};
 pub use object_state::ObjectState;
 pub use offloaders::{Offloaders, Presence, reads_cluster};
 pub use owner::{Owner, other_cluster};

@@ -3,7 +3,8 @@
 //! ```text
 //! "FLIX", u32 version
 //! u32 count, then each chunk:        u32 length, i64 next offset, i64 max timestamp, u32 CRC-32C,
-//!                                    and from version 2 on, u8 form, u32 stored length
+//!                                    and from version 2 on, u8 form, u32 stored length,
+//!                                    i64 earliest and i64 latest timestamp of a record
 //! u32 count, then each first marker: i64 producer, i64 offset, u8 1 if it commits
 //! u32 count, then each abort:        i64 producer, i64 first offset, i64 marker offset
 //! u32 count, then each still open:   i64 producer, i64 first offset
@@ -13,7 +14,7 @@
 use bytes::{Buf, BufMut, Bytes};
 
 use super::StoredSegment;
-use super::chunk::{Chunk, StoredChunk};
+use super::chunk::{Chunk, StoredChunk, TimeSpan};
 use super::codec::Form;
 use crate::base::{Error, Position, Result, Timestamp};
 use crate::format::{
@@ -72,6 +73,8 @@ impl SegmentIndex {
             out.put_u32(chunk.crc);
             out.put_u8(chunk.stored.form as u8);
             out.put_u32(chunk.stored.len as u32);
+            out.put_i64(chunk.record_times.earliest.0);
+            out.put_i64(chunk.record_times.latest.0);
         }
         let TransactionSummary { first_markers, aborted, open } = &self.transactions;
         out.put_u32(first_markers.len() as u32);
@@ -114,11 +117,14 @@ impl SegmentIndex {
             let max_timestamp = Timestamp(fields.try_get_i64()?);
             let crc = fields.try_get_u32()?;
             let mut stored = StoredChunk { form: Form::Bare, position: stored_end, len };
+            let mut record_times = TimeSpan::up_to(max_timestamp);
             if version > 1 {
                 stored.form = Form::from_id(fields.try_get_u8()?)?;
                 stored.len = fields.try_get_u32()?.into();
+                record_times = [fields.try_get_i64()?, fields.try_get_i64()?].map(Timestamp).into();
             }
-            let chunk = Chunk { position: end, len, next_offset, max_timestamp, crc, stored };
+            let chunk =
+                Chunk { position: end, len, next_offset, max_timestamp, record_times, crc, stored };
             end = end + len;
             stored_end = stored_end + stored.len;
             Ok(chunk)

@@ -5,11 +5,12 @@ use std::ops::Range;
 use futures::StreamExt;
 use serde::Serialize;
 
+use crate::archive::TimeSpan;
 use crate::archive::{
     GARBAGE_NOTE, GapCause, Manifest, ManifestEntry, Partition, PartitionObjects, Segment,
     SegmentIndex,
 };
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result, Timestamp};
 use crate::format::{Malformed, Offset, TransactionSummary, batches};
 
 const PARALLEL_READS: usize = 8;
@@ -335,7 +336,14 @@ impl Verifier<'_> {
                 let batch = batch?;
                 batch.check_crc()?;
                 let before = std::mem::replace(&mut next_offset, batch.header.next_offset());
-                if next_offset <= before || batch.header.max_timestamp > chunk.max_timestamp {
+                let times = chunk.record_times;
+                // Bounds that were not worked out cannot be wrong.
+                let has_other_times =
+                    times.earliest != Timestamp::NONE && times.with(TimeSpan::of(&batch)) != times;
+                if next_offset <= before
+                    || batch.header.max_timestamp > chunk.max_timestamp
+                    || has_other_times
+                {
                     return Err(Malformed::invalid("a batch disagrees with the index"));
                 }
                 transactions.append(&batch)

@@ -40,13 +40,13 @@ pub async fn upload_format_1(
     indexer.finish(name, None, offsets.end, archive.system.now())
 }
 
-/// Version 1 is version 2 without the last five bytes of each chunk's entry.
+/// Version 1 is version 2 without the last 21 bytes of each chunk's entry.
 fn index_1(index: &SegmentIndex) -> Vec<u8> {
-    const ENTRY_LEN: usize = 29;
+    const ENTRY_LEN: usize = 45;
     let newest = index.encode();
     let (chunks, rest) = newest[12..newest.len() - 4].split_at(index.chunks.len() * ENTRY_LEN);
     let mut out = [b"FLIX\0\0\0\x01", &newest[8..12]].concat();
-    chunks.chunks(ENTRY_LEN).for_each(|entry| out.extend(&entry[..ENTRY_LEN - 5]));
+    chunks.chunks(ENTRY_LEN).for_each(|entry| out.extend(&entry[..ENTRY_LEN - 21]));
     out.extend(rest);
     out.put_u32(crc32c(&out));
     out

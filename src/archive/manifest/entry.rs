@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::archive::TimeSpan;
 use crate::archive::codec::Piece;
 use crate::archive::encryption::KeyId;
 use crate::base::Timestamp;
@@ -31,6 +32,9 @@ pub struct Segment {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stored: Option<StoredSegment>,
     pub max_timestamp: Timestamp,
+    /// Absent for format 1. Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(in crate::archive) record_times: Option<TimeSpan>,
     pub uploaded_at: Timestamp,
     /// For a rewritten segment, the times that the ages of its oldest and newest sources counted
     /// from. Rewriting therefore does not reset retention.
@@ -95,6 +99,10 @@ impl Segment {
     /// The length of its object.
     pub fn stored_bytes(&self) -> u64 {
         self.stored.map_or(self.bytes, |stored| stored.bytes)
+    }
+
+    pub fn record_times(&self) -> TimeSpan {
+        self.record_times.unwrap_or(TimeSpan::up_to(self.max_timestamp))
     }
 
     pub fn metadata(&self) -> SegmentMetadata {
@@ -168,6 +176,9 @@ pub struct Extent {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     stored_bytes: Option<u64>,
     pub max_timestamp: Timestamp,
+    /// Absent if all the segments have format 1. Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    record_times: Option<TimeSpan>,
     /// The earliest offset that an `aborted` or `undecided` list inside reaches back to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hides_from: Option<Offset>,
@@ -222,6 +233,10 @@ impl Extent {
         self.stored_bytes.unwrap_or(self.bytes)
     }
 
+    pub fn record_times(&self) -> TimeSpan {
+        self.record_times.unwrap_or(TimeSpan::up_to(self.max_timestamp))
+    }
+
     pub fn overlaps(&self, offsets: &Range<Offset>) -> bool {
         self.offsets.start < offsets.end && offsets.start < self.offsets.end
     }
@@ -234,6 +249,8 @@ impl Extent {
             stored_bytes: (sum.stored_bytes.or(next.stored_bytes))
                 .map(|_| sum.stored_bytes().saturating_add(next.stored_bytes())),
             max_timestamp: sum.max_timestamp.max(next.max_timestamp),
+            record_times: (sum.record_times.or(next.record_times))
+                .map(|_| sum.record_times().with(next.record_times())),
             hides_from: earliest(sum.hides_from, next.hides_from),
         })
     }
@@ -249,6 +266,7 @@ impl ManifestEntry {
                 bytes: segment.bytes,
                 stored_bytes: segment.stored.map(|stored| stored.bytes),
                 max_timestamp: segment.max_timestamp,
+                record_times: segment.record_times,
                 hides_from: earliest(segment.aborted.earliest(), segment.undecided.earliest()),
             },
         }

@@ -2,7 +2,7 @@
 
 use crc_fast::{CrcAlgorithm, Digest};
 
-use crate::archive::chunk::{CHUNK_LEN, Chunk, StoredChunk};
+use crate::archive::chunk::{CHUNK_LEN, Chunk, StoredChunk, TimeSpan};
 use crate::archive::codec::Form;
 use crate::archive::{ObjectName, Segment, SegmentIndex, StoredSegment, UploadedSegment, epoch_of};
 use crate::base::{Position, Timestamp};
@@ -44,7 +44,8 @@ impl Indexer {
         self.records < self.next_offset - self.base
     }
 
-    /// Indexes a checked batch that follows the previous batch. An error changes nothing.
+    /// Indexes a checked batch that follows the previous batch. An error changes nothing. It may
+    /// decompress the batch, so the caller must hold no lease of `CODEC_MEMORY`.
     pub fn note(&mut self, batch: &Batch) -> Result<(), Malformed> {
         self.index.transactions.append(batch)?;
         let header = &batch.header;
@@ -60,13 +61,22 @@ impl Indexer {
             let position = Position(self.index.log_len());
             let max_timestamp = Timestamp::NONE;
             let stored = StoredChunk { form: Form::Bare, position, len: 0 };
-            Chunk { position, len: 0, next_offset: self.base, max_timestamp, crc: 0, stored }
+            Chunk {
+                position,
+                len: 0,
+                next_offset: self.base,
+                max_timestamp,
+                record_times: TimeSpan::EMPTY,
+                crc: 0,
+                stored,
+            }
         });
         self.chunk_digest.update(&batch.bytes);
         self.index.chunks.push(Chunk {
             len: chunk.len + len,
             next_offset: self.next_offset,
             max_timestamp: chunk.max_timestamp.max(header.max_timestamp),
+            record_times: chunk.record_times.with(TimeSpan::of(batch)),
             crc: self.chunk_digest.finalize() as u32,
             ..*chunk
         });
@@ -82,12 +92,14 @@ impl Indexer {
         uploaded_at: Timestamp,
     ) -> UploadedSegment {
         let times = self.index.chunks.iter().map(|chunk| chunk.max_timestamp);
+        let spans = self.index.chunks.iter().map(|chunk| chunk.record_times);
         let segment = Segment {
             name,
             offsets: self.base..end,
             bytes: self.index.log_len(),
             stored,
             max_timestamp: times.max().unwrap_or(Timestamp::NONE),
+            record_times: stored.map(|_| spans.fold(TimeSpan::EMPTY, TimeSpan::with)),
             uploaded_at,
             dates: None,
             sealed: false,
