@@ -31,6 +31,8 @@ const ACTIVE_FOR: Duration = Duration::from_secs(10);
 
 /// Divides the cache's read-ahead space among all of a server's readers.
 pub struct ReadAhead {
+    /// Nothing from this offset on is downloaded.
+    end: Offset,
     /// The widest window, for one partition of one reader.
     limit: u64,
     next_id: AtomicU64,
@@ -83,7 +85,12 @@ impl ReadRate {
 
 impl ReadAhead {
     pub fn new(limit: u64) -> Self {
-        Self { limit, next_id: AtomicU64::new(0), active: Mutex::new(LruCache::unbounded()) }
+        Self::up_to(Offset::MAX, limit)
+    }
+
+    /// For a reader that is known to stop at `end`.
+    pub fn up_to(end: Offset, limit: u64) -> Self {
+        Self { end, limit, next_id: AtomicU64::new(0), active: Mutex::new(LruCache::unbounded()) }
     }
 
     /// Records that `offsets` were served, in `bytes`. If they continue the previous read, starts
@@ -117,9 +124,13 @@ impl ReadAhead {
         let window =
             sequence.read_rate.window(bytes, archive.store_delay(), Instant::now()).min(share);
         sequence.last_read = offsets.clone();
-        if window > 0 && sequence.task.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
+        let unread = offsets.end..self.end;
+        if window > 0
+            && !unread.is_empty()
+            && sequence.task.as_ref().is_none_or(AbortOnDropHandle::is_finished)
+        {
             // An error is ignored here. The read that needs the chunk will report it.
-            let task = tokio::spawn(start_downloads(history.clone(), offsets.end, window, share));
+            let task = tokio::spawn(start_downloads(history.clone(), unread, window, share));
             sequence.task = Some(AbortOnDropHandle::new(task));
         }
     }
@@ -135,12 +146,17 @@ impl ReadAhead {
     }
 }
 
-/// Starts the downloads for `window` bytes from `offset` on, across segments. `share` is how many
+/// Starts the downloads for `window` bytes of `unread`, across segments. `share` is how many
 /// bytes of the cache this reader may use.
-async fn start_downloads(history: History, offset: Offset, window: u64, share: u64) -> Result<()> {
+async fn start_downloads(
+    history: History,
+    unread: Range<Offset>,
+    window: u64,
+    share: u64,
+) -> Result<()> {
+    let offset = unread.start;
     let partition = &history.partition;
-    let mut walk =
-        partition.walk(&history.manifest.entries, move |extent| extent.offsets.end > offset);
+    let mut walk = partition.walk(&history.manifest.entries, |extent| extent.overlaps(&unread));
     let Some(current) = walk.next().await? else { return Ok(()) };
     let current = partition.open(current).await?;
     let first = current.index.chunk_at(offset);
@@ -164,7 +180,10 @@ async fn start_downloads(history: History, offset: Offset, window: u64, share: u
     let mut segments =
         futures::stream::iter([Ok(current)]).chain(futures::stream::iter(later).buffered(8));
     while let Some(segment) = segments.try_next().await? {
-        let end = segment.index.chunks.partition_point(|chunk| chunk.position.0 < window_end);
+        let wanted = &segment.index.chunks;
+        let wanted = &wanted[..wanted.len().min(segment.index.chunk_at(unread.end + -1) + 1)];
+        let end = wanted.partition_point(|chunk| chunk.position.0 < window_end);
+        let overshoot = overshoot.min(wanted[end..].iter().map(|chunk| chunk.len).sum());
         segment.read_ahead(segment.index.chunk_at(offset).min(end)..end, overshoot).await;
         window_end = window_end.saturating_sub(segment.index.log_len());
     }

@@ -54,11 +54,21 @@ impl History {
         offsets: Range<Offset>,
         isolation: Isolation,
     ) -> BoxStream<'static, Result<VisibleBatches>> {
+        self.visible_batches_with(offsets, isolation, READ_AHEAD_BYTES)
+    }
+
+    /// Like `visible_batches`, for one of several streams that share the cache.
+    pub fn visible_batches_with(
+        self,
+        offsets: Range<Offset>,
+        isolation: Isolation,
+        read_ahead_bytes: u64,
+    ) -> BoxStream<'static, Result<VisibleBatches>> {
         let cursor = BatchCursor {
             history: self,
             isolation,
+            read_ahead: ReadAhead::up_to(offsets.end, read_ahead_bytes),
             unfetched: offsets,
-            read_ahead: ReadAhead::new(READ_AHEAD_BYTES),
             read_ahead_state: ReadAheadState::default(),
         };
         let reads = stream::try_unfold(cursor, async |mut cursor| {
