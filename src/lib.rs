@@ -62,6 +62,9 @@ mod maintain;
 
 mod restore;
 
+#[cfg(feature = "cli")]
+mod export;
+
 mod embedded;
 
 mod serve;

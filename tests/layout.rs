@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 /// A new directory takes its place here, in `src/lib.rs` and in docs/architecture.md.
 const ORDER: &[&str] = &[
     "base", "format", "cleanup", "log", "store", "protocol", "client", "archive", "shred",
-    "replay", "offload", "maintain", "restore", "embedded", "serve", "admin", "config", "app",
-    "api", "cli",
+    "replay", "offload", "maintain", "restore", "export", "embedded", "serve", "admin", "config",
+    "app", "api", "cli",
 ];
 /// The same within a directory. Those in one inner list may not use each other either.
 const SERVE_ORDER: &[&[&str]] = &[&["tiered", "groups"], &["standalone", "proxy"]];
@@ -109,8 +109,9 @@ fn only_the_command_uses_the_crates_of_its_feature() {
     let crates: Vec<_> =
         crates.map(|it| it.as_str().unwrap()[4..].replace('-', "_") + "::").collect();
     assert!(crates.contains(&"clap::".to_owned()) && crates.contains(&"mimalloc::".to_owned()));
-    let is_command =
-        |file: &PathBuf| file.starts_with(source_dir().join("cli")) || file.ends_with("main.rs");
+    let is_command = |file: &PathBuf| {
+        ["cli", "export", "main.rs"].iter().any(|it| file.starts_with(source_dir().join(it)))
+    };
     for file in source_files(&source_dir()).into_iter().filter(|file| !is_command(file)) {
         let text = fs::read_to_string(&file).unwrap();
         for line in text.lines().filter(|line| !line.contains(r#"cfg_attr(feature = "cli""#)) {

@@ -29,6 +29,8 @@ pub struct Receipt {
     pub records_without_subject: u64,
     /// Segments written by release 0.1.0, which did not count records without a subject.
     pub segments_not_counted: u64,
+    pub not_reached: [&'static str; 3],
+    pub exports: &'static str,
 }
 
 impl Receipt {
@@ -106,6 +108,12 @@ impl Eraser {
             topics_unreadable: Vec::new(),
             records_without_subject: 0,
             segments_not_counted: 0,
+            not_reached: [
+                "the brokers' disks",
+                "backups of the key store",
+                "what consumers already hold",
+            ],
+            exports: "exports are copies: run each export to a directory again, and delete other exported files",
         };
         for topic in &sealed {
             let counted = receipt.count_without_subject(&archive, topic).await;

@@ -7,6 +7,8 @@ pub mod demo;
 mod embedded_roles;
 pub mod erase;
 pub mod estimate;
+#[cfg(feature = "cli")]
+pub mod export;
 mod known_groups;
 pub mod list;
 mod node;

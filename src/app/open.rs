@@ -36,26 +36,27 @@ pub fn open_archive_at(url: &StoreUrl, config: &Config, cache: ChunkCache) -> Re
     Ok(archive)
 }
 
+/// Opens a store that is not the archive's. If any variable begins with `env_prefix`, it sees only
+/// those variables, so that its credentials never mix with the archive's.
+pub fn open_other_store(url: &StoreUrl, env_prefix: &str, config: &Config) -> Result<Store> {
+    // The archive's class and encryption key may not exist in this store's cloud.
+    let options = Options { storage_class: None, encryption_key: None, ..config.storage()? };
+    let own = environment()
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.strip_prefix(env_prefix)?.to_owned(), value)));
+    let own = Vec::from_iter(own);
+    if own.is_empty() {
+        return open_store(url, &options);
+    }
+    blocking(|| Store::open(url, &own, &options)).map_err(|error| {
+        error.remedy(format_args!("for this store, each name begins with {env_prefix}"))
+    })
+}
+
 /// `None` without a `[shred]` table.
 pub fn open_keys(config: &Config) -> Result<Option<Arc<KeyStore>>> {
     let Some(settings) = config.keys()? else { return Ok(None) };
-    // The archive's class and encryption key may not exist in the key store's cloud.
-    let options = Options { storage_class: None, encryption_key: None, ..config.storage()? };
-    // If any variable has the prefix, the key store sees only those variables, so that its
-    // credentials never mix with the archive's.
-    let key_store_env = environment().into_iter().filter_map(|(name, value)| {
-        Some((name.strip_prefix(KEY_STORE_ENV_PREFIX)?.to_owned(), value))
-    });
-    let key_store_env = Vec::from_iter(key_store_env);
-    let store = if key_store_env.is_empty() {
-        open_store(&settings.store, &options)?
-    } else {
-        blocking(|| Store::open(&settings.store, &key_store_env, &options)).map_err(|error| {
-            error.remedy(format_args!(
-                "for the key store, each name begins with {KEY_STORE_ENV_PREFIX}"
-            ))
-        })?
-    };
+    let store = open_other_store(&settings.store, KEY_STORE_ENV_PREFIX, config)?;
     Ok(Some(KeyStore::new(store, System::real(), settings.masters, settings.erase_delay)))
 }
 

@@ -75,11 +75,8 @@ fn print(receipt: &Receipt) -> Result<()> {
         ("Not shredded", list(&receipt.topics_not_shredded)),
         ("Unreadable", list(&receipt.topics_unreadable)),
         ("No subject", without_subject),
-        (
-            "Not reached",
-            "the brokers' disks, backups of the key store, and what consumers already hold"
-                .to_owned(),
-        ),
+        ("Not reached", receipt.not_reached.join(", ")),
+        ("Exports", receipt.exports.to_owned()),
     ];
     let rows = lines.iter().map(|(label, value)| [*label, value]);
     table([Column::Left(0); 2], rows).iter().try_for_each(print_line)

@@ -5,6 +5,7 @@ mod check;
 mod demo;
 mod dump;
 mod erase;
+mod export;
 mod ls;
 mod maintain;
 mod offload;
@@ -96,6 +97,8 @@ enum Command {
     Repair(repair::Arguments),
     /// Recover topics, ACLs, records and groups, into a cluster or a log dir
     Restore(Box<restore::Arguments>),
+    /// Write a topic's committed records as JSON Lines or Parquet, by key and time
+    Export(Box<export::Arguments>),
     /// Move a partition's start forward in the archive
     Trim(trim::Arguments),
     /// Let readers pass offsets that are lost, and keep what lies before them
@@ -195,6 +198,7 @@ impl Cli {
             Command::Verify(arguments) => arguments.run(&config).await,
             Command::Repair(arguments) => arguments.run(config).await,
             Command::Restore(arguments) => arguments.run(config).await,
+            Command::Export(arguments) => arguments.run(&config).await,
             Command::Trim(arguments) => arguments.run(&config).await,
             Command::AcceptGap(arguments) => arguments.run(&config).await,
             Command::Dump(arguments) => arguments.run(&config).await,

@@ -10,9 +10,14 @@ use crate::base::{Error, Result};
 /// Writes a line to standard output. If the pipe is closed, as by `head`, the process exits
 /// quietly.
 pub fn print_line(line: impl std::fmt::Display) -> Result<()> {
-    match writeln!(std::io::stdout().lock(), "{line}") {
-        Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),
-        written => written.map_err(|cause| Error::unavailable(cause).at("cannot write the output")),
+    let written = writeln!(std::io::stdout().lock(), "{line}").inspect_err(exit_on_closed_pipe);
+    written.map_err(|cause| Error::unavailable(cause).at("cannot write the output"))
+}
+
+/// Exits with the status that a shell gives a program that SIGPIPE has ended.
+pub fn exit_on_closed_pipe(cause: &std::io::Error) {
+    if cause.kind() == std::io::ErrorKind::BrokenPipe {
+        std::process::exit(141);
     }
 }
 

@@ -41,6 +41,8 @@ pub use metadata::{MAX_REMEMBERED, endpoint};
 pub use msk::MskSigner;
 pub use network::{Network, Tcp};
 pub use oauth::TokenEndpoint;
+#[cfg(feature = "parquet")]
+pub use oauth::describe_http_error;
 pub use offsets::{EpochEnd, OffsetQuery};
 pub use own_client::{Client, Settings};
 pub use permissions::Permission;

@@ -45,7 +45,7 @@ impl TokenEndpoint {
             Some(tls) => builder.tls_backend_preconfigured(tls),
             None => builder.no_proxy().tls_certs_only([]),
         };
-        let http = builder.build().map_err(|cause| Error::usage(describe(cause)))?;
+        let http = builder.build().map_err(|cause| Error::usage(describe_http_error(cause)))?;
         Ok(Self { http, url, client_id, client_secret, scope, cached: Mutex::default() })
     }
 
@@ -74,7 +74,8 @@ impl TokenEndpoint {
             .basic_auth(encode(&self.client_id), Some(encode(&secret.0)))
             .header("accept", "application/json")
             .form(&form);
-        let reply = request.send().await.map_err(|cause| Error::unavailable(describe(cause)))?;
+        let reply =
+            request.send().await.map_err(|cause| Error::unavailable(describe_http_error(cause)))?;
         let status = reply.status();
         let body = Limited::new(reqwest::Body::from(reply), MAX_REPLY_LEN).collect().await;
         let body =
@@ -96,7 +97,7 @@ impl TokenEndpoint {
 }
 
 /// The error with its causes, which its own message leaves out.
-fn describe(error: reqwest::Error) -> String {
+pub fn describe_http_error(error: reqwest::Error) -> String {
     let error = error.without_url();
     let causes = std::iter::successors(error.source(), |&cause| cause.source());
     causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}"))

@@ -40,7 +40,8 @@ impl Record {
         }
     }
 
-    fn from_contents(
+    /// The inverse of `put_contents`.
+    pub(crate) fn from_contents(
         offset: Offset,
         timestamp: Timestamp,
         mut fields: Bytes,

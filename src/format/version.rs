@@ -30,6 +30,12 @@ impl FileKind {
     // In the key store, and in an encrypted bucket.
     pub const KEYS: Self = Self { name: "key file", newest: 1 };
 
+    // In an export's directory.
+    #[cfg(feature = "parquet")]
+    pub const EXPORT_SETTINGS: Self = Self { name: "export settings", newest: 1 };
+    #[cfg(feature = "parquet")]
+    pub const EXPORT_STATE: Self = Self { name: "export state", newest: 1 };
+
     // In a Kafka cluster.
     pub const COPY: Self = Self { name: "copy progress", newest: 1 };
 

@@ -23,7 +23,7 @@ mod lifecycle;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-pub(super) fn settings(policy: Policy) -> Settings {
+pub fn settings(policy: Policy) -> Settings {
     let merging = Merging { below: 0, up_to: 0 };
     Settings { policies: Rules::always(policy), merging, delete_grace: HOUR, ..Settings::default() }
 }

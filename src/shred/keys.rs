@@ -198,6 +198,13 @@ impl KeyStore {
             .error_at(ROOT, Error::unavailable("reading it takes longer than shred.erase_delay")))
     }
 
+    /// How many subjects have been erased. Whatever is opened after this call lacks them all.
+    #[cfg(feature = "parquet")]
+    pub async fn erasures(self: &Arc<Self>) -> Result<u64> {
+        let root = self.recent_root().await?;
+        Ok(ShardId::all().map(|id| u64::from(root.contents.erasures(id))).sum())
+    }
+
     /// Returns the `wanted` shards, each with every erasure that is older than `erase_delay`. With
     /// `latest`, each is read from the store after this call began.
     pub(super) async fn load(

@@ -21,6 +21,8 @@ use metrics::{counter, histogram};
 use serde::Deserialize;
 use tokio::time::{Instant, timeout};
 
+#[cfg(feature = "parquet")]
+pub use self::directory::write_through;
 pub use self::location::StoreUrl;
 pub use self::s3::AwsCredentials;
 pub use self::settings::environment;

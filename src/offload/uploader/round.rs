@@ -91,7 +91,9 @@ impl Uploader {
         if start >= manifest.next_offset && !is_writer {
             return Box::pin(self.stand_by(&manifest, manifest.next_offset)).await;
         }
-        if !is_writer && let Some(after_round) = Box::pin(self.leave_to_peer(&manifest, start)).await? {
+        if !is_writer
+            && let Some(after_round) = Box::pin(self.leave_to_peer(&manifest, start)).await?
+        {
             return Ok(after_round);
         }
         if is_writer {

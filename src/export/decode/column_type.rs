@@ -1,0 +1,239 @@
+//! The type of a decoded column, and how it widens to hold the values of several schemas.
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use super::datum::{Datum, ValueCount};
+use crate::export::DecodeError;
+
+/// What is nested deeper, or would make more columns, is held as JSON text.
+pub const MAX_DEPTH: usize = 16;
+pub const MAX_COLUMNS: usize = 1000;
+pub const MAX_DECIMAL_DIGITS: u8 = 38;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ColumnType {
+    /// No value but null is known yet.
+    #[default]
+    Null,
+    Bool,
+    Int,
+    Long,
+    Float,
+    Double,
+    /// The digits before the point, and after it.
+    Decimal(u8, u8),
+    /// Holds any value.
+    Text,
+    Bytes,
+    Date,
+    /// Whether it is in UTC.
+    Timestamp(bool),
+    List(Box<ColumnType>),
+    Map(Box<ColumnType>),
+    /// The name is that of the record or message. It is empty for JSON, and where several have been
+    /// merged.
+    Struct(String, IndexMap<String, Field>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Field {
+    pub column_type: ColumnType,
+    /// What a record gets if its own version of the schema lacks the field.
+    pub default: Datum,
+}
+
+impl From<ColumnType> for Field {
+    fn from(column_type: ColumnType) -> Self {
+        Self { column_type, default: Datum::Null }
+    }
+}
+
+impl ColumnType {
+    /// Holds any unsigned 64-bit number, which Spark has no other type for.
+    pub const UNSIGNED_LONG: Self = Self::Decimal(20, 0);
+
+    pub fn of_json(datum: &Datum, depth: usize) -> Self {
+        match datum {
+            Datum::Null => Self::Null,
+            Datum::Bool(_) => Self::Bool,
+            Datum::Integer(_) => Self::Long,
+            Datum::Decimal(..) => Self::UNSIGNED_LONG,
+            Datum::Double(_) => Self::Double,
+            Datum::List(items) if depth < MAX_DEPTH => {
+                let types = items.iter().map(|item| Self::of_json(item, depth + 1));
+                Self::List(types.fold(Self::Null, Self::widened).into())
+            }
+            Datum::Struct(fields) if depth < MAX_DEPTH => {
+                let field =
+                    |(name, it): &(String, _)| (name.clone(), Self::of_json(it, depth + 1).into());
+                Self::of_fields(String::new(), fields.iter().map(field).collect())
+            }
+            _ => Self::Text,
+        }
+    }
+
+    /// A struct of at most `MAX_COLUMNS` columns. Its widest fields become text as needed.
+    pub fn of_fields(name: String, mut fields: IndexMap<String, Field>) -> Self {
+        if fields.len() > MAX_COLUMNS {
+            return Self::Text;
+        }
+        while fields.values().map(|it| it.column_type.columns()).sum::<usize>() > MAX_COLUMNS
+            && let Some(widest) = fields.values_mut().max_by_key(|it| it.column_type.columns())
+        {
+            widest.column_type = Self::Text;
+        }
+        Self::Struct(name, fields)
+    }
+
+    fn columns(&self) -> usize {
+        match self {
+            Self::List(item) | Self::Map(item) => item.columns(),
+            Self::Struct(_, fields) => {
+                fields.values().map(|it| it.column_type.columns()).sum::<usize>().max(1)
+            }
+            _ => 1,
+        }
+    }
+
+    fn decimal_digits(&self) -> Option<(u8, u8)> {
+        match self {
+            Self::Int => Some((10, 0)),
+            Self::Long => Some((19, 0)),
+            Self::Decimal(whole, fraction) => Some((*whole, *fraction)),
+            _ => None,
+        }
+    }
+
+    /// A type that holds the values of both. A field keeps the first default that it was given.
+    pub fn widened(self, other: Self) -> Self {
+        use ColumnType::*;
+        match (self, other) {
+            (Null, only) | (only, Null) => only,
+            (List(left), List(right)) => List(left.widened(*right).into()),
+            (Map(left), Map(right)) => Map(left.widened(*right).into()),
+            (Struct(name, mut fields), Struct(other_name, others)) => {
+                for (field_name, other) in others {
+                    let field = fields.entry(field_name).or_insert(Null.into());
+                    field.column_type =
+                        std::mem::take(&mut field.column_type).widened(other.column_type);
+                    if field.default == Datum::Null {
+                        field.default = other.default;
+                    }
+                }
+                if name == other_name {
+                    return Self::of_fields(name, fields);
+                }
+                // One kind of event must not get the defaults of another.
+                fields.values_mut().for_each(|field| field.default = Datum::Null);
+                Self::of_fields(String::new(), fields)
+            }
+            (left, right) if left == right => left,
+            (Int | Long, Int | Long) => Long,
+            (Int | Long | Float | Double | Self::UNSIGNED_LONG, Float | Double)
+            | (Float | Double, Int | Long | Self::UNSIGNED_LONG) => Double,
+            (Text, Bytes) | (Bytes, Text) => Bytes,
+            (left, right) => match left.decimal_digits().zip(right.decimal_digits()) {
+                Some(((a, b), (c, d))) if a.max(c) + b.max(d) <= MAX_DECIMAL_DIGITS => {
+                    Decimal(a.max(c), b.max(d))
+                }
+                _ => Text,
+            },
+        }
+    }
+
+    /// Whether the column is written as text. Parquet has no struct without fields.
+    pub fn is_text(&self) -> bool {
+        matches!(self, Self::Null | Self::Text)
+            || matches!(self, Self::Struct(_, it) if it.is_empty())
+    }
+
+    /// Converts `datum` to exactly this type, or fails if that would change its value. A struct
+    /// becomes a list, in the order of this type's fields.
+    pub fn convert(&self, datum: Datum, count: &mut ValueCount) -> Result<Datum, DecodeError> {
+        let misfit = |datum: Datum| {
+            let start: String = datum.into_text().chars().take(40).collect();
+            DecodeError::from(format!(
+                "{start} does not fit the type that other records gave its column"
+            ))
+        };
+        let as_double = |it: i128| (it as f64 as i128 == it).then_some(Datum::Double(it as f64));
+        let as_decimal = |digits: i128, from: u8, (whole, to): (&u8, &u8)| {
+            let digits = digits.checked_mul(10_i128.checked_pow(to.checked_sub(from)?.into())?)?;
+            let fits = digits.unsigned_abs() < 10_u128.pow((whole + to).into());
+            fits.then_some(Datum::Decimal(digits, *to))
+        };
+        // A null struct takes a place in each of its columns.
+        count.add(if datum == Datum::Null { self.columns() } else { 1 })?;
+        let converted = match (self, datum) {
+            (_, Datum::Null) => Datum::Null,
+            (_, datum) if self.is_text() => Datum::Text(datum.into_text()),
+            (Self::Bool, it @ Datum::Bool(_))
+            | (Self::Int | Self::Long, it @ Datum::Integer(_))
+            | (Self::Float, it @ Datum::Float(_))
+            | (Self::Double, it @ Datum::Double(_))
+            | (Self::Bytes, it @ Datum::Bytes(_))
+            | (Self::Date, it @ Datum::Date(_))
+            | (Self::Timestamp(_), it @ Datum::Timestamp(..)) => it,
+            (Self::Bytes, datum) => Datum::Bytes(datum.into_text().into()),
+            (Self::Double, Datum::Float(it)) => Datum::Double(it.into()),
+            (Self::Double, datum @ Datum::Integer(it)) => {
+                as_double(it.into()).ok_or_else(|| misfit(datum))?
+            }
+            (Self::Double, datum @ Datum::Decimal(it, 0)) => {
+                as_double(it).ok_or_else(|| misfit(datum))?
+            }
+            (Self::Decimal(whole, fraction), datum @ Datum::Integer(it)) => {
+                as_decimal(it.into(), 0, (whole, fraction)).ok_or_else(|| misfit(datum))?
+            }
+            (Self::Decimal(whole, fraction), datum @ Datum::Decimal(digits, scale)) => {
+                as_decimal(digits, scale, (whole, fraction)).ok_or_else(|| misfit(datum))?
+            }
+            (Self::List(item), Datum::List(items)) => Datum::List(
+                items.into_iter().map(|it| item.convert(it, count)).collect::<Result<_, _>>()?,
+            ),
+            (Self::Map(item), Datum::Map(entries)) => {
+                let convert = |(key, it)| Ok((key, item.convert(it, count)?));
+                Datum::Map(entries.into_iter().map(convert).collect::<Result<_, DecodeError>>()?)
+            }
+            (Self::Struct(_, fields), Datum::Struct(values)) => {
+                let mut ordered = vec![None; fields.len()];
+                for (name, value) in values {
+                    let at = fields.get_index_of(&name).ok_or_else(|| misfit(Datum::Text(name)))?;
+                    ordered[at] = Some(value);
+                }
+                let convert = |(field, value): (&Field, Option<Datum>)| {
+                    field.column_type.convert(value.unwrap_or_else(|| field.default.clone()), count)
+                };
+                Datum::List(fields.values().zip(ordered).map(convert).collect::<Result<_, _>>()?)
+            }
+            (_, datum) => return Err(misfit(datum)),
+        };
+        Ok(converted)
+    }
+}
+
+/// The types that a key or value has been seen with.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SeenTypes {
+    /// Kept apart, so that one stray number among objects does not turn the column into text.
+    structs: ColumnType,
+    others: ColumnType,
+}
+
+impl SeenTypes {
+    pub fn add(&mut self, column_type: ColumnType, is_struct: bool) {
+        let seen = if is_struct { &mut self.structs } else { &mut self.others };
+        *seen = std::mem::take(seen).widened(column_type);
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.add(other.structs, true);
+        self.add(other.others, false);
+    }
+
+    pub fn column_type(&self) -> &ColumnType {
+        if self.structs == ColumnType::Null { &self.others } else { &self.structs }
+    }
+}

@@ -1,0 +1,132 @@
+//! A decoded key or value, whatever its format was.
+
+use std::io::Write;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::export::DecodeError;
+use crate::export::json_lines::{write_bytes, write_plain};
+
+/// A few bytes can stand for very many values, such as an Avro array of nulls.
+const MAX_VALUES: usize = 1 << 20;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Datum {
+    #[default]
+    Null,
+    Bool(bool),
+    Integer(i64),
+    Float(f32),
+    Double(f64),
+    /// The digits, and how many of them follow the point.
+    Decimal(i128, u8),
+    Text(String),
+    Bytes(Vec<u8>),
+    /// Days since 1970.
+    Date(i32),
+    /// Microseconds since 1970, and whether they are in UTC or in an unnamed local time.
+    Timestamp(i64, bool),
+    List(Vec<Datum>),
+    Map(Vec<(String, Datum)>),
+    Struct(Vec<(String, Datum)>),
+}
+
+/// Counts the values that one key or value has become.
+#[derive(Default)]
+pub struct ValueCount(pub usize);
+
+impl ValueCount {
+    pub fn add(&mut self, values: usize) -> Result<(), DecodeError> {
+        self.0 = self.0.saturating_add(values);
+        if self.0 > MAX_VALUES {
+            Err(format!("it has over {MAX_VALUES} values").into())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl From<Value> for Datum {
+    fn from(json: Value) -> Self {
+        match json {
+            Value::Null => Self::Null,
+            Value::Bool(it) => Self::Bool(it),
+            Value::Number(number) => (number.as_i64().map(Self::Integer))
+                .or(number.as_u64().map(|it| Self::Decimal(it.into(), 0)))
+                .or(number.as_f64().map(Self::Double))
+                .unwrap_or_default(),
+            Value::String(text) => Self::Text(text),
+            Value::Array(items) => Self::List(items.into_iter().map(Self::from).collect()),
+            Value::Object(fields) => {
+                Self::Struct(fields.into_iter().map(|(name, it)| (name, it.into())).collect())
+            }
+        }
+    }
+}
+
+impl Datum {
+    pub fn write_json(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Null => write_bytes(None, out),
+            Self::Bool(it) => write_plain(it, out),
+            Self::Integer(it) => write_plain(it, out),
+            Self::Float(it) if it.is_finite() => write_plain(it, out),
+            Self::Double(it) if it.is_finite() => write_plain(it, out),
+            Self::Float(it) => write_plain(it.to_string(), out),
+            Self::Double(it) => write_plain(it.to_string(), out),
+            Self::Decimal(digits, scale) => {
+                let sign = if *digits < 0 { "-" } else { "" };
+                let scale = usize::from(*scale);
+                let digits = format!("{:01$}", digits.unsigned_abs(), scale + 1);
+                let (whole, fraction) = digits.split_at(digits.len() - scale);
+                let _ = write!(out, "{sign}{whole}{}{fraction}", if scale == 0 { "" } else { "." });
+            }
+            Self::Text(text) => write_plain(text, out),
+            Self::Bytes(bytes) => write_bytes(Some(bytes), out),
+            // A time beyond the year 9999 stays a number.
+            Self::Date(days) => match jiff::Timestamp::from_second(i64::from(*days) * 86_400) {
+                Ok(time) => write_plain(time.strftime("%F").to_string(), out),
+                Err(_) => write_plain(days, out),
+            },
+            Self::Timestamp(micros, is_utc) => match jiff::Timestamp::from_microsecond(*micros) {
+                Ok(time) if *is_utc => write_plain(time.to_string(), out),
+                Ok(time) => write_plain(time.to_string().trim_end_matches('Z'), out),
+                Err(_) => write_plain(micros, out),
+            },
+            Self::List(items) => write_each(*b"[]", items, out, Self::write_json),
+            Self::Map(fields) | Self::Struct(fields) => {
+                write_each(*b"{}", fields, out, |(name, value), out| {
+                    write_plain(name, out);
+                    out.push(b':');
+                    value.write_json(out);
+                })
+            }
+        }
+    }
+
+    /// Its JSON, without the quotes if that is a string.
+    pub fn into_text(self) -> String {
+        if let Self::Text(text) = self {
+            return text;
+        }
+        let mut json = Vec::new();
+        self.write_json(&mut json);
+        serde_json::from_slice(&json).unwrap_or_else(|_| String::from_utf8_lossy(&json).into())
+    }
+}
+
+fn write_each<T>(
+    [open, close]: [u8; 2],
+    items: &[T],
+    out: &mut Vec<u8>,
+    write: impl Fn(&T, &mut Vec<u8>),
+) {
+    out.push(open);
+    for (nth, item) in items.iter().enumerate() {
+        out.extend((nth > 0).then_some(b','));
+        write(item, out);
+    }
+    out.push(close);
+}

@@ -1,0 +1,148 @@
+//! Hostile and awkward input. The end-to-end tests have records from the formats' own libraries.
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::testing::seeded_config;
+
+fn decoder(format: Format, schema: &str, message: Option<&str>) -> Result<Decoder> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, schema).unwrap();
+    Decoder::new(format, &[SchemaFile { id: None, path: file.path().into() }], message, None)
+}
+
+fn framed(id: u8, body: &[u8]) -> Vec<u8> {
+    [&[0, 0, 0, 0, id], body].concat()
+}
+
+fn reason<T: fmt::Debug>(result: Result<T, DecodeError>) -> String {
+    match result {
+        Err(DecodeError::Record(reason)) => reason,
+        other => panic!("{other:?}"),
+    }
+}
+
+/// What each record becomes in a column that has the type of them all: its JSON, or its error.
+fn column(decoder: &Decoder, records: &[&[u8]]) -> Vec<String> {
+    let (mut survey, mut seen) = (TypeSurvey::default(), SeenTypes::default());
+    records.iter().for_each(|bytes| decoder.survey(bytes, &mut survey).unwrap());
+    survey.add_to(&mut seen);
+    assert_eq!(
+        serde_json::from_str::<SeenTypes>(&serde_json::to_string(&seen).unwrap()).unwrap(),
+        seen
+    );
+    let cell = |bytes: &&[u8]| {
+        let converted = decoder
+            .decode(bytes)
+            .and_then(|it| seen.column_type().convert(it, &mut ValueCount::default()));
+        match converted {
+            Ok(datum) => datum.into_text(),
+            error => format!("error: {}", reason(error)),
+        }
+    };
+    records.iter().map(cell).collect()
+}
+
+#[test]
+fn json_types_widen_without_changing_a_value() {
+    let json = Decoder::new(Format::Json, &[], None, None).unwrap();
+    let misfit =
+        |text| format!("error: {text} does not fit the type that other records gave its column");
+    for (records, expected) in [
+        (&[r#"{"a":1}"#, r#"{"b":[true],"a":0.5}"#][..], &["[1.0,null]", "[0.5,[true]]"][..]),
+        (
+            &[r#"{"a":1}"#, r#"{"a":{"x":"y"}}"#, r#"{"a":"n/a"}"#],
+            &[r#"["1"]"#, r#"["{\"x\":\"y\"}"]"#, r#"["n/a"]"#],
+        ),
+        (&[r#"{"a":{}}"#, "7", "null"], &[r#"["{}"]"#, &misfit("7"), "null"]),
+        (&["-1", "18446744073709551615"], &["-1", "18446744073709551615"]),
+        (&["0.5", "9007199254740993"], &["0.5", &misfit("9007199254740993")]),
+        (&["\u{feff}1\r\n", "\0\0\0\0\u{1}2"], &["1", "2"]),
+    ] {
+        assert_eq!(
+            column(&json, &Vec::from_iter(records.iter().map(|it| it.as_bytes()))),
+            expected
+        );
+    }
+    let with_own_key =
+        Vec::from_iter((0..1100).map(|nth| format!(r#"{{"by":{{"k{nth}":1}},"n":2}}"#)));
+    let cells = column(&json, &Vec::from_iter(with_own_key.iter().map(|it| it.as_bytes())));
+    assert_eq!(cells[7], r#"["{\"k7\":1}",2]"#);
+    let deep = "[".repeat(120) + &"]".repeat(120);
+    assert!(column(&json, &[deep.as_bytes()])[0].contains("[\"[[["));
+
+    let mut line = Vec::new();
+    json.write_json(b"{\r\n\t\"a\": 0.12345678901234567890123}\n", &mut line).unwrap();
+    assert_eq!(line, br#"{"a": 0.12345678901234567890123}"#);
+}
+
+const LINKED: &str = r#"{"type": "record", "name": "Node", "fields": [
+    {"name": "nulls", "type": {"type": "array", "items": "null"}}, {"name": "next", "type": ["null", "Node"]}]}"#;
+const TREE: &str = "syntax = 'proto3'; package p; message Tree { repeated Tree children = 1; map<bool, sint32> m = 2; }";
+
+#[test]
+fn a_few_bytes_cannot_exhaust_the_stack_or_the_memory() {
+    let avro = decoder(Format::Avro, &format!("\u{feff}{LINKED}"), None).unwrap();
+    assert_eq!(
+        column(&avro, &[&framed(1, &[0, 2, 0, 0])]),
+        [r#"[[],"{\"nulls\":[],\"next\":null}"]"#]
+    );
+    assert!(reason(avro.decode(&framed(1, &[0, 2].repeat(100_000)))).contains("nested"));
+    assert!(reason(avro.decode(&framed(1, &[0xfe, 0xff, 0xff, 0xff, 0x7f]))).contains("values"));
+    let nested = "message A {".repeat(50_000);
+    assert!(decoder(Format::Protobuf, &nested, None).err().unwrap().to_string().contains("nested"));
+    // Each message uses the next ten times.
+    let fields = |nth: usize| {
+        String::from_iter((1..=10).map(|it| format!("optional M{} f{it} = {it};", nth + 1)))
+    };
+    let wide =
+        String::from_iter((0..12).map(|nth| format!("message M{nth} {{ {} }}", fields(nth))));
+    let wide = decoder(Format::Protobuf, &(wide + "message M12 {}"), None).unwrap();
+    assert_eq!(column(&wide, &[&framed(1, &[0])]).len(), 1);
+}
+
+#[test]
+fn one_avro_file_is_not_taken_for_two_versions() {
+    let avro = decoder(Format::Avro, r#""long""#, None).unwrap();
+    assert!(reason(avro.decode(&framed(9, &[2, 2]))).contains("follow"));
+    assert_eq!(avro.decode(&framed(1, &[3])).unwrap(), Datum::Integer(-2));
+    let Err(DecodeError::Export(error)) = avro.decode(&framed(2, &[3])) else {
+        panic!("it decodes")
+    };
+    assert!(error.to_string().contains("1=FILE and 2=FILE"));
+}
+
+#[test]
+fn protobuf_without_framing_needs_its_message_named() {
+    let bare = [0x12, 4, 8, 1, 16, 3];
+    assert!(
+        reason(decoder(Format::Protobuf, TREE, None).unwrap().decode(&bare)).contains("framing")
+    );
+    let named = decoder(Format::Protobuf, TREE, Some("Tree")).unwrap();
+    assert_eq!(named.decode(&bare).unwrap().into_text(), r#"{"children":[],"m":{"true":-2}}"#);
+    assert!(decoder(Format::Protobuf, TREE, Some("Bush")).is_err());
+}
+
+#[test]
+fn one_kind_of_event_does_not_get_the_defaults_of_another() {
+    let schema = "syntax = 'proto3'; message A { int32 a = 1; } message B { string b = 1; }";
+    let events = decoder(Format::Protobuf, schema, None).unwrap();
+    assert_eq!(
+        column(&events, &[&framed(1, &[0]), &framed(1, &[2, 2])]),
+        ["[0,null]", r#"[null,""]"#]
+    );
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, ..seeded_config() })]
+
+    #[test]
+    fn any_bytes_are_a_value_or_an_error(bodies in prop::collection::vec(prop::collection::vec(0..20_u8, 0..12), 30)) {
+        let records = Vec::from_iter(bodies.iter().map(|body| framed(1, body)));
+        let records = Vec::from_iter(records.iter().map(Vec::as_slice));
+        for (format, schema) in [(Format::Avro, LINKED), (Format::Protobuf, TREE)] {
+            let cells = column(&decoder(format, schema, None).unwrap(), &records);
+            prop_assert!(cells.iter().all(|cell| !cell.contains("does not fit")));
+        }
+    }
+}

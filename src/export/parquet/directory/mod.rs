@@ -1,0 +1,81 @@
+//! A directory of Parquet files by topic and date, which each run makes equal to the archive.
+
+mod files;
+mod partition;
+mod state;
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+
+pub use self::files::OutputDirectory;
+use self::files::TopicDirectory;
+use self::partition::{PartitionExport, Run};
+use self::state::{Checksum, Settings};
+use crate::base::{Error, Result};
+use crate::export::decode::SeenTypes;
+use crate::export::{Export, PARALLEL_PARTITIONS, PARALLEL_PLANS};
+
+const SETTINGS: &str = "settings";
+
+impl Export {
+    /// A partition that fails does not stop the others. Returns the errors of those.
+    pub async fn to_parquet_directory(
+        self: &Arc<Self>,
+        output: OutputDirectory,
+    ) -> Result<Vec<Error>> {
+        let directory = TopicDirectory { output, name: self.topic.public_name() };
+        let ids = self.partition_ids()?;
+        let has_contents = directory.has_contents().await?;
+        let (earlier, version) = directory.load::<Settings>(SETTINGS).await?.unzip();
+        let formats = self.decoders.each_ref().map(|it| it.as_ref().map(|it| it.format));
+        let mut settings = Settings::new(self.topic.id, &self.selection, formats);
+        if let Some(earlier) = &earlier {
+            settings.check_continues(earlier).map_err(|error| error.at(directory.url()))?;
+            settings.types = earlier.types.clone();
+        } else if has_contents {
+            let error = Error::refused("it has files, and no record of an export");
+            return Err(error.remedy("empty it, or choose another output").at(directory.url()));
+        }
+        let erasures = match self.keys.as_ref().filter(|_| self.topic.shredding.is_some()) {
+            Some(keys) => keys.erasures().await?,
+            None => 0,
+        };
+        let run_with = |types: [SeenTypes; 2]| {
+            let decoders = self.decoders.each_ref().map(|it| it.as_ref().map(|it| it.identity()));
+            let columns = Checksum::of(&(types.each_ref().map(SeenTypes::column_type), decoders));
+            Arc::new(Run { directory: directory.clone(), types, columns, erasures })
+        };
+
+        let mut found = directory.list().await?;
+        let with_files =
+            ids.into_iter().map(|id| (found.remove(&id.index).unwrap_or_default(), id));
+        let open = |export, (present, id)| {
+            let directory = directory.clone();
+            async move { PartitionExport::open(export, &directory, id, present).await }
+        };
+        let opened: Vec<_> =
+            self.spawn_each(with_files.collect(), PARALLEL_PLANS, open).collect().await;
+        let mut errors = Vec::new();
+        let partitions =
+            opened.into_iter().filter_map(|it| it.map_err(|error| errors.push(error)).ok());
+        let partitions = Vec::from_iter(partitions);
+
+        let as_before = run_with(settings.types.clone());
+        let pending = partitions.iter().map(|it| (it.source.clone(), it.pending(&as_before)));
+        settings.types = self.widen_types(settings.types, pending.collect()).await?;
+        if earlier.as_ref() != Some(&settings) {
+            directory.save(SETTINGS, &settings, version).await?;
+        }
+
+        let run = run_with(settings.types);
+        let update = |_, partition: PartitionExport| {
+            let run = run.clone();
+            async move { partition.update(&run).await }
+        };
+        let updated: Vec<_> =
+            self.spawn_each(partitions, PARALLEL_PARTITIONS, update).collect().await;
+        errors.extend(updated.into_iter().filter_map(Result::err));
+        Ok(errors)
+    }
+}

@@ -1,0 +1,131 @@
+//! Finds the offsets that can hold a selection's records, and makes sure that none are missing.
+
+use std::ops::Range;
+
+use roaring::RoaringTreemap;
+use tokio::sync::OnceCell;
+
+use super::{Export, Selection};
+use crate::archive::{Extent, Manifest, PartitionId, Segment};
+use crate::base::Result;
+use crate::format::{Offset, describe_offsets};
+use crate::replay::History;
+
+/// What is to be read of one partition.
+pub(super) struct Source {
+    pub history: History,
+    /// The selected offsets that the archive has.
+    #[cfg_attr(not(feature = "parquet"), allow(dead_code))]
+    pub offsets: Range<Offset>,
+    /// The parts of `offsets` whose chunks can match, in order.
+    pub runs: Vec<Range<Offset>>,
+    /// With `latest`, the offsets of the current values, once they have been found.
+    pub current_values: OnceCell<RoaringTreemap>,
+}
+
+pub(super) fn overlap(left: &Range<Offset>, right: &Range<Offset>) -> Option<Range<Offset>> {
+    Some(left.start.max(right.start)..left.end.min(right.end)).filter(|both| !both.is_empty())
+}
+
+impl Export {
+    pub(super) async fn plan(&self, id: PartitionId) -> Result<Source> {
+        let partition = self.archive.partition(id);
+        let manifest = partition.manifest().await?;
+        let history = History::new(partition, manifest).with_keys(self.keys.clone());
+        let History { partition, manifest, .. } = &history;
+        let readable = manifest.start_offset..manifest.last_stable_offset();
+        let offsets = self.selection.offsets_within(&readable);
+        for note in beyond_the_archive(&self.selection, manifest) {
+            self.progress.note(&partition.id, note);
+        }
+        let runs = find_runs(&history, &self.selection, &offsets).await;
+        let runs = partition.unless_collected(manifest, runs).await?;
+        runs.iter().try_for_each(|run| history.check_complete(run))?;
+        for gap in manifest.unaccepted_gaps().iter().filter_map(|gap| overlap(gap, &offsets)) {
+            if !is_outside_times(&history, &self.selection, &gap, &runs).await? {
+                history.check_complete(&gap)?;
+            }
+            let gap = describe_offsets(&gap);
+            let note = format!("{gap} are a gap, where the timestamps are outside the range");
+            self.progress.note(&partition.id, note);
+        }
+        for gap in manifest.accepted_gaps.iter().filter_map(|gap| overlap(gap, &offsets)) {
+            if !is_outside_times(&history, &self.selection, &gap, &runs).await? {
+                let note = format!("{} are an accepted gap", describe_offsets(&gap));
+                self.progress.note(&partition.id, note);
+            }
+        }
+        Ok(Source { history, offsets, runs, current_values: OnceCell::new() })
+    }
+}
+
+/// Says where the selection asks for offsets that the archive cannot give.
+fn beyond_the_archive(selection: &Selection, manifest: &Manifest) -> Vec<String> {
+    let Range { start, end } = manifest.offsets();
+    let stable = manifest.last_stable_offset();
+    let mut notes = Vec::new();
+    if selection.from_offset.is_some_and(|from| from < start) {
+        notes.push(format!("the archive starts at offset {start}"));
+    }
+    if stable < end && selection.to_offset.is_none_or(|to| stable < to) {
+        notes.push(format!("the export stops at offset {stable}, where a transaction is open"));
+    } else if selection.to_offset.or(selection.from_offset).is_some_and(|asked| end < asked) {
+        notes.push(format!("the archive ends before offset {end}"));
+    }
+    notes
+}
+
+/// Reads only the pages that can match, and the indexes of the segments that match in part.
+async fn find_runs(
+    history: &History,
+    selection: &Selection,
+    offsets: &Range<Offset>,
+) -> Result<Vec<Range<Offset>>> {
+    if selection.times().is_none() {
+        return Ok(Vec::from_iter(overlap(offsets, offsets)));
+    }
+    let mut runs: Vec<Range<Offset>> = Vec::new();
+    let mut add = |found: Range<Offset>| match (overlap(&found, offsets), runs.last_mut()) {
+        (Some(found), Some(last)) if last.end == found.start => last.end = found.end,
+        (found, _) => runs.extend(found),
+    };
+    let can_match = |it: &Extent| it.overlaps(offsets) && selection.may_match(it.record_times());
+    let mut walk = history.partition.walk(&history.manifest.entries, can_match);
+    while let Some(segment) = walk.next().await? {
+        if selection.matches_all_of(segment.record_times()) {
+            add(segment.offsets);
+            continue;
+        }
+        let mut start = segment.offsets.start;
+        for chunk in &history.partition.index(&segment).await?.chunks {
+            if selection.may_match(chunk.record_times) {
+                add(start..chunk.next_offset.min(segment.offsets.end));
+            }
+            start = chunk.next_offset.max(start);
+        }
+    }
+    Ok(runs)
+}
+
+/// A gap's own timestamps are unknown. It counts as outside a time range if the log had passed the
+/// range before the gap and never returns to it, or reaches it only after the gap.
+async fn is_outside_times(
+    history: &History,
+    selection: &Selection,
+    gap: &Range<Offset>,
+    runs: &[Range<Offset>],
+) -> Result<bool> {
+    let Some(times) = selection.times() else { return Ok(false) };
+    let History { partition, manifest, .. } = history;
+    let whole = manifest.gap_at(gap.start).map_or(gap, |whole| &whole.offsets);
+    let before = partition.segment_at(&manifest.entries, whole.start + -1).await?;
+    let after = partition.segment_at(&manifest.entries, whole.end).await?;
+    let has_passed = |segment: Segment| segment.record_times().latest >= times.end;
+    let has_not_reached = |segment: Segment| {
+        let span = segment.record_times();
+        // Format 1 does not record the earliest.
+        (if span.earliest.0 < 0 { span.latest } else { span.earliest }) < times.start
+    };
+    Ok(runs.iter().all(|run| run.end <= gap.start) && before.is_some_and(has_passed)
+        || runs.iter().all(|run| gap.end <= run.start) && after.is_some_and(has_not_reached))
+}

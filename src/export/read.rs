@@ -1,0 +1,119 @@
+//! Passes a partition's selected records to a callback, in order.
+
+use std::ops::{ControlFlow, Range};
+
+use futures::TryStreamExt;
+use roaring::RoaringTreemap;
+
+use super::latest::LatestOffsets;
+use super::plan::overlap;
+use super::{Export, PARALLEL_PARTITIONS, Progress, Source};
+use crate::base::words::count;
+use crate::base::{Error, ErrorKind, Result, blocking};
+use crate::format::{Offset, Record};
+use crate::replay::{Isolation, VisibleBatches};
+
+/// How far a read got.
+pub(super) struct ReadEnd {
+    /// The offset of the record that the callback declined.
+    #[cfg_attr(not(feature = "parquet"), allow(dead_code))]
+    pub declined: Option<Offset>,
+    /// How many records were left out because their transaction's outcome is unknown.
+    pub withheld: u64,
+}
+
+impl Export {
+    /// Calls `on_record` for each record in `offsets` that has the selected time and key, until it
+    /// breaks. It may block.
+    pub(super) async fn read(
+        &self,
+        source: &Source,
+        offsets: &Range<Offset>,
+        mut on_record: impl FnMut(Record) -> Result<ControlFlow<()>>,
+    ) -> Result<ReadEnd> {
+        let id = &source.history.partition.id;
+        let read_ahead = self.archive.read_ahead_capacity() / PARALLEL_PARTITIONS as u64;
+        let mut end = ReadEnd { declined: None, withheld: 0 };
+        for run in source.runs.iter().filter_map(|run| overlap(run, offsets)) {
+            let history = source.history.clone();
+            let mut reads = history.visible_batches_with(run, Isolation::ReadCommitted, read_ahead);
+            while let Some(VisibleBatches { batches, offsets, withheld }) = reads.try_next().await?
+            {
+                end.withheld += withheld;
+                end.declined = blocking(|| {
+                    for batch in &batches {
+                        Progress::add(&self.progress.bytes_read, batch.bytes.len());
+                        let place = batch.header.base_offset;
+                        let damaged =
+                            |it| Error::damaged(it).at(format_args!("{id}, offset {place}"));
+                        let (records, _lease) = batch.records_within_budget().map_err(damaged)?;
+                        for record in records {
+                            let record = record.map_err(damaged)?;
+                            let offset = record.offset;
+                            if offsets.contains(&offset)
+                                && self.selection.matches_time_and_key(&record)
+                                && on_record(record)?.is_break()
+                            {
+                                return Ok(Some(offset));
+                            }
+                        }
+                    }
+                    Ok::<_, Error>(None)
+                })?;
+                if end.declined.is_some() {
+                    return Ok(end);
+                }
+            }
+        }
+        Ok(end)
+    }
+
+    /// Calls `on_record` for each selected record in `offsets`.
+    pub(super) async fn read_selected(
+        &self,
+        source: &Source,
+        offsets: &Range<Offset>,
+        mut on_record: impl FnMut(&Record) -> Result<()>,
+    ) -> Result<()> {
+        let id = &source.history.partition.id;
+        let find = || self.find_current_values(source);
+        let current = match self.selection.latest {
+            true => Some(source.current_values.get_or_try_init(find).await?),
+            false => None,
+        };
+        let mut found = 0;
+        let end = self.read(source, offsets, |record| {
+            if current.is_none_or(|current| current.contains(record.offset.0 as u64)) {
+                found += 1;
+                if self.selection.matches_headers(&record) {
+                    on_record(&record)?;
+                }
+            }
+            Ok(ControlFlow::Continue(()))
+        });
+        self.progress.note_withheld(id, end.await?.withheld);
+        if current.is_some_and(|current| current.len() != found) {
+            let error = Error::new(ErrorKind::Conflict, "records were removed during the export");
+            return Err(error.remedy("run it again").at(id));
+        }
+        Ok(())
+    }
+
+    async fn find_current_values(&self, source: &Source) -> Result<RoaringTreemap> {
+        let mut latest = LatestOffsets::default();
+        let mut without_key = 0;
+        self.read(source, &source.offsets, |record| {
+            match &record.key {
+                Some(key) => latest.set(key, record.value.is_some().then_some(record.offset))?,
+                None => without_key += 1,
+            }
+            Ok(ControlFlow::Continue(()))
+        })
+        .await?;
+        if without_key > 0 {
+            let note = format!("left out {} without a key", count(without_key, "record"));
+            self.progress.note(&source.history.partition.id, note);
+        }
+        blocking(|| latest.into_offsets())
+    }
+}

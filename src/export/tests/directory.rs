@@ -1,0 +1,197 @@
+//! A directory must equal the archive after each run, and hold no record twice at any moment.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::time::Duration;
+
+use ::parquet::arrow::arrow_reader::ParquetRecordBatchReader;
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+
+use super::*;
+use crate::archive::Change;
+use crate::base::ErrorKind;
+use crate::cleanup::{Merging, Policy};
+use crate::format::EpochHistory;
+use crate::maintain::Settings;
+use crate::maintain::tests::{round, settings};
+use crate::testing::store::{Bucket, Call, Fault};
+use crate::testing::{compacting, orders};
+
+/// Twenty records a day, and about fifty in a slice. Every seventh is a day late.
+fn days(offsets: Range<i64>, text: &str) -> Vec<Batch> {
+    let each = |offset: i64| {
+        let time = (1 + offset / 20 - i64::from(offset % 7 == 0)) * 86_400_000;
+        let key = Some(offset.to_string().into());
+        Record { key, ..record(offset, time, format!("{text}{offset:0130}")) }
+    };
+    let batch = |base: i64| {
+        build(header(base..base + 10), Codec::None, &Vec::from_iter((base..base + 10).map(each)))
+    };
+    offsets.step_by(10).map(batch).collect()
+}
+
+async fn run_with(
+    fixture: &ArchiveFixture,
+    lake: &Bucket,
+    selection: Selection,
+    faults: impl Fn(&Call) -> Fault + Send + Sync + 'static,
+) -> Result<Arc<Export>> {
+    let export = Arc::new(export_of(fixture, selection).await);
+    let output = OutputDirectory { store: lake.store(faults), path: None };
+    export.to_parquet_directory(output).await?.pop().map_or(Ok(export), Err)
+}
+
+/// The offsets and values, in order. None may be there twice.
+fn rows(lake: &Bucket) -> Vec<(i64, Option<Vec<u8>>)> {
+    let mut rows = Vec::new();
+    for key in lake.keys(".parquet") {
+        let bytes = lake.contents().objects[&key].clone();
+        for batch in ParquetRecordBatchReader::try_new(bytes, 1000).unwrap().map(Result::unwrap) {
+            let offsets = batch["offset"].as_primitive::<Int64Type>().values().iter().copied();
+            rows.extend(
+                offsets.zip(batch["value"].as_binary::<i32>().iter().map(|it| it.map(Vec::from))),
+            );
+        }
+    }
+    rows.sort();
+    assert!(rows.is_sorted_by(|left, right| left.0 < right.0), "a record is there twice");
+    rows
+}
+
+/// Runs the export, checks it against the archive, and returns how many files it wrote and removed.
+async fn update(fixture: &ArchiveFixture, lake: &Bucket) -> [usize; 2] {
+    let before = BTreeSet::from_iter(lake.keys(".parquet"));
+    run_with(fixture, lake, Selection::default(), |_| Fault::None).await.unwrap();
+    let history = fixture.history().await;
+    let records = history.clone().committed_records(history.manifest.offsets());
+    let expected = records.map_ok(|it| (it.offset.0, it.value.map(Vec::from)));
+    assert_eq!(rows(lake), expected.try_collect::<Vec<_>>().await.unwrap());
+    let after = BTreeSet::from_iter(lake.keys(".parquet"));
+    lake.take_calls();
+    let again = run_with(fixture, lake, Selection::default(), |_| Fault::None).await.unwrap();
+    assert_eq!(again.progress.bytes_read.load(Relaxed), 0);
+    assert!(lake.take_calls().iter().all(|call| ["get", "list"].contains(&call.operation)));
+    [(&after - &before).len(), (&before - &after).len()]
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_kind_of_change_rewrites_only_the_files_that_it_affects() {
+    let (fixture, lake) = (ArchiveFixture::with_page_len(2), Bucket::default());
+    fixture.add(&days(0..100, "a")).await;
+    fixture.gap(100..120).await;
+    fixture.add(&days(120..200, "a")).await;
+    fixture.commit(&orders(0), &[Change::AcceptGaps { before: Offset(120) }]).await;
+    assert!(update(&fixture, &lake).await[0] > 10);
+    fixture.add(&days(200..210, "a")).await;
+    assert_eq!(update(&fixture, &lake).await, [2, 0], "new records");
+    fixture.add(&days(100..120, "a")).await;
+    let [written, removed] = update(&fixture, &lake).await;
+    assert!((2..8).contains(&written) && removed < 6, "a filled gap: {written}, {removed}");
+    let merging = Settings {
+        merging: Merging { below: 1 << 20, up_to: 1 << 20 },
+        ..settings(Policy::default())
+    };
+    tokio::time::advance(Duration::from_secs(7 * 86_400)).await;
+    assert!(round(&fixture, &merging).await.concat().contains("merge"));
+    assert_eq!(update(&fixture, &lake).await, [0, 0], "a merge");
+    fixture.trim(5).await;
+    assert_eq!(update(&fixture, &lake).await, [2, 2], "a trim within a slice");
+    fixture.trim(70).await;
+    assert!(update(&fixture, &lake).await[0] <= 2, "a trim of whole slices");
+
+    fixture.add(&[keyed(0, 210, "150")]).await;
+    update(&fixture, &lake).await;
+    round(&fixture, &settings(compacting(Duration::from_secs(3600)))).await;
+    assert_eq!(update(&fixture, &lake).await, [1, 1], "compaction");
+    let lost = lake.keys(".parquet").remove(3);
+    lake.contents().objects.remove(&lost);
+    assert_eq!(update(&fixture, &lake).await, [1, 0], "a lost file");
+
+    let examined = fixture.history().await.manifest.revision;
+    let restart = Change::Restart { lineage: EpochHistory::default(), examined, start: Offset(80) };
+    fixture.commit(&orders(0), &[restart]).await;
+    fixture.add(&days(80..130, "b")).await;
+    update(&fixture, &lake).await;
+    assert!(rows(&lake).len() == 50, "a divergence");
+}
+
+/// An archive that has changed in several ways since the directory was last brought up to date.
+async fn outdated() -> (ArchiveFixture, Bucket) {
+    let (fixture, lake) = (ArchiveFixture::new(), Bucket::default());
+    fixture.add(&days(0..80, "a")).await;
+    fixture.gap(80..120).await;
+    fixture.add(&days(120..140, "a")).await;
+    fixture.commit(&orders(0), &[Change::AcceptGaps { before: Offset(120) }]).await;
+    update(&fixture, &lake).await;
+    fixture.add(&days(80..120, "a")).await;
+    fixture.trim(15).await;
+    fixture.add(&days(140..160, "a")).await;
+    (fixture, lake)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kill_at_any_request_leaves_no_duplicate_and_the_next_run_finishes() {
+    for last in 0.. {
+        let (fixture, lake) = outdated().await;
+        let calls = AtomicUsize::new(0);
+        let die = move |call: &Call| match call.operation {
+            "get" | "list" => Fault::None,
+            _ if calls.fetch_add(1, Relaxed) == last => Fault::LoseReply,
+            _ => Fault::None,
+        };
+        if run_with(&fixture, &lake, Selection::default(), die).await.is_ok() {
+            return assert!(last > 10);
+        }
+        rows(&lake);
+        fixture.add(&days(160..170, "a")).await;
+        update(&fixture, &lake).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_stalls_and_is_overtaken_leaves_the_newer_runs_files() {
+    for stall_at in 0.. {
+        let (fixture, lake) = outdated().await;
+        let calls = Arc::new(AtomicUsize::new(0));
+        let counted = calls.clone();
+        let stall = move |call: &Call| match call.operation {
+            "get" | "list" => Fault::None,
+            _ if counted.fetch_add(1, Relaxed) == stall_at => Fault::Delay(Duration::from_secs(5)),
+            _ => Fault::None,
+        };
+        let newer = async {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            fixture.trim(25).await;
+            fixture.add(&days(160..170, "a")).await;
+            update(&fixture, &lake).await;
+            rows(&lake)
+        };
+        let (stalled, expected) =
+            tokio::join!(run_with(&fixture, &lake, Selection::default(), stall), newer);
+        if calls.load(Relaxed) <= stall_at {
+            return assert!(stall_at > 10);
+        }
+        assert_eq!(stalled.err().map(|error| error.kind()), Some(ErrorKind::Conflict));
+        assert!(rows(&lake).iter().all(|row| expected.contains(row)), "{stall_at}");
+        update(&fixture, &lake).await;
+    }
+}
+
+#[tokio::test]
+async fn only_the_end_of_a_range_may_move_and_only_forward() {
+    let (fixture, lake) = (ArchiveFixture::new(), Bucket::default());
+    fixture.add(&days(0..100, "a")).await;
+    let run = async |from: i64, to: i64| {
+        let selection = between(from * 86_400_000, to * 86_400_000);
+        run_with(&fixture, &lake, selection.clone(), |_| Fault::None).await?;
+        let exported = Vec::from_iter(rows(&lake).into_iter().map(|row| row.0));
+        assert_eq!(exported, offsets(&fixture, selection).await?);
+        Ok::<_, Error>(exported.len())
+    };
+    assert_eq!([run(1, 2).await.unwrap(), run(1, 4).await.unwrap()], [20, 60]);
+    for (from, to) in [(1, 3), (2, 4), (0, 4)] {
+        assert_eq!(run(from, to).await.unwrap_err().kind(), ErrorKind::Usage);
+    }
+}
