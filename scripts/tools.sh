@@ -173,6 +173,7 @@ need_go_clients() {
   need_go
   go -C "$root/tests/clients/go" build -o "$cache/bin/franz" ./franz
   go -C "$root/tests/clients/go" build -o "$cache/bin/read-with-go" ./read
+  go -C "$root/tests/clients/go" build -o "$cache/bin/schema-registry" ./registry
 }
 
 need_kafkajs() {
@@ -194,6 +195,32 @@ need_kafka_python() {
     python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
       --target "$cache/python" kafka-python==2.0.2
   fi
+}
+
+# DuckDB, pyarrow, and Confluent's serializers, for the tests of `export`.
+need_query_engines() {
+  local wanted=$root/tests/clients/python/requirements.txt
+  need_python
+  cmp -s "$wanted" "$cache/engines/requirements.txt" && return
+  echo "Installing DuckDB, pyarrow and confluent-kafka"
+  rm -rf "$cache/engines"
+  python3 -m pip install --quiet --disable-pip-version-check --no-compile \
+    --target "$cache/engines" --requirement "$wanted"
+  cp "$wanted" "$cache/engines"
+}
+
+need_spark() {
+  local pom=$root/tests/clients/spark/pom.xml
+  need_python
+  need_maven
+  cmp -s "$pom" "$cache/spark/pom.xml" && return
+  echo "Installing Spark"
+  rm -rf "$cache/spark"
+  python3 -m pip install --quiet --disable-pip-version-check --target "$cache/spark" pyspark==4.3.0
+  mvn --batch-mode --quiet --file "$pom" dependency:copy-dependencies \
+    -DincludeArtifactIds=spark-sql-kafka-0-10_2.13,spark-token-provider-kafka-0-10_2.13,kafka-clients,commons-pool2 \
+    -DoutputDirectory="$cache/spark/pyspark/jars"
+  cp "$pom" "$cache/spark/pom.xml"
 }
 
 need_azurite() {

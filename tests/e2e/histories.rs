@@ -157,7 +157,10 @@ fn long_what_only_kafkas_own_tiering_holds_is_a_gap_until_it_is_fetched() {
 
     let turn_off = "--add-config remote.storage.enable=false,remote.log.delete.on.disable=true";
     let topic = "--alter --entity-type topics --entity-name orders";
-    tool("ConfigCommand", &format!("--bootstrap-server 127.0.0.1:{} {topic} {turn_off}", kafka.port(1)));
+    tool(
+        "ConfigCommand",
+        &format!("--bootstrap-server 127.0.0.1:{} {topic} {turn_off}", kafka.port(1)),
+    );
     wait_until("the remote part to go", || kafka.offsets("orders", 1, EARLIEST) == [4]);
     assert_same("the proxy", &read(frostline.proxy(kafka.port(1), "").port, "orders"), &expected);
 }

@@ -25,6 +25,7 @@ mod embedded_limits;
 mod encryption;
 mod eviction;
 mod eviction_cluster;
+mod export;
 mod gaps;
 mod histories;
 mod holes;

@@ -6,6 +6,7 @@ mod cold;
 mod compaction;
 mod distant;
 mod eviction;
+mod export;
 mod fetch;
 mod idle;
 mod impact;
@@ -38,6 +39,7 @@ pub const PARTS: &[(&str, Run)] = &[
     ("idle", idle::run),
     ("eviction", eviction::run),
     ("recovery", recovery::run),
+    ("export", export::run),
     ("impact", impact::run),
     ("scale", scale::run),
     ("compaction", compaction::run),
