@@ -145,6 +145,16 @@ impl ClusterOffload<'_> {
         offload.set_warning(PLACE.into(), None::<Error>);
         problems
             .extend(unseen().iter().filter_map(|it| Some(it.look_failure()?.at(&it.shared.id))));
+        // Success would tell the user that the topics they have named are safe to delete.
+        if let Some(named) =
+            offload.settings.topics.include.as_ref().filter(|_| problems.is_empty())
+            && self.topics.replicas().is_empty()
+        {
+            let named = Vec::from_iter(named.patterns()).join(", ");
+            let error = Error::refused(format_args!("no topic to archive matches {named}"));
+            problems
+                .push(error.remedy("check the name, and that the login may describe the topic"));
+        }
         problems.into_iter().for_each(|error| offload.report(error));
         Ok(())
     }

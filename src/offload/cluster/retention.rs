@@ -101,7 +101,7 @@ impl fmt::Display for RetentionRisk {
         };
         write!(
             out,
-            "its {config} is {is}, and without pins the brokers could remove records before they are \
+            "its {config} is {is}, so the brokers could remove records before they are \
              fetched; raise it to {needs} or more"
         )?;
         match self {

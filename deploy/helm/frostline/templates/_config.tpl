@@ -38,6 +38,9 @@
   {{- /* With brokers from the shared config, it would be a second proxy. */ -}}
   {{- $_ := unset $config.serve "upstream" -}}
 {{- end -}}
+{{- if regexMatch `"(password|client_secret)":` (toJson $config) -}}
+  {{- fail "a config goes into a ConfigMap; list a Secret under secrets, and use password_file or client_secret_file" -}}
+{{- end -}}
 {{- include "frostline.wholeNumbers" $config -}}
 {{- toToml $config -}}
 {{- end }}
