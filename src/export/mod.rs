@@ -83,8 +83,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    fn note(&self, partition: &PartitionId, note: impl std::fmt::Display) {
-        lock(&self.notes).push(format!("{partition}: {note}"));
+    pub fn note(&self, subject: &impl std::fmt::Display, note: impl std::fmt::Display) {
+        lock(&self.notes).push(format!("{subject}: {note}"));
     }
 
     /// What the user should know about records that the export lacks.

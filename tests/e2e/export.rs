@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use kafka_protocol::records::Record;
 use serde_json::{Value, json};
 
-use crate::support::assert_same;
 use crate::support::clients::{COMMITTED, Java, by_partition};
 use crate::support::frostline::{Frostline, assert_fails};
 use crate::support::kafka::{Kafka, tools_dir};
@@ -17,6 +16,7 @@ use crate::support::logs::{commit, encode, files, record, write_master_key};
 use crate::support::minio::Minio;
 use crate::support::process::{Process, wait_until};
 use crate::support::tap::Tap;
+use crate::support::{assert_same, http};
 
 const DAY: i64 = 86_400_000;
 const NEW_YEAR_2026: i64 = 20_454 * DAY;
@@ -95,6 +95,8 @@ fn every_format_agrees_with_a_java_consumer_and_with_confluents_serializers() {
 fn compare_with_java(kafka: &Kafka) {
     let frostline = Frostline::on_disk();
     kafka.create_topic("orders", 3, &[]);
+    let mistyped = format!("offload --once --topic oders --cluster 127.0.0.1:{}", kafka.port(1));
+    assert_fails(frostline.run(&mistyped), 1, "no topic to archive matches oders");
     let mut producer = Java::start("Produce", kafka.port(1), "orders", &[]);
     let mut consumer = Java::start("Consume", kafka.port(1), "orders", &[]);
     let to_directory = "export --topic orders --format parquet --output lake";
@@ -170,7 +172,7 @@ fn compare_with_serializers(kafka: &Kafka) {
     };
     let check = |kind: &str, flags: &str, path: &str, version: &str| {
         let ran = export(kind, &format!("{flags}--format parquet --output {path}"));
-        assert!(ran.code == 0 && ran.err.contains("fields not decoded"), "{}", ran.err);
+        assert!(ran.code == 0 && ran.err.contains("values not decoded"), "{}", ran.err);
         python(&frostline, "typed.py", &["check", path, kind, version]);
     };
     let mut ids = Vec::new();
@@ -347,6 +349,36 @@ fn an_encrypted_and_shredded_export_follows_an_erasure_and_survives_kills() {
 }
 
 #[test]
+fn records_are_decoded_once_the_registry_has_their_schema() {
+    let frostline = Frostline::on_disk();
+    let framed =
+        |offset| Record { value: Some(vec![0, 0, 0, 0, 7, 84].into()), ..record(offset, 0) };
+    write_log(&frostline, 0, (0..2).map(|offset| vec![framed(offset)]), 1);
+    frostline.import(&frostline.path("logs"));
+    let mut replies = [
+        (404, "a gateway's page"),
+        (404, r#"{"error_code": 40403}"#),
+        (200, r#"{"schema": "\"long\""}"#),
+    ]
+    .into_iter();
+    let registry = http::Server::start(move |_| {
+        let (status, body) = replies.next().unwrap();
+        http::reply(status, &[], body)
+    });
+    let export = format!(
+        "export --topic orders --value-format avro --format parquet --output lake --schema-registry {}",
+        registry.url
+    );
+    assert_fails(frostline.run(&export), 1, "it answers 404");
+    let query = "select distinct value, value_error from 'lake/**/*.parquet'";
+    for expected in [json!([[null, "the registry has no schema 7"]]), json!([[42, null]])] {
+        frostline.ok(&export);
+        assert_eq!(sql(&frostline, query), expected);
+    }
+    assert!(frostline.run(&export).err.contains("0 B read"));
+}
+
+#[test]
 fn mistakes_are_named_and_a_closed_pipe_is_quiet() {
     let frostline = Frostline::on_disk();
     commit(&frostline.path("logs"), &[("orders", 0, &[0, 1000, 2000]), ("orders", 1, &[0, 2000])]);
@@ -411,7 +443,11 @@ fn long_spark_reads_from_several_servers_by_the_recipe() {
     let manual =
         std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/export.md")).unwrap();
     let recipe = manual.split("```python\n").find(|it| it.contains("SparkSession")).unwrap();
-    let same_as_export = "assert spark.read.parquet('lake/orders').select('key', 'value', 'headers').exceptAll(records.select('key', 'value', 'headers')).isEmpty()";
+    // Spark's Kafka source gives null for a record without headers.
+    let same_as_export = "
+columns = ['partition', 'offset', 'timestamp', 'key', 'value', 'coalesce(headers, array())']
+exported = spark.read.parquet('lake/orders').selectExpr(columns)
+assert exported.count() == 640 and exported.exceptAll(records.selectExpr(columns)).isEmpty()";
     let recipe = format!("{}{same_as_export}\n", recipe.split("```").next().unwrap());
     std::fs::write(frostline.path("history.py"), recipe).unwrap();
     let mut spark = Command::new("python3");

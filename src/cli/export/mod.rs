@@ -16,12 +16,14 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::output::{exit_on_closed_pipe, fail_if_any, progress_bar};
 use crate::app::export::{self, Output, OutputFormat};
-use crate::base::words::{count, size};
+use crate::base::words::{count, date, size};
 use crate::base::{Error, Result, Timestamp};
 use crate::config::{Config, parse_time};
 use crate::export::{Progress, Selection};
 use crate::format::{Offset, PartitionIndex};
 
+/// A smaller number is a time in 1970, and was probably meant as seconds or as a date.
+const SECONDS_BY_MISTAKE: i64 = 10_000_000_000;
 const TICK: Duration = Duration::from_millis(200);
 /// Without a terminal, progress is logged at every this many ticks.
 const TICKS_PER_LOG: u64 = 50;
@@ -116,6 +118,11 @@ impl Arguments {
         let decoders = [None, None];
         let partition = self.partition.map(PartitionIndex);
         let job = export::open(config, &self.topic, partition, self.selection()?, decoders).await?;
+        for (flag, time) in [("--from-time", self.from_time), ("--to-time", self.to_time)] {
+            if let Some(time) = time.filter(|time| (1..SECONDS_BY_MISTAKE).contains(&time.0)) {
+                job.progress.note(&flag, format!("{time} milliseconds is {}", date(time)));
+            }
+        }
         let result = tokio::select! {
             biased;
             error = interruption() => Err(error),
@@ -165,7 +172,7 @@ fn summary(progress: &Progress) -> String {
     let mut lines = Vec::from_iter(progress.notes().iter().map(|note| format!("note: {note}")));
     let mut totals = amounts(progress);
     for (number, noun, what) in [
-        (&progress.undecoded, "field", "not decoded, and kept as raw bytes with an error"),
+        (&progress.undecoded, "value", "not decoded, and kept as raw bytes with an error"),
         (&progress.files_written, "file", "written"),
         (&progress.files_removed, "file", "removed"),
     ] {

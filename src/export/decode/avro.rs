@@ -6,10 +6,11 @@ use std::collections::HashMap;
 use apache_avro::schema::{
     DecimalSchema, InnerDecimalSchema, Name, RecordSchema, ResolvedSchema, Schema, UuidSchema,
 };
+use arrow_buffer::i256;
 use serde_json::Value;
 
 use super::column_type::{ColumnType, Field, MAX_DECIMAL_DIGITS, MAX_DEPTH};
-use super::datum::{Datum, ValueCount};
+use super::datum::{Datum, ValueCount, decimal_text};
 use super::{MAX_NESTING, MAX_SCHEMA_FIELDS, take_varint};
 use crate::export::DecodeError;
 
@@ -94,6 +95,7 @@ fn simple_type(schema: &Schema) -> ColumnType {
         {
             ColumnType::Decimal((precision.get() - scale) as u8, scale as u8)
         }
+        Schema::Decimal(_) => ColumnType::Text,
         _ => ColumnType::Bytes,
     }
 }
@@ -113,14 +115,20 @@ fn from_number(schema: &Schema, number: i64) -> Result<Datum, DecodeError> {
 
 /// The value of a schema that is encoded as bytes.
 fn from_bytes(schema: &Schema, bytes: &[u8]) -> Result<Datum, DecodeError> {
-    match simple_type(schema) {
-        ColumnType::Text => text(bytes).map(Datum::Text),
-        ColumnType::Decimal(_, scale) => {
-            let sign = if bytes.first() >= Some(&0x80) { -1 } else { 0 };
-            let push = |digits: i128, &byte: &u8| Some(digits.checked_mul(256)? | i128::from(byte));
-            let digits = bytes.iter().try_fold(sign, push).ok_or("a decimal is too long")?;
-            Ok(Datum::Decimal(digits, scale))
+    match (schema, simple_type(schema)) {
+        (Schema::Decimal(DecimalSchema { scale, .. }), column_type) => {
+            let sign = if bytes.first() >= Some(&0x80) { i256::MINUS_ONE } else { i256::ZERO };
+            let push = |digits: i256, &byte: &u8| {
+                Some(digits.checked_mul(256.into())? | i256::from_i128(byte.into()))
+            };
+            let both = bytes.iter().try_fold(sign, push).zip(u8::try_from(*scale).ok());
+            let (digits, scale) = both.ok_or("a decimal is too long")?;
+            Ok(match digits.to_i128().filter(|_| column_type != ColumnType::Text) {
+                Some(digits) => Datum::Decimal(digits, scale),
+                None => Datum::Text(decimal_text(digits, scale)),
+            })
         }
+        (_, ColumnType::Text) => text(bytes).map(Datum::Text),
         _ => Ok(Datum::Bytes(bytes.to_vec())),
     }
 }
@@ -128,6 +136,7 @@ fn from_bytes(schema: &Schema, bytes: &[u8]) -> Result<Datum, DecodeError> {
 impl AvroSchema {
     /// `references` are the schemas whose names it uses, each after those that it uses itself.
     pub fn parse(text: &str, references: &[(String, String)]) -> Result<Self, String> {
+        serde_json::from_str::<Value>(text).map_err(|cause| format!("it is not JSON: {cause}"))?;
         let describe = |cause: apache_avro::Error| cause.to_string();
         let (root, referenced) =
             Schema::parse_str_with_list(text, references.iter().map(|it| &it.1))
@@ -177,7 +186,13 @@ impl AvroSchema {
                 take_blocks(bytes, take_entry).map(Datum::Map)
             }
             Schema::Record(record) => (record.fields.iter())
-                .map(|field| Ok((field.name.clone(), take_inner(&field.schema, bytes)?)))
+                .map(|field| {
+                    Ok((
+                        field.name.clone(),
+                        take_inner(&field.schema, bytes)
+                            .map_err(|error| error.in_field(&field.name))?,
+                    ))
+                })
                 .collect::<Result<_, _>>()
                 .map(Datum::Struct),
             Schema::Ref { name } => Err(format!("its schema does not define {name}").into()),
@@ -267,11 +282,15 @@ impl AvroSchema {
                 json.as_f64().map(|it| it as f32).filter(|it| it.is_finite()).map(Datum::Float)
             }
             (_, ColumnType::Double, _) => json.as_f64().map(Datum::Double),
-            (_, ColumnType::Text, Value::String(text)) => Some(Datum::Text(text.clone())),
-            // Each character stands for one byte.
-            (_, ColumnType::Bytes | ColumnType::Decimal(..), Value::String(text)) => {
-                from_bytes(schema, &Vec::from_iter(text.chars().map(|it| it as u8))).ok()
+            (_, ColumnType::Text, Value::String(text)) if !matches!(schema, Schema::Decimal(_)) => {
+                Some(Datum::Text(text.clone()))
             }
+            // Each character stands for one byte.
+            (
+                _,
+                ColumnType::Bytes | ColumnType::Decimal(..) | ColumnType::Text,
+                Value::String(text),
+            ) => from_bytes(schema, &Vec::from_iter(text.chars().map(|it| it as u8))).ok(),
             (
                 _,
                 ColumnType::Int | ColumnType::Long | ColumnType::Date | ColumnType::Timestamp(_),

@@ -20,6 +20,8 @@ pub enum ColumnType {
     Bool,
     Int,
     Long,
+    /// A long of which a value is known that no double can hold.
+    LargeLong,
     Float,
     Double,
     /// The digits before the point, and after it.
@@ -58,6 +60,7 @@ impl ColumnType {
         match datum {
             Datum::Null => Self::Null,
             Datum::Bool(_) => Self::Bool,
+            Datum::Integer(it) if it.unsigned_abs() > 1 << f64::MANTISSA_DIGITS => Self::LargeLong,
             Datum::Integer(_) => Self::Long,
             Datum::Decimal(..) => Self::UNSIGNED_LONG,
             Datum::Double(_) => Self::Double,
@@ -100,7 +103,7 @@ impl ColumnType {
     fn decimal_digits(&self) -> Option<(u8, u8)> {
         match self {
             Self::Int => Some((10, 0)),
-            Self::Long => Some((19, 0)),
+            Self::Long | Self::LargeLong => Some((19, 0)),
             Self::Decimal(whole, fraction) => Some((*whole, *fraction)),
             _ => None,
         }
@@ -131,8 +134,8 @@ impl ColumnType {
             }
             (left, right) if left == right => left,
             (Int | Long, Int | Long) => Long,
-            (Int | Long | Float | Double | Self::UNSIGNED_LONG, Float | Double)
-            | (Float | Double, Int | Long | Self::UNSIGNED_LONG) => Double,
+            (Int | Long, LargeLong) | (LargeLong, Int | Long) => LargeLong,
+            (Int | Long | Float | Double, Float | Double) | (Float | Double, Int | Long) => Double,
             (Text, Bytes) | (Bytes, Text) => Bytes,
             (left, right) => match left.decimal_digits().zip(right.decimal_digits()) {
                 Some(((a, b), (c, d))) if a.max(c) + b.max(d) <= MAX_DECIMAL_DIGITS => {
@@ -140,6 +143,21 @@ impl ColumnType {
                 }
                 _ => Text,
             },
+        }
+    }
+
+    /// The same for two types that give the same Parquet.
+    pub fn as_written(&self) -> Self {
+        match self {
+            Self::LargeLong => Self::Long,
+            Self::List(item) => Self::List(item.as_written().into()),
+            Self::Map(item) => Self::Map(item.as_written().into()),
+            Self::Struct(_, fields) => {
+                let mut fields = fields.clone();
+                fields.values_mut().for_each(|it| it.column_type = it.column_type.as_written());
+                Self::Struct(String::new(), fields)
+            }
+            other => other.clone(),
         }
     }
 
@@ -158,7 +176,6 @@ impl ColumnType {
                 "{start} does not fit the type that other records gave its column"
             ))
         };
-        let as_double = |it: i128| (it as f64 as i128 == it).then_some(Datum::Double(it as f64));
         let as_decimal = |digits: i128, from: u8, (whole, to): (&u8, &u8)| {
             let digits = digits.checked_mul(10_i128.checked_pow(to.checked_sub(from)?.into())?)?;
             let fits = digits.unsigned_abs() < 10_u128.pow((whole + to).into());
@@ -170,7 +187,7 @@ impl ColumnType {
             (_, Datum::Null) => Datum::Null,
             (_, datum) if self.is_text() => Datum::Text(datum.into_text()),
             (Self::Bool, it @ Datum::Bool(_))
-            | (Self::Int | Self::Long, it @ Datum::Integer(_))
+            | (Self::Int | Self::Long | Self::LargeLong, it @ Datum::Integer(_))
             | (Self::Float, it @ Datum::Float(_))
             | (Self::Double, it @ Datum::Double(_))
             | (Self::Bytes, it @ Datum::Bytes(_))
@@ -178,11 +195,8 @@ impl ColumnType {
             | (Self::Timestamp(_), it @ Datum::Timestamp(..)) => it,
             (Self::Bytes, datum) => Datum::Bytes(datum.into_text().into()),
             (Self::Double, Datum::Float(it)) => Datum::Double(it.into()),
-            (Self::Double, datum @ Datum::Integer(it)) => {
-                as_double(it.into()).ok_or_else(|| misfit(datum))?
-            }
-            (Self::Double, datum @ Datum::Decimal(it, 0)) => {
-                as_double(it).ok_or_else(|| misfit(datum))?
+            (Self::Double, Datum::Integer(it)) if it as f64 as i128 == it.into() => {
+                Datum::Double(it as f64)
             }
             (Self::Decimal(whole, fraction), datum @ Datum::Integer(it)) => {
                 as_decimal(it.into(), 0, (whole, fraction)).ok_or_else(|| misfit(datum))?
@@ -203,10 +217,11 @@ impl ColumnType {
                     let at = fields.get_index_of(&name).ok_or_else(|| misfit(Datum::Text(name)))?;
                     ordered[at] = Some(value);
                 }
-                let convert = |(field, value): (&Field, Option<Datum>)| {
-                    field.column_type.convert(value.unwrap_or_else(|| field.default.clone()), count)
+                let convert = |((name, field), value): ((&String, &Field), Option<Datum>)| {
+                    let value = value.unwrap_or_else(|| field.default.clone());
+                    field.column_type.convert(value, count).map_err(|error| error.in_field(name))
                 };
-                Datum::List(fields.values().zip(ordered).map(convert).collect::<Result<_, _>>()?)
+                Datum::List(fields.iter().zip(ordered).map(convert).collect::<Result<_, _>>()?)
             }
             (_, datum) => return Err(misfit(datum)),
         };

@@ -1,7 +1,5 @@
 //! A decoded key or value, whatever its format was.
 
-use std::io::Write;
-
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -76,13 +74,7 @@ impl Datum {
             Self::Double(it) if it.is_finite() => write_plain(it, out),
             Self::Float(it) => write_plain(it.to_string(), out),
             Self::Double(it) => write_plain(it.to_string(), out),
-            Self::Decimal(digits, scale) => {
-                let sign = if *digits < 0 { "-" } else { "" };
-                let scale = usize::from(*scale);
-                let digits = format!("{:01$}", digits.unsigned_abs(), scale + 1);
-                let (whole, fraction) = digits.split_at(digits.len() - scale);
-                let _ = write!(out, "{sign}{whole}{}{fraction}", if scale == 0 { "" } else { "." });
-            }
+            Self::Decimal(digits, scale) => out.extend(decimal_text(digits, *scale).bytes()),
             Self::Text(text) => write_plain(text, out),
             Self::Bytes(bytes) => write_bytes(Some(bytes), out),
             // A time beyond the year 9999 stays a number.
@@ -115,6 +107,15 @@ impl Datum {
         self.write_json(&mut json);
         serde_json::from_slice(&json).unwrap_or_else(|_| String::from_utf8_lossy(&json).into())
     }
+}
+
+/// Puts the point before the last `scale` of an integer's digits.
+pub fn decimal_text(integer: impl ToString, scale: u8) -> String {
+    let (integer, scale) = (integer.to_string(), usize::from(scale));
+    let (sign, digits) = integer.split_at(integer.starts_with('-').into());
+    let digits = format!("{digits:0>0$}", scale + 1);
+    let (whole, fraction) = digits.split_at(digits.len() - scale);
+    format!("{sign}{whole}{}{fraction}", if scale == 0 { "" } else { "." })
 }
 
 fn write_each<T>(

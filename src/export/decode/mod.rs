@@ -7,7 +7,7 @@ mod protobuf;
 mod registry;
 mod schemas;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use prost_reflect::MessageDescriptor;
@@ -49,6 +49,15 @@ pub enum Format {
 impl fmt::Display for Format {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(self, out)
+    }
+}
+
+impl DecodeError {
+    fn in_field(self, name: &str) -> Self {
+        match self {
+            Self::Record(reason) => Self::Record(format!("{name:.100}: {reason}")),
+            other => other,
+        }
     }
 }
 
@@ -125,7 +134,19 @@ impl Decoder {
 
     /// Differs between decoders that may decode the same bytes differently.
     pub(super) fn identity(&self) -> impl Serialize {
-        (self.format, self.schemas.files_checksum, self.message.as_ref().map(|it| it.full_name()))
+        (self.format, self.schemas.identity(), self.message.as_ref().map(|it| it.full_name()))
+    }
+
+    /// The ids that the registry was asked for, and had no usable schema for.
+    pub(super) fn missing_schemas(&self) -> BTreeSet<SchemaId> {
+        self.schemas.missing()
+    }
+
+    pub(super) fn look_up(&self, ids: &BTreeSet<SchemaId>) -> Result<()> {
+        ids.iter().try_for_each(|&id| match self.schemas.get(id) {
+            Err(DecodeError::Export(error)) => Err(error),
+            _ => Ok(()),
+        })
     }
 
     pub(super) fn decode(&self, bytes: &[u8]) -> Result<Datum, DecodeError> {

@@ -50,7 +50,8 @@ impl FileResolver for Sources {
 }
 
 impl ProtobufSchema {
-    /// Imports come from `references`, from Google's well-known types, and from `dir`.
+    /// Imports come from `references`, from Google's well-known types, and from `dir` and the
+    /// directories above it, since an import's path starts at the root of its tree.
     pub fn parse(
         text: &str,
         references: &[(String, String)],
@@ -59,7 +60,9 @@ impl ProtobufSchema {
         let mut files = ChainFileResolver::new();
         files.add(GoogleFileResolver::new());
         files.add(Sources([&[(ROOT_FILE.to_owned(), text.to_owned())], references].concat()));
-        dir.into_iter().for_each(|dir| files.add(IncludeFileResolver::new(dir.to_owned())));
+        for root in dir.into_iter().flat_map(Path::ancestors) {
+            files.add(IncludeFileResolver::new(root.to_owned()));
+        }
         let mut compiler = protox::Compiler::with_file_resolver(files);
         // Only its debug form has the line and column.
         let describe = |cause| format!("{cause:?}").replace(&format!("{ROOT_FILE}:"), "");

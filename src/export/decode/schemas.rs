@@ -1,6 +1,6 @@
 //! Finds the schema that a record was written with: in a file, or in a registry.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -11,7 +11,7 @@ use super::avro::AvroSchema;
 use super::protobuf::ProtobufSchema;
 use super::registry::Registry;
 use super::{Format, MAX_SCHEMA_LEN, SchemaId};
-use crate::base::{Error, IoContext, Result, lock};
+use crate::base::{Error, IoContext, Result, lock, resolve_path};
 use crate::export::DecodeError;
 
 /// Bytes that only happen to begin like Confluent's framing can name any id.
@@ -30,6 +30,9 @@ impl Schema {
         dir: Option<&Path>,
     ) -> Result<Arc<Self>, String> {
         let text = text.trim_start_matches('\u{feff}');
+        // People save a registry's whole reply, which has the schema as a string.
+        let reply: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
+        let text = reply["schema"].as_str().filter(|_| reply["type"].is_null()).unwrap_or(text);
         let schema = match format {
             Format::Avro => AvroSchema::parse(text, references).map(Self::Avro),
             _ => ProtobufSchema::parse(text, references, dir).map(Self::Protobuf),
@@ -70,7 +73,7 @@ pub struct Schemas {
     /// The id of the first record that `for_any_id` has decoded.
     first_id: OnceLock<SchemaId>,
     /// Changes when a file does.
-    pub files_checksum: u64,
+    files_checksum: u64,
 }
 
 impl Schemas {
@@ -83,7 +86,7 @@ impl Schemas {
             files_checksum ^=
                 crc_fast::crc64_nvme(format!("{:?}{text}", file.id.map(|id| id.0)).as_bytes());
             let invalid = |reason: String| Error::usage(reason).at(file.path.display());
-            let schema = Schema::parse(format, &text, &[], file.path.parent())
+            let schema = Schema::parse(format, &text, &[], resolve_path(&file.path).parent())
                 .map_err(|cause| invalid(format!("it is not a usable {format} schema: {cause}")))?;
             if schemas.insert(file.id, schema).is_some() {
                 return Err(invalid("give each schema file its own id, as in 7=FILE".to_owned()));
@@ -93,6 +96,14 @@ impl Schemas {
         let by_id = schemas.into_iter().filter_map(|(id, it)| Some((id?, Ok(it)))).collect();
         let by_id = Mutex::new(by_id);
         Ok(Self { format, registry, by_id, for_any_id, first_id: OnceLock::new(), files_checksum })
+    }
+
+    pub fn identity(&self) -> (u64, bool) {
+        (self.files_checksum, self.registry.is_some())
+    }
+
+    pub fn missing(&self) -> BTreeSet<SchemaId> {
+        lock(&self.by_id).iter().filter(|(_, found)| found.is_err()).map(|(id, _)| *id).collect()
     }
 
     /// Blocks while it asks the registry. Other callers wait, since most need the same schema.

@@ -56,7 +56,7 @@ fn json_types_widen_without_changing_a_value() {
         ),
         (&[r#"{"a":{}}"#, "7", "null"], &[r#"["{}"]"#, &misfit("7"), "null"]),
         (&["-1", "18446744073709551615"], &["-1", "18446744073709551615"]),
-        (&["0.5", "9007199254740993"], &["0.5", &misfit("9007199254740993")]),
+        (&["0.5", "9007199254740993"], &["0.5", "9007199254740993"]),
         (&["\u{feff}1\r\n", "\0\0\0\0\u{1}2"], &["1", "2"]),
     ] {
         assert_eq!(
@@ -110,6 +110,40 @@ fn one_avro_file_is_not_taken_for_two_versions() {
         panic!("it decodes")
     };
     assert!(error.to_string().contains("1=FILE and 2=FILE"));
+}
+
+#[test]
+fn a_decimal_too_wide_for_parquets_readers_is_text_and_an_error_names_its_field() {
+    let schema = r#"{"type": "record", "name": "R", "fields": [
+        {"name": "d", "type": {"type": "bytes", "logicalType": "decimal", "precision": 50, "scale": 3}},
+        {"name": "flag", "type": "boolean"}]}"#;
+    let as_the_registry_sends_it = serde_json::json!({"id": 1, "schema": schema}).to_string();
+    let avro = decoder(Format::Avro, &as_the_registry_sends_it, None).unwrap();
+    let two_to_the_128 = [&[34, 1][..], &[0; 16], &[1]].concat();
+    let records = [&[2, 0xfb, 0][..], &two_to_the_128, &[2, 1, 7]].map(|it| framed(1, it));
+    let expected = [
+        r#"["-0.005",false]"#,
+        r#"["340282366920938463463374607431768211.456",true]"#,
+        "error: flag: a boolean is neither 0 nor 1",
+    ];
+    assert_eq!(column(&avro, &records.each_ref().map(Vec::as_slice)), expected);
+}
+
+#[test]
+fn an_import_is_found_from_the_root_of_its_tree() {
+    let root = tempfile::tempdir().unwrap();
+    let dir = root.path().join("shop/v1");
+    std::fs::create_dir_all(&dir).unwrap();
+    std::fs::write(dir.join("tree.proto"), TREE).unwrap();
+    let path = dir.join("wood.proto");
+    std::fs::write(
+        &path,
+        "import 'shop/v1/tree.proto';\r\nmessage Wood { optional p.Tree t = 1; }",
+    )
+    .unwrap();
+    let wood =
+        Decoder::new(Format::Protobuf, &[SchemaFile { id: None, path }], None, None).unwrap();
+    assert_eq!(wood.decode(&framed(1, &[0])).unwrap().into_text(), r#"{"t":null}"#);
 }
 
 #[test]

@@ -31,7 +31,9 @@ pub fn array_of(column_type: &ColumnType, values: &[&Datum]) -> Result<ArrayRef,
     Ok(match column_type {
         ColumnType::Bool => Arc::new(collect!(values, BooleanArray, Datum::Bool(it) => *it)),
         ColumnType::Int => Arc::new(collect!(values, Int32Array, Datum::Integer(it) => *it as i32)),
-        ColumnType::Long => Arc::new(collect!(values, Int64Array, Datum::Integer(it) => *it)),
+        ColumnType::Long | ColumnType::LargeLong => {
+            Arc::new(collect!(values, Int64Array, Datum::Integer(it) => *it))
+        }
         ColumnType::Float => Arc::new(collect!(values, Float32Array, Datum::Float(it) => *it)),
         ColumnType::Double => Arc::new(collect!(values, Float64Array, Datum::Double(it) => *it)),
         ColumnType::Bytes => Arc::new(collect!(values, BinaryArray, Datum::Bytes(it) => it)),

@@ -20,6 +20,6 @@ else:
     result = duckdb.sql(f"select * replace (epoch_ms(timestamp) as timestamp) from '{files}'")
     rows = [dict(zip(result.columns, row)) for row in result.fetchall()]
 for row in sorted(rows, key=lambda row: (row["partition"], row["offset"])):
-    row["headers"] = [[header["key"], header["value"]] for header in row["headers"]]
+    row["headers"] = [[header["key"], header["value"]] for header in row["headers"] or []]
     row.pop("date", None)
     print(json.dumps(row, default=list))

@@ -4,6 +4,7 @@ mod files;
 mod partition;
 mod state;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::StreamExt;
@@ -12,8 +13,8 @@ pub use self::files::OutputDirectory;
 use self::files::TopicDirectory;
 use self::partition::{PartitionExport, Run};
 use self::state::{Checksum, Settings};
-use crate::base::{Error, Result};
-use crate::export::decode::SeenTypes;
+use crate::base::{Error, Result, blocking};
+use crate::export::decode::{Decoder, SchemaId, SeenTypes};
 use crate::export::{Export, PARALLEL_PARTITIONS, PARALLEL_PLANS};
 
 const SETTINGS: &str = "settings";
@@ -33,6 +34,11 @@ impl Export {
         if let Some(earlier) = &earlier {
             settings.check_continues(earlier).map_err(|error| error.at(directory.url()))?;
             settings.types = earlier.types.clone();
+            for (decoder, ids) in self.decoders.iter().zip(&earlier.missing_schemas) {
+                decoder.iter().try_for_each(|decoder| blocking(|| decoder.look_up(ids)))?;
+            }
+            let has_found_any = self.missing_schemas() != earlier.missing_schemas;
+            settings.schemas_found = earlier.schemas_found + u64::from(has_found_any);
         } else if has_contents {
             let error = Error::refused("it has files, and no record of an export");
             return Err(error.remedy("empty it, or choose another output").at(directory.url()));
@@ -41,9 +47,11 @@ impl Export {
             Some(keys) => keys.erasures().await?,
             None => 0,
         };
+        let schemas_found = settings.schemas_found;
         let run_with = |types: [SeenTypes; 2]| {
             let decoders = self.decoders.each_ref().map(|it| it.as_ref().map(|it| it.identity()));
-            let columns = Checksum::of(&(types.each_ref().map(SeenTypes::column_type), decoders));
+            let written = types.each_ref().map(|it| it.column_type().as_written());
+            let columns = Checksum::of(&(written, decoders, schemas_found));
             Arc::new(Run { directory: directory.clone(), types, columns, erasures })
         };
 
@@ -64,11 +72,18 @@ impl Export {
         let as_before = run_with(settings.types.clone());
         let pending = partitions.iter().map(|it| (it.source.clone(), it.pending(&as_before)));
         settings.types = self.widen_types(settings.types, pending.collect()).await?;
+        settings.missing_schemas = self.missing_schemas();
         if earlier.as_ref() != Some(&settings) {
             directory.save(SETTINGS, &settings, version).await?;
         }
 
         let run = run_with(settings.types);
+        if run.columns != as_before.columns && !found.is_empty() {
+            self.progress.note(
+                &self.topic.public_name(),
+                "the columns have changed; export the other partitions again before you query it",
+            );
+        }
         let update = |_, partition: PartitionExport| {
             let run = run.clone();
             async move { partition.update(&run).await }
@@ -77,5 +92,9 @@ impl Export {
             self.spawn_each(partitions, PARALLEL_PARTITIONS, update).collect().await;
         errors.extend(updated.into_iter().filter_map(Result::err));
         Ok(errors)
+    }
+
+    fn missing_schemas(&self) -> [BTreeSet<SchemaId>; 2] {
+        self.decoders.each_ref().map(|it| it.iter().flat_map(Decoder::missing_schemas).collect())
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::{Error, Result, Timestamp};
 use crate::export::Selection;
-use crate::export::decode::SeenTypes;
+use crate::export::decode::{SchemaId, SeenTypes};
 use crate::export::plan::overlap;
 use crate::format::{Document, FileKind, Offset, PartitionIndex, TopicId};
 
@@ -37,6 +37,10 @@ pub struct Settings {
     pub to_offset: Option<Offset>,
     /// Of the key and the value.
     pub types: [SeenTypes; 2],
+    /// Likewise, the ids that the registry lacked. Each run asks for them again.
+    pub missing_schemas: [BTreeSet<SchemaId>; 2],
+    /// Rises when one of those has appeared, so that its records are decoded after all.
+    pub schemas_found: u64,
 }
 
 impl Document for Settings {
@@ -54,6 +58,8 @@ impl Settings {
             to_time: *to_time,
             to_offset: *to_offset,
             types: Default::default(),
+            missing_schemas: Default::default(),
+            schemas_found: 0,
         }
     }
 
