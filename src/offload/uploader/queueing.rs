@@ -4,6 +4,7 @@ use std::ops::{ControlFlow, Range};
 use std::time::Duration;
 
 use futures::FutureExt;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -69,7 +70,9 @@ impl Uploader {
                 {
                     let growing = source.committed_to < source.end;
                     let wanted_end = offsets.end;
-                    let end = self.upload(manifest, &view, source, offsets).await?;
+                    let permit = self.context.upload_permits.clone().acquire_owned().await.ok();
+                    let end =
+                        Box::pin(self.upload(manifest, &view, source, offsets, permit)).await?;
                     let has_more = end.is_some_and(|end| end < wanted_end);
                     if self.must_mirror || (growing && !has_more && !once) {
                         break;
@@ -106,11 +109,11 @@ impl Uploader {
         view: &View,
         source: SourceSegment,
         offsets: Range<Offset>,
+        permit: Option<OwnedSemaphorePermit>,
     ) -> Result<Option<Offset>> {
         let context = &*self.context.clone();
         let replica = &*self.replica.clone();
         let partition = &self.partition.clone();
-        let permit = context.upload_permits.clone().acquire_owned().await;
         let resume =
             self.resume.filter(|(key, _)| *key == source.key).map(|(_, position)| position);
         let upload = SegmentUpload {
@@ -129,7 +132,7 @@ impl Uploader {
         let may_mirror =
             in_log && self.archive_is_compacted(manifest) && Instant::now() >= self.may_mirror_at;
         let read_at = Instant::now();
-        match Box::pin(upload.run(resume)).await? {
+        match upload.run(resume).await? {
             UploadResult::UploadedSegment { mut uploaded, completion, resume, .. } => {
                 let Range { start, end } = uploaded.segment.offsets;
                 uploaded.has_all_tombstones = replica.keeps_tombstones_from(start);

@@ -24,6 +24,7 @@ use crate::store::Version;
 
 /// A slice's records are held in memory, so that only one of its files is open at a time.
 const SLICE_BYTES: usize = if cfg!(test) { 8 << 10 } else { 32 << 20 };
+const BLOCK_BYTES: usize = SLICE_BYTES / 512;
 
 /// What is the same for all partitions of a run.
 pub struct Run {
@@ -40,16 +41,22 @@ pub struct Run {
 struct FileRecords {
     /// Each record's offset and timestamp, and the length of its contents.
     heads: Vec<(Offset, Timestamp, usize)>,
-    contents: Vec<u8>,
+    /// The contents of whole records. One growing buffer would take up to three times their size.
+    full_blocks: Vec<Bytes>,
+    last_block: Vec<u8>,
 }
 
 impl FileRecords {
     /// Returns how much memory it has added.
     fn push(&mut self, record: &Record) -> usize {
-        let before = self.contents.len();
-        record.put_contents(&mut self.contents);
-        let len = self.contents.len() - before;
+        let before = self.last_block.len();
+        record.put_contents(&mut self.last_block);
+        let len = self.last_block.len() - before;
         self.heads.push((record.offset, record.timestamp, len));
+        if self.last_block.len() >= BLOCK_BYTES {
+            self.full_blocks.push(Bytes::copy_from_slice(&self.last_block));
+            self.last_block.clear();
+        }
         len + size_of_val(&self.heads[0])
     }
 
@@ -59,7 +66,8 @@ impl FileRecords {
         for (offset, timestamp, _) in &self.heads {
             digest.update([offset.0.to_be_bytes(), timestamp.0.to_be_bytes()].as_flattened());
         }
-        digest.update(&self.contents);
+        self.full_blocks.iter().for_each(|block| digest.update(block));
+        digest.update(&self.last_block);
         Checksum(digest.finalize())
     }
 
@@ -67,8 +75,12 @@ impl FileRecords {
         let mut file = Vec::new();
         let mut writer = ParquetWriter::new(&mut file, Path::new("Parquet"), export, &run.types)?;
         let mut rows = Rows::new(export, &run.types, index);
-        let mut contents = Bytes::from(self.contents);
+        let mut blocks = self.full_blocks.into_iter().chain([self.last_block.into()]);
+        let mut contents = Bytes::new();
         for (offset, timestamp, len) in self.heads {
+            if contents.is_empty() {
+                contents = blocks.next().unwrap_or_default();
+            }
             let record = Record::from_contents(offset, timestamp, contents.split_to(len));
             let batch = rows.push(&record.map_err(Error::internal)?)?;
             batch.map_or(Ok(()), |batch| writer.write(&batch))?;
