@@ -54,9 +54,8 @@ impl Proxy {
             };
             listeners.spawn(acceptor.clone().accept(listener, handle_connection));
         };
-        accept(bootstrap, None);
         let mut listening = BTreeSet::new();
-        let mut open = |node: NodeId| {
+        let mut open = |node: NodeId, accept: &mut dyn FnMut(TcpListener, Option<u16>)| {
             let port = proxy.ports.of(node);
             if !listening.contains(&port) {
                 accept(bind(SocketAddr::new(proxy.listen.ip(), port))?, Some(port));
@@ -72,13 +71,16 @@ impl Proxy {
         };
         let remedy = |error: Error| error.remedy("give it a free one under [serve.broker_ports]");
         for node in proxy.nodes_with_ports() {
-            open(node).map_err(|error| remedy(error).at(format_args!("broker {node}")))?;
+            open(node, &mut accept)
+                .map_err(|error| remedy(error).at(format_args!("broker {node}")))?;
         }
+        // Only now, so that no client is told of a port that is not open yet.
+        accept(bootstrap, None);
         let open_new_ports = async {
             let mut changes = proxy.cluster.nodes.subscribe();
             loop {
                 for node in proxy.nodes_with_ports() {
-                    if let Err(error) = open(node) {
+                    if let Err(error) = open(node, &mut accept) {
                         proxy.tiers.problems.report(
                             format_args!("broker {node}"),
                             None,
