@@ -53,7 +53,8 @@ fn the_demo_needs_nothing() {
 }
 
 #[test]
-fn kafkas_tools_work_with_their_default_settings() {
+#[ignore = "starts many JVMs; scripts/test --long runs it"]
+fn long_kafkas_tools_work_with_their_default_settings() {
     let frostline = Frostline::on_disk();
     let mut node = frostline.embedded(free_ports(2) + 1, "");
     let port = node.port;

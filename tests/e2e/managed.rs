@@ -142,14 +142,9 @@ fn one_workload_replays_the_same_from_disk_and_over_the_protocol(release: Releas
 }
 
 #[test]
-fn one_workload_replays_the_same_from_both_sources() {
-    one_workload_replays_the_same_from_disk_and_over_the_protocol(Release::Current);
-}
-
-#[test]
 #[ignore = "scripts/test --long runs it"]
-fn long_one_workload_replays_the_same_from_both_sources_on_older_brokers() {
-    [Release::Kraft("3.6.2"), Release::ZooKeeper("3.9.1")]
+fn long_one_workload_replays_the_same_from_both_sources_on_each_kafka() {
+    [Release::Current, Release::Kraft("3.6.2"), Release::ZooKeeper("3.9.1")]
         .into_iter()
         .for_each(one_workload_replays_the_same_from_disk_and_over_the_protocol);
 }

@@ -59,22 +59,24 @@ async fn the_layout_does_not_drift() {
     let frame = b"\x28\xb5\x2f\xfd\x80\x38\x51\0\0\0\x89\x02\0";
     let mut entries = b"FLIX\0\0\0\x02\0\0\0\x01\0\0\0\x51".to_vec();
     entries.extend([2_i64, 1001].map(i64::to_be_bytes).concat());
-    entries.extend([&index.chunks[0].crc.to_be_bytes()[..], &[1, 0, 0, 0, 148], &[0; 12]].concat());
+    entries.extend([&index.chunks[0].crc.to_be_bytes()[..], &[1, 0, 0, 0, 148]].concat());
+    entries.extend([1000_i64, 1001].map(i64::to_be_bytes).concat());
+    entries.extend([0; 12]);
     entries.extend(crc32c(&entries).to_be_bytes());
-    let index_header = header(3, [148, 173], 81, &entries);
+    let index_header = header(3, [148, 189], 81, &entries);
     let expected = [
         &header(1, [0, 148], 0, &batch.bytes)[..],
         frame,
         &batch.bytes,
         &index_header,
-        b"\x5a\x2a\x4d\x18\x39\0\0\0",
+        b"\x5a\x2a\x4d\x18\x49\0\0\0",
         &entries,
         &index_header,
     ];
     assert_eq!(object, expected.concat());
     assert_eq!(
         serde_json::to_string(&segment.stored).unwrap(),
-        r#"{"bytes":321,"index_bytes":173}"#
+        r#"{"bytes":337,"index_bytes":189}"#
     );
 }
 
