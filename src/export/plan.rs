@@ -15,7 +15,6 @@ use crate::replay::History;
 pub(super) struct Source {
     pub history: History,
     /// The selected offsets that the archive has.
-    #[cfg_attr(not(feature = "parquet"), allow(dead_code))]
     pub offsets: Range<Offset>,
     /// The parts of `offsets` whose chunks can match, in order.
     pub runs: Vec<Range<Offset>>,
@@ -82,7 +81,7 @@ async fn find_runs(
     offsets: &Range<Offset>,
 ) -> Result<Vec<Range<Offset>>> {
     if selection.times().is_none() {
-        return Ok(Vec::from_iter(overlap(offsets, offsets)));
+        return Ok(Vec::from_iter((!offsets.is_empty()).then(|| offsets.clone())));
     }
     let mut runs: Vec<Range<Offset>> = Vec::new();
     let mut add = |found: Range<Offset>| match (overlap(&found, offsets), runs.last_mut()) {

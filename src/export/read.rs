@@ -16,7 +16,6 @@ use crate::replay::{Isolation, VisibleBatches};
 /// How far a read got.
 pub(super) struct ReadEnd {
     /// The offset of the record that the callback declined.
-    #[cfg_attr(not(feature = "parquet"), allow(dead_code))]
     pub declined: Option<Offset>,
     /// How many records were left out because their transaction's outcome is unknown.
     pub withheld: u64,
