@@ -96,6 +96,27 @@ from_debian() {
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "$2" >/dev/null
 }
 
+# install_if_changed NAME DIR PINS COMMAND...: unless DIR was made from the same file PINS, empties it
+# and runs COMMAND. The copy of PINS comes last, so that an install that failed is repeated.
+install_if_changed() {
+  local copy=$2/${3##*/}.installed
+  cmp -s "$3" "$copy" && return
+  echo "Installing $1"
+  rm -rf "$2"
+  mkdir -p "$2"
+  "${@:4}"
+  cp "$3" "$copy"
+}
+
+# copy_jars POM DIR MAVEN_OPTION...
+copy_jars() {
+  need_maven
+  mvn --batch-mode --quiet --file "$1" dependency:copy-dependencies -DoutputDirectory="$2" "${@:3}"
+}
+
+# pip_install DIR PIP_OPTION...
+pip_install() { python3 -m pip install --quiet --disable-pip-version-check --target "$@"; }
+
 need_rust_linters() {
   cargo clippy --version >/dev/null 2>&1 && cargo fmt --version >/dev/null 2>&1 && return
   have rustup || die "clippy or rustfmt is missing: install them, for example with conda-forge's rust"
@@ -107,14 +128,8 @@ need_minio() { from_conda minio minio-server=2025.01.20.14.49.07; }
 need_kafka() {
   local source=$root/tests/clients/java
   need_jdk
-  if ! cmp -s "$source/pom.xml" "$cache/kafka/pom.xml"; then
-    need_maven
-    echo "Installing Apache Kafka"
-    rm -rf "$cache/kafka"
-    mvn --batch-mode --quiet --file "$source/pom.xml" dependency:copy-dependencies \
-      -DoutputDirectory="$cache/kafka/libs"
-    cp "$source/pom.xml" "$cache/kafka/pom.xml"
-  fi
+  install_if_changed "Apache Kafka" "$cache/kafka" "$source/pom.xml" \
+    copy_jars "$source/pom.xml" "$cache/kafka/libs"
   javac -Xlint:all,-path,-processing -Werror -cp "$cache/kafka/libs/*" -d "$cache/kafka/classes" "$source"/*.java
   [ -f "$cache/kafka/classes.jsa" ] || archive_kafka_classes
 }
@@ -134,26 +149,15 @@ archive_kafka_classes() {
 
 need_mirror_maker() {
   local pom=$root/tests/clients/mirror/pom.xml
-  cmp -s "$pom" "$cache/mirror/pom.xml" && return
-  need_maven
-  echo "Installing MirrorMaker"
-  rm -rf "$cache/mirror"
-  mvn --batch-mode --quiet --file "$pom" dependency:copy-dependencies \
-    -DoutputDirectory="$cache/mirror"
-  cp "$pom" "$cache/mirror/pom.xml"
+  install_if_changed MirrorMaker "$cache/mirror" "$pom" copy_jars "$pom" "$cache/mirror"
 }
 
 # Brokers of the ZooKeeper years, for the tests of an upgrade and of eviction.
 need_old_kafka() {
   local version pom=$root/tests/clients/zookeeper/pom.xml
   for version in 2.8.2 3.6.2 3.9.1; do
-    cmp -s "$pom" "$cache/kafka-$version/pom.xml" && continue
-    need_maven
-    echo "Installing Apache Kafka $version"
-    rm -rf "$cache/kafka-$version"
-    mvn --batch-mode --quiet --file "$pom" dependency:copy-dependencies \
-      -Dkafka="$version" -DoutputDirectory="$cache/kafka-$version"
-    cp "$pom" "$cache/kafka-$version/pom.xml"
+    install_if_changed "Apache Kafka $version" "$cache/kafka-$version" "$pom" \
+      copy_jars "$pom" "$cache/kafka-$version" -Dkafka="$version"
   done
 }
 
@@ -179,12 +183,13 @@ need_go_clients() {
 need_kafkajs() {
   local manifest=$root/tests/clients/node/package.json
   need_node
-  cmp -s "$manifest" "$cache/node/installed.json" && return
-  echo "Installing kafkajs"
-  mkdir -p "$cache/node"
-  cp "$manifest" "$cache/node/package.json"
-  npm install --silent --no-audit --no-fund --ignore-scripts --no-package-lock --prefix "$cache/node"
-  cp "$manifest" "$cache/node/installed.json"
+  install_if_changed kafkajs "$cache/node" "$manifest" npm_install "$manifest" "$cache/node"
+}
+
+# npm_install MANIFEST DIR
+npm_install() {
+  cp "$1" "$2"
+  npm install --silent --no-audit --no-fund --ignore-scripts --no-package-lock --prefix "$2"
 }
 
 # Import it with PYTHONPATH=$FROSTLINE_TOOLS/python.
@@ -192,8 +197,7 @@ need_kafka_python() {
   need_python
   if [ ! -d "$cache/python/kafka_python-2.0.2.dist-info" ]; then
     echo "Installing kafka-python"
-    python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
-      --target "$cache/python" kafka-python==2.0.2
+    pip_install "$cache/python" --no-deps --upgrade kafka-python==2.0.2
   fi
 }
 
@@ -201,26 +205,20 @@ need_kafka_python() {
 need_query_engines() {
   local wanted=$root/tests/clients/python/requirements.txt
   need_python
-  cmp -s "$wanted" "$cache/engines/requirements.txt" && return
-  echo "Installing DuckDB, pyarrow and confluent-kafka"
-  rm -rf "$cache/engines"
-  python3 -m pip install --quiet --disable-pip-version-check --no-compile \
-    --target "$cache/engines" --requirement "$wanted"
-  cp "$wanted" "$cache/engines"
+  install_if_changed "DuckDB, pyarrow and confluent-kafka" "$cache/engines" "$wanted" \
+    pip_install "$cache/engines" --no-compile --requirement "$wanted"
 }
 
 need_spark() {
   local pom=$root/tests/clients/spark/pom.xml
   need_python
-  need_maven
-  cmp -s "$pom" "$cache/spark/pom.xml" && return
-  echo "Installing Spark"
-  rm -rf "$cache/spark"
-  python3 -m pip install --quiet --disable-pip-version-check --target "$cache/spark" pyspark==4.3.0
-  mvn --batch-mode --quiet --file "$pom" dependency:copy-dependencies \
-    -DincludeArtifactIds=spark-sql-kafka-0-10_2.13,spark-token-provider-kafka-0-10_2.13,kafka-clients,commons-pool2 \
-    -DoutputDirectory="$cache/spark/pyspark/jars"
-  cp "$pom" "$cache/spark/pom.xml"
+  install_if_changed Spark "$cache/spark" "$pom" install_spark "$pom"
+}
+
+install_spark() {
+  pip_install "$cache/spark" pyspark==4.3.0
+  copy_jars "$1" "$cache/spark/pyspark/jars" \
+    -DincludeArtifactIds=spark-sql-kafka-0-10_2.13,spark-token-provider-kafka-0-10_2.13,kafka-clients,commons-pool2
 }
 
 need_azurite() {
@@ -256,8 +254,7 @@ need_kubernetes_validate() {
   need_python
   [ -d "$cache/validate/kubernetes_validate-1.37.0.dist-info" ] && return
   echo "Installing kubernetes-validate"
-  python3 -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --no-compile --upgrade \
-    --target "$cache/validate" kubernetes-validate==1.37.0
+  pip_install "$cache/validate" --no-warn-conflicts --no-compile --upgrade kubernetes-validate==1.37.0
 }
 
 need_deploy_checkers() {
