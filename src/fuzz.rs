@@ -13,6 +13,8 @@ use kafka_protocol::protocol::Decodable;
 use crate::archive::{ChunkRecovery, Manifest, PIECE_HEADER_LEN, Recovered, SegmentIndex};
 use crate::base::MemoryBudget;
 use crate::client::NodeId;
+#[cfg(feature = "parquet")]
+pub use crate::export::decode::fuzz::value;
 use crate::format::{
     BatchHeader, HEADER_LEN, MAX_BATCH_LEN, MetadataRecord, Offset, Record, TransactionSummary,
     batches, crc32c, document,
@@ -200,6 +202,16 @@ async fn each_target_gets_to_the_end_of_a_valid_input() {
         build, edge_case_records, header, marker, noise, sized, transactional,
     };
 
+    #[cfg(feature = "parquet")]
+    const AVRO: &[u8] = b"{\"type\":\"record\",\"name\":\"R\",\"fields\":[\
+        {\"name\":\"d\",\"type\":{\"type\":\"bytes\",\"logicalType\":\"decimal\",\"precision\":9,\"scale\":2}},\
+        {\"name\":\"m\",\"type\":{\"type\":\"map\",\"values\":[\"R\",\"long\"]},\"default\":{}}]}\
+        \xff\0\0\0\0\x01\x02\x07\x02\x02k\x02\x04\0";
+    #[cfg(feature = "parquet")]
+    const PROTOBUF: &[u8] = b"syntax='proto3'; import 'google/protobuf/timestamp.proto'; \
+        message M { repeated M m = 1; map<bool, uint64> b = 2; google.protobuf.Timestamp t = 3; }\
+        \xff\0\0\0\0\x01\0\x0a\0\x12\x04\x08\x01\x10\x03\x1a\x02\x08\x01";
+
     let fixture = crate::testing::ArchiveFixture::with_page_len(2);
     fixture
         .add(&[transactional(1, 0..2), marker(1, 2, MarkerType::Abort), transactional(2, 3..4)])
@@ -256,8 +268,12 @@ async fn each_target_gets_to_the_end_of_a_valid_input() {
         ("index", index, stored[..stored.len() - 4].to_vec(), 1),
         ("segment", segment, object.to_vec(), 2),
         ("manifest", manifest, serde_json::to_vec(&*fixture.history().await.manifest).unwrap(), 2),
+        #[cfg(feature = "parquet")]
+        ("value", value, AVRO.into(), 1),
+        #[cfg(feature = "parquet")]
+        ("value", value, PROTOBUF.into(), 1),
     ];
-    for (name, target, input, expected) in cases {
+    for (nth, (name, target, input, expected)) in cases.into_iter().enumerate() {
         assert_eq!(
             std::thread::scope(|scope| scope.spawn(|| target(&input)).join()).unwrap(),
             expected,
@@ -267,7 +283,7 @@ async fn each_target_gets_to_the_end_of_a_valid_input() {
             std::env::var_os("FROSTLINE_CORPUS").map(|dir| std::path::Path::new(&dir).join(name))
         {
             std::fs::create_dir_all(&corpus)
-                .and_then(|()| std::fs::write(corpus.join("valid"), input))
+                .and_then(|()| std::fs::write(corpus.join(format!("valid-{nth}")), input))
                 .unwrap();
         }
     }

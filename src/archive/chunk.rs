@@ -75,7 +75,8 @@ impl TimeSpan {
     /// Of no records.
     pub const EMPTY: Self = Self { earliest: Timestamp(i64::MAX), latest: Timestamp::NONE };
 
-    /// For records of which only the largest timestamp is known.
+    /// For records of which only the largest timestamp is known. Kafka's value for no timestamp is
+    /// below every other, so it is always a true bound.
     pub fn up_to(latest: Timestamp) -> Self {
         Self { earliest: Timestamp::NONE, latest }
     }

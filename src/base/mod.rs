@@ -4,6 +4,7 @@ mod background;
 mod disk;
 mod error;
 pub mod globs;
+mod json_bytes;
 mod loading_cache;
 mod lru_map;
 mod memory_budget;
@@ -24,6 +25,7 @@ pub use disk::{
 };
 pub(crate) use error::keep_as_source;
 pub use error::{Error, ErrorKind, IfPresent, IoContext, Reason, Result, catch_panic};
+pub use json_bytes::JsonBytes;
 pub use loading_cache::{Freshness, LoadCount, LoadingCache};
 pub use lru_map::LruMap;
 pub use memory_budget::{Lease, MemoryBudget};

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-use base64::Engine;
 use bytes::Bytes;
 use serde_json::{Value, json};
 
@@ -12,7 +11,7 @@ use super::output::{print_line, printable};
 use crate::app::{open_archive_at, open_store};
 use crate::archive::{ChunkCache, ChunkRecovery, Recovered, SegmentKeys, StoredObject};
 use crate::base::words::count;
-use crate::base::{Error, IoContext, Position, ReadAt, Result, blocking};
+use crate::base::{Error, IoContext, JsonBytes, Position, ReadAt, Result, blocking};
 use crate::config::Config;
 use crate::format::{Batch, BatchHeader, Malformed, MarkerType, Offset, Record, SegmentFormat};
 use crate::log::{BatchReader, ReadStep};
@@ -233,13 +232,8 @@ fn record_fields(
     as_json: bool,
 ) -> Fields {
     let size = |bytes: &Option<Bytes>| json!(bytes.as_ref().map_or(-1, |bytes| bytes.len() as i64));
-    let show = |bytes: &[u8]| match str::from_utf8(bytes) {
-        Ok(text) if as_json => json!(text),
-        Err(_) if as_json => {
-            json!({ "base64": base64::engine::general_purpose::STANDARD.encode(bytes) })
-        }
-        _ => json!(printable(bytes)),
-    };
+    let show =
+        |bytes: &[u8]| if as_json { json!(JsonBytes(bytes)) } else { json!(printable(bytes)) };
     let content = |bytes: &Option<Bytes>| bytes.as_deref().map_or(Value::Null, show);
     let names: Vec<_> = record.headers.iter().map(|(name, _)| printable(name)).collect();
     let mut fields = vec![

@@ -3,12 +3,11 @@
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 
-use base64::Engine;
 use futures::TryStreamExt;
 use serde::Serialize;
 
 use super::{DecodeError, Export, FIELDS, OutputFile, PARALLEL_PARTITIONS, Progress, fields_of};
-use crate::base::{IoContext, Result, Timestamp, blocking, lock};
+use crate::base::{IoContext, JsonBytes, Result, Timestamp, blocking, lock};
 use crate::format::Record;
 
 /// Partitions take turns at the output, with about this many bytes of whole lines.
@@ -39,18 +38,8 @@ pub(super) fn write_plain(value: impl Serialize, out: &mut Vec<u8>) {
     let _ = value.serialize(&mut serde_json::Serializer::with_formatter(out, TerminalSafe));
 }
 
-/// Writes UTF-8 as a string, and other bytes as `{"base64": …}`.
 pub(super) fn write_bytes(bytes: Option<&[u8]>, out: &mut Vec<u8>) {
-    match bytes.map(|bytes| str::from_utf8(bytes).map_err(|_| bytes)).transpose() {
-        Ok(text) => write_plain(text, out),
-        Err(bytes) => {
-            out.extend_from_slice(br#"{"base64":""#);
-            out.extend_from_slice(
-                base64::engine::general_purpose::STANDARD.encode(bytes).as_bytes(),
-            );
-            out.extend_from_slice(br#""}"#);
-        }
-    }
+    write_plain(bytes.map(JsonBytes), out);
 }
 
 fn write_name(name: &str, suffix: &str, out: &mut Vec<u8>) {

@@ -6,7 +6,7 @@ use roaring::RoaringTreemap;
 use tokio::sync::OnceCell;
 
 use super::{Export, Selection};
-use crate::archive::{Extent, Manifest, PartitionId, Segment};
+use crate::archive::{Extent, Manifest, PartitionId};
 use crate::base::Result;
 use crate::format::{Offset, describe_offsets};
 use crate::replay::History;
@@ -39,20 +39,19 @@ impl Export {
         }
         let runs = find_runs(&history, &self.selection, &offsets).await;
         let runs = partition.unless_collected(manifest, runs).await?;
-        runs.iter().try_for_each(|run| history.check_complete(run))?;
-        for gap in manifest.unaccepted_gaps().iter().filter_map(|gap| overlap(gap, &offsets)) {
-            if !is_outside_times(&history, &self.selection, &gap, &runs).await? {
-                history.check_complete(&gap)?;
-            }
-            let gap = describe_offsets(&gap);
-            let note = format!("{gap} are a gap, where the timestamps are outside the range");
-            self.progress.note(&partition.id, note);
-        }
+        // A gap's timestamps are unknown, and its neighbours' say nothing of a late record. So a
+        // time range never rules a gap out.
+        history.check_gaps_accepted(&offsets).map_err(|error| match self.selection.times() {
+            Some(_) => error.remedy(
+                "a gap may hold records of any time, so only --from-offset, --to-offset or \
+                 --partition can leave it out",
+            ),
+            None => error,
+        })?;
+        runs.first().map_or(Ok(()), |run| history.check_readable(run.start))?;
         for gap in manifest.accepted_gaps.iter().filter_map(|gap| overlap(gap, &offsets)) {
-            if !is_outside_times(&history, &self.selection, &gap, &runs).await? {
-                let note = format!("{} are an accepted gap", describe_offsets(&gap));
-                self.progress.note(&partition.id, note);
-            }
+            let note = format!("{} are an accepted gap", describe_offsets(&gap));
+            self.progress.note(&partition.id, note);
         }
         Ok(Source { history, offsets, runs, current_values: OnceCell::new() })
     }
@@ -104,27 +103,4 @@ async fn find_runs(
         }
     }
     Ok(runs)
-}
-
-/// A gap's own timestamps are unknown. It counts as outside a time range if the log had passed the
-/// range before the gap and never returns to it, or reaches it only after the gap.
-async fn is_outside_times(
-    history: &History,
-    selection: &Selection,
-    gap: &Range<Offset>,
-    runs: &[Range<Offset>],
-) -> Result<bool> {
-    let Some(times) = selection.times() else { return Ok(false) };
-    let History { partition, manifest, .. } = history;
-    let whole = manifest.gap_at(gap.start).map_or(gap, |whole| &whole.offsets);
-    let before = partition.segment_at(&manifest.entries, whole.start + -1).await?;
-    let after = partition.segment_at(&manifest.entries, whole.end).await?;
-    let has_passed = |segment: Segment| segment.record_times().latest >= times.end;
-    let has_not_reached = |segment: Segment| {
-        let span = segment.record_times();
-        // Format 1 does not record the earliest.
-        (if span.earliest.0 < 0 { span.latest } else { span.earliest }) < times.start
-    };
-    Ok(runs.iter().all(|run| run.end <= gap.start) && before.is_some_and(has_passed)
-        || runs.iter().all(|run| gap.end <= run.start) && after.is_some_and(has_not_reached))
 }

@@ -11,7 +11,7 @@ use super::{Export, PARALLEL_PARTITIONS, Progress, Source};
 use crate::base::words::count;
 use crate::base::{Error, ErrorKind, Result, blocking};
 use crate::format::{Offset, Record};
-use crate::replay::{Isolation, VisibleBatches};
+use crate::replay::Isolation;
 
 /// How far a read got.
 pub(super) struct ReadEnd {
@@ -36,29 +36,15 @@ impl Export {
         for run in source.runs.iter().filter_map(|run| overlap(run, offsets)) {
             let history = source.history.clone();
             let mut reads = history.visible_batches_with(run, Isolation::ReadCommitted, read_ahead);
-            while let Some(VisibleBatches { batches, offsets, withheld }) = reads.try_next().await?
-            {
-                end.withheld += withheld;
-                end.declined = blocking(|| {
-                    for batch in &batches {
-                        Progress::add(&self.progress.bytes_read, batch.bytes.len());
-                        let place = batch.header.base_offset;
-                        let damaged =
-                            |it| Error::damaged(it).at(format_args!("{id}, offset {place}"));
-                        let (records, _lease) = batch.records_within_budget().map_err(damaged)?;
-                        for record in records {
-                            let record = record.map_err(damaged)?;
-                            let offset = record.offset;
-                            if offsets.contains(&offset)
-                                && self.selection.matches_time_and_key(&record)
-                                && on_record(record)?.is_break()
-                            {
-                                return Ok(Some(offset));
-                            }
-                        }
-                    }
-                    Ok::<_, Error>(None)
-                })?;
+            while let Some(visible) = reads.try_next().await? {
+                end.withheld += visible.withheld;
+                let len = visible.batches.iter().map(|batch| batch.bytes.len()).sum();
+                Progress::add(&self.progress.bytes_read, len);
+                let if_selected = |record| match self.selection.matches_time_and_key(&record) {
+                    true => on_record(record),
+                    false => Ok(ControlFlow::Continue(())),
+                };
+                end.declined = blocking(|| visible.for_each_record(id, if_selected))?;
                 if end.declined.is_some() {
                     return Ok(end);
                 }

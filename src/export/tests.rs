@@ -120,13 +120,13 @@ async fn a_gap_is_an_error_wherever_it_may_hold_records_of_the_range() {
     fixture.add(&[at_times(0, &[10, 20], Codec::None)]).await;
     fixture.gap(2..4).await;
     fixture.add(&[at_times(4, &[50, 60], Codec::None)]).await;
-    assert_eq!(offsets(&fixture, between(0, 20)).await.unwrap(), [0]);
-    assert_eq!(offsets(&fixture, between(51, 99)).await.unwrap(), [5]);
-    let from = |offset| Selection { from_offset: Some(Offset(offset)), ..Default::default() };
+    let from = |offset| Selection { from_offset: Some(Offset(offset)), ..between(0, 99) };
+    let to = |offset| Selection { to_offset: Some(Offset(offset)), ..between(0, 99) };
     assert_eq!(offsets(&fixture, from(4)).await.unwrap(), [4, 5]);
-    // A late record shows that the gap may hold one too.
-    fixture.add(&[at_times(6, &[12], Codec::None)]).await;
-    for selection in [between(0, 20), between(15, 21), between(30, 40), between(50, 99), from(3)] {
+    assert_eq!(offsets(&fixture, to(2)).await.unwrap(), [0, 1]);
+    // Whatever its neighbours' timestamps are, it may hold a late record or an early one.
+    let times = [(0, 5), (0, 20), (30, 40), (51, 99), (70, 99)].map(|(from, to)| between(from, to));
+    for selection in times.into_iter().chain([from(3), to(3), Selection::default()]) {
         let error = offsets(&fixture, selection).await.unwrap_err().to_string();
         assert!(error.contains("are a gap") && error.contains("accept-gap"), "{error}");
     }

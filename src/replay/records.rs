@@ -1,6 +1,6 @@
 //! Reads a range from end to end, as batches or as records, without markers and aborted records.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -9,7 +9,7 @@ use super::{History, Isolation, ReadAhead, ReadAheadState};
 use crate::archive::PartitionId;
 use crate::base::{Error, ErrorKind, Result, blocking};
 use crate::cleanup::missed_tombstones;
-use crate::format::{Batch, Offset, Record, describe_offsets};
+use crate::format::{Batch, Malformed, Offset, Record, Records, describe_offsets};
 
 const FETCH_BYTES: u64 = 4 << 20;
 const READ_AHEAD_BYTES: u64 = 64 << 20;
@@ -37,9 +37,10 @@ impl History {
         self.check_gaps_accepted(offsets)
     }
 
-    fn check_gaps_accepted(&self, offsets: &Range<Offset>) -> Result<()> {
+    pub fn check_gaps_accepted(&self, offsets: &Range<Offset>) -> Result<()> {
         let unaccepted = self.manifest.unaccepted_gaps();
-        let overlaps = |gap: &&Range<Offset>| gap.start < offsets.end && offsets.start < gap.end;
+        let overlaps =
+            |gap: &&Range<Offset>| gap.start.max(offsets.start) < gap.end.min(offsets.end);
         let Some(gap) = unaccepted.iter().find(overlaps) else { return Ok(()) };
         let error = Error::refused(format_args!("{} are a gap", describe_offsets(gap)));
         let remedy =
@@ -105,15 +106,50 @@ pub struct VisibleBatches {
     pub withheld: u64,
 }
 
+impl VisibleBatches {
+    /// Calls `on_record` for each record until it breaks, and returns that record's offset. It
+    /// blocks, since it lets only one very large batch of the process be decompressed at a time.
+    pub fn for_each_record(
+        &self,
+        id: &PartitionId,
+        mut on_record: impl FnMut(Record) -> Result<ControlFlow<()>>,
+    ) -> Result<Option<Offset>> {
+        for batch in &self.batches {
+            let (records, _lease) = match batch.records_within_budget() {
+                Ok((records, lease)) => (Ok(records), lease),
+                Err(cause) => (Err(cause), None),
+            };
+            for record in within(id, batch, records, self.offsets.clone()) {
+                let record = record?;
+                let offset = record.offset;
+                if on_record(record)?.is_break() {
+                    return Ok(Some(offset));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
 /// Decompresses a batch of the partition `id`, and returns its records within `offsets`.
 pub fn records_in(
     id: &PartitionId,
     batch: &Batch,
     offsets: Range<Offset>,
 ) -> impl Iterator<Item = Result<Record>> + use<> {
+    within(id, batch, blocking(|| batch.records()), offsets)
+}
+
+/// Those of a batch's `records` that are within `offsets`, with errors that name the batch.
+fn within(
+    id: &PartitionId,
+    batch: &Batch,
+    records: Result<Records, Malformed>,
+    offsets: Range<Offset>,
+) -> impl Iterator<Item = Result<Record>> + use<> {
     let id = id.clone();
     let base_offset = batch.header.base_offset;
-    let (records, failure) = match blocking(|| batch.records()) {
+    let (records, failure) = match records {
         Ok(records) => (Some(records), None),
         Err(cause) => (None, Some(Err(cause))),
     };

@@ -314,11 +314,14 @@ fn a_day_of_a_year_costs_little_more_than_its_bytes_and_goes_to_a_store() {
 #[test]
 fn an_encrypted_and_shredded_export_follows_an_erasure_and_survives_kills() {
     let frostline = Frostline::on_disk();
-    let event = |offset: i64| Record {
-        timestamp: NEW_YEAR_2026 + offset / 10 * DAY,
-        key: Some(format!("user-{}", offset / 25).into()),
-        value: Some(format!(r#"{{"n": {offset}, "tags": ["a"]}}"#).into()),
-        ..record(offset, 0)
+    let event = |offset: i64| {
+        let name = if offset == 60 { "only_user_2" } else { "tags" };
+        Record {
+            timestamp: NEW_YEAR_2026 + offset / 10 * DAY,
+            key: Some(format!("user-{}", offset / 25).into()),
+            value: Some(format!(r#"{{"n": {offset}, "{name}": ["a"]}}"#).into()),
+            ..record(offset, 0)
+        }
     };
     write_log(&frostline, 0, (0..1000).map(|offset| vec![event(offset)]), 400);
     write_master_key(&frostline.path("master.key"), 1);
@@ -345,6 +348,11 @@ fn an_encrypted_and_shredded_export_follows_an_erasure_and_survives_kills() {
     assert!(ran.err.contains("1 file written; 3 files removed"), "{}", ran.err);
     assert_eq!(sql(&frostline, query), json!([[975, 499_500 - 925, 0]]));
     assert_eq!(frostline.spawn("export --topic orders --key user-1", &config).finish(), "");
+    let fields = "select distinct json_keys(to_json(value)) from 'lake/**/*.parquet'";
+    assert_eq!(sql(&frostline, fields), json!([[["n", "tags", "only_user_2"]]]));
+    frostline.spawn("erase --subject user-2 --yes", &config).finish();
+    frostline.spawn(export, &config).finish();
+    assert_eq!(sql(&frostline, fields), json!([[["n", "tags"]]]));
     assert_fails(frostline.run("export --topic orders"), 1, "encryption.master_key_file");
 }
 

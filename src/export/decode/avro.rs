@@ -175,7 +175,7 @@ impl AvroSchema {
         let schema = self.resolve(schema);
         match schema {
             Schema::Union(union) => take_inner(take_choice(bytes, union.variants())?, bytes),
-            Schema::Enum(it) => take_choice(bytes, &it.symbols).cloned().map(Datum::Text),
+            Schema::Enum(it) => count.copy_name(take_choice(bytes, &it.symbols)?).map(Datum::Text),
             Schema::Array(it) => {
                 take_blocks(bytes, |bytes| take_inner(&it.items, bytes)).map(Datum::List)
             }
@@ -187,11 +187,9 @@ impl AvroSchema {
             }
             Schema::Record(record) => (record.fields.iter())
                 .map(|field| {
-                    Ok((
-                        field.name.clone(),
-                        take_inner(&field.schema, bytes)
-                            .map_err(|error| error.in_field(&field.name))?,
-                    ))
+                    let value = self.take(&field.schema, bytes, depth + 1, count);
+                    let value = value.map_err(|error| error.in_field(&field.name))?;
+                    Ok((count.copy_name(&field.name)?, value))
                 })
                 .collect::<Result<_, _>>()
                 .map(Datum::Struct),
@@ -245,7 +243,7 @@ impl AvroSchema {
                         field.default.as_ref().and_then(|it| self.default(&field.schema, it));
                     (
                         field.name.clone(),
-                        Field { column_type, default: default.unwrap_or_default() },
+                        Field { default: default.unwrap_or_default(), ..column_type.into() },
                     )
                 });
                 ColumnType::of_fields(name.to_string(), fields.collect())

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::datum::{Datum, ValueCount};
 use crate::export::DecodeError;
+use crate::format::{Offset, PartitionIndex};
 
 /// What is nested deeper, or would make more columns, is held as JSON text.
 pub const MAX_DEPTH: usize = 16;
@@ -44,11 +45,25 @@ pub struct Field {
     pub column_type: ColumnType,
     /// What a record gets if its own version of the schema lacks the field.
     pub default: Datum,
+    pub origin: Origin,
+}
+
+/// Why a field is there. Where two types have the field, the greater origin stays.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    #[default]
+    Schema,
+    /// The record that was known to have the field may be gone.
+    Unknown,
+    /// One JSON record that has it. Such a name is the user's data, and must go with the last record
+    /// that has it.
+    Record(PartitionIndex, Offset),
 }
 
 impl From<ColumnType> for Field {
     fn from(column_type: ColumnType) -> Self {
-        Self { column_type, default: Datum::Null }
+        Self { column_type, default: Datum::Null, origin: Origin::Schema }
     }
 }
 
@@ -56,7 +71,7 @@ impl ColumnType {
     /// Holds any unsigned 64-bit number, which Spark has no other type for.
     pub const UNSIGNED_LONG: Self = Self::Decimal(20, 0);
 
-    pub fn of_json(datum: &Datum, depth: usize) -> Self {
+    pub fn of_json(datum: &Datum, origin: Origin, depth: usize) -> Self {
         match datum {
             Datum::Null => Self::Null,
             Datum::Bool(_) => Self::Bool,
@@ -65,15 +80,35 @@ impl ColumnType {
             Datum::Decimal(..) => Self::UNSIGNED_LONG,
             Datum::Double(_) => Self::Double,
             Datum::List(items) if depth < MAX_DEPTH => {
-                let types = items.iter().map(|item| Self::of_json(item, depth + 1));
+                let types = items.iter().map(|item| Self::of_json(item, origin, depth + 1));
                 Self::List(types.fold(Self::Null, Self::widened).into())
             }
             Datum::Struct(fields) if depth < MAX_DEPTH => {
-                let field =
-                    |(name, it): &(String, _)| (name.clone(), Self::of_json(it, depth + 1).into());
+                let field = |(name, it): &(String, _)| {
+                    (name.clone(), Field { origin, ..Self::of_json(it, origin, depth + 1).into() })
+                };
                 Self::of_fields(String::new(), fields.iter().map(field).collect())
             }
             _ => Self::Text,
+        }
+    }
+
+    /// Whether this type already holds `datum`. That is the usual case, and needs no allocation.
+    /// The fields that it passes get `origin`.
+    pub fn holds_json(&mut self, datum: &Datum, origin: Origin) -> bool {
+        match (self, datum) {
+            (Self::Text, _) | (_, Datum::Null) => true,
+            (Self::List(item), Datum::List(items)) => {
+                items.iter().all(|it| item.holds_json(it, origin))
+            }
+            (Self::Struct(_, fields), Datum::Struct(values)) => values.iter().all(|(name, it)| {
+                fields.get_mut(name).is_some_and(|field| {
+                    field.origin = field.origin.max(origin);
+                    field.column_type.holds_json(it, origin)
+                })
+            }),
+            (Self::List(_) | Self::Struct(..), _) | (_, Datum::List(_) | Datum::Struct(_)) => false,
+            (this, _) => this.clone().widened(Self::of_json(datum, origin, 0)) == *this,
         }
     }
 
@@ -121,6 +156,7 @@ impl ColumnType {
                     let field = fields.entry(field_name).or_insert(Null.into());
                     field.column_type =
                         std::mem::take(&mut field.column_type).widened(other.column_type);
+                    field.origin = field.origin.max(other.origin);
                     if field.default == Datum::Null {
                         field.default = other.default;
                     }
@@ -154,7 +190,10 @@ impl ColumnType {
             Self::Map(item) => Self::Map(item.as_written().into()),
             Self::Struct(_, fields) => {
                 let mut fields = fields.clone();
-                fields.values_mut().for_each(|it| it.column_type = it.column_type.as_written());
+                for field in fields.values_mut() {
+                    field.column_type = field.column_type.as_written();
+                    field.origin = Origin::default();
+                }
                 Self::Struct(String::new(), fields)
             }
             other => other.clone(),
@@ -218,6 +257,9 @@ impl ColumnType {
                     ordered[at] = Some(value);
                 }
                 let convert = |((name, field), value): ((&String, &Field), Option<Datum>)| {
+                    if value.is_none() {
+                        count.add_from_schema(field.default.heap_len())?;
+                    }
                     let value = value.unwrap_or_else(|| field.default.clone());
                     field.column_type.convert(value, count).map_err(|error| error.in_field(name))
                 };
@@ -226,29 +268,5 @@ impl ColumnType {
             (_, datum) => return Err(misfit(datum)),
         };
         Ok(converted)
-    }
-}
-
-/// The types that a key or value has been seen with.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct SeenTypes {
-    /// Kept apart, so that one stray number among objects does not turn the column into text.
-    structs: ColumnType,
-    others: ColumnType,
-}
-
-impl SeenTypes {
-    pub fn add(&mut self, column_type: ColumnType, is_struct: bool) {
-        let seen = if is_struct { &mut self.structs } else { &mut self.others };
-        *seen = std::mem::take(seen).widened(column_type);
-    }
-
-    pub fn merge(&mut self, other: Self) {
-        self.add(other.structs, true);
-        self.add(other.others, false);
-    }
-
-    pub fn column_type(&self) -> &ColumnType {
-        if self.structs == ColumnType::Null { &self.others } else { &self.structs }
     }
 }

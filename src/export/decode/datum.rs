@@ -1,13 +1,14 @@
 //! A decoded key or value, whatever its format was.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use crate::export::DecodeError;
 use crate::export::json_lines::{write_bytes, write_plain};
 
 /// A few bytes can stand for very many values, such as an Avro array of nulls.
 const MAX_VALUES: usize = 1 << 20;
+/// A schema's text counts as one more value for each time that it has this many bytes.
+const BYTES_PER_VALUE: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -44,27 +45,32 @@ impl ValueCount {
             Ok(())
         }
     }
-}
 
-impl From<Value> for Datum {
-    fn from(json: Value) -> Self {
-        match json {
-            Value::Null => Self::Null,
-            Value::Bool(it) => Self::Bool(it),
-            Value::Number(number) => (number.as_i64().map(Self::Integer))
-                .or(number.as_u64().map(|it| Self::Decimal(it.into(), 0)))
-                .or(number.as_f64().map(Self::Double))
-                .unwrap_or_default(),
-            Value::String(text) => Self::Text(text),
-            Value::Array(items) => Self::List(items.into_iter().map(Self::from).collect()),
-            Value::Object(fields) => {
-                Self::Struct(fields.into_iter().map(|(name, it)| (name, it.into())).collect())
-            }
-        }
+    /// Counts `len` bytes from the schema. Unlike the record's own, they can be repeated at no cost.
+    pub fn add_from_schema(&mut self, len: usize) -> Result<(), DecodeError> {
+        self.add(len / BYTES_PER_VALUE)
+    }
+
+    /// Copies the name of a field or of an enum's member.
+    pub fn copy_name(&mut self, name: &str) -> Result<String, DecodeError> {
+        self.add_from_schema(name.len()).map(|()| name.to_owned())
     }
 }
 
 impl Datum {
+    /// About how many bytes it holds besides its own size.
+    pub fn heap_len(&self) -> usize {
+        let entry_len =
+            |(name, it): &(String, Self)| size_of::<Self>() + name.len() + it.heap_len();
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Bytes(bytes) => bytes.len(),
+            Self::List(items) => items.iter().map(|it| size_of::<Self>() + it.heap_len()).sum(),
+            Self::Map(fields) | Self::Struct(fields) => fields.iter().map(entry_len).sum(),
+            _ => 0,
+        }
+    }
+
     pub fn write_json(&self, out: &mut Vec<u8>) {
         match self {
             Self::Null => write_bytes(None, out),

@@ -3,25 +3,27 @@
 mod avro;
 mod column_type;
 mod datum;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
+mod json;
 mod protobuf;
 mod registry;
 mod schemas;
+mod seen_types;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use prost_reflect::MessageDescriptor;
 use serde::Serialize;
-use serde_json::ser::Formatter;
-use serde_json::value::RawValue;
 
-pub use self::column_type::{ColumnType, MAX_COLUMNS, SeenTypes};
+pub use self::column_type::{ColumnType, MAX_COLUMNS, Origin};
 pub use self::datum::{Datum, ValueCount};
 pub use self::registry::Registry;
 pub use self::schemas::SchemaFile;
 use self::schemas::{Schema, Schemas};
+pub use self::seen_types::SeenTypes;
 use super::DecodeError;
-use super::json_lines::TerminalSafe;
 use crate::base::{Error, Result, number};
 
 const MAX_SCHEMA_LEN: usize = 4 << 20;
@@ -72,15 +74,6 @@ fn take_varint(bytes: &mut &[u8]) -> Result<i64, DecodeError> {
 fn split_framing(bytes: &[u8]) -> Option<(SchemaId, &[u8])> {
     let (id, body) = bytes.strip_prefix(&[0])?.split_first_chunk()?;
     Some((SchemaId(u32::from_be_bytes(*id)), body))
-}
-
-fn json_text(bytes: &[u8]) -> &[u8] {
-    let body = split_framing(bytes).map_or(bytes, |(_, body)| body);
-    body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
-}
-
-fn not_json(cause: serde_json::Error) -> DecodeError {
-    format!("it is not JSON: {cause}").into()
 }
 
 /// Decodes either the keys or the values of an export. Its methods may block.
@@ -167,8 +160,13 @@ impl Decoder {
     }
 
     /// Bytes that do not decode add nothing.
-    pub(super) fn survey(&self, bytes: &[u8], survey: &mut TypeSurvey) -> Result<()> {
-        match self.decode_and_survey(bytes, Some(survey)) {
+    pub(super) fn survey(
+        &self,
+        bytes: &[u8],
+        origin: Origin,
+        survey: &mut TypeSurvey,
+    ) -> Result<()> {
+        match self.decode_and_survey(bytes, Some((origin, survey))) {
             Err(DecodeError::Export(error)) => Err(error),
             _ => Ok(()),
         }
@@ -177,7 +175,7 @@ impl Decoder {
     fn decode_and_survey(
         &self,
         bytes: &[u8],
-        survey: Option<&mut TypeSurvey>,
+        survey: Option<(Origin, &mut TypeSurvey)>,
     ) -> Result<Datum, DecodeError> {
         if self.format == Format::Text {
             return Ok(Datum::Text(
@@ -188,11 +186,9 @@ impl Decoder {
             return Err(format!("it is longer than {} MiB", MAX_PARSED_LEN >> 20).into());
         }
         if self.format == Format::Json {
-            let json: serde_json::Value =
-                serde_json::from_slice(json_text(bytes)).map_err(not_json)?;
-            let datum = Datum::from(json);
-            if let Some(survey) = survey {
-                survey.json.add(ColumnType::of_json(&datum, 0), matches!(datum, Datum::Struct(_)));
+            let datum = json::decode(bytes)?;
+            if let Some((origin, survey)) = survey {
+                survey.json.add_json(&datum, origin);
             }
             return Ok(datum);
         }
@@ -202,7 +198,7 @@ impl Decoder {
             return protobuf::decode(message, bytes);
         };
         let note = |indexes, column_type: &dyn Fn() -> ColumnType| {
-            if let Some(survey) = survey {
+            if let Some((_, survey)) = survey {
                 survey.schemas.entry((id, indexes)).or_insert_with(column_type);
             }
         };
@@ -226,16 +222,10 @@ impl Decoder {
 
     /// Writes nothing if it fails.
     pub(super) fn write_json(&self, bytes: &[u8], out: &mut Vec<u8>) -> Result<(), DecodeError> {
-        if self.format != Format::Json {
-            return self.decode(bytes).map(|datum| datum.write_json(out));
+        match self.format {
+            Format::Json => json::copy(bytes, out),
+            _ => self.decode(bytes).map(|datum| datum.write_json(out)),
         }
-        // The text is copied, so that numbers keep all their digits. Valid JSON has line breaks and
-        // tabs only between its tokens.
-        let json: &RawValue = serde_json::from_slice(json_text(bytes)).map_err(not_json)?;
-        for part in json.get().split(['\n', '\r', '\t']) {
-            let _ = TerminalSafe.write_string_fragment(out, part);
-        }
-        Ok(())
     }
 }
 

@@ -117,7 +117,7 @@ fn from_message(message: &DynamicMessage, count: &mut ValueCount) -> Result<Datu
             true => Datum::Null,
             false => from_value(&message.get_field(&field), &field.kind(), count)?,
         };
-        Ok((field.name().to_owned(), value))
+        Ok((count.copy_name(field.name())?, value))
     });
     fields.collect::<Result<_, _>>().map(Datum::Struct)
 }
@@ -140,7 +140,7 @@ fn from_value(value: &Value, kind: &Kind, count: &mut ValueCount) -> Result<Datu
         Value::Bytes(it) => Datum::Bytes(it.to_vec()),
         Value::EnumNumber(number) => {
             let known = kind.as_enum().and_then(|it| it.get_value(*number));
-            Datum::Text(known.map_or(number.to_string(), |it| it.name().to_owned()))
+            Datum::Text(known.map_or(Ok(number.to_string()), |it| count.copy_name(it.name()))?)
         }
         Value::Message(message) => from_message(message, count)?,
         Value::List(items) => Datum::List(
@@ -199,5 +199,5 @@ fn field_of(field: &FieldDescriptor, outer: &[Kind], visited: &mut usize) -> Fie
     };
     let default = (!field.supports_presence()).then(|| Value::default_value_for_field(field));
     let default = default.and_then(|it| from_value(&it, &kind, &mut ValueCount::default()).ok());
-    Field { column_type, default: default.unwrap_or_default() }
+    Field { default: default.unwrap_or_default(), ..column_type.into() }
 }

@@ -23,7 +23,7 @@ pub enum Schema {
 }
 
 impl Schema {
-    fn parse(
+    pub fn parse(
         format: Format,
         text: &str,
         references: &[(String, String)],

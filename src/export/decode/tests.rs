@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::format::{Offset, PartitionIndex};
 use crate::testing::seeded_config;
 
 fn decoder(format: Format, schema: &str, message: Option<&str>) -> Result<Decoder> {
@@ -25,7 +26,7 @@ fn reason<T: fmt::Debug>(result: Result<T, DecodeError>) -> String {
 /// What each record becomes in a column that has the type of them all: its JSON, or its error.
 fn column(decoder: &Decoder, records: &[&[u8]]) -> Vec<String> {
     let (mut survey, mut seen) = (TypeSurvey::default(), SeenTypes::default());
-    records.iter().for_each(|bytes| decoder.survey(bytes, &mut survey).unwrap());
+    records.iter().for_each(|bytes| decoder.survey(bytes, Origin::Unknown, &mut survey).unwrap());
     survey.add_to(&mut seen);
     assert_eq!(
         serde_json::from_str::<SeenTypes>(&serde_json::to_string(&seen).unwrap()).unwrap(),
@@ -55,6 +56,8 @@ fn json_types_widen_without_changing_a_value() {
             &[r#"["1"]"#, r#"["{\"x\":\"y\"}"]"#, r#"["n/a"]"#],
         ),
         (&[r#"{"a":{}}"#, "7", "null"], &[r#"["{}"]"#, &misfit("7"), "null"]),
+        (&[r#"{"z":1,"a":2,"z":"last"}"#, r#"{"a":3}"#], &[r#"["last",2]"#, "[null,3]"]),
+        (&[r#"{"$serde_json::private::RawValue":"1"}"#], &[r#"["1"]"#]),
         (&["-1", "18446744073709551615"], &["-1", "18446744073709551615"]),
         (&["0.5", "9007199254740993"], &["0.5", "9007199254740993"]),
         (&["\u{feff}1\r\n", "\0\0\0\0\u{1}2"], &["1", "2"]),
@@ -99,6 +102,34 @@ fn a_few_bytes_cannot_exhaust_the_stack_or_the_memory() {
         String::from_iter((0..12).map(|nth| format!("message M{nth} {{ {} }}", fields(nth))));
     let wide = decoder(Format::Protobuf, &(wide + "message M12 {}"), None).unwrap();
     assert_eq!(column(&wide, &[&framed(1, &[0])]).len(), 1);
+}
+
+#[test]
+fn a_few_bytes_cannot_repeat_a_schemas_long_text() {
+    use serde_json::json;
+
+    let long = "x".repeat(100_000);
+    let array_of = |items| json!({"type": "array", "items": items}).to_string();
+    let record = |fields| json!({"type": "record", "name": "R", "fields": fields});
+    // A block of 4,096 items, each of them the byte 0, and the block that ends the array.
+    let items = framed(1, &[&[0x80, 0x40][..], &[0; 4097]].concat());
+    for schema in [
+        array_of(json!({"type": "enum", "name": "E", "symbols": [long]})),
+        array_of(record(json!([{"name": long, "type": "int"}]))),
+    ] {
+        let avro = decoder(Format::Avro, &schema, None).unwrap();
+        assert!(reason(avro.decode(&items)).contains("values"));
+    }
+    let messages = framed(1, &[&[0][..], &[0x0a, 0].repeat(4096)].concat());
+    for rest in [format!("int32 {long} = 2; }}"), format!("E e = 2; }} enum E {{ {long} = 0; }}")] {
+        let schema = format!("syntax = 'proto3'; message M {{ repeated M m = 1; {rest}");
+        let protobuf = decoder(Format::Protobuf, &schema, None).unwrap();
+        assert!(reason(protobuf.decode(&messages)).contains("values"));
+    }
+    let with_default = array_of(record(json!([{"name": "a", "type": "string", "default": long}])));
+    let newer = avro::AvroSchema::parse(&with_default, &[]).unwrap().column_type();
+    let older = Datum::List(vec![Datum::Struct(Vec::new()); 4096]);
+    assert!(reason(newer.convert(older, &mut ValueCount::default())).contains("values"));
 }
 
 #[test]
@@ -167,8 +198,31 @@ fn one_kind_of_event_does_not_get_the_defaults_of_another() {
     );
 }
 
+fn any_json() -> impl Strategy<Value = Datum> {
+    let leaves = ["null", "true", "1", "0.5", "9007199254740993", "18446744073709551615", "\"\""];
+    let leaf = prop::sample::select(leaves.to_vec());
+    leaf.prop_map(|it| json::decode(it.as_bytes()).unwrap()).prop_recursive(3, 8, 3, |inner| {
+        let fields = prop::collection::btree_map("[ab]", inner.clone(), 0..3);
+        prop_oneof![
+            prop::collection::vec(inner, 0..3).prop_map(Datum::List),
+            fields.prop_map(|it| Datum::Struct(it.into_iter().collect())),
+        ]
+    })
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 64, ..seeded_config() })]
+
+    #[test]
+    fn json_that_a_type_holds_would_not_widen_it(values in prop::collection::vec(any_json(), 1..12)) {
+        let (mut quick, mut plain) = (SeenTypes::default(), SeenTypes::default());
+        for (value, offset) in values.iter().zip(0..) {
+            let origin = Origin::Record(PartitionIndex(0), Offset(offset));
+            quick.add_json(value, origin);
+            plain.add(ColumnType::of_json(value, origin, 0), matches!(value, Datum::Struct(_)));
+            prop_assert_eq!(&quick, &plain);
+        }
+    }
 
     #[test]
     fn any_bytes_are_a_value_or_an_error(bodies in prop::collection::vec(prop::collection::vec(0..20_u8, 0..12), 30)) {

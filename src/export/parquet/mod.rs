@@ -18,7 +18,7 @@ use parquet::file::properties::WriterProperties;
 
 pub use self::directory::OutputDirectory;
 use self::rows::Rows;
-use super::decode::{SeenTypes, TypeSurvey};
+use super::decode::{Origin, SeenTypes, TypeSurvey};
 use super::{Export, OutputFile, PARALLEL_PARTITIONS, Source, fields_of};
 use crate::base::{Error, IoContext, Result, blocking, lock};
 use crate::format::{Offset, PartitionIndex, Record};
@@ -100,17 +100,21 @@ impl Export {
         let is_open = [0, 1].map(|nth| self.decoders[nth].is_some() && fixed[nth].is_none());
         let survey_partition = move |export: Arc<Self>, part: (Arc<Source>, Vec<_>)| async move {
             let (source, ranges) = part;
+            let index = source.history.partition.id.index;
             let mut surveys: [TypeSurvey; 2] = Default::default();
             for offsets in ranges.iter().filter(|_| is_open.contains(&true)) {
                 let on_record = |record: &Record| {
+                    let origin = Origin::Record(index, record.offset);
                     (0..2).filter(|&nth| is_open[nth]).try_for_each(|nth| {
                         let both = export.decoders[nth].as_ref().zip(fields_of(record)[nth]);
-                        both.map_or(Ok(()), |(it, bytes)| it.survey(bytes, &mut surveys[nth]))
+                        both.map_or(Ok(()), |(it, bytes)| {
+                            it.survey(bytes, origin, &mut surveys[nth])
+                        })
                     })
                 };
                 export.read_selected(&source, offsets, on_record).await?;
             }
-            Ok((source.history.partition.id.index, surveys))
+            Ok((index, surveys))
         };
         let mut found: Vec<_> =
             self.spawn_each(parts, PARALLEL_PARTITIONS, survey_partition).try_collect().await?;

@@ -13,6 +13,7 @@ use super::*;
 use crate::archive::Change;
 use crate::base::ErrorKind;
 use crate::cleanup::{Merging, Policy};
+use crate::export::decode::Format;
 use crate::format::EpochHistory;
 use crate::maintain::Settings;
 use crate::maintain::tests::{round, settings};
@@ -193,5 +194,64 @@ async fn only_the_end_of_a_range_may_move_and_only_forward() {
     assert_eq!([run(1, 2).await.unwrap(), run(1, 4).await.unwrap()], [20, 60]);
     for (from, to) in [(1, 3), (2, 4), (0, 4)] {
         assert_eq!(run(from, to).await.unwrap_err().kind(), ErrorKind::Usage);
+    }
+}
+
+/// Ten records of about a sixth of a slice each, as JSON. `extra` is more fields for the first.
+fn events(base: i64, extra: &str) -> Batch {
+    let each = |offset: i64| {
+        let extra = if offset == base { extra } else { "" };
+        let value = format!(r#"{{{extra}"n":"{offset:01300}"}}"#);
+        Record { key: Some(offset.to_string().into()), ..record(offset, 1000, value) }
+    };
+    build(header(base..base + 10), Codec::None, &Vec::from_iter((base..base + 10).map(each)))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_json_fields_name_goes_with_the_last_record_that_has_it() {
+    let (fixture, lake) = (ArchiveFixture::new(), Bucket::default());
+    // Returns the names that are anywhere in the directory, and how many batches were read.
+    let run = async || {
+        let mut export = export_of(&fixture, Selection::default()).await;
+        export.decoders[1] = Some(Decoder::new(Format::Json, &[], None, None).unwrap());
+        let export = Arc::new(export);
+        let output = OutputDirectory { store: lake.store(|_| Fault::None), path: None };
+        assert!(export.to_parquet_directory(output).await.unwrap().is_empty());
+        let objects = Vec::from_iter(lake.contents().objects.values().cloned());
+        let text = objects.iter().map(|it| zstd::decode_all(&it[..]).unwrap_or(it.to_vec()));
+        let text = String::from_utf8_lossy(&text.flatten().collect::<Vec<_>>()).into_owned();
+        let names =
+            ["alice", "bobby", "carol", "by_name"].into_iter().filter(|it| text.contains(it));
+        (Vec::from_iter(names).join(" "), export.progress.bytes_read.load(Relaxed) / 13_000)
+    };
+    let extras = [
+        r#""alice":1,"#,
+        "",
+        r#""by_name":[{"bobby":1}],"#,
+        r#""by_name":[{"bobby":2}],"#,
+        r#""by_name":[{"carol":1}],"#,
+    ];
+    for (extra, base) in extras.into_iter().chain([""; 15]).zip((0..).step_by(10)) {
+        fixture.add(&[events(base, extra)]).await;
+    }
+    assert_eq!(run().await.0, "alice bobby carol by_name");
+    fixture.trim(1).await;
+    assert_eq!(run().await.0, "bobby carol by_name", "a trim");
+    fixture.trim(12).await;
+    let (names, batches) = run().await;
+    assert!(names == "bobby carol by_name" && batches < 5, "a trim that takes no field: {batches}");
+
+    let settings_before = lake.contents().objects["orders/_frostline/settings.json.zst"].clone();
+    fixture.add(&[events(200, "")]).await;
+    assert!(run().await.1 < 5, "new records");
+    assert_eq!(lake.contents().objects["orders/_frostline/settings.json.zst"], settings_before);
+
+    for (key, base, expected) in
+        [("30", 210, "bobby carol by_name"), ("20", 211, "carol by_name"), ("40", 212, "")]
+    {
+        fixture.add(&[keyed(0, base, key)]).await;
+        round(&fixture, &settings(compacting(Duration::from_secs(3600)))).await;
+        assert_eq!(run().await.0, expected, "the compaction of {key}");
+        assert_eq!(run().await.1, 0);
     }
 }

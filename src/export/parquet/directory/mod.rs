@@ -1,5 +1,6 @@
 //! A directory of Parquet files by topic and date, which each run makes equal to the archive.
 
+mod columns;
 mod files;
 mod partition;
 mod state;
@@ -70,8 +71,7 @@ impl Export {
         let partitions = Vec::from_iter(partitions);
 
         let as_before = run_with(settings.types.clone());
-        let pending = partitions.iter().map(|it| (it.source.clone(), it.pending(&as_before)));
-        settings.types = self.widen_types(settings.types, pending.collect()).await?;
+        settings.types = self.update_types(&as_before, &partitions).await?;
         settings.missing_schemas = self.missing_schemas();
         if earlier.as_ref() != Some(&settings) {
             directory.save(SETTINGS, &settings, version).await?;

@@ -119,7 +119,7 @@ impl PartitionExport {
         Ok(Self { export, source, segments, state: state.unwrap_or_default(), version, present })
     }
 
-    fn index(&self) -> PartitionIndex {
+    pub fn index(&self) -> PartitionIndex {
         self.source.history.partition.id.index
     }
 
