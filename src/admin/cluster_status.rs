@@ -123,13 +123,12 @@ fn cluster_row(survey: &PartitionSurvey, stall: Option<&String>) -> StatusRow {
     if survey.lacks_sidecar {
         problems.push(match manifest {
             Some(_) => format!(
-                "no sidecar is archiving it: its records have waited {}",
+                "no sidecar is archiving it, and no cluster offloader: its records have waited {}",
                 format_seconds(backlog.waited.as_secs())
             ),
-            None => {
-                "no sidecar is archiving it; start one, or list its topic in offload.exclude_topics"
-                    .to_owned()
-            }
+            None => "no sidecar is archiving it; start one, run `frostline offload --cluster`, or \
+                     list its topic in offload.exclude_topics"
+                .to_owned(),
         });
     }
     if let Some((manifest, on_broker)) = manifest.as_ref().zip(survey.on_broker()) {

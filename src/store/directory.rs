@@ -210,9 +210,9 @@ fn create_staging_if(path: &Path, condition: &Condition) -> Result<(PathBuf, Fil
 /// Writes a file as `put` does, but stages it in `staging_dir`, where it replaces whatever a killed
 /// writer left. For a directory that other programs list. It blocks.
 #[cfg(feature = "parquet")]
-pub fn write_through(staging_dir: &Path, path: &Path, data: Bytes) -> Result<()> {
+pub fn write_through(staging_dir: &Path, path: &Path, data: &[Bytes]) -> Result<()> {
     let (staging, _lock) = create_staging_if(&staging_dir.join("file"), &Condition::Absent)?;
-    write_at(&staging, Position(0), &[data])?;
+    write_at(&staging, Position(0), data)?;
     create_dirs(parent(path)).doing("create", parent(path))?;
     publish(&staging, path)
 }

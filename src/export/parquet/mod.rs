@@ -29,6 +29,8 @@ const ROW_GROUP_MEMORY: usize = 64 << 20;
 struct ParquetWriter<W: Write + Send> {
     writer: ArrowWriter<W>,
     name: PathBuf,
+    /// Of a row group, once it is encoded.
+    row_group_len: usize,
 }
 
 fn parquet_error(cause: ParquetError, name: &Path) -> Error {
@@ -41,7 +43,13 @@ fn parquet_error(cause: ParquetError, name: &Path) -> Error {
 }
 
 impl<W: Write + Send> ParquetWriter<W> {
-    fn new(out: W, name: &Path, export: &Export, types: &[SeenTypes; 2]) -> Result<Self> {
+    fn new(
+        out: W,
+        name: &Path,
+        export: &Export,
+        types: &[SeenTypes; 2],
+        row_group_len: usize,
+    ) -> Result<Self> {
         let schema = Rows::new(export, types, PartitionIndex(0)).take()?.schema();
         let properties = WriterProperties::builder()
             .set_compression(Compression::ZSTD(ZstdLevel::default()))
@@ -51,12 +59,15 @@ impl<W: Write + Send> ParquetWriter<W> {
         Ok(Self {
             writer: writer.map_err(|cause| parquet_error(cause, name))?,
             name: name.to_owned(),
+            row_group_len,
         })
     }
 
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let mut written = self.writer.write(batch);
-        if written.is_ok() && self.writer.memory_size() > ROW_GROUP_MEMORY {
+        let is_full = self.writer.memory_size() > ROW_GROUP_MEMORY
+            || self.writer.in_progress_size() > self.row_group_len;
+        if written.is_ok() && is_full {
             written = self.writer.flush();
         }
         written.map_err(|cause| parquet_error(cause, &self.name))
@@ -72,7 +83,8 @@ impl Export {
         let sources = self.plan_all().await?;
         let everything = sources.iter().map(|it| (it.clone(), vec![it.offsets.clone()]));
         let types = Arc::new(self.widen_types(Default::default(), everything.collect()).await?);
-        let writer = ParquetWriter::new(output.writer()?, output.name(), self, &types)?;
+        let writer =
+            ParquetWriter::new(output.writer()?, output.name(), self, &types, ROW_GROUP_MEMORY)?;
         let writer = Arc::new(Mutex::new(writer));
         let write_partition = |export: Arc<Self>, source: Arc<Source>| {
             let (writer, types) = (writer.clone(), types.clone());

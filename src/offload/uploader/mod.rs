@@ -97,13 +97,14 @@ pub struct Uploader {
 }
 
 impl Uploader {
-    /// A log dir's `writer_name` is the same across restarts.
+    /// A log dir's `writer_name` is the same across restarts. It is boxed, since `run`'s future
+    /// would otherwise have room for it twice.
     pub fn new(
         context: Arc<OffloadContext>,
         replica: Arc<dyn Replica>,
         writer_name: String,
-    ) -> Self {
-        Self {
+    ) -> Box<Self> {
+        Box::new(Self {
             partition: context.archive.partition(replica.id().clone()),
             context,
             replica,
@@ -129,13 +130,19 @@ impl Uploader {
             first_copy: None,
             mirror_failures: 0,
             may_mirror_at: Instant::now(),
-        }
+        })
     }
 
     /// Runs rounds until the work is done or `stop` fires. On a stop, it tries to commit what it
     /// has already uploaded.
-    pub async fn run(mut self, stop: CancellationToken) {
-        if stop.run_until_cancelled(self.run_rounds()).await.is_none() && !self.queued.is_empty() {
+    pub async fn run(mut self: Box<Self>, stop: CancellationToken) {
+        // Not `run_until_cancelled`, whose future holds its argument twice, in thousands of tasks.
+        tokio::select! {
+            biased;
+            () = stop.cancelled() => {}
+            () = self.run_rounds() => return,
+        }
+        if !self.queued.is_empty() {
             let _ = timeout(STOP_GRACE, Box::pin(self.commit())).await;
         }
     }

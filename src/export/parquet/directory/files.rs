@@ -102,14 +102,14 @@ impl TopicDirectory {
 
     /// On a disk, an unfinished file lies where no query finds it, and the partition's next write
     /// replaces it.
-    pub async fn put(&self, index: PartitionIndex, path: &str, bytes: Bytes) -> Result<()> {
+    pub async fn put(&self, index: PartitionIndex, path: &str, bytes: Vec<Bytes>) -> Result<()> {
         let OutputDirectory { store, path: root } = &self.output;
         match root.as_ref().map(|root| root.join(&self.name)) {
             Some(dir) => {
                 let staging_dir = dir.join(STATE_DIR).join(index.to_string());
-                blocking(|| write_through(&staging_dir, &dir.join(path), bytes))
+                blocking(|| write_through(&staging_dir, &dir.join(path), &bytes))
             }
-            None => store.put(&self.key(path), vec![bytes], Condition::Always).await.map(drop),
+            None => store.put(&self.key(path), bytes, Condition::Always).await.map(drop),
         }
     }
 

@@ -1,6 +1,7 @@
 //! A directory of Parquet files by topic and date, which each run makes equal to the archive.
 
 mod columns;
+mod file_records;
 mod files;
 mod partition;
 mod state;

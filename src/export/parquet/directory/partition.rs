@@ -5,26 +5,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{ControlFlow, Range};
-use std::path::Path;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use crc_fast::{CrcAlgorithm, Digest};
-
+use super::file_records::FileRecords;
 use super::files::TopicDirectory;
 use super::state::{Checksum, Day, PartitionState, Slice};
 use crate::archive::{PartitionId, Segment};
-use crate::base::{Error, ErrorKind, Result, Timestamp, blocking};
+use crate::base::{ErrorKind, Result, blocking};
 use crate::export::decode::SeenTypes;
-use crate::export::parquet::ParquetWriter;
-use crate::export::parquet::rows::Rows;
 use crate::export::{Export, Progress, Source};
-use crate::format::{Offset, PartitionIndex, Record};
+use crate::format::{Offset, PartitionIndex};
 use crate::store::Version;
 
 /// A slice's records are held in memory, so that only one of its files is open at a time.
-const SLICE_BYTES: usize = if cfg!(test) { 8 << 10 } else { 32 << 20 };
-const BLOCK_BYTES: usize = SLICE_BYTES / 512;
+pub const SLICE_BYTES: usize = if cfg!(test) { 8 << 10 } else { 32 << 20 };
 
 /// What is the same for all partitions of a run.
 pub struct Run {
@@ -34,62 +28,6 @@ pub struct Run {
     pub columns: Checksum,
     /// How many subjects had been erased before the run read anything.
     pub erasures: u64,
-}
-
-/// The records of one file, in Kafka's encoding, which is compact.
-#[derive(Default)]
-struct FileRecords {
-    /// Each record's offset and timestamp, and the length of its contents.
-    heads: Vec<(Offset, Timestamp, usize)>,
-    /// The contents of whole records. One growing buffer would take up to three times their size.
-    full_blocks: Vec<Bytes>,
-    last_block: Vec<u8>,
-}
-
-impl FileRecords {
-    /// Returns how much memory it has added.
-    fn push(&mut self, record: &Record) -> usize {
-        let before = self.last_block.len();
-        record.put_contents(&mut self.last_block);
-        let len = self.last_block.len() - before;
-        self.heads.push((record.offset, record.timestamp, len));
-        if self.last_block.len() >= BLOCK_BYTES {
-            self.full_blocks.push(Bytes::copy_from_slice(&self.last_block));
-            self.last_block.clear();
-        }
-        len + size_of_val(&self.heads[0])
-    }
-
-    fn checksum(&self, columns: Checksum) -> Checksum {
-        let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
-        digest.update(&columns.0.to_be_bytes());
-        for (offset, timestamp, _) in &self.heads {
-            digest.update([offset.0.to_be_bytes(), timestamp.0.to_be_bytes()].as_flattened());
-        }
-        self.full_blocks.iter().for_each(|block| digest.update(block));
-        digest.update(&self.last_block);
-        Checksum(digest.finalize())
-    }
-
-    fn into_parquet(self, export: &Export, run: &Run, index: PartitionIndex) -> Result<Bytes> {
-        let mut file = Vec::new();
-        let mut writer = ParquetWriter::new(&mut file, Path::new("Parquet"), export, &run.types)?;
-        let mut rows = Rows::new(export, &run.types, index);
-        let mut blocks = self.full_blocks.into_iter().chain([self.last_block.into()]);
-        let mut contents = Bytes::new();
-        for (offset, timestamp, len) in self.heads {
-            if contents.is_empty() {
-                contents = blocks.next().unwrap_or_default();
-            }
-            let record = Record::from_contents(offset, timestamp, contents.split_to(len));
-            let batch = rows.push(&record.map_err(Error::internal)?)?;
-            batch.map_or(Ok(()), |batch| writer.write(&batch))?;
-        }
-        writer.write(&rows.take()?)?;
-        writer.finish()?;
-        drop(writer);
-        Ok(file.into())
-    }
 }
 
 pub struct PartitionExport {
@@ -225,7 +163,7 @@ impl PartitionExport {
         self.delete(run, outdated.collect()).await?;
         for (path, records) in paths.into_iter().zip(files.into_values()) {
             if self.present.insert(path.clone()) {
-                let bytes = blocking(|| records.into_parquet(&export, run, index))?;
+                let bytes = blocking(|| records.into_parquet(&export, &run.types, index))?;
                 run.directory.put(index, &path, bytes).await?;
                 Progress::add(&export.progress.files_written, 1);
             }

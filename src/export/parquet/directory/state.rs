@@ -175,3 +175,41 @@ impl PartitionState {
         pending
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::export::decode::Format;
+
+    /// Never change these texts. Users have directories with such documents.
+    #[test]
+    fn a_run_goes_on_from_documents_of_version_1() {
+        let settings = r#"{"topic_id":"AAECAwQFBgcICQoLDA0ODw","options":1748790337492376866,
+            "to_time":null,"to_offset":2,"missing_schemas":[[],[7]],"schemas_found":1,"types":[
+            {"structs":"null","others":{"list":{"decimal":[7,2]}}},
+            {"structs":{"struct":["R",{
+                "a":{"column_type":"large_long","default":"null","origin":{"record":[3,1]}},
+                "b":{"column_type":{"map":{"timestamp":true}},"origin":"schema",
+                     "default":{"map":[["k",{"timestamp":[5,true]}]]}}}]},
+             "others":"null"}]}"#;
+        let earlier: Settings = serde_json::from_str(settings).unwrap();
+        let selection = Selection {
+            keys: vec![b"k".into()],
+            headers: vec![(b"a".into(), b"b".into())],
+            from_time: Some(Timestamp(20_454 * MILLIS_PER_DAY)),
+            from_offset: Some(Offset(1)),
+            ..Default::default()
+        };
+        let formats = [None, Some(Format::Json)];
+        Settings::new(earlier.topic_id, &selection, formats).check_continues(&earlier).unwrap();
+
+        let state = r#"{"slices":{"5":{"offsets":{"start":5,"end":9},"inputs":1,
+            "files":[[null,254],[20717,255]]}}}"#;
+        let state: PartitionState = serde_json::from_str(state).unwrap();
+        let paths = [
+            "date=2026-09-21/3-00000000000000000005-00000000000000ff.parquet",
+            "date=__HIVE_DEFAULT_PARTITION__/3-00000000000000000005-00000000000000fe.parquet",
+        ];
+        assert_eq!(Vec::from_iter(state.paths(PartitionIndex(3))), paths);
+    }
+}

@@ -163,6 +163,24 @@ async fn a_lost_or_rolled_back_manifest_stops_every_writer_until_it_is_restored_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_manifest_that_is_lost_while_repair_reads_it_keeps_its_last_commit() {
+    let (fixture, _) = with_transactions().await;
+    let slow_manifest = |call: &Call| match call.key.ends_with("manifest.json") {
+        true => Fault::Delay(Duration::from_secs(2)),
+        false => Fault::None,
+    };
+    let repairer = repairer(&fixture, false, slow_manifest);
+    let trim_and_lose = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        fixture.trim(25).await;
+        damage_manifest(&fixture, "is lost");
+    };
+    let (steps, ()) = tokio::join!(try_repair(&repairer), trim_and_lose);
+    assert!(matches!(steps.unwrap()[..], [RepairStep::ManifestFromCopy { .. }]));
+    assert_eq!(fixture.history().await.manifest.start_offset, Offset(25));
+}
+
+#[tokio::test(start_paused = true)]
 async fn without_any_copy_the_objects_are_enough_and_repair_says_what_comes_back() {
     let cases = Layout::ALL.map(|layout| [(layout, "is lost"), (layout, "was rolled back far")]);
     for (layout, damage) in cases.concat() {
