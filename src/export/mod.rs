@@ -124,9 +124,12 @@ pub struct Export {
 }
 
 impl Export {
+    fn is_selected(&self, id: &PartitionId) -> bool {
+        self.partition.is_none_or(|index| index == id.index)
+    }
+
     fn partition_ids(&self) -> Result<Vec<PartitionId>> {
-        let is_wanted = |id: &PartitionId| self.partition.is_none_or(|index| index == id.index);
-        let ids = Vec::from_iter(self.topic.archived_ids().filter(is_wanted));
+        let ids = Vec::from_iter(self.topic.archived_ids().filter(|id| self.is_selected(id)));
         match self.partition.filter(|_| ids.is_empty()) {
             None => Ok(ids),
             Some(index) => Err(Error::refused(format_args!(
@@ -138,7 +141,10 @@ impl Export {
 
     /// Plans every partition, so that a gap stops the export before it has written anything.
     async fn plan_all(self: &Arc<Self>) -> Result<Vec<Arc<Source>>> {
-        let plan = async |export: Arc<Self>, id| export.plan(id).await.map(Arc::new);
+        let plan = async |export: Arc<Self>, id| {
+            let source = export.plan(id).await?;
+            source.gap.clone().map_or(Ok(Arc::new(source)), Err)
+        };
         self.spawn_each(self.partition_ids()?, PARALLEL_PLANS, plan).try_collect().await
     }
 

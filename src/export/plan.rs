@@ -7,7 +7,7 @@ use tokio::sync::OnceCell;
 
 use super::{Export, Selection};
 use crate::archive::{Extent, Manifest, PartitionId};
-use crate::base::Result;
+use crate::base::{Error, Result};
 use crate::format::{Offset, describe_offsets};
 use crate::replay::History;
 
@@ -18,12 +18,21 @@ pub(super) struct Source {
     pub offsets: Range<Offset>,
     /// The parts of `offsets` whose chunks can match, in order.
     pub runs: Vec<Range<Offset>>,
+    /// Set if `offsets` has a gap that nobody has accepted. `runs` leave it out.
+    pub gap: Option<Error>,
     /// With `latest`, the offsets of the current values, once they have been found.
     pub current_values: OnceCell<RoaringTreemap>,
 }
 
 pub(super) fn overlap(left: &Range<Offset>, right: &Range<Offset>) -> Option<Range<Offset>> {
     Some(left.start.max(right.start)..left.end.min(right.end)).filter(|both| !both.is_empty())
+}
+
+/// The parts of `offsets` that none of the sorted `ranges` has.
+pub(super) fn outside(ranges: &[Range<Offset>], offsets: &Range<Offset>) -> Vec<Range<Offset>> {
+    let starts = [offsets.start].into_iter().chain(ranges.iter().map(|range| range.end));
+    let ends = ranges.iter().map(|range| range.start).chain([offsets.end]);
+    starts.zip(ends).filter_map(|(start, end)| overlap(&(start..end), offsets)).collect()
 }
 
 impl Export {
@@ -41,19 +50,20 @@ impl Export {
         let runs = partition.unless_collected(manifest, runs).await?;
         // A gap's timestamps are unknown, and its neighbours' say nothing of a late record. So a
         // time range never rules a gap out.
-        history.check_gaps_accepted(&offsets).map_err(|error| match self.selection.times() {
-            Some(_) => error.remedy(
-                "a gap may hold records of any time, so only --from-offset, --to-offset or \
+        let gap =
+            history.check_gaps_accepted(&offsets).err().map(|error| match self.selection.times() {
+                Some(_) => error.remedy(
+                    "a gap may hold records of any time, so only --from-offset, --to-offset or \
                  --partition can leave it out",
-            ),
-            None => error,
-        })?;
+                ),
+                None => error,
+            });
         runs.first().map_or(Ok(()), |run| history.check_readable(run.start))?;
         for gap in manifest.accepted_gaps.iter().filter_map(|gap| overlap(gap, &offsets)) {
             let note = format!("{} are an accepted gap", describe_offsets(&gap));
             self.progress.note(&partition.id, note);
         }
-        Ok(Source { history, offsets, runs, current_values: OnceCell::new() })
+        Ok(Source { history, offsets, runs, gap, current_values: OnceCell::new() })
     }
 }
 
@@ -62,7 +72,12 @@ fn beyond_the_archive(selection: &Selection, manifest: &Manifest) -> Vec<String>
     let Range { start, end } = manifest.offsets();
     let stable = manifest.last_stable_offset();
     let mut notes = Vec::new();
-    if selection.from_offset.is_some_and(|from| from < start) {
+    let first_times = manifest.entries.first().map(|entry| entry.extent().record_times());
+    let may_ask_earlier = match selection.times() {
+        Some(times) => first_times.is_none_or(|first| times.start <= first.latest),
+        None => selection.from_offset.or(selection.to_offset).is_some(),
+    };
+    if may_ask_earlier && selection.from_offset.unwrap_or(Offset::ZERO) < start {
         notes.push(format!("the archive starts at offset {start}"));
     }
     if stable < end && selection.to_offset.is_none_or(|to| stable < to) {
@@ -80,7 +95,7 @@ async fn find_runs(
     offsets: &Range<Offset>,
 ) -> Result<Vec<Range<Offset>>> {
     if selection.times().is_none() {
-        return Ok(Vec::from_iter((!offsets.is_empty()).then(|| offsets.clone())));
+        return Ok(outside(&history.manifest.unaccepted_gaps(), offsets));
     }
     let mut runs: Vec<Range<Offset>> = Vec::new();
     let mut add = |found: Range<Offset>| match (overlap(&found, offsets), runs.last_mut()) {

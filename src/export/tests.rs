@@ -133,6 +133,30 @@ async fn a_gap_is_an_error_wherever_it_may_hold_records_of_the_range() {
 }
 
 #[tokio::test]
+async fn a_range_that_may_begin_before_the_archive_gets_a_note() {
+    let fixture = ArchiveFixture::new();
+    for (base, times) in [(0, [10, 20]), (2, [30, 40]), (4, [50, 60])] {
+        fixture.add(&[at_times(base, &times, Codec::None)]).await;
+    }
+    fixture.trim(3).await;
+    let to_offset = Selection { to_offset: Some(Offset(2)), ..Default::default() };
+    let from_start = Selection { from_offset: Some(Offset(3)), ..between(0, 99) };
+    for (selection, has_note) in [
+        (between(0, 15), true),
+        (between(30, 99), true),
+        (to_offset, true),
+        (between(41, 99), false),
+        (from_start, false),
+        (Selection::default(), false),
+    ] {
+        let export = Arc::new(export_of(&fixture, selection).await);
+        export.plan_all().await.unwrap();
+        let expected = has_note.then_some("orders-0: the archive starts at offset 3");
+        assert_eq!(export.progress.notes(), Vec::from_iter(expected));
+    }
+}
+
+#[tokio::test]
 async fn latest_is_the_table_as_of_the_ranges_end() {
     let fixture = ArchiveFixture::new();
     fixture.add(&[keyed(0, 0, "a=1 b=1 c=1 b"), keyed(7, 4, "a=2 c"), marker(7, 6, Abort)]).await;

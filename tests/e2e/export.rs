@@ -350,8 +350,13 @@ fn an_encrypted_and_shredded_export_follows_an_erasure_and_survives_kills() {
     assert_eq!(frostline.spawn("export --topic orders --key user-1", &config).finish(), "");
     let fields = "select distinct json_keys(to_json(value)) from 'lake/**/*.parquet'";
     assert_eq!(sql(&frostline, fields), json!([[["n", "tags", "only_user_2"]]]));
+    // A gap fails the run, and must not keep an erased subject in the files.
+    std::fs::remove_dir_all(frostline.path("logs/orders-0")).unwrap();
+    write_log(&frostline, 0, (1100..1110).map(|offset| vec![event(offset)]), 400);
+    frostline.run_with("offload --log-dir logs --once --tail --assume-committed", &config);
     frostline.spawn("erase --subject user-2 --yes", &config).finish();
-    frostline.spawn(export, &config).finish();
+    assert_fails(frostline.run_with(export, &config), 1, "offsets 1000 to 1099 are a gap");
+    assert_eq!(sql(&frostline, query)[0][0], 950);
     assert_eq!(sql(&frostline, fields), json!([[["n", "tags"]]]));
     assert_fails(frostline.run("export --topic orders"), 1, "encryption.master_key_file");
 }

@@ -114,7 +114,9 @@ impl ColumnType {
 
     /// A struct of at most `MAX_COLUMNS` columns. Its widest fields become text as needed.
     pub fn of_fields(name: String, mut fields: IndexMap<String, Field>) -> Self {
-        if fields.len() > MAX_COLUMNS {
+        // DuckDB fails on an empty name, and cuts a name at a zero byte.
+        let is_unusable = |name: &String| name.is_empty() || name.contains('\0');
+        if fields.len() > MAX_COLUMNS || fields.keys().any(is_unusable) {
             return Self::Text;
         }
         while fields.values().map(|it| it.column_type.columns()).sum::<usize>() > MAX_COLUMNS
@@ -253,8 +255,12 @@ impl ColumnType {
             (Self::Struct(_, fields), Datum::Struct(values)) => {
                 let mut ordered = vec![None; fields.len()];
                 for (name, value) in values {
-                    let at = fields.get_index_of(&name).ok_or_else(|| misfit(Datum::Text(name)))?;
-                    ordered[at] = Some(value);
+                    let Some(at) = fields.get_index_of(&name) else {
+                        return Err(format!("the field \"{name:.100}\" has no column").into());
+                    };
+                    if ordered[at].replace(value).is_some() {
+                        return Err(format!("it has the field \"{name:.100}\" twice").into());
+                    }
                 }
                 let convert = |((name, field), value): ((&String, &Field), Option<Datum>)| {
                     if value.is_none() {

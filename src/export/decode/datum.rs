@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::json::write_on_one_line;
 use crate::export::DecodeError;
 use crate::export::json_lines::{write_bytes, write_plain};
 
@@ -22,6 +23,8 @@ pub enum Datum {
     /// The digits, and how many of them follow the point.
     Decimal(i128, u8),
     Text(String),
+    /// The text of a JSON value that no other variant can hold.
+    Json(String),
     Bytes(Vec<u8>),
     /// Days since 1970.
     Date(i32),
@@ -63,7 +66,7 @@ impl Datum {
         let entry_len =
             |(name, it): &(String, Self)| size_of::<Self>() + name.len() + it.heap_len();
         match self {
-            Self::Text(text) => text.len(),
+            Self::Text(text) | Self::Json(text) => text.len(),
             Self::Bytes(bytes) => bytes.len(),
             Self::List(items) => items.iter().map(|it| size_of::<Self>() + it.heap_len()).sum(),
             Self::Map(fields) | Self::Struct(fields) => fields.iter().map(entry_len).sum(),
@@ -82,6 +85,7 @@ impl Datum {
             Self::Double(it) => write_plain(it.to_string(), out),
             Self::Decimal(digits, scale) => out.extend(decimal_text(digits, *scale).bytes()),
             Self::Text(text) => write_plain(text, out),
+            Self::Json(json) => write_on_one_line(json, out),
             Self::Bytes(bytes) => write_bytes(Some(bytes), out),
             // A time beyond the year 9999 stays a number.
             Self::Date(days) => match jiff::Timestamp::from_second(i64::from(*days) * 86_400) {

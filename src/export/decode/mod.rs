@@ -100,10 +100,7 @@ impl TypeSurvey {
 
     pub fn add_to(self, seen: &mut SeenTypes) {
         seen.merge(self.json);
-        for column_type in self.schemas.into_values() {
-            let is_struct = matches!(column_type, ColumnType::Struct(..));
-            seen.add(column_type, is_struct);
-        }
+        self.schemas.into_values().for_each(|column_type| seen.add(column_type));
     }
 }
 

@@ -8,13 +8,14 @@ use crate::format::{Offset, PartitionIndex};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SeenTypes {
-    /// Kept apart, so that one stray number among objects does not turn the column into text.
+    /// Kept apart, so that one stray number or unusable object among objects does not turn the column into text.
     structs: ColumnType,
     others: ColumnType,
 }
 
 impl SeenTypes {
-    pub fn add(&mut self, column_type: ColumnType, is_struct: bool) {
+    pub fn add(&mut self, column_type: ColumnType) {
+        let is_struct = matches!(column_type, ColumnType::Struct(..));
         let seen = if is_struct { &mut self.structs } else { &mut self.others };
         *seen = std::mem::take(seen).widened(column_type);
     }
@@ -23,13 +24,13 @@ impl SeenTypes {
         let is_struct = matches!(datum, Datum::Struct(_));
         let seen = if is_struct { &mut self.structs } else { &mut self.others };
         if !seen.holds_json(datum, origin) {
-            self.add(ColumnType::of_json(datum, origin, 0), is_struct);
+            self.add(ColumnType::of_json(datum, origin, 0));
         }
     }
 
     pub fn merge(&mut self, other: Self) {
-        self.add(other.structs, true);
-        self.add(other.others, false);
+        self.structs = std::mem::take(&mut self.structs).widened(other.structs);
+        self.others = std::mem::take(&mut self.others).widened(other.others);
     }
 
     pub fn column_type(&self) -> &ColumnType {

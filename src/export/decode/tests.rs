@@ -56,7 +56,22 @@ fn json_types_widen_without_changing_a_value() {
             &[r#"["1"]"#, r#"["{\"x\":\"y\"}"]"#, r#"["n/a"]"#],
         ),
         (&[r#"{"a":{}}"#, "7", "null"], &[r#"["{}"]"#, &misfit("7"), "null"]),
-        (&[r#"{"z":1,"a":2,"z":"last"}"#, r#"{"a":3}"#], &[r#"["last",2]"#, "[null,3]"]),
+        (
+            &[r#"{"z":1,"a":2,"z":3}"#, r#"{"a":3}"#],
+            &[r#"error: it has the field "z" twice"#, "[null,3]"],
+        ),
+        (&[r#"{"m":{"":1}}"#, r#"{"m":{"a":1}}"#], &[r#"["{\"\":1}"]"#, r#"["{\"a\":1}"]"#]),
+        (&[r#"{"x\u0000":1}"#, r#"{"a":1}"#], &["error: the field \"x\0\" has no column", "[1]"]),
+        (
+            &["[-9223372036854775809,1]", "[1e400]"],
+            &[r#"["-9223372036854775809","1"]"#, r#"["1e400"]"#],
+        ),
+        (&["1e30", "1"], &["1e+30", "1.0"]),
+        (
+            &[r#"{"a":[12345678901234567890123],"a":0}"#, "1"],
+            &[r#"error: it has the field "a" twice"#, &misfit("1")],
+        ),
+        (&["[12345678901234567890123]", "true"], &["[12345678901234567890123]", "true"]),
         (&[r#"{"$serde_json::private::RawValue":"1"}"#], &[r#"["1"]"#]),
         (&["-1", "18446744073709551615"], &["-1", "18446744073709551615"]),
         (&["0.5", "9007199254740993"], &["0.5", "9007199254740993"]),
@@ -71,8 +86,17 @@ fn json_types_widen_without_changing_a_value() {
         Vec::from_iter((0..1100).map(|nth| format!(r#"{{"by":{{"k{nth}":1}},"n":2}}"#)));
     let cells = column(&json, &Vec::from_iter(with_own_key.iter().map(|it| it.as_bytes())));
     assert_eq!(cells[7], r#"["{\"k7\":1}",2]"#);
-    let deep = "[".repeat(120) + &"]".repeat(120);
-    assert!(column(&json, &[deep.as_bytes()])[0].contains("[\"[[["));
+    let too_wide =
+        format!("{{{}\"n\":1}}", String::from_iter((0..1100).map(|it| format!("\"k{it}\":1,"))));
+    let cells = column(&json, &[too_wide.as_bytes(), br#"{"n":2}"#]);
+    assert_eq!(cells, [r#"error: the field "k0" has no column"#, "[2]"]);
+    for depth in [120, 100_000] {
+        let nested = |depth, middle: &str| "[".repeat(depth) + middle + &"]".repeat(depth);
+        let expected = nested(16, &format!("\"{}\"", nested(depth - 16, "")));
+        assert_eq!(column(&json, &[nested(depth, "").as_bytes()]), [expected]);
+    }
+    assert!(reason(json.write_json(br#"["\ud800"]"#, &mut Vec::new())).contains("not JSON"));
+    json.write_json(br#"["\ud83d\ude00"]"#, &mut Vec::new()).unwrap();
 
     let mut line = Vec::new();
     json.write_json(b"{\r\n\t\"a\": 0.12345678901234567890123}\n", &mut line).unwrap();
@@ -219,7 +243,7 @@ proptest! {
         for (value, offset) in values.iter().zip(0..) {
             let origin = Origin::Record(PartitionIndex(0), Offset(offset));
             quick.add_json(value, origin);
-            plain.add(ColumnType::of_json(value, origin, 0), matches!(value, Datum::Struct(_)));
+            plain.add(ColumnType::of_json(value, origin, 0));
             prop_assert_eq!(&quick, &plain);
         }
     }

@@ -17,8 +17,9 @@ use crate::export::decode::Format;
 use crate::format::EpochHistory;
 use crate::maintain::Settings;
 use crate::maintain::tests::{round, settings};
+use crate::store::Store;
 use crate::testing::store::{Bucket, Call, Fault};
-use crate::testing::{compacting, orders};
+use crate::testing::{compacting, orders, system};
 
 /// Twenty records a day, and about fifty in a slice. Every seventh is a day late.
 fn days(offsets: Range<i64>, text: &str) -> Vec<Batch> {
@@ -253,5 +254,77 @@ async fn a_json_fields_name_goes_with_the_last_record_that_has_it() {
         round(&fixture, &settings(compacting(Duration::from_secs(3600)))).await;
         assert_eq!(run().await.0, expected, "the compaction of {key}");
         assert_eq!(run().await.1, 0);
+    }
+}
+
+async fn run_as_json(fixture: &ArchiveFixture, lake: Store, partition: Option<i32>) -> Vec<String> {
+    let mut export = export_of(fixture, Selection::default()).await;
+    export.decoders[1] = Some(Decoder::new(Format::Json, &[], None, None).unwrap());
+    export.partition = partition.map(PartitionIndex);
+    let output = OutputDirectory { store: lake, path: None };
+    let errors = Arc::new(export).to_parquet_directory(output).await.unwrap();
+    errors.iter().map(Error::to_string).collect()
+}
+
+/// How many rows there are, and the value's fields, which must be the same in all files.
+fn rows_and_fields(lake: &Bucket) -> (usize, BTreeSet<String>) {
+    let (mut rows, mut types) = (0, BTreeSet::new());
+    for key in lake.keys(".parquet") {
+        let bytes = lake.contents().objects[&key].clone();
+        for batch in ParquetRecordBatchReader::try_new(bytes, 1000).unwrap().map(Result::unwrap) {
+            rows += batch.num_rows();
+            assert_eq!(batch["value_error"].null_count(), batch.num_rows());
+            types.insert(batch["value"].as_struct().fields().clone());
+        }
+    }
+    assert_eq!(types.len(), 1, "{types:?}");
+    (rows, types.iter().flatten().map(|field| field.name().clone()).collect())
+}
+
+fn names(names: &str) -> BTreeSet<String> {
+    names.split(' ').map(str::to_owned).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn new_columns_reach_the_files_of_a_partition_that_is_not_selected_or_has_a_gap() {
+    let (fixture, lake) = (ArchiveFixture::new(), Bucket::default());
+    let run = async |partition| run_as_json(&fixture, lake.store(|_| Fault::None), partition).await;
+    fixture.add(&[events(0, r#""a":1,"#)]).await;
+    fixture.add_to(&orders(1), &[events(0, r#""a":1,"b":1,"#)]).await;
+    assert!(run(Some(0)).await.is_empty());
+    fixture.add(&[events(10, "")]).await;
+    assert!(run(Some(1)).await.is_empty());
+    assert_eq!(rows_and_fields(&lake), (20, names("a b n")));
+
+    fixture.gap(20..30).await;
+    fixture.add(&[events(30, r#""c":1,"#)]).await;
+    fixture.add_to(&orders(1), &[events(10, r#""d":1,"#)]).await;
+    assert!(run(None).await.concat().contains("are a gap"));
+    assert_eq!(rows_and_fields(&lake), (30, names("a b d n")));
+
+    // The record that was known to have `a` goes, and the other partition still has one.
+    fixture.commit(&orders(1), &[Change::Trim { before: Offset(1) }]).await;
+    assert!(run(Some(1)).await.is_empty());
+    assert_eq!(rows_and_fields(&lake), (29, names("a d n")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn runs_for_single_partitions_agree_on_the_columns_however_they_overlap() {
+    for seed in 0..30 {
+        let (fixture, lake) = (ArchiveFixture::new(), Bucket::default());
+        for (index, name) in (0..).zip(["a", "b", "c"]) {
+            fixture.add_to(&orders(index), &[events(0, &format!(r#""{name}":1,"#))]).await;
+        }
+        let run = |index: i32| {
+            let system = system(fixture.began, 3 * seed + index as u64);
+            let longest = Duration::from_millis(1 << ((seed + index as u64 * 3) % 8));
+            run_as_json(
+                &fixture,
+                lake.store(move |_| Fault::Delay(system.jitter(longest))),
+                Some(index),
+            )
+        };
+        assert_eq!(futures::future::join_all((0..3).map(run)).await.concat(), [""; 0], "{seed}");
+        assert_eq!(rows_and_fields(&lake), (30, names("a b c n")), "{seed}");
     }
 }

@@ -1,14 +1,13 @@
 //! Finds the columns that a directory needs after a run, and reads as little as it can for that.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::partition::{PartitionExport, Run};
 use crate::base::Result;
 use crate::export::Export;
 use crate::export::decode::SeenTypes;
-use crate::format::Offset;
+use crate::export::plan::outside;
 
 impl Export {
     /// Widens the types of `earlier` for the records that are to be written, and drops each JSON
@@ -43,11 +42,4 @@ impl Export {
         let is_same = !has_lost_origins && shape(&types) == shape(&earlier.types);
         Ok(if is_same { earlier.types.clone() } else { types })
     }
-}
-
-/// The parts of `offsets` that none of the sorted `ranges` has.
-fn outside(ranges: &[Range<Offset>], offsets: &Range<Offset>) -> Vec<Range<Offset>> {
-    let starts = [offsets.start].into_iter().chain(ranges.iter().map(|range| range.end));
-    let ends = ranges.iter().map(|range| range.start).chain([offsets.end]);
-    starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
 }

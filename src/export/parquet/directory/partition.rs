@@ -11,10 +11,11 @@ use super::file_records::FileRecords;
 use super::files::TopicDirectory;
 use super::state::{Checksum, Day, PartitionState, Slice};
 use crate::archive::{PartitionId, Segment};
-use crate::base::{ErrorKind, Result, blocking};
+use crate::base::{Error, ErrorKind, Result, blocking};
 use crate::export::decode::SeenTypes;
 use crate::export::{Export, Progress, Source};
 use crate::format::{Offset, PartitionIndex};
+use crate::replay::History;
 use crate::store::Version;
 
 /// A slice's records are held in memory, so that only one of its files is open at a time.
@@ -30,10 +31,20 @@ pub struct Run {
     pub erasures: u64,
 }
 
+/// Adds to a partition's error what follows from it for erased subjects.
+fn with_erasures(error: Error, state: &PartitionState, run: &Run) -> Error {
+    match state.slices.is_empty() || state.erasures == run.erasures {
+        true => error,
+        false => error.remedy("until a run succeeds, its files may hold erased subjects"),
+    }
+}
+
 pub struct PartitionExport {
     export: Arc<Export>,
     pub source: Arc<Source>,
     segments: Vec<Segment>,
+    /// False for a partition that is there only because all files must have the same columns.
+    is_selected: bool,
     state: PartitionState,
     version: Option<Version>,
     /// The paths of the files that exist.
@@ -44,17 +55,29 @@ impl PartitionExport {
     /// `present` must have been listed before this call, so that the state has each of those files
     /// that is still wanted. The state in turn is read before the archive, so that it is never the
     /// newer of the two.
+    ///
+    /// A partition that has a gap, or is not selected, gets no further records.
     pub async fn open(
         export: Arc<Export>,
-        directory: &TopicDirectory,
+        run: &Run,
         id: PartitionId,
         present: BTreeSet<String>,
     ) -> Result<Self> {
-        let (state, version) = directory.load(&id.index.to_string()).await?.unzip();
-        let source = Arc::new(export.plan(id).await?);
-        let history = &source.history;
-        let segments = history.partition.segments(&history.manifest.entries).await?;
-        Ok(Self { export, source, segments, state: state.unwrap_or_default(), version, present })
+        let (state, version) = run.directory.load(&id.index.to_string()).await?.unzip();
+        let state: PartitionState = state.unwrap_or_default();
+        let is_selected = export.is_selected(&id);
+        let plan = async {
+            let source = export.plan(id).await?;
+            let History { partition, manifest, .. } = &source.history;
+            Ok((partition.segments(&manifest.entries).await?, source))
+        };
+        let (segments, mut source) = plan.await.map_err(|it| with_erasures(it, &state, run))?;
+        if source.gap.is_some() || !is_selected {
+            let Range { start, end } = source.offsets;
+            source.offsets.end = state.end().map_or(start, |exported| exported.clamp(start, end));
+        }
+        let source = Arc::new(source);
+        Ok(Self { export, source, segments, is_selected, state, version, present })
     }
 
     pub fn index(&self) -> PartitionIndex {
@@ -83,19 +106,38 @@ impl PartitionExport {
     }
 
     pub async fn update(mut self, run: &Run) -> Result<()> {
-        let updated = self.write_pending(run).await;
-        if updated.as_ref().is_err_and(|error| error.kind() == ErrorKind::Conflict) {
-            // The other export may not have seen the last files that this one wrote.
-            let found = run.directory.load(&self.index().to_string()).await?;
-            self.state = found.map(|(state, _)| state).unwrap_or_default();
-            self.delete_unwanted(run).await?;
+        let gap = self.source.gap.clone().filter(|_| self.is_selected);
+        // The files may have the only copy of a gap's records, so they stay unless they must go.
+        if let Some(gap) = gap.clone().filter(|_| self.is_like(run)) {
+            return Err(gap);
         }
-        updated
+        match self.write_pending(run).await {
+            Ok(()) => gap.map_or(Ok(()), Err),
+            Err(error) if error.kind() == ErrorKind::Conflict => {
+                // The other export may not have seen the last files that this one wrote.
+                let found = run.directory.load(&self.index().to_string()).await?;
+                self.state = found.map(|(state, _)| state).unwrap_or_default();
+                self.delete_unwanted(run).await?;
+                Err(error)
+            }
+            Err(error) => Err(with_erasures(error, &self.state, run)),
+        }
+    }
+
+    fn is_like(&self, run: &Run) -> bool {
+        (self.state.columns, self.state.erasures) == (run.columns, run.erasures)
+    }
+
+    fn mark_as_like(&mut self, run: &Run) {
+        (self.state.columns, self.state.erasures) = (run.columns, run.erasures);
     }
 
     async fn write_pending(&mut self, run: &Run) -> Result<()> {
         let slices = self.state.slices.len();
         self.state.retain_within(&self.source.offsets);
+        if self.version.is_none() {
+            self.mark_as_like(run);
+        }
         if self.state.slices.len() < slices {
             self.save(run).await?;
         }
@@ -106,7 +148,10 @@ impl PartitionExport {
                 offsets.start = self.write_slice(run, &offsets).await?;
             }
         }
-        if !pending.is_empty() {
+        if !self.is_like(run) {
+            self.mark_as_like(run);
+            self.save(run).await?;
+        } else if !pending.is_empty() {
             let found = run.directory.load::<PartitionState>(&self.index().to_string()).await?;
             if found.is_none_or(|(state, _)| state != self.state) {
                 return Err(run.directory.in_use());

@@ -138,6 +138,9 @@ pub fn partition_of(name: &str) -> Option<PartitionIndex> {
 pub struct PartitionState {
     /// By first offset. They do not overlap.
     pub slices: BTreeMap<Offset, Slice>,
+    /// The `columns` and `erasures` of the last run that left no slice from before it out of date.
+    pub columns: Checksum,
+    pub erasures: u64,
 }
 
 impl Document for PartitionState {
@@ -147,6 +150,10 @@ impl Document for PartitionState {
 impl PartitionState {
     pub fn paths(&self, index: PartitionIndex) -> BTreeSet<String> {
         self.slices.values().flat_map(|slice| slice.paths(index)).collect()
+    }
+
+    pub fn end(&self) -> Option<Offset> {
+        self.slices.values().next_back().map(|slice| slice.offsets.end)
     }
 
     /// Forgets the slices that have none of `offsets`.
@@ -203,7 +210,7 @@ mod tests {
         let formats = [None, Some(Format::Json)];
         Settings::new(earlier.topic_id, &selection, formats).check_continues(&earlier).unwrap();
 
-        let state = r#"{"slices":{"5":{"offsets":{"start":5,"end":9},"inputs":1,
+        let state = r#"{"columns":2,"erasures":0,"slices":{"5":{"offsets":{"start":5,"end":9},"inputs":1,
             "files":[[null,254],[20717,255]]}}}"#;
         let state: PartitionState = serde_json::from_str(state).unwrap();
         let paths = [
