@@ -348,6 +348,8 @@ fn an_encrypted_and_shredded_export_follows_an_erasure_and_survives_kills() {
     assert!(ran.err.contains("1 file written; 3 files removed"), "{}", ran.err);
     assert_eq!(sql(&frostline, query), json!([[975, 499_500 - 925, 0]]));
     assert_eq!(frostline.spawn("export --topic orders --key user-1", &config).finish(), "");
+    assert_fails(frostline.run("export --topic orders"), 1, "encryption.master_key_file");
+
     let fields = "select distinct json_keys(to_json(value)) from 'lake/**/*.parquet'";
     assert_eq!(sql(&frostline, fields), json!([[["n", "tags", "only_user_2"]]]));
     // A gap fails the run, and must not keep an erased subject in the files.
@@ -358,7 +360,6 @@ fn an_encrypted_and_shredded_export_follows_an_erasure_and_survives_kills() {
     assert_fails(frostline.run_with(export, &config), 1, "offsets 1000 to 1099 are a gap");
     assert_eq!(sql(&frostline, query)[0][0], 950);
     assert_eq!(sql(&frostline, fields), json!([[["n", "tags"]]]));
-    assert_fails(frostline.run("export --topic orders"), 1, "encryption.master_key_file");
 }
 
 #[test]
