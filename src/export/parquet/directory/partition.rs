@@ -19,7 +19,7 @@ use crate::replay::History;
 use crate::store::Version;
 
 /// A slice's records are held in memory, so that only one of its files is open at a time.
-pub const SLICE_BYTES: usize = if cfg!(test) { 8 << 10 } else { 32 << 20 };
+pub const SLICE_BYTES: usize = if cfg!(test) { 8 << 10 } else { 16 << 20 };
 
 /// What is the same for all partitions of a run.
 pub struct Run {
