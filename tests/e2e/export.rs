@@ -294,7 +294,8 @@ fn a_day_of_a_year_costs_little_more_than_its_bytes_and_goes_to_a_store() {
     let export = |flags: &str| {
         frostline.run(&format!("export --topic orders --to-time 2026-03-10 {flags}")).err
     };
-    assert!(export(&format!("--format parquet --output {lake}/days")).contains("68 files written"));
+    // One for each date, and one for the late record, which is in the second slice.
+    assert!(export(&format!("--format parquet --output {lake}/days")).contains("69 files written"));
     assert!(
         export(&format!("--format parquet --output {lake}/days"))
             .contains("0 records exported, 0 B read")
