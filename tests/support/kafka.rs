@@ -267,7 +267,10 @@ impl Kafka {
                 .with_name(text(topic).into())
                 .with_partitions(vec![assigned]),
         ]);
-        assert_eq!(self.client().call(&reassignment, 0).responses[0].partitions[0].error_code, 0);
+        assert_eq!(
+            self.controller().call(&reassignment, 0).responses[0].partitions[0].error_code,
+            0
+        );
     }
 
     /// Hands a partition to the next broker, by reordering its replicas and electing the preferred
@@ -291,7 +294,7 @@ impl Kafka {
         };
         wait_until("every broker to know the new leader", || {
             // The election is refused while the new leader is out of sync.
-            self.client().call(&election, 2);
+            self.controller().call(&election, 2);
             self.ids().all(knows)
         });
         wait_until("the new leader to answer", || {
