@@ -1,5 +1,7 @@
 //! The type of a decoded column, and how it widens to hold the values of several schemas.
 
+use std::collections::HashSet;
+
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
@@ -114,8 +116,11 @@ impl ColumnType {
 
     /// A struct of at most `MAX_COLUMNS` columns. Its widest fields become text as needed.
     pub fn of_fields(name: String, mut fields: IndexMap<String, Field>) -> Self {
-        // DuckDB fails on an empty name, and cuts a name at a zero byte.
-        let is_unusable = |name: &String| name.is_empty() || name.contains('\0');
+        // DuckDB fails on an empty name, cuts a name at a zero byte, and reads `id` for `ID`.
+        let mut seen = HashSet::new();
+        let is_unusable = |name: &String| {
+            name.is_empty() || name.contains('\0') || !seen.insert(name.to_lowercase())
+        };
         if fields.len() > MAX_COLUMNS || fields.keys().any(is_unusable) {
             return Self::Text;
         }
