@@ -4,8 +4,8 @@
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// The allocator returns freed memory only while it is in use. Without this, an idle process would
-/// keep what its last burst of work took.
+/// The allocator returns freed memory only during later allocations. Without this, an idle process
+/// would keep what its last burst of work took.
 #[expect(clippy::disallowed_methods, reason = "no test runs the clock of this thread")]
 fn return_freed_memory() {
     loop {

@@ -8,7 +8,8 @@ use crate::format::{Offset, PartitionIndex};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SeenTypes {
-    /// Kept apart, so that one stray number or unusable object among objects does not turn the column into text.
+    /// Kept apart, so that one stray number or unusable object among objects does not turn the
+    /// column into text.
     structs: ColumnType,
     others: ColumnType,
 }

@@ -97,8 +97,8 @@ pub struct Uploader {
 }
 
 impl Uploader {
-    /// A log dir's `writer_name` is the same across restarts. It is boxed, since `run`'s future
-    /// would otherwise have room for it twice.
+    /// A log dir's `writer_name` is the same across restarts. The uploader is boxed, since `run`'s
+    /// future would otherwise have room for it twice.
     pub fn new(
         context: Arc<OffloadContext>,
         replica: Arc<dyn Replica>,

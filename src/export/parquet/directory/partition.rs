@@ -43,8 +43,6 @@ pub struct PartitionExport {
     export: Arc<Export>,
     pub source: Arc<Source>,
     segments: Vec<Segment>,
-    /// False for a partition that is there only because all files must have the same columns.
-    is_selected: bool,
     state: PartitionState,
     version: Option<Version>,
     /// The paths of the files that exist.
@@ -77,7 +75,7 @@ impl PartitionExport {
             source.offsets.end = state.end().map_or(start, |exported| exported.clamp(start, end));
         }
         let source = Arc::new(source);
-        Ok(Self { export, source, segments, is_selected, state, version, present })
+        Ok(Self { export, source, segments, state, version, present })
     }
 
     pub fn index(&self) -> PartitionIndex {
@@ -106,9 +104,11 @@ impl PartitionExport {
     }
 
     pub async fn update(mut self, run: &Run) -> Result<()> {
-        let gap = self.source.gap.clone().filter(|_| self.is_selected);
+        // A partition that is not selected is here only to get the run's columns.
+        let is_selected = self.export.is_selected(&self.source.history.partition.id);
+        let gap = self.source.gap.clone().filter(|_| is_selected);
         // The files may have the only copy of a gap's records, so they stay unless they must go.
-        if let Some(gap) = gap.clone().filter(|_| self.is_like(run)) {
+        if let Some(gap) = gap.clone().filter(|_| self.has_columns_and_erasures(run)) {
             return Err(gap);
         }
         match self.write_pending(run).await {
@@ -124,11 +124,11 @@ impl PartitionExport {
         }
     }
 
-    fn is_like(&self, run: &Run) -> bool {
+    fn has_columns_and_erasures(&self, run: &Run) -> bool {
         (self.state.columns, self.state.erasures) == (run.columns, run.erasures)
     }
 
-    fn mark_as_like(&mut self, run: &Run) {
+    fn take_columns_and_erasures(&mut self, run: &Run) {
         (self.state.columns, self.state.erasures) = (run.columns, run.erasures);
     }
 
@@ -136,7 +136,7 @@ impl PartitionExport {
         let slices = self.state.slices.len();
         self.state.retain_within(&self.source.offsets);
         if self.version.is_none() {
-            self.mark_as_like(run);
+            self.take_columns_and_erasures(run);
         }
         if self.state.slices.len() < slices {
             self.save(run).await?;
@@ -148,8 +148,8 @@ impl PartitionExport {
                 offsets.start = self.write_slice(run, &offsets).await?;
             }
         }
-        if !self.is_like(run) {
-            self.mark_as_like(run);
+        if !self.has_columns_and_erasures(run) {
+            self.take_columns_and_erasures(run);
             self.save(run).await?;
         } else if !pending.is_empty() {
             let found = run.directory.load::<PartitionState>(&self.index().to_string()).await?;

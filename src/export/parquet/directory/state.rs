@@ -138,7 +138,7 @@ pub fn partition_of(name: &str) -> Option<PartitionIndex> {
 pub struct PartitionState {
     /// By first offset. They do not overlap.
     pub slices: BTreeMap<Offset, Slice>,
-    /// The `columns` and `erasures` of the last run that left no slice from before it out of date.
+    /// The `columns` and `erasures` that every slice reflects. A run sets them once that is so.
     pub columns: Checksum,
     pub erasures: u64,
 }
